@@ -1,0 +1,3 @@
+from workergate_cli.main import main
+
+main(prog_name="workergate")

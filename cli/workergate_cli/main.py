@@ -1,0 +1,73 @@
+"""The command group. A command's module is imported only when it runs, to keep services small."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workergate.errors import SetupError
+from workergate.logs import printable
+
+# command: the module in this package that defines a click command of that name
+_MODULES = {
+    "up": "up",
+    "ask": "ask",
+    "status": "status",
+    "doctor": "doctor",
+    "key": "key",
+    "bench": "bench",
+    "load": "load",
+    "engines": "engines",
+    "build": "build",
+    "proxy": "services",
+    "reporter": "services",
+    "bencher": "services",
+    "router": "services",
+}
+_EXAMPLES = """\b
+Examples:
+  BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
+  workergate ask "What is the capital of France?"
+  workergate status
+  workergate load -n 200 --rps 5
+"""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"workergate_cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(
+    cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="workergate")
+@click.option(
+    "--env-file",
+    type=click.Path(path_type=Path),
+    envvar="WORKERGATE_ENV_FILE",
+    help="Read settings from this file. The environment wins.  [default: ./.env, if there is one]",
+)
+def main(env_file: Path | None) -> None:
+    """Turn a model server into a worker of Vast.ai Serverless."""
+    if env_file or Path(".env").is_file():
+        from workergate.env_file import read_env_file
+
+        for name, value in read_env_file(env_file or Path(".env")).items():
+            if not os.environ.get(name, "").strip():
+                os.environ[name] = value

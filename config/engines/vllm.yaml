@@ -1,0 +1,11 @@
+extends: _openai
+description: vLLM
+model_log: /var/log/portal/vllm.log
+log:
+  ready: ["Application startup complete."]
+  error: ["Traceback (most recent call last):"]
+  fatal: ["INFO exited: vllm", "RuntimeError: Engine"]
+metrics:
+  waiting: ["vllm:num_requests_waiting"]
+  running: ["vllm:num_requests_running"]
+  kv_usage: ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]

@@ -1,0 +1,1 @@
+"""The bencher: the engine's state, its metrics and its benchmark."""

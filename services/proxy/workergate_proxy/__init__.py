@@ -1,0 +1,1 @@
+"""The proxy: tickets, admission, the queue, forwarding and sessions."""

@@ -1,0 +1,1 @@
+"""The reporter: the ledger, every report to the control plane, and the status pages."""

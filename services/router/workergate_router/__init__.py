@@ -1,0 +1,1 @@
+"""The router: a control plane for one host."""

@@ -1,0 +1,1 @@
+"""What the services share: settings, profiles, events, signals and wire formats."""

@@ -1,0 +1,9 @@
+"""Faults that are the user's to fix. Their text is shown as it is, without a traceback."""
+
+
+class SetupError(Exception):
+    """A setting, profile, file or program is wrong or missing. The message names the fix."""
+
+
+class PayloadError(Exception):
+    """A request's payload cannot be served. The caller gets the message with status 422."""

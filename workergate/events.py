@@ -1,0 +1,49 @@
+"""The accounting events that the proxy appends to the stream and the reporter folds.
+
+They are stored as MessagePack arrays: add fields only at the end and with a default, or raise
+`store.FORMAT_VERSION` and migrate.
+"""
+
+import enum
+
+from msgspec import Struct
+
+
+class Kind(enum.IntEnum):
+    REQUEST = 0
+    SESSION = 1
+    IN_SESSION = 2
+
+
+class Outcome(enum.IntEnum):
+    SERVED = 0
+    CALLER_ERROR = 1  # the engine answered 4xx
+    ERROR = 2
+    CANCELLED = 3
+    REJECTED = 4
+
+
+class Opened(Struct, array_like=True, gc=False):
+    id: int  # ours, because clients repeat theirs
+    kind: Kind
+    request_idx: int
+    workload: float
+    entered_at: float
+
+
+class Closed(Opened, array_like=True, gc=False):
+    """Repeats its `Opened`, which is left out when both would fall in one batch."""
+
+    outcome: Outcome
+    started_at: float = 0.0
+    first_byte_at: float = 0.0
+    completed_at: float = 0.0
+
+
+class Batch(Struct, array_like=True, gc=False):
+    """One stream entry. `closed` applies first."""
+
+    opened: list[Opened] = []
+    closed: list[Closed] = []
+    # True: `opened` is all that the proxy has open, and whatever else the ledger holds is dead.
+    complete: bool = False

@@ -1,0 +1,43 @@
+"""Reading the user's files, and writing ours so that a crash never leaves half of one."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workergate.errors import SetupError
+
+
+def read_user_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _draft(path: Path, content: bytes, mode: int) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
+    draft = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        draft.chmod(mode)
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
+    with _draft(path, content, mode) as draft:
+        draft.replace(path)
+
+
+def create_private_file(path: Path, content: bytes) -> None:
+    """Raises FileExistsError if another process was first."""
+    with _draft(path, content, 0o600) as draft:
+        path.hardlink_to(draft)

@@ -1,0 +1,43 @@
+"""How every service lives: a task that dies takes it down, and SIGTERM asks it to finish."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+from workergate.errors import SetupError
+
+
+def stop_requested() -> asyncio.Event:
+    """Set by SIGTERM or SIGINT."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Run them all; when one returns or raises, cancel the rest and do as it did."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        # Again and again: before Python 3.12, a timeout that fires at once can swallow a cancel.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=1)
+    for task in done:
+        task.result()
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    """Sleep for `seconds` or until the event is set, and clear it."""
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), max(seconds, 0))
+    event.clear()
+
+
+def cannot_listen(variable: str, host: str, port: int, error: OSError) -> SetupError:
+    return SetupError(
+        f"cannot listen on {host}:{port} ({error.strerror}); free the port or change {variable}"
+    )

@@ -1,0 +1,132 @@
+"""The kinds of value that a variable can hold, each read as people type it.
+
+A reader takes stripped, non-empty text and raises ValueError saying what to use instead.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit, urlunsplit
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def flag(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("true or false")
+    return _TRUTH[text.lower()]
+
+
+def _finite(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def whole(lowest: int, highest: int = 2**53) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        value = _finite(text)
+        if value is None or not value.is_integer() or not lowest <= value <= highest:
+            span = f"of {lowest} or more" if highest == 2**53 else f"from {lowest} to {highest}"
+            raise ValueError(f"a whole number {span}")
+        return int(value)
+
+    return read
+
+
+port = whole(1, 65535)
+
+
+def positive(text: str) -> float:
+    if (value := _finite(text)) is None or value <= 0:
+        raise ValueError("a number above 0, without a unit, such as 30 or 1.5")
+    return value
+
+
+def not_negative(text: str) -> float:
+    if (value := _finite(text)) is None or value < 0:
+        raise ValueError("a number of 0 or more, without a unit, such as 30 or 1.5")
+    return value
+
+
+def share(text: str) -> float:
+    if (value := _finite(text)) is None or not 0 < value <= 1:
+        raise ValueError("a share above 0 and up to 1, such as 0.9")
+    return value
+
+
+def choice(*options: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in options:
+            raise ValueError(f"one of {', '.join(options)}")
+        return text.lower()
+
+    return read
+
+
+def path(text: str) -> Path:
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("a path whose ~user exists") from None
+
+
+def host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", text, re.I | re.A):
+        raise ValueError("an IP address or a host name, without a scheme or a port")
+    return text.strip("[]").lower()
+
+
+def url(text: str) -> str:
+    """Lower-cases the scheme and the host, and drops trailing slashes."""
+    advice = ValueError("an address such as http://127.0.0.1:8000")
+    try:
+        parts = urlsplit(text)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        raise advice from None
+    if not usable or not re.fullmatch(r"[!-~]+", text) or parts.username or parts.query:
+        raise advice
+    return urlunsplit((parts.scheme, parts.netloc.lower(), parts.path.rstrip("/"), "", ""))
+
+
+def redis_url(text: str) -> str:
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() not in ("redis", "rediss", "unix") or not rest:
+        raise ValueError("an address such as redis://127.0.0.1:6379 or unix:///run/redis.sock")
+    return f"{scheme.lower()}://{rest.rstrip('/')}"
+
+
+def route(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a path such as /v1/completions")
+    return "/" + text.strip("/")
+
+
+def route_or_url(text: str) -> str:
+    return url(text) if "://" in text else route(text)
+
+
+def secret(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", text):
+        raise ValueError("printable ASCII on one line, because it is sent in a header")
+    return text
+
+
+def commas(read: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    def read_all(text: str) -> tuple[str, ...]:
+        items = tuple(read(item.strip()) for item in text.split(",") if item.strip())
+        if not items:
+            raise ValueError("at least one value between the commas")
+        return items
+
+    return read_all
+
+
+def lines(text: str) -> tuple[str, ...]:
+    return tuple(line.strip() for line in text.splitlines() if line.strip())

@@ -1,0 +1,67 @@
+"""The control plane's wire formats, odd spellings included."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+OLD_PROTOCOL = "0.2.0"
+MAX_DELETIONS_PER_POST = 1000
+# Sent with a status when the bundled router must reach the worker at another address than `url`.
+INNER_URL_HEADER = "X-Workergate-Inner-Url"
+
+_UNSIGNED_FIELDS = ("signature", "__request_id")
+
+
+def url_message(url: str) -> bytes:
+    """What today's tickets are signed over."""
+    return full_message({"url": url})
+
+
+def full_message(ticket: Mapping[str, Any]) -> bytes:
+    """What a fully signed ticket is signed over."""
+    signed = {name: value for name, value in ticket.items() if name not in _UNSIGNED_FIELDS}
+    return json.dumps(signed, indent=4, sort_keys=True).encode()
+
+
+class WorkerStatus(Struct, kw_only=True):
+    """The body of POST /worker_status/. A boot error leaves out all that has a default."""
+
+    id: int
+    mtoken: str
+    version: str
+    url: str
+    error_msg: str
+    loadtime: float = 0
+    max_perf: float = 0
+    cur_load: float = 0
+    num_requests_working: int = 0
+    working_request_idxs: list[int] = []
+    disk_usage: float = 0
+    new_load: float = 0
+    rej_load: float = 0
+    cur_perf: float = 0
+    additional_disk_usage: float = 0
+    num_requests_recieved: int = 0
+    cur_capacity: float = 0
+    max_capacity: float = 0
+
+
+class Deletion(Struct, gc=False):
+    request_idx: int
+    success: bool
+    status: str
+    entered_queue_at: float
+    work_started_at: float
+    work_completed_at: float
+
+
+class DeleteRequests(Struct, kw_only=True, omit_defaults=True):
+    """The body of POST /delete_requests/: `requests`, or under 0.2.0 the other two."""
+
+    worker_id: int
+    mtoken: str
+    requests: list[Deletion] | None = None
+    request_idxs: list[int] | None = None
+    success: bool | None = None
