@@ -1,0 +1,73 @@
+#!/bin/sh
+# run-engine.sh CMD...: runs an engine with its output going to the console and a fresh $MODEL_LOG.
+# An exit that nobody asked for is written to the log, where every profile takes it as fatal.
+set -u
+
+LOG_LIMIT_BYTES=64000000
+LOG_CHECK_SECONDS=5
+
+fail() {
+    printf 'run-engine.sh: %s\n' "$1" >&2
+    exit 2
+}
+
+# Emptied in place, because a new file would tell the bencher of a new engine.
+keep_log_bounded() {
+    trap 'kill "$!" 2>/dev/null; exit' TERM
+    while kill -0 "$$"; do
+        sleep "$LOG_CHECK_SECONDS" &
+        wait "$!"
+        if [ "$(wc -c <"$MODEL_LOG")" -gt "$LOG_LIMIT_BYTES" ]; then
+            cp -- "$MODEL_LOG" "$MODEL_LOG.old"
+            true >"$MODEL_LOG"
+        fi
+    done
+}
+
+# The engine's last words come before ours, but a child that it left behind may never close the pipe.
+finish_copying() {
+    tenths=20
+    while kill -0 "$copier" 2>/dev/null; do
+        [ "$((tenths -= 1))" -gt 0 ] || kill -KILL "$copier"
+        sleep 0.1
+    done
+}
+
+[ "$#" -gt 0 ] || fail "no command given; use run-engine.sh CMD..."
+[ -n "${MODEL_LOG:-}" ] || fail "MODEL_LOG is not set; name the file that the bencher reads"
+mkdir -p -- "$(dirname -- "$MODEL_LOG")"
+[ ! -f "$MODEL_LOG" ] || mv -f -- "$MODEL_LOG" "$MODEL_LOG.old"
+pipe=$MODEL_LOG.pipe
+{ rm -f -- "$pipe" && true >"$MODEL_LOG" && mkfifo -- "$pipe"; } ||
+    fail "cannot write $MODEL_LOG; make its folder writable for user $(id -u), or change MODEL_LOG"
+
+# The engine writes to a pipe, not to the file, so that a full disk does not stop it.
+(trap '' TERM && exec tee -a -- "$MODEL_LOG") <"$pipe" &
+copier=$!
+exec 3>"$pipe"
+rm -f -- "$pipe"
+
+# SIGINT is passed on as SIGTERM: a shell's background jobs ignore SIGINT.
+stop_requested=false
+engine=
+trap 'stop_requested=true signalled=true; kill -TERM "$engine" 2>/dev/null' TERM INT
+"$@" >&3 2>&3 3>&- &
+engine=$!
+exec 3>&-
+! "$stop_requested" || kill -TERM "$engine"
+keep_log_bounded >/dev/null 2>&1 &
+keeper=$!
+
+# A signal ends `wait` early, with the signal's status instead of the engine's.
+while
+    signalled=false
+    wait "$engine"
+    status=$?
+    "$signalled" && [ "$status" -gt 128 ]
+do :; done
+
+kill "$keeper" 2>/dev/null
+finish_copying
+"$stop_requested" ||
+    printf '\nworkergate: the engine exited with status %s\n' "$status" | tee -a -- "$MODEL_LOG"
+exit "$status"
