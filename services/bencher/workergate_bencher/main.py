@@ -1,0 +1,33 @@
+"""The bencher: derives the engine's state and publishes it, and has the engine benchmarked."""
+
+from workergate.profile_loader import load_profile
+from workergate.service import run_until_first_ends, stop_requested
+from workergate.settings import Settings
+from workergate.store import connect, listen
+from workergate_bencher.indicator import fingerprint, load_report
+from workergate_bencher.report import Report
+from workergate_bencher.state import State
+from workergate_bencher.watchers import Watchers
+
+
+async def serve(settings: Settings) -> None:
+    await run_until_first_ends(stop_requested().wait(), _run(settings))
+
+
+async def _run(settings: Settings) -> None:
+    profile = load_profile(settings)
+    if profile.score:
+        report: Report | None = Report(score=profile.score)
+    else:
+        report = load_report(settings.state_dir, fingerprint(profile, settings))
+    state = State(settings, profile, report)
+    watchers = Watchers(state)
+    redis = connect(settings)
+    await watchers.look_first()
+    await run_until_first_ends(
+        state.publish_forever(redis),
+        listen(redis, state.hear),
+        watchers.watch_health(),
+        watchers.watch_log(),
+        watchers.watch_metrics(redis),
+    )

@@ -1,0 +1,101 @@
+"""All that the bencher knows about the engine, and its publication."""
+
+import asyncio
+import logging
+import time
+from typing import NoReturn
+
+from redis.asyncio import Redis
+
+from workergate.profile import Profile
+from workergate.service import wait_for_event
+from workergate.settings import Settings
+from workergate.signals import EngineState, Limits, Phase, ProxyState, Signal
+from workergate.store import RETRY_S, publish
+from workergate_bencher.lifecycle import Fault, Lifecycle
+from workergate_bencher.report import Report
+from workergate_bencher.stall import StallWatch
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 1
+
+
+class State:
+    """The bencher's tasks change it, then call `changed`."""
+
+    def __init__(self, settings: Settings, profile: Profile, report: Report | None) -> None:
+        self.settings = settings
+        self.profile = profile
+        self.report = report
+        self.lifecycle = Lifecycle(profile, time.monotonic())
+        self.lifecycle.score_wanted = report is None
+        self.stall = StallWatch(profile.stall_seconds, time.monotonic())
+        self.proxy: ProxyState | None = None
+        self.proxy_heard_at = time.monotonic()
+        self.benchmark_activity = ""
+        self._warnings: dict[str, str] = {}
+        self._started_at = time.time()
+        self._due = asyncio.Event()
+        self._signal: EngineState | None = None
+
+    def warn(self, subject: str, message: str) -> None:
+        """Show one warning about the subject, until an empty message takes it back."""
+        if message and message != self._warnings.get(subject):
+            log.warning("%s", message)
+        self._warnings[subject] = message
+
+    def hear(self, signal: Signal) -> None:
+        if not isinstance(signal, ProxyState):
+            return
+        before, self.proxy, self.proxy_heard_at = self.proxy, signal, time.monotonic()
+        if before is None or before.started_at != signal.started_at:
+            self._due.set()
+        elif signal.at_engine and signal.last_byte_at > before.last_byte_at:
+            self.lifecycle.faults.pop(Fault.STALL, None)
+        if self.lifecycle.phase is Phase.FAILED:
+            self.stall.moved_at = self.proxy_heard_at  # one that recovers gets the whole limit
+        self.stall.heard_proxy(signal, self.proxy_heard_at)
+        if verdict := self.stall.verdict():
+            self.lifecycle.faults[Fault.STALL] = verdict
+        self.changed()
+
+    def changed(self) -> None:
+        self.lifecycle.settle(time.monotonic())
+        before, now = self._signal, self._as_signal()
+        if now == before:
+            return
+        self._signal = now
+        self._due.set()
+        if now.error and (before is None or now.error != before.error):
+            log.error("%s", now.error)
+        elif before is None or now.phase is not before.phase:
+            detail = f"waiting for {now.waiting_for}" if now.waiting_for else f"score {now.score:g}"
+            log.info("the engine is %s: %s", now.phase.value, detail)
+
+    async def publish_forever(self, redis: Redis) -> NoReturn:
+        while True:
+            self.changed()
+            assert self._signal
+            self._due.clear()
+            heard = await publish(redis, self._signal)
+            await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
+
+    def limits(self) -> Limits:
+        """Without a latency target the measured limits are only suggestions."""
+        measured = self.report.limits if self.report else Limits()
+        return measured if self.settings.slo_ttft_seconds else Limits(slots=measured.slots)
+
+    def _as_signal(self) -> EngineState:
+        phase = self.lifecycle.phase
+        waiting_for = self.lifecycle.waiting_for or self.benchmark_activity or "the benchmark"
+        return EngineState(
+            started_at=self._started_at,
+            phase=phase,
+            waiting_for="" if phase is Phase.READY else waiting_for,
+            error=self.lifecycle.error,
+            warning="; ".join(filter(None, self._warnings.values())),
+            score=self.report.score if self.report else 0,
+            limits=self.limits(),
+            curve=self.report.curve() if self.report else (),
+        )

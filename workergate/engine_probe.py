@@ -1,0 +1,70 @@
+"""Small blocking GETs to the engine. On the standard library, to keep a resident process small."""
+
+import enum
+import http.client
+import socket
+import urllib.error
+import urllib.request
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from workergate.profile import Profile
+from workergate.settings import Settings
+
+_MAX_BODY_BYTES = 16_000_000
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Answer(enum.Enum):
+    PASSED = enum.auto()
+    FAILED = enum.auto()
+    REFUSED = enum.auto()  # nothing listens, so whichever engine ran before is gone
+
+
+class Probe(Struct, frozen=True):
+    answer: Answer
+    detail: str = ""  # why it did not pass
+
+
+def get(url: str, key: str, timeout_s: float) -> tuple[int, bytes]:
+    """The status and, of a 2xx, the body. Raises OSError if there is no HTTP answer."""
+    request = urllib.request.Request(url)
+    if key:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        with _opener.open(request, timeout=timeout_s) as reply:
+            return reply.status, reply.read(_MAX_BODY_BYTES)
+    except urllib.error.HTTPError as error:
+        error.close()
+        return error.code, b""
+    except urllib.error.URLError as error:
+        raise (error.reason if isinstance(error.reason, OSError) else error) from None
+    except (http.client.HTTPException, ValueError):
+        raise OSError("not a valid HTTP exchange") from None
+
+
+def no_answer(url: str, error: OSError) -> str:
+    return f"{url} does not answer ({error.strerror or error})"
+
+
+def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Probe:
+    """Ask the health route. Without one, an engine passes if its port is open."""
+    url = profile.health_url or profile.engine_url
+    if url is None:
+        return Probe(Answer.PASSED)
+    parts = urlsplit(url)
+    try:
+        if profile.health_url is None:
+            port = parts.port or (443 if parts.scheme == "https" else 80)
+            socket.create_connection((parts.hostname, port), timeout_s).close()
+            return Probe(Answer.PASSED)
+        on_engine = parts.netloc == urlsplit(profile.engine_url or "").netloc
+        status, _ = get(url, settings.engine_api_key if on_engine else "", timeout_s)
+    except OSError as error:
+        refused = isinstance(error, ConnectionRefusedError)
+        return Probe(Answer.REFUSED if refused else Answer.FAILED, no_answer(url, error))
+    if status == 200:
+        return Probe(Answer.PASSED)
+    advice = "; check ENGINE_API_KEY" if status in (401, 403) else ""
+    return Probe(Answer.FAILED, f"{url} answers {status}{advice}")
