@@ -1,0 +1,94 @@
+"""The router service: a control plane and an OpenAI gateway for the workers of one host."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from workergate.keys import router_api_key
+from workergate.service import cannot_listen, stop_requested
+from workergate.settings import Settings, http_url
+from workergate_router.control_plane import ControlPlane
+from workergate_router.fleet import Fleet
+from workergate_router.gateway import Gateway, worker_session
+from workergate_router.inbound import RefusalError
+from workergate_router.membership import router_master_token
+from workergate_router.tickets import TicketOffice
+from workergate_router.trust import Trust
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: Settings) -> None:
+    stop = stop_requested()
+    async with listening(settings, stop):
+        log.info("listening on %s", http_url(settings.router_host, settings.router_port))
+        await stop.wait()
+
+
+@contextlib.asynccontextmanager
+async def listening(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
+    """Leaving the block waits for open replies, up to DRAIN_SECONDS."""
+    api_key, master_token = router_api_key(settings), router_master_token(settings)
+    fleet, office = Fleet(), TicketOffice(settings.state_dir)
+    trust = Trust(settings.state_dir, master_token, fleet)
+    async with worker_session(settings) as session:
+        app = web.Application(middlewares=[_refusals])
+        for route in ControlPlane(fleet, office, api_key, master_token).routes() + trust.routes():
+            # Vast's paths end in a slash, which people leave out.
+            for path in {route.path, route.path.rstrip("/")}:
+                app.router.add_route(route.method, path, route.handler)
+        app.add_routes(Gateway(settings, api_key, fleet, office, trust, session, stopping).routes())
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            keepalive_timeout=settings.idle_seconds,
+            shutdown_timeout=settings.drain_seconds,
+            access_log=None,
+            logger=_server_log(),
+        )
+        await runner.setup()
+        try:
+            await _bind(runner, settings)
+            yield
+        finally:
+            await runner.cleanup()
+
+
+async def _bind(runner: web.AppRunner, settings: Settings) -> None:
+    host, port = settings.router_host, settings.router_port
+    try:
+        await web.TCPSite(runner, host, port, backlog=settings.max_connections).start()
+    except OSError as error:
+        raise cannot_listen("ROUTER_PORT", host, port, error) from None
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RefusalError as error:
+        refusal = error
+    except web.HTTPMethodNotAllowed as error:
+        allowed = ", ".join(sorted(error.allowed_methods))
+        refusal = RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
+    except web.HTTPNotFound:
+        advice = "Vast's clients call /route/, and OpenAI's need a base URL that ends in /v1"
+        refusal = RefusalError(404, f"the router has no route {request.path:.100}; {advice}")
+    return refusal.reply(request.path)
+
+
+def _server_log() -> logging.Logger:
+    """aiohttp quotes malformed HTTP in its log, and Vast's client puts its key in the URL."""
+
+    def not_about_bad_http(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+    logger = logging.getLogger("aiohttp.server")
+    logger.addFilter(not_about_bad_http)
+    return logger

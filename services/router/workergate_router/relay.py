@@ -1,0 +1,71 @@
+"""Passing a worker's reply on to an OpenAI client, whole or visibly broken."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from workergate_router.inbound import NOT_JSON, RefusalError
+
+# OpenAI's clients repeat a request that ends in 5xx unless they are told not to.
+DO_NOT_REPEAT = {"X-Should-Retry": "false"}
+
+_CONTENT_HEADERS = ("Content-Type", "Content-Encoding", "Cache-Control")
+_SMALL_BYTES = 65_536  # no more than a transport takes without making its writer wait
+
+
+async def relay(
+    request: web.Request, reply: aiohttp.ClientResponse, send_s: float
+) -> web.StreamResponse:
+    """Raises aiohttp.ClientError if the reply breaks before any of it was passed on."""
+    headers = {name: reply.headers[name] for name in _CONTENT_HEADERS if name in reply.headers}
+    length = reply.content_length
+    if reply.content.is_eof() or (length is not None and length <= _SMALL_BYTES):
+        return web.Response(status=reply.status, headers=headers, body=await reply.read())
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    response.content_length = length
+    if (transport := request.transport) is None:
+        return response
+    try:
+        await response.prepare(request)
+        while chunk := await reply.content.readany():
+            if transport.get_write_buffer_size() + len(chunk) < _SMALL_BYTES:
+                await response.write(chunk)
+                continue
+            not_reading = asyncio.get_running_loop().call_later(send_s, transport.abort)
+            try:
+                await response.write(chunk)
+            finally:
+                not_reading.cancel()
+    except (aiohttp.ClientError, ConnectionError):
+        transport.close()  # without the closing chunk, so that the client sees the cut
+    return response
+
+
+async def error_reply(request: web.Request, reply: aiohttp.ClientResponse) -> web.Response:
+    """The worker's error in OpenAI's shape. An engine's that has it already is left as it is."""
+    body = b""
+    while len(body) < _SMALL_BYTES and (chunk := await reply.content.readany()):
+        body += chunk
+    headers = {} if reply.status < 500 or reply.status == 503 else dict(DO_NOT_REPEAT)
+    if retry_after := reply.headers.get("Retry-After"):
+        headers["Retry-After"] = retry_after
+    document = None
+    with contextlib.suppress(*NOT_JSON):
+        document = msgspec.json.decode(body)
+    match document:
+        case {"error": {"message": str()}} if reply.status != 401:
+            return web.Response(
+                status=reply.status, headers=headers, body=body, content_type="application/json"
+            )
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)}:
+            message = text
+        case _:
+            message = body[:1000].decode(errors="replace") or f"status {reply.status}, no message"
+    if reply.status == 401:
+        # The caller's own key was right, and a 401 would say otherwise.
+        message = f"the worker refused the router's ticket, or the engine its key: {message}"
+        return RefusalError(502, message).reply(request.path)
+    return RefusalError(reply.status, message, headers).reply(request.path)

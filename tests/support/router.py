@@ -1,0 +1,112 @@
+"""The real router inside the test's loop, and a stand-in for a worker that reports to it."""
+
+import asyncio
+import contextlib
+import json
+
+from aiohttp import web
+from vastai import Serverless
+
+from tests.support.engine import sse, start_stream
+from tests.support.server import StandInServer
+from tests.support.waiting import HOST, free_port
+from tests.support.worker import MASTER_TOKEN
+from workergate.settings import read_settings
+from workergate_router.main import listening
+
+API_KEY = "api-key-of-the-tests"
+AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
+
+
+class Router:
+    def __init__(self, state_dir, http, **env):
+        self.port = free_port()
+        self.url = f"http://{HOST}:{self.port}"
+        self.http = http
+        defaults = {"ROUTER_API_KEY": API_KEY, "MASTER_TOKEN": MASTER_TOKEN, "DRAIN_SECONDS": 0.1}
+        env = defaults | {"STATE_DIR": state_dir, "ROUTER_PORT": self.port} | env
+        self.env = {name: str(value) for name, value in env.items()}
+        self._running = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        server = listening(read_settings(self.env), asyncio.Event())
+        await self._running.enter_async_context(server)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._running.aclose()
+
+    async def call(self, path, body=None, headers=AUTHORIZED):
+        """The status and JSON of a GET or, with a body (bytes, or else JSON), a POST."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        method = "GET" if body is None else "POST"
+        async with self.http.request(method, self.url + path, data=data, headers=headers) as reply:
+            return reply.status, await reply.json()
+
+    async def hear(self, url, headers=None, **fields):
+        """Report a worker, ready and idle unless `fields` say otherwise."""
+        status = {"id": 1, "mtoken": MASTER_TOKEN, "version": "1.1.0", "error_msg": ""}
+        return await self.call(
+            "/worker_status/", status | {"url": url, "max_perf": 100} | fields, headers
+        )
+
+    async def ticket(self, **fields):
+        status, ticket = await self.call("/route/", {"endpoint": "local"} | fields)
+        assert status == 200, ticket
+        return ticket
+
+
+def vast_client(router_url, key=API_KEY):
+    """Vast's own client, with each of its three addresses pointed at the router."""
+
+    class LocalClient(Serverless):
+        SSL_CERT_URL = f"{router_url}/static/jvastai_root.cer"
+
+    return LocalClient(api_key=key, autoscaler_url=router_url, webserver_url=router_url)
+
+
+class StandInWorker(StandInServer):
+    """Checks no ticket. Answers with the handlers in `script`, in order, and then with "word"."""
+
+    def __init__(self, *script):
+        super().__init__()
+        self.script = list(script)
+        self.bodies = []
+        self.headers = []
+
+    def routes(self):
+        return [web.post("/{path:.*}", self._post)]
+
+    def envelopes(self):
+        return [json.loads(body) for body in self.bodies]
+
+    async def _post(self, request):
+        self.bodies.append(await request.read())
+        self.headers.append(request.headers)
+        if self.script:
+            return await self.script.pop(0)(request)
+        if not (await request.json())["payload"].get("stream"):
+            return web.json_response({"choices": [{"text": "word"}]})
+        stream = await start_stream(request)
+        await stream.write_eof(sse({"choices": [{"delta": {"content": "word"}}]}))
+        return stream
+
+
+def answers(status, body=None, headers=None):
+    async def handler(_):
+        return web.json_response(body or {"error": "not now"}, status=status, headers=headers)
+
+    return handler
+
+
+async def hangs_up(request):
+    request.transport.close()
+    return web.Response()
+
+
+async def dies_mid_stream(request):
+    stream = await start_stream(request)
+    await stream.write(sse({"choices": [{"delta": {"content": "half"}}]}))
+    await asyncio.sleep(0.1)
+    request.transport.close()
+    return stream
