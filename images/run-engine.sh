@@ -1,6 +1,6 @@
 #!/bin/sh
 # run-engine.sh CMD...: runs an engine with its output going to the console and a fresh $MODEL_LOG.
-# An exit that nobody asked for is written to the log, where every profile takes it as fatal.
+# The bencher knows two lines written here: the start, and an exit that nobody asked for.
 set -u
 
 LOG_LIMIT_BYTES=64000000
@@ -11,7 +11,7 @@ fail() {
     exit 2
 }
 
-# Emptied in place, because a new file would tell the bencher of a new engine.
+# Emptied in place, because `tee` holds the file open.
 keep_log_bounded() {
     trap 'kill "$!" 2>/dev/null; exit' TERM
     while kill -0 "$$"; do
@@ -46,6 +46,7 @@ pipe=$MODEL_LOG.pipe
 copier=$!
 exec 3>"$pipe"
 rm -f -- "$pipe"
+echo "workergate: starting the engine" >&3
 
 # SIGINT is passed on as SIGTERM: a shell's background jobs ignore SIGINT.
 stop_requested=false
