@@ -26,7 +26,7 @@ class Outcome(enum.IntEnum):
 class Opened(Struct, array_like=True, gc=False):
     id: int  # ours, because clients repeat theirs
     kind: Kind
-    request_idx: int
+    request_idx: int | None  # None: let in without a ticket, under UNSECURED
     workload: float
     entered_at: float
 

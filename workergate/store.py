@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 PREFIX = f"workergate:v{FORMAT_VERSION}"
 EVENTS = f"{PREFIX}:events"
 BACKLOG = f"{PREFIX}:backlog"
+SESSIONS = f"{PREFIX}:sessions"
 SIGNALS = f"{PREFIX}:signals"
 
 REDIS_ERRORS = (RedisError, OSError, asyncio.TimeoutError)
