@@ -1,11 +1,14 @@
 """What a hook is given and what it may return. Built-in engines and users' own use the same.
 
 parse(payload, settings)            -> the payload itself, another mapping, or a Form
-workload(payload, settings)         -> a number
+workload(payload, settings)         -> a number; from here on, `payload` is what parse returned
 response(reply, payload, settings)  -> a Reply
-cancel(payload, settings)           -> an EngineCall, or None; `payload` is what parse returned
+cancel(payload, settings)           -> an EngineCall, or None
 benchmark payload(sample, settings) -> a mapping, as a client would send it
 delivered(body, payload, settings)  -> the workload that a benchmark reply really holds, or None
+ready check(body, settings)         -> whether the engine has loaded
+
+A hook refuses a request by raising PayloadError, whose message goes to the caller.
 """
 
 import random
@@ -14,6 +17,11 @@ from typing import Any
 
 import msgspec
 
+from workergate.errors import PayloadError
+from workergate.settings import Settings
+
+__all__ = ["EngineCall", "File", "Form", "Payload", "PayloadError", "Reply", "Sample", "Settings"]
+
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode = msgspec.json.Decoder().decode
 
@@ -21,14 +29,36 @@ _decode = msgspec.json.Decoder().decode
 class Payload(Mapping[str, Any]):
     """A request's JSON object, read-only. A field is decoded only when it is asked for."""
 
-    __slots__ = ("fields", "raw")
+    __slots__ = ("_raw", "fields")
 
-    def __init__(self, raw: msgspec.Raw) -> None:
-        self.raw = raw
-        self.fields = _decode_fields(raw)
+    def __init__(self, raw: msgspec.Raw | memoryview, name: str = "the payload") -> None:
+        self._raw: msgspec.Raw | memoryview | None = raw
+        try:
+            self.fields = _decode_fields(raw)
+        except msgspec.ValidationError:
+            raise PayloadError(f"{name} must be a JSON object") from None
+        except (ValueError, RecursionError) as error:
+            raise PayloadError(f"{name} cannot be read: {error}") from None
+
+    @property
+    def raw(self) -> msgspec.Raw | memoryview:
+        """The object as JSON: the client's own bytes, unless a field was changed."""
+        if self._raw is None:
+            self._raw = memoryview(encode_json(self.fields))
+        return self._raw
+
+    def with_fields(self, **changes: Any) -> "Payload":
+        """A copy with these fields set. The others are neither decoded nor encoded again."""
+        changed = object.__new__(Payload)
+        changed._raw = None
+        changed.fields = self.fields | {k: msgspec.Raw(encode_json(v)) for k, v in changes.items()}
+        return changed
 
     def __getitem__(self, name: str) -> Any:
-        return _decode(self.fields[name])
+        try:
+            return _decode(self.fields[name])
+        except (ValueError, RecursionError) as error:
+            raise PayloadError(f"{name} cannot be read: {error}") from None
 
     def __contains__(self, name: object) -> bool:
         return name in self.fields
@@ -38,6 +68,16 @@ class Payload(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+
+def _as_builtin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.fields if isinstance(value, Payload) else dict(value)
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def encode_json(value: Any) -> bytes:
+    return msgspec.json.encode(value, enc_hook=_as_builtin)
 
 
 class File(msgspec.Struct, frozen=True):
@@ -50,6 +90,10 @@ class Form(msgspec.Struct, frozen=True):
     """Sent to the engine as multipart/form-data. A name may repeat."""
 
     fields: list[tuple[str, str | File]]
+
+    def get(self, name: str) -> str | File | None:
+        """The first value of that name."""
+        return next((value for key, value in self.fields if key == name), None)
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -71,3 +115,30 @@ class Sample(msgspec.Struct, frozen=True):
     rng: random.Random
     scale: float = 1.0  # below 1, a shorter request for a slow engine
     stream: bool = True
+
+    def scaled(self, size: int, least: int = 1) -> int:
+        return max(least, round(size * self.scale))
+
+    def words(self, count: int) -> str:
+        """Common English words in a new order. Most tokenizers make one token of each."""
+        return " ".join(self.rng.choices(_WORDS, k=count))
+
+
+_WORDS = """
+    able across after air animal answer apple arm autumn baby bag ball bank basket beach bear bed
+    bell bird black blue boat book bottle box bread bridge bright brother brown build busy cake
+    calm camp candle captain car carry castle cat chair child circle city clean climb clock cloud
+    coast coat coffee cold color cook corner country cow cup dance dark deep desert dinner doctor
+    dog door dream drink drive dry early earth east egg empty engine evening family farm fast
+    father field fire fish flag floor flower fly follow forest fresh friend fruit game garden gate
+    gentle gift glass gold grass green ground guest hall hand happy harbor hat heavy high hill
+    history home horse hot house ice idea iron island journey key king kitchen lake lamp large late
+    laugh leaf learn letter library light lion listen little long machine map market metal milk
+    mirror money moon morning mother mountain music narrow near new night north number ocean office
+    old open orange paint paper park path people picture plant pocket quiet rain read red river
+    road rock roof room rope round run salt sand school sea season shadow sheep ship shop silver
+    sing sister sky sleep slow small smoke snow soft song south spring square star station stone
+    storm story street strong summer sun table tall tea teacher tower town train travel tree under
+    valley village visit voice walk wall warm watch water weather west wheel white wide wild wind
+    window winter wood work write yellow young
+""".split()  # noqa: SIM905 (a list would take a line a word)

@@ -1,89 +1,138 @@
-"""What a profile says about an engine: the schema of `config/engines/*.yaml`."""
+"""What a profile says about an engine: the schema of `config/engines/*.yaml`.
 
+As in `settings.py`, a value's annotation carries its reader. `docs/profiles.md` explains the keys.
+"""
+
+import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
-Hook = Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")]
-UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
-Count = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0)]
-NotNegative = Annotated[float, Meta(ge=0)]
+from workergate import variables as var
 
 
-class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+def _hook(text: str) -> str:
+    if not (match := re.fullmatch(r"(\w[\w.-]*?)(?:\.py)? *: *(\w+)", text)):
+        raise ValueError("a hook such as my_hooks:count_tokens")
+    return f"{match[1]}:{match[2]}"
 
 
-class FirstOf(_Section, frozen=True, kw_only=True):
+def _url_path(text: str) -> str:
+    """Keeps a trailing slash, because some engines tell the two paths apart."""
+    if "://" in text or not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a path such as /generate")
+    return "/" + text.lstrip("/")
+
+
+def _marker(text: str) -> str:
+    if text[0] in "\u2018\u201c":
+        raise ValueError("straight quotes around the text")
+    return text
+
+
+Text = Annotated[str, str]
+Flag = Annotated[bool, var.flag]
+Count = Annotated[int, var.whole(1)]
+Positive = Annotated[float, var.positive]
+NotNegative = Annotated[float, var.not_negative]
+Hook = Annotated[str, _hook]
+UrlPath = Annotated[str, _url_path]
+Url = Annotated[str, var.url]
+Marker = Annotated[str, _marker]
+Unwrap = Annotated[Literal["never", "always", "object"], var.choice("never", "always", "object")]
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+class FirstOf(Struct, frozen=True, kw_only=True):
     """A workload formula: the first of these payload fields (dotted paths) that is a number."""
 
-    first_of: tuple[str, ...]
+    first_of: tuple[Text, ...]
     default: NotNegative
 
 
-class Benchmark(_Section, frozen=True, kw_only=True):
+class Benchmark(Struct, frozen=True, kw_only=True):
     payload: Hook | dict[str, Any]
     delivered: Hook | None = None
     concurrency: Count = 1
     runs: Count = 3
 
 
-class Route(_Section, frozen=True, kw_only=True):
+class Route(Struct, frozen=True, kw_only=True):
     engine_path: UrlPath | None = None
+    optional: Flag = False  # served only if OPENAI_ROUTES or BENCHMARK_ROUTE names it
     # Replace the payload with its `input`: whenever that is set, or only if it is an object.
-    unwrap: Literal["never", "always", "object"] = "never"
-    needs_model: bool = False
+    unwrap: Unwrap = "never"
+    needs_model: Flag = False
     workload: NotNegative | FirstOf | Hook = 100.0
     parse: Hook | None = None
     response: Hook | None = None
     cancel: Hook | None = None
+    stall_seconds: Positive | None = None  # raises the profile's while this route is served
     benchmark: Benchmark | None = None
 
 
-class Health(_Section, frozen=True, kw_only=True):
-    route: str | None = None  # a path on the engine, or a whole URL
-    needs_ready_line: bool = False
-    relay: bool = False  # the proxy answers GET on the same path with the engine's answer
+class ReadyCheck(Struct, frozen=True, kw_only=True):
+    """Counts as the ready line once `hook` accepts the body of a 200 reply to GET `route`."""
+
+    route: UrlPath
+    hook: Hook
 
 
-class LogMarkers(_Section, frozen=True, kw_only=True):
-    ready: tuple[str, ...] = ()
-    error: tuple[str, ...] = ()  # fail a loading engine
-    fatal: tuple[str, ...] = ()  # fail a ready one too
-    info: tuple[str, ...] = ()
+class Health(Struct, frozen=True, kw_only=True):
+    route: UrlPath | Url | None = None
+    needs_ready_line: Flag = False
+    ready_check: ReadyCheck | None = None
+    relay: Flag = False  # the proxy answers GET on the same path with the engine's answer
 
 
-class Metrics(_Section, frozen=True, kw_only=True):
+class LogMarkers(Struct, frozen=True, kw_only=True):
+    ready: tuple[Marker, ...] = ()
+    error: tuple[Marker, ...] = ()  # fail a loading engine
+    fatal: tuple[Marker, ...] = ()  # fail a ready one too
+    info: tuple[Marker, ...] = ()
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
     """Each list holds the spellings of one metric, newest first."""
 
     route: UrlPath = "/metrics"
-    switch: str = ""  # how to turn metrics on, for the message when they are off
-    waiting: tuple[str, ...] = ()
-    running: tuple[str, ...] = ()
-    kv_usage: tuple[str, ...] = ()
-    progress: tuple[str, ...] = ()  # counters that move while the engine works
+    switch: Text = ""  # how to turn metrics on, for the message when they are off
+    waiting: tuple[Text, ...] = ()
+    running: tuple[Text, ...] = ()
+    kv_usage: tuple[Text, ...] = ()
+    progress: tuple[Text, ...] = ()  # counters that move while the engine works
 
 
-class Profile(_Section, frozen=True, kw_only=True):
-    name: str
-    description: str = ""
-    engine_url: str | None = None  # None: there is no engine, only sessions
-    model_log: str | None = None
-    requires: tuple[str, ...] = ()  # variables that must be set
+class Profile(Struct, frozen=True, kw_only=True):
+    description: Text = ""
+    engine_url: Url | None = None  # None: there is no engine, only sessions
+    model_log: Text | None = None
+    requires: tuple[Annotated[str, str.upper], ...] = ()  # variables that must be set
+    needs_model: Flag = False  # on every route
     max_concurrency: Count | None = None
     max_queue_time: NotNegative | None = None
     max_sessions: Count = 10
     loading_seconds: Positive = 3600
     stall_seconds: Positive | None = None
     score: Positive | None = None  # reported instead of a benchmark's
-    release_port: int | None = None  # POST /release on this loopback port ends every session
+    # POST /release on this loopback port ends every session.
+    release_port: Annotated[int, var.port] | None = None
     health: Health = field(default_factory=Health)
     log: LogMarkers = field(default_factory=LogMarkers)
     metrics: Metrics | None = None
     routes: dict[UrlPath, Route] = field(default_factory=dict)
-    default_routes: tuple[UrlPath, ...] | None = None  # None: all of them
     benchmark_route: UrlPath | None = None
+
+    # Not keys of the file
+    name: str = ""
+    hook_places: dict[str, Place] = field(default_factory=dict)  # where the user's hooks are named
 
     @property
     def health_url(self) -> str | None:

@@ -1,13 +1,99 @@
-# What the OpenAI-compatible engines share.
+# What the OpenAI-compatible engines share. Not a profile of its own.
 engine_url: http://127.0.0.1:18000
 max_queue_time: 600
-stall_seconds: 300
+stall_seconds: 600
 health: {route: /health}
+log:
+  info: ['"message":"Download']
 benchmark_route: /v1/completions
 routes:
   /v1/completions:
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
+    benchmark:
+      payload: workergate.engines.openai:completions_sample
+      delivered: workergate.engines.openai:tokens_delivered
+      concurrency: 10
   /v1/chat/completions:
     unwrap: always
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
+    benchmark:
+      payload: workergate.engines.openai:chat_sample
+      delivered: workergate.engines.openai:tokens_delivered
+      concurrency: 10
+  /v1/embeddings:
+    unwrap: object
+    workload: workergate.engines.openai:embeddings_workload
+    benchmark: {payload: workergate.engines.openai:embeddings_sample, concurrency: 10}
+  /v1/rerank:
+    unwrap: always
+    workload: workergate.engines.openai:pairs_workload
+    benchmark: {payload: workergate.engines.openai:rerank_sample, concurrency: 10}
+  /v1/score:
+    unwrap: always
+    workload: workergate.engines.openai:pairs_workload
+    benchmark: {payload: workergate.engines.openai:score_sample, concurrency: 10}
+  /v1/chat/completions/batch:
+    optional: true
+    unwrap: always
+    workload: workergate.engines.openai:chat_batch_workload
+    benchmark:
+      payload: workergate.engines.openai:chat_batch_sample
+      delivered: workergate.engines.openai:tokens_delivered
+      concurrency: 10
+
+  # A media job sends no byte and moves no token counter until it is done: hence the stall limits.
+  /v1/audio/speech:
+    optional: true
+    unwrap: object
+    parse: workergate.engines.openai_audio:parse_speech
+    workload: workergate.engines.openai_audio:speech_workload
+    stall_seconds: 1800
+    benchmark: {payload: workergate.engines.openai_audio:speech_sample, concurrency: 4, runs: 2}
+  /v1/audio/speech/batch:
+    optional: true
+    unwrap: object
+    parse: workergate.engines.openai_audio:parse_speech_batch
+    workload: workergate.engines.openai_audio:speech_batch_workload
+    stall_seconds: 1800
+    benchmark:
+      payload: workergate.engines.openai_audio:speech_batch_sample
+      concurrency: 4
+      runs: 2
+  /v1/audio/generate:
+    optional: true
+    unwrap: object
+    workload: 500
+    stall_seconds: 1800
+    benchmark: {payload: workergate.engines.openai_audio:sound_sample, concurrency: 2, runs: 1}
+  /v1/audio/transcriptions: &transcriptions
+    optional: true
+    unwrap: always
+    needs_model: true
+    parse: workergate.engines.openai_audio:parse_recording
+    workload: workergate.engines.openai_audio:recording_workload
+    stall_seconds: 1800
+    benchmark: {payload: workergate.engines.openai_audio:recording_sample, concurrency: 4, runs: 2}
+  /v1/audio/translations: *transcriptions
+  /v1/images/generations:
+    optional: true
+    unwrap: always
+    workload: workergate.engines.openai_visual:image_workload
+    stall_seconds: 1800
+    benchmark: {payload: workergate.engines.openai_visual:image_sample, concurrency: 2, runs: 1}
+  /v1/images/edits:
+    optional: true
+    unwrap: always
+    needs_model: true
+    parse: workergate.engines.openai_visual:parse_edit
+    workload: workergate.engines.openai_visual:image_workload
+    stall_seconds: 1800
+    benchmark: {payload: workergate.engines.openai_visual:edit_sample, concurrency: 2, runs: 1}
+  /v1/videos/sync:
+    optional: true
+    unwrap: always
+    needs_model: true
+    parse: workergate.engines.openai_visual:parse_video
+    workload: workergate.engines.openai_visual:video_workload
+    stall_seconds: 14400
+    benchmark: {payload: workergate.engines.openai_visual:video_sample, runs: 1}

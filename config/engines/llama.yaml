@@ -1,0 +1,19 @@
+extends: _openai.yaml
+description: llama.cpp's llama-server
+model_log: /var/log/portal/llama.log
+log:
+  ready: ["model loaded"]
+  error: ["error loading model", "failed to load model"]
+  fatal: ["INFO exited: llama", "exiting due to model loading error"]
+metrics:
+  switch: start llama-server with --metrics
+  waiting: ["llamacpp:requests_deferred"]
+  running: ["llamacpp:requests_processing"]
+  kv_usage: ["llamacpp:kv_cache_usage_ratio"]  # older builds only
+  # The token counters move only when a request ends; this one moves with each step.
+  progress: ["llamacpp:n_decode_total"]
+routes:
+  /v1/completions:
+    workload: {first_of: [n_predict, max_tokens]}
+  /v1/chat/completions:
+    workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}

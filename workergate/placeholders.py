@@ -1,0 +1,40 @@
+"""Filling in a benchmark payload that is given as data."""
+
+import re
+from typing import Any
+
+from workergate.errors import SetupError
+from workergate.hooks import Sample
+
+RANDOM_INT = "__RANDOM_INT__"
+
+_PLACEHOLDER = re.compile(r"__RANDOM_\w+?__", re.I)
+_WORDS = re.compile(r"__RANDOM_WORDS_(\d{1,6})__")
+
+
+def random_int(sample: Sample) -> int:
+    return sample.rng.getrandbits(32)
+
+
+def fill_placeholders(value: Any, sample: Sample) -> Any:
+    """A copy with new values. RANDOM_INT becomes a number where it is a whole string."""
+    if isinstance(value, dict):
+        return {key: fill_placeholders(item, sample) for key, item in value.items()}
+    if isinstance(value, list):
+        return [fill_placeholders(item, sample) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value.upper() == RANDOM_INT:
+        return random_int(sample)
+    return _PLACEHOLDER.sub(lambda match: _text_for(match[0].upper(), sample), value)
+
+
+def _text_for(placeholder: str, sample: Sample) -> str:
+    if placeholder == RANDOM_INT:
+        return str(random_int(sample))
+    if words := _WORDS.fullmatch(placeholder):
+        return sample.words(int(words[1]))
+    raise SetupError(
+        f"the benchmark payload holds {placeholder}; use {RANDOM_INT}, "
+        "or __RANDOM_WORDS_50__ with any number of words"
+    )
