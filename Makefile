@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+PROVIDE := $(BIN)/python -m scripts.provide
+MAKEFLAGS += --no-print-directory
+
+.PHONY: help up down logs test lint test-unit test-integration test-e2e images bench format lock
+
+help: ## List these targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-18s%s\n", $$1, $$2}'
+
+$(READY): pyproject.toml requirements-dev.lock
+	@sh scripts/make-venv.sh "$(PYTHON)"
+	@touch $@
+
+up: $(READY) ## Set up, start the worker, and wait until it is ready
+	@$(BIN)/python -m scripts.stack up
+
+down: $(READY) ## Let open requests finish, and stop the worker
+	@$(BIN)/python -m scripts.stack down
+
+logs: $(READY) ## Follow the worker's and the engine's output
+	@$(BIN)/python -m scripts.stack logs
+
+# The images are built while the tests that need none are running.
+test: $(READY) ## Run every check
+	@$(MAKE) --jobs 3 lint images test-unit test-integration
+	@$(MAKE) test-e2e
+
+lint: $(READY) ## Check style, types and imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-unit: $(READY) ## Test the rules
+	@$(PROVIDE) redis-server -- pytest tests/unit $(ARGS)
+
+test-integration: $(READY) ## Test the services as processes
+	@$(PROVIDE) redis-server chromium -- pytest -n 2 tests/integration $(ARGS)
+
+test-e2e: $(READY) ## Test the containers, the real engine and the packages
+	@$(PROVIDE) redis-server -- pytest -n 2 --dist loadfile -rs tests/e2e $(ARGS)
+
+images: $(READY) ## Fetch or build what the container tests start from
+	@$(BIN)/python -m scripts.stack images
+
+bench: $(READY) ## Measure CPU, latency and memory beside Vast's worker and nginx
+	@$(PROVIDE) redis-server wrk nginx -- python benchmarks/run.py $(ARGS)
+
+format: $(READY) ## Fix what the linter can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.10 \
+	--custom-compile-command "make lock" --no-annotate pyproject.toml
+
+# Two files, because `vastai`, which the tests need, holds pycryptodome to the slower 3.x.
+lock: $(READY) ## Pin versions after a change to pyproject.toml; ARGS=--upgrade renews them
+	$(LOCK) $(ARGS) --output-file images/requirements.lock
+	$(LOCK) $(ARGS) --output-file requirements-dev.lock --all-extras --group dev
