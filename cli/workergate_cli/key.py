@@ -6,7 +6,7 @@ import click
 
 from workergate.keys import router_api_key
 from workergate.settings import read_settings
-from workergate_router.membership import router_master_token
+from workergate_router.identity import router_master_token
 
 _EXAMPLES = """\b
 Examples:

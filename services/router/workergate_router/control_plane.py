@@ -12,6 +12,7 @@ from workergate import variables as var
 from workergate import wire
 from workergate.logs import Throttle
 from workergate_router.fleet import Fleet, Worker, describe
+from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
 from workergate_router.inbound import (
     RefusalError,
     decode_body,
@@ -20,7 +21,7 @@ from workergate_router.inbound import (
     read_body,
     require_key,
 )
-from workergate_router.tickets import ENDPOINT_ID, ENDPOINT_NAME, TicketOffice
+from workergate_router.tickets import TicketOffice
 
 log = logging.getLogger(__name__)
 

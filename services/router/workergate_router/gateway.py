@@ -18,9 +18,10 @@ from yarl import URL
 from workergate.logs import Throttle
 from workergate.settings import Settings
 from workergate_router.fleet import Fleet, Worker
+from workergate_router.identity import ENDPOINT_NAME
 from workergate_router.inbound import RefusalError, decode_body, json_reply, read_body, require_key
 from workergate_router.relay import DO_NOT_REPEAT, error_reply, relay
-from workergate_router.tickets import ENDPOINT_NAME, TicketOffice
+from workergate_router.tickets import TicketOffice
 from workergate_router.trust import Trust
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from workergate.settings import Settings, http_url
 from workergate_router.control_plane import ControlPlane
 from workergate_router.fleet import Fleet
 from workergate_router.gateway import Gateway, worker_session
+from workergate_router.identity import router_master_token
 from workergate_router.inbound import RefusalError
-from workergate_router.membership import router_master_token
 from workergate_router.tickets import TicketOffice
 from workergate_router.trust import Trust
 

@@ -15,12 +15,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from workergate import wire
 from workergate.files import replace_file
+from workergate_router.identity import ENDPOINT_NAME
 from workergate_router.key_files import damaged, kept_key, private_pem
 
 log = logging.getLogger(__name__)
 
-ENDPOINT_NAME = "local"
-ENDPOINT_ID = 1
 RESERVED_REQNUMS = 1_000_000
 
 _FIRST_URL_ONLY_VERSION = (1, 1)

@@ -1,9 +1,12 @@
-"""The token that workers must show to this router."""
+"""What names this router to others: its one endpoint, and the token that workers join with."""
 
 from msgspec.structs import replace
 
 from workergate.keys import master_token
 from workergate.settings import Settings
+
+ENDPOINT_NAME = "local"
+ENDPOINT_ID = 1
 
 
 def router_master_token(settings: Settings) -> str:

@@ -1,0 +1,81 @@
+"""What a load test sends: a profile's benchmark payloads, or those in the user's file."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from workergate.errors import PayloadError, SetupError
+from workergate.files import read_user_text
+from workergate.hooks import Sample
+from workergate.profile_loader import load_profile
+from workergate.routes import LoadedRoute, load_routes
+from workergate.settings import Settings
+
+_DEFAULT_COST = 100.0  # as in Vast's client
+
+
+@dataclass(frozen=True)
+class Traffic:
+    route: str
+    payloads: Iterator[tuple[bytes, float]]  # endless; each with the cost to ask a ticket for
+
+
+def plan_traffic(
+    settings: Settings, route: str | None, file: Path | None, stream: bool | None, scale: float
+) -> Traffic:
+    if not (settings.backend or settings.engine_profile):
+        settings = msgspec.structs.replace(settings, backend="openai")
+    if route and not file:
+        settings = msgspec.structs.replace(settings, benchmark_route=route, openai_routes=None)
+    profile = load_profile(settings)
+    routes = load_routes(profile, settings)
+    route = route or profile.benchmark_route or next(iter(routes), None)
+    if route is None:
+        raise SetupError(f"profile {profile.name} has no route to send requests to")
+    if file:
+        bodies = [msgspec.json.encode(_streamed(each, stream)) for each in _read_payloads(file)]
+        costs = [_cost(routes.get(route), body) for body in bodies]
+        return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
+    if route not in routes:
+        raise SetupError(
+            f"profile {profile.name} has no payloads for {route}; "
+            f"use one of {', '.join(routes)}, or give --payload"
+        )
+    loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
+    generated = (msgspec.json.encode(loaded.sample_payload(sample)) for _ in itertools.count())
+    # A route's samples are all of one size, so the first one's cost serves for the rest.
+    return Traffic(route, zip(generated, itertools.repeat(_cost(loaded, next(generated)))))
+
+
+def _read_payloads(file: Path) -> list[dict[str, Any]]:
+    advice = "use one JSON object, or an array of them"
+    try:
+        document = json.loads(read_user_text(file))
+        msgspec.json.encode(document)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{file}: {error}; {advice}") from None
+    payloads = document if isinstance(document, list) else [document]
+    if not payloads or not all(isinstance(payload, dict) for payload in payloads):
+        raise SetupError(f"{file} holds no payloads; {advice}")
+    return payloads
+
+
+def _streamed(payload: dict[str, Any], stream: bool | None) -> dict[str, Any]:
+    if stream is None:
+        return payload
+    if isinstance(payload.get("input"), dict):
+        return payload | {"input": payload["input"] | {"stream": stream}}
+    return payload | {"stream": stream}
+
+
+def _cost(route: LoadedRoute | None, body: bytes) -> float:
+    try:
+        return route.prepare(msgspec.Raw(body)).workload if route else _DEFAULT_COST
+    except PayloadError:
+        return _DEFAULT_COST  # sent all the same: the worker's profile is the judge

@@ -1,0 +1,29 @@
+"""The control plane that each `--instance` stands for."""
+
+from collections.abc import Mapping
+
+from workergate import variables as var
+from workergate.errors import SetupError
+from workergate.settings import VAST_CONSOLE, VAST_CONTROL_PLANE, Settings, read_variable
+from workergate_cli.ticket_client import Plane, local_plane
+
+_VAST_AUTOSCALER_AND_CONSOLE = {
+    "prod": (VAST_CONTROL_PLANE, VAST_CONSOLE),
+    "alpha": ("https://run-alpha.vast.ai", "https://alpha.vast.ai"),
+    "candidate": ("https://run-candidate.vast.ai", "https://candidate.vast.ai"),
+}
+
+
+def plane_of(instance: str, settings: Settings, environ: Mapping[str, str]) -> Plane:
+    """The router's key never goes to Vast, nor Vast's to the router."""
+    if instance == "local":
+        return local_plane(settings)
+    key = read_variable(environ, "VAST_API_KEY", var.secret)
+    if not key:
+        raise SetupError(f"VAST_API_KEY is not set; --instance {instance} needs your account's key")
+    return Plane(
+        *_VAST_AUTOSCALER_AND_CONSOLE[instance],
+        key=key,
+        if_unreachable="check this machine's network",
+        if_key_refused="set VAST_API_KEY to your account's key",
+    )
