@@ -1,12 +1,13 @@
 # The per-engine images: what each is built on, and how it starts its engine.
 # The keys are those of `EngineImage` in cli/workergate_cli/images.py.
 #
-# In `command` and `environment`, {port} is the profile's, {workspace} is where downloads are kept
-# and {images} is this folder. The user's {arguments} come before the address, so that the engine
-# listens on loopback whatever they say.
+# In `command` and `environment`, {port} is the profile's, {workspace} is where downloads are kept,
+# {images} and {config} are the shipped folders, and {python} is workergate's own. The user's
+# {arguments} come before the address, so that the engine listens on loopback whatever they say.
 
 vllm:
   base: vllm/vllm-openai:v0.26.0
+  aliases: [openai]
   model_variable: VLLM_MODEL
   arguments_variable: VLLM_ARGS
   arguments_file: /etc/vllm-args.conf
@@ -33,9 +34,10 @@ llama:
   model_variable: LLAMA_MODEL
   model_flags: {name: -hf, path: -m}
   arguments_variable: LLAMA_ARGS
-  directory: /app # where it finds its libraries
+  # It finds its libraries only in the current folder, which an on-start command does not set.
   command:
-    [/app/llama-server, "{model}", --metrics, "{arguments}", --host, 127.0.0.1, --port, "{port}"]
+    [env, --chdir=/app, ./llama-server, "{model}", --metrics, "{arguments}",
+     --host, 127.0.0.1, --port, "{port}"]
   environment:
     LLAMA_CACHE: "{workspace}/llama.cpp"
 
@@ -56,7 +58,8 @@ ollama:
   base: ollama/ollama:0.24.0
   model_variable: OLLAMA_MODEL
   arguments_variable: OLLAMA_ARGS
-  command: [env, "OLLAMA_HOST=127.0.0.1:{port}", sh, "{images}/serve-ollama.sh", "{model}", "{arguments}"]
+  command:
+    [env, "OLLAMA_HOST=127.0.0.1:{port}", sh, "{images}/serve-ollama.sh", "{model}", "{arguments}"]
   environment:
     OLLAMA_MODELS: "{workspace}/ollama/models"
     OLLAMA_KEEP_ALIVE: "-1" # or it unloads the model after five idle minutes
@@ -90,3 +93,8 @@ comfyui:
 
 "null":
   base: python:3.12-slim-bookworm
+
+hello_world:
+  base: python:3.12-slim-bookworm
+  command:
+    ["{python}", -u, "{config}/engines/hello_world/engine.py", --host, 127.0.0.1, --port, "{port}"]

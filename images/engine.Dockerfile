@@ -1,0 +1,19 @@
+# An engine's upstream image, plus workergate in an environment of its own, plus Redis.
+# `workergate build` supplies the context and the arguments; images/engines.yaml has the rest.
+ARG BASE
+FROM ${BASE}
+USER root
+
+COPY install-runtime.sh requirements.lock /opt/workergate/
+RUN ["sh", "/opt/workergate/install-runtime.sh"]
+
+EXPOSE 3000
+HEALTHCHECK --interval=30s --timeout=10s --start-period=1h CMD ["workergate", "status"]
+ENTRYPOINT ["tini", "-s", "--", "workergate-start"]
+
+COPY packages /opt/workergate/packages
+
+ARG ENGINE
+# The name is kept in a file as well, because a template may set BACKEND to another profile.
+RUN echo "$ENGINE" >/opt/workergate/engine
+ENV BACKEND=${ENGINE} MODEL_LOG=/var/log/workergate/engine.log

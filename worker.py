@@ -1,0 +1,150 @@
+"""What Vast's start script runs when PYWORKER_REPO names this repository. Becomes `workergate up`.
+
+The code runs straight from the clone, so a pull updates it. With arguments, this is the
+`workergate` command: `python worker.py status`.
+"""
+
+import importlib.metadata
+import os
+import shutil
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+CLONE = Path(__file__).resolve().parent
+REQUIREMENTS = CLONE / "requirements.txt"
+OWN_PACKAGES = CLONE / ".cache" / f"packages-{sys.implementation.cache_tag}"
+IMPORT_PATH = [CLONE, CLONE / "cli", *sorted(CLONE.glob("services/*")), OWN_PACKAGES]
+VAST_CERTIFICATE = Path("/etc/instance.crt")
+VAST_KEY = Path("/etc/instance.key")
+
+
+def run(*command: "str | Path") -> str:
+    """Why the command failed, or nothing if it did not."""
+    quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    try:
+        done = subprocess.run(
+            command,
+            env=quiet,
+            stdin=subprocess.DEVNULL,  # which is the rest of Vast's script, piped into bash
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        return f"{command[0]}: {error.strerror}"
+    if not done.returncode:
+        return ""
+    return " ".join(done.stderr.split())[-300:] or f"{command[0]} ended with {done.returncode}"
+
+
+def has_requirements() -> bool:
+    try:
+        from packaging.requirements import Requirement
+
+        lines = (line.partition("#")[0].strip() for line in REQUIREMENTS.read_text().splitlines())
+        return all(
+            wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
+            for wanted in map(Requirement, filter(None, lines))
+        )
+    except ImportError:  # PackageNotFoundError is one
+        return False
+
+
+def get_requirements() -> str:
+    """Why they cannot be had, or nothing.
+
+    The script installs them once, not after a pull, and never with USE_SYSTEM_PYTHON; and `vastai`
+    may replace some. They then go in a folder of ours, because the engine may share this Python.
+    """
+    if has_requirements():
+        return ""
+    print(f"workergate: installing requirements.txt in {OWN_PACKAGES}", flush=True)
+    draft = OWN_PACKAGES.with_name("packages-draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    if shutil.which("uv"):
+        install = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        install = [sys.executable, "-m", "pip", "install"]
+    if failure := run(*install, "--target", draft, "--requirement", REQUIREMENTS):
+        return f"cannot install {REQUIREMENTS} ({failure}); add its packages to the image"
+    shutil.rmtree(OWN_PACKAGES, ignore_errors=True)
+    draft.rename(OWN_PACKAGES)
+    sys.path_importer_cache.clear()
+    return ""
+
+
+def get_redis() -> str:
+    """Why it cannot be had, or nothing."""
+    if shutil.which("redis-server"):
+        return ""
+    print("workergate: installing redis-server", flush=True)
+    run("apt-get", "update")  # one broken source fails it, and may not be the one that we need
+    options = ("--yes", "--no-install-recommends", "--option", "DPkg::Lock::Timeout=300")
+    if failure := run("apt-get", "install", *options, "redis-server"):
+        return f"cannot install redis-server ({failure}); add it to the image, or set REDIS_URL"
+    return ""
+
+
+def script_left_certificate() -> bool:
+    """It asks for one only for this exact word, and older ones save the signer's error page."""
+    if os.environ.get("USE_SSL") != "true":
+        return False
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(VAST_CERTIFICATE, VAST_KEY)
+    except OSError:
+        return False
+    return True
+
+
+def adopt_score(state_dir: Path) -> None:
+    """Once only, so that deleting ours still measures again."""
+    theirs, ours = CLONE / ".has_benchmark", state_dir / ".has_benchmark"
+    seen = state_dir / "pyworker-score-seen"
+    if theirs.is_file() and not seen.exists():
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not ours.exists():
+            shutil.copyfile(theirs, ours)
+        seen.touch()
+
+
+def prepare() -> None:
+    failure = get_requirements()
+    try:
+        from workergate.boot_error import reporting_boot_errors
+        from workergate.errors import SetupError
+        from workergate.settings import read_settings
+    except ImportError as error:
+        sys.exit(f"workergate: {failure or error}")  # Vast's script reports the exit
+
+    try:
+        with reporting_boot_errors(os.environ):
+            settings = read_settings(os.environ)
+            if failure := failure or (get_redis() if settings.bundled_redis else ""):
+                raise SetupError(failure)
+            try:
+                adopt_score(settings.state_dir)
+            except OSError as error:
+                raise SetupError(f"cannot keep the PyWorker's score: {error}") from None
+    except SetupError as error:
+        sys.exit(f"workergate: {error}")
+
+    os.environ["ROTATE_MODEL_LOG"] = "false"  # the script has seen to it
+    if settings.tls_cert_file is None and script_left_certificate():
+        os.environ.update(TLS_CERT_FILE=str(VAST_CERTIFICATE), TLS_KEY_FILE=str(VAST_KEY))
+
+
+def main(arguments: "list[str]") -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 - USE_SYSTEM_PYTHON may bring any version
+        sys.exit(f"workergate: {sys.executable} is older than 3.10; unset USE_SYSTEM_PYTHON")
+    folders = [str(folder) for folder in IMPORT_PATH]
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
+    if not arguments:
+        prepare()
+    os.execv(sys.executable, [sys.executable, "-m", "workergate_cli", *(arguments or ["up"])])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
