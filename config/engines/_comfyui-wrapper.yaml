@@ -1,0 +1,23 @@
+# What the profiles for ComfyUI behind ai-dock's API wrapper share. Not a profile of its own.
+engine_url: http://127.0.0.1:18288
+model_log: /var/log/portal/comfyui.log
+max_concurrency: 1
+max_queue_time: 10
+stall_seconds: 14400  # a job shows no progress until it is done, and it may be a long video
+health: {route: /health, needs_ready_line: true}
+log:
+  ready: ["To see the GUI go to: "]
+  error: [MetadataIncompleteBuffer, "Value not in list: "]
+  fatal: ["[ERROR] Provisioning Script failed"]
+  info: ['"message":"Downloading']
+metrics:
+  route: /queue-info
+  waiting: [preprocess_queue_size, generation_queue_size, postprocess_queue_size]
+routes:
+  /generate/sync:
+    parse: workergate.engines.comfyui:parse_job
+    response: workergate.engines.comfyui:restore_id
+    cancel: workergate.engines.comfyui:cancel_job
+    benchmark:
+      delivered: workergate.engines.comfyui:check_completed
+      runs: 1

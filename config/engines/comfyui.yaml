@@ -1,0 +1,24 @@
+description: The 2024 ComfyUI worker, with Stable Diffusion 3 or Flux
+engine_url: http://127.0.0.1:38188
+model_log: /var/log/portal/comfyui.log
+requires: [COMFY_MODEL]
+max_concurrency: 1
+stall_seconds: 14400  # a job shows no progress until it is done, and it may be any workflow
+log:
+  ready: ["To see the GUI go to: http://127.0.0.1:18188"]
+  error: [MetadataIncompleteBuffer, "Value not in list: unet_name"]
+  info: ["Downloading:"]
+routes:
+  /prompt:
+    engine_path: /runsync
+    parse: workergate.engines.comfyui_legacy:parse_prompt
+    workload: workergate.engines.comfyui_legacy:workload
+    response: workergate.engines.comfyui_legacy:inline_pictures
+    benchmark:
+      payload: workergate.engines.comfyui_legacy:prompt_sample
+      delivered: workergate.engines.comfyui_legacy:check_pictures
+  /custom-workflow:
+    engine_path: /runsync
+    parse: workergate.engines.comfyui_legacy:parse_workflow
+    workload: workergate.engines.comfyui_legacy:workload
+    response: workergate.engines.comfyui_legacy:inline_pictures

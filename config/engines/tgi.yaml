@@ -1,0 +1,30 @@
+description: Hugging Face's Text Generation Inference
+engine_url: http://127.0.0.1:5001
+model_log: /workspace/infer.log
+max_queue_time: 600
+stall_seconds: 600
+health: {route: /health}
+log:
+  ready: ['"message":"Connected","target":"text_generation_router']
+  fatal:  # the launcher's last words
+    ["Error: WebserverFailed", "Error: DownloadError", "Error: ShardCannotStart",
+     "Error: ShardFailed"]
+  info: ['"message":"Download']
+metrics:
+  waiting: [tgi_queue_size]
+  running: [tgi_batch_current_size]
+  progress: [tgi_batch_inference_count]
+benchmark_route: /generate
+routes:
+  /generate: &generate
+    workload: {first_of: [parameters.max_new_tokens], default: 1024}
+    benchmark:
+      payload: workergate.engines.tgi:generate_sample
+      delivered: workergate.engines.tgi:tokens_delivered
+      concurrency: 50
+      runs: 8
+  /generate_stream: *generate
+  /v1/completions:
+    workload: {first_of: [max_tokens], default: 500}
+  /v1/chat/completions:
+    workload: {first_of: [max_completion_tokens, max_tokens], default: 500}

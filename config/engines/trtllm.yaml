@@ -1,0 +1,19 @@
+extends: _openai.yaml
+description: TensorRT-LLM's trtllm-serve
+engine_url: http://127.0.0.1:8000
+model_log: /var/log/portal/trtllm.log
+requires: [MODEL_NAME]
+needs_model: true
+log:
+  ready: ["Application startup complete."]
+  error: ["Traceback (most recent call last):"]
+  fatal: ["INFO exited: trtllm"]
+metrics:
+  # Not /metrics, which is a JSON list that each read empties.
+  route: /prometheus/metrics
+  switch: set return_perf_metrics and enable_iter_perf_stats in --extra_llm_api_options
+  waiting: [trtllm_num_requests_waiting]
+  running: [trtllm_num_requests_running]
+  kv_usage: [trtllm_kv_cache_utilization]
+  # The counter moves only when a request ends; the gauge changes with each step.
+  progress: [trtllm_generation_tokens_total, trtllm_iteration_latency_seconds]

@@ -1,0 +1,60 @@
+"""The benchmark of `comfyui-json`: the user's workflow, or else a small picture."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workergate.engines import prompts
+from workergate.errors import SetupError
+from workergate.files import read_user_text
+from workergate.hooks import Sample, Settings
+from workergate.paths import CONFIG_DIR
+from workergate.placeholders import RANDOM_INT, fill_placeholders, random_int
+
+USUAL_PLACES = (
+    CONFIG_DIR / "engines/comfyui-json/benchmark.json",
+    Path("/opt/comfyui-api-wrapper/workflows/pyworker_benchmark.json"),  # on Vast's image
+)
+_SEEDS = ("seed", "noise_seed")
+
+
+def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
+    path = settings.benchmark_json_path or next(filter(os.path.isfile, USUAL_PLACES), None)
+    if path is not None:
+        try:
+            return {"input": {"workflow_json": fill_placeholders(_read_workflow(path), sample)}}
+        except SetupError as error:
+            where = "BENCHMARK_JSON_PATH" if settings.benchmark_json_path else "benchmark.json"
+            raise SetupError(f"{where}: {error}") from None
+    picture = {
+        "prompt": prompts.scene(sample),
+        "seed": random_int(sample),
+        "width": settings.benchmark_test_width,
+        "height": settings.benchmark_test_height,
+        "steps": settings.benchmark_test_steps,
+    }
+    return {"input": {"modifier": "Text2Image", "modifications": picture}}
+
+
+@functools.cache
+def _read_workflow(path: Path) -> dict[str, Any]:
+    text = read_user_text(path)
+    try:
+        workflow = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    for wrapper in ("input", "workflow_json"):  # a whole request, saved as a client sends it
+        if isinstance(workflow, dict):
+            workflow = workflow.get(wrapper, workflow)
+    nodes = workflow.values() if isinstance(workflow, dict) else ()
+    if not any(isinstance(node, dict) and "class_type" in node for node in nodes):
+        raise SetupError(f"{path} is not a workflow in API format; in ComfyUI, use Export (API)")
+    if RANDOM_INT not in text.upper():
+        # ComfyUI answers a repeated workflow from its cache, which would inflate the score.
+        for inputs in (node.get("inputs") for node in nodes if isinstance(node, dict)):
+            if isinstance(inputs, dict):
+                inputs |= {name: RANDOM_INT for name in _SEEDS if isinstance(inputs.get(name), int)}
+    return dict(workflow)
