@@ -30,14 +30,30 @@ class Opened(Struct, array_like=True, gc=False):
     workload: float
     entered_at: float
 
+    def closed(
+        self, outcome: Outcome, started_at: float, first_byte_at: float, completed_at: float
+    ) -> "Closed":
+        return Closed(
+            self.id,
+            self.kind,
+            self.request_idx,
+            self.workload,
+            self.entered_at,
+            outcome,
+            started_at,
+            first_byte_at,
+            completed_at,
+        )
+
 
 class Closed(Opened, array_like=True, gc=False):
     """Repeats its `Opened`, which is left out when both would fall in one batch."""
 
     outcome: Outcome
-    started_at: float = 0.0
-    first_byte_at: float = 0.0
-    completed_at: float = 0.0
+    # Epoch seconds; 0 if it never happened.
+    started_at: float
+    first_byte_at: float
+    completed_at: float
 
 
 class Batch(Struct, array_like=True, gc=False):

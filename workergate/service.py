@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
-
-from workergate.errors import SetupError
 
 
 def stop_requested() -> asyncio.Event:
@@ -37,7 +36,8 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
     event.clear()
 
 
-def cannot_listen(variable: str, host: str, port: int, error: OSError) -> SetupError:
-    return SetupError(
-        f"cannot listen on {host}:{port} ({error.strerror}); free the port or change {variable}"
-    )
+async def poll_until(condition: Callable[[], bool], seconds: float) -> None:
+    """For the short waits of starting and stopping. It returns either way."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)

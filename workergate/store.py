@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from redis.asyncio import Redis
+from redis.asyncio.client import Pipeline
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
@@ -47,9 +48,13 @@ def connect(settings: Settings) -> Redis:
     return client
 
 
-def is_repeated_entry(reply: object) -> bool:
-    """Whether XADD refused an id that the stream has already had."""
-    return isinstance(reply, RedisError) and "equal or smaller" in str(reply)
+async def execute_once(transaction: Pipeline) -> list[Any]:
+    """Run a transaction that may be a retry: an entry that a stream has had is no error."""
+    replies = await transaction.execute(raise_on_error=False)
+    for reply in replies:
+        if isinstance(reply, RedisError) and "equal or smaller" not in str(reply):
+            raise reply
+    return replies
 
 
 async def publish(redis: Redis, signal: Signal) -> bool:

@@ -9,8 +9,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from workergate.errors import cannot_listen
 from workergate.keys import router_api_key
-from workergate.service import cannot_listen, stop_requested
+from workergate.service import stop_requested
 from workergate.settings import Settings, http_url
 from workergate_router.control_plane import ControlPlane
 from workergate_router.fleet import Fleet

@@ -1,0 +1,125 @@
+"""The JSON around a payload. Whatever the bytes are, the result is an Envelope or a 422."""
+
+import codecs
+import math
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from workergate_proxy.refusals import Refusal, malformed
+
+T = TypeVar("T", bound=Struct)
+Body = bytes | bytearray | memoryview
+Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+_NULL = Raw(b"null")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class Ticket(Struct, gc=False):
+    url: str
+    signature: str
+    cost: float | str
+    reqnum: Index
+    request_idx: Index
+
+
+class UncheckedTicket(Struct, gc=False):
+    """Under UNSECURED, where a client may send part of a ticket, or none."""
+
+    cost: float | str = 100.0
+    reqnum: Index = 0
+    request_idx: Index | None = None
+
+
+class Envelope(Struct, gc=False):
+    """`payload` and `auth_data` are views of the body, not copies."""
+
+    payload: Raw = _NULL
+    auth_data: Raw = _NULL
+    session_id: Any = None
+
+
+def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
+    """The slow way, which names each field that is missing or wrong."""
+    try:
+        given = msgspec.json.decode(body, type=dict[str, Raw])
+    except _UNREADABLE as error:
+        raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
+    values, problems = {}, {}
+    for field in msgspec.structs.fields(shape):
+        try:
+            if field.name in given:
+                values[field.name] = msgspec.json.decode(given[field.name], type=field.type)
+            elif field.required:
+                problems[prefix + field.name] = "missing"
+        except _UNREADABLE as error:
+            problems[prefix + field.name] = _describe(error)
+    if problems:
+        raise malformed(problems)
+    return shape(**values)
+
+
+def _describe(error: Exception) -> str:
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _is_finite_number(text: str) -> bool:
+    try:
+        return math.isfinite(float(text))
+    except ValueError:
+        return False
+
+
+class EnvelopeParser:
+    def __init__(self, *, unsecured: bool, max_ticket_bytes: int) -> None:
+        self._unsecured = unsecured
+        self._max_ticket_bytes = max_ticket_bytes
+        self._shape: type[Ticket | UncheckedTicket] = UncheckedTicket if unsecured else Ticket
+        self._decode_envelope = msgspec.json.Decoder(Envelope).decode
+        self._decode_ticket = msgspec.json.Decoder(self._shape).decode
+
+    def parse(self, body: Body) -> tuple[Envelope, Ticket | UncheckedTicket]:
+        if body[:3] == codecs.BOM_UTF8:
+            body = memoryview(body)[3:]
+        try:
+            envelope = self._decode_envelope(body)
+        except _UNREADABLE as error:
+            raise malformed({"body": _describe(error)}) from None
+        problems = {}
+        if memoryview(envelope.payload)[0] != ord("{"):
+            problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
+        if envelope.session_id is not None and not isinstance(envelope.session_id, str):
+            problems["session_id"] = "expected a string or null"
+        try:
+            ticket = self._ticket(envelope.auth_data)
+        except Refusal as refusal:
+            raise malformed((refusal.fields or {}) | problems) from None
+        if problems:
+            raise malformed(problems)
+        return envelope, ticket
+
+    def _ticket(self, raw: Raw) -> Ticket | UncheckedTicket:
+        if len(raw) > self._max_ticket_bytes:
+            raise malformed({"auth_data": f"longer than {self._max_ticket_bytes} bytes"})
+        try:
+            ticket: Ticket | UncheckedTicket = self._decode_ticket(raw)
+        except _UNREADABLE:
+            if raw != _NULL:
+                ticket = parse_object(raw, self._shape, "auth_data.")
+            elif self._unsecured:
+                ticket = UncheckedTicket()
+            else:
+                raise malformed({"auth_data": "missing"}) from None
+        if isinstance(ticket.cost, str) and not _is_finite_number(ticket.cost):
+            raise malformed({"auth_data.cost": "expected a finite number, or a string of one"})
+        return ticket
+
+
+def decode_whole(raw: Raw, name: str) -> Any:
+    """A part of the body as Python values."""
+    try:
+        return msgspec.json.decode(raw)
+    except _UNREADABLE as error:
+        raise malformed({name: _describe(error)}) from None

@@ -1,0 +1,58 @@
+"""Whether a ticket was signed by the control plane, for this worker, and is still unused."""
+
+import base64
+import enum
+import hmac
+
+from Crypto.Hash import SHA256
+from Crypto.PublicKey.RSA import RsaKey
+from Crypto.Signature import pkcs1_15
+from msgspec import Raw
+
+from workergate.wire import full_message, url_message
+from workergate_proxy.envelope import Ticket, decode_whole
+from workergate_proxy.replay import UsedTickets, ticket_mark
+
+
+class TicketFault(enum.Enum):
+    OTHER_WORKER = "the ticket is for another worker's URL"
+    SIGNATURE = "the ticket's signature does not match"
+    REPLAYED = "the ticket has been used; ask /route/ for a new one"
+
+
+class TicketChecker:
+    def __init__(self, worker_url: str, used: UsedTickets, *, accept_url_form: bool) -> None:
+        self.key: RsaKey | None = None
+        self._worker_url = worker_url
+        self._used = used
+        self._accept_url_form = accept_url_form
+        self._url_signature = b""
+
+    def set_key(self, key: RsaKey) -> None:
+        if self.key is None or key != self.key:
+            self.key, self._url_signature = key, b""
+
+    def check(self, ticket: Ticket, raw: Raw, *, spend: bool) -> TicketFault | None:
+        """With `spend`, a fully signed ticket is used up."""
+        if ticket.url.rstrip("/") != self._worker_url:
+            return TicketFault.OTHER_WORKER
+        signature = ticket.signature.encode()
+        # Every ticket that is signed over the URL alone carries the same signature.
+        if signature and hmac.compare_digest(signature, self._url_signature):
+            return None
+        message = full_message(decode_whole(raw, "auth_data"))
+        if self._verifies(message, signature):
+            fresh = not spend or self._used.use(ticket_mark(ticket.reqnum, message))
+            return None if fresh else TicketFault.REPLAYED
+        if self._accept_url_form and self._verifies(url_message(ticket.url), signature):
+            self._url_signature = signature
+            return None
+        return TicketFault.SIGNATURE
+
+    def _verifies(self, message: bytes, signature: bytes) -> bool:
+        assert self.key is not None
+        try:
+            pkcs1_15.new(self.key).verify(SHA256.new(message), base64.b64decode(signature))
+        except ValueError:
+            return False
+        return True
