@@ -1,0 +1,64 @@
+"""Posting a report to the first address that acknowledges it."""
+
+import asyncio
+import logging
+
+import aiohttp
+import msgspec
+
+from workergate.http_client import describe_failure
+from workergate.logs import Throttle
+from workergate.settings import Settings
+from workergate.wire import INNER_URL_HEADER, DeleteRequests, WorkerStatus
+
+log = logging.getLogger(__name__)
+
+_TAKES_NO_DELETIONS = "https://cloud.vast.ai/api/v0"
+
+
+class ControlPlane:
+    def __init__(self, settings: Settings) -> None:
+        self.problems: dict[str, str] = {}  # by route, until it is acknowledged again
+        self._addresses = settings.report_addr
+        self._throttle = Throttle(log, interval_s=30)
+        inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
+        self._http = aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(total=10, connect=3),
+            headers={"Content-Type": "application/json"} | inner,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def post_status(self, status: WorkerStatus) -> str | None:
+        """The address that acknowledged it."""
+        return await self._post("/worker_status/", status, self._addresses)
+
+    async def post_deletions(self, deletions: DeleteRequests) -> bool:
+        addresses = tuple(each for each in self._addresses if each != _TAKES_NO_DELETIONS)
+        return not addresses or bool(await self._post("/delete_requests/", deletions, addresses))
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def _post(self, route: str, report: object, addresses: tuple[str, ...]) -> str | None:
+        body, problems = msgspec.json.encode(report), []
+        for address in addresses:
+            try:
+                # A redirect would turn the POST into a GET, and its 200 into a false receipt.
+                async with self._http.post(
+                    address + route, data=body, allow_redirects=False
+                ) as reply:
+                    if 200 <= reply.status < 300:
+                        if self.problems.pop(route, None):
+                            log.info("%s%s acknowledges reports", address, route)
+                        return address
+                    problem = f"status {reply.status}"
+                    if reply.status in (401, 403):
+                        problem += " (is MASTER_TOKEN the control plane's?)"
+            except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+                problem = describe_failure(error)
+            problems.append(f"{address}{route}: {problem}")
+        repeated = route in self.problems  # one failure is usual while the bundled router starts
+        self.problems[route] = "; ".join(problems)
+        if repeated:
+            self._throttle.warn(route, f"keeping a report to send again: {self.problems[route]}")
+        return None

@@ -1,0 +1,154 @@
+"""The reporter's life: following the stream, and the last reports when it is asked to stop."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import NoReturn
+
+from workergate import store
+from workergate.events import Closed, Outcome
+from workergate.logs import Throttle
+from workergate.service import poll_until, run_until_first_ends, stop_requested
+from workergate.settings import Settings
+from workergate.signals import Signal
+from workergate.status import Status
+from workergate_reporter.books import Books
+from workergate_reporter.control_plane import ControlPlane
+from workergate_reporter.overview import overview
+from workergate_reporter.presence import Presence
+from workergate_reporter.reports import Reports
+from workergate_reporter.stats import Stats
+from workergate_reporter.status_server import start_status_server
+
+log = logging.getLogger(__name__)
+
+_HEAR_EVERYONE_S = 1.5  # the others speak each second
+_READ_S = 1.0
+_BETWEEN_FOLDS_S = 0.2  # several batches a transaction
+_LAST_REPORTS_S = 10
+
+
+async def serve(settings: Settings) -> None:
+    async with contextlib.aclosing(ControlPlane(settings)) as control_plane:
+        await Reporter(settings, control_plane).run()
+
+
+class Reporter:
+    def __init__(self, settings: Settings, control_plane: ControlPlane) -> None:
+        self._settings = settings
+        self._control_plane = control_plane
+        self._started_at = time.time()
+        self._redis = store.connect(settings)
+        self._presence = Presence(settings.proxy_silence_seconds)
+        self._stats = Stats()
+        self._books = Books(self._redis, self._note_settled)
+        self._reports = Reports(settings, self._books, self._presence, control_plane)
+        self._throttle = Throttle(log)
+
+    async def run(self) -> None:
+        stop = stop_requested()
+        server = await start_status_server(self._settings, self._status, self._stats)
+        try:
+            await run_until_first_ends(
+                self._finish_when_asked(stop),
+                store.listen(self._redis, self._hear),
+                self._follow_stream(),
+                self._send_statuses(),
+                self._reports.send_deletions(),
+                self._keep_history(),
+            )
+        finally:
+            await server.cleanup()
+
+    def _hear(self, signal: Signal) -> None:
+        before = self._presence.verdict
+        self._presence.hear(signal, time.monotonic())
+        if self._presence.verdict != before:
+            self._reports.note_presence_changed()
+
+    def _note_settled(self, settled: list[Closed]) -> None:
+        self._stats.add(settled)
+        self._reports.note_books_changed()
+
+    async def _follow_stream(self) -> NoReturn:
+        while True:
+            try:
+                if not self._books.loaded:
+                    await self._load()
+                await self._fold()
+            except store.REDIS_ERRORS as error:
+                self._presence.note_redis_away()
+                if self._books.loaded or time.time() - self._started_at > _LAST_REPORTS_S:
+                    self._throttle.warn("redis", f"cannot use Redis: {error}")
+                await asyncio.sleep(store.RETRY_S)
+
+    async def _load(self) -> None:
+        await self._redis.exists(store.EVENTS)  # nobody can be heard before Redis answers
+        await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
+        await self._books.load([self._started_at, *self._presence.starts])
+        self._presence.heard_at["redis"] = time.monotonic()
+
+    async def _fold(self) -> None:
+        began = time.monotonic()
+        if not await self._books.fold(_READ_S):
+            return
+        now = time.monotonic()
+        # Capped: time in which this process or Redis stood still is not the proxy's silence.
+        self._presence.note_stream_read(min(now - began, _READ_S) + _BETWEEN_FOLDS_S, now)
+        if self._presence.proxy_is_gone:
+            self._reports.note_presence_changed()
+            if count := self._books.give_up(Outcome.ERROR):
+                log.warning("the proxy has fallen silent; closing its %d open requests", count)
+        await asyncio.sleep(_BETWEEN_FOLDS_S)
+
+    async def _send_statuses(self) -> NoReturn:
+        # A reporter that has only restarted must not tell the control plane of an empty worker.
+        await poll_until(lambda: self._books.loaded, 2 * _HEAR_EVERYONE_S)
+        await self._reports.send_statuses()
+
+    async def _keep_history(self) -> NoReturn:
+        while True:
+            self._stats.note_moment(self._books.ledger.load, time.time())
+            await asyncio.sleep(1)
+
+    def _status(self) -> Status:
+        return overview(
+            url=self._settings.worker_url,
+            presence=self._presence,
+            ledger=self._books.ledger,
+            undeleted=self._books.undeleted,
+            stats=self._stats,
+            last_report=self._reports.last,
+            report_problem="; ".join(self._control_plane.problems.values()),
+            now=time.monotonic(),
+        )
+
+    async def _finish_when_asked(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        await asyncio.sleep(0.1)  # a proxy that got the same signal says so by then
+        await poll_until(lambda: not self._proxy_is_draining(), self._settings.drain_seconds)
+        self._reports.hurry()
+        try:
+            allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
+            await asyncio.wait_for(self._deliver_everything(), allowed_s)
+        except asyncio.TimeoutError:
+            log.warning("stopping with reports undelivered; the next start sends them")
+
+    def _proxy_is_draining(self) -> bool:
+        proxy = self._presence.proxy
+        return proxy is not None and proxy.draining and not proxy.stopped
+
+    async def _deliver_everything(self) -> None:
+        while True:
+            with contextlib.suppress(*store.REDIS_ERRORS):
+                proxy = self._presence.proxy
+                # Under a live proxy the stream has no end, and the next reporter takes over.
+                alone = proxy is not None and not proxy.draining
+                if self._books.loaded and (alone or not await self._books.has_unread_events()):
+                    if proxy and proxy.stopped:  # only sessions are open, and the worker is going
+                        self._books.give_up(Outcome.SERVED)
+                    if self._reports.all_delivered:
+                        await self._books.save()
+                        return
+            await asyncio.sleep(0.05)

@@ -1,0 +1,145 @@
+"""The two loops that send the books to the control plane."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import time
+from typing import NoReturn
+
+from workergate import store
+from workergate.keys import master_token
+from workergate.service import wait_for_event
+from workergate.settings import Settings
+from workergate.status import Report
+from workergate.wire import OLD_PROTOCOL, WorkerStatus
+from workergate_reporter.books import ENTRIES_PER_READ, Books
+from workergate_reporter.control_plane import ControlPlane
+from workergate_reporter.deletions import group_into_posts, post_body
+from workergate_reporter.ledger import Ledger
+from workergate_reporter.presence import Presence, Verdict
+
+log = logging.getLogger(__name__)
+
+_BUSY_INTERVAL_S = 1.0
+_IDLE_INTERVAL_S = 8.0
+_HURRIED_INTERVAL_S = 0.1
+
+
+def _disk_usage_gib() -> float:
+    return shutil.disk_usage("/").used / 2**30
+
+
+class Reports:
+    def __init__(
+        self, settings: Settings, books: Books, presence: Presence, control_plane: ControlPlane
+    ) -> None:
+        self.last: Report | None = None
+        self._settings = settings
+        self._books = books
+        self._presence = presence
+        self._control_plane = control_plane
+        self._mtoken = master_token(settings)
+        self._interval_s = _BUSY_INTERVAL_S
+        self._changes = self._changes_acknowledged = 0
+        self._disk_acknowledged = _disk_usage_gib()
+        self._look_again = asyncio.Event()
+        self._delete_now = asyncio.Event()
+
+    @property
+    def all_delivered(self) -> bool:
+        told = self.last and Verdict(self.last.max_perf, self.last.error_msg)
+        up_to_date = self._changes == self._changes_acknowledged and told == self._presence.verdict
+        return up_to_date and not self._books.undeleted
+
+    def note_books_changed(self) -> None:
+        self._changes += 1
+        self._look_again.set()
+
+    def note_presence_changed(self) -> None:
+        self._look_again.set()
+
+    def hurry(self) -> None:
+        self._interval_s = _HURRIED_INTERVAL_S
+        self._look_again.set()
+        self._delete_now.set()
+
+    async def send_statuses(self) -> NoReturn:
+        while True:
+            verdict, sent_at = self._presence.verdict, time.monotonic()
+            acknowledged = await self._send_status(verdict)
+            while self._presence.verdict == verdict:
+                idle = acknowledged and self._changes == self._changes_acknowledged
+                due_in_s = (
+                    sent_at + (_IDLE_INTERVAL_S if idle else self._interval_s) - time.monotonic()
+                )
+                if due_in_s <= 0:
+                    break
+                await wait_for_event(self._look_again, due_in_s)
+
+    async def send_deletions(self) -> NoReturn:
+        while True:
+            await wait_for_event(self._delete_now, self._interval_s)
+            with contextlib.suppress(*store.REDIS_ERRORS):  # the fold loop says so
+                while self._books.undeleted and await self._send_oldest_deletions():
+                    pass
+
+    async def _send_oldest_deletions(self) -> bool:
+        """Whether to go on at once: all were acknowledged, and more are waiting."""
+        settings, chunks = self._settings, await self._books.oldest_deletions()
+        for post in group_into_posts(chunks, settings.protocol_version):
+            body = post_body(post, settings.protocol_version, settings.container_id, self._mtoken)
+            if not await self._control_plane.post_deletions(body):
+                return False
+            self._books.note_delivered(post)
+            await self._books.save()
+        return len(chunks) == ENTRIES_PER_READ
+
+    async def _send_status(self, verdict: Verdict) -> bool:
+        ledger, changes = self._books.ledger, self._changes
+        if verdict.score and not ledger.boot.loadtime:
+            ledger.boot.loadtime = max(time.time() - ledger.boot.began_at, 0.001)
+        status = self._status(ledger, verdict)
+        address = await self._control_plane.post_status(status)
+        if address is None:
+            return False
+        ledger.acknowledge_report()
+        ledger.boot.loadtime_acknowledged |= status.loadtime > 0
+        self._changes_acknowledged, self._disk_acknowledged = changes, status.disk_usage
+        if verdict.score and not (self.last and self.last.max_perf):
+            log.info("ready: the control plane knows a score of %.6g", verdict.score)
+        self.last = Report(
+            at=time.time(),
+            address=address,
+            max_perf=status.max_perf,
+            cur_load=status.cur_load,
+            error_msg=status.error_msg,
+        )
+        self._books.note_ledger_changed()
+        with contextlib.suppress(*store.REDIS_ERRORS):
+            # Soon, or a crash would repeat the report; but a frozen Redis must not delay the next.
+            await asyncio.wait_for(self._books.save(), _BUSY_INTERVAL_S)
+        return True
+
+    def _status(self, ledger: Ledger, verdict: Verdict) -> WorkerStatus:
+        settings, boot = self._settings, ledger.boot
+        flow, working, disk = ledger.begin_report(), ledger.working, _disk_usage_gib()
+        only_once = settings.protocol_version == OLD_PROTOCOL
+        return WorkerStatus(
+            id=settings.container_id,
+            mtoken=self._mtoken,
+            version=settings.protocol_version,
+            url=settings.worker_url,
+            error_msg=verdict.error,
+            loadtime=0.0 if only_once and boot.loadtime_acknowledged else boot.loadtime,
+            max_perf=verdict.score,
+            cur_load=ledger.load,
+            num_requests_working=len(working),
+            working_request_idxs=[e.request_idx for e in working if e.request_idx is not None],
+            disk_usage=disk,
+            new_load=flow.new_load,
+            rej_load=flow.rejected,
+            cur_perf=flow.served,
+            additional_disk_usage=disk - self._disk_acknowledged,
+            num_requests_recieved=boot.received,
+        )
