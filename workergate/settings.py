@@ -18,6 +18,7 @@ VAST_CONTROL_PLANE = "https://run.vast.ai"
 VAST_CONSOLE = "https://console.vast.ai"
 LOOPBACK = "127.0.0.1"
 MB = 1_000_000
+REDIS_SOCKET = "redis.sock"
 
 _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL", "MODEL_ID")
 _SECRET_VARIABLES = ("_KEY", "_TOKEN", "REDIS_URL")
@@ -146,7 +147,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     values = {name: value for name, value in given.items() if value is not None}
     on_instance = "container_id" in values
     _default_addresses(values, environ)
-    _default_state(values, environ, on_instance)
+    _default_state(values, environ)
     values.setdefault("drain_seconds", 8 if on_instance else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
@@ -200,16 +201,22 @@ def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> No
     )
 
 
-def _default_state(values: dict[str, Any], environ: Mapping[str, str], on_instance: bool) -> None:
-    if on_instance:
-        parent = read_variable(environ, "WORKSPACE_DIR", var.path) or Path("/workspace")
+def read_state_dir(environ: Mapping[str, str]) -> Path:
+    state_dir: Path | None = read_variable(environ, "STATE_DIR")
+    if state_dir:
+        return state_dir
+    if environ.get("CONTAINER_ID", "").strip():
+        parent = read_variable(environ, "WORKSPACE_DIR", var.path) or "/workspace"
     else:
-        parent = read_variable(environ, "XDG_STATE_HOME", var.path)
-    if "state_dir" not in values:
-        values["state_dir"] = (parent or Path.home() / ".local/state") / "workergate"
+        parent = read_variable(environ, "XDG_STATE_HOME", var.path) or Path.home() / ".local/state"
+    return Path(parent) / "workergate"
+
+
+def _default_state(values: dict[str, Any], environ: Mapping[str, str]) -> None:
+    values["state_dir"] = read_state_dir(environ)
     values["bundled_redis"] = "redis_url" not in values
     if values["bundled_redis"]:
-        socket = values["state_dir"] / "redis.sock"
+        socket = values["state_dir"] / REDIS_SOCKET
         if len(bytes(socket)) > _LONGEST_SOCKET_PATH:
             raise SetupError(
                 f"STATE_DIR is too long to hold Redis's socket ({socket}); "

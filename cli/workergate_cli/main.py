@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from workergate.env_file import read_env_file
 from workergate.errors import SetupError
 from workergate.logs import printable
 
@@ -26,6 +27,8 @@ _MODULES = {
     "bencher": "services",
     "router": "services",
 }
+# The first wins. `make up` writes it, so that commands find the stack that it started.
+_DEFAULT_ENV_FILES = (Path(".stack.env"), Path(".env"))
 _EXAMPLES = """\b
 Examples:
   BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
@@ -65,9 +68,7 @@ class _Commands(click.Group):
 )
 def main(env_file: Path | None) -> None:
     """Turn a model server into a worker of Vast.ai Serverless."""
-    if env_file or Path(".env").is_file():
-        from workergate.env_file import read_env_file
-
-        for name, value in read_env_file(env_file or Path(".env")).items():
+    for path in [env_file] if env_file else filter(Path.is_file, _DEFAULT_ENV_FILES):
+        for name, value in read_env_file(path).items():
             if not os.environ.get(name, "").strip():
                 os.environ[name] = value
