@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from workergate.settings import read_settings
-from workergate_cli.options import NOT_NEGATIVE, POSITIVE, ROUTE
+from workergate_cli.options import NOT_NEGATIVE, POSITIVE, ROUTE, profile_variables
 
 _EXAMPLES = """\b
 Examples:
@@ -92,7 +92,7 @@ def load(
 
     if draw:
         raise SystemExit(0 if command.report_picture(read_results(draw), draw) else 1)
-    settings = read_settings(os.environ | _profile_variables(profile))
+    settings = read_settings(os.environ | profile_variables(profile))
     plane = planes.plane_of(instance, settings, os.environ)
     traffic = payloads.plan_traffic(settings, route, payload, stream, scale)
     check_writable(output)
@@ -110,10 +110,3 @@ def load(
     command.report(results, output)
     if not results.summary.succeeded:
         raise click.ClickException("no request succeeded")
-
-
-def _profile_variables(profile: str | None) -> dict[str, str]:
-    if not profile:
-        return {}
-    is_file = "/" in profile or "." in profile
-    return {"BACKEND": "" if is_file else profile, "ENGINE_PROFILE": profile if is_file else ""}

@@ -22,3 +22,11 @@ def _option_type(name: str, reader: Callable[[str], Any]) -> Callable[[object], 
 POSITIVE = _option_type("number", var.positive)
 NOT_NEGATIVE = _option_type("number", var.not_negative)
 ROUTE = _option_type("path", var.route)
+
+
+def profile_variables(profile: str | None) -> dict[str, str]:
+    """The settings that a `--profile NAME|FILE` stands for."""
+    if not profile:
+        return {}
+    is_file = "/" in profile or "." in profile
+    return {"BACKEND": "" if is_file else profile, "ENGINE_PROFILE": profile if is_file else ""}
