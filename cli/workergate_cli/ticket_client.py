@@ -129,7 +129,7 @@ class TicketClient:
             if endpoint.endpoint_name == name:
                 return endpoint
         names = ", ".join(sorted(endpoint.endpoint_name for endpoint in endpoints)) or "none"
-        raise ControlPlaneError(f"there is no endpoint named {name!r}; the key has: {names}")
+        raise ControlPlaneError(f"there is no endpoint named {name!r}; there are: {names}", 404)
 
     async def _worker_tls(self) -> ssl.SSLContext:
         async with self._tls_lock:
@@ -161,10 +161,9 @@ class TicketClient:
             ) from None
         if reply.status == 200:
             return content
-        refused = reply.status in (401, 403)
-        said = (
-            f"the API key is wrong; {self._plane.if_key_refused}" if refused else excerpt(content)
-        )
+        said = excerpt(content)
+        if reply.status in (401, 403):
+            said = f"the API key is wrong; {self._plane.if_key_refused}"
         raise ControlPlaneError(
             f"{URL(url).origin()} answered {reply.status}: {said}", reply.status
         )

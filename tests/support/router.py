@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 
 from aiohttp import web
-from vastai import Serverless
 
 from tests.support.engine import sse, start_stream
 from tests.support.server import StandInServer
 from tests.support.waiting import HOST, free_port
-from tests.support.worker import MASTER_TOKEN
+from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
 from workergate.settings import read_settings
 from workergate_router.main import listening
 
@@ -55,9 +55,27 @@ class Router:
         assert status == 200, ticket
         return ticket
 
+    async def spawn(self, *arguments, program=WORKERGATE, **env):
+        """Start a `workergate` command that has this router's settings."""
+        return await asyncio.create_subprocess_exec(
+            *program,
+            *map(str, arguments),
+            env=clean_environment(self.env | env),
+            cwd=self.env["STATE_DIR"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    async def command(self, *arguments, **options):
+        process = await self.spawn(*arguments, **options)
+        stdout, stderr = (output.decode() for output in await process.communicate())
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
 
 def vast_client(router_url, key=API_KEY):
     """Vast's own client, with each of its three addresses pointed at the router."""
+    from vastai import Serverless  # slow to import, and few tests need it
 
     class LocalClient(Serverless):
         SSL_CERT_URL = f"{router_url}/static/jvastai_root.cer"
@@ -86,7 +104,7 @@ class StandInWorker(StandInServer):
         if self.script:
             return await self.script.pop(0)(request)
         if not (await request.json())["payload"].get("stream"):
-            return web.json_response({"choices": [{"text": "word"}]})
+            return web.json_response({"choices": [{"message": {"content": "word"}}]})
         stream = await start_stream(request)
         await stream.write_eof(sse({"choices": [{"delta": {"content": "word"}}]}))
         return stream

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
 from workergate.files import read_user_text
@@ -29,24 +31,27 @@ class Traffic:
 def plan_traffic(
     settings: Settings, route: str | None, file: Path | None, stream: bool | None, scale: float
 ) -> Traffic:
-    if not (settings.backend or settings.engine_profile):
-        settings = msgspec.structs.replace(settings, backend="openai")
-    if route and not file:
-        settings = msgspec.structs.replace(settings, benchmark_route=route, openai_routes=None)
-    profile = load_profile(settings)
+    # A client never calls the engine, so the profile must not insist on knowing its whereabouts.
+    settings = replace(
+        settings,
+        backend=settings.backend or "openai",
+        model_server_url="http://engine.invalid",
+        model_log=Path(os.devnull),
+        openai_routes=None,
+        benchmark_route=route if route and not file else settings.benchmark_route,
+    )
+    try:
+        profile = load_profile(settings)
+    except SetupError as error:
+        raise SetupError(str(error).replace("BENCHMARK_ROUTE", "--route")) from None
     routes = load_routes(profile, settings)
-    route = route or profile.benchmark_route or next(iter(routes), None)
+    route = route if route and file else profile.benchmark_route
     if route is None:
-        raise SetupError(f"profile {profile.name} has no route to send requests to")
+        raise SetupError(f"the profile {profile.name} has no payloads; give --route and --payload")
     if file:
         bodies = [msgspec.json.encode(_streamed(each, stream)) for each in _read_payloads(file)]
         costs = [_cost(routes.get(route), body) for body in bodies]
         return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
-    if route not in routes:
-        raise SetupError(
-            f"profile {profile.name} has no payloads for {route}; "
-            f"use one of {', '.join(routes)}, or give --payload"
-        )
     loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
     generated = (msgspec.json.encode(loaded.sample_payload(sample)) for _ in itertools.count())
     # A route's samples are all of one size, so the first one's cost serves for the rest.

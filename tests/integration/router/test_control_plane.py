@@ -21,18 +21,6 @@ WORKER_URL = "http://worker.invalid:3000"  # never called: these tests stop at t
 SIGN = "/api/v0/sign_cert/?instance_id=1"
 
 
-@pytest.fixture(scope="module")
-def kept_state(tmp_path_factory):
-    """Shared, so that the RSA key is made once."""
-    return tmp_path_factory.mktemp("router")
-
-
-@pytest.fixture
-async def router(kept_state, http):
-    async with Router(kept_state, http) as running:
-        yield running
-
-
 async def fetch(router, path, data=None, headers=None):
     method = "POST" if data else "GET"
     async with router.http.request(method, router.url + path, data=data, headers=headers) as reply:
@@ -80,17 +68,17 @@ async def test_a_retry_keeps_its_index_and_gets_a_fresh_reqnum(router):
     assert second["reqnum"] > first["reqnum"]
 
 
-async def test_a_restart_keeps_the_keys_and_reqnum_rising(kept_state, http):
+async def test_a_restart_keeps_the_keys_and_reqnum_rising(state_dir, http):
     lives = []
     for _ in range(2):
-        async with Router(kept_state, http) as router:
+        async with Router(state_dir, http) as router:
             await router.hear(WORKER_URL)
             keys = [await fetch(router, p) for p in ("/pubkey/", "/static/jvastai_root.cer")]
             lives.append((keys, (await router.ticket())["reqnum"]))
 
     assert lives[0][0] == lives[1][0]
     assert lives[0][1] < lives[1][1]
-    assert {path.stat().st_mode & 0o777 for path in kept_state.glob("*.pem")} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in state_dir.glob("*.pem")} == {0o600}
 
 
 @pytest.mark.parametrize(
@@ -130,8 +118,8 @@ async def test_workers_need_the_master_token(router, mtoken):
     assert "url" not in await router.ticket()
 
 
-async def test_an_unset_master_token_is_not_an_empty_one(kept_state, http):
-    async with Router(kept_state, http, MASTER_TOKEN="", REPORT_ADDR=WORKER_URL) as router:
+async def test_an_unset_master_token_is_not_an_empty_one(state_dir, http):
+    async with Router(state_dir, http, MASTER_TOKEN="", REPORT_ADDR=WORKER_URL) as router:
         assert (await router.hear(WORKER_URL, mtoken=""))[0] == 401
 
 
@@ -228,9 +216,9 @@ async def test_vasts_client_finds_the_endpoint_and_its_workers(router):
     assert (worker.id, worker.status, worker.measured_perf) == (5, "IDLE", 42)
 
 
-async def test_a_taken_port_and_a_damaged_key_are_named(router, kept_state, tmp_path, http):
+async def test_a_taken_port_and_a_damaged_key_are_named(router, state_dir, tmp_path, http):
     with pytest.raises(SetupError, match="ROUTER_PORT"):
-        await Router(kept_state, http, ROUTER_PORT=router.port).__aenter__()
+        await Router(state_dir, http, ROUTER_PORT=router.port).__aenter__()
     (tmp_path / "router-signing-key.pem").write_text("half a key")
     with pytest.raises(SetupError, match=r"router-signing-key\.pem is damaged"):
         await Router(tmp_path, http).__aenter__()

@@ -1,0 +1,85 @@
+"""`workergate ask` and `workergate key`, against the real router and stand-in workers."""
+
+import asyncio
+
+import pytest
+
+from tests.support.engine import sse, start_stream
+from tests.support.router import Router, answers, dies_mid_stream
+from tests.support.waiting import HOST, free_port
+
+
+def streams(*events):
+    async def handler(request):
+        stream = await start_stream(request)
+        await stream.write_eof(b"".join(map(sse, events)) + b"data: [DONE]\n\n")
+        return stream
+
+    return handler
+
+
+async def test_the_answer_is_printed_and_cannot_steer_the_terminal(router, join):
+    pieces = [{"choices": [{"delta": {"content": text}}]} for text in ("Paris\n", "é\x1b[2J")]
+    worker = await join(streams(*pieces))
+
+    result = await router.command("ask", "Which", "city?", MODEL_NAME="small")
+
+    assert (result.returncode, result.stdout) == (0, "Paris\né\\x1b[2J\n")
+    payload = worker.envelopes()[0]["payload"]
+    assert (payload["model"], payload["messages"][0]["content"]) == ("small", "Which city?")
+
+
+async def test_each_reason_for_getting_no_ticket_is_named(router):
+    await router.hear("http://worker.invalid", error_msg="CUDA out of memory")
+    cases = {
+        "Connection refused; start the router": {"ROUTER_PORT": free_port()},
+        "the API key is wrong": {"ROUTER_API_KEY": "not-it"},
+        "worker 1 failed: CUDA out of memory": {},
+    }
+
+    for message, env in cases.items():
+        result = await router.command("ask", "hello", **env)
+        assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("handler", "message"),
+    [
+        (answers(429), "it is busy"),
+        (dies_mid_stream, "broke off"),
+        (streams({"error": {"message": "context is full"}}), "context is full"),
+    ],
+)
+async def test_a_failed_answer_fails_the_command(router, join, handler, message):
+    await join(handler)
+
+    result = await router.command("ask", "hello")
+
+    assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+
+
+async def test_an_unreachable_worker_is_named(router):
+    url = f"http://{HOST}:{free_port()}"
+    await router.hear(url)
+
+    assert f"cannot reach the worker at {url}" in (await router.command("ask", "hello")).stderr
+
+
+async def test_wait_outlasts_a_loading_worker(router, join):
+    asking = asyncio.create_task(router.command("ask", "--wait", "60", "hello"))
+    await asyncio.sleep(1.5)
+    await join()
+
+    assert (await asking).stdout == "word\n"
+
+
+async def test_generated_secrets_are_the_ones_that_the_router_takes(tmp_path, http):
+    async with Router(tmp_path, http, ROUTER_API_KEY="", MASTER_TOKEN="") as router:
+        key = (await router.command("key")).stdout.strip()
+        token = (await router.command("key", "--master-token")).stdout.strip()
+
+        assert key != token
+        assert (await router.call("/v1/models", headers={"Authorization": f"Bearer {key}"}))[
+            0
+        ] == 200
+        assert (await router.hear("http://worker.invalid", mtoken=token))[0] == 200

@@ -1,0 +1,261 @@
+"""The OpenAI gateway, between the real `openai` client and stand-in workers."""
+
+import asyncio
+import json
+
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support.engine import sse, start_stream
+from tests.support.router import (
+    API_KEY,
+    AUTHORIZED,
+    Router,
+    StandInWorker,
+    answers,
+    dies_mid_stream,
+    hangs_up,
+)
+from tests.support.waiting import HOST, free_port, until
+from workergate.wire import INNER_URL_HEADER
+
+CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}]}
+
+
+@pytest.fixture
+async def client(router):
+    """With its own retries on, as users have them."""
+    async with openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key=API_KEY) as real:
+        yield real
+
+
+@pytest.fixture
+async def impatient(state_dir, http):
+    async with Router(state_dir, http, GATEWAY_RETRY_SECONDS=0.3, SEND_SECONDS=0.3) as running:
+        yield running
+
+
+async def complete(client):
+    return (await client.chat.completions.create(**CHAT)).choices[0].message.content
+
+
+async def test_models_are_listed_without_a_worker(client):
+    assert [model.id async for model in client.models.list()] == ["local"]
+    assert (await client.models.retrieve("local")).object == "model"
+    with pytest.raises(openai.NotFoundError, match="serves 'local'"):
+        await client.models.retrieve("org/other")
+
+
+async def test_a_wrong_key_is_an_authentication_error(client):
+    with pytest.raises(openai.AuthenticationError) as refusal:
+        await complete(client.with_options(api_key="wrong"))
+
+    assert refusal.value.code == "invalid_api_key"
+
+
+async def test_the_payload_passes_byte_for_byte_and_the_key_does_not(router, join):
+    worker = await join()
+    body = b'{ "prompt":"\\u00e9 \xc3\xa9",\n"seed": 1e2, "max_tokens": 77 }'
+
+    assert (await router.call("/v1/completions", body))[0] == 200
+
+    assert worker.bodies[0].endswith(b'"payload":' + body + b"}")
+    assert worker.envelopes()[0]["auth_data"]["cost"] == 77
+    assert API_KEY not in str(worker.headers) + worker.bodies[0].decode()
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "wrapped"),
+    [
+        ("/v1/completions", "text", True),
+        ("/v1/chat/completions", {"a": 1}, True),
+        ("/v1/chat/completions", None, False),
+        ("/v1/embeddings", ["text"], False),
+        ("/v1/embeddings", {"a": 1}, True),
+    ],
+)
+async def test_an_input_field_survives_the_workers_unwrapping(router, join, path, value, wrapped):
+    worker, payload = await join(), {"input": value, "model": "any"}
+
+    await router.call(path, payload)
+
+    assert worker.envelopes()[0]["payload"] == ({"input": payload} if wrapped else payload)
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b'{}, "session_id": "someone else\'s"', 400),
+        (b'{"max_tokens": 1e999}', 400),
+        (b'{"a":' + b"[" * 100_000, 400),
+        (b'{"a": "%s"}' % (b"x" * 2_000_000), 413),
+    ],
+    ids=range(6),
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_bad_body_is_refused_in_openais_shape(router, join, body, status):
+    worker = await join()
+
+    answered, reply = await router.call("/v1/completions", body)
+
+    assert (answered, reply["error"]["type"]) == (status, "invalid_request_error")
+    assert worker.bodies == []
+
+
+async def test_a_chunked_body_is_bounded_too(router):
+    async def pieces():
+        for _ in range(21):
+            yield b" " * 100_000
+
+    url = f"{router.url}/v1/completions"
+    async with router.http.post(url, data=pieces(), headers=AUTHORIZED) as reply:
+        assert reply.status == 413
+
+
+async def test_refusals_are_retried_with_fresh_tickets(client, join):
+    worker = await join(answers(429), answers(503))
+
+    assert await complete(client.with_options(max_retries=0)) == "word"
+
+    tickets = [envelope["auth_data"] for envelope in worker.envelopes()]
+    assert len({ticket["reqnum"] for ticket in tickets}) == 3
+    assert len({ticket["request_idx"] for ticket in tickets}) == 1
+
+
+async def test_a_request_waits_for_a_worker_to_get_ready(client, join):
+    waiting = asyncio.create_task(complete(client.with_options(max_retries=0)))
+    await asyncio.sleep(0.3)
+    await join()
+
+    assert await waiting == "word"
+
+
+async def test_at_the_deadline_the_caller_learns_why(impatient, join):
+    await impatient.hear("http://worker.invalid", error_msg="out of memory")
+    status, reply = await impatient.call("/v1/completions", {})
+    assert (status, "out of memory" in reply["error"]["message"]) == (503, True)
+
+    await join(*[answers(429, {"error": "too busy"}, {"Retry-After": "7"})] * 20, to=impatient)
+    url = f"{impatient.url}/v1/completions"
+    async with impatient.http.post(url, json={}, headers=AUTHORIZED) as reply:
+        assert (reply.status, reply.headers["Retry-After"]) == (429, "7")
+        assert (await reply.json())["error"]["message"] == "too busy"
+
+
+async def test_an_unreachable_or_busy_worker_is_passed_over(impatient, join):
+    await impatient.hear(f"http://{HOST}:{free_port()}", id=9)
+    busy = await join(answers(429), to=impatient, cur_load=1)
+    free = await join(to=impatient, cur_load=1e6)
+
+    assert (await impatient.call("/v1/completions", {}))[0] == 200
+    assert (len(busy.bodies), len(free.bodies)) == (1, 1)
+
+
+async def test_a_burst_is_spread_over_the_workers(client, join):
+    workers = [await join(), await join()]
+
+    await asyncio.gather(*(complete(client) for _ in range(10)))
+
+    assert [len(worker.bodies) for worker in workers] == [5, 5]
+
+
+async def test_the_gateway_calls_the_inner_address_with_a_ticket_for_the_public_one(router, client):
+    async with StandInWorker() as worker:
+        await router.hear("http://public.invalid:1", {INNER_URL_HEADER: worker.url})
+
+        assert await complete(client) == "word"
+
+    assert worker.envelopes()[0]["auth_data"]["url"] == "http://public.invalid:1"
+
+
+@pytest.mark.parametrize("failure", [hangs_up, answers(500), answers(502)])
+async def test_a_request_that_may_have_started_is_never_repeated(client, join, failure):
+    workers = [await join(failure), await join()]
+
+    with pytest.raises(openai.InternalServerError):
+        await complete(client)
+
+    assert [len(worker.bodies) for worker in workers] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "error"),
+    [
+        (answers(400, {"error": {"message": "long", "code": "c"}}), 400, {"code": "c"}),
+        (answers(404, {"object": "error", "message": "no model"}), 404, {"message": "no model"}),
+        (answers(422, {"payload": "odd"}), 422, {"message": '{"payload": "odd"}'}),
+        (answers(401), 502, {"code": "worker_failed"}),
+    ],
+)
+async def test_a_workers_error_arrives_in_openais_shape(router, join, sent, status, error):
+    await join(sent)
+
+    answered, reply = await router.call("/v1/completions", {})
+
+    assert answered == status
+    assert reply["error"].items() >= error.items()
+
+
+async def test_a_cut_stream_does_not_look_whole(client, join):
+    await join(dies_mid_stream)
+    stream = await client.chat.completions.create(**CHAT, stream=True)
+
+    assert (await anext(stream)).choices[0].delta.content == "half"
+    with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
+        await anext(stream)
+
+
+@pytest.mark.parametrize("mid_stream", [False, True])
+async def test_a_client_that_leaves_is_passed_on(client, join, mid_stream):
+    abandoned = []
+
+    async def never_ends(request):
+        if mid_stream:
+            await (await start_stream(request)).write(sse({"choices": []}))
+        try:
+            await asyncio.Event().wait()
+        finally:
+            abandoned.append(True)
+
+    worker = await join(never_ends)
+    call = asyncio.create_task(client.chat.completions.create(**CHAT, stream=True))
+    await until(lambda: worker.bodies)
+    if mid_stream:
+        await anext(await call)
+        await (await call).close()
+    call.cancel()
+
+    await until(lambda: abandoned)
+
+
+async def test_a_large_reply_arrives_whole(router, join):
+    content = {"data": ["x" * 1000] * 5000}
+
+    async def large(_):
+        return web.Response(text=json.dumps(content), content_type="application/json")
+
+    await join(large)
+
+    assert await router.call("/v1/embeddings", {"input": "text"}) == (200, content)
+
+
+async def test_a_client_that_stops_reading_is_dropped(impatient, join):
+    sent_mb = []
+
+    async def endless(request):
+        stream, count = await start_stream(request), 0
+        try:
+            while True:
+                await stream.write(b"x" * 1_000_000)
+                count += 1
+        finally:
+            sent_mb.append(count)
+
+    await join(endless, to=impatient)
+    async with impatient.http.post(f"{impatient.url}/v1/completions", json={}, headers=AUTHORIZED):
+        await until(lambda: sent_mb)
+
+    assert sent_mb[0] < 100, "back-pressure did not reach the worker"
