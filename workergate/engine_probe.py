@@ -27,9 +27,9 @@ class Probe(Struct, frozen=True):
     detail: str = ""  # why it did not pass
 
 
-def get(url: str, key: str, timeout_s: float) -> tuple[int, bytes]:
+def get(url: str, key: str, timeout_s: float, *, post: bytes | None = None) -> tuple[int, bytes]:
     """The status and, of a 2xx, the body. Raises OSError if there is no HTTP answer."""
-    request = urllib.request.Request(url)
+    request = urllib.request.Request(url, post)
     if key:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
