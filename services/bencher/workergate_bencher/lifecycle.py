@@ -54,9 +54,14 @@ class Lifecycle:
         self.ready_line_seen = False
         self.loaded = False  # this run of the engine has been loaded, whatever came after
         self._profile = profile
-        self._needs_ready_line = bool(profile.model_log and profile.log.ready) and (
-            profile.health.needs_ready_line or profile.health_url is None
-        )
+        self._ready_line = ""
+        if profile.model_log and profile.log.ready:
+            markers = " or ".join(map(repr, profile.log.ready))
+            self._ready_line = f"the line {markers} in {profile.model_log}"
+        check = profile.health.ready_check
+        signs = (self._ready_line, check and f"{check.route} to show that the engine is ready")
+        self._ready_signs = ", or ".join(sign for sign in signs if sign)
+        self._needs_ready_line = profile.health.needs_ready_line and bool(self._ready_signs)
         self._probe = Probe(Answer.FAILED, "not probed yet")
         self._failed_probes = 0
         self._went_down = False
@@ -74,19 +79,14 @@ class Lifecycle:
     @property
     def waiting_for(self) -> str:
         """What the engine has yet to do. Empty if it is up to the benchmark, or ready."""
-        ready_line = (
-            f"{' or '.join(map(repr, self._profile.log.ready))} in {self._profile.model_log}"
-        )
         if Fault.LOG in self.faults:
-            return (
-                f"a new line {ready_line}" if self._profile.log.ready else "the engine to restart"
-            )
+            return self._ready_line or "the engine to restart"
         if self.phase in (Phase.READY, Phase.BENCHMARKING):
             return ""
         if self._probe.answer is not Answer.PASSED:
             return f"the engine to {'recover' if self.loaded else 'load'}: {self._probe.detail}"
         if not self.looks_loaded:
-            return f"the line {ready_line}"
+            return self._ready_signs
         return "the engine to answer a request" if Fault.STALL in self.faults else ""
 
     def saw_line(self, line: Line, now: float) -> None:
@@ -116,7 +116,7 @@ class Lifecycle:
                     self.faults.pop(fault, None)
             return
         # Coming back after this is a new run of the engine, even if its log does not say so.
-        self._went_down |= probe.answer is Answer.REFUSED or not self._profile.log.ready
+        self._went_down |= probe.answer is Answer.REFUSED or not self._ready_line
         self._failed_probes += 1
         if self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED:
             self.faults.setdefault(Fault.HEALTH, f"the engine fails its probes: {probe.detail}")

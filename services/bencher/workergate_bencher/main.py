@@ -6,6 +6,7 @@ from workergate.settings import Settings
 from workergate.store import connect, listen
 from workergate_bencher.indicator import fingerprint, load_report
 from workergate_bencher.report import Report
+from workergate_bencher.runner import Runner
 from workergate_bencher.state import State
 from workergate_bencher.watchers import Watchers
 
@@ -30,4 +31,5 @@ async def _run(settings: Settings) -> None:
         watchers.watch_health(),
         watchers.watch_log(),
         watchers.watch_metrics(redis),
+        Runner(state, redis).run_forever(),
     )

@@ -1,4 +1,4 @@
-"""Following the model log across restarts, so that an earlier boot's lines never decide this one."""
+"""Following the model log across restarts. An earlier boot's lines never decide this one."""
 
 import asyncio
 import contextlib

@@ -55,6 +55,13 @@ class Report(Struct, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers
 
+    @property
+    def slo_ttft_s(self) -> float | None:
+        return self.fingerprint.slo_ttft_s if self.fingerprint else None
+
+    def chosen_step(self) -> Step:
+        return next(step for step in self.steps if step.concurrency == self.chosen)
+
     def curve(self) -> tuple[CurvePoint, ...]:
         return tuple(
             CurvePoint(

@@ -32,7 +32,7 @@ class State:
         self.lifecycle.score_wanted = report is None
         self.stall = StallWatch(profile.stall_seconds, time.monotonic())
         self.proxy: ProxyState | None = None
-        self.proxy_heard_at = time.monotonic()
+        self._heard_at = self._proxy_silent_since = time.monotonic()
         self.benchmark_activity = ""
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
@@ -46,16 +46,20 @@ class State:
         self._warnings[subject] = message
 
     def hear(self, signal: Signal) -> None:
+        now = time.monotonic()
+        if now - self._heard_at > 2 * _HEARTBEAT_S:
+            self._proxy_silent_since = now  # Redis was away, so its silence until now says nothing
+        self._heard_at = now
         if not isinstance(signal, ProxyState):
             return
-        before, self.proxy, self.proxy_heard_at = self.proxy, signal, time.monotonic()
+        before, self.proxy, self._proxy_silent_since = self.proxy, signal, now
         if before is None or before.started_at != signal.started_at:
             self._due.set()
         elif signal.at_engine and signal.last_byte_at > before.last_byte_at:
             self.lifecycle.faults.pop(Fault.STALL, None)
         if self.lifecycle.phase is Phase.FAILED:
-            self.stall.moved_at = self.proxy_heard_at  # one that recovers gets the whole limit
-        self.stall.heard_proxy(signal, self.proxy_heard_at)
+            self.stall.moved_at = now  # one that recovers gets the whole limit
+        self.stall.heard_proxy(signal, now)
         if verdict := self.stall.verdict():
             self.lifecycle.faults[Fault.STALL] = verdict
         self.changed()
@@ -81,7 +85,20 @@ class State:
             heard = await publish(redis, self._signal)
             await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
 
-    def limits(self) -> Limits:
+    def why_not_idle(self) -> str:
+        """What a benchmark has to wait for, so that it measures the engine with no other load."""
+        proxy = self.proxy
+        if proxy and not (proxy.score or proxy.at_engine or proxy.waiting):
+            return ""
+        # We hear our own signals too, so the channel is known to work while the proxy is silent.
+        patience_s = self.settings.proxy_silence_seconds if proxy else 1.5 * _HEARTBEAT_S
+        if self._heard_at - self._proxy_silent_since > patience_s:
+            return ""
+        if proxy is None:
+            return "word from the proxy, through Redis, that the engine is idle"
+        return f"an idle worker to benchmark ({proxy.at_engine + proxy.waiting} requests open)"
+
+    def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""
         measured = self.report.limits if self.report else Limits()
         return measured if self.settings.slo_ttft_seconds else Limits(slots=measured.slots)
@@ -96,6 +113,6 @@ class State:
             error=self.lifecycle.error,
             warning="; ".join(filter(None, self._warnings.values())),
             score=self.report.score if self.report else 0,
-            limits=self.limits(),
+            limits=self._limits(),
             curve=self.report.curve() if self.report else (),
         )

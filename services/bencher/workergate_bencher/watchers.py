@@ -9,11 +9,15 @@ from typing import NoReturn
 from redis.asyncio import Redis
 
 from workergate.engine_metrics import MetricsError, read_metrics
-from workergate.engine_probe import Answer, Probe, probe_engine
+from workergate.engine_probe import Answer, Probe, get, probe_engine
+from workergate.errors import PayloadError
+from workergate.logs import Throttle
+from workergate.routes import load_ready_check
 from workergate.signals import Phase, Pressure
 from workergate.store import publish
 from workergate_bencher.lifecycle import Fault
 from workergate_bencher.log_reader import Line, Mark
+from workergate_bencher.messages import METRICS_UNREADABLE
 from workergate_bencher.model_log import ModelLog
 from workergate_bencher.state import State
 from workergate_bencher.threads import in_thread
@@ -33,6 +37,8 @@ class Watchers:
         self._lifecycle = state.lifecycle
         path = state.profile.model_log
         self._log = ModelLog(Path(path), state.profile, state.settings.state_dir) if path else None
+        self._ready_check = load_ready_check(state.profile, state.settings)
+        self._throttle = Throttle(log)
         self._info_logged_at = 0.0
 
     async def look_first(self) -> None:
@@ -85,7 +91,24 @@ class Watchers:
     async def _probe(self) -> Probe:
         profile, settings = self._state.profile, self._state.settings
         timeout_s = max(2 * settings.probe_seconds, _SHORTEST_PROBE_TIMEOUT_S)
-        return await in_thread(lambda: probe_engine(profile, settings, timeout_s))
+        probe = await in_thread(lambda: probe_engine(profile, settings, timeout_s))
+        unproven = probe.answer is Answer.PASSED and not self._lifecycle.ready_line_seen
+        if unproven and self._ready_check and await in_thread(lambda: self._is_ready(timeout_s)):
+            self._lifecycle.ready_line_seen = True
+        return probe
+
+    def _is_ready(self, timeout_s: float) -> bool:
+        """For an engine that may never log a ready line: the profile's own question. Blocks."""
+        profile, key = self._state.profile, self._state.settings.engine_api_key
+        assert self._ready_check
+        assert profile.health.ready_check
+        try:
+            url = f"{profile.engine_url}{profile.health.ready_check.route}"
+            status, body = get(url, key, timeout_s)
+            return status == 200 and self._ready_check(body)
+        except (OSError, PayloadError) as error:
+            self._throttle.warn("ready check", f"the profile's ready check failed: {error}")
+            return False
 
     def _take(self, line: Line) -> None:
         now = time.monotonic()
@@ -104,7 +127,7 @@ class Watchers:
         try:
             reading = await in_thread(lambda: read_metrics(state.profile, state.settings))
         except MetricsError as error:
-            state.warn("metrics", f"admission uses the wait estimate alone, because {error}")
+            state.warn("metrics", f"{METRICS_UNREADABLE}, because {error}")
             return False
         state.warn("metrics", "")
         if state.stall.read_metrics(reading, time.monotonic()):

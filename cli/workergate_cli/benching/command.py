@@ -1,0 +1,94 @@
+"""`workergate bench` from start to end: whom to measure, the progress line, and the two files."""
+
+import importlib.util
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import click
+import msgspec
+import uvloop
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from workergate import variables as var
+from workergate.errors import SetupError
+from workergate.logs import printable
+from workergate.profile_loader import load_profile
+from workergate.settings import Settings, read_settings, read_variable
+from workergate_bencher.measure.benchmark import MetricsUse, run_benchmark
+from workergate_bencher.measure.steps import BenchmarkError
+from workergate_bencher.report import Report
+from workergate_cli.benching.table import print_report
+from workergate_cli.benching.worker import NoWorkerError, benchmark_worker
+from workergate_cli.loadtest.output import check_writable, write_new
+from workergate_cli.options import profile_variables
+
+
+def run_bench(
+    environ: Mapping[str, str],
+    url: str | None,
+    profile: str | None,
+    seconds: float | None,
+    metrics: MetricsUse,
+    output: Path,
+) -> None:
+    engine_url = read_variable({"URL": url or ""}, "URL", var.url)
+    chosen = {"MODEL_SERVER_URL": engine_url} if engine_url else {}
+    settings = read_settings({**environ, **profile_variables(profile), **chosen})
+    check_writable(output)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        line = progress.add_task("starting")
+
+        def tell(stage: str) -> None:
+            progress.update(line, description=printable(stage))
+            if not console.is_terminal:
+                console.print(printable(stage))
+
+        try:
+            report, applied = uvloop.run(
+                _measure(settings, bool(engine_url), seconds, metrics, tell)
+            )
+        except BenchmarkError as error:
+            raise click.ClickException(printable(str(error))) from None
+    print_report(report, applied=applied)
+    _write_files(report, output)
+
+
+async def _measure(
+    settings: Settings,
+    bare: bool,
+    seconds: float | None,
+    metrics: MetricsUse,
+    tell: Callable[[str], None],
+) -> tuple[Report, bool]:
+    """The report, and whether a worker now runs by it."""
+    if not bare:
+        try:
+            return await benchmark_worker(settings, seconds, metrics, tell), True
+        except NoWorkerError as error:
+            if not settings.model_server_url:
+                raise SetupError(
+                    f"{error}. Give this command an engine's URL, or the worker's STATE_DIR or "
+                    "REDIS_URL (under Compose: docker compose exec bencher workergate bench)"
+                ) from None
+            tell(f"no worker is running, so measuring {settings.model_server_url} itself")
+    profile = load_profile(settings)
+    report = await run_benchmark(profile, settings, seconds=seconds, metrics=metrics, tell=tell)
+    return report, False
+
+
+def _write_files(report: Report, output: Path) -> None:
+    name = time.strftime("bench-%Y%m%d-%H%M%S.json", time.gmtime(report.measured_at))
+    json_path = write_new(output / name, msgspec.json.format(msgspec.json.encode(report)))
+    click.echo(f"\nResults: {json_path}")
+    if importlib.util.find_spec("matplotlib") is None:
+        click.echo("No chart, because matplotlib is missing: pip install matplotlib")
+        return
+    from workergate_cli.benching.chart import draw
+
+    click.echo(f"Chart: {write_new(json_path.with_suffix('.png'), draw(report))}")

@@ -1,0 +1,97 @@
+"""One benchmark of a real engine: the method, with a client and a metrics sampler around it."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Callable
+from typing import Literal, NoReturn
+
+from msgspec.structs import replace
+
+from workergate.engine_metrics import MetricsError, read_metrics
+from workergate.profile import Profile
+from workergate.settings import Settings
+from workergate_bencher.indicator import fingerprint
+from workergate_bencher.measure.client import engine_client
+from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan
+from workergate_bencher.measure.search import MOST_CONCURRENCY
+from workergate_bencher.measure.steps import BenchmarkError, Readings
+from workergate_bencher.report import Report
+from workergate_bencher.threads import in_thread
+
+MetricsUse = Literal["required", "optional", "off"]
+NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
+
+_SPARE_DESCRIPTORS = 64
+_LONGEST_SAMPLING_PAUSE_S = 0.25
+_READINGS_A_BENCHMARK = 200
+
+
+async def run_benchmark(
+    profile: Profile,
+    settings: Settings,
+    *,
+    seconds: float | None,
+    metrics: MetricsUse,
+    tell: Callable[[str], None],
+) -> Report:
+    """Raises BenchmarkError or SetupError. `tell` is given each stage as it begins."""
+    if profile.score:
+        raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
+    seconds = seconds or settings.benchmark_seconds
+    sampled = metrics != "off" and profile.metrics is not None
+    if sampled and metrics == "required":
+        try:
+            await in_thread(lambda: read_metrics(profile, settings))
+        except MetricsError as error:
+            raise BenchmarkError(f"{error}. {NO_METRICS_ADVICE}") from None
+    unsampled = "--no-metrics was given" if metrics == "off" else "the profile names no metrics"
+    readings = Readings() if sampled else Readings(unsampled)
+    pause_s = min(seconds / _READINGS_A_BENCHMARK, _LONGEST_SAMPLING_PAUSE_S)
+    async with engine_client(profile, settings) as client:
+        plan = Plan(
+            seconds=seconds,
+            sweep=settings.benchmark_mode == "sweep",
+            concurrency=client.spec.concurrency,
+            runs=client.spec.runs,
+            max_concurrency=min(profile.max_concurrency or MOST_CONCURRENCY, _most_connections()),
+            slo_ttft_s=settings.slo_ttft_seconds,
+        )
+        sampler = sampled and asyncio.create_task(_sample(profile, settings, readings, pause_s))
+        try:
+            report = await Measurement(plan, client, readings, tell).run()
+        finally:
+            if sampler:
+                sampler.cancel()
+    return replace(
+        report,
+        fingerprint=fingerprint(profile, settings),
+        route=client.route.path,
+        measured_at=time.time(),
+    )
+
+
+async def check_engine(profile: Profile, settings: Settings) -> None:
+    """The shortest request that the profile can make. Raises BenchmarkError if it fails."""
+    async with engine_client(profile, settings) as client:
+        if failure := (await client.send(SMALLEST_SCALE)).failure:
+            raise BenchmarkError(failure)
+
+
+async def _sample(
+    profile: Profile, settings: Settings, readings: Readings, pause_s: float
+) -> NoReturn:
+    while True:
+        try:
+            reading = await in_thread(lambda: read_metrics(profile, settings))
+        except MetricsError as error:
+            readings.missing = str(error)
+        else:
+            readings.taken.append(reading)
+        await asyncio.sleep(pause_s)
+
+
+def _most_connections() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(hard - _SPARE_DESCRIPTORS, 1)

@@ -1,0 +1,54 @@
+"""From the steps to admission limits that hold for requests of full length. Pure."""
+
+import math
+from collections.abc import Sequence
+
+from workergate.signals import Limits
+from workergate_bencher.measure.search import knee, last_on_target
+from workergate_bencher.report import Step
+
+
+def choose_step(steps: Sequence[Step], slo_ttft_s: float | None) -> Step:
+    if slo_ttft_s is None:
+        return knee(steps)
+    return last_on_target(steps, slo_ttft_s) or steps[0]
+
+
+def calibrate(steps: Sequence[Step], slo_ttft_s: float | None, full_workload: float) -> Limits:
+    """`full_workload` is that of a request of full length; the steps' may have been shorter.
+
+    A running request takes one slot whatever its length, but a waiting one delays the others by
+    its length. So the slots carry over as a count, and the queue as an amount of work.
+    """
+    step = choose_step(steps, slo_ttft_s)
+    scale = step.load / step.concurrency / full_workload
+    running = _running(step, steps[0])
+    queued = (step.concurrency - running) * scale
+    if slo_ttft_s and step is steps[-1] and step.ttft_s:
+        # The sweep ended before the target broke. The seconds to spare can be spent in the queue.
+        queued += max(slo_ttft_s - step.ttft_s.p95, 0) * step.throughput / full_workload
+    # Slots that come free together serve the queue in rounds; part of a round waits a whole one.
+    queued = math.floor(round(queued, 3))
+    queued = queued - queued % running if queued > running else queued
+    waiting = None if step.waiting is None else max(queued, _seen_beside_free_slots(step, running))
+    return Limits(
+        load=float(round((running + queued) * full_workload, 3)),
+        waiting=None if waiting is None else float(waiting),
+        kv_usage=min(math.ceil(100 * step.kv_usage / scale) / 100, 1.0) if step.kv_usage else None,
+        slots=max(step.running or 0 for step in steps),
+    )
+
+
+def _running(step: Step, alone: Step) -> int:
+    """How many of the step's requests ran at once: the engine's word, else by their time queued."""
+    if step.running:
+        return max(min(round(step.running), step.concurrency), 1)
+    if not (step.ttft_s and step.duration_s and alone.ttft_s):
+        return step.concurrency
+    queued_share = max(step.ttft_s.p50 - alone.ttft_s.p50, 0) / step.duration_s.p50
+    return max(round(step.concurrency * (1 - queued_share)), 1)
+
+
+def _seen_beside_free_slots(step: Step, running: int) -> int:
+    """A batching engine lists arrivals as waiting until their prompts are read, even with room."""
+    return round(step.waiting or 0) if running == step.concurrency else 0

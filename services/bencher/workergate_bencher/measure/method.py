@@ -1,0 +1,161 @@
+"""The two ways to measure, `sweep` and `fixed`, within a time budget. See `docs/capacity.md`."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from workergate_bencher.measure.calibration import calibrate, choose_step
+from workergate_bencher.measure.pool import Pool, now
+from workergate_bencher.measure.search import (
+    MOST_CONCURRENCY,
+    Search,
+    last_on_target,
+    still_growing,
+)
+from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
+from workergate_bencher.report import Report, Step
+
+SMALLEST_SCALE = 1 / 64
+_REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond
+_NEARLY_FULL = 0.7  # not worth shortening
+_WARM_UP_TRIES = 3
+
+
+class Sender(Protocol):
+    full_workload: float
+
+    async def send(self, scale: float) -> Call:
+        """One new request, to its end. Raises BenchmarkError if going on is pointless."""
+
+    def honest_scale(self, scale: float) -> float:
+        """The least scale, from this one up, at which the workload shrinks with the request."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    seconds: float
+    sweep: bool = True
+    concurrency: int = 1  # and runs: of the fixed method
+    runs: int = 3
+    max_concurrency: int | None = None
+    slo_ttft_s: float | None = None
+
+
+class Measurement:
+    def __init__(
+        self, plan: Plan, sender: Sender, readings: Readings, tell: Callable[[str], None]
+    ) -> None:
+        self._plan = plan
+        self._sender = sender
+        self._readings = readings
+        self._tell = tell
+        self._most = plan.max_concurrency or MOST_CONCURRENCY
+        self._sweeps = plan.sweep and self._most > 1
+        self._deadline = now() + plan.seconds
+
+    async def run(self) -> Report:
+        """Raises BenchmarkError. The first timed request or run is awaited whatever the budget."""
+        plan = self._plan
+        await self._warm_up()
+        if self._sweeps:
+            scale = await self._fit_scale(1, plan.seconds / _REQUESTS_A_SWEEP)
+            steps = await self._sweep(scale)
+        else:
+            concurrency = min(plan.concurrency, self._most)
+            scale = await self._fit_scale(concurrency, self._left_s() / (plan.runs + 1))
+            steps = [await self._best_run(concurrency, scale)]
+        score = max(step.throughput for step in steps)
+        if score <= 0:
+            raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
+        return Report(
+            score=float(f"{score:.6g}"),
+            seconds=plan.seconds - self._left_s(),
+            scale=scale,
+            steps=tuple(steps),
+            chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
+            limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
+            notes=self._notes(steps),
+        )
+
+    def _left_s(self) -> float:
+        return self._deadline - now()
+
+    async def _warm_up(self) -> None:
+        self._tell("warming up")
+        for tries_left in reversed(range(_WARM_UP_TRIES)):
+            call = await self._sender.send(self._sender.honest_scale(SMALLEST_SCALE))
+            if not call.failure:
+                return
+            if not tries_left or self._left_s() <= 0:
+                raise BenchmarkError(f"no request succeeded: {call.failure}")
+            await asyncio.sleep(min(1, self._plan.seconds / 20))
+
+    async def _fit_scale(self, concurrency: int, target_s: float) -> float:
+        """How long requests may be for a batch to take `target_s`. Found from below, cheaply."""
+        smallest = scale = self._sender.honest_scale(SMALLEST_SCALE)
+        while scale < 1:
+            calls, took_s = await self._batch(concurrency, scale)
+            if delivered := sum(call.delivered for call in calls):  # had none stopped early:
+                took_s *= sum(call.workload for call in calls if not call.failure) / delivered
+            fitting = scale * target_s / took_s
+            if fitting >= 1 or took_s > target_s / 5:
+                scale = max(fitting, smallest)
+                break
+            scale = self._sender.honest_scale(fitting / 3)
+        return 1.0 if scale >= _NEARLY_FULL else self._sender.honest_scale(scale)
+
+    async def _batch(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
+        began_at = now()
+        sends = [asyncio.create_task(self._sender.send(scale)) for _ in range(concurrency)]
+        try:
+            return await asyncio.gather(*sends), max(now() - began_at, 1e-3)
+        finally:
+            for send in sends:
+                send.cancel()
+            await asyncio.gather(*sends, return_exceptions=True)
+
+    async def _best_run(self, concurrency: int, scale: float) -> Step:
+        calls: list[Call] = []
+        best = took_s = 0.0
+        began_at = now()
+        self._readings.restart()
+        for run in range(1, self._plan.runs + 1):
+            if run > 1 and took_s > self._left_s():
+                break
+            self._tell(f"run {run} of {self._plan.runs}, {concurrency} at once")
+            batch, took_s = await self._batch(concurrency, scale)
+            calls += batch
+            best = max(best, sum(call.delivered for call in batch) / took_s)
+        return summarize(concurrency, calls, self._readings, best, now() - began_at)
+
+    async def _sweep(self, scale: float) -> list[Step]:
+        pool = Pool(functools.partial(self._sender.send, scale), self._readings)
+        search = Search(self._plan.seconds, self._most, self._plan.slo_ttft_s)
+        try:
+            while trial := search.next_trial(self._left_s()):
+                so_far = f", best {search.best.throughput:,.1f} a second" if search.steps else ""
+                self._tell(f"{trial.concurrency} at once{so_far}")
+                step = pool.step(trial.concurrency, trial.shortest_s)
+                search.add(await asyncio.wait_for(step, self._left_s() if search.steps else None))
+        except asyncio.TimeoutError:
+            pass  # the budget is spent, and half a step says nothing
+        finally:
+            await pool.stop()
+        return search.steps
+
+    def _notes(self, steps: list[Step]) -> tuple[str, ...]:
+        slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
+        notes = []
+        if self._sweeps and still_growing(steps) and last.concurrency < self._most:
+            notes.append(
+                f"the time ran out at {last.concurrency} at once while throughput was still "
+                "growing, so the score may be low; raise BENCHMARK_SECONDS"
+            )
+        if slo_ttft_s and last_on_target(steps, slo_ttft_s) is None:
+            notes.append(
+                f"no step met SLO_TTFT_SECONDS={slo_ttft_s:g}, so the limits are those of "
+                f"{steps[0].concurrency} at once; raise the target"
+            )
+        return tuple(notes)

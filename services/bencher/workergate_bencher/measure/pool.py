@@ -1,0 +1,77 @@
+"""A closed loop: each caller sends its next request the moment that its last one ends."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from workergate_bencher.measure.steps import Call, Readings, rate_between, summarize
+from workergate_bencher.report import Step
+
+_PAUSE_AFTER_FAILURE_S = 0.05
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+class Pool:
+    """The load stays on from step to step, so no time goes on emptying and refilling the engine."""
+
+    def __init__(self, send: Callable[[], Awaitable[Call]], readings: Readings) -> None:
+        self._send = send
+        self._readings = readings
+        self._callers: list[asyncio.Task[None]] = []
+        self._began_at: dict[int, float] = {}  # of each caller's open request, oldest first
+        self._calls: list[Call] = []
+        self._moved = asyncio.Event()
+        self._error: Exception | None = None
+
+    async def step(self, concurrency: int, shortest_s: float) -> Step:
+        if concurrency < len(self._callers):
+            await self.stop()
+        began_at = now()
+        for caller in range(len(self._callers), concurrency):
+            self._began_at[caller] = began_at
+            self._callers.append(asyncio.create_task(self._call_forever(caller)))
+        if concurrency > 1:
+            # The first requests found a shorter queue than all later ones will, so they flatter.
+            await self._outlive(began_at)
+        start, self._calls = now(), []
+        self._readings.restart()
+        end = await self._outlive(start + shortest_s)
+        throughput = rate_between(self._calls, start, end)
+        return summarize(concurrency, self._calls, self._readings, throughput, now() - began_at)
+
+    async def stop(self) -> None:
+        for caller in self._callers:
+            caller.cancel()
+        await asyncio.gather(*self._callers, return_exceptions=True)
+        self._callers, self._began_at = [], {}
+
+    async def _outlive(self, moment: float) -> float:
+        """Wait for every request that began by then. Returns when the oldest open one began."""
+        while self._error is None:
+            if (oldest := next(iter(self._began_at.values()))) > moment:
+                return oldest
+            self._moved.clear()
+            await self._moved.wait()
+        raise self._error
+
+    async def _call_forever(self, caller: int) -> None:
+        while True:
+            try:
+                call = await self._send()
+            except Exception as error:
+                self._error = error
+                self._moved.set()
+                return
+            if call.failure:
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
+            # Back to back, so that a caller's requests cover its whole time.
+            ended_at = now()
+            self._calls.append(
+                replace(call, began_at=self._began_at.pop(caller), ended_at=ended_at)
+            )
+            self._began_at[caller] = ended_at
+            self._moved.set()

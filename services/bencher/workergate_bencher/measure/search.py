@@ -1,0 +1,134 @@
+"""Which concurrency the sweep tries next. Pure. Steps are given in order of concurrency."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workergate_bencher.report import Step
+
+MOST_CONCURRENCY = 2048
+_GROWTH = 1.05  # throughput that gains less than this from a doubling has stopped growing
+_NEARLY_LINEAR = 0.7
+_NEAR_ENOUGH = 1.2  # two concurrencies closer than this need no step between them
+_FAILURES_TOLERATED = 0.05
+_ROUNDS_A_STEP = 2.2  # one to settle, one to measure, and a margin
+_WINDOW_SHARE = 1 / 60  # of the budget
+_SECOND_WINDOW_SHARE = 1 / 5
+_ENOUGH_REQUESTS = 30
+_AGREEMENT = 1.02
+
+
+def meets_target(step: Step, slo_ttft_s: float) -> bool:
+    reliable = step.failures <= _FAILURES_TOLERATED * (step.successes + step.failures)
+    return reliable and step.ttft_s is not None and step.ttft_s.p95 <= slo_ttft_s
+
+
+def still_growing(steps: Sequence[Step]) -> bool:
+    *earlier, last = steps
+    return all(
+        last.throughput
+        > step.throughput * _GROWTH ** math.log2(last.concurrency / step.concurrency)
+        for step in earlier
+    )
+
+
+def knee(steps: Sequence[Step]) -> Step:
+    """The least concurrency that gets nearly all of the throughput."""
+    best = max(step.throughput for step in steps)
+    return next(step for step in steps if step.throughput * _GROWTH >= best)
+
+
+def last_on_target(steps: Sequence[Step], slo_ttft_s: float) -> Step | None:
+    return next((step for step in reversed(steps) if meets_target(step, slo_ttft_s)), None)
+
+
+class Trial(NamedTuple):
+    concurrency: int
+    shortest_s: float  # of its measuring window
+
+
+class Search:
+    """Up while anything is gained, back to the knee or the target, then the best once more."""
+
+    def __init__(self, budget_s: float, most: int, slo_ttft_s: float | None) -> None:
+        self.steps: list[Step] = []
+        self._budget_s = budget_s
+        self._most = most
+        self._slo_ttft_s = slo_ttft_s
+        self._repeated: set[int] = set()
+
+    @property
+    def best(self) -> Step:
+        return max(self.steps, key=lambda step: step.throughput)
+
+    def add(self, step: Step) -> None:
+        others = [other for other in self.steps if other.concurrency != step.concurrency]
+        if len(others) < len(self.steps):
+            self._repeated.add(step.concurrency)
+        self.steps = sorted([*others, step], key=lambda step: step.concurrency)
+
+    def next_trial(self, left_s: float) -> Trial | None:
+        """None when the sweep is over: nothing is left to learn, or no time to learn it in."""
+        steps, target, window_s = self.steps, self._slo_ttft_s, self._budget_s * _WINDOW_SHARE
+        if not steps:
+            return Trial(1, window_s)
+        rising = still_growing(steps) or (target is not None and meets_target(steps[-1], target))
+        wanted = _higher(steps, self._most) if rising else []
+        wanted += _at_the_knee(steps) if target is None else _at_the_target(steps, target)
+        affordable = (Trial(c, window_s) for c in wanted if _seconds_for(c, steps) <= left_s)
+        return next(affordable, None) or self._second_look(left_s)
+
+    def _second_look(self, left_s: float) -> Trial | None:
+        """The best of several short measurements may be a lucky one. A longer one replaces it."""
+        best = self.best
+        if best.successes >= _ENOUGH_REQUESTS or best.concurrency in self._repeated:
+            return None
+        agreeing = [step for step in self.steps if step.throughput * _AGREEMENT >= best.throughput]
+        if len(agreeing) > 1 or best.duration_s is None:
+            return None
+        spare_s = left_s - _ROUNDS_A_STEP * best.duration_s.p95
+        window_s = min(spare_s, self._budget_s * _SECOND_WINDOW_SHARE)
+        return Trial(best.concurrency, window_s) if window_s > best.duration_s.p50 else None
+
+
+def _higher(steps: Sequence[Step], most: int) -> list[int]:
+    """Long strides while each caller gets nearly as much as before; shorter ones cost less time."""
+    last, before = steps[-1], steps[max(len(steps) - 2, 0)]
+    linear = _per_caller(last) >= _NEARLY_LINEAR * _per_caller(before)
+    strides = (4, 2, 1.5) if linear else (2, 1.5)
+    wanted = (min(math.ceil(last.concurrency * stride), most) for stride in strides)
+    return [concurrency for concurrency in wanted if concurrency > last.concurrency]
+
+
+def _at_the_knee(steps: Sequence[Step]) -> list[int]:
+    """A long stride may have passed the knee by far. Try where the line below it meets the top."""
+    top = knee(steps)
+    below = [step for step in steps if step.concurrency < top.concurrency and step.throughput]
+    if not below:
+        return []
+    guess = round(top.throughput / _per_caller(below[-1]))
+    useful = below[-1].concurrency < guess and guess * _NEAR_ENOUGH < top.concurrency
+    return [guess] if useful and top.concurrency > 2 * below[-1].concurrency else []
+
+
+def _at_the_target(steps: Sequence[Step], slo_ttft_s: float) -> list[int]:
+    met = last_on_target(steps, slo_ttft_s)
+    if met is None or met is steps[-1]:
+        return []
+    low, high = met.concurrency, steps[steps.index(met) + 1].concurrency
+    return [(low + high) // 2] if high > max(low + 1, low * _NEAR_ENOUGH) else []
+
+
+def _per_caller(step: Step) -> float:
+    return step.throughput / step.concurrency
+
+
+def _seconds_for(concurrency: int, steps: Sequence[Step]) -> float:
+    """Past the knee, added callers only wait their turn. Before it, hope: the deadline is hard."""
+    below = next(step for step in reversed(steps) if step.concurrency < concurrency)
+    if below.duration_s is None:
+        return math.inf
+    slowdown = concurrency / below.concurrency
+    if below is steps[-1] and still_growing(steps):
+        slowdown = math.sqrt(slowdown)
+    return _ROUNDS_A_STEP * below.duration_s.p50 * slowdown

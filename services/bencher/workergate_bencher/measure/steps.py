@@ -1,0 +1,84 @@
+"""Turning calls and metrics readings into one step of the report. No I/O."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from workergate.engine_metrics import Reading
+from workergate_bencher.report import Percentiles, Step
+
+
+class BenchmarkError(Exception):
+    """The benchmark has no score to give. The text says why."""
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """One request. Times are the event loop's."""
+
+    began_at: float
+    ended_at: float
+    workload: float  # what it asked for
+    delivered: float = 0  # what the reply held
+    first_byte_at: float = 0
+    gaps_s: Sequence[float] = ()  # between the chunks of a streamed reply
+    failure: str = ""
+
+
+class Readings:
+    """The metrics sampler's findings since `restart`."""
+
+    def __init__(self, missing: str = "no reading fell within this step") -> None:
+        self.taken: list[Reading] = []
+        self.missing = self._unexplained = missing  # why `taken` is empty
+
+    def restart(self) -> None:
+        self.taken, self.missing = [], self._unexplained
+
+
+def percentiles(values: Iterable[float]) -> Percentiles | None:
+    ranked = sorted(values)
+    if not ranked:
+        return None
+    return Percentiles(*(ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.95)))
+
+
+def rate_between(calls: Iterable[Call], start: float, end: float) -> float:
+    """Workload a second, with each call's work spread over its life.
+
+    Counting the replies that end in the window would be off by a whole batch, because an engine
+    with many slots ends them together.
+    """
+    work = 0.0
+    for call in calls:
+        inside = min(call.ended_at, end) - max(call.began_at, start)
+        if inside > 0:
+            work += call.delivered * inside / (call.ended_at - call.began_at)
+    return work / (end - start)
+
+
+def summarize(
+    concurrency: int, calls: Sequence[Call], readings: Readings, throughput: float, seconds: float
+) -> Step:
+    good = [call for call in calls if not call.failure]
+
+    def most(gauge: str) -> float | None:
+        values = (getattr(reading, gauge) for reading in readings.taken)
+        return max((value for value in values if value is not None), default=None)
+
+    return Step(
+        concurrency=concurrency,
+        seconds=seconds,
+        successes=len(good),
+        failures=len(calls) - len(good),
+        first_failure=next((call.failure for call in calls if call.failure), ""),
+        throughput=throughput,
+        load=concurrency * sum(call.workload for call in calls) / len(calls),
+        ttft_s=percentiles(call.first_byte_at - call.began_at for call in good),
+        between_tokens_s=percentiles(gap for call in good for gap in call.gaps_s),
+        duration_s=percentiles(call.ended_at - call.began_at for call in good),
+        waiting=most("waiting"),
+        running=most("running"),
+        kv_usage=most("kv_usage"),
+        no_metrics="" if readings.taken else readings.missing,
+    )

@@ -1,0 +1,174 @@
+"""When the engine is benchmarked, and what becomes of the result."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+from redis.asyncio import Redis
+
+from workergate.children import die_with_parent
+from workergate.signals import Phase
+from workergate.store import REDIS_ERRORS
+from workergate_bencher.indicator import save_report
+from workergate_bencher.lifecycle import Fault
+from workergate_bencher.messages import BENCHMARK_FAILED, QUEUE_KEY, Outcome, Stage
+from workergate_bencher.state import State
+
+log = logging.getLogger(__name__)
+
+_JOB_COMMAND = (sys.executable, "-c", "from workergate_bencher.job import main; main()")
+_TICK_S = 0.1
+_QUEUE_POLL_S = 1
+_LONGEST_RETRY_S = 300
+_JOB_EXIT_S = 2
+_LONGEST_MESSAGE_BYTES = 2**22
+
+_decode_message = msgspec.json.Decoder(Stage | Outcome).decode
+
+
+class Runner:
+    def __init__(self, state: State, redis: Redis) -> None:
+        self._state = state
+        self._lifecycle = state.lifecycle
+        self._redis = redis
+        self._retry_at = 0.0
+        self._retry_s = state.settings.probe_seconds
+        self._unsaved = False
+
+    async def run_forever(self) -> NoReturn:
+        while True:
+            faults = self._lifecycle.faults.keys()
+            retry_due = time.monotonic() >= self._retry_at
+            if self._state.report is None:
+                if self._can_measure() and (not faults or retry_due or await self._is_queued()):
+                    await self._measure("first")
+            elif self._lifecycle.phase is Phase.READY and await self._is_queued():
+                await self._measure("queued")
+            elif faults == {Fault.STALL} and retry_due and not self._state.stall.open_requests:
+                await self._check_stalled_engine()
+            self._save()
+            await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
+
+    def _can_measure(self) -> bool:
+        return self._lifecycle.loaded and self._lifecycle.faults.keys() <= {Fault.BENCHMARK}
+
+    async def _is_queued(self) -> bool:
+        with contextlib.suppress(*REDIS_ERRORS):
+            return bool(await self._redis.exists(QUEUE_KEY))
+        return False
+
+    async def _measure(self, errand: str) -> None:
+        state = self._state
+        self._lifecycle.score_wanted = True
+        if await self._wait_until_idle(withdrawable=errand == "queued"):
+            self._show("the benchmark")
+            self._accept(await self._run_job(errand, self._can_measure))
+        self._lifecycle.score_wanted = state.report is None
+        self._show(
+            "the next try of the benchmark" if Fault.BENCHMARK in self._lifecycle.faults else ""
+        )
+
+    async def _wait_until_idle(self, *, withdrawable: bool) -> bool:
+        while busy_with := self._state.why_not_idle():
+            self._show(busy_with)
+            await asyncio.sleep(_TICK_S)
+            if not self._can_measure() or (withdrawable and not await self._is_queued()):
+                return False
+        return True
+
+    def _accept(self, outcome: Outcome) -> None:
+        state = self._state
+        if outcome.report:
+            state.report, self._unsaved = outcome.report, True
+            state.warn("benchmark", "; ".join(outcome.report.notes))
+            self._recovered_from(Fault.BENCHMARK)
+            self._save()
+        elif outcome.error and state.report:
+            state.warn(
+                "benchmark", f"the last benchmark failed, so the score stays: {outcome.error}"
+            )
+        elif outcome.error:
+            self._lifecycle.faults[Fault.BENCHMARK] = f"{BENCHMARK_FAILED}: {outcome.error}"
+            self._back_off()
+
+    async def _check_stalled_engine(self) -> None:
+        """A failed worker gets no requests, so nothing else would show that it has thawed."""
+        if self._state.profile.benchmark_route:
+            outcome = await self._run_job("check", lambda: Fault.STALL in self._lifecycle.faults)
+            if outcome.error:
+                self._back_off()
+                return
+        self._recovered_from(Fault.STALL)
+        self._show("")
+
+    def _back_off(self) -> None:
+        self._retry_at = time.monotonic() + self._retry_s
+        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+
+    def _recovered_from(self, fault: Fault) -> None:
+        self._lifecycle.faults.pop(fault, None)
+        self._retry_s = self._state.settings.probe_seconds
+
+    def _save(self) -> None:
+        if not (self._unsaved and self._state.report):
+            return
+        state_dir = self._state.settings.state_dir
+        try:
+            save_report(state_dir, self._state.report)
+        except OSError as error:
+            self._state.warn("disk", f"cannot keep the score in {state_dir}: {error.strerror}")
+        else:
+            self._unsaved = False
+            self._state.warn("disk", "")
+
+    def _show(self, activity: str) -> None:
+        self._state.benchmark_activity = activity
+        self._state.changed()
+
+    async def _run_job(self, errand: str, still_wanted: Callable[[], bool]) -> Outcome:
+        """An outcome with neither report nor error: there was no job, or it was called off."""
+        child = await asyncio.create_subprocess_exec(
+            *_JOB_COMMAND,
+            errand,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            preexec_fn=die_with_parent,
+            limit=_LONGEST_MESSAGE_BYTES,
+        )
+        answer = asyncio.create_task(self._read_answer(child))
+        try:
+            while still_wanted():
+                if (await asyncio.wait([answer], timeout=_TICK_S))[0]:
+                    return answer.result()
+            return Outcome()
+        finally:
+            # With an answer given, it only has RQ's result left to store.
+            await _end(child, interrupt=not answer.done())
+            answer.cancel()
+
+    async def _read_answer(self, child: asyncio.subprocess.Process) -> Outcome:
+        assert child.stdout
+        async for line in child.stdout:
+            message = _decode_message(line)
+            if isinstance(message, Outcome):
+                return message
+            log.info("benchmark: %s", message.text)
+            self._show(f"the benchmark ({message.text})")
+        status = await child.wait()
+        return Outcome(error=f"its process ended with status {status}" if status else "")
+
+
+async def _end(child: asyncio.subprocess.Process, *, interrupt: bool) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if interrupt:
+            child.terminate()
+        try:
+            await asyncio.wait_for(child.wait(), _JOB_EXIT_S)
+        except asyncio.TimeoutError:
+            child.kill()
+            await child.wait()
