@@ -1,0 +1,143 @@
+# The worker on one Docker host; docs/compose.md explains it. Settings come from `.env` or the shell.
+#
+# `depends_on` gives the order of a stop: the proxy drains while everything else still runs. It
+# never waits for health, so an engine that loads slowly or fails is reported instead of awaited.
+name: workergate
+
+x-container: &container
+  restart: unless-stopped
+  init: true
+  logging:
+    driver: json-file
+    options: {max-size: 10m, max-file: "3"}
+
+x-confined: &confined
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-health: &health
+  interval: 5s
+  timeout: 4s
+  retries: 3
+  start_period: 30s
+
+x-env-files: &env-files
+  - {path: "${WORKERGATE_ENV_FILE:-.env}", required: false}
+  - compose/settings.env
+
+x-service: &service
+  <<: [*container, *confined]
+  image: ${SERVICES_IMAGE:-workergate-services}
+  pull_policy: never # the reporter builds it
+  user: ${SERVICES_USER:-10001:10001}
+  tmpfs: [/tmp]
+  stop_grace_period: ${DRAIN_SECONDS:-120}s2s
+  env_file: *env-files
+  # Outside a container, the three hosts say where a port is published, and STATE_DIR what is mounted.
+  environment:
+    WORKER_HOST: 0.0.0.0
+    ROUTER_HOST: 0.0.0.0
+    STATUS_HOST: 0.0.0.0
+    STATE_DIR: /state
+    BACKEND: ${BACKEND:-llama}
+    MODEL_SERVER_URL: ${MODEL_SERVER_URL:-http://engine:18000}
+    MODEL_LOG: &model-log /var/log/engine/${MODEL_LOG:-model.log}
+    REDIS_URL: ${REDIS_URL:-redis://redis:6379}
+    ROUTER_URL: ${ROUTER_URL:-http://router:${ROUTER_PORT:-8080}}
+    DRAIN_SECONDS: ${DRAIN_SECONDS:-120}
+    FORCE_UPDATE_FILE: ${FORCE_UPDATE_FILE:-/state/.force_update}
+  volumes:
+    - ${STATE_DIR:-state}:/state
+    - model-log:/var/log/engine:ro
+    - workspace:/workspace:ro
+    - ./local:/app/local:ro
+
+services:
+  engine:
+    <<: *container
+    extends: {file: compose/engines.yaml, service: "${BACKEND:-llama}"}
+    entrypoint: [sh, /opt/workergate/images/run-engine.sh]
+    env_file: *env-files
+    environment:
+      MODEL_LOG: *model-log
+      MASTER_TOKEN: ""
+      ROUTER_API_KEY: ""
+    volumes:
+      - model-log:/var/log/engine
+      - workspace:/workspace
+      - ${MODELS_DIR:-./local}:/models:ro
+      - ./compose:/opt/workergate/compose:ro
+      - ./images:/opt/workergate/images:ro
+    healthcheck:
+      <<: *health
+      start_period: ${LOADING_SECONDS:-3600}s
+
+  redis:
+    <<: [*container, *confined]
+    image: ${REDIS_IMAGE:-redis:7.4.7-bookworm}
+    user: redis
+    entrypoint: [sh, /opt/workergate/redis.sh]
+    volumes:
+      - redis:/data
+      - ./compose/redis.sh:/opt/workergate/redis.sh:ro
+      - ./config/redis.conf:/opt/workergate/redis.conf:ro
+    healthcheck:
+      <<: *health
+      test: [CMD, redis-cli, -e, ping]
+
+  router:
+    <<: *service
+    extends:
+      file: compose/control-plane.yaml
+      service: router${REPORT_ADDR:+-remote}${CONTAINER_ID:+-vast}
+    command: [router]
+    ports: ["${ROUTER_HOST:-127.0.0.1}:${ROUTER_PORT:-8080}:${ROUTER_PORT:-8080}"]
+    healthcheck:
+      <<: *health
+      test: [CMD, healthcheck, "${ROUTER_PORT:-8080}", /pubkey/, PUBLIC KEY]
+
+  reporter:
+    <<: *service
+    build:
+      context: .
+      dockerfile: images/services.Dockerfile
+      args:
+        PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.11.14-slim-bookworm}
+    command: [reporter]
+    depends_on:
+      redis: {condition: service_started}
+      router: {condition: service_started, required: false}
+    ports: ["${STATUS_HOST:-127.0.0.1}:${STATUS_PORT:-9300}:${STATUS_PORT:-9300}"]
+    healthcheck:
+      <<: *health
+      test: [CMD, healthcheck, "${STATUS_PORT:-9300}", /status, '"state"']
+
+  bencher:
+    <<: *service
+    command: [bencher]
+    depends_on:
+      engine: {condition: service_started, required: false}
+      reporter: {condition: service_started}
+    # It has no port, so the reporter is asked whether it hears its heartbeat.
+    healthcheck:
+      <<: *health
+      test: [CMD, healthcheck, "reporter:${STATUS_PORT:-9300}", /status, '"bencher":{"alive":true']
+
+  proxy:
+    <<: *service
+    extends:
+      file: compose/control-plane.yaml
+      service: proxy${REPORT_ADDR:+-remote}${CONTAINER_ID:+-vast}
+    command: [proxy]
+    depends_on:
+      bencher: {condition: service_started}
+    healthcheck:
+      <<: *health
+      test: [CMD, healthcheck, "${WORKER_PORT:-3000}", /ping, pong]
+
+volumes:
+  model-log:
+  redis:
+  state:
+  workspace:

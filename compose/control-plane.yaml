@@ -1,0 +1,16 @@
+# What depends on the control plane. Compose has no "else", so compose.yaml picks a service here by
+# a name that ends in "-remote" if REPORT_ADDR is set, and in "-vast" if CONTAINER_ID is.
+services:
+  proxy:
+    ports: ["${WORKER_HOST:-127.0.0.1}:${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]
+  proxy-remote: &published
+    ports: ["${WORKER_HOST:-0.0.0.0}:${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]
+  proxy-vast: *published
+  proxy-remote-vast: *published
+
+  router:
+    scale: 1
+  router-remote: &absent
+    scale: 0
+  router-vast: *absent
+  router-remote-vast: *absent

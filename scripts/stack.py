@@ -1,0 +1,149 @@
+"""`make up`, `make down`, `make logs` and `make images`."""
+
+import os
+import sys
+from urllib.parse import urlsplit
+
+import click
+from dotenv import dotenv_values, set_key
+
+from scripts import processes
+from scripts.cache import CHECKOUT, run, say
+from scripts.containers import TEST_IMAGE, Compose, own_state_dir
+from scripts.model import model_file
+from scripts.programs import compose_command, docker_runs
+from scripts.readiness import wait_until_ready
+from scripts.stack_settings import checked, container_paths, given_variables, llama_model_file
+from workergate.errors import SetupError
+from workergate.files import replace_file
+from workergate.keys import master_token, router_api_key
+from workergate.settings import LOOPBACK, Settings, local_url
+
+
+# Read by the `workergate` command, so that it finds this stack from the checkout.
+STACK_FILE = CHECKOUT / ".stack.env"
+_SHARED_WITH_COMMANDS = (
+    *("BACKEND", "ENGINE_PROFILE", "MODEL_NAME", "STATE_DIR", "MODEL_SERVER_URL", "MODEL_LOG"),
+    *("ROUTER_HOST", "ROUTER_PORT", "STATUS_HOST", "STATUS_PORT", "WORKER_PORT"),
+    *("ROUTER_API_KEY", "MASTER_TOKEN", "COMPOSE_PROJECT_NAME"),
+)
+
+
+@click.group()
+def stack() -> None:
+    pass
+
+
+@stack.command()
+def up() -> None:
+    given = given_variables(os.environ)
+    os.environ.update(given)  # where a profile looks for the variables that it requires
+    variables, settings = checked(given)
+    engine_host = urlsplit(settings.model_server_url or "").hostname
+    if engine_host in (LOOPBACK, "localhost", "::1"):
+        say("No container can reach an engine on loopback, so the worker runs as local processes")
+        _up_as_processes(variables, settings)
+    elif not docker_runs():
+        say("No Docker engine answers, so the same stack runs as local processes")
+        _up_as_processes(variables, settings)
+    else:
+        _up_as_containers(variables, settings)
+    say(f"The worker is ready. Its status page is {_status_url(settings)}")
+    if settings.bundled_router:
+        command = 'ask "What is the capital of France?"'
+        say("Try it with this, and stop it with `make down`:\n")
+    else:
+        command = "status"
+        say("See its state with this, and stop it with `make down`:\n")
+    print(f"    .venv/bin/workergate {command}\n")
+
+
+def _up_as_processes(variables: dict[str, str], settings: Settings) -> None:
+    if not settings.model_server_url and settings.backend != "null":
+        if settings.backend != "llama":
+            raise SetupError(
+                f"without Docker only llama.cpp is started for you; start {settings.backend} "
+                "yourself, and name it in MODEL_SERVER_URL and its log in MODEL_LOG"
+            )
+        if model := llama_model_file(variables):
+            variables["LLAMA_MODEL"] = str(model)
+            variables.setdefault("MODEL_NAME", model.stem)
+        variables |= processes.llama_addresses(settings)
+    processes.start(variables, settings)
+    if settings.bundled_router:
+        variables["ROUTER_API_KEY"] = router_api_key(settings)
+        variables["MASTER_TOKEN"] = master_token(settings)
+    _remember(variables)
+    wait_until_ready(_status_url(settings), processes.last_words)
+
+
+def _up_as_containers(variables: dict[str, str], settings: Settings) -> None:
+    compose = Compose(variables | container_paths(settings))
+    if "STATE_DIR" in variables:
+        compose.variables |= own_state_dir(settings.state_dir)
+    with_engine = not settings.model_server_url
+    if with_engine and settings.backend == "llama" and (model := llama_model_file(variables)):
+        compose.use_llama_model(model)
+        variables["MODEL_NAME"] = compose.variables["MODEL_NAME"]
+    compose.prepare_images(with_engine=with_engine)
+    processes.stop()
+    say("Starting the containers")
+    scale = () if with_engine else ("--scale", "engine=0")
+    compose.output("up", "--detach", "--no-build", "--remove-orphans", *scale)
+    if settings.bundled_router:
+        key = ("exec", "--no-TTY", "router", "workergate", "key")
+        variables["ROUTER_API_KEY"] = compose.output(*key).strip()
+        variables["MASTER_TOKEN"] = compose.output(*key, "--master-token").strip()
+    _remember(variables)
+    wait_until_ready(_status_url(settings), compose.last_words)
+
+
+def _status_url(settings: Settings) -> str:
+    return local_url(settings.status_host, settings.status_port)
+
+
+def _remember(variables: dict[str, str]) -> None:
+    replace_file(STACK_FILE, b"# Written by `make up`, and deleted by `make down`.\n", 0o600)
+    for name in _SHARED_WITH_COMMANDS:
+        if name in variables:
+            set_key(STACK_FILE, name, variables[name])
+
+
+def _by_project_name() -> list[str]:
+    """Compose then goes by its containers' labels, and works whatever `.env` holds by now."""
+    remembered = dotenv_values(STACK_FILE) if STACK_FILE.exists() else given_variables(os.environ)
+    project = remembered.get("COMPOSE_PROJECT_NAME") or "workergate"
+    return [*compose_command(), "--env-file", os.devnull, "--project-name", project]
+
+
+@stack.command()
+def down() -> None:
+    if processes.running():
+        say("Stopping the local processes")
+        processes.stop()
+    elif docker_runs():
+        say("Stopping the containers; their volumes are kept")
+        run(*_by_project_name(), "down", "--remove-orphans")
+    STACK_FILE.unlink(missing_ok=True)
+
+
+@stack.command()
+def logs() -> None:
+    if processes.running() or not docker_runs():
+        os.execvp("tail", ["tail", "-n", "100", "-f", str(processes.OUTPUT)])
+    command = [*_by_project_name(), "logs", "--tail", "100", "--follow"]
+    os.execvp(command[0], command)
+
+
+@stack.command()
+def images() -> None:
+    model_file()
+    if docker_runs():
+        Compose({"SERVICES_IMAGE": TEST_IMAGE}).prepare_images()
+
+
+if __name__ == "__main__":
+    try:
+        stack()
+    except SetupError as error:
+        sys.exit(f"Error: {error}")
