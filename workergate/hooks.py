@@ -17,13 +17,11 @@ from typing import Any
 
 import msgspec
 
+from workergate.bounded_json import decode_value, split_object
 from workergate.errors import PayloadError
 from workergate.settings import Settings
 
 __all__ = ["EngineCall", "File", "Form", "Payload", "PayloadError", "Reply", "Sample", "Settings"]
-
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode = msgspec.json.Decoder().decode
 
 
 class Payload(Mapping[str, Any]):
@@ -34,7 +32,7 @@ class Payload(Mapping[str, Any]):
     def __init__(self, raw: msgspec.Raw | memoryview, name: str = "the payload") -> None:
         self._raw: msgspec.Raw | memoryview | None = raw
         try:
-            self.fields = _decode_fields(raw)
+            self.fields = split_object(raw)
         except msgspec.ValidationError:
             raise PayloadError(f"{name} must be a JSON object") from None
         except (ValueError, RecursionError) as error:
@@ -56,7 +54,7 @@ class Payload(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return _decode(self.fields[name])
+            return decode_value(self.fields[name])
         except (ValueError, RecursionError) as error:
             raise PayloadError(f"{name} cannot be read: {error}") from None
 

@@ -189,7 +189,7 @@ def _json(node: yaml.Node) -> Any:
     try:
         value = yaml.constructor.SafeConstructor().construct_document(node)
         return json.loads(json.dumps(value, default=str, allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise ValueError(f"values that JSON can hold ({error})") from None
 
 

@@ -8,8 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from workergate.engines import prompts
 from workergate.engines.replies import is_event_stream, objects_in
 from workergate.hooks import Payload, Sample, Settings
@@ -53,11 +51,7 @@ def with_model(settings: Settings, **payload: Any) -> dict[str, Any]:
 def chat_batch_workload(payload: Payload, _: Settings) -> float:
     tokens = positive(payload.get("max_tokens"), REFERENCE_TOKENS)
     tokens = positive(payload.get("max_completion_tokens"), tokens)
-    try:
-        chats = len(msgspec.json.decode(payload.fields["messages"], type=list[msgspec.Raw]))
-    except (KeyError, ValueError):
-        chats = 0
-    return in_reference_units(tokens * chats, REFERENCE_TOKENS)
+    return in_reference_units(tokens * len(as_list(payload.get("messages"))), REFERENCE_TOKENS)
 
 
 def embeddings_workload(payload: Payload, settings: Settings) -> float:

@@ -57,6 +57,8 @@ def parse_speech_batch(payload: Payload, settings: Settings) -> Payload:
     items = payload.get("items")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise PayloadError('items must be a list of objects such as {"input": "Hello"}')
+    if len(items) > uploads.MAX_VALUES:
+        raise PayloadError(f"items holds {len(items)}; send at most {uploads.MAX_VALUES}")
     for item in items:
         uploads.check_references(_voices(item), "ref_audio")
     if all(item.get("ref_audio") != "" for item in items):

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ MIB = 1024 * 1024
 MAX_FILE_BYTES = 25 * MIB
 MAX_REQUEST_BYTES = 64 * MIB
 MAX_FILES_PER_FIELD = 16
+MAX_VALUES = 1000  # of a form, or of a batch
 
 # Engines choose a decoder by content type. The first extension names a file that has no name.
 AUDIO = {
@@ -64,6 +66,8 @@ def as_form(payload: Payload, uploads: Mapping[str, Upload]) -> Form:
             fields += [(field, file) for file in _files(payload, field, uploads[field])]
         elif field not in name_fields:
             values = as_list(payload[field])
+            if len(fields) + len(values) > MAX_VALUES:
+                raise PayloadError(f"the form would hold more than {MAX_VALUES} values; send fewer")
             fields += [(field, _as_text(value)) for value in values if value is not None]
     return Form(fields)
 
@@ -90,7 +94,7 @@ def _file(content: bytes, given_name: Any, field: str, upload: Upload) -> File:
     name = re.split(r"[/\\]", str(given_name or "").strip())[-1]
     name = re.sub(r"[^\w.-]", "_", name[-128:], flags=re.A).lstrip(".")
     name = name or f"{field}.{next(iter(upload.types))}"
-    content_type = upload.types.get(name.rpartition(".")[2].lower())
+    content_type = upload.types.get(PurePath(name).suffix[1:].lower())
     if content_type is None:
         extensions = ", ".join(f".{extension}" for extension in upload.types)
         raise PayloadError(f"{upload.name_field} must end in one of {extensions}")

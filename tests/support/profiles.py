@@ -1,0 +1,40 @@
+"""Profiles and routes as a service would load them, without the developer's own settings."""
+
+import random
+
+import msgspec
+
+from workergate.hooks import Sample
+from workergate.profile_loader import ENGINES_DIR, load_profile, read_profile
+from workergate.routes import load_routes
+from workergate.settings import read_settings
+
+OPENAI_ROUTES = tuple(read_profile(ENGINES_DIR / "vllm.yaml").routes)
+
+
+def settings_of(**env):
+    defaults = {"MODEL_NAME": "tiny", "COMFY_MODEL": "sd3", "STATE_DIR": "/nowhere"}
+    return read_settings({name: str(value) for name, value in (defaults | env).items()})
+
+
+def profile_of(**env):
+    return load_profile(settings_of(**env))
+
+
+def routes_of(**env):
+    return load_routes(profile_of(**env), settings_of(**env))
+
+
+def prepare(route, payload):
+    """`payload` is JSON as bytes, or a value."""
+    raw = payload if isinstance(payload, bytes) else msgspec.json.encode(payload)
+    return route.prepare(msgspec.Raw(raw))
+
+
+def sent(route, payload):
+    """What the engine gets."""
+    return msgspec.json.decode(prepare(route, payload).body)
+
+
+def sample_of(route, seed=0, **options):
+    return route.sample_payload(Sample(random.Random(seed), **options))

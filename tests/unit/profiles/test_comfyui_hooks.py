@@ -1,0 +1,166 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.support.profiles import prepare, routes_of, sample_of, sent, settings_of
+from tests.support.server import StandInServer
+from workergate.engines import comfyui
+from workergate.errors import PayloadError, SetupError
+from workergate.hooks import Reply
+from workergate.profile_loader import ENGINES_DIR
+
+SYNC = routes_of(BACKEND="comfyui-json")["/generate/sync"]
+LEGACY = routes_of(BACKEND="comfyui")
+PROMPT = {"prompt": "a cat", "width": 1024, "height": 1024, "steps": 28, "seed": 1}
+WORKFLOW = {"3": {"class_type": "KSampler", "inputs": {"seed": 42, "steps": 20}}}
+
+
+def engine_id(request):
+    return json.loads(bytes(request.body))["input"]["request_id"]
+
+
+def test_a_job_with_an_id_of_its_own_is_sent_byte_for_byte_also_when_it_comes_again():
+    raw = b'{"input": {"request_id": "again", "workflow_json": {"seed": 1.0}}}'
+
+    assert bytes(prepare(SYNC, raw).body) == raw
+    assert bytes(prepare(SYNC, raw).body) == raw
+
+
+def test_a_job_without_an_id_gets_one_to_be_cancelled_by():
+    first, second = (prepare(SYNC, {"input": {"request_id": ""}}) for _ in range(2))
+
+    assert engine_id(first) != engine_id(second)
+    assert SYNC.cancel_call(first).path == f"/cancel/{engine_id(first)}"
+
+
+def test_an_id_in_use_is_changed_for_the_engine_and_restored_for_the_client():
+    first, second = (prepare(SYNC, {"input": {"request_id": "shared"}}) for _ in range(2))
+    reply = Reply(200, json.dumps({"id": engine_id(second), "output": []}).encode())
+
+    assert engine_id(first) == "shared" != engine_id(second)
+    assert json.loads(SYNC.rewrite_reply(reply, second).body) == {"id": "shared", "output": []}
+    assert SYNC.rewrite_reply(Reply(502, b"Bad gateway"), second) == Reply(502, b"Bad gateway")
+
+
+def test_a_cancelled_id_is_not_used_again_and_stays_inside_the_path():
+    payload = {"input": {"request_id": "gone/../?"}}
+
+    assert SYNC.cancel_call(prepare(SYNC, payload)).path == "/cancel/gone%2F..%2F%3F"
+    assert engine_id(prepare(SYNC, payload)).startswith("gone/../?-")
+
+
+def test_a_failed_job_is_no_benchmark_run_even_with_status_200():
+    request = prepare(SYNC, sample_of(SYNC))
+
+    assert SYNC.delivered_workload(request, b'{"status": "completed"}') == 100
+    with pytest.raises(PayloadError, match="failed: no such checkpoint"):
+        SYNC.delivered_workload(request, b'{"status": "failed", "message": "no such checkpoint"}')
+
+
+async def test_an_old_wrapper_is_ready_only_once_comfyui_answers(monkeypatch):
+    class ComfyUI(StandInServer):
+        status = 503
+
+        def routes(self):
+            return [web.get("/system_stats", self.stats)]
+
+        async def stats(self, _):
+            return web.Response(status=self.status)
+
+    def is_ready(health):
+        return asyncio.to_thread(comfyui.is_ready, json.dumps(health).encode(), settings_of())
+
+    old = {"status": "healthy", "cache_type": "memory", "queues": {}}
+    async with ComfyUI() as behind:
+        monkeypatch.setenv("COMFYUI_API_BASE", behind.url)
+        assert await is_ready(old | {"backends": []})
+        assert not await is_ready(old)
+        behind.status = 200
+        assert await is_ready(old)
+
+
+def test_without_a_workflow_the_benchmark_is_a_picture_of_the_test_size():
+    route = routes_of(BACKEND="comfyui-json", BENCHMARK_TEST_WIDTH=768)["/generate/sync"]
+    job = sample_of(route)["input"]
+
+    assert job["modifier"] == "Text2Image"
+    assert [job["modifications"][key] for key in ("width", "height", "steps")] == [768, 512, 20]
+
+
+def benchmark_with(path):
+    return routes_of(BACKEND="comfyui-json", BENCHMARK_JSON_PATH=path)["/generate/sync"]
+
+
+def test_the_example_benchmark_gets_a_new_seed_each_time():
+    route = benchmark_with(ENGINES_DIR / "comfyui-json/benchmark.example.json")
+    samplers = [sample_of(route, seed)["input"]["workflow_json"]["sampler"] for seed in (1, 2)]
+
+    assert samplers[0]["inputs"]["seed"] - samplers[1]["inputs"]["seed"] != 0
+
+
+@pytest.mark.parametrize("saved", [WORKFLOW, {"input": {"workflow_json": WORKFLOW}}])
+def test_a_workflow_with_a_fixed_seed_is_not_answered_from_the_cache(tmp_path, saved):
+    path = tmp_path / "benchmark.json"
+    path.write_text(json.dumps(saved, indent=2), encoding="utf-8-sig", newline="\r\n")
+    inputs = sample_of(benchmark_with(path))["input"]["workflow_json"]["3"]["inputs"]
+
+    assert (inputs["steps"], type(inputs["seed"])) == (20, int)
+    assert inputs["seed"] != 42
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        ('{\n"3": {},\n}', r"line \d: not valid JSON"),
+        ('{"nodes": [], "links": []}', r"not a workflow in API format; in ComfyUI, use Export"),
+        ("[]", "not a workflow in API format"),
+    ],
+)
+def test_a_bad_benchmark_json_stops_the_start(tmp_path, text, message):
+    if text:
+        (tmp_path / "benchmark.json").write_text(text)
+
+    with pytest.raises(SetupError, match=f"BENCHMARK_JSON_PATH: .*{message}"):
+        benchmark_with(tmp_path / "benchmark.json")
+
+
+@pytest.mark.parametrize(("model", "workload"), [("sd3", 1200), ("flux", 4600)])
+def test_a_legacy_prompt_fills_its_models_workflow_and_stays_text(model, workload):
+    route = routes_of(BACKEND="comfyui", COMFY_MODEL=model)["/prompt"]
+    job = sent(route, PROMPT | {"prompt": '"$seed", \\'})["input"]
+    nodes = {name: node["inputs"] for name, node in job["workflow_json"].items()}
+
+    assert nodes["wanted"]["text"] == '"$seed", \\'
+    assert (nodes["canvas"]["width"], nodes["sampler"]["steps"]) == (1024, 28)
+    assert json.dumps(nodes).count("$") == 1
+    assert prepare(route, PROMPT).workload == pytest.approx(workload)
+
+
+def test_a_custom_workflow_is_weighed_by_its_custom_fields():
+    payload = {"custom_fields": {"width": 512, "height": "513"}, "workflow": WORKFLOW}
+    request = prepare(LEGACY["/custom-workflow"], payload)
+
+    assert request.workload == pytest.approx(6 * 200 * 435 * (0.61 * 28 + 6.57) / 18565.25)
+    assert json.loads(bytes(request.body))["input"]["workflow_json"] == WORKFLOW
+
+
+def test_a_legacy_prompt_names_what_is_missing_or_wrong():
+    with pytest.raises(PayloadError, match="missing: width, height, steps, seed"):
+        prepare(LEGACY["/prompt"], {"prompt": "a cat"})
+    with pytest.raises(PayloadError, match="steps"):
+        prepare(LEGACY["/prompt"], PROMPT | {"steps": -1})
+
+
+def test_a_legacy_reply_without_a_readable_picture_says_so(tmp_path):
+    route = LEGACY["/prompt"]
+    request = prepare(route, PROMPT)
+    lost = json.dumps({"output": {"images": [{"local_path": str(tmp_path / "a.png")}]}}).encode()
+
+    assert route.rewrite_reply(Reply(200, b'{"status": "failed"}'), request).status == 422
+    with pytest.raises(PayloadError, match="no image"):
+        route.delivered_workload(request, b'{"status": "failed"}')
+    with pytest.raises(PayloadError, match="must see ComfyUI's output folder"):
+        route.rewrite_reply(Reply(200, lost), request)

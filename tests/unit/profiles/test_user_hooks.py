@@ -1,0 +1,129 @@
+import pytest
+
+from tests.support.profiles import prepare, routes_of, sent
+from workergate.errors import PayloadError, SetupError
+from workergate.hooks import EngineCall, Reply
+
+PROFILE = "extends: vllm\nroutes:\n  /run:\n    {keys}\n"
+IMPORTS = "import sys\nfrom workergate.hooks import *\n"
+
+
+@pytest.fixture
+def route_with(tmp_path):
+    def load(keys, code, file="mine.py", **env):
+        (tmp_path / file).write_text(IMPORTS + code)
+        (tmp_path / "mine.yaml").write_text(PROFILE.format(keys=keys))
+        return routes_of(ENGINE_PROFILE=tmp_path / "mine.yaml", **env)["/run"]
+
+    return load
+
+
+def use_every_hook(route):
+    request = prepare(route, {"n": 3})
+    route.rewrite_reply(Reply(200, b"{}"), request)
+    route.cancel_call(request)
+
+
+def test_the_workload_is_of_what_parse_returned(route_with):
+    route = route_with(
+        "parse: mine:hook\n    workload: {first_of: [size.n], default: 1}",
+        "def hook(payload, settings): return {'size': payload, 'model': settings.model_name}",
+    )
+
+    assert sent(route, {"n": 3}) == {"size": {"n": 3}, "model": "tiny"}
+    assert prepare(route, {"n": 3}).workload == 3
+
+
+def test_a_form_is_weighed_by_its_fields_and_a_name_stays_in_its_header(route_with):
+    route = route_with(
+        "parse: mine:hook\n    workload: {first_of: [n], default: 1}",
+        "def hook(p, s): return Form([('n', '3'), (p['name'], File(p['name'], b'x'))])",
+    )
+    request = prepare(route, {"name": 'a"\r\nX: y'})
+
+    assert request.workload == 3
+    assert b'name="a%22%0D%0AX: y"; filename="a%22%0D%0AX: y"\r\n' in bytes(request.body)
+
+
+def test_cancel_and_response_hooks_get_the_parsed_payload(route_with):
+    route = route_with(
+        "cancel: mine:cancel\n    response: mine:respond",
+        "def cancel(p, s): return EngineCall('/stop', p)\n"
+        "def respond(reply, p, s): return Reply(201, reply.body * p['n'], 'text/plain')",
+    )
+    request = prepare(route, {"n": 3})
+
+    assert route.cancel_call(request) == EngineCall("/stop", {"n": 3})
+    assert route.rewrite_reply(Reply(200, b"a"), request) == Reply(201, b"aaa", "text/plain")
+
+
+@pytest.mark.parametrize(
+    ("result", "workload"),
+    [("10**400", 1e7), ("float('inf')", 1e7), ("float('nan')", 100), ("-1", 100), ("0", 0)],
+)
+def test_a_hooks_workload_is_kept_within_bounds(route_with, result, workload):
+    route = route_with("workload: mine:hook", f"def hook(p, s): return {result}")
+
+    assert prepare(route, {}).workload == workload
+
+
+@pytest.mark.parametrize(
+    ("key", "result", "message"),
+    [
+        ("parse", "1 / 0", "raised ZeroDivisionError: division by zero"),
+        ("parse", "sys.exit(3)", "raised SystemExit"),
+        ("parse", "None", "returned NoneType: it must return a mapping or a Form"),
+        ("parse", "{'a': object()}", "returned dict: JSON cannot hold a object"),
+        ("parse", "Form([('n', 3)])", "returned Form: its field n must be a str or a File"),
+        ("workload", "arguments[0]['size']", "raised KeyError: 'size'"),
+        ("workload", "'3'", "returned str: it must return a number"),
+        ("workload", "True", "returned bool: it must return a number"),
+        ("response", "b'{}'", "returned bytes: it must return a Reply"),
+        ("response", "Reply(200, 'text')", "returned Reply: .* whose body is bytes"),
+        ("response", "Reply(99, b'')", "returned Reply: .* status from 200 to 599"),
+        ("response", r"Reply(200, b'', 'a\r\nb: c')", "returned Reply: .* on one line"),
+        ("cancel", "EngineCall('http://other/')", "returned EngineCall: .* path starts with /"),
+    ],
+)
+def test_a_failing_hook_is_named_in_a_payload_error(route_with, key, result, message):
+    route = route_with(f"{key}: mine:hook", f"def hook(*arguments): return {result}")
+
+    with pytest.raises(PayloadError, match=f"^the hook mine:hook {message}"):
+        use_every_hook(route)
+
+
+def test_a_hooks_own_refusal_is_passed_on_as_it_is(route_with):
+    route = route_with("parse: mine:hook", "def hook(p, s): raise PayloadError('send a prompt')")
+
+    with pytest.raises(PayloadError, match=r"^send a prompt$"):
+        prepare(route, {})
+
+
+@pytest.mark.parametrize(
+    ("hook", "code", "message"),
+    [
+        ("absent:hook", "", "is not there; create .*absent.py"),
+        ("mine:hok", "def hook(p, s): pass", "is not in .*mine.py, whose functions are: hook"),
+        ("mine:hook", "def hook(:", r"cannot be imported: SyntaxError: .*\(mine.py, line 3\)"),
+        ("mine:hook", "import no_such_library", "cannot be imported: .* 'no_such_library'"),
+        ("mine:hook", "def hook(p): pass", r"has other arguments; .*\(payload, settings\)"),
+        ("mine:hook", "async def hook(p, s): pass", "is async"),
+    ],
+)
+def test_an_unusable_hook_stops_the_start_and_names_its_line(route_with, hook, code, message):
+    with pytest.raises(SetupError, match=f"mine.yaml, line 4: the hook {hook} {message}"):
+        route_with(f"parse: {hook}", code)
+
+
+def test_a_failing_benchmark_hook_stops_the_start(route_with):
+    with pytest.raises(SetupError, match="no benchmark payload for /run: the hook mine:hook"):
+        route_with("benchmark: {payload: mine:hook}", "def hook(a, b): 1", BENCHMARK_ROUTE="/run")
+
+
+def test_a_hook_file_may_have_a_standard_modules_name_and_import_its_neighbour(
+    route_with, tmp_path
+):
+    (tmp_path / "neighbour_of_hooks.py").write_text("SIZE = 9")
+    code = "from neighbour_of_hooks import SIZE\ndef hook(p, s): return SIZE"
+
+    assert prepare(route_with("workload: code.py:hook", code, file="code.py"), {}).workload == 9
