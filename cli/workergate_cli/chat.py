@@ -11,6 +11,7 @@ import click
 from workergate.errors import SetupError
 from workergate.logs import printable
 from workergate.settings import Settings
+from workergate_cli.status_client import fetch_status, status_url
 from workergate_cli.ticket_client import NoWorkerError, connect, excerpt, local_plane, reason
 from workergate_router.identity import ENDPOINT_NAME
 
@@ -33,7 +34,8 @@ async def print_answer(
         try:
             ticket = await client.ticket(max_tokens, wait_s)
         except NoWorkerError as error:
-            raise SetupError(f"{error}; `workergate status` says more, and --wait waits") from None
+            detail = await asyncio.to_thread(_local_detail, settings)
+            raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None
         worker = f"the worker at {ticket['url']}"
         try:
             async with await client.send(ticket, _ROUTE, body) as reply:
@@ -47,16 +49,27 @@ async def print_answer(
             raise SetupError(f"{worker} broke off its answer; its log says why") from None
 
 
+def _local_detail(settings: Settings) -> str:
+    """Why the worker of these settings is not ready, which its reports do not tell the router."""
+    try:
+        status = fetch_status(status_url(settings))
+    except SetupError:
+        return ""
+    if status.report_problem:
+        return f" ({status.url} cannot report: {status.report_problem})"
+    return f" ({status.url} is waiting for {status.waiting_for})" if status.waiting_for else ""
+
+
 async def _print_stream(reply: aiohttp.ClientResponse) -> None:
     answered, finish_reason = False, None
     try:
         async for line in reply.content:
-            event = None
+            data, event = line.removeprefix(b"data:"), None
             with contextlib.suppress(ValueError):  # blank lines, comments and [DONE]
-                event = json.loads(line.removeprefix(b"data:"))
+                event = json.loads(data)
             match event:
                 case {"error": error} if error:
-                    raise SetupError(f"the engine failed during its answer: {error}")
+                    raise SetupError(f"the engine failed during its answer: {excerpt(data)}")
                 case {"choices": [{"delta": dict(delta)} as choice, *_]}:
                     finish_reason = choice.get("finish_reason") or finish_reason
                     if text := delta.get("content"):

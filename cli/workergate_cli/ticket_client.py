@@ -2,25 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from workergate.errors import SetupError
+from workergate.http_client import describe_failure
 from workergate.keys import router_api_key
 from workergate.settings import Settings
+from workergate_router.error_text import error_text
 
 T = TypeVar("T")
 
 _CONTROL_PLANE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _POLL_S = 1.0
+# Both are built once, because a load test calls them a thousand times a second.
+_url = functools.lru_cache(maxsize=1024)(URL)
+_decoder: Callable[[Any], Any] = functools.cache(msgspec.json.Decoder)
 
 
 class ControlPlaneError(SetupError):
@@ -110,7 +116,7 @@ class TicketClient:
         self, ticket: dict[str, Any], route: str, payload: bytes
     ) -> aiohttp.ClientResponse:
         return await self._session.post(
-            ticket["url"] + route,
+            _url(ticket["url"] + route),
             data=msgspec.json.encode({"auth_data": ticket, "payload": msgspec.Raw(payload)}),
             ssl=await self._worker_tls() if ticket["url"].startswith("https:") else True,
             allow_redirects=False,
@@ -149,7 +155,7 @@ class TicketClient:
         try:
             async with self._session.request(
                 "POST" if body else "GET",
-                url,
+                _url(url),
                 data=msgspec.json.encode(body) if body else None,
                 headers={"Authorization": f"Bearer {key}"},
                 timeout=_CONTROL_PLANE_TIMEOUT,
@@ -183,16 +189,16 @@ async def connect(plane: Plane, timeout_s: float | None = None) -> AsyncIterator
 def reason(error: Exception) -> str:
     if type(error) is aiohttp.ClientConnectorError and error.errno:
         return os.strerror(error.errno)  # aiohttp's own text repeats the address twice
-    return str(error) or "timed out"
+    return describe_failure(error)
 
 
 def excerpt(body: bytes) -> str:
-    return body[:300].decode(errors="replace").strip()
+    return error_text(body)[0][:300]
 
 
 def _decode(url: str, body: bytes, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(body, type=shape)
+        return cast(T, _decoder(shape).decode(body))
     except ValueError as error:
         # Without the body, which may hold keys.
         raise ControlPlaneError(f"{url} does not answer as a control plane does: {error}") from None

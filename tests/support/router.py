@@ -24,7 +24,8 @@ class Router:
         self.url = f"http://{HOST}:{self.port}"
         self.http = http
         defaults = {"ROUTER_API_KEY": API_KEY, "MASTER_TOKEN": MASTER_TOKEN, "DRAIN_SECONDS": 0.1}
-        env = defaults | {"STATE_DIR": state_dir, "ROUTER_PORT": self.port} | env
+        places = {"STATE_DIR": state_dir, "ROUTER_PORT": self.port, "STATUS_PORT": free_port()}
+        env = defaults | places | env
         self.env = {name: str(value) for name, value in env.items()}
         self._running = contextlib.AsyncExitStack()
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 
 from workergate_cli.loadtest.results import Request, Results, Spread, Summary, readable
 
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#3572b0", "#4c9f70", "#e69f00", "#c8443c", "#555555"
-_FAILURE_COLOURS = (_ORANGE, _RED, "#8e5ea2", "#8c564b", "#e377c2", _GREY)
+_FAILURE_COLOURS = (_ORANGE, _RED, "#8e5ea2", "#8c564b", "#e377c2", _GREY, "#56b4e9")
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -23,7 +25,10 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.alpha": 0.25,
+    "axes.titlepad": 23,  # room for one row of a legend
     "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.handlelength": 1.4,
     "text.parse_math": False,
 }
 _LAYOUT: list[Any] = [
@@ -39,7 +44,7 @@ def draw(results: Results) -> bytes:
     summary = results.summary
     good = [request for request in results.requests if request.ok]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(14, 10), dpi=100, layout="constrained")
+        figure = Figure((14, 10), dpi=100, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1))
         figure.suptitle(_headline(results), color=_RED if summary.fell_behind else "black")
         panels = figure.subplot_mosaic(_LAYOUT)
         latencies = [request.latency_s for request in good]
@@ -68,14 +73,19 @@ def _headline(results: Results) -> str:
     moment = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(results.started_at))
     behind = "\nThe load test fell behind its schedule" if summary.fell_behind else ""
     return (
-        f"{plan.route} on endpoint {plan.endpoint} ({plan.instance}), {moment}\n"
+        f"{plan.route} on endpoint {plan.endpoint!r}, {plan.instance} control plane, {moment}\n"
         f"{summary.sent:,} requests at {plan.rps:g} a second: {summary.succeeded:,} succeeded, "
         f"{summary.sent - summary.succeeded:,} did not{behind}"
     )
 
 
-def _durations() -> FuncFormatter:
-    return FuncFormatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1000:g} ms")
+def _in_durations(axis: Axis) -> None:
+    axis.set_major_formatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1000:g} ms")
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+
+
+def _in_counts(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
 
 
 def _histogram(panel: Axes, title: str, durations: list[float], spread: Spread | None) -> None:
@@ -83,11 +93,11 @@ def _histogram(panel: Axes, title: str, durations: list[float], spread: Spread |
     if spread is None:
         return
     panel.hist(durations, bins=40, range=(0, spread.max * 1.02), color=_BLUE)
-    marks = (("p50", spread.p50, _GREEN), ("p95", spread.p95, _ORANGE), ("p99", spread.p99, _RED))
+    marks = (("p50", spread.p50, "black"), ("p95", spread.p95, _ORANGE), ("p99", spread.p99, _RED))
     for name, seconds, colour in marks:
         panel.axvline(seconds, color=colour, linestyle="--", label=f"{name} {readable(seconds)}")
-    panel.xaxis.set(major_formatter=_durations(), major_locator=MaxNLocator(5))
-    panel.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+    _in_durations(panel.xaxis)
+    _in_counts(panel.yaxis)
     _legend_on_top(panel, columns=3)
 
 
@@ -99,8 +109,8 @@ def _route_against_worker(panel: Axes, good: list[Request]) -> None:
     worker_s, route_s = [r.worker_s or 0 for r in shown], [r.route_s or 0 for r in shown]
     panel.scatter(worker_s, route_s, s=12, color=_BLUE, alpha=0.5, linewidths=0)
     panel.set(xlim=(0, max(worker_s) * 1.05), ylim=(0, max(route_s) * 1.05))
-    for axis in (panel.xaxis, panel.yaxis):
-        axis.set(major_formatter=_durations(), major_locator=MaxNLocator(5))
+    _in_durations(panel.xaxis)
+    _in_durations(panel.yaxis)
 
 
 def _completions(panel: Axes, results: Results) -> None:
@@ -123,7 +133,7 @@ def _completions(panel: Axes, results: Results) -> None:
         stacked = [below + rate for below, rate in zip(stacked, rates, strict=True)]
     panel.axhline(results.plan.rps, color=_GREY, linestyle=":", label="rate asked for")
     panel.set(title="Completions and errors a second, by status", ylabel="requests a second")
-    panel.set_xlim(0, len(bars) * bar_s)
+    panel.set(xlim=(0, len(bars) * bar_s), ylim=(0, 1.08 * max(*stacked, results.plan.rps)))
     _legend_on_top(panel, columns=6)
 
 
@@ -137,7 +147,7 @@ def _ready_workers(panel: Axes, results: Results) -> None:
     panel.stairs(counts, moments, fill=True, color=_BLUE, alpha=0.15)
     panel.stairs(counts, moments, baseline=None, color=_BLUE, linewidth=2)
     panel.set_ylim(0, max(count or 0 for _, count in results.ready_workers) + 1)
-    panel.yaxis.set_major_locator(MaxNLocator(integer=True))
+    _in_counts(panel.yaxis)
 
 
 def _per_worker(requests: Axes, latency: Axes, summary: Summary) -> None:
@@ -150,11 +160,11 @@ def _per_worker(requests: Axes, latency: Axes, summary: Summary) -> None:
     failed = [worker.requests - worker.succeeded for worker in workers]
     requests.barh(rows, succeeded, 0.6, color=_GREEN, label="succeeded")
     requests.barh(rows, failed, 0.6, left=succeeded, color=_RED, label="failed")
-    requests.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    _in_counts(requests.xaxis)
     for name, offset, colour in (("p50", -0.16, _BLUE), ("p95", 0.16, _ORANGE)):
         seconds = [getattr(worker.latency_s, name, 0) for worker in workers]
         latency.barh([row + offset for row in rows], seconds, 0.3, color=colour, label=name)
-    latency.xaxis.set(major_formatter=_durations(), major_locator=MaxNLocator(4))
+    _in_durations(latency.xaxis)
     names = [url.partition("://")[2] for url in summary.workers]
     for panel in (requests, latency):
         panel.set_yticks(rows, names, fontsize=min(10, 150 / len(rows)))

@@ -92,7 +92,8 @@ class LoadTest:
             self._fail(request, "timeout", "no whole reply in time; see --timeout")
         except (aiohttp.ClientError, ValueError) as error:
             connected = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL)
-            self._fail(request, "cut off" if connected else "unreachable", reason(error))
+            outcome = "cut off" if connected else "unreachable"
+            self._fail(request, outcome, f"{request.worker}: {reason(error)}")
         finally:
             request.latency_s = clock() - due
             self.ended += 1
@@ -107,7 +108,7 @@ class LoadTest:
             if request.first_token_s is None and b"{" in chunk:  # not a keep-alive comment
                 request.first_token_s = clock() - due
             if b"error" in chunk and (event := _ERROR_EVENT.search(chunk)):
-                return self._fail(request, "stream error", excerpt(event[0]))
+                return self._fail(request, "stream error", excerpt(event[0].removeprefix(b"data:")))
         request.outcome, request.ok = str(reply.status), True
         return None
 

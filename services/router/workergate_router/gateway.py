@@ -15,6 +15,7 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from workergate.http_client import describe_failure
 from workergate.logs import Throttle
 from workergate.settings import Settings
 from workergate_router.fleet import Fleet, Worker
@@ -159,7 +160,7 @@ class Gateway:
             refusal = RefusalError(503, message, {"Retry-After": "1"})
         except (aiohttp.ClientError, ValueError) as error:
             message = (
-                f"worker {worker.status.id} broke off ({type(error).__name__}); "
+                f"worker {worker.status.id} gave no whole reply ({describe_failure(error)}); "
                 "the request may have started, so it was not sent again"
             )
             refusal = RefusalError(502, message, DO_NOT_REPEAT)

@@ -12,8 +12,6 @@ from workergate.settings import MB
 
 T = TypeVar("T")
 
-OPENAI_PREFIX = "/v1/"
-NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _OPENAI_CODES = {
     401: "invalid_api_key",
@@ -35,7 +33,7 @@ class RefusalError(Exception):
 
     def reply(self, path: str) -> web.Response:
         error: Any = str(self)
-        if path.startswith(OPENAI_PREFIX):
+        if path.startswith("/v1/"):
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
             error = {
                 "message": str(self),
@@ -88,5 +86,5 @@ async def read_body(request: web.Request, limit_mb: float) -> bytes:
 def decode_body(body: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=shape, strict=False)
-    except NOT_JSON as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RefusalError(400, f"the body is not the JSON object expected: {error}") from None

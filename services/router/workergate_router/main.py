@@ -72,15 +72,15 @@ async def _bind(runner: web.AppRunner, settings: Settings) -> None:
 async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except RefusalError as error:
-        refusal = error
+    except RefusalError as refusal:
+        return refusal.reply(request.path)
     except web.HTTPMethodNotAllowed as error:
         allowed = ", ".join(sorted(error.allowed_methods))
-        refusal = RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
+        advice = f"use {allowed}, not {request.method}"
+        return RefusalError(405, advice, {"Allow": allowed}).reply(request.path)
     except web.HTTPNotFound:
         advice = "Vast's clients call /route/, and OpenAI's need a base URL that ends in /v1"
-        refusal = RefusalError(404, f"the router has no route {request.path:.100}; {advice}")
-    return refusal.reply(request.path)
+        return RefusalError(404, f"no route {request.path:.100}; {advice}").reply(request.path)
 
 
 def _server_log() -> logging.Logger:

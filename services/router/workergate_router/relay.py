@@ -1,13 +1,13 @@
 """Passing a worker's reply on to an OpenAI client, whole or visibly broken."""
 
 import asyncio
-import contextlib
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
-from workergate_router.inbound import NOT_JSON, RefusalError
+from workergate.http_client import read_at_most
+from workergate_router.error_text import error_text
+from workergate_router.inbound import RefusalError
 
 # OpenAI's clients repeat a request that ends in 5xx unless they are told not to.
 DO_NOT_REPEAT = {"X-Should-Retry": "false"}
@@ -46,26 +46,17 @@ async def relay(
 
 async def error_reply(request: web.Request, reply: aiohttp.ClientResponse) -> web.Response:
     """The worker's error in OpenAI's shape. An engine's that has it already is left as it is."""
-    body = b""
-    while len(body) < _SMALL_BYTES and (chunk := await reply.content.readany()):
-        body += chunk
+    body = await read_at_most(reply, _SMALL_BYTES)
     headers = {} if reply.status < 500 or reply.status == 503 else dict(DO_NOT_REPEAT)
     if retry_after := reply.headers.get("Retry-After"):
         headers["Retry-After"] = retry_after
-    document = None
-    with contextlib.suppress(*NOT_JSON):
-        document = msgspec.json.decode(body)
-    match document:
-        case {"error": {"message": str()}} if reply.status != 401:
-            return web.Response(
-                status=reply.status, headers=headers, body=body, content_type="application/json"
-            )
-        case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)}:
-            message = text
-        case _:
-            message = body[:1000].decode(errors="replace") or f"status {reply.status}, no message"
+    message, well_shaped = error_text(body)
     if reply.status == 401:
         # The caller's own key was right, and a 401 would say otherwise.
         message = f"the worker refused the router's ticket, or the engine its key: {message}"
         return RefusalError(502, message).reply(request.path)
+    if well_shaped:
+        return web.Response(
+            status=reply.status, headers=headers, body=body, content_type="application/json"
+        )
     return RefusalError(reply.status, message, headers).reply(request.path)

@@ -17,7 +17,7 @@ from tests.support.router import (
     dies_mid_stream,
     hangs_up,
 )
-from tests.support.waiting import HOST, free_port, until
+from tests.support.waiting import HOST, free_port, is_listening, until
 from workergate.wire import INNER_URL_HEADER
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}]}
@@ -259,3 +259,18 @@ async def test_a_client_that_stops_reading_is_dropped(impatient, join):
         await until(lambda: sent_mb)
 
     assert sent_mb[0] < 100, "back-pressure did not reach the worker"
+
+
+async def test_a_stopping_router_finishes_its_open_streams(state_dir, http, join):
+    async def outlasts_the_listener(request):
+        stream = await start_stream(request)
+        await stream.write(b"first ")
+        await until(lambda: not is_listening(stopping.port))
+        await stream.write_eof(b"last")
+        return stream
+
+    async with Router(state_dir, http, DRAIN_SECONDS=60) as stopping:
+        await join(outlasts_the_listener, to=stopping)
+        reply = await http.post(f"{stopping.url}/v1/completions", json={}, headers=AUTHORIZED)
+
+    assert await reply.read() == b"first last"

@@ -88,3 +88,15 @@ async def test_a_second_worker_joins_and_outlives_a_router_restart(start_bundle,
         await until_ready(http, first.router_url, workers=2)
         await burst()
         assert len(first.engine.calls) > served
+
+
+async def test_ask_says_what_a_loading_worker_is_waiting_for(make_worker, engine):
+    engine.healthy = False
+    worker = make_worker(REPORT_ADDR=None, MASTER_TOKEN=None)
+    worker.spawn()
+
+    async def names_the_health_route():
+        said = (await worker.command("ask", "hello")).stderr
+        return "no worker is ready" in said and "/health" in said
+
+    await until(names_the_health_route, 60)
