@@ -41,6 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     engine_metrics_key: Annotated[str, var.secret] = ""
     openai_routes: Annotated[tuple[str, ...] | None, var.commas(var.route)] = None
     comfy_model: Annotated[str | None, var.choice("sd3", "flux")] = None
+    comfyui_api_base: Annotated[str, var.url] = "http://127.0.0.1:18188"
     null_control_port: Annotated[int | None, var.port] = None
     backend_health_url: Annotated[str | None, var.url] = None
     loading_seconds: Annotated[float | None, var.positive] = None
