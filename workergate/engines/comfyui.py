@@ -5,7 +5,6 @@ its client's id unless another still holds it, so that cancelling one can never 
 """
 
 import collections
-import os
 import uuid
 import weakref
 from contextlib import suppress
@@ -14,8 +13,6 @@ from urllib.parse import quote
 import msgspec
 
 from workergate.hooks import EngineCall, Payload, PayloadError, Reply, Settings
-
-_COMFYUI_URL = "http://127.0.0.1:18188"
 
 
 class _Claim:
@@ -73,7 +70,7 @@ def check_completed(body: bytes, _job: Job, _: Settings) -> None:
         raise PayloadError(f"the job's status is {status}: {str(result.get('message'))[:300]}")
 
 
-def is_ready(body: bytes, _: Settings) -> bool:
+def is_ready(body: bytes, settings: Settings) -> bool:
     """Old wrappers are healthy before ComfyUI is, and log no ready line; so ask ComfyUI."""
     try:
         is_old = set(Payload(msgspec.Raw(body))) == {"status", "cache_type", "queues"}
@@ -83,8 +80,7 @@ def is_ready(body: bytes, _: Settings) -> bool:
         return True
     from workergate.engine_probe import get  # not at the top: the proxy has no use for urllib
 
-    url = os.environ.get("COMFYUI_API_BASE", "").strip().rstrip("/") or _COMFYUI_URL
     try:
-        return get(f"{url}/system_stats", "", timeout_s=2)[0] == 200
+        return get(f"{settings.comfyui_api_base}/system_stats", "", timeout_s=2)[0] == 200
     except OSError:
         return False

@@ -59,7 +59,7 @@ def test_a_failed_job_is_no_benchmark_run_even_with_status_200():
         SYNC.delivered_workload(request, b'{"status": "failed", "message": "no such checkpoint"}')
 
 
-async def test_an_old_wrapper_is_ready_only_once_comfyui_answers(monkeypatch):
+async def test_an_old_wrapper_is_ready_only_once_comfyui_answers():
     class ComfyUI(StandInServer):
         status = 503
 
@@ -70,11 +70,11 @@ async def test_an_old_wrapper_is_ready_only_once_comfyui_answers(monkeypatch):
             return web.Response(status=self.status)
 
     def is_ready(health):
-        return asyncio.to_thread(comfyui.is_ready, json.dumps(health).encode(), settings_of())
+        settings = settings_of(COMFYUI_API_BASE=behind.url)
+        return asyncio.to_thread(comfyui.is_ready, json.dumps(health).encode(), settings)
 
     old = {"status": "healthy", "cache_type": "memory", "queues": {}}
     async with ComfyUI() as behind:
-        monkeypatch.setenv("COMFYUI_API_BASE", behind.url)
         assert await is_ready(old | {"backends": []})
         assert not await is_ready(old)
         behind.status = 200

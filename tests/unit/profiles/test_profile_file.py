@@ -1,8 +1,11 @@
+import re
+
 import msgspec
 import pytest
 
-from tests.support.profiles import profile_of, routes_of, sample_of
+from tests.support.profiles import prepare, profile_of, routes_of, sample_of
 from workergate.errors import SetupError
+from workergate.paths import CONFIG_DIR
 from workergate.profile import FirstOf
 
 CLEAN = """\
@@ -148,3 +151,11 @@ def test_placeholders_are_new_in_each_sample(write):
 def test_an_unknown_placeholder_stops_the_start(write):
     with pytest.raises(SetupError, match="holds __RANDOM_TEXT__; use __RANDOM_INT__"):
         routes_of(ENGINE_PROFILE=write(CLEAN.replace("Steps: 20", "a: __RANDOM_TEXT__")))
+
+
+def test_the_documented_profiles_load(write):
+    page = (CONFIG_DIR.parent / "docs/profiles.md").read_text()
+    extending, whole = re.findall(r"```yaml\n(.*?)```", page, re.S)
+
+    assert prepare(routes_of(ENGINE_PROFILE=write(extending))["/tokenize"], {}).workload == 1
+    assert sample_of(routes_of(ENGINE_PROFILE=write(whole))["/draw"])["steps"] == 20
