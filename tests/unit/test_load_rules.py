@@ -59,6 +59,11 @@ def test_route_stream_and_scale_shape_the_payload(stream):
     assert payload["max_tokens"] == cost == 50
 
 
+@pytest.mark.parametrize(("stream", "route"), [(None, "/generate_stream"), (False, "/generate")])
+def test_an_engine_that_streams_on_a_route_of_its_own_is_sent_there(stream, route):
+    assert plan_traffic(settings(BACKEND="tgi"), None, None, stream, 1).route == route
+
+
 def test_an_unknown_route_names_the_choices():
     with pytest.raises(SetupError, match=r"--route '/v1/chat' .*/v1/chat/completions"):
         plan_traffic(settings(), "/v1/chat", None, None, 1)

@@ -45,6 +45,7 @@ def plan_traffic(
     except SetupError as error:
         raise SetupError(str(error).replace("BENCHMARK_ROUTE", "--route")) from None
     routes = load_routes(profile, settings)
+    named = route is not None
     route = route if route and file else profile.benchmark_route
     if route is None:
         raise SetupError(f"the profile {profile.name} has no payloads; give --route and --payload")
@@ -54,6 +55,8 @@ def plan_traffic(
         return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
     loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
     generated = (msgspec.json.encode(loaded.sample_payload(sample)) for _ in itertools.count())
+    if sample.stream and not named and f"{route}_stream" in routes:
+        route = f"{route}_stream"  # as in TGI, where the route decides and not the payload
     # A route's samples are all of one size, so the first one's cost serves for the rest.
     return Traffic(route, zip(generated, itertools.repeat(_cost(loaded, next(generated)))))
 
