@@ -24,6 +24,10 @@ def _url_path(text: str) -> str:
     return "/" + text.lstrip("/")
 
 
+def _file_path(text: str) -> str:
+    return str(var.path(text))
+
+
 def _marker(text: str) -> str:
     if text[0] in "\u2018\u201c":
         raise ValueError("straight quotes around the text")
@@ -113,7 +117,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
 class Profile(Struct, frozen=True, kw_only=True):
     description: Text = ""
     engine_url: Url | None = None  # None: there is no engine, only sessions
-    model_log: Text | None = None
+    model_log: Annotated[str, _file_path] | None = None
     requires: tuple[Annotated[str, str.upper], ...] = ()  # variables that must be set
     needs_model: Flag = False  # on every route
     max_concurrency: Count | None = None

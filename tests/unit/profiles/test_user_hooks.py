@@ -1,8 +1,13 @@
+import contextlib
+import sys
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.profiles import prepare, routes_of, sent
 from workergate.errors import PayloadError, SetupError
-from workergate.hooks import EngineCall, Reply
+from workergate.hooks import EngineCall, File, Form, Reply
 
 PROFILE = "extends: vllm\nroutes:\n  /run:\n    {keys}\n"
 IMPORTS = "import sys\nfrom workergate.hooks import *\n"
@@ -22,6 +27,7 @@ def use_every_hook(route):
     request = prepare(route, {"n": 3})
     route.rewrite_reply(Reply(200, b"{}"), request)
     route.cancel_call(request)
+    return request
 
 
 def test_the_workload_is_of_what_parse_returned(route_with):
@@ -90,6 +96,37 @@ def test_a_failing_hook_is_named_in_a_payload_error(route_with, key, result, mes
 
     with pytest.raises(PayloadError, match=f"^the hook mine:hook {message}"):
         use_every_hook(route)
+
+
+_ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
+    lambda inner: st.one_of(
+        st.lists(inner | st.tuples(st.text(), inner), max_size=2),
+        st.dictionaries(st.text() | st.none(), inner, max_size=2),
+        st.builds(Form, inner),
+        *(st.builds(kind, inner, inner) for kind in (File, Reply, EngineCall)),
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("key", ["parse", "workload", "response", "cancel"])
+def test_whatever_a_hook_returns_or_raises_costs_at_most_its_request(route_with, key):
+    route = route_with(f"{key}: any_result:hook", "def hook(*_): return act()", "any_result.py")
+
+    @given(_ANYTHING, st.booleans())
+    def check(result, raises):
+        def act():
+            if raises:
+                raise ValueError(result)
+            return result
+
+        sys.modules["workergate_hooks_any_result"].act = act
+        with contextlib.suppress(PayloadError):
+            assert 0 <= use_every_hook(route).workload <= 1e7
+            assert not raises
+
+    check()
 
 
 def test_a_hooks_own_refusal_is_passed_on_as_it_is(route_with):
