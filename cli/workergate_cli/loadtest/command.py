@@ -27,7 +27,9 @@ async def run_test(
     # Each open request holds a socket, and an open loop does not limit how many there are.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    gc.freeze()  # or each full collection walks all that was imported, and delays requests
+    # By default the collector takes a quarter of the CPU, walking modules and open requests.
+    gc.freeze()
+    gc.set_threshold(50_000)
     async with connect(plane, timeout_s) as client:
         await client.find_endpoint(plan.endpoint, by_id=by_id, attempts=_LOOK_UP_ATTEMPTS)
         test = LoadTest(client, plan, traffic, wait_s)
