@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
@@ -27,7 +27,7 @@ class MetricsError(Exception):
     """The metrics cannot be read. The text is a sentence with the cause and the fix."""
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None
@@ -53,6 +53,8 @@ def read_metrics(profile: Profile, settings: Settings, timeout_s: float = 3) -> 
 
 
 def parse_metrics(page: str, names: Metrics) -> Reading:
+    if page.lstrip().startswith("{"):
+        return _parse_queue_sizes(page, names)
     wanted = (*names.waiting, *names.running, *names.kv_usage, *names.progress)
     # A page is mostly histograms, and parsing those several times a second is costly.
     lines = "\n".join(line for line in page.splitlines() if line.startswith(wanted))
@@ -78,6 +80,21 @@ def parse_metrics(page: str, names: Metrics) -> Reading:
     if reading == Reading():
         raise MetricsError(_none_found(page, names, wanted))
     return reading
+
+
+def _parse_queue_sizes(page: str, names: Metrics) -> Reading:
+    """ComfyUI's wrapper answers in JSON, with one key for each of its queues."""
+    try:
+        fields = msgspec.json.decode(page)
+    except msgspec.DecodeError:
+        raise MetricsError("is neither Prometheus's text format nor JSON") from None
+    sizes = [fields[name] for name in names.waiting if type(fields.get(name)) in (int, float)]
+    if not sizes:
+        raise MetricsError(
+            f"answers JSON without {', '.join(names.waiting)}; "
+            "set BACKEND to the engine that runs there"
+        )
+    return Reading(waiting=float(sum(sizes)))
 
 
 def _total(samples: list[Sample]) -> float:

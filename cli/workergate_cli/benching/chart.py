@@ -22,6 +22,9 @@ def draw(report: Report) -> bytes:
         if concurrency == report.chosen:
             label = f"chosen: {concurrency} at once"
             panel.plot(*spot, "o", ms=15, mfc="none", mec=_ORANGE, mew=2.5, label=label)
+    if (last := report.confirmation) and last.ttft_s:
+        label = f"{last.concurrency} at once again, with longer requests (p95)"
+        panel.plot(last.throughput, last.ttft_s.p95, "D", color=_GREY, label=label)
     panel.axvline(report.score, color=_GREY, linestyle=":", label=f"score: {report.score:,.1f}")
     if report.slo_ttft_s:
         label = f"target: {report.slo_ttft_s:g} s"
@@ -33,7 +36,7 @@ def draw(report: Report) -> bytes:
     panel.set(
         xlabel="throughput, workload units a second (each point is labelled with its concurrency)",
         ylabel="time to first token, seconds",
-        xlim=(0, report.score * 1.08),
+        xlim=(0, max(report.score, *throughputs) * 1.08),
         ylim=(0, panel.get_ylim()[1] * 1.05),
     )
     panel.spines[["top", "right"]].set_visible(False)

@@ -9,6 +9,7 @@ from workergate_bencher.report import Percentiles, Report, Step
 
 _HEADINGS = (
     "at\nonce",
+    "\nlength",
     "work a\nsecond",
     "first token\np50/p95, s",
     "next token\np50/p95, ms",
@@ -29,6 +30,8 @@ def print_report(report: Report, *, applied: bool) -> None:
     for step in report.steps:
         chosen = step.concurrency == report.chosen
         table.add_row(*_cells(step, chosen), style="bold" if chosen else None)
+    if report.confirmation:
+        table.add_row(*_cells(report.confirmation, chosen=False))
     console.print(table)
     lines = [*_footnotes(report), "", *_verdict(report, applied), "", *_suggestions(report)]
     for line in lines:
@@ -46,6 +49,7 @@ def _cells(step: Step, chosen: bool) -> list[str]:
 
     return [
         f"{'* ' if chosen else ''}{step.concurrency}",
+        f"{step.scale:.0%}",
         f"{step.throughput:,.1f}",
         pair(step.ttft_s, 1, 2),
         pair(step.between_tokens_s, 1000, 0),
@@ -59,7 +63,7 @@ def _cells(step: Step, chosen: bool) -> list[str]:
 
 def _footnotes(report: Report) -> list[str]:
     remarks: dict[str, list[str]] = {}
-    for step in report.steps:
+    for step in filter(None, (*report.steps, report.confirmation)):
         absent = [
             name for name in ("waiting", "running", "kv_usage") if getattr(step, name) is None
         ]
@@ -72,7 +76,7 @@ def _footnotes(report: Report) -> list[str]:
                 remarks.setdefault(remark, []).append(str(step.concurrency))
     return [
         "* the chosen step, from which the limits come",
-        *(f"At {', '.join(steps)}, {remark}" for remark, steps in remarks.items()),
+        *(f"At {', '.join(dict.fromkeys(at))}, {remark}" for remark, at in remarks.items()),
     ]
 
 
@@ -81,11 +85,10 @@ def _verdict(report: Report, applied: bool) -> list[str]:
         f"Score: {report.score:,.1f} workload units a second on {report.route}, "
         f"measured in {report.seconds:.0f} s.{' The worker now reports it.' if applied else ''}"
     ]
-    if report.scale < 1:
-        lines.append(
-            f"Requests were {report.scale:.0%} of full length, to fit the time; "
-            "more --seconds makes them longer."
-        )
+    if report.confirmation and report.confirmation.successes:
+        lines.append("It comes from the last row, whose requests were the most like real ones.")
+    if (report.confirmation or report.steps[0]).scale < 1:
+        lines.append("Requests were shortened to fit the time; more --seconds makes them longer.")
     return lines + [f"Note: {note}." for note in report.notes]
 
 

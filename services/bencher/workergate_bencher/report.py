@@ -16,6 +16,7 @@ class Step(Struct, frozen=True, kw_only=True):
     """One concurrency. None is a number that could not be had, never a zero."""
 
     concurrency: int
+    scale: float = 1  # below 1, its requests were shortened to fit the time
     seconds: float
     successes: int
     failures: int = 0
@@ -49,8 +50,8 @@ class Report(Struct, frozen=True, kw_only=True):
     route: str = ""
     measured_at: float = 0  # epoch seconds
     seconds: float = 0
-    scale: float = 1  # below 1, requests were shortened for a slow engine
     steps: tuple[Step, ...] = ()
+    confirmation: Step | None = None  # the knee again, with longer requests; it gives the score
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers

@@ -126,8 +126,8 @@ class EngineClient:
 async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[EngineClient]:
     key = settings.engine_api_key
     async with aiohttp.ClientSession(
-        # Below the keep-alive time of every engine, so that no request meets a closing connection.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+        # llama.cpp closes a connection after a stream without notice, failing the next request.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {key}"} if key else {},
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_read=profile.stall_seconds or profile.loading_seconds),

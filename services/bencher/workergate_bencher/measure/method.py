@@ -1,7 +1,6 @@
 """The two ways to measure, `sweep` and `fixed`, within a time budget. See `docs/capacity.md`."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -61,19 +60,19 @@ class Measurement:
         await self._warm_up()
         if self._sweeps:
             scale = await self._fit_scale(1, plan.seconds / _REQUESTS_A_SWEEP)
-            steps = await self._sweep(scale)
+            steps, confirmation = await self._sweep(scale)
         else:
             concurrency = min(plan.concurrency, self._most)
             scale = await self._fit_scale(concurrency, self._left_s() / (plan.runs + 1))
-            steps = [await self._best_run(concurrency, scale)]
-        score = max(step.throughput for step in steps)
+            steps, confirmation = [await self._best_run(concurrency, scale)], None
+        score = (confirmation and confirmation.throughput) or max(s.throughput for s in steps)
         if score <= 0:
             raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
         return Report(
             score=float(f"{score:.6g}"),
             seconds=plan.seconds - self._left_s(),
-            scale=scale,
             steps=tuple(steps),
+            confirmation=confirmation,
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
             limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
             notes=self._notes(steps),
@@ -128,22 +127,29 @@ class Measurement:
             batch, took_s = await self._batch(concurrency, scale)
             calls += batch
             best = max(best, sum(call.delivered for call in batch) / took_s)
-        return summarize(concurrency, calls, self._readings, best, now() - began_at)
+        return summarize(
+            calls,
+            self._readings,
+            concurrency=concurrency,
+            scale=scale,
+            throughput=best,
+            seconds=now() - began_at,
+        )
 
-    async def _sweep(self, scale: float) -> list[Step]:
-        pool = Pool(functools.partial(self._sender.send, scale), self._readings)
-        search = Search(self._plan.seconds, self._most, self._plan.slo_ttft_s)
+    async def _sweep(self, scale: float) -> tuple[list[Step], Step | None]:
+        pool = Pool(self._sender.send, self._readings)
+        search = Search(self._plan.seconds, scale, self._most, self._plan.slo_ttft_s)
         try:
             while trial := search.next_trial(self._left_s()):
                 so_far = f", best {search.best.throughput:,.1f} a second" if search.steps else ""
-                self._tell(f"{trial.concurrency} at once{so_far}")
-                step = pool.step(trial.concurrency, trial.shortest_s)
+                self._tell(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
+                step = pool.step(*trial)
                 search.add(await asyncio.wait_for(step, self._left_s() if search.steps else None))
         except asyncio.TimeoutError:
             pass  # the budget is spent, and half a step says nothing
         finally:
             await pool.stop()
-        return search.steps
+        return search.steps, search.confirmation
 
     def _notes(self, steps: list[Step]) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]

@@ -18,18 +18,20 @@ def now() -> float:
 class Pool:
     """The load stays on from step to step, so no time goes on emptying and refilling the engine."""
 
-    def __init__(self, send: Callable[[], Awaitable[Call]], readings: Readings) -> None:
+    def __init__(self, send: Callable[[float], Awaitable[Call]], readings: Readings) -> None:
         self._send = send
         self._readings = readings
+        self._scale = 1.0
         self._callers: list[asyncio.Task[None]] = []
         self._began_at: dict[int, float] = {}  # of each caller's open request, oldest first
         self._calls: list[Call] = []
         self._moved = asyncio.Event()
         self._error: Exception | None = None
 
-    async def step(self, concurrency: int, shortest_s: float) -> Step:
-        if concurrency < len(self._callers):
+    async def step(self, concurrency: int, scale: float, shortest_s: float) -> Step:
+        if concurrency < len(self._callers) or scale != self._scale:
             await self.stop()
+        self._scale = scale
         began_at = now()
         for caller in range(len(self._callers), concurrency):
             self._began_at[caller] = began_at
@@ -40,8 +42,14 @@ class Pool:
         start, self._calls = now(), []
         self._readings.restart()
         end = await self._outlive(start + shortest_s)
-        throughput = rate_between(self._calls, start, end)
-        return summarize(concurrency, self._calls, self._readings, throughput, now() - began_at)
+        return summarize(
+            self._calls,
+            self._readings,
+            concurrency=concurrency,
+            scale=scale,
+            throughput=rate_between(self._calls, start, end),
+            seconds=now() - began_at,
+        )
 
     async def stop(self) -> None:
         for caller in self._callers:
@@ -61,7 +69,7 @@ class Pool:
     async def _call_forever(self, caller: int) -> None:
         while True:
             try:
-                call = await self._send()
+                call = await self._send(self._scale)
             except Exception as error:
                 self._error = error
                 self._moved.set()

@@ -13,9 +13,11 @@ _NEAR_ENOUGH = 1.2  # two concurrencies closer than this need no step between th
 _FAILURES_TOLERATED = 0.05
 _ROUNDS_A_STEP = 2.2  # one to settle, one to measure, and a margin
 _WINDOW_SHARE = 1 / 60  # of the budget
-_SECOND_WINDOW_SHARE = 1 / 5
+_LONG_WINDOW_SHARE = 1 / 5
 _ENOUGH_REQUESTS = 30
 _AGREEMENT = 1.02
+_ROUNDS_A_CONFIRMATION = 2.6
+_WORTH_CONFIRMING = 2  # times longer
 
 
 def meets_target(step: Step, slo_ttft_s: float) -> bool:
@@ -25,6 +27,9 @@ def meets_target(step: Step, slo_ttft_s: float) -> bool:
 
 def still_growing(steps: Sequence[Step]) -> bool:
     *earlier, last = steps
+    queues = last.running and last.running <= min(last.waiting or 0, last.concurrency / 2)
+    if queues and not _nearly_linear(steps):
+        return False  # the engine says that half of the callers only wait, and their times agree
     return all(
         last.throughput
         > step.throughput * _GROWTH ** math.log2(last.concurrency / step.concurrency)
@@ -44,14 +49,17 @@ def last_on_target(steps: Sequence[Step], slo_ttft_s: float) -> Step | None:
 
 class Trial(NamedTuple):
     concurrency: int
+    scale: float
     shortest_s: float  # of its measuring window
 
 
 class Search:
-    """Up while anything is gained, back to the knee or the target, then the best once more."""
+    """Up while anything is gained, back to the knee or the target, then the top once more."""
 
-    def __init__(self, budget_s: float, most: int, slo_ttft_s: float | None) -> None:
+    def __init__(self, budget_s: float, scale: float, most: int, slo_ttft_s: float | None) -> None:
         self.steps: list[Step] = []
+        self.confirmation: Step | None = None
+        self._scale = scale
         self._budget_s = budget_s
         self._most = most
         self._slo_ttft_s = slo_ttft_s
@@ -62,6 +70,9 @@ class Search:
         return max(self.steps, key=lambda step: step.throughput)
 
     def add(self, step: Step) -> None:
+        if step.scale != self._scale:
+            self.confirmation = step
+            return
         others = [other for other in self.steps if other.concurrency != step.concurrency]
         if len(others) < len(self.steps):
             self._repeated.add(step.concurrency)
@@ -71,12 +82,27 @@ class Search:
         """None when the sweep is over: nothing is left to learn, or no time to learn it in."""
         steps, target, window_s = self.steps, self._slo_ttft_s, self._budget_s * _WINDOW_SHARE
         if not steps:
-            return Trial(1, window_s)
+            return Trial(1, self._scale, window_s)
+        if self.confirmation:
+            return None
         rising = still_growing(steps) or (target is not None and meets_target(steps[-1], target))
         wanted = _higher(steps, self._most) if rising else []
         wanted += _at_the_knee(steps) if target is None else _at_the_target(steps, target)
-        affordable = (Trial(c, window_s) for c in wanted if _seconds_for(c, steps) <= left_s)
-        return next(affordable, None) or self._second_look(left_s)
+        for concurrency in wanted:
+            if _seconds_for(concurrency, steps) <= left_s:
+                return Trial(concurrency, self._scale, window_s)
+        return self._longer_requests(left_s) or self._second_look(left_s)
+
+    def _longer_requests(self, left_s: float) -> Trial | None:
+        """Short requests overweigh what each request costs, and underweigh a long context."""
+        top = knee(self.steps)
+        if top.duration_s is None:
+            return None
+        growth = min(left_s / (_ROUNDS_A_CONFIRMATION * top.duration_s.p95), 1 / self._scale)
+        if growth < _WORTH_CONFIRMING:
+            return None
+        window_s = self._long_window_s(left_s, growth * top.duration_s.p95)
+        return Trial(top.concurrency, min(self._scale * growth, 1.0), window_s)
 
     def _second_look(self, left_s: float) -> Trial | None:
         """The best of several short measurements may be a lucky one. A longer one replaces it."""
@@ -86,16 +112,22 @@ class Search:
         agreeing = [step for step in self.steps if step.throughput * _AGREEMENT >= best.throughput]
         if len(agreeing) > 1 or best.duration_s is None:
             return None
-        spare_s = left_s - _ROUNDS_A_STEP * best.duration_s.p95
-        window_s = min(spare_s, self._budget_s * _SECOND_WINDOW_SHARE)
-        return Trial(best.concurrency, window_s) if window_s > best.duration_s.p50 else None
+        window_s = self._long_window_s(left_s, best.duration_s.p95)
+        return (
+            Trial(best.concurrency, self._scale, window_s)
+            if window_s > best.duration_s.p50
+            else None
+        )
+
+    def _long_window_s(self, left_s: float, round_s: float) -> float:
+        spare_s = left_s - _ROUNDS_A_CONFIRMATION * round_s
+        return max(min(spare_s, self._budget_s * _LONG_WINDOW_SHARE), round_s / 4)
 
 
 def _higher(steps: Sequence[Step], most: int) -> list[int]:
     """Long strides while each caller gets nearly as much as before; shorter ones cost less time."""
-    last, before = steps[-1], steps[max(len(steps) - 2, 0)]
-    linear = _per_caller(last) >= _NEARLY_LINEAR * _per_caller(before)
-    strides = (4, 2, 1.5) if linear else (2, 1.5)
+    last = steps[-1]
+    strides = (4, 2, 1.5) if _nearly_linear(steps) else (2, 1.5)
     wanted = (min(math.ceil(last.concurrency * stride), most) for stride in strides)
     return [concurrency for concurrency in wanted if concurrency > last.concurrency]
 
@@ -117,6 +149,11 @@ def _at_the_target(steps: Sequence[Step], slo_ttft_s: float) -> list[int]:
         return []
     low, high = met.concurrency, steps[steps.index(met) + 1].concurrency
     return [(low + high) // 2] if high > max(low + 1, low * _NEAR_ENOUGH) else []
+
+
+def _nearly_linear(steps: Sequence[Step]) -> bool:
+    before = steps[max(len(steps) - 2, 0)]
+    return _per_caller(steps[-1]) >= _NEARLY_LINEAR * _per_caller(before)
 
 
 def _per_caller(step: Step) -> float:

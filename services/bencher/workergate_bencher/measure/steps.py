@@ -58,7 +58,13 @@ def rate_between(calls: Iterable[Call], start: float, end: float) -> float:
 
 
 def summarize(
-    concurrency: int, calls: Sequence[Call], readings: Readings, throughput: float, seconds: float
+    calls: Sequence[Call],
+    readings: Readings,
+    *,
+    concurrency: int,
+    scale: float,
+    throughput: float,
+    seconds: float,
 ) -> Step:
     good = [call for call in calls if not call.failure]
 
@@ -68,6 +74,7 @@ def summarize(
 
     return Step(
         concurrency=concurrency,
+        scale=scale,
         seconds=seconds,
         successes=len(good),
         failures=len(calls) - len(good),
