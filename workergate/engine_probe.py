@@ -30,6 +30,8 @@ class Probe(Struct, frozen=True):
 def get(url: str, key: str, timeout_s: float, *, post: bytes | None = None) -> tuple[int, bytes]:
     """The status and, of a 2xx, the body. Raises OSError if there is no HTTP answer."""
     request = urllib.request.Request(url, post)
+    if post:
+        request.add_header("Content-Type", "application/json")
     if key:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:

@@ -66,7 +66,9 @@ async def publish(redis: Redis, signal: Signal) -> bool:
     return True
 
 
-async def listen(redis: Redis, hear: Callable[[Signal], None]) -> NoReturn:
+async def listen(
+    redis: Redis, hear: Callable[[Signal], None], subscribed: asyncio.Event | None = None
+) -> NoReturn:
     """Call `hear` with every signal, through any outage."""
     while True:
         try:
@@ -76,6 +78,8 @@ async def listen(redis: Redis, hear: Callable[[Signal], None]) -> NoReturn:
                 heard_at = time.monotonic()
                 while time.monotonic() - heard_at < _TIMEOUT_S:
                     message = await channel.get_message(timeout=1)
+                    if message and subscribed:
+                        subscribed.set()
                     if message and message["type"] == "message":
                         heard_at = time.monotonic()
                         hear(_decode_signal(message["data"]))

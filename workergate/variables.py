@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
+_HOST_NAME = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -77,7 +78,7 @@ def path(text: str) -> Path:
 
 
 def host(text: str) -> str:
-    if not re.fullmatch(r"[\w.-]+|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", text, re.I | re.A):
+    if not re.fullmatch(rf"{_HOST_NAME}|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", text, re.I | re.A):
         raise ValueError("an IP address or a host name, without a scheme or a port")
     return text.strip("[]").lower()
 
@@ -87,7 +88,9 @@ def url(text: str) -> str:
     advice = ValueError("an address such as http://127.0.0.1:8000")
     try:
         parts = urlsplit(text)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = (
+            parts.scheme in ("http", "https") and host(parts.hostname or "") and parts.port != 0
+        )
     except ValueError:
         raise advice from None
     if not usable or not re.fullmatch(r"[!-~]+", text) or parts.username or parts.query:
@@ -96,9 +99,14 @@ def url(text: str) -> str:
 
 
 def redis_url(text: str) -> str:
+    advice = ValueError("an address such as redis://127.0.0.1:6379 or unix:///run/redis.sock")
     scheme, _, rest = text.partition("://")
-    if scheme.lower() not in ("redis", "rediss", "unix") or not rest:
-        raise ValueError("an address such as redis://127.0.0.1:6379 or unix:///run/redis.sock")
+    try:
+        usable = scheme.lower() in ("redis", "rediss", "unix") and rest and urlsplit(text).port != 0
+    except ValueError:
+        raise advice from None
+    if not usable:
+        raise advice
     return f"{scheme.lower()}://{rest.rstrip('/')}"
 
 

@@ -27,7 +27,7 @@ def dispatcher(table: RouteTable, refusals: Refusals) -> Handler:
             handler = table.get((request.method, request.raw_path)) or _find(table, request)
             return await handler(request)
         except Refusal as refusal:
-            return refusals.answer(refusal)
+            return refusals.answer(refusal, connection.request_idx)
         finally:
             connection.end_request()
 

@@ -33,6 +33,9 @@ class UncheckedTicket(Struct, gc=False):
     request_idx: Index | None = None
 
 
+AnyTicket = Ticket | UncheckedTicket
+
+
 class Envelope(Struct, gc=False):
     """`payload` and `auth_data` are views of the body, not copies."""
 
@@ -76,11 +79,11 @@ class EnvelopeParser:
     def __init__(self, *, unsecured: bool, max_ticket_bytes: int) -> None:
         self._unsecured = unsecured
         self._max_ticket_bytes = max_ticket_bytes
-        self._shape: type[Ticket | UncheckedTicket] = UncheckedTicket if unsecured else Ticket
+        self._shape: type[AnyTicket] = UncheckedTicket if unsecured else Ticket
         self._decode_envelope = msgspec.json.Decoder(Envelope).decode
         self._decode_ticket = msgspec.json.Decoder(self._shape).decode
 
-    def parse(self, body: Body) -> tuple[Envelope, Ticket | UncheckedTicket]:
+    def parse(self, body: Body) -> tuple[Envelope, AnyTicket]:
         if body[:3] == codecs.BOM_UTF8:
             body = memoryview(body)[3:]
         try:
@@ -100,11 +103,11 @@ class EnvelopeParser:
             raise malformed(problems)
         return envelope, ticket
 
-    def _ticket(self, raw: Raw) -> Ticket | UncheckedTicket:
+    def _ticket(self, raw: Raw) -> AnyTicket:
         if len(raw) > self._max_ticket_bytes:
             raise malformed({"auth_data": f"longer than {self._max_ticket_bytes} bytes"})
         try:
-            ticket: Ticket | UncheckedTicket = self._decode_ticket(raw)
+            ticket: AnyTicket = self._decode_ticket(raw)
         except _UNREADABLE:
             if raw != _NULL:
                 ticket = parse_object(raw, self._shape, "auth_data.")

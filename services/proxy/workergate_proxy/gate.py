@@ -1,24 +1,22 @@
-"""The checks that a ticketed request passes, in the order in which they refuse."""
+"""The checks that a ticketed request passes, in the order in which they refuse.
+
+Until its ticket is verified a request is not accounted, or anyone could raise the reported load,
+and no hook sees its payload, which could take any amount of memory to decode.
+"""
 
 import time
-from typing import cast
+from typing import NoReturn, cast
 
 from aiohttp import web
 
 from workergate.errors import PayloadError
 from workergate.events import Kind
-from workergate.routes import LoadedRoute
+from workergate.routes import EngineRequest, LoadedRoute
 from workergate.settings import Settings
 from workergate.wire import OLD_PROTOCOL
 from workergate_proxy.admission import Admission
 from workergate_proxy.bodies import Bodies, out_of_buffer
-from workergate_proxy.envelope import (
-    Envelope,
-    EnvelopeParser,
-    Ticket,
-    UncheckedTicket,
-    decode_whole,
-)
+from workergate_proxy.envelope import AnyTicket, Envelope, EnvelopeParser, Ticket, decode_whole
 from workergate_proxy.forwarding import Forwarder
 from workergate_proxy.listener import ClientConnection
 from workergate_proxy.outbox import Outbox
@@ -26,7 +24,7 @@ from workergate_proxy.public_key import PublicKeySource
 from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Cause, Refusal, malformed
 from workergate_proxy.sessions import Session
-from workergate_proxy.tickets import TicketChecker, TicketFault
+from workergate_proxy.tickets import SignatureError, TicketChecker
 
 
 class Gate:
@@ -42,12 +40,12 @@ class Gate:
         self.envelopes = EnvelopeParser(
             unsecured=settings.unsecured, max_ticket_bytes=settings.max_ticket_bytes
         )
-        self._tickets = TicketChecker(
+        self.tickets = TicketChecker(
             settings.worker_url,
             outbox.used_tickets,
             accept_url_form=settings.protocol_version != OLD_PROTOCOL,
         )
-        self.public_key = PublicKeySource(settings.report_addr, self._tickets.set_key)
+        self.public_key = PublicKeySource(settings.report_addr, self.tickets.set_key)
         self.in_sessions: dict[ClientConnection, str] = {}  # who is being served, in which session
         self._readiness = readiness
         self._admission = admission
@@ -56,57 +54,53 @@ class Gate:
         self._forwarder = forwarder
 
     async def serve(self, route: LoadedRoute, request: web.BaseRequest) -> web.StreamResponse:
+        client = cast(ClientConnection, request.protocol)
         body = await self.bodies.read(request)
         try:
             envelope, ticket = self.envelopes.parse(body)
-            try:
-                job = route.prepare(envelope.payload)
-            except PayloadError as error:
-                raise malformed({"payload": str(error)}).about(ticket.request_idx) from None
+            client.request_idx = ticket.request_idx
             if envelope.session_id is None:
-                session, kind = None, Kind.REQUEST
-                await self.verify(envelope, ticket, spend=True)
+                kind, session, mark = Kind.REQUEST, None, await self.verify(envelope, ticket)
             else:
-                session, kind = await self._session_of(envelope, ticket), Kind.IN_SESSION
+                kind, session, mark = (
+                    Kind.IN_SESSION,
+                    await self._session_of(envelope, ticket),
+                    None,
+                )
         finally:
             self.bodies.discard(len(body))
-
-        now, journal = time.time(), self._journal
+        job = _prepare(route, envelope)
+        self.tickets.spend(mark)
         if refusal := self._refusal(job.workload, len(body)):
-            raise self.reject(refusal, kind, ticket, job.workload)
-        entry = journal.open(kind, ticket.request_idx, job.workload, now)
+            self.reject(refusal, kind, ticket, job.workload)
+
         if session:
             self._sessions.extend(session)
-            self.in_sessions[cast(ClientConnection, request.protocol)] = session.id
+            self.in_sessions[client] = session.id
+        entry = self._journal.open(kind, ticket.request_idx, job.workload, time.time())
         try:
             return await self._forwarder.forward(request, route, job, entry)
-        except Refusal as failure:
-            raise failure.about(ticket.request_idx) from None
         finally:
             self.bodies.release(len(body))
-            if session:
-                del self.in_sessions[cast(ClientConnection, request.protocol)]
+            self.in_sessions.pop(client, None)
 
-    async def verify(
-        self, envelope: Envelope, ticket: Ticket | UncheckedTicket, *, spend: bool
-    ) -> None:
-        """Nothing refused here is accounted: anyone could otherwise raise the reported load."""
-        if isinstance(ticket, UncheckedTicket):
-            return
-        if self._tickets.key is None:
-            raise self._readiness.refusal().about(ticket.request_idx)
-        fault = self._tickets.check(ticket, envelope.auth_data, spend=spend)
-        if fault is TicketFault.SIGNATURE and await self.public_key.refetch():
-            fault = self._tickets.check(ticket, envelope.auth_data, spend=spend)
-        if fault:
-            raise Refusal(Cause.BAD_TICKET, fault.value).about(ticket.request_idx)
+    async def verify(self, envelope: Envelope, ticket: AnyTicket) -> int | None:
+        """Returns what to spend."""
+        if not isinstance(ticket, Ticket):
+            return None
+        if self.tickets.key is None:
+            raise self._readiness.refusal()
+        try:
+            return self.tickets.verify(ticket, envelope.auth_data)
+        except SignatureError:
+            if not await self.public_key.refetch():
+                raise
+        return self.tickets.verify(ticket, envelope.auth_data)
 
-    def reject(
-        self, refusal: Refusal, kind: Kind, ticket: Ticket | UncheckedTicket, workload: float
-    ) -> Refusal:
+    def reject(self, refusal: Refusal, kind: Kind, ticket: AnyTicket, workload: float) -> NoReturn:
         if refusal.cause is not Cause.BOOKS_FULL:  # there is no room to note that one
             self._journal.reject(kind, ticket.request_idx, workload, time.time())
-        return refusal.about(ticket.request_idx)
+        raise refusal
 
     def _refusal(self, workload: float, body_size: int) -> Refusal | None:
         """If there is none, the body has been given its room."""
@@ -116,22 +110,26 @@ class Gate:
         if not self.bodies.keep(body_size):
             return out_of_buffer()
         now = time.monotonic()
-        if refusal := self._admission.refusal(
-            workload, journal.in_flight, journal.load, score, now
-        ):
+        refusal = self._admission.refusal(workload, journal.in_flight, journal.load, score, now)
+        if refusal:
             self.bodies.release(body_size)
         return refusal
 
-    async def _session_of(self, envelope: Envelope, ticket: Ticket | UncheckedTicket) -> Session:
+    async def _session_of(self, envelope: Envelope, ticket: AnyTicket) -> Session:
         if session := self._sessions.get(envelope.session_id):
             if isinstance(ticket, Ticket) and (
                 decode_whole(envelope.auth_data, "auth_data") != session.ticket
             ):
-                message = "the ticket is not the one that opened this session"
-                raise Refusal(Cause.BAD_TICKET, message).about(ticket.request_idx)
+                raise Refusal(Cause.BAD_TICKET, "the ticket is not the one that opened the session")
             return session
-        await self.verify(envelope, ticket, spend=False)
+        await self.verify(envelope, ticket)
         if not self._readiness.restored:  # the session may yet be found in Redis
-            raise self._readiness.refusal().about(ticket.request_idx)
-        message = "the session has ended, or never existed"
-        raise Refusal(Cause.SESSION_GONE, message).about(ticket.request_idx)
+            raise self._readiness.refusal()
+        raise Refusal(Cause.SESSION_GONE, "the session has ended, or never existed")
+
+
+def _prepare(route: LoadedRoute, envelope: Envelope) -> EngineRequest:
+    try:
+        return route.prepare(envelope.payload)
+    except PayloadError as error:
+        raise malformed({"payload": str(error)}) from None

@@ -44,6 +44,7 @@ class ClientConnection(web.RequestHandler):
             keepalive_timeout=listeners.settings.idle_seconds,
         )
         self.deadline = math.inf
+        self.request_idx: int | None = None  # of the request being served, for the log
         self.surplus = False
         self.cut_by_us = False
         self.blocked = False
@@ -59,7 +60,7 @@ class ClientConnection(web.RequestHandler):
             self.deadline = math.inf
 
     def end_request(self) -> None:
-        self._idle = True
+        self._idle, self.request_idx = True, None
         if not self.blocked and not self.surplus:
             self.deadline = time.monotonic() + self._settings.idle_seconds
 

@@ -6,7 +6,6 @@ import functools
 import gc
 import logging
 import time
-from typing import NoReturn
 
 from workergate import store
 from workergate.profile import Profile
@@ -44,6 +43,7 @@ class Proxy:
         self._profile = profile
         self._started_at = time.time()
         self._last_byte_at = 0.0
+        self._stopped = False
         self._redis = store.connect(settings)
         self._readiness = Readiness()
         self._refusals = Refusals()
@@ -67,7 +67,7 @@ class Proxy:
         self._routes = self._route_table()
 
     async def run(self) -> None:
-        stop = stop_requested()
+        stop, subscribed = stop_requested(), asyncio.Event()
         self._readiness.missing = {_LISTENER: ""}
         if not self._settings.unsecured:
             self._readiness.missing[_PUBLIC_KEY] = ""
@@ -76,8 +76,8 @@ class Proxy:
             self._drain_when_asked(stop),
             self._start(),
             self._outbox.run(),
-            self._beat(),
-            store.listen(self._redis, self._hear),
+            self._beat(subscribed),
+            store.listen(self._redis, self._hear, subscribed),
             self._listeners.enforce_deadlines(),
             self._sessions.expire_idle_sessions(),
             *([self._engine.close_idle_connections()] if self._engine else []),
@@ -149,12 +149,17 @@ class Proxy:
             self._readiness.engine = signal
             self._readiness.update()
 
-    async def _beat(self) -> NoReturn:
+    async def _beat(self, subscribed: asyncio.Event) -> None:
+        """Ends, and the proxy with it, once it has said that it has stopped."""
+        await subscribed.wait()  # the bencher answers a new proxy's first heartbeat at once
         while True:
-            heard = await store.publish(self._redis, self._state())
+            state = self._state()
+            heard = await store.publish(self._redis, state)
+            if heard and state.stopped:
+                return
             await wait_for_event(self._readiness.changed, 1 if heard else store.RETRY_S)
 
-    def _state(self, *, stopped: bool = False) -> ProxyState:
+    def _state(self) -> ProxyState:
         if self._engine and self._engine.heard:
             self._engine.heard, self._last_byte_at = False, time.time()
         return ProxyState(
@@ -163,7 +168,7 @@ class Proxy:
             waiting_for=self._readiness.waiting_for,
             error=self._readiness.error,
             draining=self._readiness.draining,
-            stopped=stopped,
+            stopped=self._stopped,
             at_engine=self._turns.at_engine,
             waiting=self._turns.waiting,
             longest_wait_s=self._turns.longest_wait_s(),
@@ -198,4 +203,6 @@ class Proxy:
 
     async def _say_goodbye(self) -> None:
         await self._outbox.flush()
-        await store.publish(self._redis, self._state(stopped=True))
+        self._stopped = True
+        self._readiness.changed.set()
+        await asyncio.Future()

@@ -58,11 +58,6 @@ class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
         self.cause = cause
         self.fields = fields
         self.retry_after_s = retry_after_s
-        self.request_idx: int | None = None
-
-    def about(self, request_idx: int | None) -> "Refusal":
-        self.request_idx = request_idx
-        return self
 
 
 def malformed(fields: dict[str, str]) -> Refusal:
@@ -86,14 +81,14 @@ class Refusals:
         self.counts: collections.Counter[str] = collections.Counter()
         self._throttle = Throttle(log)
 
-    def answer(self, refusal: Refusal) -> web.Response:
+    def answer(self, refusal: Refusal, request_idx: int | None) -> web.Response:
         # Its traceback holds the request's body, in a cycle that only the collector would free.
         refusal.__traceback__ = None
         cause = refusal.cause
         self.counts[cause.label] += 1
         # A field's problem may quote the payload, which is not for the log.
         logged = f"malformed {', '.join(refusal.fields)}" if refusal.fields else str(refusal)
-        self._throttle.warn(cause.label, f"answered {cause.status}: {logged}", refusal.request_idx)
+        self._throttle.warn(cause.label, f"answered {cause.status}: {logged}", request_idx)
         body = {"error": str(refusal), "cause": cause.label}
         fields = {"fields": refusal.fields} if refusal.fields else {}
         response = json_response({**body, **fields}, cause.status)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, cast
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -13,6 +13,7 @@ from workergate.routes import MAX_WORKLOAD
 from workergate_proxy.envelope import decode_whole, parse_object
 from workergate_proxy.forwarding import Forwarder
 from workergate_proxy.gate import Gate
+from workergate_proxy.listener import ClientConnection
 from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Cause, Refusal, busy, json_response, malformed
 from workergate_proxy.sessions import Session, Sessions, Terms
@@ -45,16 +46,17 @@ class SessionRoutes:
         body = await self._gate.bodies.read(request)
         try:
             envelope, ticket = self._gate.envelopes.parse(body)
+            cast(ClientConnection, request.protocol).request_idx = ticket.request_idx
             if len(envelope.payload) > _MAX_TERMS_BYTES:
                 raise malformed({"payload": f"longer than {_MAX_TERMS_BYTES} bytes"})
             terms = parse_object(envelope.payload, Terms, "payload.")
             whole_ticket = decode_whole(envelope.auth_data, "auth_data")
-            await self._gate.verify(envelope, ticket, spend=True)
+            self._gate.tickets.spend(await self._gate.verify(envelope, ticket))
         finally:
             self._gate.bodies.discard(len(body))
         now, cost = time.time(), min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
         if refusal := self._refusal(now):
-            raise self._gate.reject(refusal, Kind.SESSION, ticket, cost)
+            self._gate.reject(refusal, Kind.SESSION, ticket, cost)
         session = self._sessions.create(whole_ticket, ticket.request_idx, cost, terms, now)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 

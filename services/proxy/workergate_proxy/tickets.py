@@ -1,7 +1,6 @@
 """Whether a ticket was signed by the control plane, for this worker, and is still unused."""
 
 import base64
-import enum
 import hmac
 
 from Crypto.Hash import SHA256
@@ -11,13 +10,13 @@ from msgspec import Raw
 
 from workergate.wire import full_message, url_message
 from workergate_proxy.envelope import Ticket, decode_whole
+from workergate_proxy.refusals import Cause, Refusal
 from workergate_proxy.replay import UsedTickets, ticket_mark
 
 
-class TicketFault(enum.Enum):
-    OTHER_WORKER = "the ticket is for another worker's URL"
-    SIGNATURE = "the ticket's signature does not match"
-    REPLAYED = "the ticket has been used; ask /route/ for a new one"
+class SignatureError(Refusal):
+    def __init__(self) -> None:
+        super().__init__(Cause.BAD_TICKET, "the ticket's signature does not match")
 
 
 class TicketChecker:
@@ -32,22 +31,25 @@ class TicketChecker:
         if self.key is None or key != self.key:
             self.key, self._url_signature = key, b""
 
-    def check(self, ticket: Ticket, raw: Raw, *, spend: bool) -> TicketFault | None:
-        """With `spend`, a fully signed ticket is used up."""
+    def verify(self, ticket: Ticket, raw: Raw) -> int | None:
+        """Returns the mark of a fully signed ticket, for `spend`."""
         if ticket.url.rstrip("/") != self._worker_url:
-            return TicketFault.OTHER_WORKER
+            raise Refusal(Cause.BAD_TICKET, "the ticket is for another worker's URL")
         signature = ticket.signature.encode()
         # Every ticket that is signed over the URL alone carries the same signature.
         if signature and hmac.compare_digest(signature, self._url_signature):
             return None
         message = full_message(decode_whole(raw, "auth_data"))
         if self._verifies(message, signature):
-            fresh = not spend or self._used.use(ticket_mark(ticket.reqnum, message))
-            return None if fresh else TicketFault.REPLAYED
-        if self._accept_url_form and self._verifies(url_message(ticket.url), signature):
-            self._url_signature = signature
-            return None
-        return TicketFault.SIGNATURE
+            return ticket_mark(ticket.reqnum, message)
+        if not (self._accept_url_form and self._verifies(url_message(ticket.url), signature)):
+            raise SignatureError
+        self._url_signature = signature
+        return None
+
+    def spend(self, mark: int | None) -> None:
+        if mark is not None and not self._used.use(mark):
+            raise Refusal(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")
 
     def _verifies(self, message: bytes, signature: bytes) -> bool:
         assert self.key is not None
