@@ -1,0 +1,120 @@
+"""A model of an engine on a virtual clock: a minute's benchmark takes a fraction of a second."""
+
+import asyncio
+import random
+import selectors
+
+from workergate.engine_metrics import Reading
+from workergate_bencher.measure.method import Measurement, Plan
+from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.steps import Call, Readings
+
+FULL_TOKENS = 500
+
+
+class _TimeSkipper(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task waits, and no timer will wake one"
+        self.now += timeout
+        return []
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._skipper = _TimeSkipper()
+        super().__init__(self._skipper)
+
+    def time(self):
+        return self._skipper.now
+
+
+def run_virtually(coroutine):
+    loop = _VirtualLoop()
+    try:
+        return loop.run_until_complete(coroutine)
+    finally:
+        loop.close()
+
+
+class SimulatedEngine:
+    """`slots` requests run at once, first come first served, each at `token_s` a token.
+
+    `crowding`: each further running request slows the others by this share, as batching does.
+    `stops_early`: the least share of its tokens that a reply holds. `fails`: the share that fail.
+    """
+
+    full_workload = FULL_TOKENS
+
+    def __init__(self, slots, token_s, crowding=0.0, jitter=0.0, stops_early=1.0, fails=0.0):
+        self.capacity = slots / (token_s * (1 + crowding * (slots - 1)))
+        self.open = self.running = self.most_open = self.requests = 0
+        self._slots = asyncio.Semaphore(slots)
+        self._token_s, self._crowding, self._jitter = token_s, crowding, jitter
+        self._stops_early, self._fails = stops_early, fails
+        self._kv_per_token = 0.5 / (slots * FULL_TOKENS)
+        self._held_tokens = 0
+        self._rng = random.Random(slots)
+
+    def honest_scale(self, scale):
+        return max(scale, 8 / FULL_TOKENS)
+
+    async def send(self, scale):
+        began_at, asked = now(), round(FULL_TOKENS * scale)
+        tokens = max(round(asked * self._rng.uniform(self._stops_early, 1)), 1)
+        self.requests += 1
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        try:
+            first_byte_at = await self._generate(tokens)
+        finally:
+            self.open -= 1
+        failed = self._rng.random() < self._fails
+        return Call(
+            began_at=began_at,
+            ended_at=now(),
+            workload=asked,
+            delivered=0 if failed else tokens,
+            first_byte_at=first_byte_at,
+            failure="out of memory" if failed else "",
+        )
+
+    async def _generate(self, tokens):
+        async with self._slots:
+            self.running += 1
+            self._held_tokens += tokens
+            try:
+                luck = 1 + self._rng.uniform(-self._jitter, self._jitter)
+                chunks_at = []
+                for share in (0.05, 0.45, 0.5):
+                    token_s = self._token_s * (1 + self._crowding * (self.running - 1))
+                    await asyncio.sleep(share * tokens * token_s * luck)
+                    chunks_at.append(now())
+                return chunks_at[0]
+            finally:
+                self.running -= 1
+                self._held_tokens -= tokens
+
+    def measure(self, metrics=True, seconds=60, **plan):
+        readings = Readings()
+
+        async def sample():
+            while metrics:
+                await asyncio.sleep(0.101)
+                kv_usage = self._held_tokens * self._kv_per_token
+                waiting = self.open - self.running
+                readings.taken.append(
+                    Reading(waiting=waiting, running=self.running, kv_usage=kv_usage)
+                )
+
+        async def run():
+            sampler = asyncio.create_task(sample())
+            try:
+                measurement = Measurement(Plan(seconds=seconds, **plan), self, readings, print)
+                return await measurement.run()
+            finally:
+                sampler.cancel()
+                await asyncio.wait([sampler])
+
+        return run_virtually(run())
