@@ -88,7 +88,7 @@ class StandInControlPlane(StandInServer):
 
     async def _public_key(self, _):
         self.key_fetches += 1
-        if self.fault:
+        if self.fault or self.key_name is None:
             return web.Response(text="not a key", status=503 if self.fault == "down" else 200)
         return web.Response(body=public_pem(self.key_name))
 

@@ -104,6 +104,13 @@ class Worker:
                     return child
         return None
 
+    async def restart_proxy(self, how="kill"):
+        """Wait until the control plane has heard it go and come back."""
+        statuses, heard = self.control_plane.statuses, len(self.control_plane.statuses)
+        getattr(self.service("proxy"), how)()
+        await until(lambda: any(not status["max_perf"] for status in statuses[heard:]))
+        await until(self.control_plane.is_ready)
+
     def kill(self):
         for call in self._calls:
             call.cancel()

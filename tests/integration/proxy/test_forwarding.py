@@ -1,0 +1,216 @@
+import asyncio
+import json
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.support.engine import StandInEngine, start_stream
+from tests.support.traffic import status_of
+from tests.support.waiting import HOST, until
+
+
+async def test_only_the_payload_reaches_the_engine_and_byte_for_byte(make_worker, http):
+    async with StandInEngine(key="engine-key") as engine:
+        worker = await make_worker(engine=engine, ENGINE_API_KEY="engine-key").start()
+        payload = (
+            b'{ "prompt":"caf\\u00e9 \xc3\xa9",\n"temperature":1.50, "seed":123456789012345678901 }'
+        )
+        body = b'{"payload":%b,"auth_data":%b}' % (payload, json.dumps(worker.ticket()).encode())
+        headers = {"Authorization": "Bearer client-key", "Cookie": "a=b"}
+
+        async with http.post(
+            f"{worker.url}/v1/completions?api_key=k", data=body, headers=headers
+        ) as reply:
+            assert reply.status == 200
+
+    (call,) = engine.calls
+    assert (call.path, call.body) == ("/v1/completions", payload)
+    assert set(call.headers) == {"Host", "Authorization", "Content-Type", "Content-Length"}
+    assert call.headers["Authorization"] == "Bearer engine-key"
+
+
+async def test_a_stream_arrives_while_it_is_being_made(worker, engine, control_plane):
+    ticket = worker.ticket()
+    async with worker.post(ticket, stream=True, hold="rest", max_tokens=70) as reply:
+        assert reply.content_type == "text/event-stream"
+        assert b"word" in await reply.content.readline()
+        await until(lambda: control_plane.last["cur_load"] == 70)
+        assert control_plane.last["working_request_idxs"] == [ticket["request_idx"]]
+        engine.release("rest")
+        assert (await reply.read()).endswith(b"data: [DONE]\n\n")
+
+    done = await control_plane.deletion_of(ticket)
+    assert done["status"] == "Success"
+    assert 0 < done["entered_queue_at"] <= done["work_started_at"] < done["work_completed_at"]
+
+
+async def test_the_engines_errors_pass_through_and_are_booked_by_whose_fault(
+    worker, engine, control_plane
+):
+    for status, booked in ((400, "Success"), (503, "Error")):
+
+        async def fail(_, status=status):
+            headers = {"Content-Type": "text/x-why", "Set-Cookie": "a=b"}
+            return web.Response(status=status, body=b"why", headers=headers)
+
+        engine.handlers["fail"], ticket = fail, worker.ticket()
+        async with worker.post(ticket, handler="fail") as reply:
+            assert (reply.status, reply.content_type, await reply.read()) == (
+                status,
+                "text/x-why",
+                b"why",
+            )
+            assert "Set-Cookie" not in reply.headers
+        assert (await control_plane.deletion_of(ticket))["status"] == booked
+    await until(lambda: control_plane.total("new_load") == 20)
+    assert control_plane.total("cur_perf") == 0
+
+
+async def test_a_serial_engine_is_served_in_arrival_order_without_those_who_left(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(MAX_CONCURRENCY=1).start()
+    tickets, calls = [worker.ticket() for _ in range(4)], []
+    for n, ticket in enumerate(tickets):
+        calls.append(worker.call_in_background(ticket, prompt=n, hold="all"))
+        await until(lambda: control_plane.last["num_requests_working"] == len(calls))
+
+    calls[2].cancel()
+    assert (await control_plane.deletion_of(tickets[2]))["work_started_at"] == 0
+    calls[0].cancel()
+    await until(lambda: engine.calls[0].abandoned)
+    engine.release("all")
+
+    assert [await calls[1], await calls[3]] == [200, 200]
+    assert engine.prompts() == [0, 1, 3]
+    booked = [(await control_plane.deletion_of(ticket))["status"] for ticket in tickets]
+    assert booked == ["Cancelled", "Success", "Cancelled", "Success"]
+
+
+async def test_a_reply_that_the_engine_broke_off_never_looks_whole(worker, engine, control_plane):
+    seen = asyncio.Event()
+
+    async def die(request):
+        stream = await start_stream(request)
+        await stream.write(b"data: {}\n\n")
+        await seen.wait()
+        request.transport.abort()
+        return stream
+
+    engine.handlers["die"] = die
+    for version in (aiohttp.HttpVersion11, aiohttp.HttpVersion10):
+        seen.clear()
+        ticket = worker.ticket()
+        body = json.dumps({"auth_data": ticket, "payload": {"handler": "die"}}).encode()
+        reader, writer = await asyncio.open_connection(HOST, worker.port)
+        head = b"POST /v1/completions HTTP/1.%d\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+        writer.write(head % (version.minor, len(body)) + body)
+        await reader.readuntil(b"data: {}\n\n")
+        seen.set()
+        if version == aiohttp.HttpVersion11:
+            assert await reader.read() == b"\r\n"  # and no last chunk
+        else:
+            with pytest.raises(ConnectionResetError):
+                await reader.read()
+        writer.close()
+        assert (await control_plane.deletion_of(ticket))["status"] == "Error"
+
+
+async def test_a_client_that_hangs_up_after_the_last_event_was_served(
+    worker, engine, control_plane
+):
+    async def linger(request):
+        await (await start_stream(request)).write(b"data: [DONE]\n\n")
+        await asyncio.Future()
+
+    engine.handlers["linger"], ticket = linger, worker.ticket()
+    async with worker.post(ticket, handler="linger") as reply:
+        await reply.content.readline()
+
+    assert (await control_plane.deletion_of(ticket))["status"] == "Success"
+
+
+async def test_overload_gets_429_and_is_booked_as_rejected(make_worker, engine, control_plane):
+    worker = await make_worker(score=100, MAX_QUEUE_TIME=5).start()
+    worker.call_in_background(max_tokens=1200, hold="first")
+    await until(lambda: engine.open)
+
+    ticket = worker.ticket()
+    async with worker.post(ticket, max_tokens=33) as reply:
+        assert (reply.status, reply.headers["Retry-After"]) == (429, "7")
+
+    assert (await control_plane.deletion_of(ticket))["status"] == "Rejected"
+    await until(lambda: control_plane.total("rej_load") == 33)
+
+
+async def test_engine_pressure_sheds_load_until_it_passes(make_worker, engine):
+    worker = await make_worker(KV_CEILING=0.9).start()
+    worker.call_in_background(hold="busy")
+
+    for kv_usage, status in ((0.99, 429), (0.5, 200)):
+        engine.gauges["vllm:kv_cache_usage_perc"] = kv_usage
+
+        async def answers(status=status):
+            return await worker.call() == status
+
+        await until(answers)
+
+    async def counted():
+        return (await status_of(worker))["refusals"]
+
+    assert set(await until(counted)) == {"kv_cache"}
+
+
+async def test_bad_requests_are_told_why_and_touch_no_account(worker, engine, control_plane, http):
+    forged = {"auth_data": worker.ticket() | {"signature": "AAAA"}, "payload": {"max_tokens": 9000}}
+    for method, path, body, status, words in (
+        ("POST", "/v1/completions", {"payload": 1}, 422, "auth_data: missing"),
+        ("POST", "/v1/completions", forged, 401, "signature"),
+        ("GET", "/v1/completions", None, 405, "takes POST"),
+        ("POST", "/v2/nothing", {}, 404, "/v1/chat/completions"),
+    ):
+        async with http.request(method, worker.url + path, json=body) as reply:
+            assert reply.status == status
+            assert words in (await reply.json())["error"]
+    reader, writer = await asyncio.open_connection(HOST, worker.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nContent-Length: secret\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+
+    ticket = worker.ticket()
+    assert await worker.call(ticket) == 200
+    await control_plane.deletion_of(ticket)
+    await until(lambda: control_plane.total("new_load") == 10)
+    assert (len(control_plane.deletions), control_plane.total("rej_load"), len(engine.calls)) == (
+        1,
+        0,
+        1,
+    )
+    assert "Traceback" not in worker.output()
+    assert "secret" not in worker.output()
+
+
+async def test_a_new_signing_key_is_fetched_but_forgeries_cannot_make_that_often(
+    worker, control_plane
+):
+    fetches = control_plane.key_fetches
+    control_plane.key_name = "second"
+
+    assert await worker.call() == 200
+    forged = [worker.call(worker.ticket() | {"signature": "AAAA"}) for _ in range(50)]
+
+    assert set(await asyncio.gather(*forged)) == {401}
+    assert control_plane.key_fetches - fetches <= 2
+
+
+async def test_unsecured_needs_no_ticket_and_no_key(make_worker, control_plane, http):
+    worker = await make_worker(UNSECURED="true").start()
+
+    async with http.post(
+        f"{worker.url}/v1/completions", json={"payload": {"max_tokens": 7}}
+    ) as reply:
+        assert reply.status == 200
+
+    await until(lambda: control_plane.total("cur_perf") == 7)
+    assert (control_plane.key_fetches, control_plane.deletions) == (0, [])

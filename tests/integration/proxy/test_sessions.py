@@ -1,0 +1,105 @@
+import pytest
+
+from tests.support.waiting import HOST, until
+
+
+async def session_call(worker, action, port=None, **body):
+    url = f"http://{HOST}:{port or worker.port}/session/{action}"
+    async with worker.http.post(url, json=body) as reply:
+        return reply.status, await reply.json()
+
+
+async def open_session(worker, ticket, **terms):
+    status, made = await session_call(worker, "create", auth_data=ticket, payload=terms)
+    assert status == 201
+    return {"session_id": made["session_id"], "session_auth": ticket}
+
+
+async def test_a_session_is_one_request_in_the_books_until_it_ends(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(score=1, MAX_QUEUE_TIME=10).start()  # its cost alone is over that
+    ticket = worker.ticket(full=True, cost=250)
+    claim = await open_session(worker, ticket, on_close_route="/bye", on_close_payload={"job": 3})
+    inside = {"session_id": claim["session_id"]}
+    await until(lambda: control_plane.last["cur_load"] == 250)
+
+    assert [await worker.call(ticket, **inside) for _ in range(2)] == [200, 200]
+    assert await worker.call(worker.ticket(), **inside) == 401
+    _, seen = await session_call(worker, "get", **claim)
+    assert (seen["auth_data"], seen["lifetime"], seen["on_close_route"]) == (ticket, 60, "/bye")
+    assert seen["expiration"] - seen["created_at"] == pytest.approx(180)
+    assert (await session_call(worker, "end", **inside, session_auth=worker.ticket()))[0] == 401
+    ended = await session_call(worker, "end", port=worker.port + 1, **claim)
+
+    assert ended == (200, {"ended": True, "removed_session": claim["session_id"]})
+    assert (engine.calls[-1].path, engine.calls[-1].payload) == ("/bye", inside | {"job": 3})
+    assert await worker.call(ticket, **inside) == 410
+    assert await session_call(worker, "health", **claim) == (200, {"ok": False})
+    assert (await session_call(worker, "end", **claim))[0] == 400
+    assert (await control_plane.deletion_of(ticket))["status"] == "Success"
+    await until(lambda: control_plane.total("cur_perf") == 270)
+    assert (control_plane.last["cur_load"], len(control_plane.deletions)) == (0, 1)
+
+
+async def test_a_session_needs_a_ticket_sane_terms_and_room(make_worker, control_plane):
+    worker = await make_worker(MAX_SESSIONS=1).start()
+
+    async def create(ticket=None, **terms):
+        made = await session_call(
+            worker, "create", auth_data=ticket or worker.ticket(), payload=terms
+        )
+        return made[0]
+
+    assert await create(worker.ticket() | {"signature": "AAAA"}) == 401
+    for route in ("http://127.0.0.1:1/", "//127.0.0.1:1/", "/a HTTP/1.1\r\nX: y", "/a\n", 5):
+        assert await create(on_close_route=route) == 422
+    assert [await create(lifetime=value) for value in (0, "long", 1e300)] == [422] * 3
+    assert await create(worker.ticket(cost=1e300)) == 201
+    assert await create(refused := worker.ticket()) == 429
+    assert (await control_plane.deletion_of(refused))["status"] == "Rejected"
+    await until(lambda: control_plane.last["cur_load"] == 1e7)
+
+
+async def test_a_session_expires_but_not_under_a_running_request(worker, engine, control_plane):
+    busy, idle = worker.ticket(), worker.ticket()
+    claim = await open_session(worker, busy, lifetime=1)
+    call = worker.call_in_background(busy, session_id=claim["session_id"], hold="work")
+    await open_session(worker, idle, lifetime=3)
+
+    await control_plane.deletion_of(idle)
+    assert await session_call(worker, "health", **claim) == (200, {"ok": True})
+    engine.release("work")
+
+    assert await call == 200
+    assert (await control_plane.deletion_of(busy))["status"] == "Success"
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate"])
+async def test_sessions_and_used_tickets_survive_a_proxy_restart(worker, control_plane, how):
+    used, ticket = worker.ticket(full=True), worker.ticket(full=True, cost=250)
+    assert await worker.call(used) == 200
+    claim = await open_session(worker, ticket)
+    await until(lambda: control_plane.last["cur_load"] == 250)
+
+    await worker.restart_proxy(how)
+
+    assert await worker.call(used) == 401
+    assert await worker.call(ticket, session_id=claim["session_id"]) == 200
+    assert control_plane.last["cur_load"] == 250
+    assert (await session_call(worker, "end", **claim))[0] == 200
+    assert (await control_plane.deletion_of(ticket))["status"] == "Success"
+    await until(lambda: control_plane.last["cur_load"] == 0)
+    assert control_plane.total("new_load") == 270
+
+
+async def test_a_worker_that_stops_settles_its_sessions_for_good(worker, control_plane):
+    claim = await open_session(worker, ticket := worker.ticket())
+
+    worker.process.terminate()
+    await until(lambda: worker.process.poll() == 0)
+
+    assert (await control_plane.deletion_of(ticket))["status"] == "Success"
+    assert control_plane.last["cur_load"] == 0
+    await worker.start()
+    assert await session_call(worker, "health", **claim) == (200, {"ok": False})

@@ -1,0 +1,85 @@
+import json
+
+import msgspec
+import pytest
+from Crypto.PublicKey import RSA
+
+from tests.support.control_plane import make_ticket, public_pem
+from workergate_proxy.envelope import Ticket
+from workergate_proxy.refusals import Refusal
+from workergate_proxy.replay import UsedTickets
+from workergate_proxy.tickets import TicketChecker
+
+URL = "https://203.0.113.7:40123"
+FORGED = "the ticket's signature does not match"
+REPLAYED = "the ticket has been used; ask /route/ for a new one"
+OTHER_WORKER = "the ticket is for another worker's URL"
+
+
+def make_checker(accept_url_form=True):
+    checker = TicketChecker(URL, UsedTickets(), accept_url_form=accept_url_form)
+    checker.set_key(RSA.import_key(public_pem("first")))
+    return checker
+
+
+def check(checker, ticket):
+    """Why it is refused, if it is."""
+    raw = json.dumps(ticket).encode()
+    try:
+        checker.spend(checker.verify(msgspec.json.decode(raw, type=Ticket), msgspec.Raw(raw)))
+    except Refusal as refusal:
+        return str(refusal)
+    return None
+
+
+def test_a_ticket_signed_over_the_url_works_again_and_again():
+    checker = make_checker()
+
+    assert [check(checker, make_ticket(URL, 1)) for _ in range(3)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"endpoint_id": 7}, {"cost": 100}, {"cost": "5"}, {"endpoint": "é/ü"}]
+)
+def test_a_fully_signed_ticket_works_once(fields):
+    checker, ticket = make_checker(), make_ticket(URL, 1, full=True, **fields)
+
+    assert check(checker, ticket | {"request_idx": 2}) == FORGED
+    assert check(checker, ticket) is None
+    assert check(checker, ticket | {"__request_id": "other"}) == REPLAYED
+
+
+@pytest.mark.parametrize("signature", ["", "AAAA", "not base64 é"])
+def test_a_forged_signature_fails(signature):
+    ticket = make_ticket(URL, 1) | {"signature": signature}
+
+    assert check(make_checker(), ticket) == FORGED
+
+
+def test_a_genuine_ticket_for_another_worker_fails():
+    assert check(make_checker(), make_ticket("https://203.0.113.7:1", 1)) == OTHER_WORKER
+
+
+def test_the_older_protocol_takes_only_fully_signed_tickets():
+    checker = make_checker(accept_url_form=False)
+
+    assert check(checker, make_ticket(URL, 1)) == FORGED
+    assert check(checker, make_ticket(URL, 1, full=True)) is None
+
+
+def test_a_new_key_forgets_the_remembered_signature():
+    checker = make_checker()
+    assert check(checker, make_ticket(URL, 1)) is None
+
+    checker.set_key(RSA.import_key(public_pem("second")))
+
+    assert check(checker, make_ticket(URL, 1)) == FORGED
+
+
+def test_tickets_work_in_any_order_within_the_window_and_never_again_beyond_it():
+    used = UsedTickets(window=3)
+
+    assert [used.use(mark) for mark in (50, 10, 30, 20, 60)] == [True] * 5
+    assert [used.use(mark) for mark in (10, 20, 25, 30, 60)] == [False] * 5
+    assert used.use(40)
+    assert len(used.marks) == 3

@@ -1,0 +1,53 @@
+import msgspec
+import pytest
+
+from workergate.events import Kind, Opened, Outcome
+from workergate_reporter.deletions import Chunk, group_into_posts, post_body, split_into_chunks
+
+
+def ends(count, outcome=Outcome.SERVED, kind=Kind.REQUEST):
+    return [Opened(n, kind, n, 10, 1).closed(outcome, 2, 3, 4) for n in range(count)]
+
+
+def bodies(version, *folds):
+    chunks = [Chunk(b"", chunk) for fold in folds for chunk in split_into_chunks(fold)]
+    posts = group_into_posts(chunks, version)
+    return [msgspec.to_builtins(post_body(post, version, 42, "token")) for post in posts]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status", "success"),
+    [
+        (Outcome.SERVED, "Success", True),
+        (Outcome.CALLER_ERROR, "Success", True),
+        (Outcome.CANCELLED, "Cancelled", True),
+        (Outcome.ERROR, "Error", False),
+        (Outcome.REJECTED, "Rejected", False),
+    ],
+)
+def test_each_outcome_has_its_wire_form(outcome, status, success):
+    times = {"entered_queue_at": 1, "work_started_at": 2, "work_completed_at": 4}
+    request = {"request_idx": 0, "success": success, "status": status} | times
+
+    assert bodies("1.1.0", ends(1, outcome)) == [
+        {"worker_id": 42, "mtoken": "token", "requests": [request]}
+    ]
+
+
+def test_a_post_holds_at_most_a_thousand():
+    posts = bodies("1.1.0", ends(2400), ends(500), ends(200, Outcome.ERROR))
+
+    assert [len(post["requests"]) for post in posts] == [1000, 1000, 900, 200]
+
+
+def test_the_older_protocol_has_one_flag_a_post():
+    posts = bodies("0.2.0", ends(2) + ends(1, Outcome.ERROR), ends(1))
+
+    assert [(post["success"], post["request_idxs"]) for post in posts] == [
+        (False, [0]),
+        (True, [0, 1, 0]),
+    ]
+
+
+def test_requests_inside_a_session_are_not_deleted_singly():
+    assert bodies("1.1.0", ends(3, kind=Kind.IN_SESSION)) == []

@@ -1,0 +1,87 @@
+import msgspec
+import pytest
+
+from workergate.events import Batch, Kind, Opened, Outcome
+from workergate_reporter.ledger import Boot, Ledger
+
+
+def opened(number, kind=Kind.REQUEST, workload=10.0):
+    return Opened(number, kind, request_idx=7, workload=workload, entered_at=1.0)
+
+
+def closed(entry, outcome=Outcome.SERVED):
+    return entry.closed(outcome, 2.0, 3.0, 4.0)
+
+
+def ledger_after(*batches):
+    ledger = Ledger()
+    for sequence, batch in enumerate(batches, 1):
+        ledger.apply((1, sequence), batch, now=5.0)
+    return ledger
+
+
+@pytest.mark.parametrize(
+    ("outcome", "new", "served", "rejected"),
+    [
+        (Outcome.SERVED, 10, 10, 0),
+        (Outcome.CALLER_ERROR, 10, 0, 0),
+        (Outcome.ERROR, 10, 0, 0),
+        (Outcome.CANCELLED, 0, 0, 0),
+        (Outcome.REJECTED, 0, 0, 10),
+    ],
+)
+def test_each_outcome_counts_where_it_should(outcome, new, served, rejected):
+    flow = ledger_after(Batch(closed=[closed(opened(1), outcome)])).begin_report()
+
+    assert (flow.new_load, flow.served, flow.rejected) == (new, served, rejected)
+
+
+def test_taking_back_load_that_was_reported_already_never_goes_below_zero():
+    ledger = ledger_after(Batch([opened(1)]))
+    ledger.begin_report()
+    ledger.acknowledge_report()
+
+    ledger.apply((1, 2), Batch(closed=[closed(opened(1), Outcome.CANCELLED)]), now=5)
+
+    assert ledger.begin_report().new_load == 0
+
+
+def test_requests_with_the_same_index_are_still_two():
+    assert ledger_after(Batch([opened(1), opened(2)])).load == 20
+
+
+def test_a_request_in_a_session_is_new_load_but_the_session_is_the_load():
+    ledger = ledger_after(Batch([opened(1, Kind.SESSION, 250), opened(2, Kind.IN_SESSION)]))
+
+    assert (ledger.load, ledger.begin_report().new_load, ledger.boot.received) == (250, 260, 1)
+
+
+def test_fractions_leave_no_load_behind():
+    entries = [opened(n, workload=0.1 * n) for n in range(1, 50)]
+
+    assert ledger_after(Batch(entries), Batch(closed=[closed(each) for each in entries])).load == 0
+
+
+def test_a_restarted_proxy_is_heard_even_if_the_clock_went_back():
+    ledger = Ledger(last_entry=(900, 4), open={1: opened(1)})
+
+    (end,) = ledger.apply((100, 1), Batch(complete=True), now=5)
+
+    assert (end.id, end.outcome, end.completed_at) == (1, Outcome.ERROR, 5)
+
+
+def test_the_backlog_of_an_earlier_boot_is_load_but_was_not_received_in_this_one():
+    ledger = Ledger(boot=Boot(began_at=100))
+
+    ledger.apply((1, 1), Batch(closed=[closed(opened(1))]), now=101)
+
+    assert (ledger.begin_report().served, ledger.boot.received) == (10, 0)
+
+
+def test_a_batch_stored_in_format_1_still_opens():
+    stored = [[[1, 1, 7, 250.0, 1.0]], [[2, 0, None, 10.0, 1.0, 3, 2.0, 0.0, 4.0]], True]
+
+    batch = msgspec.msgpack.decode(msgspec.msgpack.encode(stored), type=Batch)
+
+    end = Opened(2, Kind.REQUEST, None, 10, 1).closed(Outcome.CANCELLED, 2, 0, 4)
+    assert batch == Batch([opened(1, Kind.SESSION, 250)], [end], complete=True)

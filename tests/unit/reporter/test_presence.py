@@ -1,0 +1,41 @@
+from workergate.signals import EngineState, Phase, ProxyState
+from workergate_reporter.presence import Presence, Verdict
+
+
+def hearing(*signals):
+    presence = Presence(proxy_silence_s=10)
+    for signal in signals:
+        presence.hear(signal, now=0)
+    return presence
+
+
+def test_a_ready_engine_is_not_reported_until_the_proxy_admits():
+    engine = EngineState(started_at=0, phase=Phase.READY, score=50)
+
+    assert hearing(engine, ProxyState(started_at=0)).verdict == Verdict(0, "")
+    assert hearing(engine, ProxyState(started_at=0, score=50)).verdict == Verdict(50, "")
+
+
+def test_the_engines_error_takes_the_score_away_at_once():
+    failed = EngineState(started_at=0, phase=Phase.FAILED, error="gone", score=50)
+
+    assert hearing(ProxyState(started_at=0, score=50), failed).verdict == Verdict(0, "gone")
+
+
+def test_an_outage_of_redis_is_not_the_proxys_silence():
+    presence = hearing(ProxyState(started_at=0, score=50))
+
+    presence.note_stream_read(9, now=9)
+    presence.note_redis_away()
+    presence.note_stream_read(9, now=500)
+
+    assert presence.verdict == Verdict(50, "")
+
+
+def test_a_silent_proxy_is_first_not_ready_and_later_an_error():
+    presence = hearing(ProxyState(started_at=0, score=50))
+
+    presence.note_stream_read(10, now=10)
+    assert (presence.proxy_is_gone, presence.verdict) == (True, Verdict(0, ""))
+    presence.note_stream_read(50, now=60)
+    assert presence.verdict == Verdict(0, "the proxy is not running")

@@ -1,0 +1,172 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+
+from workergate.boot_error import boot_error_addresses, boot_error_status
+from workergate.env_file import read_env_file
+from workergate.errors import SetupError
+from workergate.keys import kept_secret, master_token
+from workergate.settings import READERS, read_settings
+
+VAST = {"CONTAINER_ID": "77", "PUBLIC_IPADDR": "203.0.113.7", "VAST_TCP_PORT_3000": "40123"}
+
+
+def test_without_settings_everything_stays_on_this_machine():
+    settings = read_settings({})
+
+    assert settings.bundled_router
+    assert settings.report_addr == ("http://127.0.0.1:8080",)
+    assert (settings.worker_host, settings.worker_url) == ("127.0.0.1", "http://127.0.0.1:3000")
+    assert settings.drain_seconds == 120
+
+
+def test_vasts_variables_choose_vast_with_tls_and_a_short_grace():
+    settings = read_settings(VAST)
+
+    assert settings.report_addr == ("https://run.vast.ai",)
+    assert (settings.worker_host, settings.worker_url) == ("0.0.0.0", "https://203.0.113.7:40123")
+    assert settings.sign_cert_url == "https://console.vast.ai/api/v0/sign_cert"
+    assert (settings.drain_seconds, settings.state_dir) == (8, Path("/workspace/workergate"))
+
+
+def test_another_control_plane_never_sends_anything_to_vast():
+    settings = read_settings(VAST | {"REPORT_ADDR": "http://127.0.0.1:9", "USE_SSL": "true"})
+
+    assert settings.sign_cert_url == "http://127.0.0.1:9/api/v0/sign_cert"
+
+
+@pytest.mark.parametrize("missing", ["PUBLIC_IPADDR", "VAST_TCP_PORT_3000"])
+def test_vast_needs_its_variables(missing):
+    with pytest.raises(SetupError, match=f"{missing} is not set"):
+        read_settings({name: value for name, value in VAST.items() if name != missing})
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "clean"),
+    [
+        ("BACKEND", " vLLM\r", "vllm"),
+        ("USE_SSL", "TRUE ", "true"),
+        ("UNSECURED", "No", "false"),
+        ("WORKER_PORT", " 3005 ", "3005"),
+        ("WORKER_PORT", "", "3000"),
+        ("BENCHMARK_MODE", "Fixed", "fixed"),
+        ("MODEL_SERVER_URL", "HTTP://Engine:8000/", "http://engine:8000"),
+        ("REPORT_ADDR", " http://a/ , http://b// ,", "http://a,http://b"),
+        ("OPENAI_ROUTES", "v1/embeddings/, /v1/rerank", "/v1/embeddings,/v1/rerank"),
+        ("STATE_DIR", "/tmp/state/ ", "/tmp/state"),
+        ("MODEL_ERROR_LOG_MSGS", "one\r\n\r\ntwo\r\n", "one\ntwo"),
+    ],
+)
+def test_a_loosely_typed_value_reads_like_a_clean_one(name, typed, clean):
+    assert read_settings({name: typed}) == read_settings({name: clean})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("WORKER_PORT", "three-thousand"),
+        ("WORKER_PORT", "70000"),
+        ("WORKER_PORT", "65535"),
+        ("MAX_CONCURRENCY", "0"),
+        ("MAX_CONCURRENCY", "1.5"),
+        ("MAX_QUEUE_TIME", "nan"),
+        ("MAX_QUEUE_TIME", "1,5"),
+        ("KV_CEILING", "90"),
+        ("USE_SSL", "maybe"),
+        ("PROTOCOL_VERSION", "2"),
+        ("MODEL_SERVER_URL", "localhost:8000"),
+        ("MODEL_SERVER_URL", "http://host:port"),
+        ("MODEL_SERVER_URL", "http://a..b"),
+        ("REPORT_ADDR", ","),
+        ("PUBLIC_IPADDR", "http://203.0.113.7"),
+        ("PUBLIC_IPADDR", "203.0.113.7:80"),
+        ("WORKER_HOST", "a..b"),
+        ("REDIS_URL", "localhost"),
+        ("REDIS_URL", "redis://host:port"),
+        ("TLS_CERT_FILE", "/only/one"),
+        ("STATE_DIR", "/" + "long" * 30),
+        ("MAX_BODY_MB", "600"),
+    ],
+)
+def test_a_bad_value_names_its_variable(name, value):
+    with pytest.raises(SetupError, match=name):
+        read_settings({name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("ENGINE_API_KEY", "hunter2\nX: y"), ("MODEL_SERVER_URL", "http://me:hunter2@host")],
+)
+def test_a_bad_secret_is_not_quoted(name, value):
+    with pytest.raises(SetupError) as caught:
+        read_settings({name: value})
+
+    assert "hunter2" not in str(caught.value)
+
+
+def test_every_variable_is_documented():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+
+    assert READERS.keys() - set(re.findall(r"`([A-Z_]+)`", manual)) == set()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"BACKEND=llama\nWORKER_PORT=3005\n",
+        codecs.BOM_UTF8 + b"BACKEND=llama\r\n\r\nWORKER_PORT=3005",
+        b"# mine\n  backend = llama  \nexport Worker_Port='3005' # why\n",
+    ],
+)
+def test_an_env_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (tmp_path / ".env").write_bytes(saved)
+
+    assert read_env_file(tmp_path / ".env") == {"BACKEND": "llama", "WORKER_PORT": "3005"}
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"A=1\n\nBACKEND llama\n", "line 3"),
+        (b"A=1\nBACKEND: llama\n", "line 2"),
+        ("BACKEND=llama\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_broken_env_file_names_the_cause(tmp_path, saved, message):
+    (tmp_path / ".env").write_bytes(saved)
+
+    with pytest.raises(SetupError, match=message):
+        read_env_file(tmp_path / ".env")
+
+
+@pytest.mark.parametrize(
+    ("environ", "addresses"),
+    [
+        ({}, []),
+        ({"CONTAINER_ID": "7"}, ["https://run.vast.ai"]),
+        ({"CONTAINER_ID": "7", "REPORT_ADDR": "oops, http://b/"}, ["http://b"]),
+        ({"CONTAINER_ID": "7", "REPORT_ADDR": "oops"}, []),
+    ],
+)
+def test_a_boot_error_goes_to_each_usable_address(environ, addresses):
+    assert boot_error_addresses(environ) == addresses
+
+
+def test_a_boot_error_keeps_the_settings_that_are_usable():
+    status = boot_error_status({"CONTAINER_ID": "7", "MASTER_TOKEN": "t", "USE_SSL": "?"}, "why")
+
+    assert (status.id, status.mtoken, status.version, status.error_msg) == (7, "t", "1.1.0", "why")
+
+
+def test_a_generated_secret_is_kept_and_private(tmp_path):
+    path = tmp_path / "new/secret"
+
+    assert kept_secret(path) == kept_secret(path) == path.read_text()
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_only_the_bundled_router_gets_a_generated_token(state_dir):
+    assert master_token(read_settings({"STATE_DIR": str(state_dir)}))
+    assert not master_token(read_settings({"STATE_DIR": str(state_dir), "REPORT_ADDR": "http://a"}))
