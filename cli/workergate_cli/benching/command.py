@@ -1,5 +1,6 @@
 """`workergate bench` from start to end: whom to measure, the progress line, and the two files."""
 
+import asyncio
 import importlib.util
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from workergate import variables as var
+from workergate.engine_probe import probe_engine
 from workergate.errors import SetupError
 from workergate.logs import printable
 from workergate.profile_loader import load_profile
@@ -23,6 +25,8 @@ from workergate_cli.benching.table import print_report
 from workergate_cli.benching.worker import NoWorkerError, benchmark_worker
 from workergate_cli.loadtest.output import check_writable, write_new
 from workergate_cli.options import profile_variables
+
+_PROBE_TIMEOUT_S = 10
 
 
 def run_bench(
@@ -78,6 +82,9 @@ async def _measure(
                 ) from None
             tell(f"no worker is running, so measuring {settings.model_server_url} itself")
     profile = load_profile(settings)
+    probe = await asyncio.to_thread(probe_engine, profile, settings, _PROBE_TIMEOUT_S)
+    if probe.detail:
+        raise BenchmarkError(f"the engine is not ready: {probe.detail}")
     report = await run_benchmark(profile, settings, seconds=seconds, metrics=metrics, tell=tell)
     return report, False
 
@@ -87,7 +94,7 @@ def _write_files(report: Report, output: Path) -> None:
     json_path = write_new(output / name, msgspec.json.format(msgspec.json.encode(report)))
     click.echo(f"\nResults: {json_path}")
     if importlib.util.find_spec("matplotlib") is None:
-        click.echo("No chart, because matplotlib is missing: pip install matplotlib")
+        click.echo("For a chart too, install the extra `charts` first: pip install matplotlib")
         return
     from workergate_cli.benching.chart import draw
 

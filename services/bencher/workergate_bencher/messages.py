@@ -1,7 +1,10 @@
 """What the bencher, its job process and `workergate bench` agree on."""
 
+import re
+
 from msgspec import Struct
 
+from workergate.settings import Settings
 from workergate.store import FORMAT_VERSION
 from workergate_bencher.report import Report
 
@@ -20,3 +23,10 @@ class Stage(Struct, frozen=True, tag=True):
 class Outcome(Struct, frozen=True, tag=True):
     report: Report | None = None
     error: str = ""
+
+
+def without_keys(text: str, settings: Settings) -> str:
+    """For the engine's own words, which end up in our log and in reports."""
+    for key in filter(None, (settings.engine_api_key, settings.engine_metrics_key)):
+        text = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "<key>", text)
+    return text

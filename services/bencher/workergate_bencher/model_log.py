@@ -12,7 +12,9 @@ import msgspec
 
 from workergate.files import replace_file
 from workergate.profile import Profile
+from workergate.settings import Settings
 from workergate_bencher.log_reader import Cursor, Line, LogReader, Mark
+from workergate_bencher.messages import without_keys
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +53,10 @@ class History:
 
 
 class ModelLog:
-    def __init__(self, path: Path, profile: Profile, state_dir: Path) -> None:
+    def __init__(self, path: Path, profile: Profile, settings: Settings) -> None:
         self.problem = ""  # why the log cannot be read at present
-        self._bookmark_path = state_dir / "model-log.json"
+        self._bookmark_path = settings.state_dir / "model-log.json"
+        self._settings = settings
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._saved = self._load_bookmark()
         self._saved_at = 0.0
@@ -88,7 +91,8 @@ class ModelLog:
         try:
             while (lines := self._reader.read()) is not None:
                 for line in lines:
-                    yield line
+                    if not _quotes_the_wrapper(line):
+                        yield Line(line.mark, without_keys(line.text, self._settings))
                 await asyncio.sleep(0)
             self.problem = ""
         except OSError as error:
@@ -116,6 +120,11 @@ class ModelLog:
             if bookmark.version == _FORMAT_VERSION:
                 return bookmark
         return _Bookmark(_FORMAT_VERSION, "", Cursor(), ready_line_seen=False)
+
+
+def _quotes_the_wrapper(line: Line) -> bool:
+    """An engine may log a prompt, and a client must not stop the worker by what it writes there."""
+    return any(line.text.find(own) > 0 for own in (START_LINE, EXIT_LINE))
 
 
 def _booted_at() -> float:

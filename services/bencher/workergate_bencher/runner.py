@@ -47,7 +47,7 @@ class Runner:
             if self._state.report is None:
                 if self._can_measure() and (not faults or retry_due or await self._is_queued()):
                     await self._measure("first")
-            elif self._lifecycle.phase is Phase.READY and await self._is_queued():
+            elif self._lifecycle.phase is Phase.READY and retry_due and await self._is_queued():
                 await self._measure("queued")
             elif faults == {Fault.STALL} and retry_due and not self._state.stall.open_requests:
                 await self._check_stalled_engine()
@@ -95,6 +95,8 @@ class Runner:
         elif outcome.error:
             self._lifecycle.faults[Fault.BENCHMARK] = f"{BENCHMARK_FAILED}: {outcome.error}"
             self._back_off()
+        elif state.report:
+            self._back_off()  # or a job that Redis cannot hand over would keep the worker closed
 
     async def _check_stalled_engine(self) -> None:
         """A failed worker gets no requests, so nothing else would show that it has thawed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from pathlib import Path
 from typing import NoReturn
@@ -36,7 +37,7 @@ class Watchers:
         self._state = state
         self._lifecycle = state.lifecycle
         path = state.profile.model_log
-        self._log = ModelLog(Path(path), state.profile, state.settings.state_dir) if path else None
+        self._log = ModelLog(Path(path), state.profile, state.settings) if path else None
         self._ready_check = load_ready_check(state.profile, state.settings)
         self._throttle = Throttle(log)
         self._info_logged_at = 0.0
@@ -79,13 +80,14 @@ class Watchers:
         await asyncio.Event().wait()  # a profile without a log: this task must not end
 
     async def watch_metrics(self, redis: Redis) -> NoReturn:
-        state, read_at, readable = self._state, -float(_UNREADABLE_METRICS_S), True
+        state, read_at, failures = self._state, -math.inf, 0
         while True:
             wanted = self._lifecycle.phase is Phase.READY or Fault.STALL in self._lifecycle.faults
-            pause_s = self._metrics_pause_s() if readable else _UNREADABLE_METRICS_S
+            # One slow answer is likeliest under overload, just when admission needs the next one.
+            pause_s = _UNREADABLE_METRICS_S if failures > 1 else self._metrics_pause_s()
             if wanted and state.profile.metrics and time.monotonic() - read_at >= pause_s:
                 read_at = time.monotonic()
-                readable = await self._sample(redis)
+                failures = 0 if await self._sample(redis) else failures + 1
             await asyncio.sleep(_TICK_S)
 
     async def _probe(self) -> Probe:

@@ -16,6 +16,7 @@ from workergate.routes import EngineRequest, LoadedRoute, load_routes
 from workergate.settings import Settings
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import BenchmarkError, Call
+from workergate_bencher.messages import without_keys
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
@@ -34,7 +35,7 @@ class EngineClient:
         self.spec: Benchmark = route.spec.benchmark
         self._http = http
         self._engine_url = profile.engine_url
-        self._key = settings.engine_api_key
+        self._settings = settings
         self._rng = random.Random()  # unseeded: an engine's cache may remember an earlier run
         self.full_workload = self._prepare(1.0, random.Random(0)).workload
         if not self.full_workload:
@@ -57,7 +58,7 @@ class EngineClient:
             raise
         except aiohttp.ClientConnectorError as error:
             # Whatever was measured before, it was not measured to the end on one run of the engine.
-            raise BenchmarkError(f"the engine went away: {error}") from None
+            raise BenchmarkError(f"the engine does not answer: {error}") from None
         except (aiohttp.ClientError, asyncio.TimeoutError, PayloadError) as error:
             if isinstance(error, asyncio.TimeoutError):
                 await self._abandon(request)
@@ -111,8 +112,7 @@ class EngineClient:
         return delivered
 
     def _quote(self, reply: Reply) -> str:
-        text = reply.body.decode(errors="replace").strip()
-        text = text.replace(self._key, "<key>") if self._key else text
+        text = without_keys(reply.body.decode(errors="replace").strip(), self._settings)
         return f": {text[:_SHOWN_CHARACTERS]}" if text else ""
 
     async def _abandon(self, request: EngineRequest) -> None:

@@ -1,0 +1,93 @@
+"""`workergate bencher` alone, on a real Redis. The test hears its signals and plays the proxy."""
+
+import asyncio
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.waiting import until
+from tests.support.worker import WORKERGATE, clean_environment
+from workergate.settings import read_settings
+from workergate.signals import EngineState, Pressure, ProxyState
+from workergate.store import connect, listen, publish
+
+
+class Bencher:
+    def __init__(self, directory, engine, redis_url):
+        self.directory = directory
+        self.model_log = directory / "model.log"
+        self.model_log.touch()
+        self.indicator = directory / ".has_benchmark"
+        self.env = {
+            "BACKEND": "vllm",
+            "MODEL_NAME": "stand-in",
+            "MODEL_SERVER_URL": engine.url,
+            "MODEL_LOG": self.model_log,
+            "STATE_DIR": directory,
+            "REDIS_URL": redis_url,
+            "PROBE_SECONDS": 0.2,
+            "BENCHMARK_SECONDS": 2,
+            "MAX_CONCURRENCY": 4,
+        }
+        self.redis = connect(read_settings(clean_environment(self.env)))
+        self.states, self.pressures = [], []
+        self.proxy = {}  # the fields of its heartbeat
+        self.process = None
+
+    def start(self, score=None, **env):
+        if score:
+            self.indicator.write_text(str(score))
+        self.env |= env
+        self.states.clear()
+        self.process = subprocess.Popen(
+            [*WORKERGATE, "bencher"], env=clean_environment(self.env), cwd=self.directory
+        )
+
+    async def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            await asyncio.sleep(0.1)  # its last signals are still on their way to `states`
+
+    async def reaches(self, phase, seconds=60):
+        def latest():
+            return self.states and self.states[-1].phase == phase and self.states[-1]
+
+        return await until(latest, seconds, f"the phase {phase}")
+
+    async def heartbeats(self, count):
+        wanted = len(self.states) + count
+        await until(lambda: len(self.states) >= wanted)
+
+    def phases(self):
+        return {state.phase.value for state in self.states}
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def log(self, line):
+        with self.model_log.open("a") as file:
+            print(line, file=file)
+
+    def hear(self, signal):
+        if isinstance(signal, EngineState):
+            self.states.append(signal)
+        elif isinstance(signal, Pressure):
+            self.pressures.append(signal)
+
+    async def play_proxy(self):
+        while True:
+            await publish(self.redis, ProxyState(started_at=1, **self.proxy))
+            await asyncio.sleep(0.1)
+
+
+@pytest.fixture
+async def bencher(tmp_path, engine, redis_url):
+    made = Bencher(tmp_path, engine, redis_url)
+    tasks = [asyncio.create_task(job) for job in (listen(made.redis, made.hear), made.play_proxy())]
+    yield made
+    await made.kill()
+    for task in tasks:
+        task.cancel()
+    await made.redis.aclose()
