@@ -46,7 +46,7 @@ images: $(READY) ## Fetch or build what the container tests start from
 	@$(BIN)/python -m scripts.stack images
 
 bench: $(READY) ## Measure CPU, latency and memory beside Vast's worker and nginx
-	@$(PROVIDE) redis-server wrk nginx -- python benchmarks/run.py $(ARGS)
+	@$(PROVIDE) redis-server wrk nginx -- python -m benchmarks.run $(ARGS)
 
 format: $(READY) ## Fix what the linter can
 	$(BIN)/ruff check --fix-only

@@ -1,0 +1,134 @@
+"""The loads. Each returns what one unit of its work cost a subject in CPU seconds."""
+
+import asyncio
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from tests.support.engine import sse, start_stream
+
+PAYLOAD = {"model": "stand-in", "prompt": "word " * 250, "max_tokens": 100}
+SETTLE_S = 2.5  # the last reports belong to the cost
+_SCRIPT = """
+wrk.method = "POST"
+wrk.headers["Content-Type"] = "application/json"
+wrk.headers["Authorization"] = "Bearer bench"
+local bodies, sent = {}, 0
+for line in io.lines("%s") do bodies[#bodies + 1] = line end
+function request()
+    sent = sent %% #bodies + 1
+    return wrk.format(nil, nil, nil, bodies[sent])
+end
+"""
+
+
+@dataclass
+class WrkResult:
+    requests: int
+    median_s: float
+
+
+def envelope(subject, **ticket):
+    return {"auth_data": subject.worker.ticket(**ticket), "payload": PAYLOAD}
+
+
+async def wrk(subject, url, bodies, connections, seconds):
+    lines, script = subject.worker.directory / "bodies", subject.worker.directory / "post.lua"
+    lines.write_text("\n".join(map(json.dumps, bodies)))
+    script.write_text(_SCRIPT % lines)
+    options = [
+        "-t1",
+        f"-c{connections}",
+        f"-d{seconds}s",
+        "--timeout=30s",
+        "--latency",
+        "-s",
+        script,
+    ]
+    command = ["wrk", *options, f"{url}/v1/completions"]
+    report = await asyncio.to_thread(subprocess.check_output, command, text=True)
+    if "Non-2xx" in report or "Socket errors" in report:
+        raise RuntimeError(f"some requests failed:\n{report}")
+    median, unit = re.search(r"50%\s+([\d.]+)(\w+)", report).groups()
+    requests = int(re.search(r"(\d+) requests in", report)[1])
+    return WrkResult(requests, float(median) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit])
+
+
+async def _cost(subject, work):
+    before = subject.cpu_s()
+    units = await work
+    await asyncio.sleep(SETTLE_S)
+    return (subject.cpu_s() - before) / units
+
+
+async def small_requests(subject, connections=64, seconds=5, url=None, body=None):
+    async def work():
+        bodies = [body] if body else [envelope(subject) for _ in range(5000)]
+        return (await wrk(subject, url or subject.url, bodies, connections, seconds)).requests
+
+    return await _cost(subject, work())
+
+
+async def added_latency_s(subject, engine_url, url=None, body=None):
+    bodies = [body or envelope(subject)]
+    direct = await wrk(subject, engine_url, bodies, connections=1, seconds=1)
+    through = await wrk(subject, url or subject.url, bodies, connections=1, seconds=2)
+    await asyncio.sleep(SETTLE_S)
+    return through.median_s - direct.median_s
+
+
+async def _post_each(subject, bodies, connections):
+    async def client(queue):
+        for body in queue:
+            url = f"{subject.url}/v1/completions"
+            headers = {"Content-Type": "application/json"}
+            async with subject.worker.http.post(url, data=body, headers=headers) as reply:
+                reply.raise_for_status()
+                await reply.read()
+
+    queue = iter(bodies)
+    await asyncio.gather(*(client(queue) for _ in range(connections)))
+    return len(bodies)
+
+
+async def fully_signed_requests(subject, count=8000):
+    """Each ticket works once, so wrk's loop over its bodies cannot be used."""
+    bodies = [json.dumps(envelope(subject, full=True)).encode() for _ in range(count)]
+    return await _cost(subject, _post_each(subject, bodies, connections=64))
+
+
+async def large_requests(subject, engine, megabytes, count):
+    async def swallow(_):
+        engine.calls.clear()
+        return web.json_response({})
+
+    engine.handlers["swallow"] = swallow
+    payload = PAYLOAD | {"handler": "swallow", "image": "A" * megabytes * 10**6}
+    body = json.dumps(envelope(subject) | {"payload": payload}).encode()
+    return await _cost(subject, _post_each(subject, [body] * count, connections=1))
+
+
+async def stream_chunks(subject, engine, streams, chunks, seconds):
+    chunk = sse({"choices": [{"index": 0, "text": " word"}]})
+
+    async def paced(request):
+        stream, clock = await start_stream(request), asyncio.get_running_loop().time
+        began = clock()
+        for number in range(1, chunks + 1):
+            await asyncio.sleep(began + seconds * number / chunks - clock())
+            await stream.write(chunk)
+        return stream
+
+    engine.handlers["paced"] = paced
+    payload = PAYLOAD | {"handler": "paced", "stream": True}
+    bodies = [json.dumps(envelope(subject) | {"payload": payload}).encode() for _ in range(streams)]
+    return await _cost(subject, _post_each(subject, bodies, streams)) / chunks
+
+
+async def idle_cpu_share(subject, seconds=10):
+    before = subject.cpu_s()
+    await asyncio.sleep(seconds)
+    return (subject.cpu_s() - before) / seconds

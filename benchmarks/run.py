@@ -1,0 +1,125 @@
+"""`make bench`: what workergate costs, beside Vast's worker and a bare nginx, on loopback.
+
+CPU is summed over all of a subject's processes, with tickets checked and the books on.
+"""
+
+import argparse
+import asyncio
+import collections
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from redis.asyncio import Redis
+
+from benchmarks import loads
+from benchmarks.subjects import INSTANT_ENGINE, nginx, running
+from tests.support.engine import StandInEngine
+from tests.support.waiting import until
+
+SUBJECTS = ("workergate", "peer", "nginx")
+
+
+async def main_costs(name):
+    async with nginx(INSTANT_ENGINE) as engine, running(name, engine) as subject:
+        await asyncio.sleep(1)
+        yield "memory at rest, MB", subject.memory_mb()
+        yield "CPU at rest, % of a core", 100 * await loads.idle_cpu_share(subject)
+        if name != "nginx":
+            yield "start to listening, s", subject.listening_after_s
+        yield "added latency, median, µs", 1e6 * await loads.added_latency_s(subject, engine.url)
+        yield "CPU per request, 64 connections, µs", 1e6 * await loads.small_requests(subject)
+        yield "CPU per request, 640 connections, µs", 1e6 * await loads.small_requests(subject, 640)
+    async with StandInEngine() as engine, running(name, engine) as subject:
+        for streams in (100, 1000):
+            cost = await loads.stream_chunks(subject, engine, streams, 30_000 // streams, seconds=6)
+            yield f"CPU per stream chunk, {streams} streams, µs", 1e6 * cost
+        for megabytes, count in ((2, 100), (20, 20)):
+            cost = await loads.large_requests(subject, engine, megabytes, count)
+            yield f"CPU per {megabytes} MB request, ms", 1e3 * cost
+
+
+async def other_ways_in(name):
+    if name != "workergate":
+        return
+    async with nginx(INSTANT_ENGINE) as engine:
+        async with running(name, engine) as subject:
+            yield (
+                "CPU per fully signed request, µs",
+                1e6 * await loads.fully_signed_requests(subject),
+            )
+        with tempfile.TemporaryDirectory() as directory:
+            async with running(name, engine, **_self_signed(Path(directory))) as subject:
+                yield "CPU per request over TLS, µs", 1e6 * await loads.small_requests(subject)
+        async with running(name, engine, REPORT_ADDR=None, ROUTER_API_KEY="bench") as subject:
+            gateway = {"url": subject.worker.router_url, "body": loads.PAYLOAD}
+            yield "memory at rest with the router, MB", subject.memory_mb()
+            added_s = await loads.added_latency_s(subject, engine.url, **gateway)
+            yield "added latency through the gateway, µs", 1e6 * added_s
+            cost = await loads.small_requests(subject, **gateway)
+            yield "CPU per request through the gateway, µs", 1e6 * cost
+
+
+def _self_signed(directory):
+    certificate, key = directory / "certificate.pem", directory / "key.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
+    subprocess.run([*request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return {"USE_SSL": "true", "TLS_CERT_FILE": certificate, "TLS_KEY_FILE": key}
+
+
+async def compare(subjects, rounds):
+    figures = collections.defaultdict(lambda: collections.defaultdict(list))
+    for number in range(1, rounds + 1):
+        for name in subjects:
+            print(f"round {number} of {rounds}: {name}", flush=True)
+            for group in (main_costs, other_ways_in):
+                async for measure, value in group(name):
+                    figures[measure][name].append(value)
+    print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, medians of {rounds}")
+    print(f"{'':44}" + "".join(f"{name:>12}" for name in subjects))
+    for measure, by_subject in figures.items():
+        cells = (
+            f"{statistics.median(by_subject[n]):.1f}" if n in by_subject else "" for n in subjects
+        )
+        print(f"{measure:44}" + "".join(f"{cell:>12}" for cell in cells))
+
+
+async def soak(total):
+    """Memory, Redis and its file must not grow with the number of requests served."""
+    async with nginx(INSTANT_ENGINE) as engine, running("workergate", engine) as subject:
+        worker, sent = subject.worker, 0
+        print(f"{'requests':>10}{'deleted':>10}{'memory, MB':>12}{'Redis, MB':>12}{'AOF, MB':>10}")
+        async with Redis(unix_socket_path=str(worker.directory / "redis.sock")) as redis:
+            while True:
+                stored = (await redis.info("memory"))["used_memory"] / 1e6
+                on_disk = (await redis.info("persistence"))["aof_current_size"] / 1e6
+                counts = f"{sent:10}{worker.control_plane.deleted:10}"
+                print(
+                    f"{counts}{subject.memory_mb():12.1f}{stored:12.1f}{on_disk:10.1f}", flush=True
+                )
+                if sent >= total:
+                    return
+                sent += (
+                    await loads.wrk(subject, subject.url, [loads.envelope(subject)], 64, 20)
+                ).requests
+                await until(lambda sent=sent: worker.control_plane.deleted >= sent)
+                await asyncio.sleep(loads.SETTLE_S)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=SUBJECTS, help="measure this one alone")
+    parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
+    options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    subjects = (options.only,) if options.only else SUBJECTS
+    asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

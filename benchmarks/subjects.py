@@ -1,0 +1,126 @@
+"""What is measured: workergate, Vast's worker and a bare nginx, each in front of one engine."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import psutil
+from aiohttp import web
+
+from tests.support.control_plane import StandInControlPlane
+from tests.support.engine import READY_LINE
+from tests.support.waiting import HOST, free_port, is_listening, until
+from tests.support.worker import WORKERGATE, Worker
+
+PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
+_KEEP_FOR_EVER = "keepalive_requests 100000000;"
+INSTANT_ENGINE = """
+    location = /metrics { return 404; }
+    location / { default_type application/json; return 200 '{"choices":[{"text":"ok"}]}'; }
+"""
+BARE_PROXY = """
+    location / {
+        proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection "";
+        proxy_buffering off; proxy_request_buffering off;
+    }
+"""
+
+
+class CountingControlPlane(StandInControlPlane):
+    """Keeps the number of deletions only: a million of them would make it the bottleneck."""
+
+    deleted = 0
+
+    async def _report(self, request):
+        if request.path == "/worker_status/":
+            return await super()._report(request)
+        body = await request.read()
+        self.deleted += body.count(b'"request_idx"')
+        return web.json_response({})
+
+
+@dataclass
+class Subject:
+    url: str
+    root: psutil.Process
+    worker: Worker  # not started under nginx, where it only makes the tickets
+    listening_after_s: float = 0
+
+    def processes(self):
+        return [self.root, *self.root.children(recursive=True)]
+
+    def cpu_s(self):
+        """With that of children that have ended, such as Redis's rewrites."""
+        return sum(sum(process.cpu_times()[:4]) for process in self.processes())
+
+    def memory_mb(self):
+        return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
+
+
+@dataclass
+class Nginx:
+    url: str
+    pid: int
+
+
+@contextlib.asynccontextmanager
+async def nginx(locations, upstream=""):
+    port = free_port()
+    temporary = "".join(
+        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "nginx.conf").write_text(f"""
+            daemon off; master_process off; pid nginx.pid; error_log stderr;
+            events {{ worker_connections 8192; }}
+            http {{
+                access_log off; {_KEEP_FOR_EVER} client_max_body_size 0;
+                {temporary} {upstream}
+                server {{ listen {HOST}:{port} backlog=4096; {locations} }}
+            }}""")
+        with subprocess.Popen(["nginx", "-p", directory, "-c", "nginx.conf"]) as process:
+            try:
+                await until(lambda: is_listening(port))
+                yield Nginx(f"http://{HOST}:{port}", process.pid)
+            finally:
+                process.kill()
+
+
+@contextlib.asynccontextmanager
+async def running(name, engine, **env):
+    """`name` is "workergate", "peer" or "nginx"."""
+    async with contextlib.AsyncExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        control_plane = await stack.enter_async_context(CountingControlPlane())
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=False))
+        worker = Worker(
+            directory, engine, control_plane, await stack.enter_async_context(http), **env
+        )
+        if name == "nginx":
+            server = engine.url.removeprefix("http://")
+            pool = f"upstream engine {{ server {server}; keepalive 1024; {_KEEP_FOR_EVER} }}"
+            proxy = await stack.enter_async_context(nginx(BARE_PROXY, pool))
+            worker.url = proxy.url
+            yield Subject(proxy.url, psutil.Process(proxy.pid), worker)
+            return
+        if name == "peer":
+            mapped = {f"VAST_TCP_PORT_{worker.port}": worker.port}
+            worker.env |= {"CONTAINER_ID": 1, "PUBLIC_IPADDR": HOST} | mapped
+        if worker.env.get("USE_SSL"):
+            worker.url = worker.url.replace("http:", "https:")
+        stack.callback(worker.kill)
+        began = time.monotonic()
+        worker.spawn(PEER if name == "peer" else [*WORKERGATE, "up"])
+        await until(lambda: is_listening(worker.port))
+        listening_after_s = time.monotonic() - began
+        worker.log(READY_LINE)
+        if worker.env["REPORT_ADDR"]:
+            await until(control_plane.is_ready, 60)
+        else:
+            await until(lambda: "the control plane knows" in worker.output(), 60)
+        yield Subject(worker.url, psutil.Process(worker.process.pid), worker, listening_after_s)
