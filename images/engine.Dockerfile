@@ -14,6 +14,5 @@ ENTRYPOINT ["tini", "-s", "--", "workergate-start"]
 COPY packages /opt/workergate/packages
 
 ARG ENGINE
-# The name is kept in a file as well, because a template may set BACKEND to another profile.
-RUN echo "$ENGINE" >/opt/workergate/engine
-ENV BACKEND=${ENGINE} MODEL_LOG=/var/log/workergate/engine.log
+# The name is kept twice, because a template may set BACKEND to another profile.
+ENV WORKERGATE_IMAGE=${ENGINE} BACKEND=${ENGINE} MODEL_LOG=/var/log/workergate/engine.log

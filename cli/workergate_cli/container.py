@@ -19,7 +19,7 @@ from workergate.logs import configure_logging
 from workergate.paths import IMAGES_DIR
 from workergate.profile_loader import load_profile
 from workergate.service import run_until_first_ends, stop_requested
-from workergate.settings import read_settings
+from workergate.settings import read_settings, read_variable
 from workergate_cli.engine_command import EngineCommand, engine_command, model_name
 from workergate_cli.images import find_image
 
@@ -35,6 +35,8 @@ def prepare(engine: str, environ: dict[str, str]) -> EngineCommand | None:
     name, image = find_image(engine)
     for variable, default in {"BACKEND": name, "MODEL_LOG": MODEL_LOG}.items():
         environ[variable] = environ.get(variable, "").strip() or default
+    model_log = read_variable(environ, "MODEL_LOG")
+    environ["MODEL_LOG"] = str(model_log)  # the same file for the shell, wherever it runs
     environ["ROTATE_MODEL_LOG"] = "false"  # run-engine.sh begins a new log
     if model := model_name(image, environ):
         environ["MODEL_NAME"] = model
@@ -44,7 +46,7 @@ def prepare(engine: str, environ: dict[str, str]) -> EngineCommand | None:
     if not image.command or not engine_url:
         return None
     command = engine_command(image, engine_url, environ)
-    _begin_log(Path(environ["MODEL_LOG"]))
+    _begin_log(model_log)
     return command
 
 

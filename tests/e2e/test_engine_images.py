@@ -1,0 +1,126 @@
+"""Each image whose engine needs a GPU, on a stand-in base with a stand-in engine; and the two that
+need no engine of another's. test_real_engine_images.py has llama and ollama.
+"""
+
+import os
+import sys
+from random import Random
+
+import pytest
+
+from scripts.base_images import derived_image, python_image
+from scripts.cache import CHECKOUT, run
+from tests.support.instance import instance, run_build
+from tests.support.waiting import HOST, free_port
+from workergate.hooks import Sample
+from workergate.profile_loader import load_profile
+from workergate.routes import load_routes
+from workergate.settings import read_settings
+from workergate_cli.images import engine_images
+
+pytestmark = pytest.mark.docker
+
+SETTINGS = {"MODEL_NAME": "stand-in", "COMFY_MODEL": "sd3"}
+# Where the upstream images keep their programs, and what each stand-in insists on.
+PROGRAMS = {
+    "usr/local/bin/stand-in": "cd /stand-ins && exec /opt/workergate/venv/bin/python "
+    '-m tests.support.stand_in_engines "$@"',
+    "usr/local/bin/vllm": '[ "$1 $2" = "serve stand-in" ] && exec stand-in vllm "$@"',
+    "usr/local/bin/trtllm-serve": 'grep -q return_perf_metrics "$3" && exec stand-in trtllm "$@"',
+    "opt/nvidia/nvidia_entrypoint.sh": 'exec "$@"',
+    "tgi-entrypoint.sh": '[ "$MODEL_ID $JSON_OUTPUT" = "stand-in true" ] && '
+    'exec stand-in tgi --host "$HOSTNAME" --port "$PORT"',
+    "opt/instance-tools/bin/entrypoint.sh": '[ "$SUPERVISOR_SKIP_PYWORKER" = true ] && '
+    'exec stand-in "$BACKEND" --port 18288',
+    "usr/local/bin/init.sh": '[ "$SERVERLESS" = false ] && exec stand-in comfyui --port 38188',
+}
+FILES = {path: f"#!/bin/sh\n{line}\n" for path, line in PROGRAMS.items()} | {
+    "usr/lib/python3/dist-packages/sglang/launch_server.py": "import os, sys\n"
+    "assert '--enable-metrics' in sys.argv\n"
+    "os.execvp('stand-in', ['stand-in', 'sglang', *sys.argv[1:]])\n"
+}
+
+
+@pytest.fixture(scope="module")
+def base():
+    def write_programs(context):
+        for name, text in FILES.items():
+            path = context / "root" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            path.chmod(0o755)
+
+    steps = (f"# {FILES}", "COPY root /")
+    return derived_image("gpu-engines", python_image(), *steps, fill_context=write_programs)
+
+
+@pytest.fixture
+async def vast(http):
+    async with instance(http) as made:
+        yield made
+
+
+def sample_request(engine):
+    settings = read_settings(SETTINGS | {"BACKEND": engine})
+    profile = load_profile(settings)
+    route = load_routes(profile, settings)[profile.benchmark_route]
+    return profile.benchmark_route, route.sample_payload(Sample(Random(0), 0.02))
+
+
+@pytest.mark.parametrize(
+    "engine", sorted(engine_images().keys() - {"llama", "ollama", "null", "hello_world"})
+)
+async def test_the_image_gets_ready_and_answers(vast, base, engine):
+    stand_ins = f"{CHECKOUT}/tests/support:/stand-ins/tests/support:ro"
+    await vast.start(await vast.build(engine, base), SETTINGS, volumes=[stand_ins])
+    await vast.ready()
+
+    async with vast.post(*sample_request(engine)) as reply:
+        assert reply.status == 200
+        assert await reply.read()
+    assert (await vast.control_plane.deletion_of(vast.ticket))["status"] == "Success"
+    assert await vast.open_ports() <= {3000, 3001}
+
+
+async def test_the_null_image_holds_a_session_and_leaves_the_bases_python_alone(vast, base):
+    await vast.start(await vast.build("null", base))
+    await vast.ready()
+
+    assert (await vast.answer("/session/create", {"lifetime": 60}))["session_id"]
+    assert "No module named" in await vast.shell("! python3 -c 'import aiohttp'")
+
+
+async def test_an_installed_wheel_builds_an_image(vast, base, tmp_path):
+    install = ("-m", "uv", "pip", "install", "--system-certs", "--python", sys.executable)
+    run(sys.executable, *install, "--no-deps", "--target", tmp_path, CHECKOUT)
+    (tmp_path / "workergate/config/from-the-wheel").touch()
+    (tmp_path / "workergate/config/.env").write_text("HF_TOKEN=private")
+    elsewhere = {"cwd": "/", "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+
+    await vast.start(await vast.build("hello_world", base, **elsewhere))
+    await vast.ready()
+
+    answer = await vast.answer("/generate", {"prompt": "one two", "max_response_tokens": 5})
+    assert answer["text"] == "two one"
+    shipped = (await vast.shell("ls -A /opt/workergate/packages/workergate/config")).split()
+    assert "from-the-wheel" in shipped
+    assert ".env" not in shipped
+
+
+def test_a_base_that_cannot_be_pulled_is_named():
+    missing = f"{HOST}:{free_port()}/engine:1"
+
+    done = run_build("vllm", "--base", missing)
+
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith(f"Error: cannot pull {missing} (")
+
+
+def test_a_base_that_cannot_take_the_runtime_says_why():
+    without_apt = derived_image("no-apt", python_image(), "RUN rm /usr/bin/apt-get")
+
+    done = run_build("vllm", "--base", without_apt)
+
+    assert done.returncode == 1
+    assert "the base has no apt-get; use one built on Debian or Ubuntu" in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("Error: cannot build workergate-vllm on ")

@@ -1,0 +1,76 @@
+"""worker.py, where it cannot start or has a choice to make. e2e runs it as a template does."""
+
+import ast
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import worker as script
+from tests.support.waiting import until
+
+
+def test_requirements_are_the_projects_dependencies():
+    project = (script.CLONE / "pyproject.toml").read_text()
+    declared = ast.literal_eval(re.search(r"^dependencies = (\[.*?^\])", project, re.M | re.S)[1])
+    lines = script.REQUIREMENTS.read_text().splitlines()
+
+    assert [line for line in lines if line and not line.startswith(("#", "packaging"))] == declared
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"PATH": "/no-programs"}, "cannot install redis-server (apt-get: No such file"),
+        ({"MAX_QUEUE_TIME": "soon"}, "MAX_QUEUE_TIME is 'soon'"),
+    ],
+)
+async def test_a_start_that_fails_is_reported(make_worker, control_plane, env, message):
+    worker = make_worker(**env)
+
+    worker.spawn([sys.executable, script.__file__])
+
+    await until(lambda: worker.process.poll() is not None)
+    assert worker.process.returncode == 1
+    assert control_plane.error().startswith(message)
+    assert "Traceback" not in worker.output()
+
+
+async def test_requirements_that_cannot_be_installed_are_reported(
+    make_worker, control_plane, tmp_path
+):
+    clone = Path(shutil.copy(script.__file__, tmp_path))
+    (tmp_path / "requirements.txt").write_text("aiohttp<1\n")
+    worker = make_worker(PIP_NO_INDEX="1", UV_OFFLINE="1")
+
+    worker.spawn([sys.executable, clone])
+
+    await until(lambda: worker.process.poll() is not None)
+    assert control_plane.error().startswith(f"cannot install {tmp_path}/requirements.txt")
+
+
+def test_the_pyworkers_score_is_taken_once_and_never_replaces_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "CLONE", tmp_path)
+    (tmp_path / ".has_benchmark").write_text("12.5")
+    fresh, measured = tmp_path / "fresh/.has_benchmark", tmp_path / "measured/.has_benchmark"
+    measured.parent.mkdir()
+    measured.write_text("80")
+
+    script.adopt_score(fresh.parent)
+    script.adopt_score(measured.parent)
+    assert (fresh.read_text(), measured.read_text()) == ("12.5", "80")
+
+    fresh.unlink()
+    script.adopt_score(fresh.parent)
+    assert not fresh.exists()
+
+
+def test_an_error_page_saved_as_the_certificate_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "page").write_text("<html>Bad gateway</html>")
+    monkeypatch.setattr(script, "VAST_CERTIFICATE", tmp_path / "page")
+    monkeypatch.setattr(script, "VAST_KEY", tmp_path / "page")
+    monkeypatch.setenv("USE_SSL", "true")
+
+    assert not script.script_left_certificate()
