@@ -4,11 +4,15 @@ set -u
 
 cd /data || exit
 manifest=appendonlydir/appendonly.aof.manifest
-if [ -f "$manifest" ] && ! redis-check-aof "$manifest" >/dev/null; then
-    echo y | redis-check-aof --fix "$manifest" || {
-        rm -rf damaged
-        mv appendonlydir damaged
-        echo "Redis's data is beyond repair; it is kept in /data/damaged, and Redis starts empty"
-    }
+
+# The tool "repairs" a manifest that it does not recognise by emptying it.
+repair() {
+    echo y | redis-check-aof --fix "$manifest" >/dev/null && [ -s "$manifest" ]
+}
+
+if [ -f "$manifest" ] && ! repair; then
+    rm -rf damaged
+    mv appendonlydir damaged
+    echo "Redis's data is beyond repair; it is kept in /data/damaged, and Redis starts empty"
 fi
 exec redis-server /opt/workergate/redis.conf --dir /data --protected-mode no

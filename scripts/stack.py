@@ -19,7 +19,6 @@ from workergate.files import replace_file
 from workergate.keys import master_token, router_api_key
 from workergate.settings import LOOPBACK, Settings, local_url
 
-
 # Read by the `workergate` command, so that it finds this stack from the checkout.
 STACK_FILE = CHECKOUT / ".stack.env"
 _SHARED_WITH_COMMANDS = (

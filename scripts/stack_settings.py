@@ -69,7 +69,7 @@ def llama_model_file(variables: Mapping[str, str]) -> Path | None:
     model = variables[variable]
     if not model.lower().endswith(".gguf") and not model.startswith(("/", ".", "~")):
         return None
-    path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 - never raises
+    path = Path(os.path.expanduser(model)).resolve()  # noqa: PTH111 - never raises
     if not path.is_file():
         raise SetupError(f"{variable} is {model!r}, but there is no such file")
     return path

@@ -1,0 +1,95 @@
+"""What Compose makes of compose.yaml for each engine and each control plane."""
+
+import json
+import os
+
+import pytest
+
+from scripts.cache import CHECKOUT, run
+from scripts.containers import Compose
+from scripts.programs import compose_command
+from workergate.profile_loader import built_in_names
+from workergate_cli.images import find_image
+
+pytestmark = pytest.mark.docker
+
+RUN_ON_THE_CPU = {"llama", "ollama", "hello_world", "null"}
+
+
+def gpus(service):
+    devices = service.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices")
+    return [(device["driver"], device["capabilities"]) for device in devices or ()]
+
+
+def published_hosts(services):
+    return {
+        name: port["host_ip"]
+        for name, service in services.items()
+        if service.get("scale") != 0
+        for port in service.get("ports", ())
+    }
+
+
+@pytest.mark.parametrize("backend", [*built_in_names(), "openai"])
+def test_each_engine_has_a_container_with_the_gpu_where_it_needs_one(backend):
+    engine = Compose({"BACKEND": backend}).services()["engine"]
+
+    assert gpus(engine) == ([] if backend in RUN_ON_THE_CPU else [("nvidia", ["gpu"])])
+    assert "ports" not in engine
+    if backend not in RUN_ON_THE_CPU:
+        assert engine["image"] == find_image(backend)[1].base
+        assert engine["healthcheck"]["test"]
+
+
+@pytest.mark.parametrize("backend", ["llama", "ollama"])
+def test_the_override_puts_a_cpu_engine_on_the_gpu(backend):
+    files = [CHECKOUT / "compose.yaml", CHECKOUT / "compose.gpu.yaml"]
+    engine = Compose({"BACKEND": backend}, files).services()["engine"]
+
+    assert gpus(engine) == [("nvidia", ["gpu"])]
+    assert engine["image"] == find_image(backend)[1].base
+
+
+def test_an_engines_arguments_are_split_and_never_run():
+    variables = {"BACKEND": "vllm", "MODEL_NAME": "a model", "VLLM_ARGS": '--x \'{"a": "b; c"}\''}
+
+    command = Compose(variables).services()["engine"]["command"]
+
+    assert command[:5] == ["vllm", "serve", "a model", "--x", '{"a": "b; c"}']
+
+
+@pytest.mark.parametrize(
+    "remote",
+    [
+        {"REPORT_ADDR": "https://control-plane.example"},
+        {"CONTAINER_ID": "7"},
+        {"REPORT_ADDR": "https://control-plane.example", "CONTAINER_ID": "7"},
+    ],
+)
+def test_a_remote_control_plane_publishes_the_proxy_and_nothing_else(remote):
+    assert published_hosts(Compose(remote).services()) == {
+        "proxy": "0.0.0.0",
+        "reporter": "127.0.0.1",
+    }
+
+
+def plain_compose(env_file, **shell):
+    command = (*compose_command(), "--env-file", env_file, "config", "--format", "json")
+    environ = {"PATH": os.environ["PATH"], "WORKERGATE_ENV_FILE": str(env_file)} | shell
+    return json.loads(run(*command, cwd=CHECKOUT, env=environ))["services"]
+
+
+def test_plain_compose_reads_a_file_from_windows_and_lets_the_shell_win(tmp_path):
+    lines = ["WORKER_PORT = 3100 ", "", "export MAX_SESSIONS=3", "MY_HOOK=x # why", "REPORT_ADDR="]
+    (tmp_path / ".env").write_text("\r\n".join(lines), encoding="utf-8-sig")
+
+    services = plain_compose(tmp_path / ".env", MAX_SESSIONS="4")
+
+    expected = {"WORKER_PORT": "3100", "MAX_SESSIONS": "4", "MY_HOOK": "x"}
+    assert expected.items() <= services["proxy"]["environment"].items()
+    assert services["proxy"]["ports"][0]["published"] == "3100"
+    assert set(published_hosts(services).values()) == {"127.0.0.1"}
+
+
+def test_the_example_changes_nothing_until_a_line_is_uncommented():
+    assert plain_compose(CHECKOUT / "config/example.env") == plain_compose(os.devnull)
