@@ -24,7 +24,7 @@ STACK_FILE = CHECKOUT / ".stack.env"
 _SHARED_WITH_COMMANDS = (
     *("BACKEND", "ENGINE_PROFILE", "MODEL_NAME", "STATE_DIR", "MODEL_SERVER_URL", "MODEL_LOG"),
     *("ROUTER_HOST", "ROUTER_PORT", "STATUS_HOST", "STATUS_PORT", "WORKER_PORT"),
-    *("ROUTER_API_KEY", "MASTER_TOKEN", "COMPOSE_PROJECT_NAME"),
+    *("ROUTER_API_KEY", "MASTER_TOKEN", "COMPOSE_PROJECT_NAME", "WORKERGATE_CONTAINER"),
 )
 
 
@@ -93,7 +93,7 @@ def _up_as_containers(variables: dict[str, str], settings: Settings) -> None:
         key = ("exec", "--no-TTY", "router", "workergate", "key")
         variables["ROUTER_API_KEY"] = compose.output(*key).strip()
         variables["MASTER_TOKEN"] = compose.output(*key, "--master-token").strip()
-    _remember(variables)
+    _remember(variables | {"WORKERGATE_CONTAINER": f"{compose.project}-reporter-1"})
     wait_until_ready(_status_url(settings), compose.last_words)
 
 
