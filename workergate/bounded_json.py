@@ -1,4 +1,4 @@
-"""Decoding a client's JSON, before its ticket is checked, in bounded memory.
+"""Decoding a client's JSON in bounded memory.
 
 Millions of tiny values take over twenty times their size as Python objects, so they are counted
 first. Both functions raise ValueError or RecursionError.

@@ -3,11 +3,26 @@
 import asyncio
 import time
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from workergate.settings import MB, Settings
 from workergate_proxy.refusals import Cause, Refusal, malformed
+
+
+class _Deadline:
+    """Fails a read that takes longer than `allowed_s`, plus a second for each megabyte so far."""
+
+    def __init__(self, content: StreamReader, allowed_s: float) -> None:
+        self._content = content
+        self._ends_at = time.monotonic() + allowed_s
+        self._check()
+
+    def _check(self) -> None:
+        left_s = self._ends_at + self._content.total_bytes / MB - time.monotonic()
+        self.timer = asyncio.get_running_loop().call_later(max(left_s, 0.01), self._check)
+        if left_s <= 0:
+            self._content.set_exception(Refusal(Cause.SLOW_BODY, "the body arrived too slowly"))
 
 
 class Bodies:
@@ -51,21 +66,9 @@ class Bodies:
         self._check_size(request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body, began = bytearray(), time.monotonic()
-        loop, content = asyncio.get_running_loop(), request.content
-        timer: asyncio.TimerHandle
-
-        def check_pace() -> None:
-            nonlocal timer
-            left_s = began + self._body_s + len(body) / MB - time.monotonic()
-            if left_s > 0:
-                timer = loop.call_later(left_s + 0.001, check_pace)
-            else:
-                content.set_exception(Refusal(Cause.SLOW_BODY, "the body arrived too slowly"))
-
-        timer = loop.call_later(self._body_s, check_pace)
+        body, deadline = bytearray(), _Deadline(request.content, self._body_s)
         try:
-            while piece := await content.readany():
+            async for piece, _ in request.content.iter_chunks():  # the others join pieces
                 self._count(len(piece), len(body) + len(piece))
                 body += piece
         except BaseException:
@@ -73,7 +76,7 @@ class Bodies:
             body.clear()  # the traceback keeps this frame alive
             raise
         finally:
-            timer.cancel()
+            deadline.timer.cancel()
         return body
 
     def _count(self, size: int, body_size: int) -> None:

@@ -103,6 +103,7 @@ class Proxy:
         await asyncio.gather(self._listen(), self._fetch_public_key())
         # What exists by now lives for good, and need not be walked by every collection.
         gc.freeze()
+        gc.set_threshold(10_000)
         await asyncio.Future()
 
     async def _listen(self) -> None:

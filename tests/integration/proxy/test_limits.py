@@ -65,6 +65,15 @@ async def test_a_body_over_the_limit_gets_413_whether_announced_or_chunked(worke
     assert await worker.call(image="A" * 90 * MB) == 200
 
 
+async def test_a_body_is_freed_as_soon_as_its_request_has_ended(worker, engine):
+    capped_proxy(worker, 80)
+    forged = worker.ticket() | {"signature": "AAAA"}
+
+    for ticket, status in [(None, 200), (forged, 401), ({"url": 1}, 422)] * 8:
+        assert await worker.call(ticket, image="A" * 15 * MB) == status
+        engine.calls.clear()
+
+
 async def test_chunked_bodies_and_expect_continue_are_served(worker, send, http):
     body = request(worker).partition(b"\r\n\r\n")[2]
 
