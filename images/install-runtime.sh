@@ -5,7 +5,7 @@ set -eu
 
 PREFIX=/opt/workergate
 export DEBIAN_FRONTEND=noninteractive
-# The base's own settings for pip would hold our packages to the engine's versions.
+# The base's settings for pip would hold our packages to the engine's versions.
 unset PIP_CONSTRAINT PIP_PREFIX PIP_TARGET PIP_USER PYTHONHOME PYTHONPATH
 
 fail() {
