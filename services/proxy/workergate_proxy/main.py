@@ -7,8 +7,10 @@ import gc
 import logging
 import time
 
+from msgspec.structs import replace
+
 from workergate import store
-from workergate.profile import Profile
+from workergate.profile import Profile, Route
 from workergate.profile_loader import load_profile
 from workergate.routes import load_routes
 from workergate.service import poll_until, run_until_first_ends, stop_requested, wait_for_event
@@ -86,14 +88,15 @@ class Proxy:
     def _route_table(self) -> dict[tuple[str, str], Handler]:
         table: dict[tuple[str, str], Handler] = {
             ("GET", "/ping"): ping,
-            ("POST", "/ping"): ping,
             ("POST", "/pyworker/update"): functools.partial(flag_update, self._settings),
             ("POST", "/session/create"): self._sessions.create,
             ("POST", "/session/get"): self._sessions.get,
             ("POST", "/session/health"): self._sessions.health,
             ("POST", "/session/end"): self._sessions.end,
         }
-        for path, route in load_routes(self._profile, self._settings).items():
+        # Without an engine, a ticketed ping is the one request that can be served.
+        served = replace(self._profile, routes=self._profile.routes or {"/ping": Route()})
+        for path, route in load_routes(served, self._settings).items():
             table["POST", path] = functools.partial(self._gate.serve, route)
         if self._profile.health.relay and (health := self._profile.health.route):
             table["GET", health] = lambda _: self._forwarder.fetch("GET", health)

@@ -159,6 +159,8 @@ async def test_null_holds_one_session_until_it_is_released(make_worker, http):
     await until_ready(worker)
     await until(lambda: is_listening(port))
 
+    assert await call(worker, "/ping", {}) == (200, {"ok": True})
+    await until(lambda: worker.control_plane.total("cur_perf") == 100)
     status, session = await call(worker, "/session/create", {})
     assert (status, worker.control_plane.last["max_perf"]) == (201, 100)
     assert (await call(worker, "/session/create", {}))[0] == 429
