@@ -52,6 +52,8 @@ def test_saved_report_comes_back_and_its_score_is_a_bare_number(tmp_path):
         {"MODEL_NAME": "b"},
         {"BACKEND": "llama"},
         {"BENCHMARK_ROUTE": "/v1/embeddings"},
+        {"BENCHMARK_TEST_STEPS": "5"},
+        {"BENCHMARK_JSON_PATH": __file__},
         {"BENCHMARK_MODE": "fixed"},
         {"MAX_CONCURRENCY": "2"},
         {"SLO_TTFT_SECONDS": "2"},

@@ -1,5 +1,6 @@
 """The stored score: `.has_benchmark`, a bare number as Vast's worker writes it, and our details."""
 
+import contextlib
 import logging
 import math
 import re
@@ -22,16 +23,32 @@ DETAILS_FILE = ".has_benchmark.json"
 
 
 def fingerprint(profile: Profile, settings: Settings) -> Fingerprint:
-    route = profile.routes.get(profile.benchmark_route or "")
-    measured = (profile.benchmark_route, route and route.workload, route and route.benchmark)
     return Fingerprint(
         model=settings.model_name or settings.comfy_model or "",
-        profile=f"{profile.name}:{zlib.crc32(repr(measured).encode()):08x}",
+        profile=f"{profile.name}:{_benchmark_digest(profile, settings):08x}",
         gpus=_gpus(),
         mode=settings.benchmark_mode,
         max_concurrency=profile.max_concurrency,
         slo_ttft_s=settings.slo_ttft_seconds,
     )
+
+
+def _benchmark_digest(profile: Profile, settings: Settings) -> int:
+    """Of what shapes the benchmark's requests and weighs them."""
+    route = profile.routes.get(profile.benchmark_route or "")
+    shape = (
+        profile.benchmark_route,
+        route and (route.workload, route.benchmark),
+        settings.benchmark_embed_chars,
+        settings.benchmark_test_width,
+        settings.benchmark_test_height,
+        settings.benchmark_test_steps,
+    )
+    workflow = b""
+    if settings.benchmark_json_path:
+        with contextlib.suppress(OSError):  # the benchmark will say what is wrong with it
+            workflow = settings.benchmark_json_path.read_bytes()
+    return zlib.crc32(repr(shape).encode() + workflow)
 
 
 def _gpus() -> tuple[str, ...]:

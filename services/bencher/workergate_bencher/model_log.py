@@ -12,6 +12,7 @@ import msgspec
 
 from workergate.files import replace_file
 from workergate.profile import Profile
+from workergate.profile_loader import ENGINE_EXIT_MARKER
 from workergate.settings import Settings
 from workergate_bencher.log_reader import Cursor, Line, LogReader, Mark
 from workergate_bencher.messages import without_keys
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # Written by the wrapper that starts the engine, in compose and in the per-engine images.
 START_LINE = "workergate: starting the engine"
-EXIT_LINE = "workergate: the engine exited"
 
 _FORMAT_VERSION = 1
 _SAVE_EVERY_S = 5
@@ -62,7 +62,7 @@ class ModelLog:
         self._saved_at = 0.0
         markers = {
             Mark.START: (START_LINE,),
-            Mark.FATAL: (*profile.log.fatal, EXIT_LINE),
+            Mark.FATAL: profile.log.fatal,
             Mark.ERROR: profile.log.error,
             Mark.READY: profile.log.ready,
             Mark.INFO: profile.log.info,
@@ -124,7 +124,7 @@ class ModelLog:
 
 def _quotes_the_wrapper(line: Line) -> bool:
     """An engine may log a prompt, and a client must not stop the worker by what it writes there."""
-    return any(line.text.find(own) > 0 for own in (START_LINE, EXIT_LINE))
+    return any(line.text.find(own) > 0 for own in (START_LINE, ENGINE_EXIT_MARKER))
 
 
 def _booted_at() -> float:

@@ -51,7 +51,7 @@ class Report(Struct, frozen=True, kw_only=True):
     measured_at: float = 0  # epoch seconds
     seconds: float = 0
     steps: tuple[Step, ...] = ()
-    confirmation: Step | None = None  # the knee again, with longer requests; it gives the score
+    confirmation: Step | None = None  # the top again, with longer requests; it gives the score
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers

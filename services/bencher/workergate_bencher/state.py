@@ -96,7 +96,7 @@ class State:
             return ""
         if proxy is None:
             return "word from the proxy, through Redis, that the engine is idle"
-        return f"an idle worker to benchmark ({proxy.at_engine + proxy.waiting} requests open)"
+        return f"an idle worker to benchmark (open requests: {proxy.at_engine + proxy.waiting})"
 
     def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""

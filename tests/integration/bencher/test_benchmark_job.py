@@ -87,7 +87,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
     await bencher.reaches("benchmarking")
     bencher.proxy = {"at_engine": 1}
     await bencher.heartbeats(2)
-    assert "1 requests open" in bencher.states[-1].waiting_for
+    assert "open requests: 1" in bencher.states[-1].waiting_for
     assert bencher.children() == []
 
     engine.key = "engine-secret"

@@ -95,7 +95,10 @@ class Search:
 
     def _longer_requests(self, left_s: float) -> Trial | None:
         """Short requests overweigh what each request costs, and underweigh a long context."""
-        top = knee(self.steps)
+        # Long requests gain more from batching than short ones, so fill every slot that is known.
+        slots = max((step.running or 0 for step in self.steps if step.waiting), default=0)
+        least = min(max(slots, knee(self.steps).concurrency), self.steps[-1].concurrency)
+        top = next(step for step in self.steps if step.concurrency >= least)
         if top.duration_s is None:
             return None
         growth = min(left_s / (_ROUNDS_A_CONFIRMATION * top.duration_s.p95), 1 / self._scale)
