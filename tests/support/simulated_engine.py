@@ -57,6 +57,9 @@ class SimulatedEngine:
         self._held_tokens = 0
         self._rng = random.Random(slots)
 
+    def slowdown(self, running):
+        return 1 + self._crowding * (running - 1)
+
     def honest_scale(self, scale):
         return max(scale, 8 / FULL_TOKENS)
 
@@ -88,7 +91,7 @@ class SimulatedEngine:
                 luck = 1 + self._rng.uniform(-self._jitter, self._jitter)
                 chunks_at = []
                 for share in (0.05, 0.45, 0.5):
-                    token_s = self._token_s * (1 + self._crowding * (self.running - 1))
+                    token_s = self._token_s * self.slowdown(self.running)
                     await asyncio.sleep(share * tokens * token_s * luck)
                     chunks_at.append(now())
                 return chunks_at[0]

@@ -35,6 +35,13 @@ def test_failed_requests_are_counted_apart_and_earn_nothing():
     assert report.steps[-1].first_failure == "out of memory"
 
 
+def test_one_slow_step_does_not_end_the_sweep_of_a_wide_engine():
+    engine = SimulatedEngine(64, 0.001)
+    engine.slowdown = lambda running: 5 if running == 4 else 1
+
+    assert engine.measure().score == pytest.approx(engine.capacity, rel=0.1)
+
+
 def test_no_success_is_an_error_that_quotes_the_engine():
     with pytest.raises(BenchmarkError, match="no request succeeded: out of memory"):
         SimulatedEngine(4, 0.002, fails=1).measure()

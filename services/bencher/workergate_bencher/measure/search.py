@@ -64,6 +64,7 @@ class Search:
         self._most = most
         self._slo_ttft_s = slo_ttft_s
         self._repeated: set[int] = set()
+        self._went_back = False
 
     @property
     def best(self) -> Step:
@@ -77,6 +78,7 @@ class Search:
         if len(others) < len(self.steps):
             self._repeated.add(step.concurrency)
         self.steps = sorted([*others, step], key=lambda step: step.concurrency)
+        self._went_back |= step is not self.steps[-1]
 
     def next_trial(self, left_s: float) -> Trial | None:
         """None when the sweep is over: nothing is left to learn, or no time to learn it in."""
@@ -85,9 +87,13 @@ class Search:
             return Trial(1, self._scale, window_s)
         if self.confirmation:
             return None
-        rising = still_growing(steps) or (target is not None and meets_target(steps[-1], target))
+        on_target = target is not None and meets_target(steps[-1], target)
+        rising = on_target or still_growing(steps) or _may_be_a_hiccup(steps)
         wanted = _higher(steps, self._most) if rising else []
-        wanted += _at_the_knee(steps) if target is None else _at_the_target(steps, target)
+        if target is not None:
+            wanted += _at_the_target(steps, target)
+        elif not self._went_back:
+            wanted += _at_the_knee(steps)
         for concurrency in wanted:
             if _seconds_for(concurrency, steps) <= left_s:
                 return Trial(concurrency, self._scale, window_s)
@@ -125,6 +131,11 @@ class Search:
     def _long_window_s(self, left_s: float, round_s: float) -> float:
         spare_s = left_s - _ROUNDS_A_CONFIRMATION * round_s
         return max(min(spare_s, self._budget_s * _LONG_WINDOW_SHARE), round_s / 4)
+
+
+def _may_be_a_hiccup(steps: Sequence[Step]) -> bool:
+    """One flat step with nobody waiting: engines pause to compile for a new batch size."""
+    return len(steps) > 1 and steps[-1].waiting == 0 and still_growing(steps[:-1])
 
 
 def _higher(steps: Sequence[Step], most: int) -> list[int]:
