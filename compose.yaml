@@ -42,6 +42,7 @@ x-service: &service
     STATE_DIR: /state
     BACKEND: ${BACKEND:-llama}
     MODEL_SERVER_URL: ${MODEL_SERVER_URL:-http://engine:18000}
+    COMFYUI_API_BASE: ${COMFYUI_API_BASE:-http://engine:18001}
     MODEL_LOG: &model-log /var/log/engine/${MODEL_LOG:-model.log}
     REDIS_URL: ${REDIS_URL:-redis://redis:6379}
     ROUTER_URL: ${ROUTER_URL:-http://router:${ROUTER_PORT:-8080}}
@@ -77,10 +78,10 @@ services:
     <<: [*container, *confined]
     image: ${REDIS_IMAGE:-redis:7.4.7-bookworm}
     user: redis
-    entrypoint: [sh, /opt/workergate/redis.sh]
+    entrypoint: [sh, /opt/workergate/start-redis.sh, /data, --protected-mode, "no"]
     volumes:
       - redis:/data
-      - ./compose/redis.sh:/opt/workergate/redis.sh:ro
+      - ./config/start-redis.sh:/opt/workergate/start-redis.sh:ro
       - ./config/redis.conf:/opt/workergate/redis.conf:ro
     healthcheck:
       <<: *health

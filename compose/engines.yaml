@@ -88,7 +88,7 @@ services:
     <<: [*large, *health]
     image: ${ENGINE_IMAGE:-vastai/comfy:v0.35.0-cuda-13.2-py312}
     command: python3 /opt/workergate/compose/relay.py 18000 18288
-      /opt/instance-tools/bin/entrypoint.sh
+      python3 /opt/workergate/compose/relay.py 18001 18188 /opt/instance-tools/bin/entrypoint.sh
     environment:
       SERVERLESS: "true"
       SUPERVISOR_SKIP_PYWORKER: "true"
