@@ -1,11 +1,18 @@
-"""Child processes that cannot outlive their parent."""
+"""Starting child processes."""
 
 import ctypes
 import os
 import signal
+import sys
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+
+
+def python_command(module: str) -> list[str]:
+    """Runs its `main()`. Unlike with `-m`, a `queue.py` in the current folder shadows nothing."""
+    run = f"from {module} import main; main()"
+    return [sys.executable, "-c", f"import sys; sys.path = [p for p in sys.path if p]; {run}"]
 
 
 def die_with_parent() -> None:

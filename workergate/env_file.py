@@ -14,8 +14,9 @@ def read_env_file(path: Path) -> dict[str, str]:
     """The file's variables, with names in upper case."""
     text = read_user_text(path)
     for binding in parse_stream(io.StringIO(text)):
-        if binding.error or (binding.key and binding.value is None) or "\0" in binding.original[0]:
-            found = binding.original.string
+        found = binding.original.string
+        is_whole = binding.key is None or (binding.value is not None and "=" not in binding.key)
+        if binding.error or not is_whole or "\0" in found:
             blank_lines = found[: len(found) - len(found.lstrip())].count("\n")
             raise SetupError(f"{path}, line {binding.original.line + blank_lines}: use NAME=value")
     values = dotenv_values(stream=io.StringIO(text))

@@ -164,7 +164,7 @@ def http_url(host: str, port: int, *, tls: bool = False) -> str:
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:
     """Where this machine reaches a listener that is bound to `host`."""
-    return http_url(LOOPBACK if host in ("0.0.0.0", "::") else host, port, tls=tls)
+    return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, tls=tls)
 
 
 def _is_vast(address: str) -> bool:

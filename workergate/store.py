@@ -43,7 +43,9 @@ def connect(settings: Settings) -> Redis:
             socket_connect_timeout=_TIMEOUT_S,
             retry=Retry(NoBackoff(), 0),
         )
-    except ValueError as error:
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # does not connect, but checks the options
+    except (ValueError, TypeError) as error:
         raise SetupError(f"REDIS_URL is not valid: {error}") from None
     return client
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 _HOST_NAME = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+_LARGEST = 1e9  # timers and sizes overflow not far beyond
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -44,8 +45,8 @@ port = whole(1, 65535)
 
 
 def positive(text: str) -> float:
-    if (value := _finite(text)) is None or value <= 0:
-        raise ValueError("a number above 0, without a unit, such as 30 or 1.5")
+    if (value := _finite(text)) is None or not 0 < value <= _LARGEST:
+        raise ValueError("a number above 0 and up to a billion, without a unit, such as 30 or 1.5")
     return value
 
 

@@ -40,6 +40,7 @@ class Finding(NamedTuple):
 def run_checks(environ: Mapping[str, str]) -> Iterator[tuple[str, Finding]]:
     try:
         settings = read_settings(environ)
+        preflight.check_certificate(settings)
     except SetupError as error:
         yield "settings", Finding(Grade.FAIL, str(error))
         return
@@ -162,7 +163,7 @@ def _ports(settings: Settings, profile: Profile) -> Finding:
 def _redis(settings: Settings, running: Status | None) -> Finding:
     try:
         if settings.bundled_redis and not running:
-            preflight.find_redis_server()
+            preflight.check_redis_server()
             return Finding(Grade.WARN, _STARTED_BY_UP)
         asyncio.run(_write_nothing(settings))
     except SetupError as error:

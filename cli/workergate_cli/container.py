@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from workergate.boot_error import reporting_boot_errors
+from workergate.children import python_command
 from workergate.errors import SetupError
 from workergate.logs import configure_logging
 from workergate.paths import IMAGES_DIR
@@ -96,7 +97,7 @@ async def run(command: EngineCommand | None, environ: dict[str, str]) -> int:
     """Runs until the worker ends, and returns its exit status."""
     stop = stop_requested()
     worker = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "workergate_cli", "up", env=environ
+        *python_command("workergate_cli.main"), "up", env=environ
     )
 
     async def until_drained() -> None:

@@ -1,6 +1,7 @@
 """`workergate doctor`: runs the checks and prints what they find."""
 
 import os
+import subprocess
 
 import click
 
@@ -21,6 +22,11 @@ def doctor() -> None:
     Run it where the worker runs, with the same settings, before or after the start. It sends no
     report and starts no job. Exits with 1 if a check fails.
     """
+    if container := os.environ.get(
+        "WORKERGATE_CONTAINER"
+    ):  # `make up` publishes no engine or Redis
+        raise SystemExit(subprocess.call(["docker", "exec", container, "workergate", "doctor"]))
+
     from workergate_cli.checks import Grade, run_checks
 
     failed = False

@@ -1,23 +1,17 @@
 """The commands that run one service each: `workergate_<name>.main.serve(settings)` on uvloop."""
 
 import importlib
-import os
 
 import click
 import uvloop
 
-from workergate.boot_error import reporting_boot_errors
-from workergate.logs import configure_logging
-from workergate.settings import read_settings
+from workergate_cli.starting import starting
 
 
 def _command(name: str, summary: str) -> click.Command:
     @click.command(name, help=summary, epilog=f"Example: BACKEND=vllm workergate {name}")
     def command() -> None:
-        configure_logging(name)
-        with reporting_boot_errors(os.environ):
-            settings = read_settings(os.environ)
-            configure_logging(name, settings.log_level, settings.log_format)
+        with starting(name) as settings:
             uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
 
     return command

@@ -33,6 +33,7 @@ def _prepare_child() -> None:
 class Child:
     name: str
     command: Sequence[str]
+    cut_signal: int = signal.SIGKILL  # ends a stop that the user will not wait for
     relay_output: bool = False  # for a program whose log lines are not in our format
     process: "subprocess.Popen[str] | None" = None
     start_at: float = 0.0
@@ -100,7 +101,9 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> None:
             child.process.terminate()
     while any(child.running for child in stage) and (left_s := deadline - time.monotonic()) > 0:
         if _tend(later, left_s) == signal.SIGINT:
-            break
+            for child in stage:
+                if child.process:
+                    child.process.send_signal(child.cut_signal)
     for child in stage:
         if child.process and child.running:
             log.warning("%s has not stopped; killing it", child.name)

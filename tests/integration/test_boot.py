@@ -1,5 +1,7 @@
 import json
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,11 +41,14 @@ async def test_a_loading_worker_refuses_and_books_requests_until_it_is_ready(
         ("BACKEND", "nothing"),
         ("STATE_DIR", "/dev/null/x"),
         ("STATUS_PORT", None),
+        ("REDIS_URL", "unix:///none.sock?timeuot=5"),
+        ("TLS_CERT_FILE", "/no/such.pem"),
     ],
 )
 async def test_a_bad_setting_is_named_reported_and_fatal(make_worker, control_plane, name, value):
+    tls = {"USE_SSL": "true", "TLS_KEY_FILE": value} if name == "TLS_CERT_FILE" else {}
     with socket.create_server((HOST, 0)) as taken:
-        result = await make_worker().command("up", **{name: value or taken.getsockname()[1]})
+        result = await make_worker(**tls).command("up", **{name: value or taken.getsockname()[1]})
 
     assert result.returncode == 1
     assert name in control_plane.error()
@@ -51,13 +56,22 @@ async def test_a_bad_setting_is_named_reported_and_fatal(make_worker, control_pl
 
 
 async def test_a_second_start_exits_and_reports_nothing(worker, control_plane):
-    for env in ({}, {"WORKER_PORT": "three"}):
-        result = await worker.command("up", **env)
+    for command, env in (("up", {}), ("up", {"WORKER_PORT": "three"}), ("proxy", {})):
+        result = await worker.command(command, **env)
 
         assert result.returncode == 1
-        assert "another `workergate up`" in result.stderr
+        assert f"another `workergate {command}`" in result.stderr
     assert not any(status["error_msg"] for status in control_plane.statuses)
     assert await worker.call() == 200
+
+
+async def test_a_users_module_in_the_current_folder_shadows_nothing(make_worker):
+    worker = make_worker(score=None, BENCHMARK_SECONDS=1)
+    (worker.directory / "queue.py").write_text("raise SystemExit('the wrong queue')")
+
+    worker.spawn([Path(sys.executable).with_name("workergate"), "up"])
+
+    await until(worker.control_plane.is_ready, 60)
 
 
 async def test_the_next_address_takes_over_with_the_users_own_redis(

@@ -74,6 +74,7 @@ def test_a_loosely_typed_value_reads_like_a_clean_one(name, typed, clean):
         ("MAX_QUEUE_TIME", "nan"),
         ("MAX_QUEUE_TIME", "1,5"),
         ("KV_CEILING", "90"),
+        ("DRAIN_SECONDS", "9999999999"),
         ("USE_SSL", "maybe"),
         ("PROTOCOL_VERSION", "2"),
         ("MODEL_SERVER_URL", "localhost:8000"),
@@ -131,6 +132,7 @@ def test_an_env_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     [
         (b"A=1\n\nBACKEND llama\n", "line 3"),
         (b"A=1\nBACKEND: llama\n", "line 2"),
+        (b"'A=B'=c\n", "line 1"),
         ("BACKEND=llama\n".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,7 +10,7 @@ from typing import NoReturn
 import msgspec
 from redis.asyncio import Redis
 
-from workergate.children import die_with_parent
+from workergate.children import die_with_parent, python_command
 from workergate.signals import Phase
 from workergate.store import REDIS_ERRORS
 from workergate_bencher.indicator import save_report
@@ -21,7 +20,7 @@ from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
 
-_JOB_COMMAND = (sys.executable, "-c", "from workergate_bencher.job import main; main()")
+_JOB_COMMAND = python_command("workergate_bencher.job")
 _TICK_S = 0.1
 _QUEUE_POLL_S = 1
 _LONGEST_RETRY_S = 300

@@ -13,6 +13,7 @@ T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview
 Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
+_MAX_TICKET_BRACKETS = 32
 _NULL = Raw(b"null")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -41,7 +42,7 @@ class Envelope(Struct, gc=False):
 
     payload: Raw = _NULL
     auth_data: Raw = _NULL
-    session_id: Any = None
+    session_id: str | None = None
 
 
 def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
@@ -68,6 +69,10 @@ def _describe(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
+def _culprit(error: Exception) -> str:
+    return "session_id" if str(error).endswith("`$.session_id`") else "body"
+
+
 def _is_finite_number(text: str) -> bool:
     try:
         return math.isfinite(float(text))
@@ -89,12 +94,10 @@ class EnvelopeParser:
         try:
             envelope = self._decode_envelope(body)
         except _UNREADABLE as error:
-            raise malformed({"body": _describe(error)}) from None
+            raise malformed({_culprit(error): _describe(error)}) from None
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
-        if envelope.session_id is not None and not isinstance(envelope.session_id, str):
-            problems["session_id"] = "expected a string or null"
         try:
             ticket = self._ticket(envelope.auth_data)
         except Refusal as refusal:
@@ -120,9 +123,11 @@ class EnvelopeParser:
         return ticket
 
 
-def decode_whole(raw: Raw, name: str) -> Any:
-    """A part of the body as Python values."""
+def whole_ticket(raw: Raw) -> Any:
+    """With all its fields. Real tickets are flat; printing a nested one to verify it is costly."""
+    if sum(map(bytes(raw).count, b"[{")) > _MAX_TICKET_BRACKETS:
+        raise malformed({"auth_data": "nested too deeply"})
     try:
         return msgspec.json.decode(raw)
     except _UNREADABLE as error:
-        raise malformed({name: _describe(error)}) from None
+        raise malformed({"auth_data": _describe(error)}) from None

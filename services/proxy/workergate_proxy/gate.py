@@ -16,7 +16,7 @@ from workergate.settings import Settings
 from workergate.wire import OLD_PROTOCOL
 from workergate_proxy.admission import Admission
 from workergate_proxy.bodies import Bodies, out_of_buffer
-from workergate_proxy.envelope import AnyTicket, Envelope, EnvelopeParser, Ticket, decode_whole
+from workergate_proxy.envelope import AnyTicket, Envelope, EnvelopeParser, Ticket, whole_ticket
 from workergate_proxy.forwarding import Forwarder
 from workergate_proxy.listener import ClientConnection
 from workergate_proxy.outbox import Outbox
@@ -59,12 +59,12 @@ class Gate:
         try:
             envelope, ticket = self.envelopes.parse(body)
             client.request_idx = ticket.request_idx
-            if envelope.session_id is None:
+            if (session_id := envelope.session_id) is None:
                 kind, session, mark = Kind.REQUEST, None, await self.verify(envelope, ticket)
             else:
                 kind, session, mark = (
                     Kind.IN_SESSION,
-                    await self._session_of(envelope, ticket),
+                    await self._session_of(session_id, envelope, ticket),
                     None,
                 )
         finally:
@@ -115,11 +115,9 @@ class Gate:
             self.bodies.release(body_size)
         return refusal
 
-    async def _session_of(self, envelope: Envelope, ticket: AnyTicket) -> Session:
-        if session := self._sessions.get(envelope.session_id):
-            if isinstance(ticket, Ticket) and (
-                decode_whole(envelope.auth_data, "auth_data") != session.ticket
-            ):
+    async def _session_of(self, session_id: str, envelope: Envelope, ticket: AnyTicket) -> Session:
+        if session := self._sessions.get(session_id):
+            if isinstance(ticket, Ticket) and (whole_ticket(envelope.auth_data) != session.ticket):
                 raise Refusal(Cause.BAD_TICKET, "the ticket is not the one that opened the session")
             return session
         await self.verify(envelope, ticket)

@@ -15,11 +15,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from workergate.errors import cannot_listen
+from workergate.http_server import is_bad_http
 from workergate.logs import Throttle
 from workergate.settings import Settings
+from workergate_proxy.refusals import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -125,10 +126,9 @@ class ClientConnection(web.RequestHandler):
         super().connection_lost(exc)
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
-        # aiohttp would log a traceback that quotes the bytes, for every stranger's bad request.
-        if isinstance(kw.get("exc_info"), HttpProcessingError | web.RequestPayloadError):
+        if is_bad_http(kw.get("exc_info")):
             self._listeners.throttle.warn("not_http", "answered 400: the request is not HTTP")
-        else:
+        elif not isinstance(kw.get("exc_info"), Refusal):  # met again while discarding its body
             super().log_exception(*args, **kw)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import logging
+import signal
 import time
 
 from msgspec.structs import replace
@@ -145,12 +146,12 @@ class Proxy:
         self._readiness.books_full = self._outbox.is_full
         self._readiness.update()
 
-    def _hear(self, signal: Signal) -> None:
-        if isinstance(signal, Pressure):
-            self._admission.note_sample(signal, self._turns.at_engine, time.monotonic())
-        elif isinstance(signal, EngineState):
-            self._admission.calibrate(signal.limits)
-            self._readiness.engine = signal
+    def _hear(self, heard: Signal) -> None:
+        if isinstance(heard, Pressure):
+            self._admission.note_sample(heard, self._turns.at_engine, time.monotonic())
+        elif isinstance(heard, EngineState):
+            self._admission.calibrate(heard.limits)
+            self._readiness.engine = heard
             self._readiness.update()
 
     async def _beat(self, subscribed: asyncio.Event) -> None:
@@ -190,13 +191,15 @@ class Proxy:
         flush_by = time.monotonic() + self._settings.drain_seconds - reserve_s / 2
         self._readiness.draining = True
         self._readiness.update()
+        cut = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, cut.set)
         await poll_until(
-            lambda: not journal.in_flight and not self._forwarder.side_calls,
+            lambda: cut.is_set() or not (journal.in_flight or self._forwarder.side_calls),
             self._settings.drain_seconds - reserve_s,
         )
         self._listeners.stop_listening()
         if journal.in_flight:
-            log.warning("cutting %d requests that outlasted DRAIN_SECONDS", journal.in_flight)
+            log.warning("the grace period is over; cutting %d requests", journal.in_flight)
         for connection in list(connections):
             connection.finish_or_cut()
         await poll_until(lambda: not connections and not journal.in_flight, 0.25)

@@ -39,6 +39,11 @@ class _Sealed(NamedTuple):
     encoded: bytes
 
 
+def _epoch_after(entry_id: bytes) -> int:
+    """It grows even if the clock has been set back."""
+    return max(time.time_ns() // 1_000_000, int(entry_id.split(b"-")[0]) + 1)
+
+
 class Outbox:
     def __init__(self, redis: Redis, settings: Settings, on_change: Callable[[], None]) -> None:
         self.journal = Journal(time.time_ns(), self._seal_soon)
@@ -55,6 +60,7 @@ class Outbox:
         self._unwritten: deque[_Sealed] = deque()
         self._sequence = itertools.count(1)
         self._epoch = 0
+        self._last_sequence_sent = 0
         # A running count of ends, stored with each entry, tells how many the stream holds.
         self._ends_sealed = 0
         self._ends_of_earlier_proxies = 0
@@ -110,12 +116,10 @@ class Outbox:
         read.zrange(_USED_TICKETS, 0, -1)
         read.xinfo_stream(store.EVENTS)  # an error if there is no stream yet
         sessions, marks, stream = await read.execute(raise_on_error=False)
-        self._epoch = time.time_ns() // 1_000_000
-        if isinstance(stream, dict):
-            # The epoch must grow even if the clock has been set back.
-            self._epoch = max(self._epoch, int(stream["last-generated-id"].split(b"-")[0]) + 1)
-            if stream["length"]:
-                self._ends_of_earlier_proxies = int(stream["last-entry"][1][b"ends_after"])
+        has_stream = isinstance(stream, dict)
+        self._epoch = _epoch_after(stream["last-generated-id"] if has_stream else b"0-0")
+        if has_stream and stream["length"]:
+            self._ends_of_earlier_proxies = int(stream["last-entry"][1][b"ends_after"])
         self.used_tickets.restore(int.from_bytes(mark, "big") for mark in marks)
         if sessions:
             self.sessions.restore(msgspec.json.decode(sessions, type=list[Session]))
@@ -135,8 +139,13 @@ class Outbox:
             }
             write.xadd(store.EVENTS, fields, id=f"{self._epoch}-{batch.sequence}")
         self._save_sessions_and_tickets(write)
-        was_empty, *_ = await store.execute_once(write)
-        for batch in batches:
+        sent_before = self._last_sequence_sent
+        self._last_sequence_sent = batches[-1].sequence if batches else sent_before
+        was_empty, *replies = await store.execute_once(write)
+        for batch, reply in zip(batches, replies, strict=False):
+            if isinstance(reply, Exception) and batch.sequence > sent_before:
+                await self._overtake_other_proxy(sent_before)
+                return
             self._unwritten.popleft()
             self.held_requests -= batch.ends
         if was_empty or self._failing:
@@ -144,6 +153,15 @@ class Outbox:
             self.sessions.unsaved = True
             self.used_tickets.unsaved = list(self.used_tickets.marks)
             self._seal(complete=True)
+
+    async def _overtake_other_proxy(self, last_sequence_stored: int) -> None:
+        """A batch was refused at its first try, so it is no repeat: a newer epoch is in the way."""
+        self._throttle.warn(
+            "shared", "another proxy writes to this Redis; give each worker its own"
+        )
+        self._last_sequence_sent, self._failing = last_sequence_stored, True
+        stream = await self._redis.xinfo_stream(store.EVENTS)
+        self._epoch = _epoch_after(stream["last-generated-id"])
 
     def _save_sessions_and_tickets(self, write: Pipeline) -> None:
         if self.sessions.unsaved or self._failing:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from workergate.events import Kind
 from workergate.hooks import EngineCall
 from workergate.routes import MAX_WORKLOAD
-from workergate_proxy.envelope import decode_whole, parse_object
+from workergate_proxy.envelope import parse_object, whole_ticket
 from workergate_proxy.forwarding import Forwarder
 from workergate_proxy.gate import Gate
 from workergate_proxy.listener import ClientConnection
@@ -50,14 +50,14 @@ class SessionRoutes:
             if len(envelope.payload) > _MAX_TERMS_BYTES:
                 raise malformed({"payload": f"longer than {_MAX_TERMS_BYTES} bytes"})
             terms = parse_object(envelope.payload, Terms, "payload.")
-            whole_ticket = decode_whole(envelope.auth_data, "auth_data")
+            given_ticket = whole_ticket(envelope.auth_data)
             self._gate.tickets.spend(await self._gate.verify(envelope, ticket))
         finally:
             self._gate.bodies.discard(len(body))
         now, cost = time.time(), min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
         if refusal := self._refusal(now):
             self._gate.reject(refusal, Kind.SESSION, ticket, cost)
-        session = self._sessions.create(whole_ticket, ticket.request_idx, cost, terms, now)
+        session = self._sessions.create(given_ticket, ticket.request_idx, cost, terms, now)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 
     async def get(self, request: web.BaseRequest) -> web.Response:

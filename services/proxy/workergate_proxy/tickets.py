@@ -9,7 +9,7 @@ from Crypto.Signature import pkcs1_15
 from msgspec import Raw
 
 from workergate.wire import full_message, url_message
-from workergate_proxy.envelope import Ticket, decode_whole
+from workergate_proxy.envelope import Ticket, whole_ticket
 from workergate_proxy.refusals import Cause, Refusal
 from workergate_proxy.replay import UsedTickets, ticket_mark
 
@@ -39,7 +39,7 @@ class TicketChecker:
         # Every ticket that is signed over the URL alone carries the same signature.
         if signature and hmac.compare_digest(signature, self._url_signature):
             return None
-        message = full_message(decode_whole(raw, "auth_data"))
+        message = full_message(whole_ticket(raw))
         if self._verifies(message, signature):
             return ticket_mark(ticket.reqnum, message)
         if not (self._accept_url_form and self._verifies(url_message(ticket.url), signature)):

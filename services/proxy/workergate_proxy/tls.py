@@ -8,11 +8,11 @@ from pathlib import Path
 
 import aiohttp
 
-from workergate.errors import SetupError
 from workergate.files import replace_file
 from workergate.http_client import describe_failure, read_at_most
 from workergate.keys import master_token
 from workergate.settings import VAST_CONSOLE, Settings
+from workergate.tls_files import given_certificate, load_certificate
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,8 @@ class _NotSignedError(Exception):
 
 async def server_context(settings: Settings, report_error: Callable[[str], None]) -> ssl.SSLContext:
     """Keeps trying, and reports an error once the first few attempts have failed."""
-    if settings.tls_cert_file:
-        try:
-            return _load(settings.tls_cert_file, settings.tls_key_file)
-        except OSError as error:
-            raise SetupError(
-                f"TLS_CERT_FILE ({settings.tls_cert_file}) and TLS_KEY_FILE "
-                f"({settings.tls_key_file}) are not a PEM certificate and its key: {error}"
-            ) from None
+    if context := given_certificate(settings):
+        return context
 
     from workergate_proxy.csr import new_key_and_request  # a large library, needed only here
 
@@ -49,7 +43,7 @@ async def server_context(settings: Settings, report_error: Callable[[str], None]
         pause_s = next(pauses, None)
         if pause_s != _PAUSES_S[0] and kept.exists():
             log.warning("%s; using the one from the last start", problem)
-            return _load(kept)
+            return load_certificate(kept)
         if pause_s is None:
             report_error(problem)
         await asyncio.sleep(pause_s or _PAUSES_S[-1])
@@ -75,17 +69,11 @@ def _keep(path: Path, key_and_certificate: bytes) -> ssl.SSLContext:
     trial = path.with_suffix(".new")
     try:
         replace_file(trial, key_and_certificate, mode=0o600)
-        context = _load(trial)
+        context = load_certificate(trial)
         trial.replace(path)
     except ssl.SSLError:
         trial.unlink()
         raise _NotSignedError("the answer is not a certificate for our key") from None
     except OSError as error:
         raise _NotSignedError(f"cannot write {path}: {error.strerror}") from None
-    return context
-
-
-def _load(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key, password="")  # never prompt for one
     return context

@@ -24,6 +24,7 @@ from workergate_reporter.status_server import start_status_server
 log = logging.getLogger(__name__)
 
 _HEAR_EVERYONE_S = 1.5  # the others speak each second
+_REDIS_START_S = 5
 _READ_S = 1.0
 _BETWEEN_FOLDS_S = 0.2  # several batches a transaction
 _LAST_REPORTS_S = 10
@@ -78,8 +79,9 @@ class Reporter:
                     await self._load()
                 await self._fold()
             except store.REDIS_ERRORS as error:
-                self._presence.note_redis_away()
-                if self._books.loaded or time.time() - self._started_at > _LAST_REPORTS_S:
+                running_for_s = time.time() - self._started_at
+                self._presence.note_redis_away(running_for_s)
+                if self._books.loaded or running_for_s > _REDIS_START_S:
                     self._throttle.warn("redis", f"cannot use Redis: {error}")
                 await asyncio.sleep(store.RETRY_S)
 
@@ -87,7 +89,7 @@ class Reporter:
         await self._redis.exists(store.EVENTS)  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
         await self._books.load([self._started_at, *self._presence.starts])
-        self._presence.heard_at["redis"] = time.monotonic()
+        self._presence.note_stream_read(0, time.monotonic())
 
     async def _fold(self) -> None:
         began = time.monotonic()

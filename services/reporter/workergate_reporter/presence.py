@@ -5,7 +5,7 @@ from typing import NamedTuple
 from workergate.signals import EngineState, Pressure, ProxyState, Signal
 
 # Long enough for a restart. After it the control plane should replace a worker that still costs.
-_PROXY_MISSING_IS_AN_ERROR_S = 60
+_MISSING_IS_AN_ERROR_S = 60
 
 
 class Verdict(NamedTuple):
@@ -22,6 +22,7 @@ class Presence:
         self._proxy_silence_s = proxy_silence_s
         # Counts only while Redis answers, so that an outage is never taken for the proxy's death.
         self._proxy_silent_s = 0.0
+        self._redis_never_answered = False
 
     def hear(self, signal: Signal, now: float) -> None:
         if isinstance(signal, ProxyState):
@@ -32,12 +33,14 @@ class Presence:
             self.pressure, self.heard_at["metrics"] = signal, now
 
     def note_stream_read(self, took_s: float, now: float) -> None:
-        self.heard_at["redis"] = now
+        self.heard_at["redis"], self._redis_never_answered = now, False
         self._proxy_silent_s += took_s
         if self.proxy_is_gone:
             self.proxy = None
 
-    def note_redis_away(self) -> None:
+    def note_redis_away(self, running_for_s: float) -> None:
+        never = "redis" not in self.heard_at
+        self._redis_never_answered = never and running_for_s >= _MISSING_IS_AN_ERROR_S
         if not self.proxy_is_gone:
             self._proxy_silent_s = 0.0
 
@@ -55,6 +58,8 @@ class Presence:
         error = next(
             (state.error for state in (self.engine, self.proxy) if state and state.error), ""
         )
-        if not error and self._proxy_silent_s >= _PROXY_MISSING_IS_AN_ERROR_S:
+        if not error and self._proxy_silent_s >= _MISSING_IS_AN_ERROR_S:
             error = "the proxy is not running"
+        if self._redis_never_answered:
+            error = "Redis has not answered since the worker started"
         return Verdict(self.proxy.score if self.proxy and not error else 0.0, error)

@@ -49,8 +49,14 @@ class Reports:
     @property
     def all_delivered(self) -> bool:
         told = self.last and Verdict(self.last.max_perf, self.last.error_msg)
-        up_to_date = self._changes == self._changes_acknowledged and told == self._presence.verdict
+        up_to_date = self._changes == self._changes_acknowledged and told == self._verdict
         return up_to_date and not self._books.undeleted
+
+    @property
+    def _verdict(self) -> Verdict:
+        """Not ready before the ledger is loaded: its load and its `loadtime` are unknown."""
+        verdict = self._presence.verdict
+        return verdict if self._books.loaded else Verdict(error=verdict.error)
 
     def note_books_changed(self) -> None:
         self._changes += 1
@@ -66,9 +72,9 @@ class Reports:
 
     async def send_statuses(self) -> NoReturn:
         while True:
-            verdict, sent_at = self._presence.verdict, time.monotonic()
+            verdict, sent_at = self._verdict, time.monotonic()
             acknowledged = await self._send_status(verdict)
-            while self._presence.verdict == verdict:
+            while self._verdict == verdict:
                 idle = acknowledged and self._changes == self._changes_acknowledged
                 due_in_s = (
                     sent_at + (_IDLE_INTERVAL_S if idle else self._interval_s) - time.monotonic()

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from workergate.errors import cannot_listen
+from workergate.http_server import server_log
 from workergate.settings import Settings
 from workergate.status import Status
 from workergate_reporter.stats import Stats
@@ -43,7 +44,7 @@ async def start_status_server(
     app = web.Application()
     handlers = {"/": page, "/status": status, "/history": history, "/metrics": metrics}
     app.add_routes([web.get(path, handler) for path, handler in handlers.items()])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    runner = web.AppRunner(app, access_log=None, logger=server_log(), shutdown_timeout=0.1)
     await runner.setup()
     try:
         await web.TCPSite(runner, settings.status_host, settings.status_port).start()

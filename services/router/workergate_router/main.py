@@ -6,10 +6,10 @@ import logging
 from collections.abc import AsyncIterator
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from workergate.errors import cannot_listen
+from workergate.http_server import server_log
 from workergate.keys import router_api_key
 from workergate.service import stop_requested
 from workergate.settings import Settings, http_url
@@ -50,7 +50,7 @@ async def listening(settings: Settings, stopping: asyncio.Event) -> AsyncIterato
             keepalive_timeout=settings.idle_seconds,
             shutdown_timeout=settings.drain_seconds,
             access_log=None,
-            logger=_server_log(),
+            logger=server_log(),
         )
         await runner.setup()
         try:
@@ -81,15 +81,3 @@ async def _refusals(request: web.Request, handler: Handler) -> web.StreamRespons
     except web.HTTPNotFound:
         advice = "Vast's clients call /route/, and OpenAI's need a base URL that ends in /v1"
         return RefusalError(404, f"no route {request.path:.100}; {advice}").reply(request.path)
-
-
-def _server_log() -> logging.Logger:
-    """aiohttp quotes malformed HTTP in its log, and Vast's client puts its key in the URL."""
-
-    def not_about_bad_http(record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else None
-        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
-
-    logger = logging.getLogger("aiohttp.server")
-    logger.addFilter(not_about_bad_http)
-    return logger

@@ -54,6 +54,21 @@ async def test_an_idle_worker_stops_without_waiting_for_silence(make_worker):
     await until(lambda: worker.process.poll() == 0)
 
 
+async def test_a_second_ctrl_c_cuts_open_work_and_still_reports_it(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(PROXY_SILENCE_SECONDS=1000, DRAIN_SECONDS=1000).start()
+    worker.call_in_background(ticket := worker.ticket(), hold="forever")
+    await until(lambda: engine.open)
+
+    worker.process.send_signal(signal.SIGINT)
+    await until(lambda: not control_plane.is_ready())
+    worker.process.send_signal(signal.SIGINT)
+
+    await until(lambda: worker.process.poll() == 0)
+    assert (await control_plane.deletion_of(ticket))["status"] == "Error"
+
+
 async def test_a_stream_that_outlasts_the_grace_is_cut_and_booked_as_an_error(
     make_worker, engine, control_plane
 ):

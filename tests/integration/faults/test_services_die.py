@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 
+import msgspec
 import pytest
 from redis.asyncio import Redis
 
@@ -11,6 +12,8 @@ from tests.support.engine import READY_LINE
 from tests.support.traffic import Traffic, assert_books_balance, status_of
 from tests.support.waiting import until
 from tests.support.worker import Worker
+from workergate import store
+from workergate.events import Batch
 
 
 def redis_of(worker):
@@ -152,19 +155,58 @@ async def test_nothing_is_lost_to_a_faulty_control_plane(worker, control_plane, 
     await assert_books_balance(worker, traffic.tickets)
 
 
-async def test_the_backlog_survives_the_death_of_the_whole_worker(worker, control_plane):
+async def test_a_reporter_that_starts_without_redis_reports_no_made_up_load(worker, control_plane):
+    worker.call_in_background(hold="open")
+    await until(lambda: control_plane.last["cur_load"])
+    loadtime, heard = control_plane.last["loadtime"], len(control_plane.statuses)
+
+    worker.service("redis-server").suspend()
+    worker.service("reporter").kill()
+    await until(lambda: not control_plane.is_ready())
+    worker.service("redis-server").resume()
+    await until(control_plane.is_ready)
+
+    ready = [status for status in control_plane.statuses[heard:] if status["max_perf"]]
+    assert {(status["loadtime"], status["cur_load"]) for status in ready} == {(loadtime, 10)}
+
+
+async def test_a_strangers_entry_in_the_stream_does_not_silence_the_proxy(worker):
+    async with redis_of(worker) as redis:
+        entry = {"batch": msgspec.msgpack.encode(Batch()), "ends_before": 0, "ends_after": 0}
+        await redis.xadd(store.EVENTS, entry, id=f"{2**50}-1")
+
+    async with Traffic(worker) as traffic:
+        await traffic.more()
+
+    await assert_books_balance(worker, traffic.tickets)
+    assert "another proxy writes to this Redis" in worker.output()
+
+
+async def test_a_redis_file_beyond_repair_is_set_aside(worker):
+    worker.kill()
+    (worker.directory / "appendonlydir/appendonly.aof.manifest").write_text("garbage")
+
+    await worker.start()
+
+    assert (worker.directory / "damaged-redis-data").is_dir()
+
+
+@pytest.mark.parametrize("torn_tail", [b"", bytes(4096)], ids=["killed", "power cut"])
+async def test_the_backlog_survives_the_death_of_the_whole_worker(worker, control_plane, torn_tail):
     control_plane.fault = "down"
     async with Traffic(worker) as traffic:
         await traffic.more()
 
     async def stored():
         async with redis_of(worker) as redis:
-            return int(await redis.get("workergate:v1:backlog")) == len(traffic.tickets)
+            return int(await redis.get(store.BACKLOG)) == len(traffic.tickets)
 
     await until(stored)
     children = worker.processes()[1:]
     worker.process.kill()
     await until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
+    with next(worker.directory.rglob("*.incr.aof")).open("ab") as file:
+        file.write(torn_tail)
     control_plane.fault = None
     await worker.start()
 

@@ -154,6 +154,7 @@ async def test_dawdling_clients_are_dropped_but_a_slow_engine_is_not(make_worker
     assert (await idle.read()).startswith(b"HTTP/1.1 200")
     engine.release("slow")
     assert await status_read(slow_job) == 200
+    assert "Traceback" not in worker.output()
 
 
 async def test_a_huge_reply_waits_for_its_client_and_one_that_never_reads_is_dropped(

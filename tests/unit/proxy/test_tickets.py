@@ -56,6 +56,12 @@ def test_a_forged_signature_fails(signature):
     assert check(make_checker(), ticket) == FORGED
 
 
+def test_a_nested_ticket_is_refused_before_it_is_printed():
+    ticket = make_ticket(URL, 1) | {"x": json.loads("[" * 50 + "]" * 50)}
+
+    assert check(make_checker(), ticket) == "auth_data: nested too deeply"
+
+
 def test_a_genuine_ticket_for_another_worker_fails():
     assert check(make_checker(), make_ticket("https://203.0.113.7:1", 1)) == OTHER_WORKER
 

@@ -26,10 +26,21 @@ def test_an_outage_of_redis_is_not_the_proxys_silence():
     presence = hearing(ProxyState(started_at=0, score=50))
 
     presence.note_stream_read(9, now=9)
-    presence.note_redis_away()
+    presence.note_redis_away(running_for_s=499)
     presence.note_stream_read(9, now=500)
 
     assert presence.verdict == Verdict(50, "")
+
+
+def test_a_redis_that_never_answers_becomes_an_error():
+    presence = hearing()
+
+    presence.note_redis_away(running_for_s=59)
+    assert presence.verdict == Verdict(0, "")
+    presence.note_redis_away(running_for_s=60)
+    assert "Redis has not answered" in presence.verdict.error
+    presence.note_stream_read(0, now=61)
+    assert presence.verdict == Verdict(0, "")
 
 
 def test_a_silent_proxy_is_first_not_ready_and_later_an_error():

@@ -1,0 +1,17 @@
+"""What our aiohttp servers share."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+
+def is_bad_http(error: object) -> bool:
+    """aiohttp would log these with the request's bytes, and clients put keys in those."""
+    return isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+def server_log() -> logging.Logger:
+    logger = logging.getLogger("aiohttp.server")
+    logger.addFilter(lambda record: not (record.exc_info and is_bad_http(record.exc_info[1])))
+    return logger
