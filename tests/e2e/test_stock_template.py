@@ -1,7 +1,6 @@
 """PYWORKER_REPO, in a container that imitates a stock template: Python 3.10, `vastai`, no Redis."""
 
 import importlib.metadata
-import shutil
 import ssl
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from scripts.base_images import debian_image, derived_image
-from scripts.cache import CHECKOUT, run
 from scripts.programs import conda_environment
+from tests.support.checkout import commit, copy_checkout
 from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import StandInEngine
 from tests.support.instance import instance
@@ -39,23 +38,9 @@ class SigningControlPlane(StandInControlPlane):
         return web.Response(body=self.authority.certify(key, 7, [request.remote]))
 
 
-def commit(repository):
-    run("git", "-C", repository, "add", "--all")
-    identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
-    run("git", "-C", repository, *identity, "commit", "--no-gpg-sign", "--message", "Publish")
-
-
 @pytest.fixture
 def repository(tmp_path):
-    """The working tree, as a repository that the test may add to."""
-    copy = tmp_path / "repository"
-    listing = run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=CHECKOUT)
-    for name in filter(lambda name: (CHECKOUT / name).is_file(), listing.split("\0")):
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, copy / name)
-    run("git", "init", copy)
-    commit(copy)
-    return copy
+    return copy_checkout(tmp_path / "repository")
 
 
 @pytest.fixture
