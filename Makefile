@@ -39,8 +39,9 @@ test-unit: $(READY) ## Test the rules
 test-integration: $(READY) ## Test the services as processes
 	@$(PROVIDE) redis-server chromium -- pytest -n 2 tests/integration $(ARGS)
 
+# Three at once, because the fault tests mostly wait.
 test-e2e: $(READY) ## Test the containers, the real engine and the packages
-	@$(PROVIDE) redis-server -- pytest -n 2 --dist loadfile -rs tests/e2e $(ARGS)
+	@$(PROVIDE) redis-server -- pytest -n 3 --dist loadfile -rs tests/e2e $(ARGS)
 
 images: $(READY) ## Fetch or build what the container tests start from
 	@$(BIN)/python -m scripts.stack images
