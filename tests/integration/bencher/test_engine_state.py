@@ -134,7 +134,7 @@ async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher):
     with bencher.model_log.open("ab") as log:
         log.write(b"\x1b[32mINFO\x1b[0m a request was served\r\n" * 1_000_000)
         log.truncate(2 * 10**9)  # the rest is one line, and takes no disk
-    bencher.log(EXIT_LINE)
+    bencher.log(f"\n{EXIT_LINE}")
     await bencher.reaches("failed", seconds=150)
 
     assert peak_mb() - before_mb < 20
