@@ -9,6 +9,7 @@ from workergate_bencher.measure.steps import Call, Readings, rate_between, summa
 from workergate_bencher.report import Step
 
 _PAUSE_AFTER_FAILURE_S = 0.05
+_ABANDON_S = 1.5  # enough for the call that cancels a job at the engine
 
 
 def now() -> float:
@@ -52,9 +53,9 @@ class Pool:
         )
 
     async def stop(self) -> None:
-        for caller in self._callers:
-            caller.cancel()
-        await asyncio.gather(*self._callers, return_exceptions=True)
+        # Again and again: a caller that took its cancel for a failed request would go on for ever.
+        while running := [caller for caller in self._callers if caller.cancel()]:
+            await asyncio.wait(running, timeout=_ABANDON_S)
         self._callers, self._began_at = [], {}
 
     async def _outlive(self, moment: float) -> float:
