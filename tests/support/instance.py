@@ -67,9 +67,15 @@ class Instance:
     async def ready(self, seconds=120):
         """Waits for a new status that says so, and stops early at an error."""
         plane, heard = self.control_plane, len(self.control_plane.statuses)
-        await until(
-            lambda: len(plane.statuses) > heard and (plane.is_ready() or plane.error()), seconds
-        )
+
+        def has_verdict():
+            return len(plane.statuses) > heard and (plane.is_ready() or plane.error())
+
+        try:
+            await until(has_verdict, seconds, "the worker is ready")
+        except AssertionError:
+            print(await self.shell("curl --silent 127.0.0.1:9300/status || true"))
+            raise
         assert plane.error() == ""
 
     def post(self, route, payload, **options):
