@@ -1,0 +1,21 @@
+#!/bin/sh
+# Usage: start-redis.sh DATA_DIR [OPTIONS OF redis-server]
+# Redis would never start on a damaged file, such as a power cut leaves, so that is cut first.
+set -u
+
+config=$(cd "$(dirname "$0")" && pwd)/redis.conf
+cd "$1" || exit
+shift
+
+mend() {
+    command -v redis-check-aof >/dev/null || return
+    # The tool "repairs" a manifest that it does not recognise by emptying it.
+    echo y | redis-check-aof --fix "$1" >/dev/null && [ -s "$1" ] && return
+    rm -rf damaged-redis-data
+    mv "${1%/*}" damaged-redis-data
+    echo "the data is beyond repair; it is kept in $PWD/damaged-redis-data, and Redis starts empty"
+}
+
+[ -f appendonlydir/appendonly.aof.manifest ] && mend appendonlydir/appendonly.aof.manifest
+[ -s appendonly.aof ] && mend appendonly.aof # Redis 6
+exec redis-server "$config" "$@"
