@@ -111,7 +111,9 @@ class EngineConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         if (status := self._parser.get_status_code()) >= 200:
-            self.status, self.reusable = status, self._parser.should_keep_alive()
+            # llama.cpp closes after a stream without saying so, and when busy not at once.
+            is_stream = self.headers.get("Content-Type", "").startswith("text/event-stream")
+            self.status, self.reusable = status, self._parser.should_keep_alive() and not is_stream
 
     def on_message_complete(self) -> None:
         self.complete = self.status != 0

@@ -91,6 +91,14 @@ async def test_a_reply_is_complete_only_if_its_framing_says_so(answer, expected)
         assert await exchange(client) == expected
 
 
+async def test_a_connection_is_not_kept_after_an_event_stream():
+    stream = OK.replace(b"OK\r\n", b"OK\r\nContent-Type: text/event-stream\r\n")
+    async with scripted((stream, False), (OK, False)) as (client, asked):
+        assert [await exchange(client), await exchange(client)] == [(200, b"ok", True)] * 2
+
+    assert asked[0] != asked[1]
+
+
 async def test_an_engine_that_is_not_there_is_an_engine_error():
     with pytest.raises(EngineError, match="cannot be reached"):
         await exchange(EngineClient(f"http://{HOST}:{free_port()}", ""))
