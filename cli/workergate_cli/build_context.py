@@ -3,7 +3,6 @@
 They are taken from the running packages, so a checkout and an installed wheel build alike.
 """
 
-import importlib.metadata
 import importlib.resources
 import io
 import tarfile
@@ -21,16 +20,11 @@ def build_context() -> io.BytesIO:
         files |= _files_under(Path(str(importlib.resources.files(package))), package)
     files |= _files_under(CONFIG_DIR, "workergate/config")
     files |= _files_under(IMAGES_DIR, "workergate/images")
-    contents = {name: path.read_bytes() for name, path in files.items()}
-
-    version = importlib.metadata.version("workergate")  # for `workergate --version`
-    contents[f"packages/workergate-{version}.dist-info/METADATA"] = (
-        f"Metadata-Version: 2.1\nName: workergate\nVersion: {version}\n".encode()
-    )
 
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
-        for name, content in sorted(contents.items()):
+        for name, path in sorted(files.items()):
+            content = path.read_bytes()
             entry = tarfile.TarInfo(name)  # owned by root, readable by all
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))

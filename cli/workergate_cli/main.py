@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from workergate import __version__
 from workergate.env_file import read_env_file
 from workergate.errors import SetupError
 from workergate.logs import printable
@@ -59,7 +60,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="workergate")
+@click.version_option(__version__, prog_name="workergate")
 @click.option(
     "--env-file",
     type=click.Path(path_type=Path),
