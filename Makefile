@@ -56,7 +56,7 @@ format: $(READY) ## Fix what the linter can
 LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.10 \
 	--custom-compile-command "make lock" --no-annotate pyproject.toml
 
-# Two files, because `vastai`, which the tests need, holds pycryptodome to the slower 3.x.
+# Two files, because `vastai`, which the tests need, pins libraries that the images share.
 lock: $(READY) ## Pin versions after a change to pyproject.toml; ARGS=--upgrade renews them
 	$(LOCK) $(ARGS) --output-file images/requirements.lock
 	$(LOCK) $(ARGS) --output-file requirements-dev.lock --all-extras --group dev

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import redis
-from Crypto.PublicKey import RSA
 
 from workergate import store
 from workergate.engine_metrics import MetricsError, read_metrics
@@ -16,6 +15,7 @@ from workergate.engine_probe import Answer, get, no_answer, probe_engine
 from workergate.errors import SetupError
 from workergate.profile import Profile
 from workergate.profile_loader import load_profile
+from workergate.public_key import parse_public_key
 from workergate.routes import load_routes
 from workergate.settings import Settings, read_settings
 from workergate.status import Status
@@ -192,11 +192,10 @@ def _control_plane(address: str, settings: Settings, running: Status | None) -> 
     advice = "check ROUTER_PORT" if settings.bundled_router else "check REPORT_ADDR"
     try:
         status, pem = get(url, "", _TIMEOUT_S)
-        RSA.import_key(pem.strip())
     except OSError as error:
         if settings.bundled_router and not running:
             return Finding(Grade.WARN, f"the bundled router {_STARTED_BY_UP}")
         return Finding(Grade.FAIL, f"{no_answer(url, error)}; {advice}")
-    except (ValueError, IndexError, TypeError):
+    if parse_public_key(pem) is None:
         return Finding(Grade.FAIL, f"{url} answers {status} without a public key; {advice}")
     return Finding(Grade.OK, f"{address} gives its public key")

@@ -18,9 +18,9 @@ from workergate_proxy.admission import Admission
 from workergate_proxy.bodies import Bodies, out_of_buffer
 from workergate_proxy.envelope import AnyTicket, Envelope, EnvelopeParser, Ticket, whole_ticket
 from workergate_proxy.forwarding import Forwarder
+from workergate_proxy.key_source import PublicKeySource
 from workergate_proxy.listener import ClientConnection
 from workergate_proxy.outbox import Outbox
-from workergate_proxy.public_key import PublicKeySource
 from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Cause, Refusal, malformed
 from workergate_proxy.sessions import Session

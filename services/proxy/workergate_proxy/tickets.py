@@ -3,9 +3,10 @@
 import base64
 import hmac
 
-from Crypto.Hash import SHA256
-from Crypto.PublicKey.RSA import RsaKey
-from Crypto.Signature import pkcs1_15
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
+from cryptography.hazmat.primitives.hashes import SHA256
 from msgspec import Raw
 
 from workergate.wire import full_message, url_message
@@ -21,14 +22,14 @@ class SignatureError(Refusal):
 
 class TicketChecker:
     def __init__(self, worker_url: str, used: UsedTickets, *, accept_url_form: bool) -> None:
-        self.key: RsaKey | None = None
+        self.key: RSAPublicKey | None = None
         self._worker_url = worker_url
         self._used = used
         self._accept_url_form = accept_url_form
         self._url_signature = b""
 
-    def set_key(self, key: RsaKey) -> None:
-        if self.key is None or key != self.key:
+    def set_key(self, key: RSAPublicKey) -> None:
+        if key != self.key:
             self.key, self._url_signature = key, b""
 
     def verify(self, ticket: Ticket, raw: Raw) -> int | None:
@@ -54,7 +55,7 @@ class TicketChecker:
     def _verifies(self, message: bytes, signature: bytes) -> bool:
         assert self.key is not None
         try:
-            pkcs1_15.new(self.key).verify(SHA256.new(message), base64.b64decode(signature))
-        except ValueError:
+            self.key.verify(base64.b64decode(signature), message, PKCS1v15(), SHA256())
+        except (InvalidSignature, ValueError):
             return False
         return True

@@ -30,7 +30,7 @@ async def server_context(settings: Settings, report_error: Callable[[str], None]
     if context := given_certificate(settings):
         return context
 
-    from workergate_proxy.csr import new_key_and_request  # a large library, needed only here
+    from workergate_proxy.csr import new_key_and_request  # x509 is large, and needed only here
 
     kept = settings.state_dir / f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
     key, request = new_key_and_request(settings)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 
 import aiohttp
-from Crypto.PublicKey import RSA
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 
 from workergate.http_client import describe_failure, read_at_most
+from workergate.public_key import parse_public_key
 
 _ERROR_AFTER_S = 15
 _REFETCH_INTERVAL_S = 5
@@ -17,7 +18,7 @@ _MAX_KEY_BYTES = 16_384
 
 
 class PublicKeySource:
-    def __init__(self, addresses: tuple[str, ...], use: Callable[[RSA.RsaKey], None]) -> None:
+    def __init__(self, addresses: tuple[str, ...], use: Callable[[RSAPublicKey], None]) -> None:
         self._addresses = addresses
         self._use = use
         self._refetch: asyncio.Task[str] | None = None
@@ -53,13 +54,12 @@ class PublicKeySource:
             for address in self._addresses:
                 try:
                     async with http.get(f"{address}/pubkey/", raise_for_status=True) as reply:
-                        pem = await read_at_most(reply, _MAX_KEY_BYTES)
-                    key = RSA.import_key(pem.strip())
+                        key = parse_public_key(await read_at_most(reply, _MAX_KEY_BYTES))
                 except (aiohttp.ClientError, asyncio.TimeoutError) as error:
                     problems.append(f"{address}: {describe_failure(error)}")
-                except (ValueError, IndexError, TypeError):
-                    problems.append(f"{address}: the answer is not an RSA key")
-                else:
+                    continue
+                if key:
                     self._use(key)
                     return ""
+                problems.append(f"{address}: the answer is not an RSA key")
         return "; ".join(problems)
