@@ -105,10 +105,10 @@ class Worker:
         return None
 
     async def restart_proxy(self, how="kill"):
-        """Wait until the control plane has heard it go and come back."""
-        statuses, heard = self.control_plane.statuses, len(self.control_plane.statuses)
+        """Wait until the next one admits."""
+        starts = self.output().count("admitting requests")
         getattr(self.service("proxy"), how)()
-        await until(lambda: any(not status["max_perf"] for status in statuses[heard:]))
+        await until(lambda: self.output().count("admitting requests") > starts)
         await until(self.control_plane.is_ready)
 
     def kill(self):
