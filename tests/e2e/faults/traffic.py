@@ -31,10 +31,26 @@ class Traffic:
     async def start(self):
         bundle = self.bundle
         await bundle.until_ready()
-        self._earlier_statuses = len((await bundle.records())["statuses"])
         self._ticket = await fetch("GET", f"{bundle.records_url}/ticket?url={bundle.url}")
+        await self._rule_off_earlier_tests()
         self._clients = [asyncio.create_task(self._client()) for _ in range(CLIENTS)]
         await self.until_served()
+
+    async def _rule_off_earlier_tests(self):
+        """Once a request of a workload of its own is reported, so is all that came before it."""
+        heard = len((await self.bundle.records())["statuses"])
+
+        async def served():
+            index = next(self.bundle.request_indexes)
+            await self._request(index, max_tokens=1)
+            return self.results.pop(index) == 200
+
+        async def reported():
+            statuses = (await self.bundle.records())["statuses"]
+            return any(each["cur_perf"] % WORKLOAD for each in statuses[heard:]) and len(statuses)
+
+        await until(served, 60)
+        self._earlier_statuses = await until(reported, 60)
 
     def cancel(self):
         for client in self._clients:
