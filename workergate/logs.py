@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import socket
 import time
 from collections.abc import Callable
 
@@ -38,11 +39,19 @@ class _Formatter(logging.Formatter):
         return f"{text}\n{line['traceback']}" if line["traceback"] else text
 
 
+def _is_wanted(record: logging.LogRecord) -> bool:
+    if record.name.startswith("workergate"):
+        return True
+    # uvloop logs a failed name look-up whose caller has timed out, and has said so already.
+    late_look_up = record.exc_info and isinstance(record.exc_info[1], socket.gaierror)
+    # Libraries' debug lines may hold headers and bodies, so the level applies to ours alone.
+    return record.levelno >= logging.WARNING and not late_look_up
+
+
 def configure_logging(service: str, level: str = "info", log_format: str = "text") -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(service, as_json=log_format == "json"))
-    # Libraries' debug lines may hold headers and bodies, so the level applies to ours alone.
-    handler.addFilter(lambda r: r.name.startswith("workergate") or r.levelno >= logging.WARNING)
+    handler.addFilter(_is_wanted)
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.raiseExceptions = False  # a full disk must not turn each line into a traceback
 
