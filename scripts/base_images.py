@@ -113,6 +113,7 @@ def llama_image() -> str:
         f"# {LLAMA_CPP} {_MKL_PARTS}",
         "COPY app /app",
         "ENV LLAMA_ARG_HOST=0.0.0.0 LD_LIBRARY_PATH=/app MKL_ENABLE_INSTRUCTIONS=AVX2",
+        "ENV LLAMA_ARG_FLASH_ATTN=off",  # in this build it slows sharply as the context grows
         "WORKDIR /app",
         'ENTRYPOINT ["/app/llama-server"]',
         fill_context=copy_engine,
