@@ -45,7 +45,7 @@ class Forwarder:
         self, request: web.BaseRequest, route: LoadedRoute, job: EngineRequest, entry: Opened
     ) -> web.StreamResponse:
         outcome, started_at, first_byte_at = Outcome.ERROR, 0.0, 0.0
-        upstream = None
+        upstream, engine_finished = None, False
         try:
             if not self._turns.take_if_free():
                 await self._turns.wait()
@@ -53,20 +53,28 @@ class Forwarder:
                 self.busy_since = entry.entered_at
             started_at = max(time.time(), entry.entered_at)
             response: web.StreamResponse
-            if self._engine is None:
-                response = json_response({"ok": True})
-            else:
-                upstream = await self._engine.request(
-                    "POST", route.engine_path, job.content_type, job.body
-                )
-                first_byte_at = time.time()
-                if route.rewrites_replies:
-                    response = await _rewritten(upstream, route, job)
-                elif upstream.complete:
-                    response = _whole(upstream)
+            try:
+                if self._engine is None:
+                    response = json_response({"ok": True})
                 else:
-                    response = web.StreamResponse(status=upstream.status, headers=upstream.headers)
-                    first_byte_at = await _relay(request, response, upstream) or first_byte_at
+                    upstream = await self._engine.request(
+                        "POST", route.engine_path, job.content_type, job.body
+                    )
+                    first_byte_at = time.time()
+                    if route.rewrites_replies:
+                        response = await _rewritten(upstream, route, job)
+                    elif upstream.complete:
+                        response = _whole(upstream)
+                    else:
+                        response = web.StreamResponse(
+                            status=upstream.status, headers=upstream.headers
+                        )
+                        first_byte_at = await _relay(request, response, upstream) or first_byte_at
+            finally:  # the engine need not wait while a slow client takes the last bytes
+                engine_finished = upstream is not None and upstream.complete
+                if self._engine and upstream:
+                    self._engine.release(upstream)
+                self._turns.release()
             await _finish(request, response)
             outcome = _outcome_of(response.status)
             return response
@@ -81,14 +89,10 @@ class Forwarder:
         except (asyncio.CancelledError, ConnectionError):
             if not cast(ClientConnection, request.protocol).cut_by_us:
                 outcome = Outcome.CANCELLED
-            if started_at and not (upstream and upstream.complete):
+            if started_at and not engine_finished:
                 self._cancel_job(route, job, entry)
             raise asyncio.CancelledError from None
         finally:
-            if self._engine and upstream:
-                self._engine.release(upstream)
-            if started_at:
-                self._turns.release()
             self._journal.close(entry, outcome, started_at, first_byte_at, time.time())
             if self._log_each:
                 about = {"request_idx": entry.request_idx}

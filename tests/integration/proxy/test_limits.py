@@ -6,6 +6,7 @@ import json
 import resource
 
 import pytest
+from aiohttp import web
 
 from tests.support.engine import start_stream
 from tests.support.traffic import assert_books_balance
@@ -180,6 +181,24 @@ async def test_a_huge_reply_waits_for_its_client_and_one_that_never_reads_is_dro
     assert size == 300 * MB
     assert (await control_plane.deletion_of(unread))["status"] == "Cancelled"
     await until(lambda: engine.open == 0)
+
+
+async def test_a_client_that_reads_nothing_does_not_keep_a_finished_engine(
+    make_worker, engine, send, state_dir
+):
+    (state_dir / "hooks.py").write_text("def same(reply, payload, settings): return reply")
+    profile = state_dir / "whole.yaml"
+    profile.write_text("extends: vllm\nroutes: {/v1/completions: {response: 'hooks:same'}}")
+    worker = await make_worker(ENGINE_PROFILE=profile, MAX_CONCURRENCY=1, SEND_SECONDS=1000).start()
+
+    async def picture(_):
+        return web.Response(body=bytes(30 * MB))
+
+    engine.handlers["picture"] = picture
+    await send(worker, request(worker, handler="picture"))
+    await until(lambda: engine.calls)
+
+    assert await worker.call() == 200
 
 
 async def test_connections_past_the_limit_are_told_so(make_worker, send):
