@@ -80,14 +80,21 @@ async def added_latency_s(subject, engine_url, url=None, body=None):
     return through.median_s - direct.median_s
 
 
-async def _post_each(subject, bodies, connections):
+def _handled_by(handler, subject, **fields):
+    """The handler is named on the envelope too, because nginx does not take that off."""
+    named = {"handler": handler}
+    return json.dumps(envelope(subject) | named | {"payload": PAYLOAD | named | fields}).encode()
+
+
+async def _post_each(subject, bodies, connections, reply_bytes=1):
     async def client(queue):
         for body in queue:
             url = f"{subject.url}/v1/completions"
             headers = {"Content-Type": "application/json"}
             async with subject.worker.http.post(url, data=body, headers=headers) as reply:
                 reply.raise_for_status()
-                await reply.read()
+                if len(await reply.read()) < reply_bytes:
+                    raise RuntimeError("a reply was shorter than the load should make it")
 
     queue = iter(bodies)
     await asyncio.gather(*(client(queue) for _ in range(connections)))
@@ -106,8 +113,7 @@ async def large_requests(subject, engine, megabytes, count):
         return web.json_response({})
 
     engine.handlers["swallow"] = swallow
-    payload = PAYLOAD | {"handler": "swallow", "image": "A" * megabytes * 10**6}
-    body = json.dumps(envelope(subject) | {"payload": payload}).encode()
+    body = _handled_by("swallow", subject, image="A" * megabytes * 10**6)
     return await _cost(subject, _post_each(subject, [body] * count, connections=1))
 
 
@@ -123,9 +129,8 @@ async def stream_chunks(subject, engine, streams, chunks, seconds):
         return stream
 
     engine.handlers["paced"] = paced
-    payload = PAYLOAD | {"handler": "paced", "stream": True}
-    bodies = [json.dumps(envelope(subject) | {"payload": payload}).encode() for _ in range(streams)]
-    return await _cost(subject, _post_each(subject, bodies, streams)) / chunks
+    bodies = [_handled_by("paced", subject, stream=True) for _ in range(streams)]
+    return await _cost(subject, _post_each(subject, bodies, streams, len(chunk) * chunks)) / chunks
 
 
 async def idle_cpu_share(subject, seconds=10):
