@@ -4,7 +4,7 @@ READY := .venv/.installed
 PROVIDE := $(BIN)/python -m scripts.provide
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help up down logs test lint test-unit test-integration test-e2e images bench format lock
+.PHONY: help up down logs test lint test-unit test-integration test-e2e test-engines images bench format lock
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-18s%s\n", $$1, $$2}'
@@ -42,6 +42,9 @@ test-integration: $(READY) ## Test the services as processes
 # Three at once, because the fault tests mostly wait.
 test-e2e: $(READY) ## Test the containers, the real engine and the packages
 	@$(PROVIDE) redis-server -- pytest -n 3 --dist loadfile -rs tests/e2e $(ARGS)
+
+test-engines: $(READY) ## Test real vLLM, and the ComfyUI wrapper at COMFYUI_WRAPPER_URL; not in CI
+	@$(PROVIDE) redis-server -- pytest -rsP --show-capture=stdout tests/engines $(ARGS)
 
 images: $(READY) ## Fetch or build what the container tests start from
 	@$(BIN)/python -m scripts.stack images

@@ -32,6 +32,7 @@ x-service: &service
   pull_policy: never # the reporter builds it
   user: ${SERVICES_USER:-10001:10001}
   tmpfs: [/tmp]
+  networks: [default, books]
   stop_grace_period: ${DRAIN_SECONDS:-120}s2s
   env_file: *env-files
   # Outside a container, the three hosts say where a port is published, and STATE_DIR what is mounted.
@@ -63,6 +64,7 @@ services:
     environment:
       MODEL_LOG: *model-log
       MASTER_TOKEN: ""
+      REDIS_URL: ""
       ROUTER_API_KEY: ""
     volumes:
       - model-log:/var/log/engine
@@ -78,6 +80,7 @@ services:
     <<: [*container, *confined]
     image: ${REDIS_IMAGE:-redis:7.4.7-bookworm}
     user: redis
+    networks: [books] # which the engine, and any code that a model brings, cannot reach
     entrypoint: [sh, /opt/workergate/start-redis.sh, /data, --protected-mode, "no"]
     volumes:
       - redis:/data
@@ -136,6 +139,9 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, healthcheck, "${WORKER_PORT:-3000}", /ping, pong]
+
+networks:
+  books: {internal: true}
 
 volumes:
   model-log:

@@ -109,41 +109,43 @@ def adopt_score(state_dir: Path) -> None:
         seen.touch()
 
 
-def prepare() -> None:
-    failure = get_requirements()
-    try:
-        from workergate.boot_error import reporting_boot_errors
-        from workergate.errors import SetupError
-        from workergate.settings import read_settings
-    except ImportError as error:
-        sys.exit(f"workergate: {failure or error}")  # Vast's script reports the exit
+def prepare() -> str:
+    """Why the worker cannot start, or nothing."""
+    if sys.version_info < (3, 10):  # noqa: UP036 - USE_SYSTEM_PYTHON may bring any version
+        return f"{sys.executable} is older than 3.10; unset USE_SYSTEM_PYTHON"
+    if failure := get_requirements():
+        return failure
+    from workergate.errors import SetupError
+    from workergate.settings import read_settings
 
     try:
-        with reporting_boot_errors(os.environ):
-            settings = read_settings(os.environ)
-            if failure := failure or (get_redis() if settings.bundled_redis else ""):
-                raise SetupError(failure)
-            try:
-                adopt_score(settings.state_dir)
-            except OSError as error:
-                raise SetupError(f"cannot keep the PyWorker's score: {error}") from None
+        settings = read_settings(os.environ)
+        adopt_score(settings.state_dir)
     except SetupError as error:
-        sys.exit(f"workergate: {error}")
-
+        return str(error)
+    except OSError as error:
+        return f"cannot keep the PyWorker's score: {error}"
     os.environ["ROTATE_MODEL_LOG"] = "false"  # the script has seen to it
     if settings.tls_cert_file is None and script_left_certificate():
         os.environ.update(TLS_CERT_FILE=str(VAST_CERTIFICATE), TLS_KEY_FILE=str(VAST_KEY))
+    return get_redis() if settings.bundled_redis else ""
 
 
 def main(arguments: "list[str]") -> None:
-    if sys.version_info < (3, 10):  # noqa: UP036 - USE_SYSTEM_PYTHON may bring any version
-        sys.exit(f"workergate: {sys.executable} is older than 3.10; unset USE_SYSTEM_PYTHON")
     folders = [str(folder) for folder in IMPORT_PATH]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
     if not arguments:
-        prepare()
-    os.execv(sys.executable, [sys.executable, "-m", "workergate_cli", *(arguments or ["up"])])
+        from workergate.boot_error import repeat_boot_error
+
+        try:
+            failure = prepare()
+        except (ImportError, OSError) as error:
+            failure = f"cannot prepare the worker: {error}"
+        if failure:
+            repeat_boot_error(os.environ, failure)
+    command = arguments or ["up", "--stay"]
+    os.execv(sys.executable, [sys.executable, "-m", "workergate_cli", *command])
 
 
 if __name__ == "__main__":

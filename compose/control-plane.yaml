@@ -4,7 +4,8 @@ services:
   proxy:
     ports: ["${WORKER_HOST:-127.0.0.1}:${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]
   proxy-remote: &published
-    ports: ["${WORKER_HOST:-0.0.0.0}:${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]
+    # With no address, Docker publishes on IPv4 and IPv6.
+    ports: ["${WORKER_HOST:+${WORKER_HOST}:}${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]
   proxy-vast: *published
   proxy-remote-vast: *published
 

@@ -60,7 +60,7 @@ services:
       --enable-metrics ${SGLANG_ARGS:-} --host 0.0.0.0 --port 18000
     environment:
       HF_HOME: /workspace/.hf_home
-    # Its /health generates a token, which the bencher asks for often enough.
+      SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: ${SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION:-0}
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, "18000", /metrics, HTTP/1]
 
@@ -77,7 +77,7 @@ services:
   tgi:
     <<: [*large, *health]
     image: ${ENGINE_IMAGE:-ghcr.io/huggingface/text-generation-inference:3.3.7}
-    command: env HOSTNAME=0.0.0.0 /tgi-entrypoint.sh ${TGI_ARGS:-}
+    command: env HOSTNAME=0.0.0.0 sh /opt/workergate/images/serve-tgi.sh ${TGI_ARGS:-}
     environment:
       MODEL_ID: ${MODEL_ID:-${MODEL_NAME:-}}
       PORT: "18000"
@@ -96,7 +96,7 @@ services:
   wan: *comfyui
   ace: *comfyui
 
-  comfyui:
+  comfyui: # no working image is known, so set ENGINE_IMAGE; docs/images.md says why
     <<: *large
     image: ${ENGINE_IMAGE:-ghcr.io/ai-dock/comfyui:pytorch-2.1.2-py3.10-cuda-12.1.0-runtime-22.04}
     command: python3 /opt/workergate/compose/relay.py 18000 38188 init.sh

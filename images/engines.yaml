@@ -27,6 +27,7 @@ sglang:
     [python3, -m, sglang.launch_server, --model-path, "{model}", --enable-metrics, "{arguments}",
      --host, 127.0.0.1, --port, "{port}"]
   environment:
+    SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: "0" # or each probe waits behind the requests
     HF_HOME: "{workspace}/.hf_home"
 
 llama:
@@ -71,7 +72,7 @@ tgi:
   # As variables, because the launcher refuses a flag that is given twice.
   command:
     [env, "MODEL_ID={model}", HOSTNAME=127.0.0.1, "PORT={port}", JSON_OUTPUT=true,
-     /tgi-entrypoint.sh, "{arguments}"]
+     sh, "{images}/serve-tgi.sh", "{arguments}"]
 
 # ComfyUI's makers publish no image. Vast's holds ComfyUI and the API wrapper, and its entrypoint
 # fetches the models of PROVISIONING_SCRIPT, so that entrypoint is run as the engine.
@@ -87,6 +88,9 @@ ace: *comfyui
 comfyui:
   # The `v2` tags no longer have the /runsync API, and SERVERLESS=true would switch it off.
   base: ghcr.io/ai-dock/comfyui:pytorch-2.1.2-py3.10-cuda-12.1.0-runtime-22.04
+  warning: >-
+    No working base is known for comfyui. The default one predates SD3 and Flux, and updates itself
+    to a ComfyUI that its PyTorch cannot run. Give --base, or use comfyui-json.
   command: [env, SERVERLESS=false, init.sh]
   environment:
     CF_QUICK_TUNNELS: "false"

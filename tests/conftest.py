@@ -1,3 +1,4 @@
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -6,13 +7,34 @@ import aiohttp
 import pytest
 from hypothesis import settings
 
+from scripts.old_redis import old_redis_folder
 from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import StandInEngine
 from tests.support.waiting import HOST, free_port, is_listening, until
 from tests.support.worker import Worker
+from workergate.errors import SetupError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("core"):
+        metafunc.parametrize("redis_version", ["installed", "6.0"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def redis_version(request, monkeypatch):
+    """Puts Redis 6.0 first on PATH, for the second run of each `core` test."""
+    if getattr(request, "param", None) != "6.0":
+        return
+    try:
+        monkeypatch.setenv("PATH", str(old_redis_folder()), prepend=os.pathsep)
+    except SetupError as error:
+        if os.environ.get("REQUIRE_DOCKER"):  # as in CI, where nothing may be skipped
+            raise
+        pytest.skip(f"Redis 6.0 cannot be had: {error}")
+    assert b" v=6.0." in subprocess.check_output(["redis-server", "--version"])
 
 
 @pytest.fixture

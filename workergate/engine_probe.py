@@ -1,5 +1,6 @@
 """Small blocking GETs to the engine. On the standard library, to keep a resident process small."""
 
+import contextlib
 import enum
 import http.client
 import socket
@@ -7,7 +8,7 @@ import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from workergate.profile import Profile
 from workergate.settings import Settings
@@ -70,3 +71,13 @@ def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Prob
         return Probe(Answer.PASSED)
     advice = "; check ENGINE_API_KEY" if status in (401, 403) else ""
     return Probe(Answer.FAILED, f"{url} answers {status}{advice}")
+
+
+def ask_model_name(profile: Profile, settings: Settings, timeout_s: float) -> str:
+    """The first model that the engine lists; adapters come after it. Empty if it does not say."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if profile.models_route:
+            url = f"{profile.engine_url}{profile.models_route}"
+            name = json.decode(get(url, settings.engine_api_key, timeout_s)[1])["data"][0]["id"]
+            return name if isinstance(name, str) else ""
+    return ""

@@ -7,9 +7,3 @@ class SetupError(Exception):
 
 class PayloadError(Exception):
     """A request's payload cannot be served. The caller gets the message with status 422."""
-
-
-def cannot_listen(variable: str, host: str, port: int, error: OSError) -> SetupError:
-    return SetupError(
-        f"cannot listen on {host}:{port} ({error.strerror}); free the port or change {variable}"
-    )

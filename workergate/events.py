@@ -5,8 +5,9 @@ They are stored as MessagePack arrays: add fields only at the end and with a def
 """
 
 import enum
+from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 
 class Kind(enum.IntEnum):
@@ -63,3 +64,34 @@ class Batch(Struct, array_like=True, gc=False):
     closed: list[Closed] = []
     # True: `opened` is all that the proxy has open, and whatever else the ledger holds is dead.
     complete: bool = False
+
+
+class _UnreadBatch(Struct, array_like=True):
+    opened: list[Raw] = []
+    closed: list[Raw] = []
+    complete: bool = False
+
+
+_decode_batch = msgpack.Decoder(Batch).decode
+
+
+def decode_batch(encoded: bytes) -> tuple[Batch | None, bool]:
+    """What can be read of it, and whether that is all. An unknown outcome becomes an error."""
+    with suppress(ValueError):
+        return _decode_batch(encoded), True
+    try:
+        unread = msgpack.decode(encoded, type=_UnreadBatch)
+    except (ValueError, RecursionError):
+        return None, False
+    batch = Batch(complete=unread.complete)
+    for raw in unread.opened:
+        with suppress(ValueError):
+            batch.opened.append(msgpack.decode(raw, type=Opened))
+    for raw in unread.closed:
+        try:
+            batch.closed.append(msgpack.decode(raw, type=Closed))
+        except ValueError:
+            with suppress(ValueError):
+                entry = msgpack.decode(raw, type=Opened)
+                batch.closed.append(entry.closed(Outcome.ERROR, 0.0, 0.0, entry.entered_at))
+    return batch, False

@@ -19,25 +19,39 @@ def read_user_text(path: Path) -> str:
 
 
 @contextmanager
-def _draft(path: Path, content: bytes, mode: int) -> Iterator[Path]:
+def _draft(path: Path, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
-        draft.chmod(mode)
+            draft.chmod(mode)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
         yield draft
+        if durable:
+            _flush_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
-    with _draft(path, content, mode) as draft:
+def _flush_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o644, *, durable: bool = True) -> None:
+    """A durable file survives a power cut, but writing it may wait behind a model's download."""
+    with _draft(path, content, mode, durable) as draft:
         draft.replace(path)
 
 
 def create_private_file(path: Path, content: bytes) -> None:
     """Raises FileExistsError if another process was first."""
-    with _draft(path, content, 0o600) as draft:
+    with _draft(path, content, 0o600, durable=True) as draft:
         path.hardlink_to(draft)

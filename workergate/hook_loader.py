@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from workergate.errors import PayloadError, SetupError
 from workergate.profile import Place, Profile
+from workergate.redaction import without_secrets
 from workergate.settings import Settings
 
 Result = TypeVar("Result")
@@ -28,27 +29,33 @@ class LoadedHook:
             self._function = _import(name, place)
             _check_signature(self._function, f"{arguments}, settings")
         except SetupError as error:
-            raise SetupError(f"{place or profile.name}: the hook {name} {error}") from None
+            problem = without_secrets(str(error), settings)
+            raise SetupError(f"{place or profile.name}: the hook {name} {problem}") from None
 
     def __call__(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
         """The result as `read` takes it, which raises TypeError to refuse it."""
+        return self.guarded(self._function, *arguments, self._settings, read=read)
+
+    def guarded(
+        self, code: Callable[..., Any], *arguments: Any, read: Callable[[Any], Result]
+    ) -> Result:
+        """Runs the hook, or a later step of it. Raises only PayloadError."""
         try:
-            result = self._function(*arguments, self._settings)
+            result = code(*arguments)
         except (PayloadError, SetupError) as error:
-            raise PayloadError(str(error)) from None
+            raise self._error("", error) from None
         except (Exception, SystemExit) as error:
-            raise PayloadError(f"the hook {self.name} raised {_describe(error)}") from None
+            raise self._error(f"raised {type(error).__name__}", error) from None
         try:
             return read(result)
         except Exception as error:  # reading a user's object runs the user's code
-            kind = type(result).__name__
-            raise PayloadError(f"the hook {self.name} returned {kind}: {error}") from None
+            raise self._error(f"returned {type(result).__name__}", error) from None
 
-
-def _describe(error: BaseException) -> str:
-    # Escaped and cut short, because the message may quote a client's text.
-    message = str(error)[:300].encode(errors="backslashreplace").decode()
-    return f"{type(error).__name__}: {message}"
+    def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
+        # It goes to the caller, and may quote the settings or the caller's own text.
+        text = without_secrets(str(error), self._settings)
+        text = f"the hook {self.name} {what_it_did}: {text[:300]}" if what_it_did else text
+        return PayloadError(text.encode(errors="backslashreplace").decode())
 
 
 def _import(name: str, place: Place | None) -> Callable[..., Any]:
@@ -63,7 +70,7 @@ def _import(name: str, place: Place | None) -> Callable[..., Any]:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if file and f"{module_name}.".startswith(f"{missing}."):
             raise SetupError(f"is not there; create {file}, or install that module") from None
-        raise SetupError(f"cannot be imported: {_describe(error)}") from None
+        raise SetupError(f"cannot be imported: {type(error).__name__}: {error}") from None
     function: Callable[..., Any] | None = getattr(module, function_name, None)
     if not callable(function):
         functions = inspect.getmembers(module, inspect.isfunction)

@@ -3,21 +3,23 @@
 parse(payload, settings)            -> the payload itself, another mapping, or a Form
 workload(payload, settings)         -> a number; from here on, `payload` is what parse returned
 response(reply, payload, settings)  -> a Reply
-cancel(payload, settings)           -> an EngineCall, or None
+cancel(payload, settings)           -> an EngineCall or None; or it yields calls and is sent Replies
 benchmark payload(sample, settings) -> a mapping, as a client would send it
+vary(payload, settings)             -> a benchmark payload given as data, with more placeholders
 delivered(body, payload, settings)  -> the workload that a benchmark reply really holds, or None
 ready check(body, settings)         -> whether the engine has loaded
 
 A hook refuses a request by raising PayloadError, whose message goes to the caller.
 """
 
+import json
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from workergate.bounded_json import decode_value, split_object
+from workergate.bounded_json import NonFinite, decode_value, split_object
 from workergate.errors import PayloadError
 from workergate.settings import Settings
 from workergate.words import WORDS
@@ -72,11 +74,26 @@ class Payload(Mapping[str, Any]):
 def _as_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return value.fields if isinstance(value, Payload) else dict(value)
+    if isinstance(value, NonFinite):
+        return msgspec.Raw(json.dumps(value))
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
 
+def _for_python_json(value: Any) -> Any:
+    if isinstance(value, msgspec.Raw):
+        return decode_value(value)
+    return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value, enc_hook=_keep)
+
+
+def _keep(value: Any) -> Any:
+    return float(value) if isinstance(value, NonFinite) else _as_builtin(value)
+
+
 def encode_json(value: Any) -> bytes:
-    return msgspec.json.encode(value, enc_hook=_as_builtin)
+    try:
+        return msgspec.json.encode(value, enc_hook=_as_builtin)
+    except UnicodeEncodeError:  # half an emoji, which only an escape can carry
+        return json.dumps(value, default=_for_python_json).encode()
 
 
 class File(msgspec.Struct, frozen=True):
@@ -102,10 +119,11 @@ class Reply(msgspec.Struct, frozen=True):
 
 
 class EngineCall(msgspec.Struct, frozen=True):
-    """A POST to a path on the engine."""
+    """A request to a path on the engine."""
 
     path: str
     json: Any = None
+    method: str = "POST"
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -114,6 +132,7 @@ class Sample(msgspec.Struct, frozen=True):
     rng: random.Random
     scale: float = 1.0  # below 1, a shorter request for a slow engine
     stream: bool = True
+    dry_run: bool = False  # made only to check the profile at the start; it is not sent
 
     def scaled(self, size: int, least: int = 1) -> int:
         return max(least, round(size * self.scale))

@@ -8,8 +8,8 @@ from workergate.hooks import File, Form
 _ESCAPES = str.maketrans({'"': "%22", "\\": "%5C", "\r": "%0D", "\n": "%0A"})
 
 
-def encode_form(form: Form) -> tuple[bytes, str]:
-    """The body and its content type."""
+def encode_form(form: Form) -> tuple[tuple[bytes, ...], str]:
+    """The body, in pieces so that no file is copied, and its content type."""
     boundary = os.urandom(16).hex()
     pieces = []
     for name, value in form.fields:
@@ -17,11 +17,11 @@ def encode_form(form: Form) -> tuple[bytes, str]:
         if isinstance(value, File):
             head += f'; filename="{value.name.translate(_ESCAPES)}"'
             head += f"\r\nContent-Type: {value.content_type.translate(_ESCAPES)}"
-            content = value.content
+            content = b"".join([value.content])  # no copy of bytes; a TypeError for text
         elif isinstance(value, str):
-            content = value.encode()
+            content = value.encode(errors="replace")
         else:
             raise TypeError(f"its field {name} must be a str or a File")
-        pieces += [f"{head}\r\n\r\n".encode(), content, b"\r\n"]
+        pieces += [f"{head}\r\n\r\n".encode(errors="replace"), content, b"\r\n"]
     pieces.append(f"--{boundary}--\r\n".encode())
-    return b"".join(pieces), f"multipart/form-data; boundary={boundary}"
+    return tuple(pieces), f"multipart/form-data; boundary={boundary}"

@@ -8,7 +8,8 @@ from workergate.hooks import Sample
 
 RANDOM_INT = "__RANDOM_INT__"
 
-_PLACEHOLDER = re.compile(r"__RANDOM_\w+?__", re.I)
+_PLACEHOLDER = re.compile(r"__RANDOM_[\w.-]+?__", re.I)
+_INT = re.compile(r"__RANDOM_INT(?:_(-?\d{1,20})_(-?\d{1,20}))?__")
 _WORDS = re.compile(r"__RANDOM_WORDS_(\d{1,6})__")
 
 
@@ -17,24 +18,31 @@ def random_int(sample: Sample) -> int:
 
 
 def fill_placeholders(value: Any, sample: Sample) -> Any:
-    """A copy with new values. RANDOM_INT becomes a number where it is a whole string."""
+    """A copy with new values. A random integer is a number where it is a whole string."""
     if isinstance(value, dict):
         return {key: fill_placeholders(item, sample) for key, item in value.items()}
     if isinstance(value, list):
         return [fill_placeholders(item, sample) for item in value]
     if not isinstance(value, str):
         return value
-    if value.upper() == RANDOM_INT:
-        return random_int(sample)
-    return _PLACEHOLDER.sub(lambda match: _text_for(match[0].upper(), sample), value)
+    if _INT.fullmatch(value.upper()):
+        return _value_for(value.upper(), sample)
+    return _PLACEHOLDER.sub(lambda match: str(_value_for(match[0].upper(), sample)), value)
 
 
-def _text_for(placeholder: str, sample: Sample) -> str:
+def holds_placeholder(value: Any) -> bool:
+    return bool(_PLACEHOLDER.search(str(value)))
+
+
+def _value_for(placeholder: str, sample: Sample) -> int | str:
     if placeholder == RANDOM_INT:
-        return str(random_int(sample))
+        return random_int(sample)
+    if (span := _INT.fullmatch(placeholder)) and int(span[1]) < int(span[2]):
+        return sample.rng.randint(int(span[1]), int(span[2]))
     if words := _WORDS.fullmatch(placeholder):
         return sample.words(int(words[1]))
     raise SetupError(
         f"the benchmark payload holds {placeholder}; use {RANDOM_INT}, "
+        "__RANDOM_INT_1_100__ with a lowest and a higher number, "
         "or __RANDOM_WORDS_50__ with any number of words"
     )

@@ -44,6 +44,9 @@ UrlPath = Annotated[str, _url_path]
 Url = Annotated[str, var.url]
 Marker = Annotated[str, _marker]
 Unwrap = Annotated[Literal["never", "always", "object"], var.choice("never", "always", "object")]
+When = Annotated[
+    Literal["always", "streaming", "never"], var.choice("always", "streaming", "never")
+]
 
 
 class Place(Struct, frozen=True):
@@ -63,6 +66,7 @@ class FirstOf(Struct, frozen=True, kw_only=True):
 
 class Benchmark(Struct, frozen=True, kw_only=True):
     payload: Hook | dict[str, Any]
+    vary: Hook | None = None  # adds placeholders to a payload that is given as data
     delivered: Hook | None = None
     concurrency: Count = 1
     runs: Count = 3
@@ -76,8 +80,10 @@ class Route(Struct, frozen=True, kw_only=True):
     needs_model: Flag = False
     workload: NotNegative | FirstOf | Hook = 100.0
     parse: Hook | None = None
+    parse_in_thread: Flag = False  # for a hook that decodes large uploads
     response: Hook | None = None
     cancel: Hook | None = None
+    stops_on_disconnect: When = "always"
     stall_seconds: Positive | None = None  # raises the profile's while this route is served
     benchmark: Benchmark | None = None
 
@@ -93,13 +99,14 @@ class Health(Struct, frozen=True, kw_only=True):
     route: UrlPath | Url | None = None
     needs_ready_line: Flag = False
     ready_check: ReadyCheck | None = None
+    pause_seconds: NotNegative = 0  # how long a running engine may fail its probes
     relay: Flag = False  # the proxy answers GET on the same path with the engine's answer
 
 
 class LogMarkers(Struct, frozen=True, kw_only=True):
     ready: tuple[Marker, ...] = ()
-    error: tuple[Marker, ...] = ()  # fail a loading engine
-    fatal: tuple[Marker, ...] = ()  # fail a ready one too
+    error: tuple[Marker, ...] = ()  # no healthy start prints these
+    fatal: tuple[Marker, ...] = ()  # the engine's last words, which also have it probed at once
     info: tuple[Marker, ...] = ()
 
 
@@ -120,9 +127,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     model_log: Annotated[str, _file_path] | None = None
     requires: tuple[Annotated[str, str.upper], ...] = ()  # variables that must be set
     needs_model: Flag = False  # on every route
+    models_route: UrlPath | None = None  # names the model, in OpenAI's format
     max_concurrency: Count | None = None
     max_queue_time: NotNegative | None = None
-    max_sessions: Count = 10
+    max_sessions: Annotated[int, var.whole(0)] = 10  # 0: no limit
+    on_close_routes: tuple[UrlPath, ...] | None = None  # what a session may name; None: any path
     loading_seconds: Positive = 3600
     stall_seconds: Positive | None = None
     score: Positive | None = None  # reported instead of a benchmark's

@@ -18,6 +18,17 @@ from workergate.profile import Hook, Marker, Place, Profile, Text
 
 _NOT_KEYS = ("name", "hook_places")
 _NULL = "tag:yaml.org,2002:null"
+_BLANKS = "\t\N{NO-BREAK SPACE}"
+_INDENT = re.compile(f"^[ {_BLANKS}]+", re.M)
+# What an unquoted value is, if not text. PyYAML's own table is YAML 1.1's, where `no` is false,
+# `16:9` is 969, `010` is 8, and `1e-4` is text.
+_PLAIN_VALUES = {
+    "null": r"~|null|",
+    "bool": r"true|false",
+    "int": r"[-+]?(0|[1-9][\d_]*|(?-i:0x)[\da-f]+)",
+    "float": r"[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?\.inf|\.nan",
+    "merge": r"<<",
+}
 
 
 @dataclass
@@ -70,16 +81,28 @@ def read_profile_file(path: Path) -> Section:
 
 
 def _with_spaces(text: str, path: Path) -> str:
-    """YAML takes no tabs. They are plain enough, unless other lines are indented with spaces."""
-    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    """YAML takes no tabs as indents. They are plain enough, unless other lines have spaces."""
+    text = _INDENT.sub(lambda indent: indent[0].replace("\N{NO-BREAK SPACE}", " "), text)
     tabbed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.M)
     if tabbed and re.search(r"^ +[^\s#]", text, re.M):
         line = text.count("\n", 0, tabbed.start()) + 1
         raise SetupError(f"{path}, line {line}: indented with a tab among spaces; use spaces only")
-    return text.replace("\t", "  ")
+    return _INDENT.sub(lambda indent: indent[0].replace("\t", "  "), text)
 
 
 class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012 - PyYAML's own attribute
+        None: [
+            (f"tag:yaml.org,2002:{tag}", re.compile(rf"({pattern})\Z", re.I | re.A))
+            for tag, pattern in _PLAIN_VALUES.items()
+        ]
+    }
+
+    def peek(self, index: int = 0) -> str:
+        """The scanner decides by this but copies by `prefix`, so a tab in a value stays a tab."""
+        character: str = super().peek(index)
+        return " " if character in _BLANKS else character
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Refuses a repeated key, of which PyYAML would silently keep the last."""
         node = super().compose_mapping_node(anchor)

@@ -77,7 +77,10 @@ def _extended(path: Path, children: tuple[Path, ...]) -> Section:
     if parent.resolve() in chain:
         loop = " -> ".join(file.name for file in (*chain, parent))
         raise SetupError(f"{place}: extends goes round in a loop ({loop}); remove one link")
-    return _extended(parent, chain).extended_by(section)
+    inherited = _extended(parent, chain)
+    if parent.parent == ENGINES_DIR != path.parent:
+        inherited.values.pop("on_close_routes", None)  # a user's engine may have paths of its own
+    return inherited.extended_by(section)
 
 
 def _find_route(profile: Profile, name: str, subject: str) -> str:
@@ -93,7 +96,7 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
     routes, benchmark_route = _served_routes(profile, settings)
     stall_limits = [profile.stall_seconds, *(route.stall_seconds for route in routes.values())]
     overrides = {
-        "engine_url": settings.model_server_url if routes else None,
+        "engine_url": _engine_url(profile, settings) if routes else None,
         "model_log": settings.model_log and str(settings.model_log),
         "max_concurrency": settings.max_concurrency,
         "max_queue_time": settings.max_queue_time,
@@ -110,6 +113,15 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         log=_markers(profile.log, settings),
         **{key: value for key, value in overrides.items() if value is not None},
     )
+
+
+def _engine_url(profile: Profile, settings: Settings) -> str | None:
+    """People give the base URL of OpenAI's clients, whose /v1 these routes have already."""
+    url = settings.model_server_url or profile.engine_url
+    paths = (route.engine_path or name for name, route in profile.routes.items())
+    if url and url.lower().endswith("/v1") and any(path.startswith("/v1/") for path in paths):
+        return url[: -len("/v1")]
+    return url
 
 
 def _served_routes(profile: Profile, settings: Settings) -> tuple[dict[str, Route], str | None]:

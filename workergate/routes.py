@@ -3,14 +3,16 @@
 `prepare` runs for every request: unwrap, add the model, parse, then weigh what parse returned.
 """
 
+import asyncio
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from workergate.bounded_json import decode_value
 from workergate.errors import PayloadError, SetupError
 from workergate.hook_loader import LoadedHook
 from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, encode_json
@@ -26,16 +28,20 @@ _JSON = "application/json"
 _NULL = msgspec.Raw(b"null")
 _NO_MODEL = (_NULL, msgspec.Raw(b'""'))
 _LARGE_BYTES = 65_536
+_REPEATED_CALL_PAUSE_S = 0.25
 _INPUT_FIRST = re.compile(rb'\{\s*"input"\s*:\s*(?=\{)')
 # Not strict, because engines take "100" for 100.
 _decode_number = msgspec.json.Decoder(float, strict=False).decode
 
 
 class EngineRequest(msgspec.Struct, gc=False):
-    body: memoryview
+    body: tuple[bytes | memoryview, ...]  # in pieces
     content_type: str
     workload: float
     payload: Any  # what the parse hook returned, for the response and cancel hooks
+    # The memory that it keeps: the client's body if it still refers to that, and its own copies.
+    keeps_original: bool = True
+    copied_bytes: int = 0
 
 
 class LoadedRoute:
@@ -47,23 +53,25 @@ class LoadedRoute:
         self.spec = route = profile.routes[path]
         self.engine_path = route.engine_path or path
         self.rewrites_replies = route.response is not None
-        self._model = settings.model_name if route.needs_model else ""
+        self.model = settings.model_name  # the engine's own word for it may come later
         self._parse = load(route.parse, "payload")
         self._workload = load(route.workload, "payload")
         self._response = load(route.response, "reply, payload")
         self._cancel = load(route.cancel, "payload")
         self._sample = load(route.benchmark and route.benchmark.payload, "sample")
+        self._vary = load(route.benchmark and route.benchmark.vary, "payload")
         self._delivered = load(route.benchmark and route.benchmark.delivered, "body, payload")
 
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
         """Raises PayloadError. The body is part of `raw` itself unless the profile rewrites it."""
         payload: Any = _unwrap(raw, self.spec.unwrap)
-        if self._model and payload.fields.get("model", _NULL) in _NO_MODEL:
-            payload = payload.with_fields(model=self._model)
+        original = payload.raw
+        if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
+            payload = payload.with_fields(model=self.model)
         if self._parse:
             payload, body, content_type = self._parse(payload, read=_with_body)
         else:
-            body, content_type = payload.raw, _JSON
+            body, content_type = (memoryview(payload.raw),), _JSON
         formula = self.spec.workload
         if isinstance(formula, FirstOf):
             workload = _first_of(formula, payload)
@@ -71,24 +79,48 @@ class LoadedRoute:
             workload = self._workload(payload, read=_as_workload)
         else:
             workload = _as_workload(formula)
-        return EngineRequest(memoryview(body), content_type, workload, payload)
+        request = EngineRequest(body, content_type, workload, payload)
+        if not isinstance(payload, Payload) or payload.raw is not original:
+            request.keeps_original = not isinstance(payload, Form)
+            # A plain mapping holds its values decoded as well.
+            copies = 1 if isinstance(payload, Payload | Form) else 2
+            request.copied_bytes = copies * sum(map(len, body))
+        return request
 
     def rewrite_reply(self, reply: Reply, request: EngineRequest) -> Reply:
         """Raises PayloadError if the hook fails. May block, so call it in a thread."""
         return self._response(reply, request.payload, read=_as_reply) if self._response else reply
 
-    def cancel_call(self, request: EngineRequest) -> EngineCall | None:
-        """What stops this job at the engine once its client has left. Raises PayloadError."""
-        return self._cancel(request.payload, read=_as_call) if self._cancel else None
+    def stops_on_disconnect(self, request: EngineRequest) -> bool:
+        """Whether closing its connection is enough to make the engine drop this job."""
+        if self.spec.stops_on_disconnect != "streaming":
+            return self.spec.stops_on_disconnect == "always"
+        return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
+
+    async def cancel(
+        self, request: EngineRequest, ask: Callable[[EngineCall], Awaitable[Reply]]
+    ) -> None:
+        """Makes the calls of the cancel hook, through `ask`. Raises PayloadError."""
+        if (hook := self._cancel) is None:
+            return
+        calls = hook(request.payload, read=_as_calls)
+        previous = reply = None
+        while call := hook.guarded(_resume, calls, reply, read=_as_call):
+            if call == previous:
+                await asyncio.sleep(_REPEATED_CALL_PAUSE_S)
+            previous, reply = call, await ask(call)
 
     def sample_payload(self, sample: Sample) -> Mapping[str, Any]:
         """A new benchmark payload, as a client would send it. Raises SetupError."""
         if self.spec.benchmark is None:
             raise SetupError(f"the route {self.path} has no benchmark.payload in the profile")
-        if self._sample is None:
-            return dict(fill_placeholders(self.spec.benchmark.payload, sample))
         try:
-            return self._sample(sample, read=_as_plain_mapping)
+            if self._sample:
+                return self._sample(sample, read=_as_plain_mapping)
+            payload = self.spec.benchmark.payload
+            if self._vary and not sample.dry_run:
+                payload = self._vary(payload, read=_as_plain_mapping)
+            return dict(fill_placeholders(payload, sample))
         except PayloadError as error:
             raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
 
@@ -109,7 +141,7 @@ def load_routes(profile: Profile, settings: Settings) -> dict[str, LoadedRoute]:
     """Raises SetupError if a hook cannot be imported, or no benchmark payload can be made."""
     routes = {path: LoadedRoute(path, profile, settings) for path in profile.routes}
     if profile.benchmark_route and profile.score is None:
-        routes[profile.benchmark_route].sample_payload(Sample(random.Random()))
+        routes[profile.benchmark_route].sample_payload(Sample(random.Random(), dry_run=True))
     return routes
 
 
@@ -164,11 +196,11 @@ def _number_at(payload: Payload, path: str) -> float | None:
 
 def _with_body(parsed: Any) -> tuple[Any, Any, str]:
     if isinstance(parsed, Payload):
-        return parsed, parsed.raw, _JSON
+        return parsed, (memoryview(parsed.raw),), _JSON
     if isinstance(parsed, Form):
         return parsed, *encode_form(parsed)
     if isinstance(parsed, Mapping):
-        return parsed, encode_json(parsed), _JSON
+        return parsed, (encode_json(parsed),), _JSON
     raise TypeError("it must return a mapping or a Form")
 
 
@@ -186,12 +218,24 @@ def _as_reply(reply: Any) -> Reply:
     return reply
 
 
+def _as_calls(result: Any) -> Generator[Any, Any, None]:
+    return result if isinstance(result, Generator) else (call for call in [_as_call(result)])
+
+
+def _resume(calls: Generator[Any, Any, None], reply: Reply | None) -> Any:
+    with suppress(StopIteration):
+        return calls.send(reply)
+    return None
+
+
 def _as_call(call: Any) -> EngineCall | None:
     if call is None:
         return None
     if not isinstance(call, EngineCall) or not re.fullmatch(r"/[!-~]*", call.path):
         raise TypeError("it must return None, or an EngineCall whose path starts with /")
-    return EngineCall(call.path, msgspec.json.decode(encode_json(call.json)))
+    if call.method not in ("GET", "POST", "PUT", "PATCH", "DELETE"):
+        raise TypeError("an EngineCall's method must be GET, POST, PUT, PATCH or DELETE")
+    return EngineCall(call.path, decode_value(encode_json(call.json)), call.method)
 
 
 def _as_plain_mapping(payload: Any) -> dict[str, Any]:

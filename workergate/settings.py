@@ -4,6 +4,7 @@ A field is its variable's name in lower case; its annotation carries the reader.
 choice to the profile, which `load_profile` merges these into.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,16 +13,18 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from workergate import variables as var
+from workergate.boot_error import VAST_CONTROL_PLANE
 from workergate.errors import SetupError
+from workergate.redaction import HIDDEN, is_secret
 
-VAST_CONTROL_PLANE = "https://run.vast.ai"
 VAST_CONSOLE = "https://console.vast.ai"
 LOOPBACK = "127.0.0.1"
 MB = 1_000_000
 REDIS_SOCKET = "redis.sock"
 
 _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL", "MODEL_ID")
-_SECRET_VARIABLES = ("_KEY", "_TOKEN", "REDIS_URL")
+_ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
+_COMMENT = re.compile(r"#(\s|$|[^#].*\s)")
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -62,7 +65,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Admission
     max_queue_time: Annotated[float | None, var.not_negative] = None
     max_concurrency: Annotated[int | None, var.whole(1)] = None
-    max_sessions: Annotated[int | None, var.whole(1)] = None
+    max_sessions: Annotated[int | None, var.whole(0)] = None
     slo_ttft_seconds: Annotated[float | None, var.positive] = None
     target_waiting: Annotated[float | None, var.not_negative] = None
     kv_ceiling: Annotated[float | None, var.share] = None
@@ -100,7 +103,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     redis_url: Annotated[str, var.redis_url]
     drain_seconds: Annotated[float, var.positive]
     proxy_silence_seconds: Annotated[float, var.positive] = 10
-    log_level: Annotated[str, var.choice("debug", "info", "warning", "error")] = "info"
+    log_level: Annotated[str, var.log_level] = "info"
     log_format: Annotated[str, var.choice("text", "json")] = "text"
 
     # Limits
@@ -120,6 +123,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     worker_url: str
     bundled_router: bool
     bundled_redis: bool
+    redis_namespace: str = ""  # tells apart the workers that share a Redis
+    warnings: tuple[str, ...] = ()
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        fields = msgspec.structs.asdict(self).items()
+        return [(name, HIDDEN if value and is_secret(name) else value) for name, value in fields]
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
 
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -136,19 +148,26 @@ def read_variable(
     text = environ.get(name, "").strip()
     if not text:
         return None
+    if _COMMENT.match(text):
+        raise SetupError(
+            f"{name} holds a comment, which is what Compose makes of `{name}= # comment`; "
+            "put the comment on a line of its own"
+        )
     try:
         return (reader or READERS[name])(text)
     except ValueError as advice:
-        shown = "not valid" if name.endswith(_SECRET_VARIABLES) or "@" in text else repr(text)
+        shown = "not valid" if is_secret(name) or "@" in text else repr(text)
         raise SetupError(f"{name} is {shown}; use {advice}") from None
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
-    given = {name.lower(): read_variable(environ, name) for name in READERS}
-    values = {name: value for name, value in given.items() if value is not None}
+    values = _read_given(environ)
     on_instance = "container_id" in values
     _default_addresses(values, environ)
     _default_state(values, environ)
+    if not values["bundled_redis"]:
+        place = "" if on_instance else f"@{values['public_ipaddr']}"
+        values["redis_namespace"] = f"{values['container_id']}{place}"
     values.setdefault("drain_seconds", 8 if on_instance else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
@@ -156,6 +175,19 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     settings = Settings(**values)
     _check_together(settings)
     return settings
+
+
+def _read_given(environ: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {"warnings": ()}
+    for name in READERS:
+        try:
+            if (value := read_variable(environ, name)) is not None:
+                values[name.lower()] = value
+        except SetupError as error:
+            if name not in _ENGINES_READ_THESE_TOO:
+                raise
+            values["warnings"] += (f"{error}. It is left to the engine",)
+    return values
 
 
 def http_url(host: str, port: int, *, tls: bool = False) -> str:
@@ -190,7 +222,8 @@ def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> No
                     f"run on a Vast instance that opens port {port}, or set it yourself"
                 )
     # Without a public address, tickets name loopback, and nobody else could use the port.
-    values.setdefault("worker_host", "0.0.0.0" if "public_ipaddr" in values else LOOPBACK)
+    everywhere = "::" if ":" in values.get("public_ipaddr", "") else "0.0.0.0"
+    values.setdefault("worker_host", everywhere if "public_ipaddr" in values else LOOPBACK)
     values.setdefault("public_ipaddr", LOOPBACK)
     values.setdefault("container_id", mapped_port or port)  # unique among one host's workers
     values.setdefault("worker_http_port", port + 1)

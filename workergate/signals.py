@@ -40,6 +40,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     waiting_for: str = ""
     error: str = ""  # set exactly when failed
     warning: str = ""
+    model: str = ""  # MODEL_NAME, or else the engine's own word
     score: float = 0
     limits: Limits = field(default_factory=Limits)
     curve: tuple[CurvePoint, ...] = ()
@@ -60,16 +61,25 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     score: float = 0  # above 0 exactly while it admits
     waiting_for: str = ""
     error: str = ""
+    warning: str = ""
     draining: bool = False
     stopped: bool = False  # its last word: every event is in the stream
     at_engine: int = 0
     waiting: int = 0
     longest_wait_s: float = 0
-    # The last reply byte or, if later, the moment an idle engine was given work. Epoch seconds.
+    # The last reply byte or, if later, the moment an idle engine was given work. On the proxy's
+    # monotonic clock, so only a change means something.
     last_byte_at: float = 0
+    served_ago_s: float | None = None  # since the last byte of a 2xx reply
     held_requests: int = 0  # ends that Redis has not taken yet
     backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
     refusals: dict[str, int] = {}  # by cause, since its start
 
 
-Signal = EngineState | Pressure | ProxyState
+class BootState(Struct, frozen=True, kw_only=True, tag="boot"):
+    """From the reporter, each second."""
+
+    began_at: float
+
+
+Signal = BootState | EngineState | Pressure | ProxyState

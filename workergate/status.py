@@ -42,3 +42,4 @@ class Status(Struct, kw_only=True):
     curve: tuple[CurvePoint, ...]
     outcomes: dict[str, int]
     refusals: dict[str, int]
+    set_aside: int = 0  # stored items that could not be used

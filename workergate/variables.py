@@ -71,6 +71,10 @@ def choice(*options: str) -> Callable[[str], str]:
     return read
 
 
+def log_level(text: str) -> str:
+    return choice("debug", "info", "warning", "error")(re.sub(r"(?i)^warn$", "warning", text))
+
+
 def path(text: str) -> Path:
     try:
         return Path(text).expanduser().absolute()

@@ -25,7 +25,12 @@ def full_message(ticket: Mapping[str, Any]) -> bytes:
     return json.dumps(signed, indent=4, sort_keys=True).encode()
 
 
-class WorkerStatus(Struct, kw_only=True):
+class _HoldsToken(Struct):
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class WorkerStatus(_HoldsToken, kw_only=True):
     """The body of POST /worker_status/. A boot error leaves out all that has a default."""
 
     id: int
@@ -57,7 +62,7 @@ class Deletion(Struct, gc=False):
     work_completed_at: float
 
 
-class DeleteRequests(Struct, kw_only=True, omit_defaults=True):
+class DeleteRequests(_HoldsToken, kw_only=True, omit_defaults=True):
     """The body of POST /delete_requests/: `requests`, or under 0.2.0 the other two."""
 
     worker_id: int

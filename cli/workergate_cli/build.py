@@ -24,5 +24,8 @@ def build(engine: str, base: str | None, tag: str | None) -> None:
 
     name, image = find_image(engine)
     tag = (tag or "").strip() or f"workergate-{name}"
-    build_image(name, base=(base or "").strip() or image.base, tag=tag)
+    base = (base or "").strip()
+    if image.warning and not base:
+        click.echo(f"Warning: {image.warning}", err=True)
+    build_image(name, base=base or image.base, tag=tag)
     click.echo(f"Built {tag}")

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import redis
 
-from workergate import store
 from workergate.engine_metrics import MetricsError, read_metrics
 from workergate.engine_probe import Answer, get, no_answer, probe_engine
 from workergate.errors import SetupError
@@ -19,6 +18,7 @@ from workergate.public_key import parse_public_key
 from workergate.routes import load_routes
 from workergate.settings import Settings, read_settings
 from workergate.status import Status
+from workergate.store import REDIS_ERRORS, Store
 from workergate_cli import preflight
 from workergate_cli.status_client import fetch_status, status_url
 
@@ -75,6 +75,8 @@ def _settings(settings: Settings) -> Finding:
         )
     if settings.unsecured:
         return Finding(Grade.WARN, "UNSECURED is on: whoever reaches the port is served; unset it")
+    if settings.warnings:
+        return Finding(Grade.WARN, "; ".join(settings.warnings))
     return Finding(Grade.OK, f"worker {settings.container_id} at {settings.worker_url}")
 
 
@@ -172,7 +174,7 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
         return Finding(Grade.FAIL, "it refuses the password; correct it in REDIS_URL")
     except redis.ResponseError as error:
         return Finding(Grade.FAIL, f"it refuses writes ({error}); free its disk")
-    except store.REDIS_ERRORS as error:
+    except REDIS_ERRORS as error:
         advice = (
             "look at the worker's log" if settings.bundled_redis else "start it, or fix REDIS_URL"
         )
@@ -181,10 +183,9 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
 
 
 async def _write_nothing(settings: Settings) -> None:
-    async with store.connect(settings) as client:
-        await client.delete(
-            f"{store.PREFIX}:doctor"
-        )  # counts as a write, which a full disk refuses
+    store = Store(settings)
+    async with store.redis as client:
+        await client.delete(f"{store.keys.prefix}:doctor")  # a write, which a full disk refuses
 
 
 def _control_plane(address: str, settings: Settings, running: Status | None) -> Finding:

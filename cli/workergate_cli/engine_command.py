@@ -19,7 +19,7 @@ _CHOOSES_PARALLELISM = re.compile(r"--?([\w-]+parallel[-_]size|[tdp]p([-_]size)?
 _CONTINUED_LINE = re.compile(r"\\\r?\n")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # both may hold keys
 class EngineCommand:
     words: list[str]
     environment: dict[str, str]

@@ -15,6 +15,7 @@ class ModelFlags(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class EngineImage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     base: str
+    warning: str = ""  # about that base
     command: tuple[str, ...] = ()  # empty: there is no engine
     environment: dict[str, str] = {}  # defaults, which the user's variables replace
     model_variable: str | None = None  # wins over MODEL_NAME; None: the engine takes no model

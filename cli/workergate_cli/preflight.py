@@ -1,12 +1,12 @@
 """What `workergate up` checks and prepares before it starts a service."""
 
 import shutil
-import socket
 from pathlib import Path
 
-from workergate.errors import SetupError, cannot_listen
+from workergate.errors import SetupError
 from workergate.profile import Profile
 from workergate.settings import LOOPBACK, Settings
+from workergate.sockets import listening_sockets
 
 
 def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int]]:
@@ -28,11 +28,8 @@ def check_ports(settings: Settings, profile: Profile) -> None:
     for variable, (host, port) in _listeners(settings, profile).items():
         if taken.setdefault(port, variable) != variable:
             raise SetupError(f"{taken[port]} and {variable} are both {port}; change one")
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host, port), family=family).close()
-        except OSError as error:
-            raise cannot_listen(variable, host, port, error) from None
+        for listening in listening_sockets(variable, host, port):
+            listening.close()
 
 
 def check_redis_server() -> None:
@@ -68,6 +65,6 @@ def check_certificate(settings: Settings) -> None:
 
 
 def check_redis_url(settings: Settings) -> None:
-    from workergate.store import connect
+    from workergate.store import Store
 
-    connect(settings)
+    Store(settings)

@@ -27,13 +27,14 @@ Examples:
 
 
 @click.command(epilog=_EXAMPLES)
-def up() -> None:
+@click.option("--stay", is_flag=True, help="If it cannot start, keep reporting why; do not exit.")
+def up(stay: bool) -> None:
     """Run the worker in front of an engine that you have started.
 
     Starts the proxy, the reporter and the bencher; Redis, unless REDIS_URL is set; and the router,
     unless REPORT_ADDR or CONTAINER_ID is. Restarts whatever dies. SIGTERM drains and stops them.
     """
-    with starting("up") as settings:
+    with starting("up", stay=stay) as settings:
         stages = _prepare(settings)
         log.info("status page: %s", local_url(settings.status_host, settings.status_port))
         if settings.bundled_router:

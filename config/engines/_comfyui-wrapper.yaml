@@ -3,7 +3,8 @@ engine_url: http://127.0.0.1:18288
 model_log: /var/log/portal/comfyui.log
 max_concurrency: 1
 max_queue_time: 10
-stall_seconds: 14400  # a job shows no progress until it is done, and it may be a long video
+stall_seconds: 3900  # a job shows no progress, and the wrapper gives it up after an hour
+on_close_routes: []
 health: {route: /health, needs_ready_line: true}
 log:
   ready: ["To see the GUI go to: "]
@@ -17,7 +18,9 @@ routes:
   /generate/sync:
     parse: workergate.engines.comfyui:parse_job
     response: workergate.engines.comfyui:restore_id
-    cancel: workergate.engines.comfyui:cancel_job
+    cancel: workergate.engines.comfyui:stop_job
+    stops_on_disconnect: never
     benchmark:
+      vary: workergate.engines.comfyui_seeds:vary_job
       delivered: workergate.engines.comfyui:check_completed
       runs: 1

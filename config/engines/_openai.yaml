@@ -3,6 +3,8 @@ engine_url: http://127.0.0.1:18000
 max_queue_time: 600
 stall_seconds: 600
 health: {route: /health}
+models_route: /v1/models
+on_close_routes: [/v1/completions, /v1/chat/completions]
 log:
   info: ['"message":"Download']
 benchmark_route: /v1/completions
@@ -47,6 +49,7 @@ routes:
     optional: true
     unwrap: object
     parse: workergate.engines.openai_audio:parse_speech
+    parse_in_thread: true
     workload: workergate.engines.openai_audio:speech_workload
     stall_seconds: 1800
     benchmark: {payload: workergate.engines.openai_audio:speech_sample, concurrency: 4, runs: 2}
@@ -54,6 +57,7 @@ routes:
     optional: true
     unwrap: object
     parse: workergate.engines.openai_audio:parse_speech_batch
+    parse_in_thread: true
     workload: workergate.engines.openai_audio:speech_batch_workload
     stall_seconds: 1800
     benchmark:
@@ -71,6 +75,7 @@ routes:
     unwrap: always
     needs_model: true
     parse: workergate.engines.openai_audio:parse_recording
+    parse_in_thread: true
     workload: workergate.engines.openai_audio:recording_workload
     stall_seconds: 1800
     benchmark: {payload: workergate.engines.openai_audio:recording_sample, concurrency: 4, runs: 2}
@@ -86,6 +91,7 @@ routes:
     unwrap: always
     needs_model: true
     parse: workergate.engines.openai_visual:parse_edit
+    parse_in_thread: true
     workload: workergate.engines.openai_visual:image_workload
     stall_seconds: 1800
     benchmark: {payload: workergate.engines.openai_visual:edit_sample, concurrency: 2, runs: 1}
@@ -94,6 +100,7 @@ routes:
     unwrap: always
     needs_model: true
     parse: workergate.engines.openai_visual:parse_video
+    parse_in_thread: true
     workload: workergate.engines.openai_visual:video_workload
     stall_seconds: 14400
     benchmark: {payload: workergate.engines.openai_visual:video_sample, runs: 1}

@@ -1,6 +1,5 @@
 extends: _comfyui-wrapper.yaml
 description: ComfyUI with ACE-Step, text to music
-stall_seconds: 3600
 routes:
   /generate/sync:
     workload: 1000

@@ -3,6 +3,7 @@ engine_url: http://127.0.0.1:38188
 model_log: /var/log/portal/comfyui.log
 requires: [COMFY_MODEL]
 max_concurrency: 1
+on_close_routes: []
 stall_seconds: 14400  # a job shows no progress until it is done, and it may be any workflow
 log:
   ready: ["To see the GUI go to: http://127.0.0.1:18188"]
@@ -10,6 +11,7 @@ log:
   info: ["Downloading:"]
 routes:
   /prompt:
+    stops_on_disconnect: never
     engine_path: /runsync
     parse: workergate.engines.comfyui_legacy:parse_prompt
     workload: workergate.engines.comfyui_legacy:workload
@@ -18,6 +20,7 @@ routes:
       payload: workergate.engines.comfyui_legacy:prompt_sample
       delivered: workergate.engines.comfyui_legacy:check_pictures
   /custom-workflow:
+    stops_on_disconnect: never
     engine_path: /runsync
     parse: workergate.engines.comfyui_legacy:parse_workflow
     workload: workergate.engines.comfyui_legacy:workload

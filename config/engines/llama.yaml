@@ -13,7 +13,10 @@ metrics:
   # The token counters move only when a request ends; this one moves with each step.
   progress: ["llamacpp:n_decode_total"]
 routes:
+  # While it is busy, it notices a closed connection only when it writes to it.
   /v1/completions:
     workload: {first_of: [n_predict, max_tokens]}
+    stops_on_disconnect: streaming
   /v1/chat/completions:
     workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}
+    stops_on_disconnect: streaming

@@ -16,6 +16,10 @@ log:
   fatal: ["Ollama server process exited unexpectedly"]
   info: ["Pulling model: "]
 routes:
+  /v1/chat/completions:
+    workload: {first_of: [max_tokens]}  # it ignores max_completion_tokens
+  /v1/images/edits:
+    parse: null  # it takes JSON, not a form
   /api/generate: &native
     unwrap: object
     workload: {first_of: [options.num_predict], default: 500}

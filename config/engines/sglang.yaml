@@ -1,10 +1,13 @@
 extends: _openai.yaml
 description: SGLang
 model_log: /var/log/portal/sglang.log
+health: {pause_seconds: 600}  # it stands still for minutes while it compiles a kernel
+on_close_routes: [/v1/completions, /v1/chat/completions, /close_session]
 log:
   ready: ["The server is fired up and ready to roll!"]
-  error: ["Traceback (most recent call last):"]
-  fatal: ["INFO exited: sglang", "Scheduler hit an exception"]
+  fatal:
+    ["INFO exited: sglang", Scheduler hit an exception, Received sigquit from a child process,
+     'bin/sglang", line ', in _run_module_as_main]
 metrics:
   switch: start SGLang with --enable-metrics
   waiting: ["sglang:num_queue_reqs", sglang_num_queue_reqs]
@@ -14,3 +17,6 @@ metrics:
   progress:
     ["sglang:realtime_tokens_total", sglang_realtime_tokens_total,
      "sglang:gen_throughput", sglang_gen_throughput]
+routes:
+  /v1/completions:
+    workload: {default: 16}

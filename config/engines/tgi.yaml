@@ -1,20 +1,24 @@
 description: Hugging Face's Text Generation Inference
 engine_url: http://127.0.0.1:5001
 model_log: /workspace/infer.log
+max_concurrency: 128  # its own --max-concurrent-requests, past which it refuses
 max_queue_time: 600
 stall_seconds: 600
 health: {route: /health}
+models_route: /v1/models
+on_close_routes: [/generate, /v1/completions, /v1/chat/completions]
 log:
   ready: ['"message":"Connected","target":"text_generation_router']
   fatal:  # the launcher's last words
     ["Error: WebserverFailed", "Error: DownloadError", "Error: ShardCannotStart",
-     "Error: ShardFailed"]
+     "Error: ShardFailed", "Error: ArgumentValidation", "Error: NotEnoughCUDADevices",
+     "Error: WebserverCannotStart"]
   info: ['"message":"Download']
 metrics:
   waiting: [tgi_queue_size]
   running: [tgi_batch_current_size]
   progress: [tgi_batch_inference_count]
-benchmark_route: /generate
+benchmark_route: /generate_stream  # only a stream shows the time to the first token
 routes:
   /generate: &generate
     workload: {first_of: [parameters.max_new_tokens], default: 1024}

@@ -2,12 +2,11 @@ extends: _openai.yaml
 description: TensorRT-LLM's trtllm-serve
 engine_url: http://127.0.0.1:8000
 model_log: /var/log/portal/trtllm.log
-requires: [MODEL_NAME]
 needs_model: true
+stall_seconds: 1800  # after an idle spell its gauges stand still until a request ends
 log:
   ready: ["Application startup complete."]
-  error: ["Traceback (most recent call last):"]
-  fatal: ["INFO exited: trtllm"]
+  fatal: ["INFO exited: trtllm", 'bin/trtllm-serve", line ']
 metrics:
   # Not /metrics, which is a JSON list that each read empties.
   route: /prometheus/metrics

@@ -43,6 +43,17 @@ def test_the_printed_command_gets_an_answer(stack):
     assert "Paris" in stack.shell(stack.printed.strip().splitlines()[-1] + " --max-tokens 16")
 
 
+def test_the_engine_cannot_reach_redis_by_name_or_by_address(containers):
+    (network,) = containers["redis"].attrs["NetworkSettings"]["Networks"].values()
+
+    def reaches(service, host):
+        connect = ["timeout", "3", "bash", "-c", f"exec 3<>/dev/tcp/{host}/6379"]
+        return containers[service].exec_run(connect).exit_code == 0
+
+    for host in ("redis", network["IPAddress"]):
+        assert (reaches("proxy", host), reaches("engine", host)) == (True, False)
+
+
 async def test_vasts_client_gets_answers_whole_streamed_and_in_a_session(stack):
     async with vast_client(stack.router_url, stack.key) as client:
         endpoint = await client.get_endpoint("local")

@@ -162,3 +162,29 @@ async def test_json_logs_name_the_request_and_hold_no_secret(make_worker):
     ]
     for secret in ("confidential", "hush", MASTER_TOKEN, ticket["signature"]):
         assert secret not in worker.output()
+
+
+async def test_a_boot_error_and_its_token_do_not_go_to_http_proxy(make_worker, control_plane):
+    await make_worker().command("up", MAX_BODY_MB="lots", HTTP_PROXY=f"http://{HOST}:{free_port()}")
+
+    assert "MAX_BODY_MB" in control_plane.error()
+
+
+async def test_a_clock_that_is_set_back_changes_no_duration(make_worker, engine, control_plane):
+    """Each service's `time.time` is an hour behind once a file exists."""
+    worker = make_worker(STALL_SECONDS=2)
+    (worker.directory / "sitecustomize.py").write_text(
+        "import os, time\nreal = time.time\n"
+        "time.time = lambda: real() - 3600 * os.path.exists('set-back')"
+    )
+    worker.env["PYTHONPATH"], engine.token_s = worker.directory, 0.4
+    await worker.start()
+    call = worker.call_in_background(ticket := worker.ticket(), stream=True)
+    await until(lambda: engine.open)
+
+    (worker.directory / "set-back").touch()
+
+    assert await call == 200
+    done = await control_plane.deletion_of(ticket)
+    assert 3 < done["work_completed_at"] - done["work_started_at"] < 60
+    assert not any(status["error_msg"] for status in control_plane.statuses)

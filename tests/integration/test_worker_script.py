@@ -24,31 +24,32 @@ def test_requirements_are_the_projects_dependencies():
     ("env", "message"),
     [
         ({"PATH": "/no-programs"}, "cannot install redis-server (apt-get: No such file"),
-        ({"MAX_QUEUE_TIME": "soon"}, "MAX_QUEUE_TIME is 'soon'"),
+        ({"BACKEND": "vlm"}, "BACKEND is 'vlm'"),  # found only by `workergate up`
     ],
 )
-async def test_a_start_that_fails_is_reported(make_worker, control_plane, env, message):
+async def test_a_start_that_fails_stays_and_repeats_why(make_worker, control_plane, env, message):
     worker = make_worker(**env)
 
     worker.spawn([sys.executable, script.__file__])
 
-    await until(lambda: worker.process.poll() is not None)
-    assert worker.process.returncode == 1
-    assert control_plane.error().startswith(message)
+    await until(lambda: len(control_plane.statuses) == 2)
+    assert worker.process.poll() is None
+    assert all(status["error_msg"].startswith(message) for status in control_plane.statuses)
     assert "Traceback" not in worker.output()
 
 
-async def test_requirements_that_cannot_be_installed_are_reported(
+async def test_requirements_that_cannot_be_installed_are_reported_without_any_of_them(
     make_worker, control_plane, tmp_path
 ):
     clone = Path(shutil.copy(script.__file__, tmp_path))
+    shutil.copytree(script.CLONE / "workergate", tmp_path / "workergate")
     (tmp_path / "requirements.txt").write_text("aiohttp<1\n")
     worker = make_worker(PIP_NO_INDEX="1", UV_OFFLINE="1")
 
-    worker.spawn([sys.executable, clone])
+    worker.spawn([sys.executable, "-S", clone])  # with no package but the standard library
 
-    await until(lambda: worker.process.poll() is not None)
-    assert control_plane.error().startswith(f"cannot install {tmp_path}/requirements.txt")
+    assert (await until(control_plane.error)).startswith(f"cannot install {tmp_path}/requirements")
+    assert worker.process.poll() is None
 
 
 def test_the_pyworkers_score_is_taken_once_and_never_replaces_ours(tmp_path, monkeypatch):

@@ -51,6 +51,7 @@ class StandInControlPlane(StandInServer):
         self.deletions = []
         self.fault = None
         self.refused = 0
+        self.refuses = set()  # a post of deletions with one of these indexes gets 400
         self.delay_s = 0.0
         self.key_name = "first"
         self.key_fetches = 0
@@ -100,6 +101,8 @@ class StandInControlPlane(StandInServer):
                 request.transport.write(b"\x00\xffnot HTTP at all\r\n\r\n")
                 request.transport.close()
             return web.Response(status=503)
+        if self.refuses & {each["request_idx"] for each in body.get("requests", ())}:
+            return web.Response(status=400)
         await asyncio.sleep(self.delay_s)
         if request.path == "/worker_status/":
             self.statuses.append(body)

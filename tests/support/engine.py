@@ -44,6 +44,8 @@ class StandInEngine(StandInServer):
         self.token_s = token_s
         self.key = key
         self.healthy = True
+        self.lacks = set()  # paths that get 404
+        self.model = "stand-in"
         self.calls = []
         self.handlers = {}
         self.gauges = {}  # replaces or adds to what /metrics would say
@@ -75,7 +77,7 @@ class StandInEngine(StandInServer):
 
     async def _models(self, request):
         self._check_key(request)
-        return web.json_response({"object": "list", "data": [{"id": "stand-in"}]})
+        return web.json_response({"object": "list", "data": [{"id": self.model}]})
 
     async def _metrics(self, request):
         self._check_key(request)
@@ -90,6 +92,8 @@ class StandInEngine(StandInServer):
 
     async def _post(self, request):
         self._check_key(request)
+        if request.path in self.lacks:
+            raise web.HTTPNotFound
         port = request.transport.get_extra_info("peername")[1]
         body = await request.read()
         payload = json.loads(body) if body and request.content_type == "application/json" else {}

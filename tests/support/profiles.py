@@ -1,10 +1,11 @@
 """Profiles and routes as a service would load them, without the developer's own settings."""
 
+import asyncio
 import random
 
 import msgspec
 
-from workergate.hooks import Sample
+from workergate.hooks import Reply, Sample
 from workergate.profile_loader import ENGINES_DIR, load_profile, read_profile
 from workergate.routes import load_routes
 from workergate.settings import read_settings
@@ -31,9 +32,25 @@ def prepare(route, payload):
     return route.prepare(msgspec.Raw(raw))
 
 
+def body_of(request):
+    return b"".join(request.body)
+
+
+def calls_to_cancel(route, request, answer=lambda _: Reply(404, b"")):
+    """The calls that the route's cancel hook makes."""
+    calls = []
+
+    async def ask(call):
+        calls.append(call)
+        return answer(call)
+
+    asyncio.run(route.cancel(request, ask))
+    return calls
+
+
 def sent(route, payload):
     """What the engine gets."""
-    return msgspec.json.decode(prepare(route, payload).body)
+    return msgspec.json.decode(body_of(prepare(route, payload)))
 
 
 def sample_of(route, seed=0, **options):

@@ -159,7 +159,7 @@ def test_a_boot_error_goes_to_each_usable_address(environ, addresses):
 def test_a_boot_error_keeps_the_settings_that_are_usable():
     status = boot_error_status({"CONTAINER_ID": "7", "MASTER_TOKEN": "t", "USE_SSL": "?"}, "why")
 
-    assert (status.id, status.mtoken, status.version, status.error_msg) == (7, "t", "1.1.0", "why")
+    assert status == {"id": 7, "mtoken": "t", "version": "1.1.0", "url": "", "error_msg": "why"}
 
 
 def test_a_generated_secret_is_kept_and_private(tmp_path):
@@ -172,3 +172,46 @@ def test_a_generated_secret_is_kept_and_private(tmp_path):
 def test_only_the_bundled_router_gets_a_generated_token(state_dir):
     assert master_token(read_settings({"STATE_DIR": str(state_dir)}))
     assert not master_token(read_settings({"STATE_DIR": str(state_dir), "REPORT_ADDR": "http://a"}))
+
+
+def test_log_settings_that_are_meant_for_the_engine_are_a_warning():
+    settings = read_settings({"LOG_LEVEL": "trace", "LOG_FORMAT": "%(message)s"})
+
+    assert (settings.log_level, settings.log_format) == ("info", "text")
+    assert [warning.split()[0] for warning in settings.warnings] == ["LOG_LEVEL", "LOG_FORMAT"]
+    assert read_settings({"LOG_LEVEL": "WARN"}).log_level == "warning"
+
+
+@pytest.mark.parametrize("value", ["# fill in", "#", "#fill in"])
+def test_a_comment_that_compose_took_for_a_value_is_named(value):
+    with pytest.raises(SetupError, match="ROUTER_API_KEY holds a comment"):
+        read_settings({"ROUTER_API_KEY": value})
+
+
+def test_a_value_may_begin_with_a_hash():
+    settings = read_settings({"ROUTER_API_KEY": "#x9", "MODEL_LOAD_LOG_MSG": "### Ready"})
+
+    assert (settings.router_api_key, settings.model_load_log_msg) == ("#x9", ("### Ready",))
+
+
+def test_single_quotes_keep_a_value_as_it_is_typed(tmp_path):
+    (tmp_path / ".env").write_text("A=1\nB='${A} $A \\\\n it\\'s' # why\nC=\"${A}\"\nD=${NO:-2}\n")
+
+    assert read_env_file(tmp_path / ".env") == {
+        "A": "1",
+        "B": "${A} $A \\\\n it's",
+        "C": "1",
+        "D": "2",
+    }
+
+
+def test_an_ipv6_public_address_is_listened_on():
+    assert read_settings({"PUBLIC_IPADDR": "2001:db8::7"}).worker_host == "::"
+
+
+def test_no_secret_is_in_the_settings_repr():
+    names = ("ENGINE_API_KEY", "ENGINE_METRICS_KEY", "MASTER_TOKEN", "ROUTER_API_KEY")
+    settings = read_settings(dict.fromkeys(names, "hush") | {"REDIS_URL": "redis://:hush@host"})
+
+    assert "hush" not in f"{settings!r} {settings} {settings.__rich_repr__()}"
+    assert "worker_port=3000" in repr(settings)

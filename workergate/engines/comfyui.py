@@ -1,18 +1,34 @@
-"""ComfyUI behind ai-dock's API wrapper: which job is whose, and when it is ready.
+"""ComfyUI behind ai-dock's API wrapper: whose job is whose, whose fault a failure is, and when
+it is ready.
 
 The wrapper files a job under its `request_id`, which clients choose and may repeat. A job keeps
 its client's id unless another still holds it, so that cancelling one can never reach a second.
 """
 
 import collections
+import re
+import time
 import uuid
 import weakref
-from contextlib import suppress
+from collections.abc import Generator
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
 from workergate.hooks import EngineCall, Payload, PayloadError, Reply, Settings
+
+# The wrapper writes the id into its log, and makes a folder of that name.
+_UNSAFE_ID = re.compile(r"^/|\.\.(/|$)|[\x00-\x1f\ud800-\udfff]|.{200}")
+_BROKEN_WORKFLOW = re.compile(
+    r"Preprocessing failed|Generation failed: (ComfyUI (node errors|error|4\d\d)|Execution error"
+    r'|"Result" object has no field)'  # its words for a job that ends at once without an output
+)
+_GPU_FAULT = re.compile(r"'exception_type': '[\w.]*(OutOfMemory|Accelerator)|CUDA error")
+_NO_REASON = "ComfyUI node errors: {}"
+_LOOKS_FOR_A_NEW_JOB = 20
+# How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
+_STOPPING_S, _STOPPING_UNSEEN_S = 600, 10
 
 
 class _Claim:
@@ -41,11 +57,56 @@ def parse_job(payload: Payload, _: Settings) -> Job:
     client_id = fields.get("request_id") or ""
     if not isinstance(client_id, str):
         raise PayloadError("input.request_id must be a string")
-    if client_id and hash(client_id) not in _claims:
+    _check_nodes(fields.fields.get("workflow_json"))
+    usable = bool(client_id) and not _UNSAFE_ID.search(client_id)
+    if usable and hash(client_id) not in _claims:
         return Job(payload, client_id, client_id)
-    engine_id = f"{client_id}-{uuid.uuid4().hex[:12]}" if client_id else str(uuid.uuid4())
+    engine_id = f"{client_id}-{uuid.uuid4().hex[:12]}" if usable else str(uuid.uuid4())
     renamed = payload.with_fields(input=fields.with_fields(request_id=engine_id))
     return Job(renamed, client_id, engine_id)
+
+
+def _check_nodes(workflow: msgspec.Raw | None) -> None:
+    """ComfyUI answers these with 500, and after three of those the wrapper gives it up for good."""
+    if workflow is None or memoryview(workflow)[0] != ord("{"):
+        return
+    for name, node in Payload(workflow).fields.items():
+        is_object = memoryview(node)[0] == ord("{")
+        if not is_object or not isinstance(Payload(node).get("class_type", ""), str):
+            raise PayloadError(
+                f"input.workflow_json is not in API format ({name!r:.50} is not a node); "
+                "in ComfyUI, use Export (API)"
+            )
+
+
+def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]:
+    """Cancels the job once it runs, and ends when the wrapper has let go of it.
+
+    A job that is cancelled while it waits in the wrapper's queue ends the wrapper's only worker.
+    """
+    look = EngineCall(f"/result/{quote(job.engine_id, safe='')}", method="GET")
+    for _ in range(_LOOKS_FOR_A_NEW_JOB):
+        reply = yield look
+        if reply.status != 404 or "status" not in _result(reply):
+            break
+    while (status := _result(reply).get("status")) in ("pending", "processing"):
+        reply = yield look
+    if status not in ("generating", None):
+        return
+    yield cancel_job(job, settings)
+    cancelled_at = time.monotonic()
+    while (result := _result((yield look))).get("status") == "cancelled":
+        timings = result.get("timings") or {}
+        patience_s = _STOPPING_S if timings else _STOPPING_UNSEEN_S
+        if "completed_at_ms" in timings or time.monotonic() - cancelled_at > patience_s:
+            return
+
+
+def _result(reply: Reply) -> Payload:
+    try:
+        return Payload(msgspec.Raw(reply.body))
+    except PayloadError:
+        return Payload(msgspec.Raw(b"{}"))
 
 
 def cancel_job(job: Job, _: Settings) -> EngineCall:
@@ -54,13 +115,28 @@ def cancel_job(job: Job, _: Settings) -> EngineCall:
 
 
 def restore_id(reply: Reply, job: Job, _: Settings) -> Reply:
-    if job.client_id not in ("", job.engine_id):
-        with suppress(PayloadError):
-            result = Payload(msgspec.Raw(reply.body))
-            if result.get("id") == job.engine_id:
-                body = bytes(result.with_fields(id=job.client_id).raw)
-                return msgspec.structs.replace(reply, body=body)
-    return reply
+    """Also answers 422 for a broken workflow: Vast's client would retry the wrapper's 500."""
+    result, status = _result(reply), reply.status
+    changes: dict[str, Any] = {}
+    if job.client_id not in ("", job.engine_id) and result.get("id") == job.engine_id:
+        changes["id"] = job.client_id
+    if result.get("status") == "failed" and (reason := _workflows_fault(result.get("message"))):
+        changes["error"], status = reason, 422
+    if not changes:
+        return reply
+    return Reply(status, bytes(result.with_fields(**changes).raw), reply.content_type)
+
+
+def _workflows_fault(message: Any) -> str:
+    if not isinstance(message, str) or not _BROKEN_WORKFLOW.match(message):
+        return ""
+    if message.endswith(_NO_REASON):  # the wrapper drops ComfyUI's own sentence
+        return (
+            "ComfyUI refused the workflow: a class_type is missing or unknown, or it has no output"
+        )
+    if '"Result" object' in message[:40]:
+        return "the workflow gave no output; ComfyUI's log says which node failed"
+    return "" if "Execution error" in message[:40] and _GPU_FAULT.search(message) else message
 
 
 def check_completed(body: bytes, _job: Job, _: Settings) -> None:

@@ -8,25 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from workergate.engines import prompts
-from workergate.errors import SetupError
+from workergate.engines.comfyui_seeds import vary_job
+from workergate.errors import PayloadError, SetupError
 from workergate.files import read_user_text
 from workergate.hooks import Sample, Settings
 from workergate.paths import CONFIG_DIR
-from workergate.placeholders import RANDOM_INT, fill_placeholders, random_int
+from workergate.placeholders import fill_placeholders, random_int
 
 USUAL_PLACES = (
     CONFIG_DIR / "engines/comfyui-json/benchmark.json",
     Path("/opt/comfyui-api-wrapper/workflows/pyworker_benchmark.json"),  # on Vast's image
 )
-_SEEDS = ("seed", "noise_seed")
 
 
 def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
     path = settings.benchmark_json_path or next(filter(os.path.isfile, USUAL_PLACES), None)
     if path is not None:
         try:
-            return {"input": {"workflow_json": fill_placeholders(_read_workflow(path), sample)}}
-        except SetupError as error:
+            job = {"input": {"workflow_json": _read_workflow(path)}}
+            # A worker that has a score starts even with a workflow that cannot be measured.
+            return dict(
+                fill_placeholders(job if sample.dry_run else vary_job(job, settings), sample)
+            )
+        except (PayloadError, SetupError) as error:
             where = "BENCHMARK_JSON_PATH" if settings.benchmark_json_path else "benchmark.json"
             raise SetupError(f"{where}: {error}") from None
     picture = {
@@ -52,9 +56,4 @@ def _read_workflow(path: Path) -> dict[str, Any]:
     nodes = workflow.values() if isinstance(workflow, dict) else ()
     if not any(isinstance(node, dict) and "class_type" in node for node in nodes):
         raise SetupError(f"{path} is not a workflow in API format; in ComfyUI, use Export (API)")
-    if RANDOM_INT not in text.upper():
-        # ComfyUI answers a repeated workflow from its cache, which would inflate the score.
-        for inputs in (node.get("inputs") for node in nodes if isinstance(node, dict)):
-            if isinstance(inputs, dict):
-                inputs |= {name: RANDOM_INT for name in _SEEDS if isinstance(inputs.get(name), int)}
     return dict(workflow)

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from rq.exceptions import InvalidJobOperation, NoSuchJobError
 from rq.job import Job, JobStatus
 
 from workergate.settings import Settings
 from workergate.signals import EngineState, Phase, Signal
-from workergate.store import REDIS_ERRORS, connect, listen
-from workergate_bencher.job_queue import JOB_ID, enqueue, open_queue
+from workergate.store import REDIS_ERRORS, Keys, Store
+from workergate_bencher.job_queue import enqueue, open_queue
 from workergate_bencher.measure.benchmark import NO_METRICS_ADVICE, MetricsUse
 from workergate_bencher.measure.steps import BenchmarkError
 from workergate_bencher.messages import BENCHMARK_FAILED, METRICS_UNREADABLE, Outcome
@@ -36,12 +38,13 @@ async def benchmark_worker(
         if isinstance(signal, EngineState):
             states.put_nowait(signal)
 
-    async with connect(settings) as redis:
-        try:
-            await redis.ping()
-        except REDIS_ERRORS as error:
-            raise NoWorkerError(f"no worker's Redis answers ({str(error).rstrip('.')})") from None
-        listener = asyncio.create_task(listen(redis, hear))
+    try:
+        settings = await _of_the_running_worker(settings)
+    except REDIS_ERRORS as error:
+        raise NoWorkerError(f"no worker's Redis answers ({str(error).rstrip('.')})") from None
+    store = Store(settings)
+    async with store.redis:
+        listener = asyncio.create_task(store.listen(hear))
         try:
             first = await _next(states, "Redis answers, but no bencher is running")
             job = _queue_job(settings, first, seconds, metrics)
@@ -53,6 +56,17 @@ async def benchmark_worker(
             raise BenchmarkError(f"Redis lost or refused the benchmark job: {error}") from None
         finally:
             listener.cancel()
+
+
+async def _of_the_running_worker(settings: Settings) -> Settings:
+    """REDIS_URL alone is enough to name a worker, if no other uses that Redis."""
+    async with Store(settings).redis as redis:
+        channels: Any = await redis.pubsub_channels(Keys("*").signals)
+    if len(channels) != 1 or "@" not in settings.redis_namespace:  # CONTAINER_ID names one
+        return settings
+    before, after = Keys("*").signals.split("*")
+    namespace = channels[0].decode().removeprefix(before).removesuffix(after)
+    return replace(settings, redis_namespace=namespace)
 
 
 async def _next(states: asyncio.Queue[EngineState], silence_means: str) -> EngineState:
@@ -71,7 +85,7 @@ def _queue_job(
         # The job would refuse too, but only after the worker had turned its clients away.
         raise BenchmarkError(f"{state.warning}. {NO_METRICS_ADVICE}")
     queue = open_queue(settings)
-    running = queue.fetch_job(JOB_ID) if state.phase is not Phase.READY else None
+    running = queue.fetch_job(queue.name) if state.phase is not Phase.READY else None
     if running and running.get_status() is JobStatus.STARTED:
         return running
     return enqueue(queue, seconds=seconds, metrics=metrics)

@@ -55,8 +55,9 @@ def plan_traffic(
         return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
     loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
     generated = (msgspec.json.encode(loaded.sample_payload(sample)) for _ in itertools.count())
-    if sample.stream and not named and f"{route}_stream" in routes:
-        route = f"{route}_stream"  # as in TGI, where the route decides and not the payload
+    twin = route.removesuffix("_stream") + ("_stream" if sample.stream else "")
+    if not named and twin in routes:
+        route = twin  # as in TGI, where the route decides and not the payload
     # A route's samples are all of one size, so the first one's cost serves for the rest.
     return Traffic(route, zip(generated, itertools.repeat(_cost(loaded, next(generated)))))
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from workergate import variables as var
+from workergate.boot_error import VAST_CONTROL_PLANE
 from workergate.errors import SetupError
-from workergate.settings import VAST_CONSOLE, VAST_CONTROL_PLANE, Settings, read_variable
+from workergate.settings import VAST_CONSOLE, Settings, read_variable
 from workergate_cli.ticket_client import Plane, local_plane
 
 _VAST_AUTOSCALER_AND_CONSOLE = {

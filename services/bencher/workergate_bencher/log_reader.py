@@ -16,6 +16,10 @@ PIECE_BYTES = 256 * 1024
 _SHOWN_BYTES = 400  # of a line, on each side of its marker
 _CHECKED_BYTES = 256
 _COLOUR_CODE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+_EXCEPTION_MARKERS = ("Error: ", "Exception: ")
+# A traceback's last line, after whatever the logger puts before each line.
+_EXCEPTION = re.compile(rb"(|.*?[])] )[\w.]*(?:Error|Exception): ")
+_WARNING = re.compile(rb"\bWARN(ING)?\b")
 
 
 class Mark(enum.Enum):
@@ -26,6 +30,7 @@ class Mark(enum.Enum):
     ERROR = enum.auto()
     READY = enum.auto()
     INFO = enum.auto()
+    EXCEPTION = enum.auto()  # found in every log, and only ever a cause
 
 
 class Line(Struct, frozen=True):
@@ -49,14 +54,34 @@ def find_lines(piece: bytes, markers: Markers) -> list[Line]:
     text = (_COLOUR_CODE.sub(b"", piece) if b"\x1b" in piece else piece).replace(b"\r", b"\n")
     found: dict[int, Line] = {}
     for mark in Mark:
-        for marker in (marker.encode() for marker in markers.get(mark, ()) if marker):
+        wanted = _EXCEPTION_MARKERS if mark is Mark.EXCEPTION else markers.get(mark, ())
+        for marker in (marker.encode() for marker in wanted if marker):
             end = 0
             while (at := text.find(marker, end)) >= 0:
-                start = text.rfind(b"\n", 0, at) + 1
-                end = text.find(b"\n", at + 1) % (len(text) + 1)  # the piece's end if there is none
-                shown = text[max(start, at - _SHOWN_BYTES) : min(end, at + _SHOWN_BYTES)]
-                found.setdefault(start, Line(mark, shown.decode(errors="replace").strip()))
+                start, end = text.rfind(b"\n", 0, at) + 1, _line_end(text, at + 1)
+                if start not in found and (line := _marked_line(mark, text, start, at, end)):
+                    found[start] = line
     return [found[start] for start in sorted(found)]
+
+
+def _line_end(text: bytes, start: int) -> int:
+    return text.find(b"\n", start) % (len(text) + 1)  # the text's end if there is none
+
+
+def _marked_line(mark: Mark, text: bytes, start: int, at: int, end: int) -> Line | None:
+    start = max(start, at - _SHOWN_BYTES)
+    shown = text[start : min(end, at + _SHOWN_BYTES)]
+    if mark in (Mark.FATAL, Mark.ERROR, Mark.EXCEPTION) and _WARNING.search(text, start, at):
+        return None  # the engine itself says that it goes on
+    if exception := _EXCEPTION.match(shown):
+        # Its message may go on in the next line, as pydantic's does.
+        indent = exception[1] + b"  "
+        if text.startswith(indent, end + 1):
+            rest = text[end + 1 + len(indent) : _line_end(text, end + 1)]
+            shown += b": " + rest[:_SHOWN_BYTES]
+    elif mark is Mark.EXCEPTION:
+        return None
+    return Line(mark, shown.decode(errors="replace").strip())
 
 
 class LogReader:

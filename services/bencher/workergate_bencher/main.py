@@ -3,8 +3,8 @@
 from workergate.profile_loader import load_profile
 from workergate.service import run_until_first_ends, stop_requested
 from workergate.settings import Settings
-from workergate.store import connect, listen
-from workergate_bencher.indicator import fingerprint, load_report
+from workergate.store import Store
+from workergate_bencher.indicator import load_report
 from workergate_bencher.report import Report
 from workergate_bencher.runner import Runner
 from workergate_bencher.state import State
@@ -20,16 +20,16 @@ async def _run(settings: Settings) -> None:
     if profile.score:
         report: Report | None = Report(score=profile.score)
     else:
-        report = load_report(settings.state_dir, fingerprint(profile, settings))
+        report = load_report(profile, settings)
     state = State(settings, profile, report)
     watchers = Watchers(state)
-    redis = connect(settings)
+    store = Store(settings)
     await watchers.look_first()
     await run_until_first_ends(
-        state.publish_forever(redis),
-        listen(redis, state.hear),
+        state.publish_forever(store),
+        store.listen(state.hear),
         watchers.watch_health(),
         watchers.watch_log(),
-        watchers.watch_metrics(redis),
-        Runner(state, redis).run_forever(),
+        watchers.watch_metrics(store),
+        Runner(state, store).run_forever(),
     )

@@ -1,6 +1,7 @@
 """Following the model log across restarts. An earlier boot's lines never decide this one."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import os
@@ -13,9 +14,9 @@ import msgspec
 from workergate.files import replace_file
 from workergate.profile import Profile
 from workergate.profile_loader import ENGINE_EXIT_MARKER
+from workergate.redaction import without_secrets
 from workergate.settings import Settings
-from workergate_bencher.log_reader import Cursor, Line, LogReader, Mark
-from workergate_bencher.messages import without_keys
+from workergate_bencher.log_reader import Cursor, Line, LogReader, Mark, Markers
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +39,29 @@ class History:
 
     def __init__(self, ready_line_seen: bool) -> None:
         self.ready_line_seen = ready_line_seen
-        self.error: Line | None = None  # the first since the engine last started or was ready
-        self.fatal = False
+        self.was_serving = ready_line_seen  # so clients may have written any of these lines
+        # Since the engine last started or was ready.
+        self.bad_news: collections.deque[Line] = collections.deque(maxlen=20)
 
     def add(self, line: Line) -> None:
         if line.mark in (Mark.START, Mark.READY):
             self.ready_line_seen = line.mark is Mark.READY
-            self.error, self.fatal = None, False
+            self.bad_news.clear()
         elif line.mark is Mark.FATAL:
-            self.ready_line_seen, self.fatal = False, True
-            self.error = self.error or line
-        elif line.mark is Mark.ERROR and not self.ready_line_seen:
-            self.error = self.error or line
+            self.ready_line_seen = False
+            self.bad_news.append(line)
+        elif line.mark is not Mark.INFO and not self.ready_line_seen:
+            self.bad_news.append(line)
+
+
+def markers_of(profile: Profile) -> Markers:
+    return {
+        Mark.START: (START_LINE,),
+        Mark.FATAL: profile.log.fatal,
+        Mark.ERROR: profile.log.error,
+        Mark.READY: profile.log.ready,
+        Mark.INFO: profile.log.info,
+    }
 
 
 class ModelLog:
@@ -60,14 +72,7 @@ class ModelLog:
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._saved = self._load_bookmark()
         self._saved_at = 0.0
-        markers = {
-            Mark.START: (START_LINE,),
-            Mark.FATAL: profile.log.fatal,
-            Mark.ERROR: profile.log.error,
-            Mark.READY: profile.log.ready,
-            Mark.INFO: profile.log.info,
-        }
-        self._reader = LogReader(path, markers, self._saved.cursor)
+        self._reader = LogReader(path, markers_of(profile), self._saved.cursor)
 
     async def catch_up(self, *, engine_absent: bool) -> History:
         """Read all that is there at the start. `engine_absent`: its port refuses connections."""
@@ -83,6 +88,7 @@ class ModelLog:
         history = History(self._saved.ready_line_seen and same_run and not engine_absent)
         async for line in self.new_lines():
             history.add(line)
+        history.ready_line_seen |= history.was_serving
         if untouched:
             return History(history.ready_line_seen and not engine_absent)
         return history
@@ -92,7 +98,7 @@ class ModelLog:
             while (lines := self._reader.read()) is not None:
                 for line in lines:
                     if not _quotes_the_wrapper(line):
-                        yield Line(line.mark, without_keys(line.text, self._settings))
+                        yield Line(line.mark, without_secrets(line.text, self._settings))
                 await asyncio.sleep(0)
             self.problem = ""
         except OSError as error:
@@ -109,7 +115,7 @@ class ModelLog:
             return
         self._saved_at = now
         try:
-            replace_file(self._bookmark_path, msgspec.json.encode(bookmark))
+            replace_file(self._bookmark_path, msgspec.json.encode(bookmark), durable=False)
             self._saved = bookmark
         except OSError as error:
             log.debug("cannot write %s: %s", self._bookmark_path, error.strerror)
@@ -123,7 +129,7 @@ class ModelLog:
 
 
 def _quotes_the_wrapper(line: Line) -> bool:
-    """An engine may log a prompt, and a client must not stop the worker by what it writes there."""
+    """The wrapper's own lines begin with its words."""
     return any(line.text.find(own) > 0 for own in (START_LINE, ENGINE_EXIT_MARKER))
 
 

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
-from redis.asyncio import Redis
 
 from workergate.children import die_with_parent, python_command
 from workergate.signals import Phase
-from workergate.store import REDIS_ERRORS
+from workergate.store import REDIS_ERRORS, Store
 from workergate_bencher.indicator import save_report
 from workergate_bencher.lifecycle import Fault
-from workergate_bencher.messages import BENCHMARK_FAILED, QUEUE_KEY, Outcome, Stage
+from workergate_bencher.messages import BENCHMARK_FAILED, Outcome, Stage, queue_key
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
@@ -31,10 +30,10 @@ _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
 
 
 class Runner:
-    def __init__(self, state: State, redis: Redis) -> None:
+    def __init__(self, state: State, store: Store) -> None:
         self._state = state
         self._lifecycle = state.lifecycle
-        self._redis = redis
+        self._redis = store.redis
         self._retry_at = 0.0
         self._retry_s = state.settings.probe_seconds
         self._unsaved = False
@@ -58,7 +57,7 @@ class Runner:
 
     async def _is_queued(self) -> bool:
         with contextlib.suppress(*REDIS_ERRORS):
-            return bool(await self._redis.exists(QUEUE_KEY))
+            return bool(await self._redis.exists(queue_key(self._state.settings)))
         return False
 
     async def _measure(self, errand: str) -> None:

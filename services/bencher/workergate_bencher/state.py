@@ -5,13 +5,12 @@ import logging
 import time
 from typing import NoReturn
 
-from redis.asyncio import Redis
-
 from workergate.profile import Profile
 from workergate.service import wait_for_event
 from workergate.settings import Settings
 from workergate.signals import EngineState, Limits, Phase, ProxyState, Signal
-from workergate.store import RETRY_S, publish
+from workergate.store import RETRY_S, Store
+from workergate_bencher.indicator import report_for_model
 from workergate_bencher.lifecycle import Fault, Lifecycle
 from workergate_bencher.report import Report
 from workergate_bencher.stall import StallWatch
@@ -19,6 +18,7 @@ from workergate_bencher.stall import StallWatch
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
+_UNREACHABLE = "engine_unreachable"
 
 
 class State:
@@ -28,6 +28,8 @@ class State:
         self.settings = settings
         self.profile = profile
         self.report = report
+        self.model = settings.model_name
+        self.probe_now = False
         self.lifecycle = Lifecycle(profile, time.monotonic())
         self.lifecycle.score_wanted = report is None
         self.stall = StallWatch(profile.stall_seconds, time.monotonic())
@@ -45,6 +47,13 @@ class State:
             log.warning("%s", message)
         self._warnings[subject] = message
 
+    def name_model(self, model: str) -> None:
+        """The engine's own word, when MODEL_NAME is unset."""
+        self.model = model
+        if self.report:
+            self.report = report_for_model(self.report, model, self.settings.state_dir)
+            self.lifecycle.score_wanted |= self.report is None
+
     def hear(self, signal: Signal) -> None:
         now = time.monotonic()
         if now - self._heard_at > 2 * _HEARTBEAT_S:
@@ -55,8 +64,14 @@ class State:
         before, self.proxy, self._proxy_silent_since = self.proxy, signal, now
         if before is None or before.started_at != signal.started_at:
             self._due.set()
-        elif signal.at_engine and signal.last_byte_at > before.last_byte_at:
+        elif signal.at_engine and signal.last_byte_at != before.last_byte_at:
             self.lifecycle.faults.pop(Fault.STALL, None)
+        if signal.served_ago_s is not None and (
+            not before or signal.last_byte_at != before.last_byte_at
+        ):
+            self.lifecycle.saw_work(now - signal.served_ago_s)
+        if before and signal.refusals.get(_UNREACHABLE) != before.refusals.get(_UNREACHABLE):
+            self.probe_now = True
         if self.lifecycle.phase is Phase.FAILED:
             self.stall.moved_at = now  # one that recovers gets the whole limit
         self.stall.heard_proxy(signal, now)
@@ -77,12 +92,12 @@ class State:
             detail = f"waiting for {now.waiting_for}" if now.waiting_for else f"score {now.score:g}"
             log.info("the engine is %s: %s", now.phase.value, detail)
 
-    async def publish_forever(self, redis: Redis) -> NoReturn:
+    async def publish_forever(self, store: Store) -> NoReturn:
         while True:
             self.changed()
             assert self._signal
             self._due.clear()
-            heard = await publish(redis, self._signal)
+            heard = await store.publish(self._signal)
             await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
 
     def why_not_idle(self) -> str:
@@ -98,6 +113,12 @@ class State:
             return "word from the proxy, through Redis, that the engine is idle"
         return f"an idle worker to benchmark (open requests: {proxy.at_engine + proxy.waiting})"
 
+    @property
+    def admission_reads_metrics(self) -> bool:
+        limits, settings = self._limits(), self.settings
+        given = (settings.target_waiting, settings.kv_ceiling, limits.waiting, limits.kv_usage)
+        return any(limit is not None for limit in given)
+
     def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""
         measured = self.report.limits if self.report else Limits()
@@ -112,6 +133,7 @@ class State:
             waiting_for="" if phase is Phase.READY else waiting_for,
             error=self.lifecycle.error,
             warning="; ".join(filter(None, self._warnings.values())),
+            model=self.model,
             score=self.report.score if self.report else 0,
             limits=self._limits(),
             curve=self.report.curve() if self.report else (),

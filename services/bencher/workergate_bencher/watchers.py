@@ -7,21 +7,20 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from redis.asyncio import Redis
-
 from workergate.engine_metrics import MetricsError, read_metrics
-from workergate.engine_probe import Answer, Probe, get, probe_engine
+from workergate.engine_probe import Answer, Probe, ask_model_name, get, probe_engine
 from workergate.errors import PayloadError
 from workergate.logs import Throttle
 from workergate.routes import load_ready_check
+from workergate.service import wait_for_event
 from workergate.signals import Phase, Pressure
-from workergate.store import publish
+from workergate.store import Store
+from workergate.threads import in_thread
 from workergate_bencher.lifecycle import Fault
 from workergate_bencher.log_reader import Line, Mark
 from workergate_bencher.messages import METRICS_UNREADABLE
 from workergate_bencher.model_log import ModelLog
 from workergate_bencher.state import State
-from workergate_bencher.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -41,45 +40,51 @@ class Watchers:
         self._ready_check = load_ready_check(state.profile, state.settings)
         self._throttle = Throttle(log)
         self._info_logged_at = 0.0
+        self._new_doubt = asyncio.Event()
+        self._sampled_at = -math.inf
 
     async def look_first(self) -> None:
         """Derive the state afresh, so that a new bencher never calls a ready engine loading."""
         probe = await self._probe()
         if self._log is None:
-            self._lifecycle.saw_probe(probe)
+            self._lifecycle.saw_probe(probe, time.monotonic())
             return
         history = await self._log.catch_up(engine_absent=probe.answer is Answer.REFUSED)
         self._lifecycle.ready_line_seen = history.ready_line_seen
-        self._lifecycle.saw_probe(await self._probe())
-        # An engine that has loaded has got over whatever was not fatal.
-        if history.error and (history.fatal or not self._lifecycle.looks_loaded):
-            self._lifecycle.saw_line(history.error, time.monotonic())
+        self._lifecycle.saw_probe(await self._probe(), time.monotonic())
+        if not self._lifecycle.looks_loaded:  # or it has got over whatever the log says
+            self._lifecycle.clients_can_write = history.was_serving
+            for line in history.bad_news:
+                self._lifecycle.saw_line(line, time.monotonic())
         self._log.save(self._lifecycle.ready_line_seen, urgent=True)
 
     async def watch_health(self) -> NoReturn:
-        probed_at = time.monotonic()
+        state, probed_at = self._state, time.monotonic()
         while True:
-            await asyncio.sleep(min(_TICK_S, self._state.settings.probe_seconds))
+            await wait_for_event(self._new_doubt, min(_TICK_S, state.settings.probe_seconds))
             serving = self._lifecycle.phase in (Phase.READY, Phase.BENCHMARKING)
-            if not serving or time.monotonic() - probed_at >= self._state.settings.probe_seconds:
-                probed_at = time.monotonic()
-                self._lifecycle.saw_probe(await self._probe())
-                self._state.changed()
+            urgent = not serving or self._lifecycle.in_doubt or state.probe_now
+            if urgent or time.monotonic() - probed_at >= state.settings.probe_seconds:
+                probed_at, state.probe_now = time.monotonic(), False
+                self._lifecycle.saw_probe(await self._probe(), time.monotonic())
+                state.changed()
 
     async def watch_log(self) -> None:
         while self._log:
-            marked = False
+            marked, was_in_doubt = False, self._lifecycle.in_doubt
             async for line in self._log.new_lines():
                 marked |= line.mark is not Mark.INFO
                 self._take(line)
             self._log.save(self._lifecycle.ready_line_seen, urgent=marked)
             self._state.warn("log", self._log.problem)
+            if self._lifecycle.in_doubt and not was_in_doubt:
+                self._new_doubt.set()
             if marked:
                 self._state.changed()
             await asyncio.sleep(_TICK_S)
         await asyncio.Event().wait()  # a profile without a log: this task must not end
 
-    async def watch_metrics(self, redis: Redis) -> NoReturn:
+    async def watch_metrics(self, store: Store) -> NoReturn:
         state, read_at, failures = self._state, -math.inf, 0
         while True:
             wanted = self._lifecycle.phase is Phase.READY or Fault.STALL in self._lifecycle.faults
@@ -87,7 +92,7 @@ class Watchers:
             pause_s = _UNREADABLE_METRICS_S if failures > 1 else self._metrics_pause_s()
             if wanted and state.profile.metrics and time.monotonic() - read_at >= pause_s:
                 read_at = time.monotonic()
-                failures = 0 if await self._sample(redis) else failures + 1
+                failures = 0 if await self._sample(store) else failures + 1
             await asyncio.sleep(_TICK_S)
 
     async def _probe(self) -> Probe:
@@ -97,6 +102,12 @@ class Watchers:
         unproven = probe.answer is Answer.PASSED and not self._lifecycle.ready_line_seen
         if unproven and self._ready_check and await in_thread(lambda: self._is_ready(timeout_s)):
             self._lifecycle.ready_line_seen = True
+        # A restart with another model may be too quick to see, so each probe asks.
+        unnamed = probe.answer is Answer.PASSED and profile.models_route and not settings.model_name
+        if unnamed and (
+            name := await in_thread(lambda: ask_model_name(profile, settings, timeout_s))
+        ):
+            self._state.name_model(name)
         return probe
 
     def _is_ready(self, timeout_s: float) -> bool:
@@ -120,11 +131,13 @@ class Watchers:
             log.info("the model log says: %s", line.text)
 
     def _metrics_pause_s(self) -> float:
+        """No more often than is of use: some engines log each reading."""
         proxy = self._state.proxy
-        busy = proxy and (proxy.at_engine or time.time() - proxy.last_byte_at < _IDLE_METRICS_S)
-        return 0 if busy else _IDLE_METRICS_S - 2 * _TICK_S
+        served_lately = proxy and (proxy.served_ago_s or math.inf) < _IDLE_METRICS_S
+        busy = proxy and (proxy.at_engine or served_lately)
+        return 0 if busy and self._state.admission_reads_metrics else _IDLE_METRICS_S - 2 * _TICK_S
 
-    async def _sample(self, redis: Redis) -> bool:
+    async def _sample(self, store: Store) -> bool:
         state = self._state
         try:
             reading = await in_thread(lambda: read_metrics(state.profile, state.settings))
@@ -132,10 +145,12 @@ class Watchers:
             state.warn("metrics", f"{METRICS_UNREADABLE}, because {error}")
             return False
         state.warn("metrics", "")
-        if state.stall.read_metrics(reading, time.monotonic()):
+        before, self._sampled_at = self._sampled_at, time.monotonic()
+        if state.stall.read_metrics(reading, self._sampled_at):
             self._lifecycle.faults.pop(Fault.STALL, None)
+            self._lifecycle.saw_work(before)  # the earliest that it can have been
         pressure = Pressure(
             waiting=reading.waiting, running=reading.running, kv_usage=reading.kv_usage
         )
-        await publish(redis, pressure)
+        await store.publish(pressure)
         return True

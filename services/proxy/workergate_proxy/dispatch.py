@@ -2,32 +2,37 @@
 
 import hmac
 import logging
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
+from workergate.hooks import EngineCall
 from workergate.settings import Settings
-from workergate_proxy.listener import ClientConnection, Handler
+from workergate_proxy.client import Client
+from workergate_proxy.engine_client import EngineError
+from workergate_proxy.listener import RequestHandler
 from workergate_proxy.refusals import Cause, Refusal, Refusals, json_response
+from workergate_proxy.side_calls import SideCalls
 
 log = logging.getLogger(__name__)
 
+Handler = Callable[[Client], Awaitable[web.StreamResponse]]
 RouteTable = Mapping[tuple[str, str], Handler]  # by method and path
 
 
-def dispatcher(table: RouteTable, refusals: Refusals) -> Handler:
+def dispatcher(table: RouteTable, refusals: Refusals) -> RequestHandler:
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
-        connection = cast(ClientConnection, request.protocol)
+        client = Client(request)
+        connection = client.connection
         connection.begin_request()
         try:
             if connection.surplus:
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
             # Most requests name their route exactly, which spares parsing the URL.
             handler = table.get((request.method, request.raw_path)) or _find(table, request)
-            return await handler(request)
+            return await handler(client)
         except Refusal as refusal:
-            return refusals.answer(refusal, connection.request_idx)
+            return refusals.answer(refusal, client.request_idx)
         finally:
             connection.end_request()
 
@@ -44,13 +49,22 @@ def _find(table: RouteTable, request: web.BaseRequest) -> Handler:
     raise Refusal(Cause.UNKNOWN_ROUTE, f"no such route; this worker serves {served}")
 
 
-async def ping(_: web.BaseRequest) -> web.Response:
+async def ping(_: Client) -> web.Response:
     return web.Response(text="pong")
 
 
-async def flag_update(settings: Settings, request: web.BaseRequest) -> web.Response:
+async def relay_health(side_calls: SideCalls, path: str, _: Client) -> web.Response:
+    try:
+        reply = await side_calls.ask(EngineCall(path, method="GET"))
+    except EngineError as error:
+        raise Refusal(Cause.ENGINE_UNREACHABLE, str(error)) from None
+    headers = {"Content-Type": reply.content_type}
+    return web.Response(status=reply.status, body=reply.body, headers=headers)
+
+
+async def flag_update(settings: Settings, client: Client) -> web.Response:
     """Vast's start script fetches new code on its next run if it finds this file."""
-    offered = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    offered = client.request.headers.get("Authorization", "").removeprefix("Bearer ")
     token = settings.master_token
     if not token or not offered.isascii() or not hmac.compare_digest(offered, token):
         raise Refusal(Cause.BAD_TOKEN, "unauthorized")

@@ -7,21 +7,26 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from workergate.bounded_json import decode_value, split_object
+from workergate.routes import MAX_WORKLOAD
 from workergate_proxy.refusals import Refusal, malformed
 
 T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview
 Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
+MAX_FIELD_BYTES = 65_536  # of one that is decoded before any ticket is verified
+
+_DEFAULT_COST = 100.0  # as in Vast's client
 _MAX_TICKET_BRACKETS = 32
 _NULL = Raw(b"null")
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNREADABLE = (ValueError, RecursionError)
 
 
 class Ticket(Struct, gc=False):
     url: str
     signature: str
-    cost: float | str
+    cost: float | str | None
     reqnum: Index
     request_idx: Index
 
@@ -29,7 +34,7 @@ class Ticket(Struct, gc=False):
 class UncheckedTicket(Struct, gc=False):
     """Under UNSECURED, where a client may send part of a ticket, or none."""
 
-    cost: float | str = 100.0
+    cost: float | str | None = None
     reqnum: Index = 0
     request_idx: Index | None = None
 
@@ -45,17 +50,21 @@ class Envelope(Struct, gc=False):
     session_id: str | None = None
 
 
+def cost_of(ticket: AnyTicket) -> float:
+    return _DEFAULT_COST if ticket.cost is None else min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
+
+
 def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
     """The slow way, which names each field that is missing or wrong."""
     try:
-        given = msgspec.json.decode(body, type=dict[str, Raw])
+        given = split_object(body)
     except _UNREADABLE as error:
         raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
     values, problems = {}, {}
     for field in msgspec.structs.fields(shape):
         try:
             if field.name in given:
-                values[field.name] = msgspec.json.decode(given[field.name], type=field.type)
+                values[field.name] = _decode_field(given[field.name], field.type)
             elif field.required:
                 problems[prefix + field.name] = "missing"
         except _UNREADABLE as error:
@@ -65,12 +74,16 @@ def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
     return shape(**values)
 
 
+def _decode_field(raw: Raw, kind: Any) -> Any:
+    if kind is Raw:
+        return raw
+    if len(raw) > MAX_FIELD_BYTES:
+        raise ValueError(f"longer than {MAX_FIELD_BYTES} bytes")
+    return decode_value(raw) if kind is Any else msgspec.json.decode(raw, type=kind)
+
+
 def _describe(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
-
-
-def _culprit(error: Exception) -> str:
-    return "session_id" if str(error).endswith("`$.session_id`") else "body"
 
 
 def _is_finite_number(text: str) -> bool:
@@ -93,8 +106,8 @@ class EnvelopeParser:
             body = memoryview(body)[3:]
         try:
             envelope = self._decode_envelope(body)
-        except _UNREADABLE as error:
-            raise malformed({_culprit(error): _describe(error)}) from None
+        except _UNREADABLE:
+            envelope = parse_object(body, Envelope)
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"

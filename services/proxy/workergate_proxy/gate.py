@@ -1,133 +1,157 @@
-"""The checks that a ticketed request passes, in the order in which they refuse.
+"""A request's path through the proxy, from its first byte to its one closing event.
 
 Until its ticket is verified a request is not accounted, or anyone could raise the reported load,
 and no hook sees its payload, which could take any amount of memory to decode.
 """
 
+import asyncio
+import logging
 import time
-from typing import NoReturn, cast
 
 from aiohttp import web
 
 from workergate.errors import PayloadError
-from workergate.events import Kind
+from workergate.events import Kind, Opened, Outcome
 from workergate.routes import EngineRequest, LoadedRoute
-from workergate.settings import Settings
-from workergate.wire import OLD_PROTOCOL
 from workergate_proxy.admission import Admission
-from workergate_proxy.bodies import Bodies, out_of_buffer
-from workergate_proxy.envelope import AnyTicket, Envelope, EnvelopeParser, Ticket, whole_ticket
-from workergate_proxy.forwarding import Forwarder
-from workergate_proxy.key_source import PublicKeySource
-from workergate_proxy.listener import ClientConnection
-from workergate_proxy.outbox import Outbox
+from workergate_proxy.bodies import Bodies, Room, out_of_buffer
+from workergate_proxy.client import Client
+from workergate_proxy.envelope import AnyTicket, Envelope, cost_of
+from workergate_proxy.exchange import Ending, Exchanges
+from workergate_proxy.hook_threads import HookThreads
+from workergate_proxy.journal import Journal
 from workergate_proxy.readiness import Readiness
-from workergate_proxy.refusals import Cause, Refusal, malformed
-from workergate_proxy.sessions import Session
-from workergate_proxy.tickets import SignatureError, TicketChecker
+from workergate_proxy.refusals import Refusal, malformed
+from workergate_proxy.sessions import Sessions
+from workergate_proxy.turns import Turns
+from workergate_proxy.verifier import Verifier, session_gone
+
+log = logging.getLogger(__name__)
+
+_WORTH_A_THREAD_BYTES = 200_000
+_COPIES_WHILE_DECODING = 2
 
 
 class Gate:
     def __init__(
         self,
-        settings: Settings,
+        *,
+        bodies: Bodies,
+        verifier: Verifier,
+        sessions: Sessions,
+        hooks: HookThreads,
         readiness: Readiness,
         admission: Admission,
-        outbox: Outbox,
-        forwarder: Forwarder,
+        turns: Turns,
+        exchanges: Exchanges,
+        journal: Journal,
     ) -> None:
-        self.bodies = Bodies(settings)
-        self.envelopes = EnvelopeParser(
-            unsecured=settings.unsecured, max_ticket_bytes=settings.max_ticket_bytes
-        )
-        self.tickets = TicketChecker(
-            settings.worker_url,
-            outbox.used_tickets,
-            accept_url_form=settings.protocol_version != OLD_PROTOCOL,
-        )
-        self.public_key = PublicKeySource(settings.report_addr, self.tickets.set_key)
-        self.in_sessions: dict[ClientConnection, str] = {}  # who is being served, in which session
+        self._bodies = bodies
+        self._verifier = verifier
+        self._sessions = sessions
+        self._hooks = hooks
         self._readiness = readiness
         self._admission = admission
-        self._journal = outbox.journal
-        self._sessions = outbox.sessions
-        self._forwarder = forwarder
+        self._turns = turns
+        self._exchanges = exchanges
+        self._journal = journal
+        self._log_each = log.isEnabledFor(logging.DEBUG)
 
-    async def serve(self, route: LoadedRoute, request: web.BaseRequest) -> web.StreamResponse:
-        client = cast(ClientConnection, request.protocol)
-        body = await self.bodies.read(request)
-        try:
-            envelope, ticket = self.envelopes.parse(body)
-            client.request_idx = ticket.request_idx
-            if (session_id := envelope.session_id) is None:
-                kind, session, mark = Kind.REQUEST, None, await self.verify(envelope, ticket)
+    async def serve(self, route: LoadedRoute, client: Client) -> web.StreamResponse:
+        with self._bodies.room() as room:
+            # Read
+            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+
+            # Verify
+            if envelope.session_id is None:
+                session, mark = None, await self._verifier.verify(envelope, ticket)
             else:
-                kind, session, mark = (
-                    Kind.IN_SESSION,
-                    await self._session_of(session_id, envelope, ticket),
-                    None,
-                )
-        finally:
-            self.bodies.discard(len(body))
-        job = _prepare(route, envelope)
-        self.tickets.spend(mark)
-        if refusal := self._refusal(job.workload, len(body)):
-            self.reject(refusal, kind, ticket, job.workload)
+                session, mark = await self._verifier.session_of(envelope, ticket), None
 
-        if session:
-            self._sessions.extend(session)
-            self.in_sessions[client] = session.id
-        entry = self._journal.open(kind, ticket.request_idx, job.workload, time.time())
+            # Weigh
+            job = await self._weigh(route, envelope, room)
+            del envelope  # frees the body, unless the job still needs it
+
+            # Admit
+            if session and not self._sessions.get(session.id):
+                raise session_gone()
+            self._verifier.spend(mark)
+            kind = Kind.IN_SESSION if session else Kind.REQUEST
+            job, entry = self._admit(job, kind, ticket, room)
+            if session:
+                self._sessions.enter(session, client)
+
+            entered_at, started_at, ending = time.monotonic(), 0.0, Ending(Outcome.ERROR)
+            try:
+                # Wait
+                if not self._turns.take_if_free():
+                    await self._turns.wait()
+
+                # Exchange
+                started_at = time.monotonic()
+                ending = await self._exchanges.run(route, job, client, self._turns.release)
+            except Refusal as refusal:  # the engine failed while the request waited
+                ending = Ending(Outcome.REJECTED, refusal=refusal)
+            except asyncio.CancelledError:
+                ending = Ending(client.outcome_of_leaving(), left=True)
+            finally:
+                # Settle
+                self._sessions.leave(client)
+                self._settle(route, entry, ending, entered_at, started_at)
+        if ending.left:
+            raise asyncio.CancelledError
+        if ending.refusal:
+            raise ending.refusal
+        return client.response
+
+    async def _weigh(
+        self, route: LoadedRoute, envelope: Envelope, room: Room
+    ) -> EngineRequest | None:
+        """None if there is no memory to decode the payload in."""
+        payload = envelope.payload
         try:
-            return await self._forwarder.forward(request, route, job, entry)
-        finally:
-            self.bodies.release(len(body))
-            self.in_sessions.pop(client, None)
+            if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
+                return route.prepare(payload)
+            async with self._hooks.parsing:
+                if not room.grow(_COPIES_WHILE_DECODING * len(payload)):
+                    return None
+                return await self._hooks.parse(lambda: route.prepare(payload))
+        except PayloadError as error:
+            raise malformed({"payload": str(error)}) from None
 
-    async def verify(self, envelope: Envelope, ticket: AnyTicket) -> int | None:
-        """Returns what to spend."""
-        if not isinstance(ticket, Ticket):
-            return None
-        if self.tickets.key is None:
-            raise self._readiness.refusal()
-        try:
-            return self.tickets.verify(ticket, envelope.auth_data)
-        except SignatureError:
-            if not await self.public_key.refetch():
-                raise
-        return self.tickets.verify(ticket, envelope.auth_data)
-
-    def reject(self, refusal: Refusal, kind: Kind, ticket: AnyTicket, workload: float) -> NoReturn:
-        if refusal.cause is not Cause.BOOKS_FULL:  # there is no room to note that one
-            self._journal.reject(kind, ticket.request_idx, workload, time.time())
-        raise refusal
-
-    def _refusal(self, workload: float, body_size: int) -> Refusal | None:
-        """If there is none, the body has been given its room."""
-        score, journal = self._readiness.score, self._journal
+    def _admit(
+        self, job: EngineRequest | None, kind: Kind, ticket: AnyTicket, room: Room
+    ) -> tuple[EngineRequest, Opened]:
+        score, journal, index = self._readiness.score, self._journal, ticket.request_idx
+        workload = job.workload if job else cost_of(ticket)
         if not score:
-            return self._readiness.refusal()
-        if not self.bodies.keep(body_size):
-            return out_of_buffer()
+            journal.refuse(self._readiness.refusal(), kind, index, workload)
+        if not job or not room.keep(job.keeps_original * room.body_bytes + job.copied_bytes):
+            journal.refuse(out_of_buffer(), kind, index, workload)
         now = time.monotonic()
-        refusal = self._admission.refusal(workload, journal.in_flight, journal.load, score, now)
-        if refusal:
-            self.bodies.release(body_size)
-        return refusal
+        if refusal := self._admission.refusal(
+            workload, journal.in_flight, journal.load, score, now
+        ):
+            journal.refuse(refusal, kind, index, workload)
+        return job, journal.open(kind, index, workload, time.time())
 
-    async def _session_of(self, session_id: str, envelope: Envelope, ticket: AnyTicket) -> Session:
-        if session := self._sessions.get(session_id):
-            if isinstance(ticket, Ticket) and (whole_ticket(envelope.auth_data) != session.ticket):
-                raise Refusal(Cause.BAD_TICKET, "the ticket is not the one that opened the session")
-            return session
-        await self.verify(envelope, ticket)
-        if not self._readiness.restored:  # the session may yet be found in Redis
-            raise self._readiness.refusal()
-        raise Refusal(Cause.SESSION_GONE, "the session has ended, or never existed")
-
-
-def _prepare(route: LoadedRoute, envelope: Envelope) -> EngineRequest:
-    try:
-        return route.prepare(envelope.payload)
-    except PayloadError as error:
-        raise malformed({"payload": str(error)}) from None
+    def _settle(
+        self,
+        route: LoadedRoute,
+        entry: Opened,
+        ending: Ending,
+        entered_at: float,
+        started_at: float,
+    ) -> None:
+        # The books hold epoch times, but durations must not change when the clock is set.
+        epoch = entry.entered_at - entered_at
+        self._journal.close(
+            entry,
+            ending.outcome,
+            started_at and max(epoch + started_at, entry.entered_at),
+            ending.first_byte_at and epoch + ending.first_byte_at,
+            epoch + time.monotonic(),
+        )
+        if self._log_each:
+            about = {"request_idx": entry.request_idx}
+            log.debug("%s ended: %s", route.path, ending.outcome.name.lower(), extra=about)

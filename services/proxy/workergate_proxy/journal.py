@@ -1,20 +1,23 @@
 """The proxy's side of the books: what is open, and the events not yet handed to the outbox."""
 
 import itertools
+import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from workergate.events import Batch, Closed, Kind, Opened, Outcome
+from workergate_proxy.refusals import Cause, Refusal
 
 
 class Journal:
-    """`on_first_event` is called when a new batch begins. Ids count up from `first_id`."""
+    """Ids count up from `first_id`."""
 
-    def __init__(self, first_id: int, on_first_event: Callable[[], None]) -> None:
+    def __init__(self, first_id: int) -> None:
+        self.on_first_event: Callable[[], None] = lambda: None  # when a new batch begins
         # Requests only: a session's own cost must not lock its requests out.
         self.in_flight = 0
         self.load = 0.0
         self._ids = itertools.count(first_id)
-        self._on_first_event = on_first_event
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}
         self._closed: list[Closed] = []
@@ -46,8 +49,13 @@ class Journal:
         if not self._batch_begun:
             self._begin_batch()
 
-    def reject(self, kind: Kind, request_idx: int | None, workload: float, now: float) -> None:
-        self.close(self.open(kind, request_idx, workload, now), Outcome.REJECTED, 0.0, 0.0, 0.0)
+    def refuse(
+        self, refusal: Refusal, kind: Kind, request_idx: int | None, workload: float
+    ) -> NoReturn:
+        if refusal.cause is not Cause.BOOKS_FULL:  # there is no room to note that one
+            entry = self.open(kind, request_idx, workload, time.time())
+            self.close(entry, Outcome.REJECTED, 0.0, 0.0, 0.0)
+        raise refusal
 
     def take_batch(self, *, complete: bool = False) -> Batch:
         opened = self._open if complete else self._newly_opened
@@ -57,4 +65,4 @@ class Journal:
 
     def _begin_batch(self) -> None:
         self._batch_begun = True
-        self._on_first_event()
+        self.on_first_event()

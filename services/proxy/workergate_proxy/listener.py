@@ -4,6 +4,7 @@ One sweep checks every connection's deadline, which is cheaper than a timer for 
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import resource
@@ -16,17 +17,19 @@ from typing import Any, NoReturn, cast
 
 from aiohttp import web
 
-from workergate.errors import cannot_listen
 from workergate.http_server import is_bad_http
 from workergate.logs import Throttle
 from workergate.settings import Settings
+from workergate.sockets import listening_sockets
 from workergate_proxy.refusals import Refusal
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+RequestHandler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _SWEEP_S = 0.5
+_ACCEPTS_AT_ONCE = 64
+_PAUSE_WITHOUT_DESCRIPTORS_S = 0.1
 # Connections past the limit stay just long enough to be told so.
 _SURPLUS_CONNECTIONS = 128
 _SURPLUS_S = 2
@@ -36,7 +39,7 @@ _OTHER_DESCRIPTORS = 64
 class ClientConnection(web.RequestHandler):
     socket_transport: asyncio.Transport  # aiohttp forgets its own before the last bytes have left
 
-    def __init__(self, server: web.Server, listeners: "Listeners") -> None:
+    def __init__(self, server: web.Server, listeners: "Listeners", surplus: bool) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -45,11 +48,11 @@ class ClientConnection(web.RequestHandler):
             keepalive_timeout=listeners.settings.idle_seconds,
         )
         self.deadline = math.inf
-        self.request_idx: int | None = None  # of the request being served, for the log
-        self.surplus = False
+        self.surplus = surplus
+        self.first_request_s = _SURPLUS_S if surplus else listeners.settings.header_seconds
         self.cut_by_us = False
         self.blocked = False
-        self.source: asyncio.Transport | None = None  # paused while this client is not reading
+        self.source: asyncio.ReadTransport | None = None  # paused while this client is not reading
         self._listeners = listeners
         self._settings = listeners.settings
         self._idle = False
@@ -61,7 +64,7 @@ class ClientConnection(web.RequestHandler):
             self.deadline = math.inf
 
     def end_request(self) -> None:
-        self._idle, self.request_idx = True, None
+        self._idle = True
         if not self.blocked and not self.surplus:
             self.deadline = time.monotonic() + self._settings.idle_seconds
 
@@ -94,9 +97,8 @@ class ClientConnection(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.socket_transport = cast(asyncio.Transport, transport)
-        self.surplus = self._listeners.add(self)
-        allowed_s = _SURPLUS_S if self.surplus else self._settings.header_seconds
-        self.deadline = time.monotonic() + allowed_s
+        self._listeners.connections.add(self)
+        self.deadline = time.monotonic() + self.first_request_s
 
     def data_received(self, data: bytes) -> None:
         if self._idle and data and not self.surplus:
@@ -133,48 +135,80 @@ class ClientConnection(web.RequestHandler):
 
 
 class Listeners:
+    """Accepts by itself, so that a connection counts from before its TLS handshake."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.connections: set[ClientConnection] = set()
+        self.connections: set[ClientConnection] = set()  # past their handshake
         self.throttle = Throttle(log)
+        self._loop = asyncio.get_running_loop()
         self._max_connections = _connections_allowed(settings.max_connections)
+        self._accepted: set[ClientConnection] = set()
         self._surplus = 0
-        self._servers: list[asyncio.Server] = []
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self._sockets: list[socket.socket] = []
 
-    async def listen(
+    def listen(
         self,
         variable: str,
         host: str,
         port: int,
-        handler: Handler,
-        tls: ssl.SSLContext | None = None,
+        handler: RequestHandler,
+        tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
         server = web.Server(handler, handler_cancellation=True)
-        try:
-            listening = await asyncio.get_running_loop().create_server(
-                lambda: ClientConnection(server, self),
-                host,
-                port,
-                backlog=4096,
-                ssl=tls,
-                ssl_handshake_timeout=self.settings.header_seconds if tls else None,
-            )
-        except OSError as error:
-            raise cannot_listen(variable, host, port, error) from None
-        self._servers.append(listening)
+        for listening in listening_sockets(variable, host, port):
+            self._sockets.append(listening)
+            self._watch(listening, server, tls)
 
-    def add(self, connection: ClientConnection) -> bool:
-        """True if it is past the limit."""
-        surplus = len(self.connections) - self._surplus >= self._max_connections
-        self.connections.add(connection)
-        self._surplus += surplus
-        if self._surplus > _SURPLUS_CONNECTIONS and surplus:
-            connection.socket_transport.abort()
-        return surplus
+    def _watch(self, listening: socket.socket, *serving: Any) -> None:
+        if listening in self._sockets:
+            self._loop.add_reader(listening.fileno(), self._accept, listening, *serving)
+
+    def _accept(
+        self, listening: socket.socket, server: web.Server, tls: Callable[[], ssl.SSLContext] | None
+    ) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                client, _ = listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                self.throttle.warn("accept", f"cannot accept connections: {error.strerror}")
+                self._loop.remove_reader(listening.fileno())
+                pause_s = _PAUSE_WITHOUT_DESCRIPTORS_S
+                self._loop.call_later(pause_s, self._watch, listening, server, tls)
+                return
+            surplus = len(self._accepted) - self._surplus >= self._max_connections
+            if surplus and self._surplus >= _SURPLUS_CONNECTIONS:
+                client.close()
+                continue
+            connection = ClientConnection(server, self, surplus)
+            self._accepted.add(connection)
+            self._surplus += surplus
+            task = self._loop.create_task(self._open(client, connection, tls() if tls else None))
+            self._handshakes.add(task)
+            task.add_done_callback(self._handshakes.discard)
+
+    async def _open(
+        self, client: socket.socket, connection: ClientConnection, tls: ssl.SSLContext | None
+    ) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                client,
+                ssl=tls,
+                ssl_handshake_timeout=connection.first_request_s if tls else None,
+            )
+        except OSError:
+            self.remove(connection)
+            with contextlib.suppress(OSError):
+                client.close()
 
     def remove(self, connection: ClientConnection) -> None:
-        if connection in self.connections:
-            self.connections.remove(connection)
+        self.connections.discard(connection)
+        if connection in self._accepted:
+            self._accepted.remove(connection)
             self._surplus -= connection.surplus
 
     async def enforce_deadlines(self) -> NoReturn:
@@ -185,8 +219,10 @@ class Listeners:
                 connection.check_deadline(now)
 
     def stop_listening(self) -> None:
-        for server in self._servers:
-            server.close()
+        while self._sockets:
+            listening = self._sockets.pop()
+            self._loop.remove_reader(listening.fileno())
+            listening.close()
 
 
 def _connections_allowed(wanted: int) -> int:

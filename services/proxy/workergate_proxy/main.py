@@ -1,7 +1,6 @@
 """The proxy's life: wiring, its heartbeat, and the drain."""
 
 import asyncio
-import contextlib
 import functools
 import gc
 import logging
@@ -10,30 +9,38 @@ import time
 
 from msgspec.structs import replace
 
-from workergate import store
 from workergate.profile import Profile, Route
 from workergate.profile_loader import load_profile
 from workergate.routes import load_routes
 from workergate.service import poll_until, run_until_first_ends, stop_requested, wait_for_event
 from workergate.settings import LOOPBACK, Settings
-from workergate.signals import EngineState, Pressure, ProxyState, Signal
+from workergate.signals import BootState, EngineState, Phase, Pressure, ProxyState, Signal
+from workergate.store import RETRY_S, Store
 from workergate_proxy.admission import Admission
-from workergate_proxy.dispatch import dispatcher, flag_update, ping
+from workergate_proxy.bodies import Bodies
+from workergate_proxy.dispatch import Handler, dispatcher, flag_update, ping, relay_health
 from workergate_proxy.engine_client import EngineClient
-from workergate_proxy.forwarding import Forwarder
+from workergate_proxy.exchange import Exchanges
 from workergate_proxy.gate import Gate
-from workergate_proxy.listener import Handler, Listeners
+from workergate_proxy.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
+from workergate_proxy.journal import Journal
+from workergate_proxy.listener import Listeners
 from workergate_proxy.outbox import Outbox
 from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Refusals
+from workergate_proxy.replay import UsedTickets
 from workergate_proxy.session_routes import SessionRoutes
-from workergate_proxy.tls import server_context
+from workergate_proxy.sessions import Sessions
+from workergate_proxy.side_calls import SideCalls
 from workergate_proxy.turns import Turns
+from workergate_proxy.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
 _PUBLIC_KEY = "the control plane's public key"
 _LISTENER = "the proxy's certificate"
+_LONGEST_FLUSH_S = 10
+_LAST_HEARTBEAT_S = 0.5
 
 
 async def serve(settings: Settings) -> None:
@@ -45,29 +52,43 @@ class Proxy:
         self._settings = settings
         self._profile = profile
         self._started_at = time.time()
-        self._last_byte_at = 0.0
         self._stopped = False
-        self._redis = store.connect(settings)
+        self._store = Store(settings)
         self._readiness = Readiness()
         self._refusals = Refusals()
         self._listeners = Listeners(settings)
         self._turns = Turns(profile.max_concurrency)
-        self._outbox = Outbox(self._redis, settings, self._note_books)
+        self._hooks = HookThreads()
+        self._journal = journal = Journal(time.time_ns())
+        sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
+        self._outbox = Outbox(self._store, settings, journal, (used, sessions), self._note_books)
         self._admission = Admission(
             profile.max_queue_time, settings.target_waiting, settings.kv_ceiling
         )
         url = profile.engine_url
-        self._engine = EngineClient(url, settings.engine_api_key) if url else None
-        self._forwarder = Forwarder(self._engine, self._turns, self._outbox.journal)
-        self._gate = Gate(settings, self._readiness, self._admission, self._outbox, self._forwarder)
-        self._sessions = SessionRoutes(
-            self._outbox.sessions,
-            profile.max_sessions,
-            self._gate,
-            self._readiness,
-            self._forwarder,
+        self._engine, self._side_engine = (
+            EngineClient(url, settings.engine_api_key) if url else None for _ in range(2)
         )
-        self._routes = self._route_table()
+        self._side_calls = SideCalls(self._side_engine)
+        self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
+        self._verifier = Verifier(settings, self._readiness, used, sessions)
+        self._gate = Gate(
+            bodies=bodies,
+            verifier=self._verifier,
+            sessions=sessions,
+            hooks=self._hooks,
+            readiness=self._readiness,
+            admission=self._admission,
+            turns=self._turns,
+            exchanges=self._exchanges,
+            journal=journal,
+        )
+        self._sessions = SessionRoutes(
+            profile, sessions, bodies, self._verifier, self._readiness, journal, self._side_calls
+        )
+        # Without an engine, a ticketed ping is the one request that can be served.
+        served = replace(profile, routes=profile.routes or {"/ping": Route()})
+        self._routes = load_routes(served, settings)
 
     async def run(self) -> None:
         stop, subscribed = stop_requested(), asyncio.Event()
@@ -75,16 +96,21 @@ class Proxy:
         if not self._settings.unsecured:
             self._readiness.missing[_PUBLIC_KEY] = ""
         self._readiness.update()
-        await run_until_first_ends(
-            self._drain_when_asked(stop),
-            self._start(),
-            self._outbox.run(),
-            self._beat(subscribed),
-            store.listen(self._redis, self._hear, subscribed),
-            self._listeners.enforce_deadlines(),
-            self._sessions.expire_idle_sessions(),
-            *([self._engine.close_idle_connections()] if self._engine else []),
-        )
+        engines = filter(None, (self._engine, self._side_engine))
+        try:
+            await run_until_first_ends(
+                self._drain_when_asked(stop),
+                self._listen(),
+                self._fetch_public_key(),
+                self._outbox.run(),
+                self._beat(subscribed),
+                self._store.listen(self._hear, subscribed),
+                self._listeners.enforce_deadlines(),
+                self._sessions.expire_sessions(),
+                *(engine.close_idle_connections() for engine in engines),
+            )
+        finally:
+            self._exchanges.wait_for_abandoned(False)
 
     def _route_table(self) -> dict[tuple[str, str], Handler]:
         table: dict[tuple[str, str], Handler] = {
@@ -95,50 +121,50 @@ class Proxy:
             ("POST", "/session/health"): self._sessions.health,
             ("POST", "/session/end"): self._sessions.end,
         }
-        # Without an engine, a ticketed ping is the one request that can be served.
-        served = replace(self._profile, routes=self._profile.routes or {"/ping": Route()})
-        for path, route in load_routes(served, self._settings).items():
+        for path, route in self._routes.items():
             table["POST", path] = functools.partial(self._gate.serve, route)
         if self._profile.health.relay and (health := self._profile.health.route):
-            table["GET", health] = lambda _: self._forwarder.fetch("GET", health)
+            table["GET", health] = functools.partial(relay_health, self._side_calls, health)
         return table
-
-    async def _start(self) -> None:
-        await asyncio.gather(self._listen(), self._fetch_public_key())
-        # What exists by now lives for good, and need not be walked by every collection.
-        gc.freeze()
-        gc.set_threshold(10_000)
-        await asyncio.Future()
 
     async def _listen(self) -> None:
         settings, listen = self._settings, self._listeners.listen
-        tls = None
+        certificate = None
         if settings.use_ssl:
-            tls = await server_context(settings, functools.partial(self._note_error, _LISTENER))
+            from workergate_proxy.tls import Certificate  # x509 is large, and needed only here
+
+            certificate = Certificate(settings, functools.partial(self._note, _LISTENER))
+            await certificate.obtain()
         only_end = dispatcher({("POST", "/session/end"): self._sessions.end}, self._refusals)
-        await listen("WORKER_HTTP_PORT", settings.worker_host, settings.worker_http_port, only_end)
+        listen("WORKER_HTTP_PORT", settings.worker_host, settings.worker_http_port, only_end)
         if port := self._profile.release_port:
             release = dispatcher({("POST", "/release"): self._sessions.release}, self._refusals)
-            await listen("NULL_CONTROL_PORT", LOOPBACK, port, release)
-        everything = dispatcher(self._routes, self._refusals)
-        await listen("WORKER_PORT", settings.worker_host, settings.worker_port, everything, tls)
+            listen("NULL_CONTROL_PORT", LOOPBACK, port, release)
+        everything = dispatcher(self._route_table(), self._refusals)
+        tls = (lambda: certificate.context) if certificate else None
+        listen("WORKER_PORT", settings.worker_host, settings.worker_port, everything, tls)
         log.info("listening for %s as %s", self._profile.name, settings.worker_url)
-        self._note_obtained(_LISTENER)
+        # What exists by now lives for good, and need not be walked by every collection.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        if certificate:
+            await certificate.keep_fresh()
+        self._note(_LISTENER, "")
+        await asyncio.Future()
 
     async def _fetch_public_key(self) -> None:
         if _PUBLIC_KEY in self._readiness.missing:
-            note_error = functools.partial(self._note_error, _PUBLIC_KEY)
-            await self._gate.public_key.fetch_until_it_works(note_error)
-            self._note_obtained(_PUBLIC_KEY)
+            await self._verifier.fetch_public_key(functools.partial(self._note, _PUBLIC_KEY))
+            self._note(_PUBLIC_KEY, "")
+        await asyncio.Future()
 
-    def _note_error(self, what: str, error: str) -> None:
-        if error != self._readiness.missing[what]:
+    def _note(self, what: str, error: str) -> None:
+        """Why it cannot be had or, with no error, that it is there."""
+        if not error:
+            self._readiness.missing.pop(what, None)
+        elif error != self._readiness.missing.get(what):
             log.error("%s", error)
-        self._readiness.missing[what] = error
-        self._readiness.update()
-
-    def _note_obtained(self, what: str) -> None:
-        del self._readiness.missing[what]
+            self._readiness.missing[what] = error
         self._readiness.update()
 
     def _note_books(self) -> None:
@@ -149,35 +175,49 @@ class Proxy:
     def _hear(self, heard: Signal) -> None:
         if isinstance(heard, Pressure):
             self._admission.note_sample(heard, self._turns.at_engine, time.monotonic())
+        elif isinstance(heard, BootState):
+            self._sessions.boot_began_at = heard.began_at
         elif isinstance(heard, EngineState):
             self._admission.calibrate(heard.limits)
             self._readiness.engine = heard
             self._readiness.update()
+            for route in self._routes.values():
+                route.model = heard.model or route.model
+            is_up = heard.phase in (Phase.READY, Phase.BENCHMARKING)
+            if not is_up:
+                self._turns.turn_everyone_away(self._readiness.refusal)
+            self._exchanges.wait_for_abandoned(is_up)
 
     async def _beat(self, subscribed: asyncio.Event) -> None:
         """Ends, and the proxy with it, once it has said that it has stopped."""
         await subscribed.wait()  # the bencher answers a new proxy's first heartbeat at once
         while True:
             state = self._state()
-            heard = await store.publish(self._redis, state)
+            heard = await self._store.publish(state)
             if heard and state.stopped:
                 return
-            await wait_for_event(self._readiness.changed, 1 if heard else store.RETRY_S)
+            await wait_for_event(self._readiness.changed, 1 if heard else RETRY_S)
 
     def _state(self) -> ProxyState:
-        if self._engine and self._engine.heard:
-            self._engine.heard, self._last_byte_at = False, time.time()
+        hung, engine = self._hooks.hung(), self._engine
+        warning = f"{hung} calls of the profile's hooks have run for over {HUNG_AFTER_S} s"
+        self._readiness.own_error = f"{MOST_HUNG} hooks hang" if hung >= MOST_HUNG else ""
+        self._readiness.update()
         return ProxyState(
             started_at=self._started_at,
             score=self._readiness.score,
             waiting_for=self._readiness.waiting_for,
             error=self._readiness.error,
+            warning=warning if hung else "",
             draining=self._readiness.draining,
             stopped=self._stopped,
             at_engine=self._turns.at_engine,
             waiting=self._turns.waiting,
             longest_wait_s=self._turns.longest_wait_s(),
-            last_byte_at=max(self._last_byte_at, self._forwarder.busy_since),
+            last_byte_at=max(engine.heard_at if engine else 0, self._turns.busy_since),
+            served_ago_s=time.monotonic() - engine.served_at
+            if engine and engine.served_at
+            else None,
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),
@@ -185,7 +225,7 @@ class Proxy:
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:
         await stop.wait()
-        journal, connections = self._outbox.journal, self._listeners.connections
+        journal, connections = self._journal, self._listeners.connections
         # The end of the grace period is left for the last events and the last reports.
         reserve_s = min(self._settings.drain_seconds / 4, 10)
         flush_by = time.monotonic() + self._settings.drain_seconds - reserve_s / 2
@@ -194,22 +234,22 @@ class Proxy:
         cut = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, cut.set)
         await poll_until(
-            lambda: cut.is_set() or not (journal.in_flight or self._forwarder.side_calls),
+            lambda: cut.is_set() or not (self._awaited() or self._side_calls.pending),
             self._settings.drain_seconds - reserve_s,
         )
         self._listeners.stop_listening()
-        if journal.in_flight:
-            log.warning("the grace period is over; cutting %d requests", journal.in_flight)
+        if count := self._awaited():
+            log.warning("the grace period is over; cutting %d requests", count)
         for connection in list(connections):
             connection.finish_or_cut()
         await poll_until(lambda: not connections and not journal.in_flight, 0.25)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._say_goodbye(), min(flush_by - time.monotonic(), 10))
-        if self._outbox.held_requests:
-            log.error("Redis is away: %d requests go unreported", self._outbox.held_requests)
-
-    async def _say_goodbye(self) -> None:
-        await self._outbox.flush()
+        self._exchanges.wait_for_abandoned(False)
+        await poll_until(lambda: not journal.in_flight, 0.1)
+        await self._outbox.flush(min(flush_by - time.monotonic(), _LONGEST_FLUSH_S))
         self._stopped = True
         self._readiness.changed.set()
-        await asyncio.Future()
+        await asyncio.sleep(_LAST_HEARTBEAT_S)
+
+    def _awaited(self) -> int:
+        """The open requests that still have a client."""
+        return self._journal.in_flight - len(self._exchanges.abandoned)

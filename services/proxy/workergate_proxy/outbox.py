@@ -9,27 +9,33 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import msgspec
-from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 
-from workergate import store
 from workergate.logs import Throttle
 from workergate.service import wait_for_event
-from workergate.settings import Settings
+from workergate.settings import MB, Settings
+from workergate.store import REDIS_ERRORS, RETRY_S, Store
+from workergate.writer import Writer
 from workergate_proxy.journal import Journal
-from workergate_proxy.replay import MARK_BYTES, UsedTickets
-from workergate_proxy.sessions import Session, Sessions
 
 log = logging.getLogger(__name__)
 
 _BATCH_S = 0.04
 _BATCHES_PER_WRITE = 50
-_USED_TICKETS = f"{store.PREFIX}:used-tickets"
-_NOT_EMPTY = f"{store.PREFIX}:not-empty"
+_RESERVE_BYTES = 10 * MB  # for the default MAX_HELD_REQUESTS
+
+
+class Remembered(Protocol):
+    """What must survive the proxy's restart. It is written in one transaction with the events."""
+
+    async def restore(self, store: Store) -> None: ...
+
+    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+        """Adds what has changed or, when Redis may have lost it, everything."""
 
 
 class _Sealed(NamedTuple):
@@ -44,16 +50,32 @@ def _epoch_after(entry_id: bytes) -> int:
     return max(time.time_ns() // 1_000_000, int(entry_id.split(b"-")[0]) + 1)
 
 
+def _count_in(entry: Any, name: bytes) -> int | None:
+    """None for an entry that is not ours, which the reporter will set aside."""
+    count = entry[1].get(name, b"") if entry else b""
+    return int(count) if count.isdigit() else None
+
+
 class Outbox:
-    def __init__(self, redis: Redis, settings: Settings, on_change: Callable[[], None]) -> None:
-        self.journal = Journal(time.time_ns(), self._seal_soon)
-        self.sessions = Sessions(self.journal)
-        self.used_tickets = UsedTickets()
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        journal: Journal,
+        remembered: Sequence[Remembered],
+        on_change: Callable[[], None],
+    ) -> None:
         self.restored = False
         self.held_requests = 0
         self.backlog_requests = 0
-        self._redis = redis
+        self._store = store
+        self._writer = Writer(
+            store.redis, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES
+        )
         self._settings = settings
+        self._journal = journal
+        journal.on_first_event = self._seal_soon
+        self._remembered = remembered
         self._on_change = on_change
         self._throttle = Throttle(log)
         self._wake = asyncio.Event()
@@ -65,6 +87,8 @@ class Outbox:
         self._ends_sealed = 0
         self._ends_of_earlier_proxies = 0
         self._failing = False
+        self._may_have_lost_data = False
+        self._writes = 0
 
     @property
     def is_full(self) -> bool:
@@ -82,26 +106,36 @@ class Outbox:
                 if time.monotonic() - counted_at >= 1:
                     counted_at = time.monotonic()
                     await self._count_backlog()
-            except store.REDIS_ERRORS as error:
+            except REDIS_ERRORS as error:
                 if self.restored:
                     self._throttle.warn("redis", f"holding events until Redis is back: {error}")
                 self._failing = True
-                await asyncio.sleep(store.RETRY_S)
+                await asyncio.sleep(RETRY_S)
             self._on_change()
             if not self._unwritten and not self._failing:
                 await wait_for_event(self._wake, 1)
 
-    async def flush(self) -> None:
-        """Returns once Redis has every event. Needs `run` to be running."""
+    async def flush(self, seconds: float) -> None:
+        """At the very end, while `run` still runs. What Redis does not take is kept in a file."""
         self._seal()
-        while self._unwritten:  # noqa: ASYNC110 - once, at the very end
+        deadline, enough_writes = time.monotonic() + seconds, self._writes + 1
+        while time.monotonic() < deadline and not self._writer.refused:
+            if self._unwritten:  # only a further write shows that the last one reached the disk
+                enough_writes = self._writes + 2
+            elif self._writes >= enough_writes:
+                return
+            self._wake.set()
             await asyncio.sleep(0.01)
+        if self.restored and self._writer.keep(self._transaction(self._unwritten, everything=True)):
+            log.warning("Redis takes no writes: %d requests wait on disk", self.held_requests)
+        elif self.held_requests:
+            log.error("Redis is away: %d requests go unreported", self.held_requests)
 
     def _seal_soon(self) -> None:
         asyncio.get_running_loop().call_later(_BATCH_S, self._seal)
 
     def _seal(self, *, complete: bool = False) -> None:
-        batch = self.journal.take_batch(complete=complete)
+        batch = self._journal.take_batch(complete=complete)
         if batch.opened or batch.closed or complete:
             ends = len(batch.closed)
             encoded = msgspec.msgpack.encode(batch)
@@ -111,25 +145,23 @@ class Outbox:
             self._wake.set()
 
     async def _restore(self) -> None:
-        read = self._redis.pipeline()
-        read.get(store.SESSIONS)
-        read.zrange(_USED_TICKETS, 0, -1)
-        read.xinfo_stream(store.EVENTS)  # an error if there is no stream yet
-        sessions, marks, stream = await read.execute(raise_on_error=False)
+        await self._store.adopt_unnamed_keys()
+        await self._writer.write_left_overs()
+        read = self._store.redis.pipeline()
+        read.xinfo_stream(self._store.keys.events)  # an error if there is no stream yet
+        (stream,) = await read.execute(raise_on_error=False)
         has_stream = isinstance(stream, dict)
         self._epoch = _epoch_after(stream["last-generated-id"] if has_stream else b"0-0")
         if has_stream and stream["length"]:
-            self._ends_of_earlier_proxies = int(stream["last-entry"][1][b"ends_after"])
-        self.used_tickets.restore(int.from_bytes(mark, "big") for mark in marks)
-        if sessions:
-            self.sessions.restore(msgspec.json.decode(sessions, type=list[Session]))
+            self._ends_of_earlier_proxies = _count_in(stream["last-entry"], b"ends_after") or 0
+        for each in self._remembered:
+            await each.restore(self._store)
         self.restored = True
         self._seal(complete=True)
 
-    async def _write(self) -> None:
-        batches = list(itertools.islice(self._unwritten, _BATCHES_PER_WRITE))
-        write = self._redis.pipeline()
-        write.setnx(_NOT_EMPTY, 1)
+    def _transaction(self, batches: Iterable[_Sealed], *, everything: bool) -> Pipeline:
+        write, keys = self._store.redis.pipeline(), self._store.keys
+        write.setnx(keys.not_empty, 1)
         for batch in batches:
             before = self._ends_of_earlier_proxies + batch.ends_before
             fields: dict[Any, Any] = {
@@ -137,11 +169,19 @@ class Outbox:
                 "ends_before": before,
                 "ends_after": before + batch.ends,
             }
-            write.xadd(store.EVENTS, fields, id=f"{self._epoch}-{batch.sequence}")
-        self._save_sessions_and_tickets(write)
+            write.xadd(keys.events, fields, id=f"{self._epoch}-{batch.sequence}")
+        for each in self._remembered:
+            each.save(self._store, write, everything=everything)
+        return write
+
+    async def _write(self) -> None:
+        batches = list(itertools.islice(self._unwritten, _BATCHES_PER_WRITE))
+        write = self._transaction(batches, everything=self._may_have_lost_data)
+        self._may_have_lost_data = False
         sent_before = self._last_sequence_sent
         self._last_sequence_sent = batches[-1].sequence if batches else sent_before
-        was_empty, *replies = await store.execute_once(write)
+        was_empty, *replies = await self._writer.run(write)
+        self._writes += 1
         for batch, reply in zip(batches, replies, strict=False):
             if isinstance(reply, Exception) and batch.sequence > sent_before:
                 await self._overtake_other_proxy(sent_before)
@@ -149,35 +189,24 @@ class Outbox:
             self._unwritten.popleft()
             self.held_requests -= batch.ends
         if was_empty or self._failing:
-            self._failing = False
-            self.sessions.unsaved = True
-            self.used_tickets.unsaved = list(self.used_tickets.marks)
+            self._failing, self._may_have_lost_data = False, True
             self._seal(complete=True)
 
     async def _overtake_other_proxy(self, last_sequence_stored: int) -> None:
         """A batch was refused at its first try, so it is no repeat: a newer epoch is in the way."""
         self._throttle.warn(
-            "shared", "another proxy writes to this Redis; give each worker its own"
+            "shared", "another proxy writes to these keys; give each worker its own CONTAINER_ID"
         )
         self._last_sequence_sent, self._failing = last_sequence_stored, True
-        stream = await self._redis.xinfo_stream(store.EVENTS)
+        stream = await self._store.redis.xinfo_stream(self._store.keys.events)
         self._epoch = _epoch_after(stream["last-generated-id"])
 
-    def _save_sessions_and_tickets(self, write: Pipeline) -> None:
-        if self.sessions.unsaved or self._failing:
-            self.sessions.unsaved = False
-            write.set(store.SESSIONS, msgspec.json.encode(self.sessions.all()))
-        marks, self.used_tickets.unsaved = self.used_tickets.unsaved, []
-        if marks:
-            # Equal scores sort by their bytes, which is by `reqnum`.
-            write.zadd(_USED_TICKETS, {mark.to_bytes(MARK_BYTES, "big"): 0 for mark in marks})
-            write.zremrangebyrank(_USED_TICKETS, 0, -self.used_tickets.window - 1)
-
     async def _count_backlog(self) -> None:
-        read = self._redis.pipeline()
-        read.get(store.BACKLOG)
-        read.xrange(store.EVENTS, count=1)
+        read = self._store.redis.pipeline()
+        read.get(self._store.keys.backlog)
+        read.xrange(self._store.keys.events, count=1)
         written = self._ends_of_earlier_proxies + self._ends_sealed - self.held_requests
         folded, oldest = await read.execute()
-        unread = written - int(oldest[0][1][b"ends_before"]) if oldest else 0
+        read_up_to = _count_in(oldest and oldest[0], b"ends_before")
+        unread = 0 if read_up_to is None else written - read_up_to
         self.backlog_requests = int(folded or 0) + max(unread, 0)

@@ -17,6 +17,7 @@ class Readiness:
     def __init__(self) -> None:
         self.engine: EngineState | None = None
         self.missing: dict[str, str] = {}  # what has not been had yet: its error, if it is one
+        self.own_error = ""
         self.restored = False
         self.books_full = False
         self.draining = False
@@ -31,7 +32,7 @@ class Readiness:
         before = self.score, self.waiting_for, self.error
         self.cause, self.waiting_for = self._obstacle()
         self.score = self.engine.score if self.engine and not self.waiting_for else 0.0
-        errors = [*self.missing.values(), self.engine.error if self.engine else ""]
+        errors = [self.own_error, *self.missing.values(), self.engine.error if self.engine else ""]
         self.error = next(filter(None, errors), "")
         if (self.score, self.waiting_for, self.error) != before:
             self.changed.set()
@@ -55,4 +56,4 @@ class Readiness:
             return Cause.NOT_READY, "the bencher"
         if self.engine.phase is not Phase.READY:
             return Cause.NOT_READY, self.engine.waiting_for or "the engine"
-        return Cause.NOT_READY, next(iter(self.missing), "")
+        return Cause.NOT_READY, next(iter(self.missing), self.own_error and "its hooks to return")

@@ -5,9 +5,9 @@ import enum
 import logging
 import math
 
-import msgspec
 from aiohttp import web
 
+from workergate.hooks import encode_json
 from workergate.logs import Throttle
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class Cause(enum.Enum):
     WRONG_METHOD = "wrong_method", 405
     SLOW_BODY = "slow_body", 408
     TOO_LARGE = "too_large", 413
+    UNKNOWN_ENCODING = "unknown_encoding", 415
     MALFORMED = "malformed", 422
     BAD_TICKET = "bad_ticket", 401
     BAD_TOKEN = "bad_token", 401
@@ -71,9 +72,7 @@ def busy(cause: Cause, message: str, until_room_s: float) -> Refusal:
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(body), status=status, content_type="application/json"
-    )
+    return web.Response(body=encode_json(body), status=status, content_type="application/json")
 
 
 class Refusals:

@@ -2,10 +2,14 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable
+from typing import Any
+
+from redis.asyncio.client import Pipeline
+
+from workergate.store import Store
 
 WINDOW = 100_000
-MARK_BYTES = 12
+_MARK_BYTES = 12
 
 
 def ticket_mark(reqnum: int, message: bytes) -> int:
@@ -19,19 +23,28 @@ class UsedTickets:
     def __init__(self, window: int = WINDOW) -> None:
         self.window = window
         self.marks: set[int] = set()
-        self.unsaved: list[int] = []
+        self._unsaved: list[int] = []
         self._oldest_first: list[int] = []
 
     def use(self, mark: int) -> bool:
         """False if it has been used before."""
         fresh = self._add(mark)
         if fresh:
-            self.unsaved.append(mark)
+            self._unsaved.append(mark)
         return fresh
 
-    def restore(self, marks: Iterable[int]) -> None:
+    async def restore(self, store: Store) -> None:
+        marks: Any = await store.redis.zrange(store.keys.used_tickets, 0, -1)
         for mark in marks:
-            self._add(mark)
+            self._add(int.from_bytes(mark[:_MARK_BYTES], "big"))
+
+    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+        marks, self._unsaved = self.marks if everything else self._unsaved, []
+        if marks:
+            # Equal scores sort by their bytes, which is by `reqnum`.
+            key = store.keys.used_tickets
+            write.zadd(key, {mark.to_bytes(_MARK_BYTES, "big"): 0 for mark in marks})
+            write.zremrangebyrank(key, 0, -self.window - 1)
 
     def _add(self, mark: int) -> bool:
         if mark in self.marks:

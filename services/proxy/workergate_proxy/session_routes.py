@@ -1,24 +1,29 @@
 """The /session/ routes, with the replies that Vast's client expects, and the end of sessions."""
 
 import asyncio
-import time
-from typing import Annotated, Any, NoReturn, cast
+import logging
+from typing import Annotated, Any, NoReturn
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from workergate.bounded_json import is_deeper_than
 from workergate.events import Kind
 from workergate.hooks import EngineCall
-from workergate.routes import MAX_WORKLOAD
-from workergate_proxy.envelope import parse_object, whole_ticket
-from workergate_proxy.forwarding import Forwarder
-from workergate_proxy.gate import Gate
-from workergate_proxy.listener import ClientConnection
+from workergate.profile import Profile
+from workergate_proxy.bodies import Bodies
+from workergate_proxy.client import Client
+from workergate_proxy.close_routes import close_path
+from workergate_proxy.envelope import MAX_FIELD_BYTES, cost_of, parse_object, whole_ticket
+from workergate_proxy.journal import Journal
 from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Cause, Refusal, busy, json_response, malformed
-from workergate_proxy.sessions import Session, Sessions, Terms
+from workergate_proxy.sessions import MAX_DEPTH, Session, Sessions, Terms
+from workergate_proxy.side_calls import SideCalls
+from workergate_proxy.verifier import Verifier
 
-_MAX_TERMS_BYTES = 65_536  # they stay in memory and in Redis for the session's whole life
+log = logging.getLogger(__name__)
+
 _EXPIRY_CHECK_S = 0.5
 
 
@@ -30,38 +35,41 @@ class _Claim(Struct):
 class SessionRoutes:
     def __init__(
         self,
+        profile: Profile,
         sessions: Sessions,
-        max_sessions: int,
-        gate: Gate,
+        bodies: Bodies,
+        verifier: Verifier,
         readiness: Readiness,
-        forwarder: Forwarder,
+        journal: Journal,
+        side_calls: SideCalls,
     ) -> None:
+        self.boot_began_at = 0.0  # the reporter knows
+        self._profile = profile
         self._sessions = sessions
-        self._max_sessions = max_sessions
-        self._gate = gate
+        self._bodies = bodies
+        self._verifier = verifier
         self._readiness = readiness
-        self._forwarder = forwarder
+        self._journal = journal
+        self._side_calls = side_calls
 
-    async def create(self, request: web.BaseRequest) -> web.Response:
-        body = await self._gate.bodies.read(request)
-        try:
-            envelope, ticket = self._gate.envelopes.parse(body)
-            cast(ClientConnection, request.protocol).request_idx = ticket.request_idx
-            if len(envelope.payload) > _MAX_TERMS_BYTES:
-                raise malformed({"payload": f"longer than {_MAX_TERMS_BYTES} bytes"})
+    async def create(self, client: Client) -> web.Response:
+        with self._bodies.room() as room:
+            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+            # The terms stay in memory and in Redis for the session's whole life.
+            if len(envelope.payload) > MAX_FIELD_BYTES:
+                raise malformed({"payload": f"longer than {MAX_FIELD_BYTES} bytes"})
             terms = parse_object(envelope.payload, Terms, "payload.")
             given_ticket = whole_ticket(envelope.auth_data)
-            self._gate.tickets.spend(await self._gate.verify(envelope, ticket))
-        finally:
-            self._gate.bodies.discard(len(body))
-        now, cost = time.time(), min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
-        if refusal := self._refusal(now):
-            self._gate.reject(refusal, Kind.SESSION, ticket, cost)
-        session = self._sessions.create(given_ticket, ticket.request_idx, cost, terms, now)
+            mark = await self._verifier.verify(envelope, ticket)
+        self._check(terms)
+        self._verifier.spend(mark)
+        if refusal := self._refusal():
+            self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
+        session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 
-    async def get(self, request: web.BaseRequest) -> web.Response:
-        session = _existing(await self._claimed(request))
+    async def get(self, client: Client) -> web.Response:
+        session = _existing(await self._claimed(client))
         return json_response(
             {
                 "session_id": session.id,
@@ -74,16 +82,16 @@ class SessionRoutes:
             }
         )
 
-    async def health(self, request: web.BaseRequest) -> web.Response:
-        return json_response({"ok": await self._claimed(request) is not None})
+    async def health(self, client: Client) -> web.Response:
+        return json_response({"ok": await self._claimed(client) is not None})
 
-    async def end(self, request: web.BaseRequest) -> web.Response:
-        session = _existing(await self._claimed(request))
+    async def end(self, client: Client) -> web.Response:
+        session = _existing(await self._claimed(client))
         if on_close := self._end(session):
             await asyncio.wait([on_close])
         return json_response({"ended": True, "removed_session": session.id})
 
-    async def release(self, _: web.BaseRequest) -> web.Response:
+    async def release(self, _: Client) -> web.Response:
         """For a program on this machine that has finished the work it was reserved for."""
         sessions = self._sessions.all()
         for session in sessions:
@@ -92,30 +100,38 @@ class SessionRoutes:
             return json_response({"released": False, "reason": "no active session"})
         return json_response({"released": True, "session_ids": [each.id for each in sessions]})
 
-    async def expire_idle_sessions(self) -> NoReturn:
+    async def expire_sessions(self) -> NoReturn:
         while True:
             await asyncio.sleep(_EXPIRY_CHECK_S)
-            in_use = set(self._gate.in_sessions.values())
+            # An instance's usual stop is a kill, which leaves its sessions in Redis.
+            for session in self._sessions.older_than(self.boot_began_at):
+                self._end(session)
+            in_use = set(self._sessions.in_use.values())
             for session in self._sessions.all():
-                if session.expires_at <= time.time() and session.id not in in_use:
+                if self._sessions.left_s(session) <= 0 and session.id not in in_use:
                     self._end(session)
 
-    def _refusal(self, now: float) -> Refusal | None:
+    def _check(self, terms: Terms) -> None:
+        if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
+            raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
+        try:
+            if terms.on_close_route:
+                close_path(terms.on_close_route, self._profile)
+        except ValueError as error:
+            raise malformed({"payload.on_close_route": str(error)}) from None
+
+    def _refusal(self) -> Refusal | None:
         if not self._readiness.score:
             return self._readiness.refusal()
-        sessions = self._sessions.all()
-        if len(sessions) < self._max_sessions:
+        sessions, most = self._sessions.all(), self._profile.max_sessions
+        if not most or len(sessions) < most:
             return None
-        first_expiry_s = min(session.expires_at for session in sessions) - now
-        message = f"this worker holds its limit of {self._max_sessions} sessions"
-        return busy(Cause.TOO_MANY_SESSIONS, message, first_expiry_s)
+        message = f"this worker holds its limit of {most} sessions"
+        return busy(Cause.TOO_MANY_SESSIONS, message, min(map(self._sessions.left_s, sessions)))
 
-    async def _claimed(self, request: web.BaseRequest) -> Session | None:
-        body = await self._gate.bodies.read(request)
-        self._gate.bodies.discard(len(body))
-        if len(body) > _MAX_TERMS_BYTES:
-            raise malformed({"body": f"longer than {_MAX_TERMS_BYTES} bytes"})
-        claim = parse_object(body, _Claim)
+    async def _claimed(self, client: Client) -> Session | None:
+        with self._bodies.room() as room:
+            claim = parse_object(await room.read(client.request), _Claim)
         if not self._readiness.restored:
             raise self._readiness.refusal()
         session = self._sessions.get(claim.session_id)
@@ -124,14 +140,16 @@ class SessionRoutes:
         return session
 
     def _end(self, session: Session) -> "asyncio.Task[None] | None":
-        self._sessions.end(session, time.time())
-        for connection, session_id in list(self._gate.in_sessions.items()):
-            if session_id == session.id:
-                connection.socket_transport.abort()
-        if session.terms.on_close_route is None:
+        self._sessions.end(session)
+        if not session.terms.on_close_route or not self._profile.engine_url:
             return None
-        call = EngineCall(session.terms.on_close_route, session.on_close_body())
-        return self._forwarder.tell_engine(call, session.entry.request_idx)
+        try:
+            path = close_path(session.terms.on_close_route, self._profile)
+        except ValueError as error:  # it was stored under another profile or release
+            log.warning("not calling a session's on_close_route: %s", error)
+            return None
+        call = EngineCall(path, session.on_close_body())
+        return self._side_calls.tell(call, session.entry.request_idx)
 
 
 def _existing(session: Session | None) -> Session:

@@ -1,23 +1,30 @@
-"""The proxy's certificate: the user's, or one that the control plane signs at each start."""
+"""The proxy's certificate: the user's, or one that the control plane signs. Both are kept fresh."""
 
 import asyncio
 import logging
 import ssl
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import aiohttp
+from cryptography import x509
 
+from workergate.errors import SetupError
 from workergate.files import replace_file
 from workergate.http_client import describe_failure, read_at_most
 from workergate.keys import master_token
 from workergate.settings import VAST_CONSOLE, Settings
 from workergate.tls_files import given_certificate, load_certificate
+from workergate_proxy.csr import new_key_and_request
 
 log = logging.getLogger(__name__)
 
 # The first pause is short because the bundled router may still be starting.
 _PAUSES_S = (0.5, 2, 4, 8, 16)
+_CHECK_S = 1
+_RENEW_AFTER = 2 / 3  # of the time that it had left when it was loaded
 _MAX_CERTIFICATE_BYTES = 65_536
 
 
@@ -25,28 +32,88 @@ class _NotSignedError(Exception):
     pass
 
 
-async def server_context(settings: Settings, report_error: Callable[[str], None]) -> ssl.SSLContext:
-    """Keeps trying, and reports an error once the first few attempts have failed."""
-    if context := given_certificate(settings):
-        return context
+class Certificate:
+    """`report` is told each problem, and an empty text when a valid certificate is in use."""
 
-    from workergate_proxy.csr import new_key_and_request  # x509 is large, and needed only here
+    context: ssl.SSLContext
 
-    kept = settings.state_dir / f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
-    key, request = new_key_and_request(settings)
-    pauses = iter(_PAUSES_S)
-    while True:
+    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._report = report
+        name = f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
+        self._path = settings.tls_cert_file or settings.state_dir / name
+        self._expires_at = self._renew_at = 0.0
+        self._files_seen = self._given_files()
+
+    async def obtain(self) -> None:
+        """Keeps trying, and reports a problem once the first few attempts have failed."""
+        if context := given_certificate(self._settings):
+            self._use(context)
+            return
+        pauses = iter(_PAUSES_S)
+        while problem := await self._have_signed():
+            pause_s = next(pauses, None)
+            if pause_s != _PAUSES_S[0] and self._use_the_last_one():
+                log.warning("%s; using the one from the last start", problem)
+                return
+            if pause_s is None:
+                self._report(problem)
+            await asyncio.sleep(pause_s or _PAUSES_S[-1])
+
+    async def keep_fresh(self) -> NoReturn:
+        while True:
+            if time.time() < self._expires_at:
+                self._report("")
+            else:
+                day = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(self._expires_at))
+                fix = "replace TLS_CERT_FILE" if self._settings.tls_cert_file else "none is signed"
+                self._report(f"the certificate {self._path} expired on {day}; {fix}")
+            await asyncio.sleep(_CHECK_S)
+            if self._settings.tls_cert_file:
+                self._reload_if_changed()
+            elif time.time() > self._renew_at and (problem := await self._have_signed()):
+                log.warning("%s", problem)
+                self._renew_at = time.time() + _PAUSES_S[-1]
+
+    def _use(self, context: ssl.SSLContext) -> None:
+        leaf = x509.load_pem_x509_certificates(self._path.read_bytes())[0]
+        self.context, self._expires_at = context, leaf.not_valid_after_utc.timestamp()
+        self._renew_at = time.time() + max(
+            _RENEW_AFTER * (self._expires_at - time.time()), _CHECK_S
+        )
+
+    def _use_the_last_one(self) -> bool:
         try:
-            return _keep(kept, key + await _sign(settings, request))
+            self._use(load_certificate(self._path))
+        except (OSError, ValueError):
+            return False
+        return True
+
+    def _given_files(self) -> list[bytes]:
+        try:
+            paths = (self._settings.tls_cert_file, self._settings.tls_key_file)
+            return [path.read_bytes() for path in paths if path]
+        except OSError:
+            return []
+
+    def _reload_if_changed(self) -> None:
+        before, self._files_seen = self._files_seen, self._given_files()
+        if self._files_seen != before:
+            try:
+                if context := given_certificate(self._settings):
+                    self._use(context)
+                    log.info("using the new certificate in %s", self._path)
+            except (SetupError, OSError, ValueError) as error:  # it may be half renewed
+                log.warning("%s; keeping the certificate in use", error)
+
+    async def _have_signed(self) -> str:
+        """What went wrong, or nothing."""
+        key, request = await asyncio.to_thread(new_key_and_request, self._settings)
+        try:
+            self._use(_keep(self._path, key + await _sign(self._settings, request)))
         except _NotSignedError as error:
-            problem = f"{settings.sign_cert_url}/ did not sign the certificate: {error}"
-        pause_s = next(pauses, None)
-        if pause_s != _PAUSES_S[0] and kept.exists():
-            log.warning("%s; using the one from the last start", problem)
-            return load_certificate(kept)
-        if pause_s is None:
-            report_error(problem)
-        await asyncio.sleep(pause_s or _PAUSES_S[-1])
+            return f"{self._settings.sign_cert_url}/ did not sign the certificate: {error}"
+        return ""
 
 
 async def _sign(settings: Settings, request: bytes) -> bytes:

@@ -4,11 +4,13 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class Turns:
     def __init__(self, max_concurrency: int | None) -> None:
         self.at_engine = 0
+        self.busy_since = 0.0  # when an idle engine was last given work
         self._max_concurrency = max_concurrency or math.inf
         self._waiting_since: OrderedDict[asyncio.Future[None], float] = OrderedDict()
 
@@ -21,6 +23,8 @@ class Turns:
         return now - next(iter(self._waiting_since.values()), now)
 
     def take_if_free(self) -> bool:
+        if not self.at_engine:
+            self.busy_since = time.monotonic()
         free = self.at_engine < self._max_concurrency
         self.at_engine += free
         return free
@@ -33,9 +37,15 @@ class Turns:
             await turn
         except asyncio.CancelledError:
             self._waiting_since.pop(turn, None)
-            if not turn.cancelled():  # the turn came just as the client left
+            if not turn.cancelled() and not turn.exception():  # it came just as the client left
                 self.release()
             raise
+
+    def turn_everyone_away(self, error: Callable[[], Exception]) -> None:
+        while self._waiting_since:
+            turn, _ = self._waiting_since.popitem(last=False)
+            if not turn.cancelled():
+                turn.set_exception(error())
 
     def release(self) -> None:
         """The place passes straight to the next in line, so that no newcomer can jump ahead."""

@@ -1,6 +1,7 @@
 """Posting a report to the first address that acknowledges it."""
 
 import asyncio
+import enum
 import logging
 
 import aiohttp
@@ -14,6 +15,14 @@ from workergate.wire import INNER_URL_HEADER, DeleteRequests, WorkerStatus
 log = logging.getLogger(__name__)
 
 _TAKES_NO_DELETIONS = "https://cloud.vast.ai/api/v0"
+# These say nothing about the content of a post.
+_NOT_ITS_FAULT = frozenset({401, 403, 404, 405, 408, 429, 502, 503, 504})
+
+
+class Receipt(enum.Enum):
+    ACKNOWLEDGED = enum.auto()
+    REFUSED = enum.auto()  # perhaps for what it holds
+    NONE = enum.auto()
 
 
 class ControlPlane:
@@ -30,17 +39,21 @@ class ControlPlane:
 
     async def post_status(self, status: WorkerStatus) -> str | None:
         """The address that acknowledged it."""
-        return await self._post("/worker_status/", status, self._addresses)
+        return (await self._post("/worker_status/", status, self._addresses))[0]
 
-    async def post_deletions(self, deletions: DeleteRequests) -> bool:
+    async def post_deletions(self, deletions: DeleteRequests) -> Receipt:
         addresses = tuple(each for each in self._addresses if each != _TAKES_NO_DELETIONS)
-        return not addresses or bool(await self._post("/delete_requests/", deletions, addresses))
+        if not addresses:
+            return Receipt.ACKNOWLEDGED
+        return (await self._post("/delete_requests/", deletions, addresses))[1]
 
     async def aclose(self) -> None:
         await self._http.close()
 
-    async def _post(self, route: str, report: object, addresses: tuple[str, ...]) -> str | None:
-        body, problems = msgspec.json.encode(report), []
+    async def _post(
+        self, route: str, report: object, addresses: tuple[str, ...]
+    ) -> tuple[str | None, Receipt]:
+        body, problems, receipt = msgspec.json.encode(report), [], Receipt.NONE
         for address in addresses:
             try:
                 # A redirect would turn the POST into a GET, and its 200 into a false receipt.
@@ -50,7 +63,9 @@ class ControlPlane:
                     if 200 <= reply.status < 300:
                         if self.problems.pop(route, None):
                             log.info("%s%s acknowledges reports", address, route)
-                        return address
+                        return address, Receipt.ACKNOWLEDGED
+                    if reply.status >= 400 and reply.status not in _NOT_ITS_FAULT:
+                        receipt = Receipt.REFUSED
                     problem = f"status {reply.status}"
                     if reply.status in (401, 403):
                         problem += " (is MASTER_TOKEN the control plane's?)"
@@ -61,4 +76,4 @@ class ControlPlane:
         self.problems[route] = "; ".join(problems)
         if repeated:
             self._throttle.warn(route, f"keeping a report to send again: {self.problems[route]}")
-        return None
+        return None, receipt

@@ -14,6 +14,7 @@ _STATUS = {
     Outcome.REJECTED: "Rejected",
 }
 _FAILURES = frozenset({Outcome.ERROR, Outcome.REJECTED})
+_REFUSALS_ALLOWED = 3
 
 
 class Chunk(NamedTuple):
@@ -21,6 +22,7 @@ class Chunk(NamedTuple):
 
     id: bytes
     ends: list[Closed]
+    refusals: int | None = None  # set once it was part of a refused post; it then goes alone
 
     @property
     def success(self) -> bool:
@@ -43,12 +45,27 @@ def group_into_posts(chunks: list[Chunk], version: str) -> Iterator[list[Chunk]]
     post: list[Chunk] = []
     for chunk in sorted(chunks, key=lambda each: one_flag_a_post and each.success):
         too_many = sum(len(each.ends) for each in (*post, chunk)) > MAX_DELETIONS_PER_POST
-        if post and (too_many or (one_flag_a_post and chunk.success != post[0].success)):
+        alone = any(each.refusals is not None for each in (*post, chunk))
+        if post and (too_many or alone or (one_flag_a_post and chunk.success != post[0].success)):
             yield post
             post = []
         post.append(chunk)
     if post:
         yield post
+
+
+def after_refusal(post: list[Chunk], *, others_pass: bool) -> list[Chunk]:
+    """What to send in its place: halves, until the culprit is alone, and in the end nothing.
+
+    A refusal counts against a request only while other posts pass, so that a control plane that
+    refuses everything for a while loses none.
+    """
+    ends = [end for chunk in post for end in chunk.ends]
+    if len(ends) > 1:
+        halves = ends[: len(ends) // 2], ends[len(ends) // 2 :]
+        return [Chunk(b"", part, 0) for half in halves for part in split_into_chunks(half)]
+    refusals = (post[0].refusals or 0) + others_pass
+    return [Chunk(b"", ends, refusals)] if refusals < _REFUSALS_ALLOWED else []
 
 
 def post_body(post: list[Chunk], version: str, worker_id: int, mtoken: str) -> DeleteRequests:

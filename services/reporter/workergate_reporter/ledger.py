@@ -10,12 +10,18 @@ from msgspec import Struct, field
 
 from workergate.events import Batch, Closed, Kind, Opened, Outcome
 
+# An engine refuses within this time. Until then a request is not reported as new load, because a
+# report cannot be taken back, and a refused request may have asked for any amount.
+TRIAL_S = 1.0
+
+_NOT_DEMAND = (Outcome.CANCELLED, Outcome.CALLER_ERROR)
+
 
 class Flow(Struct):
     """Workload that has moved over some time."""
 
     admitted: float = 0.0
-    cancelled: float = 0.0
+    cancelled: float = 0.0  # admitted, and then found not to be work
     rejected: float = 0.0
     served: float = 0.0
 
@@ -81,9 +87,12 @@ class Ledger(Struct):
         self.given_up.update(end.id for end in settled)
         return settled
 
-    def begin_report(self) -> Flow:
+    def begin_report(self, now: float) -> Flow:
         """All that is not acknowledged yet. What comes later waits for the next report."""
-        self.unacknowledged, self.fresh = self.unacknowledged.plus(self.fresh), Flow()
+        young = (entry for entry in self.open.values() if 0 <= now - entry.entered_at < TRIAL_S)
+        held = min(math.fsum(entry.workload for entry in young), self.fresh.admitted)
+        self.fresh.admitted -= held
+        self.unacknowledged, self.fresh = self.unacknowledged.plus(self.fresh), Flow(admitted=held)
         return self.unacknowledged
 
     def acknowledge_report(self) -> None:
@@ -98,11 +107,15 @@ class Ledger(Struct):
         if end.id in self.given_up:
             self.given_up.remove(end.id)
             return False
+        rejected = end.outcome is Outcome.REJECTED
         if self.open.pop(end.id, None) is None:
-            self._receive(end, rejected=end.outcome is Outcome.REJECTED)
+            self._receive(end, rejected=rejected)
+        elif rejected:  # after it had been admitted
+            self.fresh.cancelled += end.workload
+            self.fresh.rejected += end.workload
         if end.outcome is Outcome.SERVED:
             self.fresh.served += end.workload
-        elif end.outcome is Outcome.CANCELLED:
+        elif end.outcome in _NOT_DEMAND:
             self.fresh.cancelled += end.workload
         return True
 
@@ -111,5 +124,7 @@ class Ledger(Struct):
             self.fresh.rejected += entry.workload
         else:
             self.fresh.admitted += entry.workload
-        if entry.kind is not Kind.IN_SESSION and entry.entered_at >= self.boot.began_at:
+        # Ids count up from their proxy's start in nanoseconds, whatever the clock has done since.
+        of_this_boot = max(entry.entered_at, entry.id / 1e9) >= self.boot.began_at
+        if entry.kind is not Kind.IN_SESSION and of_this_boot:
             self.boot.received += 1

@@ -6,13 +6,13 @@ import logging
 import time
 from typing import NoReturn
 
-from workergate import store
 from workergate.events import Closed, Outcome
 from workergate.logs import Throttle
 from workergate.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings
-from workergate.signals import Signal
+from workergate.signals import BootState, Signal
 from workergate.status import Status
+from workergate.store import REDIS_ERRORS, RETRY_S, Store
 from workergate_reporter.books import Books
 from workergate_reporter.control_plane import ControlPlane
 from workergate_reporter.overview import overview
@@ -28,6 +28,7 @@ _REDIS_START_S = 5
 _READ_S = 1.0
 _BETWEEN_FOLDS_S = 0.2  # several batches a transaction
 _LAST_REPORTS_S = 10
+_LAST_SAVE_S = 0.5
 
 
 async def serve(settings: Settings) -> None:
@@ -40,12 +41,13 @@ class Reporter:
         self._settings = settings
         self._control_plane = control_plane
         self._started_at = time.time()
-        self._redis = store.connect(settings)
+        self._store = Store(settings)
         self._presence = Presence(settings.proxy_silence_seconds)
         self._stats = Stats()
-        self._books = Books(self._redis, self._note_settled)
+        self._books = Books(self._store, settings, self._note_settled)
         self._reports = Reports(settings, self._books, self._presence, control_plane)
         self._throttle = Throttle(log)
+        self._keeps_unsaved = False
 
     async def run(self) -> None:
         stop = stop_requested()
@@ -53,13 +55,16 @@ class Reporter:
         try:
             await run_until_first_ends(
                 self._finish_when_asked(stop),
-                store.listen(self._redis, self._hear),
+                self._store.listen(self._hear),
+                self._announce_boot(),
                 self._follow_stream(),
                 self._send_statuses(),
                 self._reports.send_deletions(),
                 self._keep_history(),
             )
         finally:
+            if self._keeps_unsaved:  # only now has the ledger stopped changing
+                self._books.keep_unsaved()
             await server.cleanup()
 
     def _hear(self, signal: Signal) -> None:
@@ -73,20 +78,21 @@ class Reporter:
         self._reports.note_books_changed()
 
     async def _follow_stream(self) -> NoReturn:
+        began = time.monotonic()
         while True:
             try:
                 if not self._books.loaded:
                     await self._load()
                 await self._fold()
-            except store.REDIS_ERRORS as error:
-                running_for_s = time.time() - self._started_at
+            except REDIS_ERRORS as error:
+                running_for_s = time.monotonic() - began
                 self._presence.note_redis_away(running_for_s)
                 if self._books.loaded or running_for_s > _REDIS_START_S:
                     self._throttle.warn("redis", f"cannot use Redis: {error}")
-                await asyncio.sleep(store.RETRY_S)
+                await asyncio.sleep(RETRY_S)
 
     async def _load(self) -> None:
-        await self._redis.exists(store.EVENTS)  # nobody can be heard before Redis answers
+        await self._books.has_unread_events()  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
         await self._books.load([self._started_at, *self._presence.starts])
         self._presence.note_stream_read(0, time.monotonic())
@@ -109,6 +115,12 @@ class Reporter:
         await poll_until(lambda: self._books.loaded, 2 * _HEAR_EVERYONE_S)
         await self._reports.send_statuses()
 
+    async def _announce_boot(self) -> NoReturn:
+        while True:
+            if self._books.loaded:
+                await self._store.publish(BootState(began_at=self._books.ledger.boot.began_at))
+            await asyncio.sleep(1 if self._books.loaded else RETRY_S)
+
     async def _keep_history(self) -> NoReturn:
         while True:
             self._stats.note_moment(self._books.ledger.load, time.time())
@@ -120,6 +132,8 @@ class Reporter:
             presence=self._presence,
             ledger=self._books.ledger,
             undeleted=self._books.undeleted,
+            set_aside=self._books.set_aside,
+            set_aside_key=self._store.keys.set_aside,
             stats=self._stats,
             last_report=self._reports.last,
             report_problem="; ".join(self._control_plane.problems.values()),
@@ -131,19 +145,23 @@ class Reporter:
         await asyncio.sleep(0.1)  # a proxy that got the same signal says so by then
         await poll_until(lambda: not self._proxy_is_draining(), self._settings.drain_seconds)
         self._reports.hurry()
-        try:
+        with contextlib.suppress(asyncio.TimeoutError):
             allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
             await asyncio.wait_for(self._deliver_everything(), allowed_s)
-        except asyncio.TimeoutError:
+        if not self._reports.all_delivered:
             log.warning("stopping with reports undelivered; the next start sends them")
+        try:
+            await asyncio.wait_for(self._books.close(), _LAST_SAVE_S)
+        except REDIS_ERRORS:
+            self._keeps_unsaved = True
 
     def _proxy_is_draining(self) -> bool:
         proxy = self._presence.proxy
         return proxy is not None and proxy.draining and not proxy.stopped
 
     async def _deliver_everything(self) -> None:
-        while True:
-            with contextlib.suppress(*store.REDIS_ERRORS):
+        while not (self._books.redis_refuses_writes and self._reports.status_delivered):
+            with contextlib.suppress(*REDIS_ERRORS):
                 proxy = self._presence.proxy
                 # Under a live proxy the stream has no end, and the next reporter takes over.
                 alone = proxy is not None and not proxy.draining
@@ -151,6 +169,5 @@ class Reporter:
                     if proxy and proxy.stopped:  # only sessions are open, and the worker is going
                         self._books.give_up(Outcome.SERVED)
                     if self._reports.all_delivered:
-                        await self._books.save()
                         return
             await asyncio.sleep(0.05)

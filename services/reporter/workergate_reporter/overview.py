@@ -16,6 +16,8 @@ def overview(
     presence: Presence,
     ledger: Ledger,
     undeleted: int,
+    set_aside: int,
+    set_aside_key: str,
     stats: Stats,
     last_report: Report | None,
     report_problem: str,
@@ -28,12 +30,14 @@ def overview(
     if state == "ready" and not acknowledged:
         waiting_for = "the control plane to acknowledge that it is ready"
     proxy, engine = presence.proxy or ProxyState(started_at=0), presence.engine
+    unusable = f"{set_aside} items could not be used, and are set aside in Redis ({set_aside_key})"
+    warnings = (engine and engine.warning, proxy.warning, set_aside and unusable)
     return Status(
         ready=state == "ready" and acknowledged,
         state=state,
         waiting_for=waiting_for,
         error=presence.verdict.error,
-        warning=engine.warning if engine else "",
+        warning="; ".join(warning for warning in warnings if warning),
         url=url,
         score=engine.score if engine else proxy.score,
         load=ledger.load,
@@ -50,6 +54,7 @@ def overview(
         curve=engine.curve if engine else (),
         outcomes=stats.outcomes,
         refusals=proxy.refusals,
+        set_aside=set_aside,
     )
 
 

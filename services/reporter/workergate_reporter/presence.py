@@ -29,7 +29,7 @@ class Presence:
             self.proxy, self.heard_at["proxy"], self._proxy_silent_s = signal, now, 0.0
         elif isinstance(signal, EngineState):
             self.engine, self.heard_at["bencher"] = signal, now
-        else:
+        elif isinstance(signal, Pressure):
             self.pressure, self.heard_at["metrics"] = signal, now
 
     def note_stream_read(self, took_s: float, now: float) -> None:

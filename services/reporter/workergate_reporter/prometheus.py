@@ -56,6 +56,7 @@ def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
         ("longest_wait_seconds", "Age of the first in the queue.", status.longest_wait_s),
         ("sessions", "Open sessions.", status.sessions),
         ("backlog_requests", "Ended and not acknowledged.", status.backlog),
+        ("set_aside_items", "Stored items that could not be used.", status.set_aside),
         ("last_report_timestamp_seconds", "The last acknowledged status.", reported_at),
         ("engine_waiting_requests", "In the engine's own queue.", engine.waiting),
         ("engine_running_requests", "Running in the engine.", engine.running),

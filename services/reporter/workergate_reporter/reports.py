@@ -7,15 +7,15 @@ import shutil
 import time
 from typing import NoReturn
 
-from workergate import store
 from workergate.keys import master_token
 from workergate.service import wait_for_event
 from workergate.settings import Settings
 from workergate.status import Report
+from workergate.store import REDIS_ERRORS
 from workergate.wire import OLD_PROTOCOL, WorkerStatus
 from workergate_reporter.books import ENTRIES_PER_READ, Books
-from workergate_reporter.control_plane import ControlPlane
-from workergate_reporter.deletions import group_into_posts, post_body
+from workergate_reporter.control_plane import ControlPlane, Receipt
+from workergate_reporter.deletions import after_refusal, group_into_posts, post_body
 from workergate_reporter.ledger import Ledger
 from workergate_reporter.presence import Presence, Verdict
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _BUSY_INTERVAL_S = 1.0
 _IDLE_INTERVAL_S = 8.0
 _HURRIED_INTERVAL_S = 0.1
+_REFUSALS_IN_A_ROW = 3  # then the rest waits for the next round
 
 
 def _disk_usage_gib() -> float:
@@ -45,12 +46,16 @@ class Reports:
         self._disk_acknowledged = _disk_usage_gib()
         self._look_again = asyncio.Event()
         self._delete_now = asyncio.Event()
+        self._others_pass = False  # the last post of deletions was acknowledged
+
+    @property
+    def status_delivered(self) -> bool:
+        told = self.last and Verdict(self.last.max_perf, self.last.error_msg)
+        return self._changes == self._changes_acknowledged and told == self._verdict
 
     @property
     def all_delivered(self) -> bool:
-        told = self.last and Verdict(self.last.max_perf, self.last.error_msg)
-        up_to_date = self._changes == self._changes_acknowledged and told == self._verdict
-        return up_to_date and not self._books.undeleted
+        return self.status_delivered and not self._books.undeleted
 
     @property
     def _verdict(self) -> Verdict:
@@ -86,30 +91,40 @@ class Reports:
     async def send_deletions(self) -> NoReturn:
         while True:
             await wait_for_event(self._delete_now, self._interval_s)
-            with contextlib.suppress(*store.REDIS_ERRORS):  # the fold loop says so
+            with contextlib.suppress(*REDIS_ERRORS):  # the fold loop says so
                 while self._books.undeleted and await self._send_oldest_deletions():
                     pass
 
     async def _send_oldest_deletions(self) -> bool:
         """Whether to go on at once: all were acknowledged, and more are waiting."""
         settings, chunks = self._settings, await self._books.oldest_deletions()
+        refused_in_a_row = 0
         for post in group_into_posts(chunks, settings.protocol_version):
             body = post_body(post, settings.protocol_version, settings.container_id, self._mtoken)
-            if not await self._control_plane.post_deletions(body):
+            receipt = await self._control_plane.post_deletions(body)
+            if receipt is Receipt.NONE:
                 return False
-            self._books.note_delivered(post)
+            if receipt is Receipt.ACKNOWLEDGED:
+                self._books.note_delivered(post)
+                self._others_pass, refused_in_a_row = True, 0
+            else:
+                self._books.note_refused(post, after_refusal(post, others_pass=self._others_pass))
+                self._others_pass, refused_in_a_row = False, refused_in_a_row + 1
             await self._books.save()
+            if refused_in_a_row == _REFUSALS_IN_A_ROW:
+                return False
         return len(chunks) == ENTRIES_PER_READ
 
     async def _send_status(self, verdict: Verdict) -> bool:
         ledger, changes = self._books.ledger, self._changes
         if verdict.score and not ledger.boot.loadtime:
-            ledger.boot.loadtime = max(time.time() - ledger.boot.began_at, 0.001)
+            ledger.boot.loadtime = max(self._books.boot_age_s, 0.001)
         status = self._status(ledger, verdict)
         address = await self._control_plane.post_status(status)
         if address is None:
             return False
         ledger.acknowledge_report()
+        self._changes += bool(ledger.fresh.admitted)  # what it has held back is due next
         ledger.boot.loadtime_acknowledged |= status.loadtime > 0
         self._changes_acknowledged, self._disk_acknowledged = changes, status.disk_usage
         if verdict.score and not (self.last and self.last.max_perf):
@@ -122,14 +137,14 @@ class Reports:
             error_msg=status.error_msg,
         )
         self._books.note_ledger_changed()
-        with contextlib.suppress(*store.REDIS_ERRORS):
+        with contextlib.suppress(*REDIS_ERRORS):
             # Soon, or a crash would repeat the report; but a frozen Redis must not delay the next.
             await asyncio.wait_for(self._books.save(), _BUSY_INTERVAL_S)
         return True
 
     def _status(self, ledger: Ledger, verdict: Verdict) -> WorkerStatus:
         settings, boot = self._settings, ledger.boot
-        flow, working, disk = ledger.begin_report(), ledger.working, _disk_usage_gib()
+        flow, working, disk = ledger.begin_report(time.time()), ledger.working, _disk_usage_gib()
         only_once = settings.protocol_version == OLD_PROTOCOL
         return WorkerStatus(
             id=settings.container_id,

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from workergate.errors import cannot_listen
 from workergate.http_server import server_log
 from workergate.settings import Settings
+from workergate.sockets import listening_sockets
 from workergate.status import Status
 from workergate_reporter.stats import Stats
 
@@ -46,10 +46,6 @@ async def start_status_server(
     app.add_routes([web.get(path, handler) for path, handler in handlers.items()])
     runner = web.AppRunner(app, access_log=None, logger=server_log(), shutdown_timeout=0.1)
     await runner.setup()
-    try:
-        await web.TCPSite(runner, settings.status_host, settings.status_port).start()
-    except OSError as error:
-        raise cannot_listen(
-            "STATUS_PORT", settings.status_host, settings.status_port, error
-        ) from None
+    for listening in listening_sockets("STATUS_PORT", settings.status_host, settings.status_port):
+        await web.SockSite(runner, listening).start()
     return runner

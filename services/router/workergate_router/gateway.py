@@ -7,6 +7,7 @@ import asyncio
 import functools
 import logging
 import random
+import re
 import time
 from typing import Any
 
@@ -15,12 +16,13 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from workergate.bounded_json import split_object
 from workergate.http_client import describe_failure
 from workergate.logs import Throttle
 from workergate.settings import Settings
 from workergate_router.fleet import Fleet, Worker
 from workergate_router.identity import ENDPOINT_NAME
-from workergate_router.inbound import RefusalError, decode_body, json_reply, read_body, require_key
+from workergate_router.inbound import RefusalError, json_reply, read_body, require_key
 from workergate_router.relay import DO_NOT_REPEAT, error_reply, relay
 from workergate_router.tickets import TicketOffice
 from workergate_router.trust import Trust
@@ -30,28 +32,24 @@ log = logging.getLogger(__name__)
 _EMBEDDINGS = "/v1/embeddings"
 _ROUTES = ("/v1/chat/completions", "/v1/completions", _EMBEDDINGS)
 _DEFAULT_COST = 500.0
+_TOKEN_LIMIT = re.compile(rb"[1-9]\d{0,8}")
 _CONNECT_S = 5
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 2.0
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
-class _Glance(msgspec.Struct, gc=False):
-    """The few fields of a payload that the gateway looks at."""
-
-    max_completion_tokens: Any = None
-    max_tokens: Any = None
-    input: msgspec.Raw = msgspec.Raw(b"null")
-
-
 def cost_and_payload(path: str, body: bytes) -> tuple[float, Any]:
     """What to charge the worker until it reports, and the envelope's `payload`."""
-    # Decoding also proves that `body` is one JSON object, and so cannot break out of the envelope.
-    glance = decode_body(body, _Glance)
-    limits = (glance.max_completion_tokens, glance.max_tokens)
-    cost = next((n for n in limits if type(n) is int and 0 < n < 2**31), _DEFAULT_COST)
+    try:
+        # This also proves that `body` is one JSON object, and so cannot break out of the envelope.
+        fields = split_object(body)
+    except (ValueError, RecursionError) as error:
+        raise RefusalError(400, f"the body is not the JSON object expected: {error}") from None
+    limits = (fields.get(name, b"") for name in ("max_completion_tokens", "max_tokens"))
+    cost = next((int(bytes(n)) for n in limits if _TOKEN_LIMIT.fullmatch(n)), _DEFAULT_COST)
     # The worker would take such an `input` for the whole payload, so give it one more to take off.
-    first = bytes(memoryview(glance.input)[:1])
+    first = bytes(memoryview(fields.get("input", b"null"))[:1])
     would_unwrap = first == b"{" if path == _EMBEDDINGS else first != b"n"
     return float(cost), {"input": msgspec.Raw(body)} if would_unwrap else msgspec.Raw(body)
 

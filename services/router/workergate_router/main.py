@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from workergate.errors import cannot_listen
 from workergate.http_server import server_log
 from workergate.keys import router_api_key
 from workergate.service import stop_requested
 from workergate.settings import Settings, http_url
+from workergate.sockets import listening_sockets
 from workergate_router.control_plane import ControlPlane
 from workergate_router.fleet import Fleet
 from workergate_router.gateway import Gateway, worker_session
@@ -61,11 +61,8 @@ async def listening(settings: Settings, stopping: asyncio.Event) -> AsyncIterato
 
 
 async def _bind(runner: web.AppRunner, settings: Settings) -> None:
-    host, port = settings.router_host, settings.router_port
-    try:
-        await web.TCPSite(runner, host, port, backlog=settings.max_connections).start()
-    except OSError as error:
-        raise cannot_listen("ROUTER_PORT", host, port, error) from None
+    for listening in listening_sockets("ROUTER_PORT", settings.router_host, settings.router_port):
+        await web.SockSite(runner, listening, backlog=settings.max_connections).start()
 
 
 @web.middleware

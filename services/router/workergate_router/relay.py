@@ -6,13 +6,13 @@ import aiohttp
 from aiohttp import web
 
 from workergate.http_client import read_at_most
+from workergate.reply_headers import describes_the_body, end_to_end
 from workergate_router.error_text import error_text
 from workergate_router.inbound import RefusalError
 
 # OpenAI's clients repeat a request that ends in 5xx unless they are told not to.
 DO_NOT_REPEAT = {"X-Should-Retry": "false"}
 
-_CONTENT_HEADERS = ("Content-Type", "Content-Encoding", "Cache-Control")
 _SMALL_BYTES = 65_536  # no more than a transport takes without making its writer wait
 
 
@@ -20,7 +20,7 @@ async def relay(
     request: web.Request, reply: aiohttp.ClientResponse, send_s: float
 ) -> web.StreamResponse:
     """Raises aiohttp.ClientError if the reply breaks before any of it was passed on."""
-    headers = {name: reply.headers[name] for name in _CONTENT_HEADERS if name in reply.headers}
+    headers = end_to_end(reply.headers.items(), reply.headers.get("Connection", ""))
     length = reply.content_length
     if reply.content.is_eof() or (length is not None and length <= _SMALL_BYTES):
         return web.Response(status=reply.status, headers=headers, body=await reply.read())
@@ -47,9 +47,10 @@ async def relay(
 async def error_reply(request: web.Request, reply: aiohttp.ClientResponse) -> web.Response:
     """The worker's error in OpenAI's shape. An engine's that has it already is left as it is."""
     body = await read_at_most(reply, _SMALL_BYTES)
-    headers = {} if reply.status < 500 or reply.status == 503 else dict(DO_NOT_REPEAT)
-    if retry_after := reply.headers.get("Retry-After"):
-        headers["Retry-After"] = retry_after
+    passed = end_to_end(reply.headers.items(), reply.headers.get("Connection", ""))
+    headers = {name: value for name, value in passed if not describes_the_body(name)}
+    if reply.status >= 500 and reply.status != 503:
+        headers |= DO_NOT_REPEAT
     message, well_shaped = error_text(body)
     if reply.status == 401:
         # The caller's own key was right, and a 401 would say otherwise.

@@ -49,19 +49,17 @@ class Bundle:
     def container(self, service):
         return self._docker.containers.get(f"{self.compose.project}-{service}-1")
 
-    @property
-    def _network(self):
-        return self._docker.networks.get(f"{self.compose.project}_default")
-
     @contextlib.asynccontextmanager
     async def without(self, service, fault):
         container = self.container(service)
+        names = container.attrs["NetworkSettings"]["Networks"]
+        networks = [self._docker.networks.get(name) for name in names]
         begin, end = {
             "killed": (container.kill, container.start),
             "paused": (container.pause, container.unpause),
             "disconnected": (
-                lambda: self._network.disconnect(container),
-                lambda: self._network.connect(container, aliases=[service]),
+                lambda: [each.disconnect(container) for each in networks],
+                lambda: [each.connect(container, aliases=[service]) for each in networks],
             ),
         }[fault]
         await asyncio.to_thread(begin)

@@ -10,7 +10,7 @@ from tests.support.waiting import until
 from tests.support.worker import WORKERGATE, clean_environment
 from workergate.settings import read_settings
 from workergate.signals import EngineState, Pressure, ProxyState
-from workergate.store import connect, listen, publish
+from workergate.store import Store
 
 
 class Bencher:
@@ -30,7 +30,7 @@ class Bencher:
             "BENCHMARK_SECONDS": 2,
             "MAX_CONCURRENCY": 4,
         }
-        self.redis = connect(read_settings(clean_environment(self.env)))
+        self.store = Store(read_settings(clean_environment(self.env)))
         self.states, self.pressures = [], []
         self.proxy = {}  # the fields of its heartbeat
         self.process = None
@@ -78,16 +78,16 @@ class Bencher:
 
     async def play_proxy(self):
         while True:
-            await publish(self.redis, ProxyState(started_at=1, **self.proxy))
+            await self.store.publish(ProxyState(started_at=1, **self.proxy))
             await asyncio.sleep(0.1)
 
 
 @pytest.fixture
 async def bencher(tmp_path, engine, redis_url):
     made = Bencher(tmp_path, engine, redis_url)
-    tasks = [asyncio.create_task(job) for job in (listen(made.redis, made.hear), made.play_proxy())]
+    tasks = [asyncio.create_task(job) for job in (made.store.listen(made.hear), made.play_proxy())]
     yield made
     await made.kill()
     for task in tasks:
         task.cancel()
-    await made.redis.aclose()
+    await made.store.redis.aclose()

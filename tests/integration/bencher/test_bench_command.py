@@ -50,6 +50,7 @@ async def test_without_a_worker_or_an_engine_it_says_what_to_give(make_worker):
     assert "an engine's URL, or the worker's STATE_DIR" in done.stderr
 
 
+@pytest.mark.core
 async def test_running_worker_finishes_its_request_and_reports_the_new_score(
     worker, engine, control_plane
 ):

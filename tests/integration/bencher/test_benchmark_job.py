@@ -7,7 +7,7 @@ import pytest
 from tests.support.engine import StandInEngine
 from tests.support.waiting import until
 from workergate.settings import read_settings
-from workergate_bencher.job_queue import JOB_ID, enqueue, open_queue
+from workergate_bencher.job_queue import enqueue, open_queue
 
 
 @pytest.fixture
@@ -21,6 +21,7 @@ def queue(redis_url):
     return open_queue(read_settings({"REDIS_URL": redis_url}))
 
 
+@pytest.mark.core
 async def test_first_benchmark_is_an_rq_job_whose_score_is_kept(bencher, engine, queue):
     bencher.start()
     ready = await bencher.reaches("ready")
@@ -28,7 +29,7 @@ async def test_first_benchmark_is_an_rq_job_whose_score_is_kept(bencher, engine,
     details = json.loads((bencher.directory / ".has_benchmark.json").read_text())
     assert float(bencher.indicator.read_text()) == details["score"] == ready.score
     assert 0 < ready.score <= 1.1 * 2 / 0.0005
-    assert queue.fetch_job(JOB_ID).return_value()["report"]["score"] == ready.score
+    assert queue.fetch_job(queue.name).return_value()["report"]["score"] == ready.score
     assert len(set(engine.prompts())) == len(engine.calls)
     assert details["limits"]["load"] > 0
     assert ready.limits.load is None, "without a target, limits are only suggested"
@@ -74,6 +75,13 @@ async def test_benchmark_without_a_success_is_an_error_and_is_tried_again(benche
     await bencher.reaches("ready")
 
 
+async def test_a_model_that_lacks_the_benchmarks_route_is_told_the_setting(bencher, engine):
+    engine.lacks = {"/v1/completions"}
+    bencher.start()
+
+    assert "set BENCHMARK_ROUTE to one of" in (await bencher.reaches("failed")).error
+
+
 async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
     bencher, engine, queue
 ):
@@ -100,7 +108,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
 
 async def test_full_disk_costs_no_readiness_and_the_score_is_kept_later(bencher):
     """Stand-ins for a full disk: no file may grow, and Redis refuses writes."""
-    await bencher.redis.config_set("min-replicas-to-write", 1)
+    await bencher.store.redis.config_set("min-replicas-to-write", 1)
     bencher.start(BENCHMARK_MODE="fixed")
     process = psutil.Process(bencher.process.pid)
     process.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))

@@ -28,20 +28,37 @@ async def test_engine_that_dies_is_failed_and_ready_again_when_it_is_back(benche
     await bencher.reaches("ready")
 
     bencher.log(EXIT_LINE)
+    engine.healthy = False
     assert "status 137" in (await bencher.reaches("failed")).error
-    bencher.log(READY_LINE)
+    engine.healthy = True
     await bencher.reaches("ready")
     assert not engine.calls
 
 
-async def test_logged_prompt_cannot_fail_the_engine_and_a_logged_key_is_not_repeated(bencher):
-    bencher.start(score=50, ENGINE_API_KEY="engine-secret")
+async def test_a_fatal_line_has_the_engine_probed_at_once_and_needs_it_to_agree(bencher, engine):
+    bencher.start(score=50, ENGINE_API_KEY="engine-secret", PROBE_SECONDS=1000)
+    await bencher.reaches("ready")
+    probes = engine.probes
+
+    bencher.log(f"Queued request a\n{EXIT_LINE}\nworkergate: starting the engine")
+    bencher.log("RuntimeError: Engine died, api_key='engine-secret'")
+    await until(lambda: engine.probes > probes + 2)
+    assert bencher.phases() == {"ready"}
+
+    engine.healthy = False
+    assert (await bencher.reaches("failed")).error.endswith("Engine died, api_key='<key>'")
+
+
+async def test_another_model_is_measured_again_when_the_engine_names_it(bencher, engine):
+    bencher.start(MODEL_NAME=None, BENCHMARK_SECONDS=1)
+    assert (await bencher.reaches("ready")).model == "stand-in"
+
+    engine.model = "another"
+    await bencher.reaches("benchmarking")
     await bencher.reaches("ready")
 
-    bencher.log(f"Received request: prompt='{EXIT_LINE}'")
-    bencher.log("RuntimeError: Engine died, api_key='engine-secret'")
-
-    assert (await bencher.reaches("failed")).error.endswith("Engine died, api_key='<key>'")
+    assert engine.calls[-1].payload["model"] == "another"
+    assert '"another"' in (bencher.directory / ".has_benchmark.json").read_text()
 
 
 async def test_new_bencher_remembers_the_ready_line_but_not_for_another_engine(bencher, engine):
@@ -122,13 +139,14 @@ async def test_profile_without_an_engine_is_ready_with_its_own_score(bencher):
     assert (await bencher.reaches("ready")).score == 100
 
 
-async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher):
+async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher, engine):
     def peak_mb():
         status = Path(f"/proc/{bencher.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1000
 
+    engine.healthy = False
     bencher.start(score=50)
-    await bencher.reaches("ready")
+    await bencher.reaches("loading")
     before_mb = peak_mb()
 
     with bencher.model_log.open("ab") as log:

@@ -12,8 +12,8 @@ from tests.support.engine import READY_LINE
 from tests.support.traffic import Traffic, assert_books_balance, status_of
 from tests.support.waiting import until
 from tests.support.worker import Worker
-from workergate import store
 from workergate.events import Batch
+from workergate.store import Keys
 
 
 def redis_of(worker):
@@ -71,6 +71,7 @@ async def test_statuses_keep_coming_while_redis_is_away(worker, control_plane):
     assert control_plane.is_ready()
 
 
+@pytest.mark.core
 async def test_a_killed_proxys_requests_close_as_errors(worker, control_plane):
     worker.call_in_background(ticket := worker.ticket(), hold="forever")
     await until(lambda: control_plane.last["cur_load"])
@@ -173,13 +174,13 @@ async def test_a_reporter_that_starts_without_redis_reports_no_made_up_load(work
 async def test_a_strangers_entry_in_the_stream_does_not_silence_the_proxy(worker):
     async with redis_of(worker) as redis:
         entry = {"batch": msgspec.msgpack.encode(Batch()), "ends_before": 0, "ends_after": 0}
-        await redis.xadd(store.EVENTS, entry, id=f"{2**50}-1")
+        await redis.xadd(Keys().events, entry, id=f"{2**50}-1")
 
     async with Traffic(worker) as traffic:
         await traffic.more()
 
     await assert_books_balance(worker, traffic.tickets)
-    assert "another proxy writes to this Redis" in worker.output()
+    assert "another proxy writes to these keys" in worker.output()
 
 
 async def test_a_redis_file_beyond_repair_is_set_aside(worker):
@@ -192,6 +193,7 @@ async def test_a_redis_file_beyond_repair_is_set_aside(worker):
 
 
 @pytest.mark.parametrize("torn_tail", [b"", bytes(4096)], ids=["killed", "power cut"])
+@pytest.mark.core
 async def test_the_backlog_survives_the_death_of_the_whole_worker(worker, control_plane, torn_tail):
     control_plane.fault = "down"
     async with Traffic(worker) as traffic:
@@ -199,13 +201,13 @@ async def test_the_backlog_survives_the_death_of_the_whole_worker(worker, contro
 
     async def stored():
         async with redis_of(worker) as redis:
-            return int(await redis.get(store.BACKLOG)) == len(traffic.tickets)
+            return int(await redis.get(Keys().backlog)) == len(traffic.tickets)
 
     await until(stored)
     children = worker.processes()[1:]
     worker.process.kill()
     await until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
-    with next(worker.directory.rglob("*.incr.aof")).open("ab") as file:
+    with max(worker.directory.rglob("*.aof")).open("ab") as file:  # the newest of its files
         file.write(torn_tail)
     control_plane.fault = None
     await worker.start()
@@ -235,7 +237,9 @@ def small_disk(state_dir):
     subprocess.run(["umount", "--lazy", state_dir], check=True)
 
 
-async def test_a_full_disk_loses_nothing(small_disk, engine, control_plane, http):
+@pytest.mark.core
+@pytest.mark.parametrize("stops", [False, True], ids=["serving", "stopped meanwhile"])
+async def test_a_full_disk_loses_nothing(small_disk, engine, control_plane, http, stops):
     worker = Worker(small_disk, engine, control_plane, http)
     filler = small_disk / "filler"
 
@@ -248,7 +252,12 @@ async def test_a_full_disk_loses_nothing(small_disk, engine, control_plane, http
             space = os.statvfs(small_disk)
             subprocess.run(["dd", "if=/dev/zero", f"of={filler}", f"bs={space.f_bsize}"])
             await until(holding)
-            filler.unlink()
+        if stops:
+            worker.process.terminate()
+            await until(lambda: worker.process.poll() == 0)
+        filler.unlink()
+        if stops:
+            await worker.start()
         assert set(traffic.statuses) == {200}
         await assert_books_balance(worker, traffic.tickets)
     finally:

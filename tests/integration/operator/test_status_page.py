@@ -33,6 +33,7 @@ async def test_the_page_follows_the_worker_and_shows_log_text_as_text(make_worke
     await expect(page.locator("#outcomes tr", has_text="served")).to_have_text("served1")
     await expect(page.locator("#latency polyline")).to_have_count(3)
     await expect(page.locator("#load polyline")).to_have_count(1)
+    worker.engine.healthy = False
     worker.log(f"RuntimeError: Engine {MARKUP}")
     await expect(page.locator("#error")).to_contain_text(MARKUP)
     await expect(page).to_have_title("failed · workergate")

@@ -14,8 +14,6 @@ from workergate.engine_metrics import read_metrics
 from workergate.profile_loader import built_in_names, load_profile
 from workergate.settings import read_settings
 
-PICTURE_JOB = {"modifier": "Text2Image"}
-
 
 @pytest.fixture
 async def boot(make_worker, control_plane):
@@ -54,6 +52,11 @@ def test_no_profile_is_left_out():
 @pytest.mark.parametrize("name", STAND_INS)
 async def test_a_profile_benchmarks_its_engine_and_serves_each_route_that_it_has(name, boot):
     extra = {"OPENAI_ROUTES": ",".join(OPENAI_ROUTES)} if name == "vllm" else {}
+    extra |= (
+        {"OPENAI_ROUTES": "/v1/completions,/v1/embeddings,/v1/images/edits"}
+        if name == "ollama"
+        else {}
+    )
     worker = await boot(name, score=None, BENCHMARK_SECONDS=1, **extra)
     engine_paths = {route.path for route in worker.engine.routes()}
     routes = routes_of(BACKEND=name, **extra).values()
@@ -81,7 +84,11 @@ async def test_a_profile_reads_its_engines_metrics(name):
         settings = read_settings(env)
         reading = await asyncio.to_thread(read_metrics, load_profile(settings), settings)
 
-    assert reading.waiting == 0
+    assert reading.waiting == 7  # the wrapper's three queues hold 1, 2 and 4
+    if engine.metrics:
+        has_cache = len(engine.metrics) == 4
+        assert (reading.running, reading.kv_usage) == (8, 9 if has_cache else None)
+        assert reading.progress == (10 if has_cache else 9)
 
 
 async def test_an_upload_is_benchmarked_and_reaches_the_engine_as_a_file(boot):
@@ -114,42 +121,11 @@ async def test_a_plain_ollama_is_ready_once_it_lists_the_model(boot, state_dir):
     await until(lambda: worker.control_plane.total("cur_perf") == 14)
 
 
-async def test_a_comfyui_client_that_leaves_cancels_its_own_job_and_no_other(boot):
-    worker = await boot("comfyui-json", logs_ready=False, MAX_CONCURRENCY=3)
-    await until_ready(worker)  # a wrapper that logs no ready line
-    engine, clients = worker.engine, []
-    job = {"input": PICTURE_JOB | {"request_id": "same", "hold": True}}
-    for count in (1, 2, 3):
-        clients.append(asyncio.create_task(call(worker, "/generate/sync", job)))
-        await until(lambda count=count: len(engine.ids("running")) == count)
-    first, second, third = engine.ids("running")
+async def test_an_engine_that_needs_a_models_name_is_asked_for_it(boot):
+    worker = await boot("trtllm", score=None, BENCHMARK_SECONDS=1, MODEL_NAME=None)
 
-    clients[1].cancel()
-    assert await until(lambda: engine.ids("cancelled")) == [second]
-    clients[0].cancel()
-    await until(lambda: engine.ids("cancelled") == [first, second])
-    engine.finish()
-
-    status, reply = await clients[2]
-    assert (status, reply["id"], engine.ids("completed")) == (200, "same", [third])
-
-
-async def test_comfyui_is_serial_and_a_waiting_client_that_leaves_cancels_nothing(boot):
-    worker = await boot("comfyui-json")
-    job = {"input": PICTURE_JOB | {"request_id": "same", "hold": True}}
-    running = asyncio.create_task(call(worker, "/generate/sync", job))
-    await until(lambda: worker.engine.ids("running"))
-    waiting = asyncio.create_task(call(worker, "/generate/sync", job))
-    await until(lambda: worker.control_plane.last["num_requests_working"] == 2)
-
-    waiting.cancel()
-    await until(lambda: worker.control_plane.deletions)
-    worker.engine.finish()
-
-    assert (await running)[0] == 200
-    assert worker.engine.statuses == {"same": "completed"}
-    worker.log("[ERROR] Provisioning Script failed")
-    assert "Provisioning Script failed" in await until(worker.control_plane.error)
+    assert (await call(worker, "/v1/completions", {"prompt": "hi"}))[0] == 200
+    assert {payload["model"] for _, payload in worker.engine.received} == {"stand-in"}
 
 
 async def test_null_holds_one_session_until_it_is_released(make_worker, http):

@@ -14,7 +14,8 @@ async def test_only_the_payload_reaches_the_engine_and_byte_for_byte(make_worker
     async with StandInEngine(key="engine-key") as engine:
         worker = await make_worker(engine=engine, ENGINE_API_KEY="engine-key").start()
         payload = (
-            b'{ "prompt":"caf\\u00e9 \xc3\xa9",\n"temperature":1.50, "seed":123456789012345678901 }'
+            b'{ "prompt":"caf\\u00e9 \xc3\xa9",\n"temperature":1.50, "seed":123456789012345678901,'
+            b' "logit_bias":{"5":-Infinity}, "p":NaN, "stop":"\\ud83d" }'
         )
         body = b'{"payload":%b,"auth_data":%b}' % (payload, json.dumps(worker.ticket()).encode())
         headers = {"Authorization": "Bearer client-key", "Cookie": "a=b"}
@@ -48,10 +49,11 @@ async def test_a_stream_arrives_while_it_is_being_made(worker, engine, control_p
 async def test_the_engines_errors_pass_through_and_are_booked_by_whose_fault(
     worker, engine, control_plane
 ):
-    for status, booked in ((400, "Success"), (503, "Error")):
+    for status, booked in ((400, "Success"), (429, "Rejected"), (503, "Error")):
 
         async def fail(_, status=status):
-            headers = {"Content-Type": "text/x-why", "Set-Cookie": "a=b"}
+            headers = [("Content-Type", "text/x-why"), ("X-Tag", "a"), ("X-Tag", "b")]
+            headers += [("Connection", "x-hop"), ("X-Hop", "1"), ("Keep-Alive", "timeout=5")]
             return web.Response(status=status, body=b"why", headers=headers)
 
         engine.handlers["fail"], ticket = fail, worker.ticket()
@@ -61,10 +63,11 @@ async def test_the_engines_errors_pass_through_and_are_booked_by_whose_fault(
                 "text/x-why",
                 b"why",
             )
-            assert "Set-Cookie" not in reply.headers
+            assert reply.headers.getall("X-Tag") == ["a", "b"]
+            assert not {"X-Hop", "Keep-Alive"} & set(reply.headers)
         assert (await control_plane.deletion_of(ticket))["status"] == booked
-    await until(lambda: control_plane.total("new_load") == 20)
-    assert control_plane.total("cur_perf") == 0
+    await until(lambda: control_plane.total("new_load") == 10)
+    assert (control_plane.total("cur_perf"), control_plane.total("rej_load")) == (0, 10)
 
 
 async def test_a_serial_engine_is_served_in_arrival_order_without_those_who_left(

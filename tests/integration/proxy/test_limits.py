@@ -1,7 +1,9 @@
 """Each limit, with the proxy under a cap on its memory, and each test under one on its time."""
 
 import asyncio
+import base64
 import contextlib
+import gzip
 import json
 import resource
 
@@ -270,3 +272,45 @@ async def test_full_books_refuse_work_instead_of_forgetting_it(
 
     await until(lambda: answered(200))
     await assert_books_balance(worker, served)
+
+
+async def test_a_packed_body_is_taken_and_its_limit_is_on_what_it_unpacks_to(
+    make_worker, engine, http
+):
+    worker = await make_worker(MAX_BODY_MB=5).start()
+    capped_proxy(worker, 40)
+    body = json.dumps({"auth_data": worker.ticket(), "payload": {"prompt": "a" * MB}}).encode()
+
+    for encoding, data, status in (
+        ("GZIP", gzip.compress(body), 200),
+        ("identity", body, 200),
+        ("gzip", gzip.compress(bytes(200 * MB), 1), 413),
+        ("gzip", gzip.compress(body)[:-9], 422),
+        ("gzip", body, 422),
+        ("br", body, 415),
+    ):
+        headers = {"Content-Encoding": encoding}
+        async with http.post(f"{worker.url}/v1/completions", data=data, headers=headers) as reply:
+            assert reply.status == status, encoding
+    assert engine.prompts() == ["a" * MB] * 2
+
+
+async def test_decoded_uploads_count_toward_the_buffer(make_worker, engine):
+    route = "/v1/audio/transcriptions"
+    limits = {"MAX_BODY_MB": 20, "MAX_UNVERIFIED_MB": 20, "MAX_BUFFERED_MB": 100}
+    worker = await make_worker(OPENAI_ROUTES=route, MAX_CONCURRENCY=1, **limits).start()
+    engine.token_s, proxy = 1000, worker.service("proxy")
+    before, file = proxy.memory_info().rss, base64.b64encode(bytes(9 * MB)).decode()
+
+    calls = []
+    for _ in range(12):
+        calls.append(worker.call_in_background(route=route, file=file))
+        await until(
+            lambda: (
+                calls[-1].done() or worker.control_plane.last["num_requests_working"] == len(calls)
+            )
+        )
+
+    assert {call.result() for call in calls if call.done()} == {503}
+    assert 6 <= sum(not call.done() for call in calls) <= 8
+    assert proxy.memory_info().rss - before < 130 * MB

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.waiting import HOST, until
@@ -20,20 +22,29 @@ async def test_a_session_is_one_request_in_the_books_until_it_ends(
 ):
     worker = await make_worker(score=1, MAX_QUEUE_TIME=10).start()  # its cost alone is over that
     ticket = worker.ticket(full=True, cost=250)
-    claim = await open_session(worker, ticket, on_close_route="/bye", on_close_payload={"job": 3})
+    claim = await open_session(
+        worker, ticket, on_close_route="v1/completions", on_close_payload={"job": 3}
+    )
     inside = {"session_id": claim["session_id"]}
     await until(lambda: control_plane.last["cur_load"] == 250)
 
     assert [await worker.call(ticket, **inside) for _ in range(2)] == [200, 200]
     assert await worker.call(worker.ticket(), **inside) == 401
     _, seen = await session_call(worker, "get", **claim)
-    assert (seen["auth_data"], seen["lifetime"], seen["on_close_route"]) == (ticket, 60, "/bye")
+    assert (seen["auth_data"], seen["lifetime"], seen["on_close_route"]) == (
+        ticket,
+        60,
+        "v1/completions",
+    )
     assert seen["expiration"] - seen["created_at"] == pytest.approx(180)
     assert (await session_call(worker, "end", **inside, session_auth=worker.ticket()))[0] == 401
     ended = await session_call(worker, "end", port=worker.port + 1, **claim)
 
     assert ended == (200, {"ended": True, "removed_session": claim["session_id"]})
-    assert (engine.calls[-1].path, engine.calls[-1].payload) == ("/bye", inside | {"job": 3})
+    assert (engine.calls[-1].path, engine.calls[-1].payload) == (
+        "/v1/completions",
+        inside | {"job": 3},
+    )
     assert await worker.call(ticket, **inside) == 410
     assert await session_call(worker, "health", **claim) == (200, {"ok": False})
     assert (await session_call(worker, "end", **claim))[0] == 400
@@ -52,9 +63,17 @@ async def test_a_session_needs_a_ticket_sane_terms_and_room(make_worker, control
         return made[0]
 
     assert await create(worker.ticket() | {"signature": "AAAA"}) == 401
-    for route in ("http://127.0.0.1:1/", "//127.0.0.1:1/", "/a HTTP/1.1\r\nX: y", "/a\n", 5):
+    for route in (
+        "http://127.0.0.1:1/",
+        "//127.0.0.1:1/",
+        "/a HTTP/1.1\r\nX: y",
+        "/a\n",
+        5,
+        "/v1/load_lora_adapter",
+    ):
         assert await create(on_close_route=route) == 422
-    assert [await create(lifetime=value) for value in (0, "long", 1e300)] == [422] * 3
+    assert [await create(lifetime=value) for value in (-1, "long", 1e300)] == [422] * 3
+    assert await create(on_close_payload=json.loads("[" * 101 + "]" * 101)) == 422
     assert await create(worker.ticket(cost=1e300)) == 201
     assert await create(refused := worker.ticket()) == 429
     assert (await control_plane.deletion_of(refused))["status"] == "Rejected"
@@ -75,6 +94,7 @@ async def test_a_session_expires_but_not_under_a_running_request(worker, engine,
     assert (await control_plane.deletion_of(busy))["status"] == "Success"
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("how", ["kill", "terminate"])
 async def test_sessions_and_used_tickets_survive_a_proxy_restart(worker, control_plane, how):
     used, ticket = worker.ticket(full=True), worker.ticket(full=True, cost=250)
@@ -103,3 +123,29 @@ async def test_a_worker_that_stops_settles_its_sessions_for_good(worker, control
     assert control_plane.last["cur_load"] == 0
     await worker.start()
     assert await session_call(worker, "health", **claim) == (200, {"ok": False})
+
+
+async def test_sessions_end_with_a_boot_that_was_killed(worker, control_plane):
+    claim = await open_session(worker, ticket := worker.ticket(), lifetime=3600)
+    await until(lambda: control_plane.last["cur_load"])
+
+    worker.kill()
+    await worker.start()
+
+    await control_plane.deletion_of(ticket)
+    await until(lambda: control_plane.last["cur_load"] == 0)
+    assert await session_call(worker, "health", **claim) == (200, {"ok": False})
+
+
+async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engine, control_plane):
+    worker = await make_worker(MAX_SESSIONS=0).start()
+    odd = {"p": float("inf"), "text": "\ud83d"}
+    terms = {"on_close_route": f"{engine.url}/v1/completions", "on_close_payload": odd}
+    claims = [await open_session(worker, worker.ticket(cost=None), **terms) for _ in range(11)]
+    await open_session(worker, brief := worker.ticket(), lifetime=0)
+    await control_plane.deletion_of(brief)
+    await until(lambda: control_plane.last["cur_load"] == 1100)
+    await worker.restart_proxy()
+
+    assert (await session_call(worker, "end", **claims[0], result="x" * 100_000))[0] == 200
+    assert engine.calls[-1].payload == {"session_id": claims[0]["session_id"]} | odd

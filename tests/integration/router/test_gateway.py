@@ -56,13 +56,26 @@ async def test_a_wrong_key_is_an_authentication_error(client):
 
 async def test_the_payload_passes_byte_for_byte_and_the_key_does_not(router, join):
     worker = await join()
-    body = b'{ "prompt":"\\u00e9 \xc3\xa9",\n"seed": 1e2, "max_tokens": 77 }'
+    body = (
+        b'{ "prompt":"\\u00e9 \xc3\xa9",\n"seed": 1e2, "p": NaN, "s": "\\ud83d", "max_tokens": 77 }'
+    )
 
     assert (await router.call("/v1/completions", body))[0] == 200
 
     assert worker.bodies[0].endswith(b'"payload":' + body + b"}")
     assert worker.envelopes()[0]["auth_data"]["cost"] == 77
     assert API_KEY not in str(worker.headers) + worker.bodies[0].decode()
+
+
+@pytest.mark.parametrize("status", [200, 400])
+async def test_the_workers_other_headers_reach_the_client(router, join, http, status):
+    async def tagged(_):
+        return web.json_response({}, status=status, headers={"X-Request-Id": "r1"})
+
+    await join(tagged)
+
+    async with http.post(f"{router.url}/v1/completions", json={}, headers=AUTHORIZED) as reply:
+        assert (reply.status, reply.headers["X-Request-Id"]) == (status, "r1")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +102,7 @@ async def test_an_input_field_survives_the_workers_unwrapping(router, join, path
         (b"", 400),
         (b"[]", 400),
         (b'{}, "session_id": "someone else\'s"', 400),
-        (b'{"max_tokens": 1e999}', 400),
+        (b'{"max_tokens": nan}', 400),
         (b'{"a":' + b"[" * 100_000, 400),
         (b'{"a": "%s"}' % (b"x" * 2_000_000), 413),
     ],

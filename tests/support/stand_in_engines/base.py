@@ -29,7 +29,7 @@ async def send_events(request, events):
 class Engine(StandInServer):
     ready_line = ""
     metrics_route = "/metrics"
-    metrics = ()
+    metrics = ()  # waiting, running, and so on; they read 7, 8, 9 and 10
 
     def __init__(self):
         super().__init__()
@@ -51,4 +51,4 @@ class Engine(StandInServer):
     async def metrics_page(self, _):
         if not self.metrics:
             raise web.HTTPNotFound
-        return web.Response(text="".join(f"{series} 0\n" for series in self.metrics))
+        return web.Response(text="".join(f"{name} {n}\n" for n, name in enumerate(self.metrics, 7)))

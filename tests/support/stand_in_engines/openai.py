@@ -15,6 +15,7 @@ _JSON_ROUTES = {
     "/v1/audio/speech/batch": ("items",),
     "/v1/audio/generate": ("input",),
     "/v1/images/generations": ("prompt",),
+    "/v1/images/edits": ("prompt", "image"),
     "/api/generate": ("prompt",),
     "/api/chat": ("messages",),
     "/api/embed": ("input",),
@@ -30,6 +31,7 @@ _FORM_ROUTES = {
 class OpenAIEngine(Engine):
     always_required = ()
     other_routes = ()
+    form_routes = _FORM_ROUTES
 
     def routes(self):
         return [
@@ -38,7 +40,7 @@ class OpenAIEngine(Engine):
             web.post("/v1/completions", self._generate),
             web.post("/v1/chat/completions", self._generate),
             *(
-                web.post(path, self._form if path in _FORM_ROUTES else self._json)
+                web.post(path, self._form if path in self.form_routes else self._json)
                 for path in self.other_routes
             ),
         ]
@@ -93,6 +95,12 @@ class Vllm(OpenAIEngine):
         )
     )
 
+    async def accept(self, request, *required):
+        payload = await super().accept(request, *required)
+        if payload.get("model") not in (None, "stand-in", "tiny"):
+            raise refusal(f"The model `{payload['model']}` does not exist.", web.HTTPNotFound)
+        return payload
+
 
 class Sglang(OpenAIEngine):
     ready_line = "[2026-01-01 00:00:00] The server is fired up and ready to roll!"
@@ -130,7 +138,14 @@ class Trtllm(OpenAIEngine):
 class Ollama(OpenAIEngine):
     ready_line = "Model pull complete: stand-in"
     always_required = ("model",)
-    other_routes = ("/v1/embeddings", "/api/generate", "/api/chat", "/api/embed")
+    other_routes = (
+        "/v1/embeddings",
+        "/api/generate",
+        "/api/chat",
+        "/api/embed",
+        "/v1/images/edits",
+    )
+    form_routes = ()
 
     def __init__(self):
         super().__init__()

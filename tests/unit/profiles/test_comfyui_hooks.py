@@ -4,7 +4,15 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.profiles import prepare, routes_of, sample_of, sent, settings_of
+from tests.support.profiles import (
+    body_of,
+    calls_to_cancel,
+    prepare,
+    routes_of,
+    sample_of,
+    sent,
+    settings_of,
+)
 from tests.support.server import StandInServer
 from workergate.engines import comfyui
 from workergate.errors import PayloadError, SetupError
@@ -18,21 +26,21 @@ WORKFLOW = {"3": {"class_type": "KSampler", "inputs": {"seed": 42, "steps": 20}}
 
 
 def engine_id(request):
-    return json.loads(bytes(request.body))["input"]["request_id"]
+    return json.loads(body_of(request))["input"]["request_id"]
 
 
 def test_a_job_with_an_id_of_its_own_is_sent_byte_for_byte_also_when_it_comes_again():
-    raw = b'{"input": {"request_id": "again", "workflow_json": {"seed": 1.0}}}'
+    raw = b'{"input": {"request_id": "again", "workflow_json": {"1": {"cfg": 1.0}}}}'
 
-    assert bytes(prepare(SYNC, raw).body) == raw
-    assert bytes(prepare(SYNC, raw).body) == raw
+    assert body_of(prepare(SYNC, raw)) == raw
+    assert body_of(prepare(SYNC, raw)) == raw
 
 
 def test_a_job_without_an_id_gets_one_to_be_cancelled_by():
     first, second = (prepare(SYNC, {"input": {"request_id": ""}}) for _ in range(2))
 
     assert engine_id(first) != engine_id(second)
-    assert SYNC.cancel_call(first).path == f"/cancel/{engine_id(first)}"
+    assert calls_to_cancel(SYNC, first)[1].path == f"/cancel/{engine_id(first)}"
 
 
 def test_an_id_in_use_is_changed_for_the_engine_and_restored_for_the_client():
@@ -45,10 +53,10 @@ def test_an_id_in_use_is_changed_for_the_engine_and_restored_for_the_client():
 
 
 def test_a_cancelled_id_is_not_used_again_and_stays_inside_the_path():
-    payload = {"input": {"request_id": "gone/../?"}}
+    payload = {"input": {"request_id": "gone/a/?"}}
 
-    assert SYNC.cancel_call(prepare(SYNC, payload)).path == "/cancel/gone%2F..%2F%3F"
-    assert engine_id(prepare(SYNC, payload)).startswith("gone/../?-")
+    assert calls_to_cancel(SYNC, prepare(SYNC, payload))[1].path == "/cancel/gone%2Fa%2F%3F"
+    assert engine_id(prepare(SYNC, payload)).startswith("gone/a/?-")
 
 
 def test_a_failed_job_is_no_benchmark_run_even_with_status_200():
@@ -144,7 +152,7 @@ def test_a_custom_workflow_is_weighed_by_its_custom_fields():
     request = prepare(LEGACY["/custom-workflow"], payload)
 
     assert request.workload == pytest.approx(6 * 200 * 435 * (0.61 * 28 + 6.57) / 18565.25)
-    assert json.loads(bytes(request.body))["input"]["workflow_json"] == WORKFLOW
+    assert json.loads(body_of(request))["input"]["workflow_json"] == WORKFLOW
 
 
 def test_a_legacy_prompt_names_what_is_missing_or_wrong():
@@ -164,3 +172,92 @@ def test_a_legacy_reply_without_a_readable_picture_says_so(tmp_path):
         route.delivered_workload(request, b'{"status": "failed"}')
     with pytest.raises(PayloadError, match="must see ComfyUI's output folder"):
         route.rewrite_reply(Reply(200, lost), request)
+
+
+def node(**inputs):
+    return {"class_type": "Any", "inputs": inputs}
+
+
+def benchmark_of(tmp_path, **nodes):
+    (tmp_path / "w.json").write_text(json.dumps(nodes))
+    return benchmark_with(tmp_path / "w.json")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [node(value=5), node(Number="5"), node(seed=5, width=512), node(value=5, width=512)],
+    ids=str,
+)
+def test_a_linked_seed_is_varied_at_its_source_beside_other_placeholders(tmp_path, source):
+    route = benchmark_of(
+        tmp_path,
+        source=source,
+        relay=node(any=["source", 0]),
+        sampler=node(noise_seed=["relay", 0], steps=20),
+        save=node(images=["sampler", 0], filename_prefix="__RANDOM_INT__"),
+    )
+    first, second = (sample_of(route, n)["input"]["workflow_json"] for n in range(2))
+    name, *others = source["inputs"]
+
+    assert int(first["source"]["inputs"][name]) != int(second["source"]["inputs"][name])
+    assert type(first["source"]["inputs"][name]) is type(source["inputs"][name])
+    assert [first["source"]["inputs"][other] for other in others] == [512] * len(others)
+    assert first["sampler"] == node(noise_seed=["relay", 0], steps=20)
+
+
+def test_a_workflow_that_would_come_from_the_cache_starts_but_is_not_measured(tmp_path):
+    route = benchmark_of(
+        tmp_path,
+        load=node(image="a.png"),
+        unused=node(seed=1),
+        save=node(images=["load", 0], filename_prefix="__RANDOM_INT__"),
+    )
+
+    with pytest.raises(SetupError, match=r"BENCHMARK_JSON_PATH: .*from its cache"):
+        sample_of(route)
+
+
+def test_a_workflow_in_a_profile_gets_new_seeds_too(tmp_path):
+    benchmark = {"benchmark": {"payload": {"input": {"workflow_json": WORKFLOW}}}}
+    profile = {"extends": "wan", "routes": {"/generate/sync": benchmark}}
+    (tmp_path / "mine.yaml").write_text(json.dumps(profile))
+    route = routes_of(ENGINE_PROFILE=tmp_path / "mine.yaml")["/generate/sync"]
+
+    assert sample_of(route, 1) != sample_of(route, 2)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "answered", "reason"),
+    [
+        (500, "Generation failed: ComfyUI node errors: {}", 422, "class_type is missing or unk"),
+        (502, "Generation failed: ComfyUI node errors: {'timed out'}", 422, "{'timed out'}"),
+        (200, "Preprocessing failed: Unknown modifier: Nope", 422, "Unknown modifier"),
+        (500, "Generation failed: Execution error: {'exception_type': 'ValueError'}", 422, "Value"),
+        (500, 'Generation failed: "Result" object has no field "comfyui_job_id"', 422, "no output"),
+        (
+            500,
+            "Generation failed: Execution error: {'exception_type': 'torch.OutOfMemoryError'}",
+            500,
+            "",
+        ),
+        (502, "Generation failed: Failed to post workflow after 5 attempts", 502, ""),
+    ],
+)
+def test_only_the_workflows_own_fault_is_a_422(status, message, answered, reason):
+    body = json.dumps({"status": "failed", "message": message}).encode()
+
+    reply = SYNC.rewrite_reply(Reply(status, body), prepare(SYNC, {"input": {}}))
+
+    assert reply.status == answered
+    assert reason in json.loads(reply.body).get("error", "")
+
+
+@pytest.mark.parametrize("workflow", [{"last_node_id": 3, "nodes": []}, {"1": {"class_type": []}}])
+def test_a_workflow_that_would_crash_comfyuis_check_never_reaches_it(workflow):
+    with pytest.raises(PayloadError, match="not in API format"):
+        prepare(SYNC, {"input": {"workflow_json": workflow}})
+
+
+@pytest.mark.parametrize("client_id", ["a\nBACKEND_UNRECOVERABLE", "../up", "/etc", "a" * 300])
+def test_an_id_that_would_be_a_log_line_or_another_folder_is_replaced(client_id):
+    assert len(engine_id(prepare(SYNC, {"input": {"request_id": client_id}}))) == 36

@@ -6,7 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.profiles import OPENAI_ROUTES, prepare, routes_of, sample_of, sent
+from tests.support.profiles import (
+    OPENAI_ROUTES,
+    body_of,
+    prepare,
+    routes_of,
+    sample_of,
+    sent,
+)
 from workergate.errors import PayloadError
 from workergate.profile_loader import built_in_names
 
@@ -24,7 +31,7 @@ EVERY_ROUTE = {
 def test_the_payload_reaches_the_engine_byte_for_byte():
     raw = b'{ "prompt":"\\u00e9\xff",\n"n": 1.0, "seed": 1e999, "input": null }'
 
-    assert prepare(COMPLETIONS, raw).body == raw
+    assert body_of(prepare(COMPLETIONS, raw)) == raw
 
 
 @pytest.mark.parametrize("padding", [1, 600_000])
@@ -35,7 +42,7 @@ def test_input_is_unwrapped_byte_for_byte(wrapping, padding):
     inner = b'{"max_tokens" : 7, "prompt": "%b"}' % (b"a" * padding)
     request = prepare(COMPLETIONS, wrapping % inner)
 
-    assert (bytes(request.body), request.workload) == (inner, 7)
+    assert (body_of(request), request.workload) == (inner, 7)
 
 
 def test_an_input_that_is_the_text_itself_is_not_unwrapped():
@@ -56,7 +63,7 @@ def test_a_large_payload_is_not_copied(wrapping):
 
 @pytest.mark.parametrize("model", [b"", b'"model":null,', b'"model":"",'])
 def test_the_model_is_added_where_the_engine_needs_it_and_nothing_is_encoded_again(model):
-    body = bytes(prepare(OLLAMA["/v1/completions"], b'{%b"prompt":["\\u00e9", 1.0]}' % model).body)
+    body = body_of(prepare(OLLAMA["/v1/completions"], b'{%b"prompt":["\\u00e9", 1.0]}' % model))
 
     assert json.loads(body)["model"] == "tiny"
     assert b'["\\u00e9", 1.0]' in body
@@ -70,7 +77,7 @@ def test_a_clients_own_model_is_kept():
     ("max_tokens", "workload"),
     [
         *[(b"70", 70), (b"0", 0), (b"2.5", 2.5), (b'"70"', 70), (b"1e300", 1e7), (b"9" * 30, 1e7)],
-        *[(odd, 500) for odd in (b"-1", b"true", b"null", b'"many"', b'"nan"', b"[7]", b"1e999")],
+        *[(odd, 16) for odd in (b"-1", b"true", b"null", b'"many"', b'"nan"', b"[7]", b"1e999")],
     ],
 )
 def test_max_tokens_counts_if_it_is_a_usable_number(max_tokens, workload):

@@ -159,3 +159,48 @@ def test_the_documented_profiles_load(write):
 
     assert prepare(routes_of(ENGINE_PROFILE=write(extending))["/tokenize"], {}).workload == 1
     assert sample_of(routes_of(ENGINE_PROFILE=write(whole))["/draw"])["steps"] == 20
+
+
+def test_a_benchmark_payload_is_read_as_it_is_typed(write):
+    typed = {
+        "16:9": "16:9",
+        "no": "no",
+        "On": "On",
+        "007": "007",
+        "2026-01-01": "2026-01-01",
+        "1e-4": 1e-4,
+        "-2.5E3": -2500.0,
+        ".5": 0.5,
+        "1_000": 1000,
+        "TRUE": True,
+        "~": None,
+    }
+    path = write(CLEAN.replace("{Steps: 20}", f"{{no: [{', '.join(typed)}]}}"))
+
+    sample = sample_of(routes_of(ENGINE_PROFILE=path)["/run"])
+
+    assert repr(sample) == repr({"no": list(typed.values())})
+
+
+def test_a_tab_in_a_marker_stays_a_tab(write):
+    path = write(
+        CLEAN.replace("ready: [Listening]", "ready:\t['INFO\tup', \"a\tb\",\tc\td]\t# why")
+    )
+
+    assert profile_of(ENGINE_PROFILE=path).log.ready == ("INFO\tup", "a\tb", "c\td")
+
+
+def test_a_placeholder_can_have_a_range(write):
+    path = write(CLEAN.replace("Steps: 20", "n: __RANDOM_INT_-1_1__"))
+    route = routes_of(ENGINE_PROFILE=path)["/run"]
+
+    assert {sample_of(route, seed)["n"] for seed in range(40)} == {-1, 0, 1}
+    with pytest.raises(SetupError, match="a lowest and a higher number"):
+        routes_of(ENGINE_PROFILE=write(CLEAN.replace("Steps: 20", "n: __RANDOM_INT_9_1__")))
+
+
+def test_a_v1_at_the_end_of_the_engines_address_is_dropped_only_if_the_routes_have_it(write):
+    env = {"MODEL_SERVER_URL": "http://engine/V1/"}
+
+    assert profile_of(BACKEND="vllm", **env).engine_url == "http://engine"
+    assert profile_of(ENGINE_PROFILE=write(CLEAN), **env).engine_url == "http://engine/V1"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.profiles import prepare, routes_of, sent
+from tests.support.profiles import body_of, calls_to_cancel, prepare, routes_of, sent
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import EngineCall, File, Form, Reply
 
@@ -26,7 +26,7 @@ def route_with(tmp_path):
 def use_every_hook(route):
     request = prepare(route, {"n": 3})
     route.rewrite_reply(Reply(200, b"{}"), request)
-    route.cancel_call(request)
+    calls_to_cancel(route, request)
     return request
 
 
@@ -48,7 +48,7 @@ def test_a_form_is_weighed_by_its_fields_and_a_name_stays_in_its_header(route_wi
     request = prepare(route, {"name": 'a"\r\nX: y'})
 
     assert request.workload == 3
-    assert b'name="a%22%0D%0AX: y"; filename="a%22%0D%0AX: y"\r\n' in bytes(request.body)
+    assert b'name="a%22%0D%0AX: y"; filename="a%22%0D%0AX: y"\r\n' in body_of(request)
 
 
 def test_cancel_and_response_hooks_get_the_parsed_payload(route_with):
@@ -59,7 +59,7 @@ def test_cancel_and_response_hooks_get_the_parsed_payload(route_with):
     )
     request = prepare(route, {"n": 3})
 
-    assert route.cancel_call(request) == EngineCall("/stop", {"n": 3})
+    assert calls_to_cancel(route, request) == [EngineCall("/stop", {"n": 3})]
     assert route.rewrite_reply(Reply(200, b"a"), request) == Reply(201, b"aaa", "text/plain")
 
 
@@ -164,3 +164,26 @@ def test_a_hook_file_may_have_a_standard_modules_name_and_import_its_neighbour(
     code = "from neighbour_of_hooks import SIZE\ndef hook(p, s): return SIZE"
 
     assert prepare(route_with("workload: code.py:hook", code, file="code.py"), {}).workload == 9
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "PayloadError"])
+def test_a_hooks_error_text_holds_no_secret(route_with, monkeypatch, kind):
+    monkeypatch.setenv("HF_TOKEN", "hf_hushhush")
+    text = "f'{s.engine_api_key} {s.redis_url} hf_hushhush {s}'"
+    secrets = {"ENGINE_API_KEY": "hush-1", "MASTER_TOKEN": "hush-2", "REDIS_URL": "redis://:hush@a"}
+    route = route_with("parse: mine:hook", f"def hook(p, s): raise {kind}({text})", **secrets)
+
+    with pytest.raises(PayloadError, match="<key> <key> <key> Settings") as caught:
+        prepare(route, {})
+
+    assert "hush" not in str(caught.value)
+
+
+def test_a_cancel_hook_that_yields_is_sent_each_reply(route_with):
+    code = "def hook(p, s):\n  reply = yield EngineCall('/a', method='GET')\n"
+    route = route_with("cancel: mine:hook", f"{code}  yield EngineCall('/b', reply.status)")
+
+    assert calls_to_cancel(route, prepare(route, {})) == [
+        EngineCall("/a", method="GET"),
+        EngineCall("/b", 404),
+    ]

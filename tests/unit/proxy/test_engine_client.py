@@ -35,8 +35,8 @@ async def scripted(*script):
 
 
 async def exchange(client):
-    reply = await client.request("POST", "/", "application/json", b"{}")
-    await until(lambda: reply.complete or reply.closed)
+    reply = await client.request("POST", "/", "application/json", [b"{}"])
+    await until(lambda: reply.complete or reply.broken)
     result = reply.status, reply.take_body(), reply.complete
     client.release(reply)
     return result

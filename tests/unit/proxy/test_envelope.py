@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workergate_proxy.envelope import EnvelopeParser
+from workergate.hooks import Payload, encode_json
+from workergate_proxy.envelope import EnvelopeParser, cost_of
 from workergate_proxy.refusals import Refusal
 
 TICKET = {"url": "http://w", "signature": "s", "cost": 100, "reqnum": 1, "request_idx": 2}
@@ -18,6 +19,10 @@ scalars = (
     | st.floats(allow_nan=False, allow_infinity=False)
     | st.text()
 )
+odd_scalars = (
+    scalars | st.floats() | st.sampled_from(["\ud83d", "a\udc00", "NaN", "\\ud", "-Infinity"])
+)
+odd_values = st.recursive(odd_scalars, lambda inner: st.lists(inner), max_leaves=4)
 values = st.recursive(
     scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8
 )
@@ -59,7 +64,7 @@ def test_an_accepted_ticket_has_usable_numbers(name, value):
     with contextlib.suppress(Refusal):
         _, ticket = parse(body(auth_data=TICKET | {name: value}))
 
-        assert abs(float(ticket.cost)) < float("inf")
+        assert 0 <= cost_of(ticket) < float("inf")
         assert all(type(n) is int and 0 <= n < 2**63 for n in (ticket.reqnum, ticket.request_idx))
 
 
@@ -99,3 +104,29 @@ def test_unsecured_takes_part_of_a_ticket_or_none(ticket, index):
     parser = EnvelopeParser(unsecured=True, max_ticket_bytes=8192)
 
     assert parser.parse(body(auth_data=ticket))[1].request_idx == index
+
+
+@given(st.dictionaries(st.text() | st.just("NaN"), odd_values), st.sampled_from([None, 2]))
+def test_whatever_pythons_json_writes_comes_out_byte_for_byte(payload, indent):
+    sent = json.dumps(payload, indent=indent).encode()
+
+    envelope, _ = parse(b'{"auth_data": %b, "payload": %b}' % (json.dumps(TICKET).encode(), sent))
+    fields = Payload(envelope.payload)
+
+    assert bytes(envelope.payload) == sent
+    assert json.dumps(dict(fields)) == json.dumps(payload)
+    for rewritten in (encode_json(dict(fields)), fields.with_fields().raw):
+        assert json.dumps(json.loads(bytes(rewritten))) == json.dumps(payload)
+
+
+@pytest.mark.parametrize("payload", [b'{"a": 1NaN}', b'{"a": nan}', b'{"a": NaN'])
+def test_what_is_not_even_pythons_json_is_refused(payload):
+    assert fields_named(b'{"payload": %b}' % payload) == {"body"}
+
+
+def test_a_repeated_field_beside_a_nan_is_refused_and_not_misread():
+    assert fields_named(b'{"payload": {"a": 1}, "x": NaN, "payload": {"b": 22}}') == {"body"}
+
+
+def test_a_null_cost_counts_as_the_clients_default():
+    assert cost_of(parse(body(auth_data=TICKET | {"cost": None}))[1]) == 100

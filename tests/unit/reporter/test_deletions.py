@@ -2,7 +2,13 @@ import msgspec
 import pytest
 
 from workergate.events import Kind, Opened, Outcome
-from workergate_reporter.deletions import Chunk, group_into_posts, post_body, split_into_chunks
+from workergate_reporter.deletions import (
+    Chunk,
+    after_refusal,
+    group_into_posts,
+    post_body,
+    split_into_chunks,
+)
 
 
 def ends(count, outcome=Outcome.SERVED, kind=Kind.REQUEST):
@@ -51,3 +57,26 @@ def test_the_older_protocol_has_one_flag_a_post():
 
 def test_requests_inside_a_session_are_not_deleted_singly():
     assert bodies("1.1.0", ends(3, kind=Kind.IN_SESSION)) == []
+
+
+def delivered_despite(refused, count, rounds=200):
+    """The indexes that are acknowledged, and those that are still queued."""
+    queue, delivered, others_pass = [Chunk(b"", ends(count))], [], False
+    for _ in range(rounds):
+        if post := next(group_into_posts(queue, "1.1.0"), None):
+            del queue[: len(post)]
+            indexes = [end.request_idx for chunk in post for end in chunk.ends]
+            if passes := not refused & set(indexes):
+                delivered += indexes
+            else:
+                queue += after_refusal(post, others_pass=others_pass)
+            others_pass = passes
+    return sorted(delivered), sorted(end.request_idx for chunk in queue for end in chunk.ends)
+
+
+def test_refused_deletions_are_singled_out():
+    assert delivered_despite({3, 700}, 1000)[0] == sorted(set(range(1000)) - {3, 700})
+
+
+def test_none_is_given_up_while_all_are_refused():
+    assert delivered_despite(set(range(5)), 5) == ([], list(range(5)))

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from workergate.events import Batch, Kind, Opened, Outcome
+from workergate.events import Batch, Kind, Opened, Outcome, decode_batch
 from workergate_reporter.ledger import Boot, Ledger
 
 
@@ -24,26 +24,26 @@ def ledger_after(*batches):
     ("outcome", "new", "served", "rejected"),
     [
         (Outcome.SERVED, 10, 10, 0),
-        (Outcome.CALLER_ERROR, 10, 0, 0),
+        (Outcome.CALLER_ERROR, 0, 0, 0),
         (Outcome.ERROR, 10, 0, 0),
         (Outcome.CANCELLED, 0, 0, 0),
         (Outcome.REJECTED, 0, 0, 10),
     ],
 )
 def test_each_outcome_counts_where_it_should(outcome, new, served, rejected):
-    flow = ledger_after(Batch(closed=[closed(opened(1), outcome)])).begin_report()
+    flow = ledger_after(Batch(closed=[closed(opened(1), outcome)])).begin_report(now=9)
 
     assert (flow.new_load, flow.served, flow.rejected) == (new, served, rejected)
 
 
 def test_taking_back_load_that_was_reported_already_never_goes_below_zero():
     ledger = ledger_after(Batch([opened(1)]))
-    ledger.begin_report()
+    ledger.begin_report(now=9)
     ledger.acknowledge_report()
 
     ledger.apply((1, 2), Batch(closed=[closed(opened(1), Outcome.CANCELLED)]), now=5)
 
-    assert ledger.begin_report().new_load == 0
+    assert ledger.begin_report(now=9).new_load == 0
 
 
 def test_requests_with_the_same_index_are_still_two():
@@ -53,7 +53,7 @@ def test_requests_with_the_same_index_are_still_two():
 def test_a_request_in_a_session_is_new_load_but_the_session_is_the_load():
     ledger = ledger_after(Batch([opened(1, Kind.SESSION, 250), opened(2, Kind.IN_SESSION)]))
 
-    assert (ledger.load, ledger.begin_report().new_load, ledger.boot.received) == (250, 260, 1)
+    assert (ledger.load, ledger.begin_report(now=9).new_load, ledger.boot.received) == (250, 260, 1)
 
 
 def test_fractions_leave_no_load_behind():
@@ -75,7 +75,7 @@ def test_the_backlog_of_an_earlier_boot_is_load_but_was_not_received_in_this_one
 
     ledger.apply((1, 1), Batch(closed=[closed(opened(1))]), now=101)
 
-    assert (ledger.begin_report().served, ledger.boot.received) == (10, 0)
+    assert (ledger.begin_report(now=9).served, ledger.boot.received) == (10, 0)
 
 
 def test_a_batch_stored_in_format_1_still_opens():
@@ -85,3 +85,36 @@ def test_a_batch_stored_in_format_1_still_opens():
 
     end = Opened(2, Kind.REQUEST, None, 10, 1).closed(Outcome.CANCELLED, 2, 0, 4)
     assert batch == Batch([opened(1, Kind.SESSION, 250)], [end], complete=True)
+
+
+def test_a_request_that_the_engine_soon_refuses_is_never_reported_as_new_load():
+    refused, served = opened(1, workload=1e6), opened(2)
+    ledger = ledger_after(Batch([refused, served]))
+    assert ledger.begin_report(now=1.5).new_load == 0
+    ledger.acknowledge_report()
+
+    ledger.apply((1, 2), Batch(closed=[closed(refused, Outcome.CALLER_ERROR)]), now=1.6)
+
+    assert ledger.begin_report(now=2.5).new_load == 10
+
+
+def test_a_request_that_is_turned_away_after_waiting_is_rejected_load_and_not_new():
+    turned_away = closed(opened(1), Outcome.REJECTED)
+
+    flow = ledger_after(Batch([opened(1)]), Batch(closed=[turned_away])).begin_report(now=9)
+
+    assert (flow.new_load, flow.rejected) == (0, 10)
+
+
+def test_an_event_of_an_unknown_kind_costs_only_itself():
+    unknown_kind, unknown_outcome = [1, 9, 7, 1.0, 1.0], [2, 0, 7, 10.0, 1.0, 9, 2.0, 0.0, 4.0]
+    stored = [[unknown_kind, opened(3)], [unknown_outcome, closed(opened(4))], False]
+
+    batch, is_whole = decode_batch(msgspec.msgpack.encode(stored))
+
+    assert (batch.opened, is_whole) == ([opened(3)], False)
+    assert [(end.id, end.outcome) for end in batch.closed] == [
+        (2, Outcome.ERROR),
+        (4, Outcome.SERVED),
+    ]
+    assert decode_batch(b"\xc1") == (None, False)

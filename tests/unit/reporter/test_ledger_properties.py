@@ -32,7 +32,7 @@ class Books(RuleBasedStateMachine):
     def restart_proxy(self):
         self.epoch += 1
         self.sequence = itertools.count(1)
-        self.journal = Journal(self.epoch * 10_000, on_first_event=lambda: None)
+        self.journal = Journal(self.epoch * 10_000)
         self.running = []
         self.flush(complete=True)
 
@@ -42,7 +42,8 @@ class Books(RuleBasedStateMachine):
 
     @rule(workload=workloads)
     def reject(self, workload):
-        self.journal.reject(Kind.REQUEST, 7, workload, now=1)
+        entry = self.journal.open(Kind.REQUEST, 7, workload, now=1)
+        self.journal.close(entry, Outcome.REJECTED, 0, 0, now=0)
 
     @precondition(lambda self: self.running)
     @rule(choice=st.integers(0), outcome=endings)
@@ -85,7 +86,7 @@ class Books(RuleBasedStateMachine):
 
     @rule()
     def send_report(self):
-        self.in_flight = self.ledger.begin_report()  # any earlier one has failed
+        self.in_flight = self.ledger.begin_report(now=9)  # any earlier one has failed
 
     @precondition(lambda self: self.in_flight)
     @rule()
@@ -116,7 +117,7 @@ class Books(RuleBasedStateMachine):
         )
         assert self.acknowledged == Flow(
             admitted=total(*set(Outcome) - {Outcome.REJECTED}),
-            cancelled=total(Outcome.CANCELLED),
+            cancelled=total(Outcome.CANCELLED, Outcome.CALLER_ERROR),
             rejected=total(Outcome.REJECTED),
             served=total(Outcome.SERVED),
         )

@@ -9,19 +9,21 @@ from typing import Literal, NoReturn
 from msgspec.structs import replace
 
 from workergate.engine_metrics import MetricsError, read_metrics
+from workergate.engine_probe import ask_model_name
 from workergate.profile import Profile
 from workergate.settings import Settings
-from workergate_bencher.indicator import fingerprint
+from workergate.threads import in_thread
+from workergate_bencher.fingerprint import fingerprint
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
 from workergate_bencher.report import Report
-from workergate_bencher.threads import in_thread
 
 MetricsUse = Literal["required", "optional", "off"]
 NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
 
+_MODEL_NAME_S = 10
 _SPARE_DESCRIPTORS = 64
 _LONGEST_SAMPLING_PAUSE_S = 0.25
 _READINGS_A_BENCHMARK = 200
@@ -38,6 +40,7 @@ async def run_benchmark(
     """Raises BenchmarkError or SetupError. `tell` is given each stage as it begins."""
     if profile.score:
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
+    settings = await _with_model_name(profile, settings)
     seconds = seconds or settings.benchmark_seconds
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":
@@ -73,9 +76,16 @@ async def run_benchmark(
 
 async def check_engine(profile: Profile, settings: Settings) -> None:
     """The shortest request that the profile can make. Raises BenchmarkError if it fails."""
-    async with engine_client(profile, settings) as client:
+    async with engine_client(profile, await _with_model_name(profile, settings)) as client:
         if failure := (await client.send(SMALLEST_SCALE)).failure:
             raise BenchmarkError(failure)
+
+
+async def _with_model_name(profile: Profile, settings: Settings) -> Settings:
+    if settings.model_name:
+        return settings
+    model = await in_thread(lambda: ask_model_name(profile, settings, _MODEL_NAME_S))
+    return replace(settings, model_name=model)
 
 
 async def _sample(

@@ -5,22 +5,28 @@ import contextlib
 import itertools
 import random
 from collections.abc import AsyncIterator
+from typing import Any
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from workergate.errors import PayloadError
-from workergate.hooks import Reply, Sample
+from workergate.hooks import EngineCall, Reply, Sample, encode_json
 from workergate.profile import Benchmark, Profile
+from workergate.redaction import without_secrets
+from workergate.reply_errors import holds_error, may_hold_errors
 from workergate.routes import EngineRequest, LoadedRoute, load_routes
 from workergate.settings import Settings
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import BenchmarkError, Call
-from workergate_bencher.messages import without_keys
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
-_CANCEL_TIMEOUT = aiohttp.ClientTimeout(total=1)
+_SIDE_CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_REDRAWS = 20
+_LAST_CANCEL_S = 1
+_FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, PayloadError)
 
 
 class EngineClient:
@@ -36,32 +42,41 @@ class EngineClient:
         self._http = http
         self._engine_url = profile.engine_url
         self._settings = settings
+        self._other_routes = [
+            path for path, other in profile.routes.items() if other.benchmark and path != route.path
+        ]
+        self._last_payload: Any = None
+        self._redraws = _REDRAWS
+        self.abandoned: set[asyncio.Task[None]] = set()  # jobs that the engine may still be running
         self._rng = random.Random()  # unseeded: an engine's cache may remember an earlier run
-        self.full_workload = self._prepare(1.0, random.Random(0)).workload
+        self.full_workload = self._prepare(self._sample(1.0, random.Random(0))).workload
         if not self.full_workload:
             raise BenchmarkError(f"the workload formula of {route.path} gives its benchmark 0")
 
     def honest_scale(self, scale: float) -> float:
         """A constant formula, or one with a floor, would weigh a short request as a long one."""
-        share = self._prepare(scale, random.Random(0)).workload / self.full_workload
+        share = self._prepare(self._sample(scale, random.Random(0))).workload / self.full_workload
         return min(max(scale, share), 1.0)
 
     async def send(self, scale: float) -> Call:
+        await self.wait_until_idle()
         began_at = now()
-        request = self._prepare(scale, self._rng)
+        request = self._new_request(scale)
+        exchange = asyncio.ensure_future(self._exchange(request))
         try:
-            reply, chunks_at = await self._exchange(request)
+            reply, chunks_at = await asyncio.shield(exchange)
             ended_at = now()
             delivered = await self._delivered(request, reply)
         except asyncio.CancelledError:
-            await self._abandon(request)
+            if not exchange.done():
+                self._abandon(request, exchange)
             raise
         except aiohttp.ClientConnectorError as error:
             # Whatever was measured before, it was not measured to the end on one run of the engine.
             raise BenchmarkError(f"the engine does not answer: {error}") from None
-        except (aiohttp.ClientError, asyncio.TimeoutError, PayloadError) as error:
+        except _FAILURES as error:
             if isinstance(error, asyncio.TimeoutError):
-                await self._abandon(request)
+                self._abandon(request, exchange)
             failure = str(error) or type(error).__name__
             return Call(
                 began_at=began_at, ended_at=now(), workload=request.workload, failure=failure
@@ -76,8 +91,23 @@ class EngineClient:
             gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)] if streamed else (),
         )
 
-    def _prepare(self, scale: float, rng: random.Random) -> EngineRequest:
-        payload = self.route.sample_payload(Sample(rng, scale, stream=True))
+    async def wait_until_idle(self, seconds: float | None = None) -> None:
+        if self.abandoned:
+            await asyncio.wait(self.abandoned, timeout=seconds)
+
+    def _sample(self, scale: float, rng: random.Random) -> Any:
+        return self.route.sample_payload(Sample(rng, scale, stream=True))
+
+    def _new_request(self, scale: float) -> EngineRequest:
+        """Unlike the last one if it can be, for an engine that answers a repeat from its cache."""
+        draws = (self._sample(scale, self._rng) for _ in range(self._redraws))
+        payload = next((each for each in draws if each != self._last_payload), None)
+        if payload is None:
+            payload, self._redraws = self._last_payload, 1  # it has nothing that varies
+        self._last_payload = payload
+        return self._prepare(payload)
+
+    def _prepare(self, payload: Any) -> EngineRequest:
         try:
             return self.route.prepare(msgspec.Raw(msgspec.json.encode(payload)))
         except (PayloadError, TypeError) as error:
@@ -87,7 +117,7 @@ class EngineClient:
         chunks, chunks_at = [], []
         async with self._http.post(
             self._engine_url + self.route.engine_path,
-            data=bytes(request.body),
+            data=b"".join(request.body),
             headers={"Content-Type": request.content_type},
             allow_redirects=False,
         ) as response:
@@ -102,24 +132,54 @@ class EngineClient:
         if self.route.rewrites_replies:
             seen = await asyncio.to_thread(self.route.rewrite_reply, reply, request)
         if not 200 <= seen.status < 300:
-            advice = " (check ENGINE_API_KEY)" if seen.status in (401, 403) else ""
+            advice = self._advice(seen.status)
             raise PayloadError(
                 f"{self.route.path} answered {seen.status}{advice}{self._quote(seen)}"
             )
+        if may_hold_errors(seen.content_type) and holds_error([seen.body]):
+            last_words = Reply(seen.status, seen.body[-_SHOWN_CHARACTERS:])
+            raise PayloadError(f"{self.route.path} answered with an error{self._quote(last_words)}")
         delivered = self.route.delivered_workload(request, reply.body)
         if delivered <= 0:
             raise PayloadError(f"{self.route.path} answered with no work done{self._quote(reply)}")
         return delivered
 
+    def _advice(self, status: int) -> str:
+        if status in (401, 403):
+            return " (check ENGINE_API_KEY)"
+        if self._other_routes and not self._settings.benchmark_route:
+            others = ", ".join(self._other_routes)
+            return f" (if the model is not for this route, set BENCHMARK_ROUTE to one of {others})"
+        return ""
+
     def _quote(self, reply: Reply) -> str:
-        text = without_keys(reply.body.decode(errors="replace").strip(), self._settings)
+        text = without_secrets(reply.body.decode(errors="replace").strip(), self._settings)
         return f": {text[:_SHOWN_CHARACTERS]}" if text else ""
 
-    async def _abandon(self, request: EngineRequest) -> None:
-        with contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError, PayloadError):
-            if call := self.route.cancel_call(request):
-                url = self._engine_url + call.path
-                (await self._http.post(url, json=call.json, timeout=_CANCEL_TIMEOUT)).close()
+    def _abandon(self, request: EngineRequest, exchange: "asyncio.Future[Any]") -> None:
+        async def stop() -> None:
+            if self.route.stops_on_disconnect(request):
+                exchange.cancel()
+            try:
+                with contextlib.suppress(*_FAILURES):
+                    await self.route.cancel(request, self._ask)
+                await asyncio.gather(exchange, return_exceptions=True)
+            finally:
+                exchange.cancel()
+
+        task = asyncio.create_task(stop())
+        self.abandoned.add(task)
+        task.add_done_callback(self.abandoned.discard)
+
+    async def _ask(self, call: EngineCall) -> Reply:
+        async with self._http.request(
+            call.method,
+            URL(self._engine_url + call.path, encoded=True),
+            data=None if call.method == "GET" else encode_json(call.json),
+            headers={"Content-Type": "application/json"},
+            timeout=_SIDE_CALL_TIMEOUT,
+        ) as response:
+            return Reply(response.status, await response.read(), response.content_type)
 
 
 @contextlib.asynccontextmanager
@@ -132,4 +192,9 @@ async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[E
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_read=profile.stall_seconds or profile.loading_seconds),
     ) as http:
-        yield EngineClient(http, profile, settings)
+        client = EngineClient(http, profile, settings)
+        try:
+            yield client
+            await client.wait_until_idle()  # or the first clients would queue behind our jobs
+        finally:
+            await client.wait_until_idle(_LAST_CANCEL_S)

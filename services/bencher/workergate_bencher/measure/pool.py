@@ -9,7 +9,7 @@ from workergate_bencher.measure.steps import Call, Readings, rate_between, summa
 from workergate_bencher.report import Step
 
 _PAUSE_AFTER_FAILURE_S = 0.05
-_ABANDON_S = 1.5  # enough for the call that cancels a job at the engine
+_CANCEL_AGAIN_S = 0.1
 
 
 def now() -> float:
@@ -55,7 +55,7 @@ class Pool:
     async def stop(self) -> None:
         # Again and again: a caller that took its cancel for a failed request would go on for ever.
         while running := [caller for caller in self._callers if caller.cancel()]:
-            await asyncio.wait(running, timeout=_ABANDON_S)
+            await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)
         self._callers, self._began_at = [], {}
 
     async def _outlive(self, moment: float) -> float:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, a call that hangs on a frozen engine does not delay our exit."""
+    """Unlike with `asyncio.to_thread`, a call that hangs delays no other call and not our exit."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,0 +1,36 @@
+"""What the model log says about a failure's cause. Pure, and `now` is passed in."""
+
+import collections
+import re
+
+from workergate_bencher.log_reader import Line, Mark
+
+_RECENT_S = 30
+# These say where an exception was raised, but not what it was.
+_TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
+
+
+class Witness:
+    """Clients' text reaches the log too, so nothing here may decide more than a wording."""
+
+    def __init__(self) -> None:
+        self._causes: collections.deque[tuple[float, Line]] = collections.deque(maxlen=100)
+
+    def hear(self, line: Line, now: float) -> bool:
+        """Whether the line names a cause."""
+        names_cause = not _TRACEBACK_FRAME.search(line.text)
+        if names_cause:
+            self._causes.append((now, line))
+        return names_cause
+
+    def forget(self) -> None:
+        self._causes.clear()
+
+    def testimony(self, now: float, within_s: float = _RECENT_S) -> str:
+        """The first recent cause, whose consequences the others tend to be, and the last marker."""
+        recent = [line for at, line in self._causes if now - at <= within_s]
+        if not recent:
+            return ""
+        marked = [line for line in recent if line.mark is not Mark.EXCEPTION]
+        texts = dict.fromkeys((recent[0].text, (marked or recent)[-1].text))
+        return f"the model log says: {'; and then: '.join(texts)}"

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.support.profiles import profile_of
+from workergate.profile_loader import built_in_names
+from workergate_proxy.close_routes import close_path
+
+SGLANG = profile_of(BACKEND="sglang", MODEL_SERVER_URL="http://engine:18000")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "/close_session",
+        "close_session",
+        "http://engine:18000/close_session",
+        "http://localhost:18000/close_session",
+    ],
+)
+def test_a_listed_path_may_be_spelt_as_the_pyworker_takes_it(given):
+    assert close_path(given, SGLANG) == "/close_session"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *("/update_weights_from_disk", "/close_session/../flush_cache", "/close_session x"),
+        *("http://other:18000/close_session", "//engine:1/close_session", "http://engine:x/"),
+    ],
+)
+def test_any_other_is_refused(given):
+    with pytest.raises(ValueError, match=r"allows|expected a path|Port"):
+        close_path(given, SGLANG)
+
+
+def test_every_built_in_engine_has_a_list():
+    profiles = [profile_of(BACKEND=name) for name in built_in_names()]
+
+    assert [each.name for each in profiles if each.on_close_routes is None] == ["null"]
+
+
+def test_a_users_profile_allows_any_path_until_it_lists_some(tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("extends: vllm")
+    assert close_path("/cleanup?all", profile_of(ENGINE_PROFILE=mine)) == "/cleanup?all"
+
+    mine.write_text("extends: vllm\non_close_routes: [/bye]")
+    with pytest.raises(ValueError, match="allows /bye"):
+        close_path("/cleanup", profile_of(ENGINE_PROFILE=mine))

@@ -1,0 +1,33 @@
+"""Keeping secrets out of text that goes to a log, a report or a client."""
+
+import os
+import re
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+if TYPE_CHECKING:
+    from workergate.settings import Settings
+
+HIDDEN = "<key>"
+
+_SECRET_NAME = re.compile(r"(_KEY|_TOKEN|_SECRET|PASSWORD|^REDIS_URL)$")
+_SHORTEST_FOREIGN_SECRET = 8  # or `USE_TOKEN=1` would hide every 1
+
+
+def is_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable.upper()))
+
+
+def without_secrets(text: str, settings: "Settings") -> str:
+    """For words that are not ours: the engine's, or those of a user's hook."""
+    password = urlsplit(settings.redis_url).password or ""
+    ours = [getattr(settings, name) for name in settings.__struct_fields__ if is_secret(name)]
+    others = [
+        value
+        for name, value in os.environ.items()
+        if is_secret(name) and len(value) >= _SHORTEST_FOREIGN_SECRET
+    ]
+    for secret in sorted({*ours, *others, password, unquote(password)}, key=len, reverse=True):
+        if secret and secret in text:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
+    return text
