@@ -124,6 +124,7 @@ def test_an_engine_that_is_known_to_pause_gets_that_time(story, phase):
         ("503 error fatal", "says: a line of kind error"),
         ("503 exception fatal", "says: a line of kind exception; and then: a line of kind fatal"),
         ("503 exception +40 fatal", "says: a line of kind fatal"),
+        ("200 exception +6 200 503 503 503", "its probes: 503"),
         ("503 exception +101", "says: a line of kind exception"),
         ("200 exception 503 503 503", "503; the model log says: a line of kind exception"),
     ],

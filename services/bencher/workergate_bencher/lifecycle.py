@@ -19,6 +19,8 @@ from workergate_bencher.witness import Witness
 FAILED_PROBES_ALLOWED = 2
 _SUSPICION_S = 10
 _WORK_OUTWEIGHS_S = 1.25  # a little more than the time between the proxy's heartbeats
+_RECENT_S = 30
+_DYING_S = 5  # an engine that was well this long after a line had got over it
 _CAUSE_AWAITED_S = 1  # a traceback's last line may come a moment after the line that convicts
 
 
@@ -184,7 +186,7 @@ class Lifecycle:
                 f"the engine did not load within {self._profile.loading_seconds:g} s "
                 f"(LOADING_SECONDS); still waiting for {self.waiting_for}"
             )
-            self.faults.setdefault(Fault.DEADLINE, self._with_cause(late, now, math.inf))
+            self.faults.setdefault(Fault.DEADLINE, self._with_cause(late, -math.inf))
         self._on(Event.FAULT if self.faults else Event.CLEARED)
         if self.looks_loaded and self.phase is Phase.LOADING:
             self.loaded = self.clients_can_write = True
@@ -229,16 +231,24 @@ class Lifecycle:
     def _fail_health(self, now: float) -> None:
         if Fault.HEALTH not in self.faults:
             failing = f"the engine fails its probes: {self._probe.detail}"
-            self.faults[Fault.HEALTH], self._failed_at = self._with_cause(failing, now), now
+            self.faults[Fault.HEALTH], self._failed_at = (
+                self._with_cause(failing, self._recently(now)),
+                now,
+            )
 
     def _pass_sentence(self, now: float) -> None:
         if self._conviction:
             convicting = f"the model log says: {self._conviction.line.text}"
-            self.faults.setdefault(Fault.LOG, self._witness.testimony(now) or convicting)
+            self.faults.setdefault(
+                Fault.LOG, self._witness.testimony(self._recently(now)) or convicting
+            )
             self._conviction = None
 
-    def _with_cause(self, error: str, now: float, *within_s: float) -> str:
-        return "; ".join(filter(None, (error, self._witness.testimony(now, *within_s))))
+    def _recently(self, now: float) -> float:
+        return max(now - _RECENT_S, self._well_at - _DYING_S)
+
+    def _with_cause(self, error: str, since: float) -> str:
+        return "; ".join(filter(None, (error, self._witness.testimony(since))))
 
     def _begin_loading(self, now: float) -> None:
         if self.loaded or self._probe.answer is Answer.PASSED:

@@ -5,7 +5,6 @@ import re
 
 from workergate_bencher.log_reader import Line, Mark
 
-_RECENT_S = 30
 # These say where an exception was raised, but not what it was.
 _TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
 
@@ -26,9 +25,9 @@ class Witness:
     def forget(self) -> None:
         self._causes.clear()
 
-    def testimony(self, now: float, within_s: float = _RECENT_S) -> str:
-        """The first recent cause, whose consequences the others tend to be, and the last marker."""
-        recent = [line for at, line in self._causes if now - at <= within_s]
+    def testimony(self, since: float) -> str:
+        """The first cause, whose consequences the others tend to be, and the last marker."""
+        recent = [line for at, line in self._causes if at >= since]
         if not recent:
             return ""
         marked = [line for line in recent if line.mark is not Mark.EXCEPTION]
