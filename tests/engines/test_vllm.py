@@ -41,7 +41,7 @@ class Vllm:
     def start(self, log, model=MODEL, context=4096):
         self.kill()
         options = f"--host {HOST} --port {self.port} --enforce-eager --dtype float32"
-        options += f" --max-model-len {context} --max-num-seqs 8"
+        options += f" --max-model-len {context} --max-num-seqs 8 --enable-log-requests"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
                 [vllm_command(), "serve", model, *options.split()],
@@ -103,7 +103,7 @@ async def test_boot_benchmark_chat_cancellation_crash_and_restart(vllm, make_wor
         400,
         404,
     )
-    assert await worker.call(model=forged) == 404
+    assert await worker.call(request_id=forged, max_tokens=2) == 200
     assert "EngineDeadError: x" in worker.model_log.read_text()
     await control_plane.deletion_of(refused)
 
