@@ -27,11 +27,12 @@ test: $(READY) ## Run every check
 	@$(MAKE) --jobs 3 lint images test-unit test-integration
 	@$(MAKE) test-e2e
 
-lint: $(READY) ## Check style, types and imports
+lint: $(READY) ## Check style, types, imports and the generated files
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python -m scripts.generate --check
 
 test-unit: $(READY) ## Test the rules
 	@$(PROVIDE) redis-server -- pytest tests/unit $(ARGS)
@@ -52,7 +53,8 @@ images: $(READY) ## Fetch or build what the container tests start from
 bench: $(READY) ## Measure CPU, latency and memory beside Vast's worker and nginx
 	@$(PROVIDE) redis-server wrk nginx -- python -m benchmarks.run $(ARGS)
 
-format: $(READY) ## Fix what the linter can
+format: $(READY) ## Fix what the linter can, and renew the generated files
+	$(BIN)/python -m scripts.generate
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

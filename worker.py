@@ -136,7 +136,7 @@ def main(arguments: "list[str]") -> None:
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
     if not arguments:
-        from workergate.boot_error import repeat_boot_error
+        from workergate_cli.launch.boot_error import repeat_boot_error
 
         try:
             failure = prepare()

@@ -1,7 +1,9 @@
 """The loads. Each returns what one unit of its work cost a subject in CPU seconds."""
 
 import asyncio
+import base64
 import json
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -35,8 +37,8 @@ def envelope(subject, **ticket):
     return {"auth_data": subject.worker.ticket(**ticket), "payload": PAYLOAD}
 
 
-async def wrk(subject, url, bodies, connections, seconds):
-    lines, script = subject.worker.directory / "bodies", subject.worker.directory / "post.lua"
+async def wrk(subject, url, bodies, connections, seconds, *, refused=False):
+    lines, script = (subject.worker.directory / f"{name}-{refused}" for name in ("bodies", "lua"))
     lines.write_text("\n".join(map(json.dumps, bodies)))
     script.write_text(_SCRIPT % lines)
     options = [
@@ -50,7 +52,7 @@ async def wrk(subject, url, bodies, connections, seconds):
     ]
     command = ["wrk", *options, f"{url}/v1/completions"]
     report = await asyncio.to_thread(subprocess.check_output, command, text=True)
-    if "Non-2xx" in report or "Socket errors" in report:
+    if ("Non-2xx" in report) != refused or "Socket errors" in report:
         raise RuntimeError(f"some requests failed:\n{report}")
     median, unit = re.search(r"50%\s+([\d.]+)(\w+)", report).groups()
     requests = int(re.search(r"(\d+) requests in", report)[1])
@@ -105,6 +107,20 @@ async def fully_signed_requests(subject, count=8000):
     """Each ticket works once, so wrk's loop over its bodies cannot be used."""
     bodies = [json.dumps(envelope(subject, full=True)).encode() for _ in range(count)]
     return await _cost(subject, _post_each(subject, bodies, connections=64))
+
+
+async def share_left_by_forgeries(subject, forgers=640, seconds=5):
+    """Valid requests a second beside a flood of forged tickets, over their rate alone."""
+    valid, forged = [envelope(subject)], [envelope(subject) for _ in range(1000)]
+    for body in forged:
+        signature = b"\x01" + os.urandom(255)  # below the modulus, so that it is worked through
+        body["auth_data"]["signature"] = base64.b64encode(signature).decode()
+    alone = await wrk(subject, subject.url, valid, 64, seconds)
+    beside, _ = await asyncio.gather(
+        wrk(subject, subject.url, valid, 64, seconds),
+        wrk(subject, subject.url, forged, forgers, seconds, refused=True),
+    )
+    return beside.requests / alone.requests
 
 
 async def large_requests(subject, engine, megabytes, count):

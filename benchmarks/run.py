@@ -8,7 +8,6 @@ import asyncio
 import collections
 import os
 import platform
-import resource
 import statistics
 import subprocess
 import tempfile
@@ -20,6 +19,7 @@ from benchmarks import loads
 from benchmarks.subjects import INSTANT_ENGINE, nginx, running
 from tests.support.engine import StandInEngine
 from tests.support.waiting import until
+from workergate.runtime.sockets import raise_descriptor_limit
 
 SUBJECTS = ("workergate", "peer", "nginx")
 
@@ -52,6 +52,8 @@ async def other_ways_in(name):
                 "CPU per fully signed request, µs",
                 1e6 * await loads.fully_signed_requests(subject),
             )
+            share = await loads.share_left_by_forgeries(subject)
+            yield "valid requests beside forged ones, %", 100 * share
         with tempfile.TemporaryDirectory() as directory:
             async with running(name, engine, **_self_signed(Path(directory))) as subject:
                 yield "CPU per request over TLS, µs", 1e6 * await loads.small_requests(subject)
@@ -116,7 +118,7 @@ def main():
     parser.add_argument("--only", choices=SUBJECTS, help="measure this one alone")
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
     asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
 

@@ -1,5 +1,5 @@
 # An engine's upstream image, plus workergate in an environment of its own, plus Redis.
-# `workergate build` supplies the context and the arguments; images/engines.yaml has the rest.
+# `workergate build` supplies the context and the arguments; the engine's profile has the rest.
 ARG BASE
 FROM ${BASE}
 USER root

@@ -46,7 +46,7 @@ exec $PREFIX/venv/bin/python -m workergate_cli "\$@"
 END
 cat >/usr/local/bin/workergate-start <<END
 #!/bin/sh
-exec $PREFIX/venv/bin/python -m workergate_cli.container "\$WORKERGATE_IMAGE"
+exec $PREFIX/venv/bin/python -m workergate_cli.launch.container "\$WORKERGATE_IMAGE"
 END
 chmod 755 /usr/local/bin/workergate /usr/local/bin/workergate-start
 

@@ -11,7 +11,7 @@ from scripts import base_images
 from scripts.cache import CACHE_DIR, CHECKOUT, locked, run, say
 from scripts.programs import compose_command
 from workergate.errors import SetupError
-from workergate.files import replace_file
+from workergate.runtime.files import replace_file
 from workergate.settings import READERS
 
 SERVICES_UID = 10001

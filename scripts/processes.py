@@ -1,6 +1,5 @@
 """The stack as local processes: llama.cpp and `workergate up`, in the background."""
 
-import asyncio
 import contextlib
 import os
 import shlex
@@ -10,16 +9,18 @@ import sys
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+import click
 import psutil
 
 from scripts.cache import CHECKOUT
 from scripts.programs import llama_server
 from scripts.provide import path_with
 from workergate.errors import SetupError
-from workergate.logs import configure_logging
+from workergate.profiles.loader import read_built_in
+from workergate.runtime.paths import IMAGES_DIR
 from workergate.settings import LOOPBACK, Settings, http_url
-from workergate_cli.container import run as run_engine_and_worker
-from workergate_cli.engine_command import EngineCommand
+from workergate_cli.launch.engine_command import EngineCommand, model_name
+from workergate_cli.launch.worker import run_worker
 
 OUTPUT = CHECKOUT / ".cache/stack.log"
 _PID_FILE = CHECKOUT / ".cache/stack.pid"
@@ -40,7 +41,9 @@ def _llama_command(environ: Mapping[str, str]) -> list[str]:
     except ValueError as error:
         raise SetupError(f"LLAMA_ARGS: {str(error).lower()}; quote as in a shell") from None
     address = ["--host", LOOPBACK, "--port", str(urlsplit(environ["MODEL_SERVER_URL"]).port)]
-    return ["sh", str(CHECKOUT / "compose/llama.sh"), str(llama_server()), *arguments, *address]
+    model = model_name(read_built_in("llama").launch, environ)
+    script = str(IMAGES_DIR / "serve-llama.sh")
+    return ["sh", script, str(llama_server()), model, *arguments, *address]
 
 
 def start(variables: Mapping[str, str], settings: Settings) -> None:
@@ -86,6 +89,8 @@ def stop() -> None:
 
 
 if __name__ == "__main__":
-    configure_logging("stack")
     engine_command = EngineCommand(sys.argv[1:], dict(os.environ)) if sys.argv[1:] else None
-    sys.exit(asyncio.run(run_engine_and_worker(engine_command, dict(os.environ))))
+    try:
+        run_worker(engine_command)
+    except (SetupError, click.ClickException) as error:
+        sys.exit(f"Error: {error}")

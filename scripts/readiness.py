@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from scripts.cache import say
-from workergate.engine_probe import get
 from workergate.errors import SetupError
+from workergate.runtime.blocking_http import get
 
 _POLL_S = 0.25
 _CRASH_CHECK_S = 2

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import click
 from dotenv import dotenv_values, set_key
 
-from scripts import processes
+from scripts import generate, processes
 from scripts.cache import CHECKOUT, run, say
 from scripts.containers import TEST_IMAGE, Compose, own_state_dir
 from scripts.model import model_file
@@ -15,9 +15,9 @@ from scripts.programs import compose_command, docker_runs
 from scripts.readiness import wait_until_ready
 from scripts.stack_settings import checked, container_paths, given_variables, llama_model_file
 from workergate.errors import SetupError
-from workergate.files import replace_file
-from workergate.keys import master_token, router_api_key
+from workergate.runtime.files import replace_file
 from workergate.settings import LOOPBACK, Settings, local_url
+from workergate.settings.keys import master_token, router_api_key
 
 # Read by the `workergate` command, so that it finds this stack from the checkout.
 STACK_FILE = CHECKOUT / ".stack.env"
@@ -35,6 +35,7 @@ def stack() -> None:
 
 @stack.command()
 def up() -> None:
+    generate.write_all()
     given = given_variables(os.environ)
     os.environ.update(given)  # where a profile looks for the variables that it requires
     variables, settings = checked(given)

@@ -8,10 +8,10 @@ from dotenv import dotenv_values
 
 from scripts.cache import CHECKOUT
 from scripts.model import model_file
-from workergate.env_file import read_env_file
 from workergate.errors import SetupError
-from workergate.profile_loader import load_profile
+from workergate.profiles.loader import load_profile
 from workergate.settings import LOOPBACK, READERS, Settings, read_settings
+from workergate.settings.env_file import read_env_file
 
 _MODEL_VARIABLES = ("LLAMA_MODEL", "MODEL_NAME")
 _FILE_VARIABLES = ("ENGINE_PROFILE", "BENCHMARK_JSON_PATH", "TLS_CERT_FILE", "TLS_KEY_FILE")

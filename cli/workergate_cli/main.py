@@ -1,18 +1,17 @@
 """The command group. A command's module is imported only when it runs, to keep services small."""
 
 import importlib
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from workergate import __version__
-from workergate.env_file import read_env_file
 from workergate.errors import SetupError
-from workergate.logs import printable
+from workergate.runtime.logs import printable
+from workergate.settings.env_file import load_env_files
 
-# command: the module in this package that defines a click command of that name
+# command: the module in `commands` that defines a click command of that name
 _MODULES = {
     "up": "up",
     "ask": "ask",
@@ -28,8 +27,6 @@ _MODULES = {
     "bencher": "services",
     "router": "services",
 }
-# The first wins. `make up` writes it, so that commands find the stack that it started.
-_DEFAULT_ENV_FILES = (Path(".stack.env"), Path(".env"))
 _EXAMPLES = """\b
 Examples:
   BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
@@ -46,7 +43,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        module = importlib.import_module(f"workergate_cli.{_MODULES[cmd_name]}")
+        module = importlib.import_module(f"workergate_cli.commands.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
@@ -69,7 +66,4 @@ class _Commands(click.Group):
 )
 def main(env_file: Path | None) -> None:
     """Turn a model server into a worker of Vast.ai Serverless."""
-    for path in [env_file] if env_file else filter(Path.is_file, _DEFAULT_ENV_FILES):
-        for name, value in read_env_file(path).items():
-            if not os.environ.get(name, "").strip():
-                os.environ[name] = value
+    load_env_files(env_file)

@@ -24,3 +24,13 @@ routes:
       vary: workergate.engines.comfyui_seeds:vary_job
       delivered: workergate.engines.comfyui:check_completed
       runs: 1
+# ComfyUI's makers publish no image. Vast's holds ComfyUI and the API wrapper, and its entrypoint
+# fetches the models of PROVISIONING_SCRIPT, so that entrypoint is run as the engine.
+launch:
+  image: vastai/comfy:v0.35.0-cuda-13.2-py312
+  command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true /opt/instance-tools/bin/entrypoint.sh
+  environment:
+    COMFYUI_API_BASE: http://127.0.0.1:18188
+  loopback_ports: [18288, 18188]
+  compose:
+    environment: {COMFYUI_API_BASE: "http://127.0.0.1:18188"}  # the user's is for the bencher

@@ -25,3 +25,12 @@ routes:
     parse: workergate.engines.comfyui_legacy:parse_workflow
     workload: workergate.engines.comfyui_legacy:workload
     response: workergate.engines.comfyui_legacy:inline_pictures
+launch:
+  # The `v2` tags no longer have the /runsync API, and SERVERLESS=true would switch it off.
+  image: ghcr.io/ai-dock/comfyui:pytorch-2.1.2-py3.10-cuda-12.1.0-runtime-22.04
+  warning: No working base is known for comfyui. The default one predates SD3 and Flux, and updates
+    itself to a ComfyUI that its PyTorch cannot run. Give --base, or use comfyui-json.
+  command: env SERVERLESS=false init.sh
+  environment:
+    CF_QUICK_TUNNELS: false
+  loopback_ports: [38188]

@@ -16,3 +16,6 @@ routes:
   /generate_stream:
     parse: hello_world_hooks:parse
     workload: hello_world_hooks:count_tokens
+launch:
+  image: python:3.12-slim-bookworm
+  command: "{python} -u {config}/engines/hello_world/engine.py --host {host} --port {port}"

@@ -20,3 +20,17 @@ routes:
   /v1/chat/completions:
     workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}
     stops_on_disconnect: streaming
+launch:
+  image: ghcr.io/ggml-org/llama.cpp:server-cuda-b9014
+  cpu_image: ghcr.io/ggml-org/llama.cpp:server-b9282
+  model_variable: LLAMA_MODEL
+  default_model: bartowski/SmolLM2-135M-Instruct-GGUF:Q8_0
+  arguments_variable: LLAMA_ARGS
+  # It finds its libraries only in the current folder, which an on-start command does not set.
+  command: env --chdir=/app sh {images}/serve-llama.sh ./llama-server {model} {arguments}
+    --host {host} --port {port}
+  environment:
+    LLAMA_CACHE: "{workspace}/llama.cpp"
+  compose:
+    user: 10001:10001
+    environment: {HOME: /workspace}

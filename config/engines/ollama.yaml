@@ -27,3 +27,15 @@ routes:
   /api/embed:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
+launch:
+  image: ollama/ollama:0.24.0
+  cpu_image: ollama/ollama:0.24.0
+  model_variable: OLLAMA_MODEL
+  arguments_variable: OLLAMA_ARGS
+  command: env OLLAMA_HOST={host}:{port} sh {images}/serve-ollama.sh {model} {arguments}
+  environment:
+    OLLAMA_MODELS: "{workspace}/ollama/models"
+    OLLAMA_KEEP_ALIVE: -1  # or it unloads the model after five idle minutes
+  compose:
+    user: 10001:10001
+    environment: {HOME: /workspace, OLLAMA_MODELS: /workspace/.ollama/models, OLLAMA_HOST: "0.0.0.0:18000"}

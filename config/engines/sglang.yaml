@@ -20,3 +20,14 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
+launch:
+  image: lmsysorg/sglang:v0.5.10.post1
+  model_variable: SGLANG_MODEL
+  arguments_variable: SGLANG_ARGS
+  arguments_file: /etc/sglang-args.conf
+  command: sh {images}/use-all-gpus.sh --tensor-parallel-size
+    python3 -m sglang.launch_server --model-path {model} --enable-metrics {arguments}
+    --host {host} --port {port}
+  environment:
+    HF_HOME: "{workspace}/.hf_home"
+    SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0  # or each probe waits behind the requests

@@ -32,3 +32,12 @@ routes:
     workload: {first_of: [max_tokens], default: 500}
   /v1/chat/completions:
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
+launch:
+  image: ghcr.io/huggingface/text-generation-inference:3.3.7
+  model_variable: MODEL_ID
+  arguments_variable: TGI_ARGS
+  # As variables, because the launcher refuses a flag that is given twice.
+  command: env MODEL_ID={model} HOSTNAME={host} PORT={port} JSON_OUTPUT=true
+    sh {images}/serve-tgi.sh {arguments}
+  compose:
+    environment: {HF_HOME: /workspace/.hf_home}

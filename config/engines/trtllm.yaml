@@ -16,3 +16,15 @@ metrics:
   kv_usage: [trtllm_kv_cache_utilization]
   # The counter moves only when a request ends; the gauge changes with each step.
   progress: [trtllm_generation_tokens_total, trtllm_iteration_latency_seconds]
+launch:
+  # A release candidate, because 1.2 has no gauges for waiting and running requests.
+  image: nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc17
+  model_variable: MODEL_NAME
+  arguments_variable: TRTLLM_ARGS
+  command: sh {images}/use-all-gpus.sh --tp_size
+    /opt/nvidia/nvidia_entrypoint.sh trtllm-serve {model}
+    --extra_llm_api_options {images}/trtllm-options.yaml {arguments} --host {host} --port {port}
+  environment:
+    HF_HOME: "{workspace}/.hf_home"
+  compose:
+    ulimits: {memlock: -1, stack: 67108864}

@@ -1,5 +1,6 @@
 extends: _openai.yaml
 description: vLLM
+aliases: [openai]
 model_log: /var/log/portal/vllm.log
 log:
   ready: ["Application startup complete."]
@@ -16,3 +17,14 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
+launch:
+  image: vllm/vllm-openai:v0.26.0
+  model_variable: VLLM_MODEL
+  arguments_variable: VLLM_ARGS
+  arguments_file: /etc/vllm-args.conf
+  command: sh {images}/use-all-gpus.sh --tensor-parallel-size
+    vllm serve {model} {arguments} --host {host} --port {port}
+  environment:
+    HF_HOME: "{workspace}/.hf_home"
+    VLLM_CACHE_ROOT: "{workspace}/.vllm_cache"
+    VLLM_API_KEY: "{key}"

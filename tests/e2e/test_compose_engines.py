@@ -10,7 +10,7 @@ from scripts.containers import TEST_IMAGE, Compose
 from tests.e2e.test_engine_images import FILES
 from tests.support.waiting import until
 from workergate.errors import SetupError
-from workergate.files import replace_file
+from workergate.runtime.files import replace_file
 
 pytestmark = pytest.mark.docker
 

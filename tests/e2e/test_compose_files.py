@@ -8,12 +8,11 @@ import pytest
 from scripts.cache import CHECKOUT, run
 from scripts.containers import Compose
 from scripts.programs import compose_command
-from workergate.profile_loader import built_in_names
-from workergate_cli.images import find_image
+from workergate.profiles.loader import built_in_names, read_built_in
 
 pytestmark = pytest.mark.docker
 
-RUN_ON_THE_CPU = {"llama", "ollama", "hello_world", "null"}
+WITHOUT_A_MODEL = {"hello_world", "null"}
 
 
 def gpus(service):
@@ -23,7 +22,7 @@ def gpus(service):
 
 def published_hosts(services):
     return {
-        name: port["host_ip"]
+        name: port.get("host_ip", "any")
         for name, service in services.items()
         if service.get("scale") != 0
         for port in service.get("ports", ())
@@ -34,10 +33,11 @@ def published_hosts(services):
 def test_each_engine_has_a_container_with_the_gpu_where_it_needs_one(backend):
     engine = Compose({"BACKEND": backend}).services()["engine"]
 
-    assert gpus(engine) == ([] if backend in RUN_ON_THE_CPU else [("nvidia", ["gpu"])])
+    on_the_cpu = backend in WITHOUT_A_MODEL or read_built_in(backend).launch.cpu_image
+    assert gpus(engine) == ([] if on_the_cpu else [("nvidia", ["gpu"])])
     assert "ports" not in engine
-    if backend not in RUN_ON_THE_CPU:
-        assert engine["image"] == find_image(backend)[1].base
+    if not on_the_cpu:
+        assert engine["image"] == read_built_in(backend).launch.image
         assert engine["healthcheck"]["test"]
 
 
@@ -47,7 +47,7 @@ def test_the_override_puts_a_cpu_engine_on_the_gpu(backend):
     engine = Compose({"BACKEND": backend}, files).services()["engine"]
 
     assert gpus(engine) == [("nvidia", ["gpu"])]
-    assert engine["image"] == find_image(backend)[1].base
+    assert engine["image"] == read_built_in(backend).launch.image
 
 
 def test_an_engines_arguments_are_split_and_never_run():
@@ -55,7 +55,7 @@ def test_an_engines_arguments_are_split_and_never_run():
 
     command = Compose(variables).services()["engine"]["command"]
 
-    assert command[:5] == ["vllm", "serve", "a model", "--x", '{"a": "b; c"}']
+    assert command[3:8] == ["vllm", "serve", "a model", "--x", '{"a": "b; c"}']
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_an_engines_arguments_are_split_and_never_run():
 )
 def test_a_remote_control_plane_publishes_the_proxy_and_nothing_else(remote):
     assert published_hosts(Compose(remote).services()) == {
-        "proxy": "0.0.0.0",
+        "proxy": "any",
         "reporter": "127.0.0.1",
     }
 

@@ -11,12 +11,12 @@ import pytest
 from scripts.base_images import derived_image, python_image
 from scripts.cache import CHECKOUT, run
 from tests.support.instance import instance, run_build
+from tests.support.stand_in_engines import STAND_INS
 from tests.support.waiting import HOST, free_port
 from workergate.hooks import Sample
-from workergate.profile_loader import load_profile
-from workergate.routes import load_routes
+from workergate.profiles.loader import load_profile
+from workergate.profiles.routes import load_routes
 from workergate.settings import read_settings
-from workergate_cli.images import engine_images
 
 pytestmark = pytest.mark.docker
 
@@ -67,9 +67,7 @@ def sample_request(engine):
     return profile.benchmark_route, route.sample_payload(Sample(Random(0), 0.02))
 
 
-@pytest.mark.parametrize(
-    "engine", sorted(engine_images().keys() - {"llama", "ollama", "null", "hello_world"})
-)
+@pytest.mark.parametrize("engine", sorted(STAND_INS.keys() - {"llama", "ollama"}))
 async def test_the_image_gets_ready_and_answers(vast, base, engine):
     stand_ins = f"{CHECKOUT}/tests/support:/stand-ins/tests/support:ro"
     await vast.start(await vast.build(engine, base), SETTINGS, volumes=[stand_ins])

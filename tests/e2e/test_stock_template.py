@@ -15,7 +15,7 @@ from tests.support.engine import StandInEngine
 from tests.support.instance import instance
 from tests.support.waiting import until
 from tests.support.worker import MASTER_TOKEN
-from workergate_router.certificates import Authority, SigningRequest
+from workergate_router.control_plane.certificates import Authority, SigningRequest
 
 pytestmark = pytest.mark.docker
 

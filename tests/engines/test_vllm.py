@@ -122,7 +122,7 @@ async def test_boot_benchmark_chat_cancellation_crash_and_restart(vllm, make_wor
         vllm.core().kill()
         assert b'"error"' in await reply.read()
     noticed_at = time.monotonic()
-    assert "EngineDeadError" in await until(control_plane.error)
+    assert "EngineDeadError: EngineCore" in await until(control_plane.error)
     print(f"score {score:g}; the death was reported after {time.monotonic() - noticed_at:.2f} s")
     assert (await control_plane.deletion_of(cut))["status"] == "Error"
     assert await worker.call() == 503

@@ -1,13 +1,14 @@
 """Profiles and routes as a service would load them, without the developer's own settings."""
 
 import asyncio
+import email
 import random
 
 import msgspec
 
-from workergate.hooks import Reply, Sample
-from workergate.profile_loader import ENGINES_DIR, load_profile, read_profile
-from workergate.routes import load_routes
+from workergate.hooks import File, Form, Reply, Sample
+from workergate.profiles.loader import ENGINES_DIR, load_profile, read_profile
+from workergate.profiles.routes import load_routes
 from workergate.settings import read_settings
 
 OPENAI_ROUTES = tuple(read_profile(ENGINES_DIR / "vllm.yaml").routes)
@@ -33,7 +34,21 @@ def prepare(route, payload):
 
 
 def body_of(request):
-    return b"".join(request.body)
+    return bytes(request.body)
+
+
+def form_of(request):
+    """The multipart body, read back by another library."""
+    head = f"Content-Type: {request.content_type}\r\n\r\n".encode()
+    fields = []
+    for part in email.message_from_bytes(head + body_of(request)).get_payload():
+        name, content = (
+            part.get_param("name", header="content-disposition"),
+            part.get_payload(decode=True),
+        )
+        file = part.get_filename() and File(part.get_filename(), content, part.get_content_type())
+        fields.append((name, file or content.decode()))
+    return Form(fields)
 
 
 def calls_to_cancel(route, request, answer=lambda _: Reply(404, b"")):

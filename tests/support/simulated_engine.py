@@ -4,7 +4,7 @@ import asyncio
 import random
 import selectors
 
-from workergate.engine_metrics import Reading
+from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.measure.method import Measurement, Plan
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import Call, Readings

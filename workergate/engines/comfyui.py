@@ -154,7 +154,7 @@ def is_ready(body: bytes, settings: Settings) -> bool:
         is_old = False
     if not is_old:
         return True
-    from workergate.engine_probe import get  # not at the top: the proxy has no use for urllib
+    from workergate.runtime.blocking_http import get  # late: the proxy has no use for urllib
 
     try:
         return get(f"{settings.comfyui_api_base}/system_stats", "", timeout_s=2)[0] == 200

@@ -10,10 +10,10 @@ from typing import Any
 from workergate.engines import prompts
 from workergate.engines.comfyui_seeds import vary_job
 from workergate.errors import PayloadError, SetupError
-from workergate.files import read_user_text
 from workergate.hooks import Sample, Settings
-from workergate.paths import CONFIG_DIR
-from workergate.placeholders import fill_placeholders, random_int
+from workergate.profiles.placeholders import fill_placeholders, random_int
+from workergate.runtime.files import read_user_text
+from workergate.runtime.paths import CONFIG_DIR
 
 USUAL_PLACES = (
     CONFIG_DIR / "engines/comfyui-json/benchmark.json",

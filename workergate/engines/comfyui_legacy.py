@@ -11,8 +11,8 @@ import msgspec
 
 from workergate.engines import prompts
 from workergate.hooks import Payload, PayloadError, Reply, Sample, Settings
-from workergate.paths import CONFIG_DIR
-from workergate.placeholders import random_int
+from workergate.profiles.placeholders import random_int
+from workergate.runtime.paths import CONFIG_DIR
 
 _Amount = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 _Request = TypeVar("_Request", bound=msgspec.Struct)

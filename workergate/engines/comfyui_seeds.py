@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workergate.hooks import PayloadError, Settings
-from workergate.placeholders import RANDOM_INT, holds_placeholder
+from workergate.profiles.placeholders import RANDOM_INT, holds_placeholder
 
 _NEW_SEED = "__RANDOM_INT_1_2147483647__"  # some nodes take no more than 31 bits
 

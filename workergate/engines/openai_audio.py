@@ -15,7 +15,7 @@ from workergate.engines.openai import (
     with_model,
 )
 from workergate.hooks import File, Form, Payload, PayloadError, Sample, Settings
-from workergate.paths import CONFIG_DIR
+from workergate.runtime.paths import CONFIG_DIR
 
 _SPEECH_CHARS = 500  # a reference request; cloning a voice costs as much again
 _RECORDING_S = 30  # a reference request: one window of Whisper

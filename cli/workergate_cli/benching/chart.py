@@ -4,7 +4,7 @@ import io
 
 from matplotlib.figure import Figure
 
-from workergate_bencher.report import Report
+from workergate_bencher.measure.report import Report
 
 _BLUE, _ORANGE, _RED, _GREY = "#3572b0", "#e69f00", "#c8443c", "#555555"
 

@@ -12,19 +12,19 @@ import uvloop
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from workergate import variables as var
-from workergate.engine_probe import probe_engine
 from workergate.errors import SetupError
-from workergate.logs import printable
-from workergate.profile_loader import load_profile
+from workergate.profiles.loader import load_profile
+from workergate.runtime.logs import printable
 from workergate.settings import Settings, read_settings, read_variable
+from workergate.settings import variables as var
+from workergate_bencher.engine.probe import probe_engine
 from workergate_bencher.measure.benchmark import MetricsUse, run_benchmark
+from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.steps import BenchmarkError
-from workergate_bencher.report import Report
 from workergate_cli.benching.table import print_report
 from workergate_cli.benching.worker import NoWorkerError, benchmark_worker
 from workergate_cli.loadtest.output import check_writable, write_new
-from workergate_cli.options import profile_variables
+from workergate_cli.profile_option import profile_variables
 
 _PROBE_TIMEOUT_S = 10
 

@@ -4,8 +4,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from workergate.logs import printable
-from workergate_bencher.report import Percentiles, Report, Step
+from workergate.runtime.logs import printable
+from workergate_bencher.measure.report import Percentiles, Report, Step
 
 _HEADINGS = (
     "at\nonce",

@@ -2,22 +2,23 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
+from rq import Queue
 from rq.exceptions import InvalidJobOperation, NoSuchJobError
-from rq.job import Job, JobStatus
 
+from workergate.bus.signals import EngineState, Signal
+from workergate.bus.store import REDIS_ERRORS, Keys, Store
 from workergate.settings import Settings
-from workergate.signals import EngineState, Phase, Signal
-from workergate.store import REDIS_ERRORS, Keys, Store
-from workergate_bencher.job_queue import enqueue, open_queue
 from workergate_bencher.measure.benchmark import NO_METRICS_ADVICE, MetricsUse
+from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.steps import BenchmarkError
-from workergate_bencher.messages import BENCHMARK_FAILED, METRICS_UNREADABLE, Outcome
-from workergate_bencher.report import Report
+from workergate_bencher.score.job_queue import enqueue, open_queue
+from workergate_bencher.score.messages import new_job_id
 
 _SILENCE_S = 10
 _JOB_ERRORS = (*REDIS_ERRORS, InvalidJobOperation, NoSuchJobError)
@@ -47,11 +48,12 @@ async def benchmark_worker(
         listener = asyncio.create_task(store.listen(hear))
         try:
             first = await _next(states, "Redis answers, but no bencher is running")
-            job = _queue_job(settings, first, seconds, metrics)
+            queue = open_queue(settings)
+            job_id = _queue_job(queue, new_job_id(settings), first, seconds, metrics)
             try:
-                return await _follow(job, first, states, tell)
+                return await _follow(queue, job_id, first, states, tell)
             finally:
-                _withdraw_if_waiting(job)
+                _withdraw_if_waiting(queue, job_id)
         except _JOB_ERRORS as error:
             raise BenchmarkError(f"Redis lost or refused the benchmark job: {error}") from None
         finally:
@@ -77,45 +79,49 @@ async def _next(states: asyncio.Queue[EngineState], silence_means: str) -> Engin
 
 
 def _queue_job(
-    settings: Settings, state: EngineState, seconds: float | None, metrics: MetricsUse
-) -> Job:
-    if state.error and not state.error.startswith(BENCHMARK_FAILED):
-        raise BenchmarkError(f"the worker has failed: {state.error}")
-    if metrics == "required" and METRICS_UNREADABLE in state.warning:
+    queue: Queue, new_id: str, state: EngineState, seconds: float | None, metrics: MetricsUse
+) -> str:
+    """The id of the job to follow, which may be one that is there already."""
+    _check_engine(state)
+    if metrics == "required" and state.metrics_problem:
         # The job would refuse too, but only after the worker had turned its clients away.
-        raise BenchmarkError(f"{state.warning}. {NO_METRICS_ADVICE}")
-    queue = open_queue(settings)
-    running = queue.fetch_job(queue.name) if state.phase is not Phase.READY else None
-    if running and running.get_status() is JobStatus.STARTED:
-        return running
-    return enqueue(queue, seconds=seconds, metrics=metrics)
+        raise BenchmarkError(f"{state.metrics_problem}. {NO_METRICS_ADVICE}")
+    if state.benchmark and not state.benchmark.ended:
+        return state.benchmark.job_id
+    return enqueue(queue, new_id, seconds=seconds, metrics=metrics)
+
+
+def _check_engine(state: EngineState) -> None:
+    if state.error and not state.measurable:
+        raise BenchmarkError(f"the worker has failed: {state.error}")
 
 
 async def _follow(
-    job: Job, first: EngineState, states: asyncio.Queue[EngineState], tell: Callable[[str], None]
+    queue: Queue,
+    job_id: str,
+    first: EngineState,
+    states: asyncio.Queue[EngineState],
+    tell: Callable[[str], None],
 ) -> Report:
-    told = ""
+    told, awaited_until = "", time.monotonic() + _SILENCE_S
     while True:
         state = await _next(states, f"the bencher has gone silent; {_INTERRUPTED}")
-        status = job.get_status()
-        if status is JobStatus.FINISHED:
-            outcome = msgspec.convert(job.return_value(), Outcome)
-            if outcome.report is None:
-                raise BenchmarkError(outcome.error or state.error or f"called off; {_INTERRUPTED}")
-            if state.phase is Phase.READY and state.score == outcome.report.score:
-                return outcome.report
-        if state.error and not state.error.startswith(BENCHMARK_FAILED):
-            raise BenchmarkError(f"the worker has failed: {state.error}")
-        if status is JobStatus.FAILED or state.started_at != first.started_at:
+        run = state.benchmark if state.benchmark and state.benchmark.job_id == job_id else None
+        if run and run.report:
+            return msgspec.json.decode(run.report, type=Report)
+        _check_engine(state)
+        if run and run.ended:
+            raise BenchmarkError(run.error or f"the benchmark was called off; {_INTERRUPTED}")
+        if run or job_id in queue.job_ids:
+            awaited_until = time.monotonic() + _SILENCE_S
+        if state.started_at != first.started_at or time.monotonic() > awaited_until:
             raise BenchmarkError(f"the benchmark was interrupted; {_INTERRUPTED}")
-        if status is JobStatus.STARTED and state.phase is Phase.READY and states.empty():
-            raise BenchmarkError(state.warning or f"the benchmark was interrupted; {_INTERRUPTED}")
         if state.waiting_for not in ("", told):
             tell(f"waiting for {(told := state.waiting_for)}")
 
 
-def _withdraw_if_waiting(job: Job) -> None:
+def _withdraw_if_waiting(queue: Queue, job_id: str) -> None:
     """After Ctrl-C the worker should not stop serving for a result that nobody will read."""
     with contextlib.suppress(*_JOB_ERRORS):
-        if job.get_status() is JobStatus.QUEUED:
+        if job_id in queue.job_ids and (job := queue.fetch_job(job_id)):
             job.delete()

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import resource
 import shlex
 import time
 from pathlib import Path
@@ -10,13 +9,14 @@ from pathlib import Path
 import click
 import msgspec
 
-from workergate.service import stop_requested
+from workergate.runtime.service import stop_requested
+from workergate.runtime.sockets import raise_descriptor_limit
+from workergate_cli.clients.tickets import Plane, connect
 from workergate_cli.loadtest import output
 from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Results
 from workergate_cli.loadtest.runner import LoadTest
 from workergate_cli.loadtest.terminal import print_summary, show_progress
-from workergate_cli.ticket_client import Plane, connect
 
 _LOOK_UP_ATTEMPTS = 4
 
@@ -25,8 +25,7 @@ async def run_test(
     plane: Plane, plan: Plan, traffic: Traffic, *, by_id: bool, wait_s: float, timeout_s: float
 ) -> Results:
     # Each open request holds a socket, and an open loop does not limit how many there are.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_descriptor_limit()
     # By default the collector takes a quarter of the CPU, walking modules and open requests.
     gc.freeze()
     gc.set_threshold(50_000)

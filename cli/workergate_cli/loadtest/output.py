@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from workergate.errors import SetupError
-from workergate.files import read_user_text
+from workergate.runtime.files import read_user_text
 from workergate_cli.loadtest.results import FORMAT_VERSION, Results
 
 

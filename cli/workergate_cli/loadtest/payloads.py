@@ -13,10 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
-from workergate.files import read_user_text
 from workergate.hooks import Sample
-from workergate.profile_loader import load_profile
-from workergate.routes import LoadedRoute, load_routes
+from workergate.profiles.loader import load_profile
+from workergate.profiles.routes import LoadedRoute, load_routes
+from workergate.runtime.files import read_user_text
 from workergate.settings import Settings
 
 _DEFAULT_COST = 100.0  # as in Vast's client

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from workergate import variables as var
-from workergate.boot_error import VAST_CONTROL_PLANE
 from workergate.errors import SetupError
-from workergate.settings import VAST_CONSOLE, Settings, read_variable
-from workergate_cli.ticket_client import Plane, local_plane
+from workergate.settings import Settings, read_variable
+from workergate.settings import variables as var
+from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
+from workergate_cli.clients.tickets import Plane, local_plane
 
 _VAST_AUTOSCALER_AND_CONSOLE = {
     "prod": (VAST_CONTROL_PLANE, VAST_CONSOLE),

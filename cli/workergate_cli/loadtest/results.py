@@ -1,10 +1,11 @@
 """What a load test records, as it is stored in JSON, and the figures drawn from it."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Struct
+
+from workergate.runtime.percentiles import percentiles
 
 FORMAT_VERSION = 1
 # Start a request later than this, and the rate is no longer the one that was asked for.
@@ -82,10 +83,8 @@ class Results(Struct, kw_only=True):
 
 
 def spread(durations: Iterable[float | None]) -> Spread | None:
-    ordered = sorted(duration for duration in durations if duration is not None)
-    if not ordered:
-        return None
-    return Spread(*(ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.95, 0.99, 1)))
+    found = percentiles((each for each in durations if each is not None), 0.5, 0.95, 0.99, 1)
+    return Spread(*found) if found else None
 
 
 def summarise(requests: list[Request], cpu_s: float) -> Summary:

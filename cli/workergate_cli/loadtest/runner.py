@@ -7,16 +7,16 @@ from time import perf_counter as clock  # the loop's own may tick in whole milli
 
 import aiohttp
 
-from workergate.service import run_until_first_ends
-from workergate_cli.loadtest.payloads import Traffic
-from workergate_cli.loadtest.results import Plan, Request, Results, summarise
-from workergate_cli.ticket_client import (
+from workergate.runtime.service import run_until_first_ends
+from workergate_cli.clients.tickets import (
     ControlPlaneError,
     NoWorkerError,
     TicketClient,
     excerpt,
     reason,
 )
+from workergate_cli.loadtest.payloads import Traffic
+from workergate_cli.loadtest.results import Plan, Request, Results, summarise
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 # Engines report a failure after their 200 as an event. Inside a JSON string no line begins.

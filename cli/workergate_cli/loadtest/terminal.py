@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from workergate.logs import printable
+from workergate.runtime.logs import printable
 from workergate_cli.loadtest.results import LATE_S, Results, Spread, readable
 from workergate_cli.loadtest.runner import LoadTest
 

@@ -1,12 +1,12 @@
 """The bencher: derives the engine's state and publishes it, and has the engine benchmarked."""
 
-from workergate.profile_loader import load_profile
-from workergate.service import run_until_first_ends, stop_requested
+from workergate.bus.store import Store
+from workergate.profiles.loader import load_profile
+from workergate.runtime.service import run_until_first_ends, stop_requested
 from workergate.settings import Settings
-from workergate.store import Store
-from workergate_bencher.indicator import load_report
-from workergate_bencher.report import Report
+from workergate_bencher.measure.report import Report
 from workergate_bencher.runner import Runner
+from workergate_bencher.score.files import load_report
 from workergate_bencher.state import State
 from workergate_bencher.watchers import Watchers
 

@@ -5,21 +5,21 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
-from workergate.children import die_with_parent, python_command
-from workergate.signals import Phase
-from workergate.store import REDIS_ERRORS, Store
-from workergate_bencher.indicator import save_report
-from workergate_bencher.lifecycle import Fault
-from workergate_bencher.messages import BENCHMARK_FAILED, Outcome, Stage, queue_key
+from workergate.bus.signals import BenchmarkRun, Phase
+from workergate.bus.store import REDIS_ERRORS, Store
+from workergate.runtime.children import die_with_parent, python_command
+from workergate_bencher.engine.lifecycle import Fault
+from workergate_bencher.score.files import save_report
+from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
 
-_JOB_COMMAND = python_command("workergate_bencher.job")
+_JOB_COMMAND = python_command("workergate_bencher.score.job")
 _TICK_S = 0.1
 _QUEUE_POLL_S = 1
 _LONGEST_RETRY_S = 300
@@ -43,29 +43,37 @@ class Runner:
             faults = self._lifecycle.faults.keys()
             retry_due = time.monotonic() >= self._retry_at
             if self._state.report is None:
-                if self._can_measure() and (not faults or retry_due or await self._is_queued()):
+                if self._lifecycle.measurable and (
+                    not faults or retry_due or await self._queued_job()
+                ):
                     await self._measure("first")
-            elif self._lifecycle.phase is Phase.READY and retry_due and await self._is_queued():
+            elif self._lifecycle.phase is Phase.READY and retry_due and await self._queued_job():
                 await self._measure("queued")
             elif faults == {Fault.STALL} and retry_due and not self._state.stall.open_requests:
                 await self._check_stalled_engine()
             self._save()
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
 
-    def _can_measure(self) -> bool:
-        return self._lifecycle.loaded and self._lifecycle.faults.keys() <= {Fault.BENCHMARK}
-
-    async def _is_queued(self) -> bool:
+    async def _queued_job(self) -> str:
+        """Its id, if there is one."""
         with contextlib.suppress(*REDIS_ERRORS):
-            return bool(await self._redis.exists(queue_key(self._state.settings)))
-        return False
+            job_id: Any = await self._redis.lindex(queue_key(self._state.settings), 0)
+            return str((job_id or b"").decode())
+        return ""
 
-    async def _measure(self, errand: str) -> None:
+    async def _measure(self, task_name: str) -> None:
         state = self._state
         self._lifecycle.score_wanted = True
-        if await self._wait_until_idle(withdrawable=errand == "queued"):
+        if await self._wait_until_idle(withdrawable=task_name == "queued"):
+            job_id = await self._queued_job() or new_job_id(state.settings)
+            state.note_benchmark(BenchmarkRun(job_id=job_id))
             self._show("the benchmark")
-            self._accept(await self._run_job(errand, self._can_measure))
+            outcome = await self._run_job([task_name, job_id], lambda: self._lifecycle.measurable)
+            self._accept(outcome)
+            report = msgspec.json.encode(outcome.report) if outcome.report else b""
+            state.note_benchmark(
+                BenchmarkRun(job_id=job_id, ended=True, report=report, error=outcome.error)
+            )
         self._lifecycle.score_wanted = state.report is None
         self._show(
             "the next try of the benchmark" if Fault.BENCHMARK in self._lifecycle.faults else ""
@@ -75,7 +83,7 @@ class Runner:
         while busy_with := self._state.why_not_idle():
             self._show(busy_with)
             await asyncio.sleep(_TICK_S)
-            if not self._can_measure() or (withdrawable and not await self._is_queued()):
+            if not self._lifecycle.measurable or (withdrawable and not await self._queued_job()):
                 return False
         return True
 
@@ -91,7 +99,7 @@ class Runner:
                 "benchmark", f"the last benchmark failed, so the score stays: {outcome.error}"
             )
         elif outcome.error:
-            self._lifecycle.faults[Fault.BENCHMARK] = f"{BENCHMARK_FAILED}: {outcome.error}"
+            self._lifecycle.faults[Fault.BENCHMARK] = f"the benchmark failed: {outcome.error}"
             self._back_off()
         elif state.report:
             self._back_off()  # or a job that Redis cannot hand over would keep the worker closed
@@ -99,7 +107,7 @@ class Runner:
     async def _check_stalled_engine(self) -> None:
         """A failed worker gets no requests, so nothing else would show that it has thawed."""
         if self._state.profile.benchmark_route:
-            outcome = await self._run_job("check", lambda: Fault.STALL in self._lifecycle.faults)
+            outcome = await self._run_job(["check"], lambda: Fault.STALL in self._lifecycle.faults)
             if outcome.error:
                 self._back_off()
                 return
@@ -130,11 +138,11 @@ class Runner:
         self._state.benchmark_activity = activity
         self._state.changed()
 
-    async def _run_job(self, errand: str, still_wanted: Callable[[], bool]) -> Outcome:
+    async def _run_job(self, arguments: list[str], still_wanted: Callable[[], bool]) -> Outcome:
         """An outcome with neither report nor error: there was no job, or it was called off."""
         child = await asyncio.create_subprocess_exec(
             *_JOB_COMMAND,
-            errand,
+            *arguments,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             preexec_fn=die_with_parent,
@@ -147,7 +155,7 @@ class Runner:
                     return answer.result()
             return Outcome()
         finally:
-            # With an answer given, it only has RQ's result left to store.
+            # With an answer given, it only has RQ's bookkeeping left to do.
             await _end(child, interrupt=not answer.done())
             answer.cancel()
 

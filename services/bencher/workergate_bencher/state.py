@@ -5,19 +5,20 @@ import logging
 import time
 from typing import NoReturn
 
-from workergate.profile import Profile
-from workergate.service import wait_for_event
+from workergate.bus.signals import BenchmarkRun, EngineState, Limits, Phase, ProxyState, Signal
+from workergate.bus.store import RETRY_S, Store
+from workergate.profiles.schema import Profile
+from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
-from workergate.signals import EngineState, Limits, Phase, ProxyState, Signal
-from workergate.store import RETRY_S, Store
-from workergate_bencher.indicator import report_for_model
-from workergate_bencher.lifecycle import Fault, Lifecycle
-from workergate_bencher.report import Report
-from workergate_bencher.stall import StallWatch
+from workergate_bencher.engine.lifecycle import Fault, Lifecycle
+from workergate_bencher.engine.stall import StallWatch
+from workergate_bencher.measure.report import Report
+from workergate_bencher.score.files import report_for_model
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
+_RESULT_SHOWN_S = 15
 _UNREACHABLE = "engine_unreachable"
 
 
@@ -30,6 +31,9 @@ class State:
         self.report = report
         self.model = settings.model_name
         self.probe_now = False
+        self.metrics_problem = ""
+        self._benchmark: BenchmarkRun | None = None
+        self._benchmark_noted_at = 0.0
         self.lifecycle = Lifecycle(profile, time.monotonic())
         self.lifecycle.score_wanted = report is None
         self.stall = StallWatch(profile.stall_seconds, time.monotonic())
@@ -46,6 +50,9 @@ class State:
         if message and message != self._warnings.get(subject):
             log.warning("%s", message)
         self._warnings[subject] = message
+
+    def note_benchmark(self, run: BenchmarkRun) -> None:
+        self._benchmark, self._benchmark_noted_at = run, time.monotonic()
 
     def name_model(self, model: str) -> None:
         """The engine's own word, when MODEL_NAME is unset."""
@@ -125,7 +132,8 @@ class State:
         return measured if self.settings.slo_ttft_seconds else Limits(slots=measured.slots)
 
     def _as_signal(self) -> EngineState:
-        phase = self.lifecycle.phase
+        phase, run = self.lifecycle.phase, self._benchmark
+        is_old = run and run.ended and time.monotonic() - self._benchmark_noted_at > _RESULT_SHOWN_S
         waiting_for = self.lifecycle.waiting_for or self.benchmark_activity or "the benchmark"
         return EngineState(
             started_at=self._started_at,
@@ -135,6 +143,9 @@ class State:
             warning="; ".join(filter(None, self._warnings.values())),
             model=self.model,
             score=self.report.score if self.report else 0,
+            measurable=self.lifecycle.measurable,
+            metrics_problem=self.metrics_problem,
+            benchmark=None if is_old else run,
             limits=self._limits(),
             curve=self.report.curve() if self.report else (),
         )

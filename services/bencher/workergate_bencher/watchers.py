@@ -7,19 +7,19 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from workergate.engine_metrics import MetricsError, read_metrics
-from workergate.engine_probe import Answer, Probe, ask_model_name, get, probe_engine
+from workergate.bus.signals import Phase, Pressure
+from workergate.bus.store import Store
 from workergate.errors import PayloadError
-from workergate.logs import Throttle
-from workergate.routes import load_ready_check
-from workergate.service import wait_for_event
-from workergate.signals import Phase, Pressure
-from workergate.store import Store
-from workergate.threads import in_thread
-from workergate_bencher.lifecycle import Fault
-from workergate_bencher.log_reader import Line, Mark
-from workergate_bencher.messages import METRICS_UNREADABLE
-from workergate_bencher.model_log import ModelLog
+from workergate.profiles.routes import load_ready_check
+from workergate.runtime.blocking_http import get
+from workergate.runtime.logs import Throttle
+from workergate.runtime.service import wait_for_event
+from workergate.runtime.threads import in_thread
+from workergate_bencher.engine.lifecycle import Fault
+from workergate_bencher.engine.log_reader import Line, Mark
+from workergate_bencher.engine.metrics import MetricsError, read_metrics
+from workergate_bencher.engine.model_log import ModelLog
+from workergate_bencher.engine.probe import Answer, Probe, ask_model_name, probe_engine
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
@@ -142,8 +142,10 @@ class Watchers:
         try:
             reading = await in_thread(lambda: read_metrics(state.profile, state.settings))
         except MetricsError as error:
-            state.warn("metrics", f"{METRICS_UNREADABLE}, because {error}")
+            state.metrics_problem = str(error)
+            state.warn("metrics", f"admission uses the wait estimate alone, because {error}")
             return False
+        state.metrics_problem = ""
         state.warn("metrics", "")
         before, self._sampled_at = self._sampled_at, time.monotonic()
         if state.stall.read_metrics(reading, self._sampled_at):

@@ -10,21 +10,22 @@ import time
 
 from aiohttp import web
 
+from workergate.bus.events import Kind, Opened, Outcome
 from workergate.errors import PayloadError
-from workergate.events import Kind, Opened, Outcome
-from workergate.routes import EngineRequest, LoadedRoute
-from workergate_proxy.admission import Admission
-from workergate_proxy.bodies import Bodies, Room, out_of_buffer
-from workergate_proxy.client import Client
-from workergate_proxy.envelope import AnyTicket, Envelope, cost_of
-from workergate_proxy.exchange import Ending, Exchanges
-from workergate_proxy.hook_threads import HookThreads
-from workergate_proxy.journal import Journal
-from workergate_proxy.readiness import Readiness
+from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.admission.queue import RequestQueue
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.rules import Admission
+from workergate_proxy.engine.exchange import Ending, Exchanges
+from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.refusals import Refusal, malformed
-from workergate_proxy.sessions import Sessions
-from workergate_proxy.turns import Turns
-from workergate_proxy.verifier import Verifier, session_gone
+from workergate_proxy.server.bodies import Bodies, Room, out_of_buffer
+from workergate_proxy.server.client import Client
+from workergate_proxy.sessions.registry import Sessions
+from workergate_proxy.sessions.routes import SessionRoutes, session_gone
+from workergate_proxy.tickets.envelope import AnyTicket, Envelope, cost_of
+from workergate_proxy.tickets.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -39,20 +40,22 @@ class Gate:
         bodies: Bodies,
         verifier: Verifier,
         sessions: Sessions,
+        session_routes: SessionRoutes,
         hooks: HookThreads,
         readiness: Readiness,
         admission: Admission,
-        turns: Turns,
+        queue: RequestQueue,
         exchanges: Exchanges,
         journal: Journal,
     ) -> None:
         self._bodies = bodies
         self._verifier = verifier
         self._sessions = sessions
+        self._session_routes = session_routes
         self._hooks = hooks
         self._readiness = readiness
         self._admission = admission
-        self._turns = turns
+        self._queue = queue
         self._exchanges = exchanges
         self._journal = journal
         self._log_each = log.isEnabledFor(logging.DEBUG)
@@ -64,9 +67,12 @@ class Gate:
 
             # Verify
             if envelope.session_id is None:
-                session, mark = None, await self._verifier.verify(envelope, ticket)
+                session, mark = None, await self._verifier.verify(envelope, ticket, client)
             else:
-                session, mark = await self._verifier.session_of(envelope, ticket), None
+                session, mark = (
+                    await self._session_routes.session_of(envelope, ticket, client),
+                    None,
+                )
 
             # Weigh
             job = await self._weigh(route, envelope, room)
@@ -84,12 +90,12 @@ class Gate:
             entered_at, started_at, ending = time.monotonic(), 0.0, Ending(Outcome.ERROR)
             try:
                 # Wait
-                if not self._turns.take_if_free():
-                    await self._turns.wait()
+                if not self._queue.take_if_free():
+                    await self._queue.wait()
 
                 # Exchange
                 started_at = time.monotonic()
-                ending = await self._exchanges.run(route, job, client, self._turns.release)
+                ending = await self._exchanges.run(route, job, client, self._queue.release)
             except Refusal as refusal:  # the engine failed while the request waited
                 ending = Ending(Outcome.REJECTED, refusal=refusal)
             except asyncio.CancelledError:

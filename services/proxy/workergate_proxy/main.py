@@ -9,31 +9,37 @@ import time
 
 from msgspec.structs import replace
 
-from workergate.profile import Profile, Route
-from workergate.profile_loader import load_profile
-from workergate.routes import load_routes
-from workergate.service import poll_until, run_until_first_ends, stop_requested, wait_for_event
+from workergate.bus.signals import BootState, EngineState, Phase, Pressure, ProxyState, Signal
+from workergate.bus.store import RETRY_S, Store
+from workergate.profiles.loader import load_profile
+from workergate.profiles.routes import load_routes
+from workergate.profiles.schema import Profile, Route
+from workergate.runtime.service import (
+    poll_until,
+    run_until_first_ends,
+    stop_requested,
+    wait_for_event,
+)
 from workergate.settings import LOOPBACK, Settings
-from workergate.signals import BootState, EngineState, Phase, Pressure, ProxyState, Signal
-from workergate.store import RETRY_S, Store
-from workergate_proxy.admission import Admission
-from workergate_proxy.bodies import Bodies
-from workergate_proxy.dispatch import Handler, dispatcher, flag_update, ping, relay_health
-from workergate_proxy.engine_client import EngineClient
-from workergate_proxy.exchange import Exchanges
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.accounting.outbox import Outbox
+from workergate_proxy.admission.queue import RequestQueue
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.rules import Admission
+from workergate_proxy.engine.client import EngineClient
+from workergate_proxy.engine.exchange import Exchanges
+from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
+from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
-from workergate_proxy.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
-from workergate_proxy.journal import Journal
-from workergate_proxy.listener import Listeners
-from workergate_proxy.outbox import Outbox
-from workergate_proxy.readiness import Readiness
 from workergate_proxy.refusals import Refusals
-from workergate_proxy.replay import UsedTickets
-from workergate_proxy.session_routes import SessionRoutes
-from workergate_proxy.sessions import Sessions
-from workergate_proxy.side_calls import SideCalls
-from workergate_proxy.turns import Turns
-from workergate_proxy.verifier import Verifier
+from workergate_proxy.server.bodies import Bodies
+from workergate_proxy.server.dispatch import Handler, dispatcher
+from workergate_proxy.server.listener import Listeners
+from workergate_proxy.sessions.registry import Sessions
+from workergate_proxy.sessions.routes import SessionRoutes
+from workergate_proxy.small_routes import flag_update, ping, relay_health
+from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +63,11 @@ class Proxy:
         self._readiness = Readiness()
         self._refusals = Refusals()
         self._listeners = Listeners(settings)
-        self._turns = Turns(profile.max_concurrency)
+        self._queue = RequestQueue(profile.max_concurrency)
         self._hooks = HookThreads()
         self._journal = journal = Journal(time.time_ns())
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
-        self._outbox = Outbox(self._store, settings, journal, (used, sessions), self._note_books)
+        self._outbox = Outbox(self._store, settings, journal, (used, sessions), self._note_outbox)
         self._admission = Admission(
             profile.max_queue_time, settings.target_waiting, settings.kv_ceiling
         )
@@ -71,20 +77,21 @@ class Proxy:
         )
         self._side_calls = SideCalls(self._side_engine)
         self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
-        self._verifier = Verifier(settings, self._readiness, used, sessions)
+        self._verifier = Verifier(settings, self._readiness, used)
+        self._sessions = SessionRoutes(
+            profile, sessions, bodies, self._verifier, self._readiness, journal, self._side_calls
+        )
         self._gate = Gate(
             bodies=bodies,
             verifier=self._verifier,
             sessions=sessions,
+            session_routes=self._sessions,
             hooks=self._hooks,
             readiness=self._readiness,
             admission=self._admission,
-            turns=self._turns,
+            queue=self._queue,
             exchanges=self._exchanges,
             journal=journal,
-        )
-        self._sessions = SessionRoutes(
-            profile, sessions, bodies, self._verifier, self._readiness, journal, self._side_calls
         )
         # Without an engine, a ticketed ping is the one request that can be served.
         served = replace(profile, routes=profile.routes or {"/ping": Route()})
@@ -131,7 +138,9 @@ class Proxy:
         settings, listen = self._settings, self._listeners.listen
         certificate = None
         if settings.use_ssl:
-            from workergate_proxy.tls import Certificate  # x509 is large, and needed only here
+            from workergate_proxy.server.certificate import (
+                Certificate,  # x509 is large, and needed only here
+            )
 
             certificate = Certificate(settings, functools.partial(self._note, _LISTENER))
             await certificate.obtain()
@@ -167,14 +176,14 @@ class Proxy:
             self._readiness.missing[what] = error
         self._readiness.update()
 
-    def _note_books(self) -> None:
+    def _note_outbox(self) -> None:
         self._readiness.restored = self._outbox.restored
-        self._readiness.books_full = self._outbox.is_full
+        self._readiness.backlog_full = self._outbox.is_full
         self._readiness.update()
 
     def _hear(self, heard: Signal) -> None:
         if isinstance(heard, Pressure):
-            self._admission.note_sample(heard, self._turns.at_engine, time.monotonic())
+            self._admission.note_sample(heard, self._queue.at_engine, time.monotonic())
         elif isinstance(heard, BootState):
             self._sessions.boot_began_at = heard.began_at
         elif isinstance(heard, EngineState):
@@ -185,7 +194,7 @@ class Proxy:
                 route.model = heard.model or route.model
             is_up = heard.phase in (Phase.READY, Phase.BENCHMARKING)
             if not is_up:
-                self._turns.turn_everyone_away(self._readiness.refusal)
+                self._queue.refuse_all(self._readiness.refusal)
             self._exchanges.wait_for_abandoned(is_up)
 
     async def _beat(self, subscribed: asyncio.Event) -> None:
@@ -211,10 +220,10 @@ class Proxy:
             warning=warning if hung else "",
             draining=self._readiness.draining,
             stopped=self._stopped,
-            at_engine=self._turns.at_engine,
-            waiting=self._turns.waiting,
-            longest_wait_s=self._turns.longest_wait_s(),
-            last_byte_at=max(engine.heard_at if engine else 0, self._turns.busy_since),
+            at_engine=self._queue.at_engine,
+            waiting=self._queue.waiting,
+            longest_wait_s=self._queue.longest_wait_s(),
+            last_byte_at=max(engine.heard_at if engine else 0, self._queue.busy_since),
             served_ago_s=time.monotonic() - engine.served_at
             if engine and engine.served_at
             else None,

@@ -7,8 +7,8 @@ import math
 
 from aiohttp import web
 
-from workergate.hooks import encode_json
-from workergate.logs import Throttle
+from workergate.runtime.http_server import json_response
+from workergate.runtime.logs import Throttle
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Cause(enum.Enum):
     NOT_READY = "not_ready", 503
     DRAINING = "draining", 503
     OUT_OF_BUFFER = "out_of_buffer", 503
-    BOOKS_FULL = "books_full", 503
+    BACKLOG_FULL = "books_full", 503
     TOO_MANY_CONNECTIONS = "too_many_connections", 503
     QUEUE_TIME = "queue_time", 429
     LATENCY_TARGET = "latency_target", 429
@@ -69,10 +69,6 @@ def malformed(fields: dict[str, str]) -> Refusal:
 def busy(cause: Cause, message: str, until_room_s: float) -> Refusal:
     retry_after_s = max(1, math.ceil(min(until_room_s, _MAX_RETRY_AFTER_S)))
     return Refusal(cause, message, retry_after_s=retry_after_s)
-
-
-def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=encode_json(body), status=status, content_type="application/json")
 
 
 class Refusals:

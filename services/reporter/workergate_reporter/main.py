@@ -6,20 +6,20 @@ import logging
 import time
 from typing import NoReturn
 
-from workergate.events import Closed, Outcome
-from workergate.logs import Throttle
-from workergate.service import poll_until, run_until_first_ends, stop_requested
+from workergate.bus.events import Closed, Outcome
+from workergate.bus.signals import BootState, Signal
+from workergate.bus.status import Status
+from workergate.bus.store import REDIS_ERRORS, RETRY_S, Store
+from workergate.runtime.logs import Throttle
+from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings
-from workergate.signals import BootState, Signal
-from workergate.status import Status
-from workergate.store import REDIS_ERRORS, RETRY_S, Store
-from workergate_reporter.books import Books
-from workergate_reporter.control_plane import ControlPlane
-from workergate_reporter.overview import overview
-from workergate_reporter.presence import Presence
-from workergate_reporter.reports import Reports
-from workergate_reporter.stats import Stats
-from workergate_reporter.status_server import start_status_server
+from workergate_reporter.accounting.ledger_store import LedgerStore
+from workergate_reporter.reports.control_plane import ControlPlane
+from workergate_reporter.reports.presence import Presence
+from workergate_reporter.reports.sending import Reports
+from workergate_reporter.status.overview import overview
+from workergate_reporter.status.server import start_status_server
+from workergate_reporter.status.stats import Stats
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Reporter:
         self._store = Store(settings)
         self._presence = Presence(settings.proxy_silence_seconds)
         self._stats = Stats()
-        self._books = Books(self._store, settings, self._note_settled)
-        self._reports = Reports(settings, self._books, self._presence, control_plane)
+        self._ledger_store = LedgerStore(self._store, settings, self._note_settled)
+        self._reports = Reports(settings, self._ledger_store, self._presence, control_plane)
         self._throttle = Throttle(log)
         self._keeps_unsaved = False
 
@@ -64,7 +64,7 @@ class Reporter:
             )
         finally:
             if self._keeps_unsaved:  # only now has the ledger stopped changing
-                self._books.keep_unsaved()
+                self._ledger_store.keep_unsaved()
             await server.cleanup()
 
     def _hear(self, signal: Signal) -> None:
@@ -75,64 +75,66 @@ class Reporter:
 
     def _note_settled(self, settled: list[Closed]) -> None:
         self._stats.add(settled)
-        self._reports.note_books_changed()
+        self._reports.note_ledger_changed()
 
     async def _follow_stream(self) -> NoReturn:
         began = time.monotonic()
         while True:
             try:
-                if not self._books.loaded:
+                if not self._ledger_store.loaded:
                     await self._load()
                 await self._fold()
             except REDIS_ERRORS as error:
                 running_for_s = time.monotonic() - began
                 self._presence.note_redis_away(running_for_s)
-                if self._books.loaded or running_for_s > _REDIS_START_S:
+                if self._ledger_store.loaded or running_for_s > _REDIS_START_S:
                     self._throttle.warn("redis", f"cannot use Redis: {error}")
                 await asyncio.sleep(RETRY_S)
 
     async def _load(self) -> None:
-        await self._books.has_unread_events()  # nobody can be heard before Redis answers
+        await self._ledger_store.has_unread_events()  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
-        await self._books.load([self._started_at, *self._presence.starts])
+        await self._ledger_store.load([self._started_at, *self._presence.starts])
         self._presence.note_stream_read(0, time.monotonic())
 
     async def _fold(self) -> None:
         began = time.monotonic()
-        if not await self._books.fold(_READ_S):
+        if not await self._ledger_store.fold(_READ_S):
             return
         now = time.monotonic()
         # Capped: time in which this process or Redis stood still is not the proxy's silence.
         self._presence.note_stream_read(min(now - began, _READ_S) + _BETWEEN_FOLDS_S, now)
         if self._presence.proxy_is_gone:
             self._reports.note_presence_changed()
-            if count := self._books.give_up(Outcome.ERROR):
+            if count := self._ledger_store.give_up(Outcome.ERROR):
                 log.warning("the proxy has fallen silent; closing its %d open requests", count)
         await asyncio.sleep(_BETWEEN_FOLDS_S)
 
     async def _send_statuses(self) -> NoReturn:
         # A reporter that has only restarted must not tell the control plane of an empty worker.
-        await poll_until(lambda: self._books.loaded, 2 * _HEAR_EVERYONE_S)
+        await poll_until(lambda: self._ledger_store.loaded, 2 * _HEAR_EVERYONE_S)
         await self._reports.send_statuses()
 
     async def _announce_boot(self) -> NoReturn:
         while True:
-            if self._books.loaded:
-                await self._store.publish(BootState(began_at=self._books.ledger.boot.began_at))
-            await asyncio.sleep(1 if self._books.loaded else RETRY_S)
+            if self._ledger_store.loaded:
+                await self._store.publish(
+                    BootState(began_at=self._ledger_store.ledger.boot.began_at)
+                )
+            await asyncio.sleep(1 if self._ledger_store.loaded else RETRY_S)
 
     async def _keep_history(self) -> NoReturn:
         while True:
-            self._stats.note_moment(self._books.ledger.load, time.time())
+            self._stats.note_moment(self._ledger_store.ledger.load, time.time())
             await asyncio.sleep(1)
 
     def _status(self) -> Status:
         return overview(
             url=self._settings.worker_url,
             presence=self._presence,
-            ledger=self._books.ledger,
-            undeleted=self._books.undeleted,
-            set_aside=self._books.set_aside,
+            ledger=self._ledger_store.ledger,
+            undeleted=self._ledger_store.undeleted,
+            set_aside=self._ledger_store.set_aside,
             set_aside_key=self._store.keys.set_aside,
             stats=self._stats,
             last_report=self._reports.last,
@@ -151,7 +153,7 @@ class Reporter:
         if not self._reports.all_delivered:
             log.warning("stopping with reports undelivered; the next start sends them")
         try:
-            await asyncio.wait_for(self._books.close(), _LAST_SAVE_S)
+            await asyncio.wait_for(self._ledger_store.close(), _LAST_SAVE_S)
         except REDIS_ERRORS:
             self._keeps_unsaved = True
 
@@ -160,14 +162,16 @@ class Reporter:
         return proxy is not None and proxy.draining and not proxy.stopped
 
     async def _deliver_everything(self) -> None:
-        while not (self._books.redis_refuses_writes and self._reports.status_delivered):
+        while not (self._ledger_store.redis_refuses_writes and self._reports.status_delivered):
             with contextlib.suppress(*REDIS_ERRORS):
                 proxy = self._presence.proxy
                 # Under a live proxy the stream has no end, and the next reporter takes over.
                 alone = proxy is not None and not proxy.draining
-                if self._books.loaded and (alone or not await self._books.has_unread_events()):
+                if self._ledger_store.loaded and (
+                    alone or not await self._ledger_store.has_unread_events()
+                ):
                     if proxy and proxy.stopped:  # only sessions are open, and the worker is going
-                        self._books.give_up(Outcome.SERVED)
+                        self._ledger_store.give_up(Outcome.SERVED)
                     if self._reports.all_delivered:
                         return
             await asyncio.sleep(0.05)

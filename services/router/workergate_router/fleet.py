@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Container
 from dataclasses import dataclass
 
-from workergate.routes import MAX_WORKLOAD
-from workergate.wire import WorkerStatus
+from workergate.profiles.routes import MAX_WORKLOAD
+from workergate.vast.wire import WorkerStatus
 
 # A worker reports at least every 10 s, so this forgives one lost report and a late one.
 SILENCE_S = 25.0

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from workergate.keys import master_token
 from workergate.settings import Settings
+from workergate.settings.keys import master_token
 
 ENDPOINT_NAME = "local"
 ENDPOINT_ID = 1

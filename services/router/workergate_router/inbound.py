@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from workergate.runtime.http_server import json_response
 from workergate.settings import MB
 
 T = TypeVar("T")
@@ -41,11 +42,7 @@ class RefusalError(Exception):
                 "param": None,
                 "code": _OPENAI_CODES.get(self.status),
             }
-        return web.json_response({"error": error}, status=self.status, headers=self.headers)
-
-
-def json_reply(content: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+        return json_response({"error": error}, self.status, self.headers)
 
 
 def bearer(request: web.Request) -> str:

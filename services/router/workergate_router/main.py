@@ -8,18 +8,18 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from workergate.http_server import server_log
-from workergate.keys import router_api_key
-from workergate.service import stop_requested
+from workergate.runtime.http_server import server_log
+from workergate.runtime.service import stop_requested
+from workergate.runtime.sockets import listening_sockets
 from workergate.settings import Settings, http_url
-from workergate.sockets import listening_sockets
-from workergate_router.control_plane import ControlPlane
+from workergate.settings.keys import router_api_key
+from workergate_router.control_plane.routes import ControlPlane
+from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.control_plane.trust import Trust
 from workergate_router.fleet import Fleet
-from workergate_router.gateway import Gateway, worker_session
+from workergate_router.gateway.routes import Gateway, worker_session
 from workergate_router.identity import router_master_token
 from workergate_router.inbound import RefusalError
-from workergate_router.tickets import TicketOffice
-from workergate_router.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ async def serve(settings: Settings) -> None:
 async def listening(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
     """Leaving the block waits for open replies, up to DRAIN_SECONDS."""
     api_key, master_token = router_api_key(settings), router_master_token(settings)
-    fleet, office = Fleet(), TicketOffice(settings.state_dir)
+    fleet, office = Fleet(), TicketIssuer(settings.state_dir)
     trust = Trust(settings.state_dir, master_token, fleet)
     async with worker_session(settings) as session:
         app = web.Application(middlewares=[_refusals])

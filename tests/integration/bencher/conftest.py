@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.waiting import until
 from tests.support.worker import WORKERGATE, clean_environment
+from workergate.bus.signals import EngineState, Pressure, ProxyState
+from workergate.bus.store import Store
 from workergate.settings import read_settings
-from workergate.signals import EngineState, Pressure, ProxyState
-from workergate.store import Store
 
 
 class Bencher:

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engine import StandInEngine
 from tests.support.waiting import until
 from workergate.settings import read_settings
-from workergate_bencher.job_queue import enqueue, open_queue
+from workergate_bencher.score.job_queue import enqueue, open_queue
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ async def test_first_benchmark_is_an_rq_job_whose_score_is_kept(bencher, engine,
     details = json.loads((bencher.directory / ".has_benchmark.json").read_text())
     assert float(bencher.indicator.read_text()) == details["score"] == ready.score
     assert 0 < ready.score <= 1.1 * 2 / 0.0005
-    assert queue.fetch_job(queue.name).return_value()["report"]["score"] == ready.score
+    assert queue.finished_job_registry.get_job_ids() == [ready.benchmark.job_id]
+    assert json.loads(ready.benchmark.report) == details
     assert len(set(engine.prompts())) == len(engine.calls)
     assert details["limits"]["load"] > 0
     assert ready.limits.load is None, "without a target, limits are only suggested"
@@ -89,8 +90,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
     bencher.start(score=50)
     await bencher.reaches("ready")
 
-    enqueue(queue)
-    enqueue(queue)
+    assert [enqueue(queue, "first"), enqueue(queue, "second")] == ["first", "first"]
     assert queue.count == 1
     await bencher.reaches("benchmarking")
     bencher.proxy = {"at_engine": 1}
@@ -103,6 +103,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
     ready = await bencher.reaches("ready")
     assert (ready.score, bencher.indicator.read_text()) == (50, "50")
     assert "the score stays" in ready.warning
+    assert (ready.benchmark.job_id, "401" in ready.benchmark.error) == ("first", True)
     assert "failed" not in bencher.phases()
 
 

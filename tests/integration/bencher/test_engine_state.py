@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.support.engine import READY_LINE
 from tests.support.waiting import until
-from workergate.signals import Pressure
+from workergate.bus.signals import Pressure
 
 EXIT_LINE = "workergate: the engine exited with status 137"
 

@@ -12,8 +12,8 @@ from tests.support.engine import READY_LINE
 from tests.support.traffic import Traffic, assert_books_balance, status_of
 from tests.support.waiting import until
 from tests.support.worker import Worker
-from workergate.events import Batch
-from workergate.store import Keys
+from workergate.bus.events import Batch
+from workergate.bus.store import Keys
 
 
 def redis_of(worker):

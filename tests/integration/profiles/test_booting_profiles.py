@@ -9,10 +9,11 @@ import pytest
 from tests.support.profiles import OPENAI_ROUTES, prepare, routes_of, sample_of
 from tests.support.stand_in_engines import STAND_INS
 from tests.support.stand_in_engines.comfyui import PICTURE
+from tests.support.stand_in_engines.openai import OpenAIEngine
 from tests.support.waiting import HOST, free_port, is_listening, until
-from workergate.engine_metrics import read_metrics
-from workergate.profile_loader import built_in_names, load_profile
+from workergate.profiles.loader import built_in_names, load_profile
 from workergate.settings import read_settings
+from workergate_bencher.engine.metrics import read_metrics
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ async def boot(make_worker, control_plane):
     async with contextlib.AsyncExitStack() as engines:
 
         async def boot(name, logs_ready=True, **env):
-            engine = await engines.enter_async_context(STAND_INS[name]())
+            engine = await engines.enter_async_context(STAND_INS.get(name, OpenAIEngine)())
             worker = make_worker(engine, BACKEND=name, COMFY_MODEL="sd3", **env)
             worker.spawn()
             if logs_ready:
@@ -44,12 +45,8 @@ async def call(worker, route, payload):
         return reply.status, await (reply.json() if is_json else reply.text())
 
 
-def test_no_profile_is_left_out():
-    # hello_world is booted by the tutorial's test.
-    assert {*STAND_INS, "null", "hello_world"} == set(built_in_names())
-
-
-@pytest.mark.parametrize("name", STAND_INS)
+# `null` has a test below, and hello_world is booted by the tutorial's.
+@pytest.mark.parametrize("name", sorted({*built_in_names()} - {"null", "hello_world"}))
 async def test_a_profile_benchmarks_its_engine_and_serves_each_route_that_it_has(name, boot):
     extra = {"OPENAI_ROUTES": ",".join(OPENAI_ROUTES)} if name == "vllm" else {}
     extra |= (

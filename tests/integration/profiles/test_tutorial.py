@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.waiting import free_port, is_listening, until
 from tests.support.worker import clean_environment
-from workergate.paths import CONFIG_DIR
+from workergate.runtime.paths import CONFIG_DIR
 
 PAGE = (CONFIG_DIR.parent / "docs/tutorial.md").read_text()
 
@@ -25,7 +25,10 @@ def blocks_of(page, language):
 
 def test_the_tutorial_shows_the_built_in_profile():
     for name in ("hello_world.yaml", "hello_world_hooks.py"):
-        assert files_of(PAGE)[name] == (CONFIG_DIR / "engines" / name).read_text()
+        assert (
+            files_of(PAGE)[name]
+            == (CONFIG_DIR / "engines" / name).read_text().partition("launch:")[0]
+        )
 
 
 async def test_the_tutorial_prints_what_it_says(tmp_path, state_dir):

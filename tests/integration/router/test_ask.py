@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.engine import sse, start_stream
 from tests.support.router import Router, answers, dies_mid_stream
-from tests.support.waiting import HOST, free_port
+from tests.support.waiting import HOST, free_port, until
+from workergate_router.fleet import Fleet
 
 
 def streams(*events):
@@ -65,9 +66,12 @@ async def test_an_unreachable_worker_is_named(router):
     assert f"cannot reach the worker at {url}" in (await router.command("ask", "hello")).stderr
 
 
-async def test_wait_outlasts_a_loading_worker(router, join):
+async def test_wait_outlasts_a_loading_worker(router, join, monkeypatch):
+    turned_away = []
+    monkeypatch.setattr(Fleet, "why_not_ready", lambda *_: turned_away.append(1) or "loading")
     asking = asyncio.create_task(router.command("ask", "--wait", "60", "hello"))
-    await asyncio.sleep(1.5)
+    await until(lambda: len(turned_away) >= 2 or asking.done())
+    assert not asking.done()
     await join()
 
     assert (await asking).stdout == "word\n"

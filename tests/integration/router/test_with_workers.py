@@ -10,7 +10,7 @@ import pytest
 from tests.support.engine import StandInEngine
 from tests.support.router import API_KEY, AUTHORIZED, vast_client
 from tests.support.waiting import HOST, until
-from workergate.wire import OLD_PROTOCOL
+from workergate.vast.wire import OLD_PROTOCOL
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
 

@@ -17,7 +17,7 @@ from tests.support.server import StandInServer
 from workergate.engines import comfyui
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Reply
-from workergate.profile_loader import ENGINES_DIR
+from workergate.profiles.loader import ENGINES_DIR
 
 SYNC = routes_of(BACKEND="comfyui-json")["/generate/sync"]
 LEGACY = routes_of(BACKEND="comfyui")

@@ -5,7 +5,15 @@ import wave
 
 import pytest
 
-from tests.support.profiles import OPENAI_ROUTES, prepare, routes_of, sample_of, sent, settings_of
+from tests.support.profiles import (
+    OPENAI_ROUTES,
+    form_of,
+    prepare,
+    routes_of,
+    sample_of,
+    sent,
+    settings_of,
+)
 from workergate.engines import ollama, prompts
 from workergate.errors import PayloadError
 from workergate.hooks import File
@@ -72,7 +80,7 @@ def test_uploads_become_files_with_safe_names_and_the_rest_becomes_text():
         "url": "",
     }
 
-    assert prepare(ROUTES["/v1/images/edits"], payload).payload.fields == [
+    assert form_of(prepare(ROUTES["/v1/images/edits"], payload)).fields == [
         ("image", File("my_cat.JPG", b"data", "image/jpeg")),
         ("image", File("image.png", b"data", "image/png")),
         ("flags", "true"),
@@ -83,7 +91,7 @@ def test_uploads_become_files_with_safe_names_and_the_rest_becomes_text():
 
 def test_a_list_of_video_references_goes_as_one_json_field():
     references = [{"image_url": URL}] * 2
-    form = prepare(ROUTES["/v1/videos/sync"], {"image_reference": references}).payload
+    form = form_of(prepare(ROUTES["/v1/videos/sync"], {"image_reference": references}))
 
     assert json.loads(form.get("image_reference")) == references
 
@@ -123,7 +131,7 @@ def test_a_bad_upload_is_refused_with_its_field(route, payload, message):
 def test_uploads_are_limited_by_file_and_by_request():
     route, largest = ROUTES["/v1/images/edits"], bytes(25 * 1024 * 1024)
 
-    assert prepare(route, {"image": encoded(largest)}).payload.get("image").content == largest
+    assert form_of(prepare(route, {"image": encoded(largest)})).get("image").content == largest
     with pytest.raises(PayloadError, match="image is larger than 25 MiB"):
         prepare(route, {"image": encoded(largest + b"!")})
     with pytest.raises(PayloadError, match="exceed 64 MiB"):

@@ -15,7 +15,7 @@ from tests.support.profiles import (
     sent,
 )
 from workergate.errors import PayloadError
-from workergate.profile_loader import built_in_names
+from workergate.profiles.loader import built_in_names
 
 VLLM = routes_of(BACKEND="vllm", OPENAI_ROUTES=",".join(OPENAI_ROUTES))
 COMPLETIONS, CHAT = VLLM["/v1/completions"], VLLM["/v1/chat/completions"]

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.profiles import prepare, profile_of, routes_of, sample_of
 from workergate.errors import SetupError
-from workergate.paths import CONFIG_DIR
-from workergate.profile import FirstOf
+from workergate.profiles.schema import FirstOf
+from workergate.runtime.paths import CONFIG_DIR
 
 CLEAN = """\
 engine_url: http://127.0.0.1:9000

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.profiles import profile_of
 from workergate.errors import SetupError
-from workergate.profile_loader import ENGINE_EXIT_MARKER, built_in_names
+from workergate.profiles.loader import ENGINE_EXIT_MARKER, built_in_names
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from workergate.signals import Limits, Pressure
-from workergate_proxy.admission import Admission
+from workergate.bus.signals import Limits, Pressure
+from workergate_proxy.admission.rules import Admission
 from workergate_proxy.refusals import Cause
 
 

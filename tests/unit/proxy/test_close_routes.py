@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.profiles import profile_of
-from workergate.profile_loader import built_in_names
-from workergate_proxy.close_routes import close_path
+from workergate.profiles.loader import built_in_names
+from workergate_proxy.sessions.close_routes import close_path
 
 SGLANG = profile_of(BACKEND="sglang", MODEL_SERVER_URL="http://engine:18000")
 

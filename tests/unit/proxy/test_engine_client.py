@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 from tests.support.waiting import HOST, free_port, until
-from workergate_proxy import engine_client
-from workergate_proxy.engine_client import EngineClient, EngineError
+from workergate_proxy.engine import client as engine_client
+from workergate_proxy.engine.client import EngineClient, EngineError
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -35,7 +35,7 @@ async def scripted(*script):
 
 
 async def exchange(client):
-    reply = await client.request("POST", "/", "application/json", [b"{}"])
+    reply = await client.request("POST", "/", "application/json", b"{}")
     await until(lambda: reply.complete or reply.broken)
     result = reply.status, reply.take_body(), reply.complete
     client.release(reply)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workergate.hooks import Payload, encode_json
-from workergate_proxy.envelope import EnvelopeParser, cost_of
 from workergate_proxy.refusals import Refusal
+from workergate_proxy.tickets.envelope import EnvelopeParser, cost_of
 
 TICKET = {"url": "http://w", "signature": "s", "cost": 100, "reqnum": 1, "request_idx": 2}
 parse = EnvelopeParser(unsecured=False, max_ticket_bytes=8192).parse

@@ -4,11 +4,11 @@ import msgspec
 import pytest
 
 from tests.support.control_plane import make_ticket, public_pem
-from workergate.public_key import parse_public_key
-from workergate_proxy.envelope import Ticket
+from workergate.vast.signatures import parse_key
 from workergate_proxy.refusals import Refusal
-from workergate_proxy.replay import UsedTickets
-from workergate_proxy.tickets import TicketChecker
+from workergate_proxy.tickets.checker import TicketChecker
+from workergate_proxy.tickets.envelope import Ticket
+from workergate_proxy.tickets.replay import UsedTickets
 
 URL = "https://203.0.113.7:40123"
 FORGED = "the ticket's signature does not match"
@@ -18,7 +18,7 @@ OTHER_WORKER = "the ticket is for another worker's URL"
 
 def make_checker(accept_url_form=True):
     checker = TicketChecker(URL, UsedTickets(), accept_url_form=accept_url_form)
-    checker.set_key(parse_public_key(public_pem("first")))
+    checker.set_key(parse_key(public_pem("first")))
     return checker
 
 
@@ -77,7 +77,7 @@ def test_a_new_key_forgets_the_remembered_signature():
     checker = make_checker()
     assert check(checker, make_ticket(URL, 1)) is None
 
-    checker.set_key(parse_public_key(public_pem("second")))
+    checker.set_key(parse_key(public_pem("second")))
 
     assert check(checker, make_ticket(URL, 1)) == FORGED
 

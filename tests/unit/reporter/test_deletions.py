@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from workergate.events import Kind, Opened, Outcome
-from workergate_reporter.deletions import (
+from workergate.bus.events import Kind, Opened, Outcome
+from workergate_reporter.accounting.deletions import (
     Chunk,
     after_refusal,
     group_into_posts,

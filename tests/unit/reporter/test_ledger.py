@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from workergate.events import Batch, Kind, Opened, Outcome, decode_batch
-from workergate_reporter.ledger import Boot, Ledger
+from workergate.bus.events import Batch, Kind, Opened, Outcome, decode_batch
+from workergate_reporter.accounting.ledger import Boot, Ledger
 
 
 def opened(number, kind=Kind.REQUEST, workload=10.0):

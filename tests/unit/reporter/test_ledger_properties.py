@@ -8,9 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from workergate.events import Kind, Outcome
-from workergate_proxy.journal import Journal
-from workergate_reporter.ledger import Flow, Ledger
+from workergate.bus.events import Kind, Outcome
+from workergate_proxy.accounting.journal import Journal
+from workergate_reporter.accounting.ledger import Flow, Ledger
 
 workloads = st.integers(0, 1000)
 endings = st.sampled_from([each for each in Outcome if each is not Outcome.REJECTED])

@@ -1,5 +1,5 @@
-from workergate.signals import EngineState, Phase, ProxyState
-from workergate_reporter.presence import Presence, Verdict
+from workergate.bus.signals import EngineState, Phase, ProxyState
+from workergate_reporter.reports.presence import Presence, Verdict
 
 
 def hearing(*signals):

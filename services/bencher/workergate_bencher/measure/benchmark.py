@@ -1,24 +1,24 @@
 """One benchmark of a real engine: the method, with a client and a metrics sampler around it."""
 
 import asyncio
-import resource
 import time
 from collections.abc import Callable
 from typing import Literal, NoReturn
 
 from msgspec.structs import replace
 
-from workergate.engine_metrics import MetricsError, read_metrics
-from workergate.engine_probe import ask_model_name
-from workergate.profile import Profile
+from workergate.profiles.schema import Profile
+from workergate.runtime.sockets import raise_descriptor_limit
+from workergate.runtime.threads import in_thread
 from workergate.settings import Settings
-from workergate.threads import in_thread
-from workergate_bencher.fingerprint import fingerprint
+from workergate_bencher.engine.metrics import MetricsError, read_metrics
+from workergate_bencher.engine.probe import ask_model_name
 from workergate_bencher.measure.client import engine_client
+from workergate_bencher.measure.fingerprint import fingerprint
 from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan
+from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
-from workergate_bencher.report import Report
 
 MetricsUse = Literal["required", "optional", "off"]
 NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
@@ -102,6 +102,4 @@ async def _sample(
 
 
 def _most_connections() -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return max(hard - _SPARE_DESCRIPTORS, 1)
+    return max(raise_descriptor_limit() - _SPARE_DESCRIPTORS, 1)

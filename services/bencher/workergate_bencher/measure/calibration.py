@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from workergate.signals import Limits
+from workergate.bus.signals import Limits
+from workergate_bencher.measure.report import Step
 from workergate_bencher.measure.search import knee, last_on_target
-from workergate_bencher.report import Step
 
 
 def choose_step(steps: Sequence[Step], slo_ttft_s: float | None) -> Step:

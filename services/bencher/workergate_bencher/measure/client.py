@@ -13,11 +13,11 @@ from yarl import URL
 
 from workergate.errors import PayloadError
 from workergate.hooks import EngineCall, Reply, Sample, encode_json
-from workergate.profile import Benchmark, Profile
-from workergate.redaction import without_secrets
-from workergate.reply_errors import holds_error, may_hold_errors
-from workergate.routes import EngineRequest, LoadedRoute, load_routes
+from workergate.payloads.reply_errors import holds_error, may_hold_errors
+from workergate.profiles.routes import EngineRequest, LoadedRoute, load_routes
+from workergate.profiles.schema import Benchmark, Profile
 from workergate.settings import Settings
+from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import BenchmarkError, Call
 
@@ -117,7 +117,7 @@ class EngineClient:
         chunks, chunks_at = [], []
         async with self._http.post(
             self._engine_url + self.route.engine_path,
-            data=b"".join(request.body),
+            data=bytes(request.body),
             headers={"Content-Type": request.content_type},
             allow_redirects=False,
         ) as response:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from workergate_bencher.measure.calibration import calibrate, choose_step
 from workergate_bencher.measure.pool import Pool, now
+from workergate_bencher.measure.report import Report, Step
 from workergate_bencher.measure.search import (
     MOST_CONCURRENCY,
     Search,
@@ -15,7 +16,6 @@ from workergate_bencher.measure.search import (
     still_growing,
 )
 from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
-from workergate_bencher.report import Report, Step
 
 SMALLEST_SCALE = 1 / 64
 _REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond

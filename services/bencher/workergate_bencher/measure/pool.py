@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from workergate_bencher.measure.report import Step
 from workergate_bencher.measure.steps import Call, Readings, rate_between, summarize
-from workergate_bencher.report import Step
 
 _PAUSE_AFTER_FAILURE_S = 0.05
 _CANCEL_AGAIN_S = 0.1

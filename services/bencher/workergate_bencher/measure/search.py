@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from workergate_bencher.report import Step
+from workergate_bencher.measure.report import Step
 
 MOST_CONCURRENCY = 2048
 _GROWTH = 1.05  # throughput that gains less than this from a doubling has stopped growing

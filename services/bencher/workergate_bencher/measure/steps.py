@@ -1,12 +1,12 @@
 """Turning calls and metrics readings into one step of the report. No I/O."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from workergate.engine_metrics import Reading
-from workergate_bencher.report import Percentiles, Step
+from workergate.runtime.percentiles import percentiles
+from workergate_bencher.engine.metrics import Reading
+from workergate_bencher.measure.report import Percentiles, Step
 
 
 class BenchmarkError(Exception):
@@ -36,11 +36,9 @@ class Readings:
         self.taken, self.missing = [], self._unexplained
 
 
-def percentiles(values: Iterable[float]) -> Percentiles | None:
-    ranked = sorted(values)
-    if not ranked:
-        return None
-    return Percentiles(*(ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.95)))
+def _spread(values: Iterable[float]) -> Percentiles | None:
+    found = percentiles(values, 0.5, 0.95)
+    return Percentiles(*found) if found else None
 
 
 def rate_between(calls: Iterable[Call], start: float, end: float) -> float:
@@ -81,9 +79,9 @@ def summarize(
         first_failure=next((call.failure for call in calls if call.failure), ""),
         throughput=throughput,
         load=concurrency * sum(call.workload for call in calls) / len(calls),
-        ttft_s=percentiles(call.first_byte_at - call.began_at for call in good),
-        between_tokens_s=percentiles(gap for call in good for gap in call.gaps_s),
-        duration_s=percentiles(call.ended_at - call.began_at for call in good),
+        ttft_s=_spread(call.first_byte_at - call.began_at for call in good),
+        between_tokens_s=_spread(gap for call in good for gap in call.gaps_s),
+        duration_s=_spread(call.ended_at - call.began_at for call in good),
         waiting=most("waiting"),
         running=most("running"),
         kv_usage=most("kv_usage"),

@@ -1,0 +1,1 @@
+"""Calling a control plane and a worker, as their clients do."""

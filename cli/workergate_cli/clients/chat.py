@@ -1,0 +1,91 @@
+"""Streaming one chat answer to the terminal, or saying why there is none."""
+
+import asyncio
+import contextlib
+import json
+import re
+
+import aiohttp
+import click
+
+from workergate.errors import SetupError
+from workergate.runtime.logs import printable
+from workergate.settings import Settings
+from workergate_cli.clients.status import fetch_status, status_url
+from workergate_cli.clients.tickets import NoWorkerError, connect, excerpt, local_plane, reason
+from workergate_router.identity import ENDPOINT_NAME
+
+_ROUTE = "/v1/chat/completions"
+_ADVICE = {
+    404: "if its engine has no chat route, try `workergate load -n 1`",
+    429: "it is busy, so try again",
+    503: "`workergate status` says why",
+}
+
+
+async def print_answer(
+    settings: Settings, question: str, model: str, max_tokens: int, wait_s: float
+) -> None:
+    messages = [{"role": "user", "content": question}]
+    payload = {"messages": messages, "max_tokens": max_tokens, "stream": True}
+    body = json.dumps(payload | ({"model": model} if model else {})).encode()
+    async with connect(local_plane(settings)) as client:
+        await client.find_endpoint(ENDPOINT_NAME)
+        try:
+            ticket = await client.ticket(max_tokens, wait_s)
+        except NoWorkerError as error:
+            detail = await asyncio.to_thread(_local_detail, settings)
+            raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None
+        worker = f"the worker at {ticket['url']}"
+        try:
+            async with await client.send(ticket, _ROUTE, body) as reply:
+                if reply.status != 200:
+                    said = f"{worker} answered {reply.status}: {excerpt(await reply.read())}"
+                    raise SetupError("; ".join(filter(None, (said, _ADVICE.get(reply.status)))))
+                await _print_stream(reply)
+        except (aiohttp.ClientConnectorError, asyncio.TimeoutError) as error:
+            raise SetupError(f"cannot reach {worker}: {reason(error)}") from None
+        except aiohttp.ClientError:
+            raise SetupError(f"{worker} broke off its answer; its log says why") from None
+
+
+def _local_detail(settings: Settings) -> str:
+    """Why the worker of these settings is not ready, which its reports do not tell the router."""
+    try:
+        status = fetch_status(status_url(settings))
+    except SetupError:
+        return ""
+    if status.report_problem:
+        return f" ({status.url} cannot report: {status.report_problem})"
+    return f" ({status.url} is waiting for {status.waiting_for})" if status.waiting_for else ""
+
+
+async def _print_stream(reply: aiohttp.ClientResponse) -> None:
+    answered, finish_reason = False, None
+    try:
+        async for line in reply.content:
+            data, event = line.removeprefix(b"data:"), None
+            with contextlib.suppress(ValueError):  # blank lines, comments and [DONE]
+                event = json.loads(data)
+            match event:
+                case {"error": error} if error:
+                    raise SetupError(f"the engine failed during its answer: {excerpt(data)}")
+                case {"choices": [{"delta": dict(delta)} as choice, *_]}:
+                    finish_reason = choice.get("finish_reason") or finish_reason
+                    if text := delta.get("content"):
+                        click.echo(_for_terminal(str(text)), nl=False)
+                        answered = True
+    finally:
+        if answered:
+            click.echo()
+    if not answered:
+        limit = (
+            "; a reasoning model may need more --max-tokens" if finish_reason == "length" else ""
+        )
+        raise SetupError(f"the reply held no streamed text{limit}")
+    if finish_reason == "length":
+        click.echo("(cut short by --max-tokens)", err=True)
+
+
+def _for_terminal(text: str) -> str:
+    return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text.replace("\r", ""))

@@ -1,0 +1,204 @@
+"""Calling an endpoint as Vast's client does: find it, get a ticket, take that to the worker."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from workergate.errors import SetupError
+from workergate.runtime.http_client import describe_failure
+from workergate.settings import Settings
+from workergate.settings.keys import router_api_key
+from workergate_router.gateway.error_text import error_text
+
+T = TypeVar("T")
+
+_CONTROL_PLANE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_POLL_S = 1.0
+# Both are built once, because a load test calls them a thousand times a second.
+_url = functools.lru_cache(maxsize=1024)(URL)
+_decoder: Callable[[Any], Any] = functools.cache(msgspec.json.Decoder)
+
+
+class ControlPlaneError(SetupError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # None: no usable answer
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 429) or self.status >= 500
+
+
+class NoWorkerError(SetupError):
+    """The control plane answered, but with its reason for giving no ticket."""
+
+
+@dataclass(frozen=True)
+class Plane:
+    """A control plane, the key to it, and what to advise when either is wrong."""
+
+    autoscaler_url: str
+    console_url: str
+    key: str
+    if_unreachable: str
+    if_key_refused: str
+
+
+def local_plane(settings: Settings) -> Plane:
+    return Plane(
+        settings.router_url,
+        settings.router_url,
+        router_api_key(settings),
+        if_unreachable="start the router with `workergate up` or `make up`, or set ROUTER_URL",
+        if_key_refused="set ROUTER_API_KEY to the router's key, or STATE_DIR to its folder",
+    )
+
+
+class _Endpoint(msgspec.Struct):
+    id: int
+    endpoint_name: str
+    api_key: str
+
+
+class _Endpoints(msgspec.Struct):
+    results: list[_Endpoint]
+
+
+class _ListedWorker(msgspec.Struct):
+    status: str | None = None
+
+
+class TicketClient:
+    def __init__(self, session: aiohttp.ClientSession, plane: Plane) -> None:
+        self._session = session
+        self._plane = plane
+        self._endpoint: _Endpoint
+        self._target: dict[str, Any]
+        self._tls: ssl.SSLContext | None = None
+        self._tls_lock = asyncio.Lock()
+
+    async def find_endpoint(self, name: str, *, by_id: bool = False, attempts: int = 1) -> None:
+        for attempt in range(1, attempts + 1):
+            try:
+                self._endpoint = await self._look_up(name)
+                break
+            except ControlPlaneError as error:
+                if attempt == attempts or not error.may_pass:
+                    raise
+                await asyncio.sleep(0.25 * 2**attempt)
+        self._target = {"endpoint_id": self._endpoint.id} if by_id else {"endpoint": name}
+
+    async def ticket(self, cost: float, wait_s: float) -> dict[str, Any]:
+        """Raises NoWorkerError if none gets ready within `wait_s`."""
+        url, key = f"{self._plane.autoscaler_url}/route/", self._endpoint.api_key
+        query = self._target | {"api_key": key, "cost": cost, "request_idx": 0}
+        deadline = time.monotonic() + wait_s
+        while True:
+            answer = _decode(url, await self._call(url, key, query), dict[str, Any])
+            if isinstance(answer.get("url"), str):
+                return answer
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise NoWorkerError(str(answer.get("status", "no worker is ready")))
+            query["request_idx"] = answer.get("request_idx", 0)
+            await asyncio.sleep(min(_POLL_S, left_s))
+
+    async def send(
+        self, ticket: dict[str, Any], route: str, payload: bytes
+    ) -> aiohttp.ClientResponse:
+        return await self._session.post(
+            _url(ticket["url"] + route),
+            data=msgspec.json.encode({"auth_data": ticket, "payload": msgspec.Raw(payload)}),
+            ssl=await self._worker_tls() if ticket["url"].startswith("https:") else True,
+            allow_redirects=False,
+        )
+
+    async def ready_workers(self) -> int:
+        url, key = f"{self._plane.autoscaler_url}/get_endpoint_workers/", self._plane.key
+        body = await self._call(url, key, {"id": self._endpoint.id, "api_key": key})
+        workers = _decode(url, body, list[_ListedWorker])
+        return sum((worker.status or "").lower() in ("idle", "ready") for worker in workers)
+
+    async def _look_up(self, name: str) -> _Endpoint:
+        url = f"{self._plane.console_url}/api/v0/endptjobs/?client_id=me"
+        endpoints = _decode(url, await self._call(url, self._plane.key), _Endpoints).results
+        for endpoint in endpoints:
+            if endpoint.endpoint_name == name:
+                return endpoint
+        names = ", ".join(sorted(endpoint.endpoint_name for endpoint in endpoints)) or "none"
+        raise ControlPlaneError(f"there is no endpoint named {name!r}; there are: {names}", 404)
+
+    async def _worker_tls(self) -> ssl.SSLContext:
+        async with self._tls_lock:
+            if self._tls is None:
+                url = f"{self._plane.console_url}/static/jvastai_root.cer"
+                root = await self._call(url, self._plane.key)
+                context = ssl.create_default_context()
+                context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Vast's root lacks keyCertSign
+                try:
+                    context.load_verify_locations(cadata=root.decode("ascii"))
+                except (ssl.SSLError, ValueError):
+                    raise ControlPlaneError(f"{url} is not a PEM certificate") from None
+                self._tls = context
+            return self._tls
+
+    async def _call(self, url: str, key: str, body: dict[str, Any] | None = None) -> bytes:
+        try:
+            async with self._session.request(
+                "POST" if body else "GET",
+                _url(url),
+                data=msgspec.json.encode(body) if body else None,
+                headers={"Authorization": f"Bearer {key}"},
+                timeout=_CONTROL_PLANE_TIMEOUT,
+            ) as reply:
+                content = await reply.read()
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            raise ControlPlaneError(
+                f"no answer from {URL(url).origin()}: {reason(error)}; {self._plane.if_unreachable}"
+            ) from None
+        if reply.status == 200:
+            return content
+        said = excerpt(content)
+        if reply.status in (401, 403):
+            said = f"the API key is wrong; {self._plane.if_key_refused}"
+        raise ControlPlaneError(
+            f"{URL(url).origin()} answered {reply.status}: {said}", reply.status
+        )
+
+
+@contextlib.asynccontextmanager
+async def connect(plane: Plane, timeout_s: float | None = None) -> AsyncIterator[TicketClient]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
+        headers={"Content-Type": "application/json"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as session:
+        yield TicketClient(session, plane)
+
+
+def reason(error: Exception) -> str:
+    if type(error) is aiohttp.ClientConnectorError and error.errno:
+        return os.strerror(error.errno)  # aiohttp's own text repeats the address twice
+    return describe_failure(error)
+
+
+def excerpt(body: bytes) -> str:
+    return error_text(body)[0][:300]
+
+
+def _decode(url: str, body: bytes, shape: type[T]) -> T:
+    try:
+        return cast(T, _decoder(shape).decode(body))
+    except ValueError as error:
+        # Without the body, which may hold keys.
+        raise ControlPlaneError(f"{url} does not answer as a control plane does: {error}") from None

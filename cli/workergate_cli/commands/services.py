@@ -1,0 +1,23 @@
+"""The commands that run one service each: `workergate_<name>.main.serve(settings)` on uvloop."""
+
+import importlib
+
+import click
+import uvloop
+
+from workergate_cli.launch.starting import starting
+
+
+def _command(name: str, summary: str) -> click.Command:
+    @click.command(name, help=summary, epilog=f"Example: BACKEND=vllm workergate {name}")
+    def command() -> None:
+        with starting(name) as settings:
+            uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
+
+    return command
+
+
+proxy = _command("proxy", "Run the proxy alone: tickets, admission and forwarding.")
+reporter = _command("reporter", "Run the reporter alone: the books and the status pages.")
+bencher = _command("bencher", "Run the bencher alone: the engine's state and its benchmark.")
+router = _command("router", "Run the router alone: a control plane for this host.")

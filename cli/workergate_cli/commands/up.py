@@ -1,0 +1,23 @@
+"""`workergate up`: every service as a child process."""
+
+import click
+
+from workergate_cli.launch.worker import run_worker
+
+_EXAMPLES = """\b
+Examples:
+  BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
+  ENGINE_PROFILE=my-engine.yaml workergate up
+  workergate --env-file worker.env up
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@click.option("--stay", is_flag=True, help="If it cannot start, keep reporting why; do not exit.")
+def up(stay: bool) -> None:
+    """Run the worker in front of an engine that you have started.
+
+    Starts the proxy, the reporter and the bencher; Redis, unless REDIS_URL is set; and the router,
+    unless REPORT_ADDR or CONTAINER_ID is. Restarts whatever dies. SIGTERM drains and stops them.
+    """
+    run_worker(stay=stay)

@@ -1,0 +1,1 @@
+"""Building the per-engine images."""

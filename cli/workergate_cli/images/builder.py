@@ -1,0 +1,92 @@
+"""Pulling a base and building on it through Docker's API, with the progress shown."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import click
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TaskID
+
+from workergate.errors import SetupError
+from workergate_cli.images.context import build_context
+
+
+class _FailedStepError(Exception):
+    """Docker reports a failure in the middle of a reply that began well."""
+
+
+def build_image(engine: str, *, base: str, tag: str) -> None:
+    api = _connect()
+    try:
+        _pull_if_missing(api, base)
+    except (DockerException, OSError, _FailedStepError) as error:
+        raise SetupError(
+            f"cannot pull {base} ({_cause(error)}); check the name, the network and "
+            "`docker login`, or give --base an image that this machine has"
+        ) from None
+    try:
+        steps = api.build(
+            fileobj=build_context(),
+            custom_context=True,
+            tag=tag,
+            buildargs={"BASE": base, "ENGINE": engine},
+            rm=True,
+            forcerm=True,
+            decode=True,
+        )
+        for event in _checked(steps):
+            click.echo(event.get("stream", ""), nl=False, err=True)
+    except (DockerException, OSError, _FailedStepError) as error:
+        raise SetupError(f"cannot build {tag} on {base}: {_cause(error)}") from None
+
+
+def _connect() -> docker.APIClient:
+    try:
+        # Saving a layer on top of a base of 20 GB can take minutes, in silence.
+        return docker.from_env(timeout=3600).api
+    except DockerException as error:
+        raise SetupError(
+            f"no Docker engine answers ({_cause(error)}); start Docker, "
+            "check that this user may use it, or set DOCKER_HOST"
+        ) from None
+
+
+def _pull_if_missing(api: docker.APIClient, base: str) -> None:
+    with contextlib.suppress(ImageNotFound):
+        api.inspect_image(base)  # type: ignore[no-untyped-call]
+        return
+    click.echo(f"Pulling {base}", err=True)
+    _show_layers(_checked(api.pull(base, stream=True, decode=True)))
+
+
+def _show_layers(events: Iterable[dict[str, Any]]) -> None:
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    layers: dict[str, TaskID] = {}
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        for event in events:
+            detail = event.get("progressDetail") or {}
+            if detail.get("total"):
+                if event["id"] not in layers:
+                    layers[event["id"]] = progress.add_task("")
+                progress.update(
+                    layers[event["id"]],
+                    description=f"{event['id']} {event['status']}",
+                    completed=detail.get("current", 0),
+                    total=detail["total"],
+                )
+
+
+def _checked(events: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for event in events:
+        if failure := event.get("errorDetail"):
+            raise _FailedStepError(failure.get("message", "no reason given"))
+        yield event
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, APIError):
+        return str(error.explanation).strip()
+    return _cause(error.__context__) if error.__context__ else str(error).strip()

@@ -1,0 +1,1 @@
+"""Starting the services and the engine as processes, and keeping them running."""

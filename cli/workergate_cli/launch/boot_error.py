@@ -1,0 +1,82 @@
+"""Telling the control plane why the worker cannot start, with whatever settings are usable.
+
+The cause may be a missing package or an old Python, so this needs the standard library alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from workergate.errors import SetupError
+from workergate.vast.addresses import VAST_CONTROL_PLANE
+
+log = logging.getLogger(__name__)
+
+_REPEAT_S = 10
+
+
+@contextlib.contextmanager
+def reporting_boot_errors(environ: Mapping[str, str], *, stay: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        if stay:
+            repeat_boot_error(environ, str(error))
+        _report(environ, str(error))
+        raise
+
+
+def repeat_boot_error(environ: Mapping[str, str], message: str) -> NoReturn:
+    """If the process ended instead, Vast's script would replace the cause with its own message."""
+    print(f"workergate: {message}", file=sys.stderr, flush=True)
+    while True:
+        _report(environ, message)
+        time.sleep(_REPEAT_S)
+
+
+def boot_error_addresses(environ: Mapping[str, str]) -> list[str]:
+    """Nothing for the bundled router: whoever started it is reading the error already."""
+    if given := environ.get("REPORT_ADDR", "").strip():
+        each = (text.strip().rstrip("/") for text in given.split(","))
+        return [address for address in each if address.lower().startswith(("http://", "https://"))]
+    return [VAST_CONTROL_PLANE] if environ.get("CONTAINER_ID", "").strip().isdecimal() else []
+
+
+def boot_error_status(environ: Mapping[str, str], message: str) -> dict[str, Any]:
+    """The few fields that Vast's own script sends."""
+    given_id, version = environ.get("CONTAINER_ID", "").strip(), environ.get("PROTOCOL_VERSION", "")
+    status = {
+        "id": int(given_id) if given_id.isdecimal() else 0,
+        "mtoken": environ.get("MASTER_TOKEN", "").strip(),
+        "version": "0.2.0" if version.strip() == "0.2.0" else "1.1.0",
+        "url": "",
+        "error_msg": message,
+    }
+    with contextlib.suppress(Exception):  # the settings, or what reads them, may be the cause
+        from workergate.settings import read_settings
+
+        settings = read_settings(environ)
+        status.update(id=settings.container_id, url=settings.worker_url)
+    return status
+
+
+def _report(environ: Mapping[str, str], message: str) -> None:
+    # Imported here: a worker that starts well should not carry these for its whole life.
+    import http.client
+    import urllib.request
+
+    body = json.dumps(boot_error_status(environ, message)).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # it holds the token
+    for address in boot_error_addresses(environ):
+        try:
+            headers = {"Content-Type": "application/json"}
+            request = urllib.request.Request(f"{address}/worker_status/", body, headers)
+            direct.open(request, timeout=5).close()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            log.warning("could not report the boot error to %s: %s", address, error)

@@ -1,0 +1,87 @@
+"""The command that starts an image's engine, from its profile and Vast's variables.
+
+No shell ever reads those. `scripts/generate.py` makes Compose's command from the same profile.
+"""
+
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from workergate.errors import SetupError
+from workergate.profiles.schema import Launch
+from workergate.runtime.files import read_user_text
+from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
+from workergate.settings import LOOPBACK, read_variable
+from workergate.settings import variables as var
+
+_CONTINUED_LINE = re.compile(r"\\\r?\n")
+
+
+@dataclass(frozen=True, repr=False)  # both may hold keys
+class EngineCommand:
+    words: list[str]
+    environment: dict[str, str]
+
+
+def model_name(launch: Launch, environ: Mapping[str, str]) -> str:
+    """Empty for an engine that takes no model."""
+    if not launch.model_variable:
+        return ""
+    name = read_variable(environ, launch.model_variable, str) or read_variable(
+        environ, "MODEL_NAME"
+    )
+    if not name:
+        raise SetupError("MODEL_NAME is not set; name the model that the engine should serve")
+    return str(name)
+
+
+def engine_command(launch: Launch, engine_url: str, environ: Mapping[str, str]) -> EngineCommand:
+    places = {
+        "model": model_name(launch, environ),
+        "host": LOOPBACK,
+        "port": _port(engine_url),
+        "key": read_variable(environ, "ENGINE_API_KEY") or "",
+        "images": IMAGES_DIR,
+        "config": CONFIG_DIR,
+        "python": sys.executable,
+        "workspace": read_variable(environ, "WORKSPACE_DIR", var.path) or Path("/workspace"),
+    }
+    words: list[str] = []
+    for word in shlex.split(launch.command):
+        words += _arguments(launch, environ) if word == "{arguments}" else [word.format_map(places)]
+    defaults = {
+        name: filled
+        for name, value in launch.environment.items()
+        if not environ.get(name, "").strip() and (filled := value.format_map(places))
+    }
+    return EngineCommand(words, {**environ, **defaults})
+
+
+def _port(engine_url: str) -> int:
+    address = urlsplit(engine_url)
+    if address.scheme != "http" or address.hostname not in (LOOPBACK, "localhost", "0.0.0.0"):
+        raise SetupError(
+            f"MODEL_SERVER_URL is {engine_url!r}, but this image runs its own engine; "
+            f"unset it, or use http://{LOOPBACK}:PORT"
+        )
+    return address.port or 80
+
+
+def _arguments(launch: Launch, environ: Mapping[str, str]) -> list[str]:
+    words = _split(environ.get(launch.arguments_variable, ""), launch.arguments_variable)
+    if launch.arguments_file and Path(launch.arguments_file).exists():
+        words += _split(read_user_text(Path(launch.arguments_file)), launch.arguments_file)
+    return words
+
+
+def _split(text: str, source: str) -> list[str]:
+    try:
+        return shlex.split(_CONTINUED_LINE.sub(" ", text))
+    except ValueError as error:  # the text is not shown, because it may hold the engine's key
+        raise SetupError(
+            f"{source} cannot be split into words ({str(error).lower()}); quote as in a shell"
+        ) from None

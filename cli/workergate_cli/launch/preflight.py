@@ -1,0 +1,70 @@
+"""What `workergate up` checks and prepares before it starts a service."""
+
+import shutil
+from pathlib import Path
+
+from workergate.errors import SetupError
+from workergate.profiles.schema import Profile
+from workergate.runtime.sockets import listening_sockets
+from workergate.settings import LOOPBACK, Settings
+
+
+def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int]]:
+    """Host and port, by the variable that sets the port."""
+    wanted = {
+        "WORKER_PORT": (settings.worker_host, settings.worker_port),
+        "WORKER_HTTP_PORT": (settings.worker_host, settings.worker_http_port),
+        "STATUS_PORT": (settings.status_host, settings.status_port),
+    }
+    if settings.bundled_router:
+        wanted["ROUTER_PORT"] = settings.router_host, settings.router_port
+    if profile.release_port:
+        wanted["NULL_CONTROL_PORT"] = LOOPBACK, profile.release_port
+    return wanted
+
+
+def check_ports(settings: Settings, profile: Profile) -> None:
+    taken: dict[int, str] = {}
+    for variable, (host, port) in _listeners(settings, profile).items():
+        if taken.setdefault(port, variable) != variable:
+            raise SetupError(f"{taken[port]} and {variable} are both {port}; change one")
+        for listening in listening_sockets(variable, host, port):
+            listening.close()
+
+
+def check_redis_server() -> None:
+    if not shutil.which("redis-server"):
+        raise SetupError(
+            "redis-server is not on PATH; install it (`apt-get install redis-server`), "
+            "or set REDIS_URL"
+        )
+
+
+def rotate_model_log(path: Path) -> None:
+    """In place, because the engine may have it open already."""
+    try:
+        with path.open("r+b") as log, Path(f"{path}.old").open("ab") as old:
+            shutil.copyfileobj(log, old)
+            log.truncate(0)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise SetupError(
+            f"ROTATE_MODEL_LOG is set, but {error.filename or path}: {error.strerror}"
+        ) from None
+
+
+# These two import late, because `workergate up` would carry the libraries for its whole life.
+
+
+def check_certificate(settings: Settings) -> None:
+    if settings.tls_cert_file:
+        from workergate_proxy.server.tls_files import given_certificate
+
+        given_certificate(settings)
+
+
+def check_redis_url(settings: Settings) -> None:
+    from workergate.bus.store import Store
+
+    Store(settings)

@@ -1,0 +1,50 @@
+"""How `workergate up` and each single service begin."""
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import click
+
+from workergate.errors import SetupError
+from workergate.runtime.logs import configure_logging
+from workergate.settings import Settings, read_settings, read_state_dir
+from workergate_cli.launch.boot_error import reporting_boot_errors
+
+log = logging.getLogger("workergate.up")
+
+
+@contextlib.contextmanager
+def starting(command: str, *, stay: bool = False) -> Iterator[Settings]:
+    """The settings, for the only such command on this STATE_DIR. A SetupError is reported."""
+    configure_logging(command)
+    with reporting_boot_errors(os.environ, stay=stay), _lock(read_state_dir(os.environ), command):
+        settings = read_settings(os.environ)
+        configure_logging(command, settings.log_level, settings.log_format)
+        for warning in settings.warnings:
+            log.warning("%s", warning)
+        yield settings
+
+
+def _lock(state_dir: Path, command: str) -> IO[str]:
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = (state_dir / f"{command}.lock").open("a")
+    except OSError as error:
+        raise SetupError(
+            f"STATE_DIR is {state_dir}, which cannot be used: {error.strerror}"
+        ) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        # Not a SetupError: reporting it would fail the worker that is running.
+        raise click.ClickException(
+            f"another `workergate {command}` is using {state_dir}; "
+            "stop it, or set another STATE_DIR"
+        ) from None
+    return lock

@@ -1,0 +1,36 @@
+#!/bin/sh
+# use-all-gpus.sh FLAG COMMAND...: runs COMMAND with `FLAG $GPU_COUNT` added, so that the model is
+# spread over every card, unless the user has chosen otherwise.
+set -eu
+
+flag=$1
+shift
+
+plain() {
+    printf '%s' "$1" | tr -d '[:space:]' | tr '[:upper:]' '[:lower:]'
+}
+
+refuse() {
+    echo "Error: $1"
+    exit 2
+}
+
+gpus=$(plain "${GPU_COUNT:-}")
+case $gpus in
+    '' | 0) exec "$@" ;;
+    *[!0-9]*) refuse "GPU_COUNT is '$gpus'; use a whole number" ;;
+esac
+
+wanted=$(plain "${AUTO_PARALLEL:-}")
+case ${wanted:=$(plain "${USE_ALL_GPUS:-}")} in
+    false | no | off | 0) exec "$@" ;;
+    '' | true | yes | on | 1) ;;
+    *) refuse "AUTO_PARALLEL or USE_ALL_GPUS is '$wanted'; use true or false" ;;
+esac
+
+for word; do
+    case ${word%%=*} in
+        -*parallel[-_]size | -[tdp]p | --[tdp]p | -[tdp]p[-_]size | --[tdp]p[-_]size) exec "$@" ;;
+    esac
+done
+exec "$@" "$flag" "$gpus"

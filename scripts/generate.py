@@ -1,0 +1,146 @@
+"""The files that follow from others: from the profiles, the settings and `pyproject.toml`.
+
+They are committed, because `docker compose up` and Vast's start script run none of our code first.
+"""
+
+import re
+import shlex
+import sys
+from typing import Any
+
+import yaml
+
+from scripts.cache import CHECKOUT
+from workergate.profiles.loader import built_in_names, read_built_in
+from workergate.profiles.schema import Launch, Profile
+from workergate.settings import READERS
+
+_PORT = 18000
+_IMAGES = "/opt/workergate/images"
+_PLACES = {
+    "host": "0.0.0.0",
+    "port": _PORT,
+    "key": "${ENGINE_API_KEY:-}",
+    "images": _IMAGES,
+    "config": "/opt/workergate/source/config",
+    "python": "python",
+    "workspace": "/workspace",
+}
+_GPU = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+_SHARED_MEMORY = "16gb"  # tensor parallelism exchanges through it
+# Read by an engine or its scripts, or named after another setting.
+_OTHER_VARIABLES = (
+    *("AUTO_PARALLEL", "GPU_COUNT", "USE_ALL_GPUS", "HF_TOKEN", "PROVISIONING_SCRIPT"),
+    "VAST_TCP_PORT_3000",
+)
+
+
+def _heading(source: str, *lines: str) -> str:
+    return "".join(f"# {line}\n" for line in (f"Made by `make format` from {source}.", *lines))
+
+
+def _profiles() -> list[Profile]:
+    return [read_built_in(name) for name in built_in_names()]
+
+
+def _command(launch: Launch) -> str:
+    """Compose splits it into words as a shell would, but no shell runs it."""
+    model = f"${{MODEL_NAME:-{launch.default_model}}}"
+    if launch.model_variable != "MODEL_NAME":
+        model = f"${{{launch.model_variable}:-{model}}}"
+    arguments = launch.arguments_variable and f"${{{launch.arguments_variable}:-}}"
+    places = _PLACES | {"model": f'"{model}"', "arguments": arguments}
+    relays = [
+        f"python3 /opt/workergate/compose/relay.py {port} {inner}"
+        for port, inner in enumerate(launch.loopback_ports, _PORT)
+    ]
+    words = (
+        word.format_map(places) if "{" in word else shlex.quote(word)
+        for word in shlex.split(launch.command)
+    )
+    return " ".join((*relays, *words))
+
+
+def _container(profile: Profile) -> dict[str, Any]:
+    launch, route = profile.launch, profile.health.route
+    ours = {"image": "${SERVICES_IMAGE:-workergate-services}", "pull_policy": "never"}
+    if not launch.command:
+        return ours | {"scale": 0}
+    container: dict[str, Any]
+    if "{python}" in launch.command:
+        container = ours | {"image": f"${{ENGINE_IMAGE:-{ours['image']}}}"}
+    elif launch.cpu_image:
+        container = {"image": f"${{ENGINE_IMAGE:-{launch.cpu_image}}}"}
+    else:
+        container = _on_the_gpu(launch) | {"shm_size": _SHARED_MEMORY}
+    # A path must stay inside the volume, whatever the host's shell says. A constant is a default.
+    environment = {
+        name: value.format_map(_PLACES) if "{" in value else f"${{{name}:-{value}}}"
+        for name, value in launch.environment.items()
+    }
+    check = ["CMD", "bash", f"{_IMAGES}/healthcheck.sh", str(_PORT)]  # not every image has curl
+    return container | {
+        "command": _command(launch),
+        "healthcheck": {"test": [*check, route or "/", "200 OK" if route else "HTTP/1"]},
+        **launch.compose,
+        "environment": environment | launch.compose.get("environment", {}),
+    }
+
+
+def _on_the_gpu(launch: Launch) -> dict[str, Any]:
+    reservation = {"resources": {"reservations": {"devices": [_GPU]}}}
+    return {"image": f"${{ENGINE_IMAGE:-{launch.image}}}", "deploy": reservation}
+
+
+def compose_engines() -> str:
+    services = {}
+    for profile in _profiles():
+        services[profile.name] = container = _container(profile)
+        services |= dict.fromkeys(profile.aliases, container)
+        if profile.launch.cpu_image:
+            services[f"{profile.name}-gpu"] = _on_the_gpu(profile.launch)
+    about = f"The engine's container for each BACKEND. Each listens on port {_PORT}."
+    text = yaml.safe_dump(
+        {"services": services}, sort_keys=False, default_flow_style=None, width=1000
+    )
+    return _heading("each profile's `launch`", about) + text
+
+
+def compose_settings() -> str:
+    models = (profile.launch.model_variable for profile in _profiles())
+    names = sorted(filter(None, {*READERS, *models, *_OTHER_VARIABLES}))
+    about = "A name without a value passes the shell's value on to the containers."
+    return _heading("the settings and the profiles", about) + "".join(f"{n}\n" for n in names)
+
+
+def requirements() -> str:
+    project = (CHECKOUT / "pyproject.toml").read_text()
+    listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
+    about = (
+        "Vast's start script installs these for worker.py, which checks them with `packaging`.",
+        "The script runs in another folder, so this file cannot name the project itself.",
+    )
+    names = [*re.findall(r'^ *"(.+?)"', listed, re.M), "packaging>=22"]
+    return _heading("pyproject.toml", *about) + "".join(f"{name}\n" for name in names)
+
+
+def outdated() -> dict[str, str]:
+    """The new text of each file that differs."""
+    texts = {
+        "compose/engines.yaml": compose_engines(),
+        "compose/settings.env": compose_settings(),
+        "requirements.txt": requirements(),
+    }
+    return {name: text for name, text in texts.items() if (CHECKOUT / name).read_text() != text}
+
+
+def write_all() -> None:
+    for name, text in outdated().items():
+        (CHECKOUT / name).write_text(text)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["--check"]:
+        write_all()
+    elif stale := outdated():
+        sys.exit(f"Out of date: {', '.join(stale)}. Run `make format`.")

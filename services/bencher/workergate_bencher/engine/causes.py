@@ -1,0 +1,35 @@
+"""What the model log says about a failure's cause. Pure, and `now` is passed in."""
+
+import collections
+import re
+
+from workergate_bencher.engine.log_reader import Line, Mark
+
+# These say where an exception was raised, but not what it was.
+_TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
+
+
+class Causes:
+    """Clients' text reaches the log too, so nothing here may decide more than a wording."""
+
+    def __init__(self) -> None:
+        self._causes: collections.deque[tuple[float, Line]] = collections.deque(maxlen=100)
+
+    def hear(self, line: Line, now: float) -> bool:
+        """Whether the line names a cause."""
+        names_cause = not _TRACEBACK_FRAME.search(line.text)
+        if names_cause:
+            self._causes.append((now, line))
+        return names_cause
+
+    def forget(self) -> None:
+        self._causes.clear()
+
+    def summary(self, since: float) -> str:
+        """The first cause, whose consequences the others tend to be, and the last marker."""
+        recent = [line for at, line in self._causes if at >= since]
+        if not recent:
+            return ""
+        marked = [line for line in recent if line.mark is not Mark.EXCEPTION]
+        texts = dict.fromkeys((recent[0].text, (marked or recent)[-1].text))
+        return f"the model log says: {'; and then: '.join(texts)}"

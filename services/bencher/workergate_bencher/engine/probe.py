@@ -1,0 +1,55 @@
+"""Asking the engine whether it is well, and which model it serves. These calls block."""
+
+import contextlib
+import enum
+import socket
+from urllib.parse import urlsplit
+
+from msgspec import Struct, json
+
+from workergate.profiles.schema import Profile
+from workergate.runtime.blocking_http import get, no_answer
+from workergate.settings import Settings
+
+
+class Answer(enum.Enum):
+    PASSED = enum.auto()
+    FAILED = enum.auto()
+    REFUSED = enum.auto()  # nothing listens, so whichever engine ran before is gone
+
+
+class Probe(Struct, frozen=True):
+    answer: Answer
+    detail: str = ""  # why it did not pass
+
+
+def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Probe:
+    """Ask the health route. Without one, an engine passes if its port is open."""
+    url = profile.health_url or profile.engine_url
+    if url is None:
+        return Probe(Answer.PASSED)
+    parts = urlsplit(url)
+    try:
+        if profile.health_url is None:
+            port = parts.port or (443 if parts.scheme == "https" else 80)
+            socket.create_connection((parts.hostname, port), timeout_s).close()
+            return Probe(Answer.PASSED)
+        on_engine = parts.netloc == urlsplit(profile.engine_url or "").netloc
+        status, _ = get(url, settings.engine_api_key if on_engine else "", timeout_s)
+    except OSError as error:
+        refused = isinstance(error, ConnectionRefusedError)
+        return Probe(Answer.REFUSED if refused else Answer.FAILED, no_answer(url, error))
+    if status == 200:
+        return Probe(Answer.PASSED)
+    advice = "; check ENGINE_API_KEY" if status in (401, 403) else ""
+    return Probe(Answer.FAILED, f"{url} answers {status}{advice}")
+
+
+def ask_model_name(profile: Profile, settings: Settings, timeout_s: float) -> str:
+    """The first model that the engine lists; adapters come after it. Empty if it does not say."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if profile.models_route:
+            url = f"{profile.engine_url}{profile.models_route}"
+            name = json.decode(get(url, settings.engine_api_key, timeout_s)[1])["data"][0]["id"]
+            return name if isinstance(name, str) else ""
+    return ""

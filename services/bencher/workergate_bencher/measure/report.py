@@ -1,0 +1,75 @@
+"""What a benchmark found: the format of `.has_benchmark.json` and of `workergate bench`'s JSON."""
+
+from msgspec import Struct, field
+
+from workergate.bus.signals import CurvePoint, Limits
+
+FORMAT_VERSION = 1
+
+
+class Percentiles(Struct, frozen=True):
+    p50: float
+    p95: float
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """One concurrency. None is a number that could not be had, never a zero."""
+
+    concurrency: int
+    scale: float = 1  # below 1, its requests were shortened to fit the time
+    seconds: float
+    successes: int
+    failures: int = 0
+    first_failure: str = ""
+    throughput: float  # workload a second
+    load: float  # workload in flight
+    ttft_s: Percentiles | None = None
+    between_tokens_s: Percentiles | None = None
+    duration_s: Percentiles | None = None
+    waiting: float | None = None
+    running: float | None = None
+    kv_usage: float | None = None
+    no_metrics: str = ""  # why the three above are all missing
+
+
+class Fingerprint(Struct, frozen=True, kw_only=True):
+    """What a score depends on."""
+
+    model: str
+    profile: str
+    gpus: tuple[str, ...]
+    mode: str
+    max_concurrency: int | None
+    slo_ttft_s: float | None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    score: float
+    fingerprint: Fingerprint | None = None
+    route: str = ""
+    measured_at: float = 0  # epoch seconds
+    seconds: float = 0
+    steps: tuple[Step, ...] = ()
+    confirmation: Step | None = None  # the top again, with longer requests; it gives the score
+    chosen: int | None = None  # the concurrency that the limits come from
+    limits: Limits = field(default_factory=Limits)
+    notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers
+
+    @property
+    def slo_ttft_s(self) -> float | None:
+        return self.fingerprint.slo_ttft_s if self.fingerprint else None
+
+    def chosen_step(self) -> Step:
+        return next(step for step in self.steps if step.concurrency == self.chosen)
+
+    def curve(self) -> tuple[CurvePoint, ...]:
+        return tuple(
+            CurvePoint(
+                concurrency=step.concurrency,
+                throughput=step.throughput,
+                ttft_p95_s=step.ttft_s.p95 if step.ttft_s else None,
+                chosen=step.concurrency == self.chosen,
+            )
+            for step in self.steps
+        )

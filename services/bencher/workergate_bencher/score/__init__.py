@@ -1,0 +1,1 @@
+"""The benchmark as an RQ job, and the files that keep its score."""

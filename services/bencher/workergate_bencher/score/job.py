@@ -1,0 +1,95 @@
+"""The short-lived process that benchmarks, so that the resident bencher stays small.
+
+It answers its parent on a pipe, not through Redis, so that neither an outage nor a full disk can
+cost a finished measurement. The bencher then publishes the result for `workergate bench`.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, BinaryIO
+
+import msgspec
+import uvloop
+from rq import SimpleWorker
+from rq.serializers import JSONSerializer
+
+from workergate.bus.store import REDIS_ERRORS
+from workergate.errors import SetupError
+from workergate.profiles.loader import load_profile
+from workergate.runtime.logs import configure_logging
+from workergate.settings import read_settings
+from workergate_bencher.measure.benchmark import MetricsUse, check_engine, run_benchmark
+from workergate_bencher.measure.report import Report
+from workergate_bencher.measure.steps import BenchmarkError
+from workergate_bencher.score.job_queue import enqueue, open_queue
+from workergate_bencher.score.messages import Outcome, Stage
+
+log = logging.getLogger(__name__)
+
+
+class _Parent:
+    """RQ calls the job with JSON arguments alone, so the job finds the pipe here."""
+
+    pipe: BinaryIO
+    answered = False
+
+    @classmethod
+    def tell(cls, message: Stage | Outcome) -> None:
+        cls.answered |= isinstance(message, Outcome)
+        cls.pipe.write(msgspec.json.encode(message) + b"\n")
+        cls.pipe.flush()
+
+
+def benchmark(seconds: float | None = None, metrics: MetricsUse = "optional") -> None:
+    """The RQ job."""
+    settings = read_settings(os.environ)
+    measuring = run_benchmark(
+        load_profile(settings),
+        settings,
+        seconds=seconds,
+        metrics=metrics,
+        tell=lambda text: _Parent.tell(Stage(text)),
+    )
+    uvloop.run(_answer(measuring))
+
+
+def main() -> None:
+    """Arguments: `first JOB_ID` (queue the benchmark and run it), `queued`, or `check`."""
+    _Parent.pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a hook may print
+    settings = read_settings(os.environ)
+    configure_logging("bencher", settings.log_level, settings.log_format)
+    task_name = sys.argv[1]
+    if task_name == "check":
+        uvloop.run(_answer(check_engine(load_profile(settings), settings)))
+        return
+    with contextlib.suppress(*REDIS_ERRORS):
+        queue = open_queue(settings)
+        if task_name == "first":
+            enqueue(queue, sys.argv[2])
+        worker = SimpleWorker([queue], connection=queue.connection, serializer=JSONSerializer)
+        worker.work(burst=True, max_jobs=1, logging_level="CRITICAL")
+    if task_name == "first" and not _Parent.answered:
+        log.warning("Redis does not take the benchmark job, so it runs without the queue")
+        benchmark()
+
+
+async def _answer(work: Coroutine[Any, Any, Report | None]) -> None:
+    task = asyncio.create_task(work)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        outcome = Outcome(report=await task)
+    except (BenchmarkError, SetupError) as error:
+        outcome = Outcome(error=str(error))
+    except asyncio.CancelledError:
+        outcome = Outcome()
+    except Exception as error:
+        log.exception("the benchmark crashed")
+        outcome = Outcome(error=f"it crashed ({type(error).__name__}); see the worker's log")
+    _Parent.tell(outcome)

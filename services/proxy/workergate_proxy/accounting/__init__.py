@@ -1,0 +1,1 @@
+"""Which requests are open, and the events that go to Redis."""

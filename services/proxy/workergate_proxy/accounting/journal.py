@@ -1,0 +1,68 @@
+"""The proxy's side of the books: what is open, and the events not yet handed to the outbox."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
+from workergate_proxy.refusals import Cause, Refusal
+
+
+class Journal:
+    """Ids count up from `first_id`."""
+
+    def __init__(self, first_id: int) -> None:
+        self.on_first_event: Callable[[], None] = lambda: None  # when a new batch begins
+        # Requests only: a session's own cost must not lock its requests out.
+        self.in_flight = 0
+        self.load = 0.0
+        self._ids = itertools.count(first_id)
+        self._open: dict[int, Opened] = {}
+        self._newly_opened: dict[int, Opened] = {}
+        self._closed: list[Closed] = []
+        self._batch_begun = False
+
+    def open(self, kind: Kind, request_idx: int | None, workload: float, now: float) -> Opened:
+        entry = Opened(next(self._ids), kind, request_idx, workload, now)
+        self._open[entry.id] = self._newly_opened[entry.id] = entry
+        if kind is not Kind.SESSION:
+            self.in_flight += 1
+            self.load += workload
+        if not self._batch_begun:
+            self._begin_batch()
+        return entry
+
+    def adopt(self, session: Opened) -> None:
+        """Take over a session that an earlier proxy opened."""
+        self._open[session.id] = session
+
+    def close(
+        self, entry: Opened, outcome: Outcome, started_at: float, first_byte_at: float, now: float
+    ) -> None:
+        del self._open[entry.id]
+        self._newly_opened.pop(entry.id, None)
+        if entry.kind is not Kind.SESSION:
+            self.in_flight -= 1
+            self.load = self.load - entry.workload if self.in_flight else 0.0  # no rounding residue
+        self._closed.append(entry.closed(outcome, started_at, first_byte_at, now))
+        if not self._batch_begun:
+            self._begin_batch()
+
+    def refuse(
+        self, refusal: Refusal, kind: Kind, request_idx: int | None, workload: float
+    ) -> NoReturn:
+        if refusal.cause is not Cause.BACKLOG_FULL:  # there is no room to note that one
+            entry = self.open(kind, request_idx, workload, time.time())
+            self.close(entry, Outcome.REJECTED, 0.0, 0.0, 0.0)
+        raise refusal
+
+    def take_batch(self, *, complete: bool = False) -> Batch:
+        opened = self._open if complete else self._newly_opened
+        batch = Batch(list(opened.values()), self._closed, complete)
+        self._newly_opened, self._closed, self._batch_begun = {}, [], False
+        return batch
+
+    def _begin_batch(self) -> None:
+        self._batch_begun = True
+        self.on_first_event()

@@ -1,0 +1,1 @@
+"""Whether there is room for a request, and the queue in which it waits."""

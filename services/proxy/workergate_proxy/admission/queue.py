@@ -1,0 +1,57 @@
+"""The queue in front of the engine: first come, first served."""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+
+class RequestQueue:
+    def __init__(self, max_concurrency: int | None) -> None:
+        self.at_engine = 0
+        self.busy_since = 0.0  # when an idle engine was last given work
+        self._max_concurrency = max_concurrency or math.inf
+        self._waiting_since: OrderedDict[asyncio.Future[None], float] = OrderedDict()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting_since)
+
+    def longest_wait_s(self) -> float:
+        now = time.monotonic()
+        return now - next(iter(self._waiting_since.values()), now)
+
+    def take_if_free(self) -> bool:
+        if not self.at_engine:
+            self.busy_since = time.monotonic()
+        free = self.at_engine < self._max_concurrency
+        self.at_engine += free
+        return free
+
+    async def wait(self) -> None:
+        """Only after `take_if_free` has failed."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting_since[turn] = time.monotonic()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            self._waiting_since.pop(turn, None)
+            if not turn.cancelled() and not turn.exception():  # it came just as the client left
+                self.release()
+            raise
+
+    def refuse_all(self, error: Callable[[], Exception]) -> None:
+        while self._waiting_since:
+            turn, _ = self._waiting_since.popitem(last=False)
+            if not turn.cancelled():
+                turn.set_exception(error())
+
+    def release(self) -> None:
+        """The place passes straight to the next in line, so that no newcomer can jump ahead."""
+        while self._waiting_since:
+            turn, _ = self._waiting_since.popitem(last=False)
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self.at_engine -= 1

@@ -1,0 +1,59 @@
+"""Whether the proxy admits at all, and if not, what it is waiting for."""
+
+import asyncio
+import logging
+
+from workergate.bus.signals import EngineState, Phase
+from workergate_proxy.refusals import Cause, Refusal
+
+log = logging.getLogger(__name__)
+
+_RETRY_AFTER_S = 2
+
+
+class Readiness:
+    """Change the inputs, then call `update`. Requests read only `score`."""
+
+    def __init__(self) -> None:
+        self.engine: EngineState | None = None
+        self.missing: dict[str, str] = {}  # what has not been had yet: its error, if it is one
+        self.own_error = ""
+        self.restored = False
+        self.backlog_full = False
+        self.draining = False
+
+        self.score = 0.0
+        self.cause = Cause.NOT_READY
+        self.waiting_for = ""
+        self.error = ""
+        self.changed = asyncio.Event()
+
+    def update(self) -> None:
+        before = self.score, self.waiting_for, self.error
+        self.cause, self.waiting_for = self._obstacle()
+        self.score = self.engine.score if self.engine and not self.waiting_for else 0.0
+        errors = [self.own_error, *self.missing.values(), self.engine.error if self.engine else ""]
+        self.error = next(filter(None, errors), "")
+        if (self.score, self.waiting_for, self.error) != before:
+            self.changed.set()
+            if bool(self.score) != bool(before[0]):
+                log.info("admitting requests" if self.score else self.refusal())
+
+    def refusal(self) -> Refusal:
+        # The reason may quote the engine's log, which is for the operator and not for clients.
+        state = "stopping" if self.draining else "not ready"
+        detail = f": waiting for {self.waiting_for}" if not self.error else ": it has failed"
+        return Refusal(self.cause, f"the worker is {state}{detail}", retry_after_s=_RETRY_AFTER_S)
+
+    def _obstacle(self) -> tuple[Cause, str]:
+        if self.backlog_full:
+            return Cause.BACKLOG_FULL, "the backlog of reports to be delivered"
+        if self.draining:
+            return Cause.DRAINING, "open requests to finish"
+        if not self.restored:
+            return Cause.NOT_READY, "Redis"
+        if self.engine is None:
+            return Cause.NOT_READY, "the bencher"
+        if self.engine.phase is not Phase.READY:
+            return Cause.NOT_READY, self.engine.waiting_for or "the engine"
+        return Cause.NOT_READY, next(iter(self.missing), self.own_error and "its hooks to return")

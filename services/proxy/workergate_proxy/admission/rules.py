@@ -1,0 +1,72 @@
+"""Whether a ready worker has room for one more request. Pure: the clock is passed in."""
+
+import math
+
+from workergate.bus.signals import Limits, Pressure
+from workergate_proxy.refusals import Cause, Refusal, busy
+
+MAX_SAMPLE_AGE_S = 3.0
+
+
+class Admission:
+    def __init__(
+        self,
+        max_queue_s: float | None = None,
+        target_waiting: float | None = None,
+        kv_ceiling: float | None = None,
+    ) -> None:
+        self._max_queue_s = math.inf if max_queue_s is None else max_queue_s
+        self._target_waiting = target_waiting
+        self._kv_ceiling = kv_ceiling
+        self._sample = Pressure()
+        self._sampled_at = -math.inf
+        self._at_engine_when_sampled = 0
+        self._slots = 0.0
+        self.calibrate(Limits())
+
+    def calibrate(self, limits: Limits) -> None:
+        self._max_load = _first_set(limits.load)
+        self._max_waiting = _first_set(self._target_waiting, limits.waiting)
+        self._max_kv_usage = _first_set(self._kv_ceiling, limits.kv_usage)
+        self._slots = max(self._slots, limits.slots)
+
+    def note_sample(self, sample: Pressure, at_engine: int, now: float) -> None:
+        self._sample, self._sampled_at, self._at_engine_when_sampled = sample, now, at_engine
+        self._slots = max(self._slots, sample.running or 0)
+
+    def refusal(
+        self, workload: float, in_flight: int, load: float, score: float, now: float
+    ) -> Refusal | None:
+        """`in_flight` and `load` are the requests that have been let in and have not ended."""
+        if not in_flight:
+            return None
+        backlog_s = load / score
+        if backlog_s > self._max_queue_s:
+            message = f"the backlog is {backlog_s:.1f} s, over the limit of {self._max_queue_s:g} s"
+            return busy(Cause.QUEUE_TIME, message, backlog_s - self._max_queue_s)
+        if load + workload > self._max_load:
+            message = f"a load of {load + workload:g} would miss the latency target"
+            excess = min(load + workload - self._max_load, load)
+            return busy(Cause.LATENCY_TARGET, message, excess / score)
+        if now - self._sampled_at > MAX_SAMPLE_AGE_S:
+            return None
+        request_s = backlog_s / in_flight
+        if (waiting := self._waiting_now(in_flight)) > self._max_waiting:
+            message = f"{waiting:g} requests wait, over the limit of {self._max_waiting:g}"
+            return busy(Cause.ENGINE_QUEUE, message, (waiting - self._max_waiting) * request_s)
+        if (kv_usage := self._sample.kv_usage or 0) > self._max_kv_usage:
+            message = f"the KV cache is {kv_usage:.0%} full, over {self._max_kv_usage:.0%}"
+            return busy(Cause.KV_CACHE, message, backlog_s * (1 - self._max_kv_usage / kv_usage))
+        return None
+
+    def _waiting_now(self, in_flight: int) -> float:
+        """The sample, plus what has come since and found no free slot."""
+        waiting, running = self._sample.waiting, self._sample.running
+        if waiting is None:
+            return 0
+        free_slots = 0 if waiting or running is None else self._slots - running
+        return waiting + in_flight - self._at_engine_when_sampled - free_slots
+
+
+def _first_set(*limits: float | None) -> float:
+    return next((limit for limit in limits if limit is not None), math.inf)

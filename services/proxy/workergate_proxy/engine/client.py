@@ -1,0 +1,266 @@
+"""Pooled HTTP/1.1 connections to the engine, parsed by llhttp.
+
+A general client costs more per request than all the rest of the proxy, and wakes a task for each
+piece of a stream. This one sends a prebuilt head, and hands pieces straight to a callback.
+"""
+
+import asyncio
+import contextlib
+import enum
+import functools
+import ssl
+import time
+from collections.abc import Callable
+from typing import NoReturn, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
+
+# Under the 5 s after which uvicorn and llama.cpp close; in llama.cpp each also holds a thread.
+_MAX_IDLE_S = 2.0
+# A kept connection that closes this soon was being closed already: the job cannot have started.
+_CLOSED_AT_ONCE_S = 0.1
+_CONNECT_S = 10
+_NOT_PASSED = {name.encode() for name in NOT_PASSED}
+
+Body = bytes | memoryview
+
+
+class EngineError(Exception):
+    """The engine cannot be reached, or did not finish its reply."""
+
+
+class State(enum.IntEnum):
+    """In order: those from REUSABLE on are ends."""
+
+    SENT = enum.auto()
+    ANSWERING = enum.auto()
+    REUSABLE = enum.auto()  # the reply is complete, and the connection can carry another
+    FINISHED = enum.auto()  # the reply is complete, and the connection cannot
+    UNANSWERED = enum.auto()  # closed without a byte
+    BROKEN = enum.auto()
+
+
+SENT, ANSWERING, REUSABLE, FINISHED, UNANSWERED, BROKEN = State  # quicker to look up
+
+
+class EngineConnection(asyncio.Protocol):
+    """Carries one exchange at a time. The body gathers in `pieces` until a `sink` takes over."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, client: "EngineClient") -> None:
+        self.state = REUSABLE
+        self.status = 0
+        self.headers: Headers = []  # those that are passed on
+        self.content_type = ""
+        self.pieces: list[bytes] = []
+        self.on_body = self.pieces.append
+        self.sink: Callable[[bytes], None] | None = None
+        self.idle_since = 0.0
+        self._client = client
+        self._framed = False  # by a length or by chunks, and not by the connection's end
+        self._connection_header = ""
+        self._waiter: asyncio.Future[None] | None = None
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+
+    @property
+    def complete(self) -> bool:
+        return REUSABLE <= self.state <= FINISHED
+
+    @property
+    def broken(self) -> bool:
+        return self.state > FINISHED
+
+    def send(self, head: bytes, body: Body) -> None:
+        self._forget_head()
+        if self.transport.is_closing():
+            self.state = UNANSWERED
+        else:
+            self.state = SENT
+            self.transport.writelines((head, body))
+
+    def progress(self) -> "asyncio.Future[None]":
+        """Done when the reply has ended or broken or, without a sink, when more of it is here."""
+        self._waiter = self._client.loop.create_future()
+        if self.state >= REUSABLE:
+            self._waiter.set_result(None)
+        return self._waiter
+
+    async def read_to_end(self) -> None:
+        while not self.complete:
+            if self.broken:
+                raise EngineError("the engine broke off its reply")
+            await self.progress()
+
+    def take_body(self) -> bytes:
+        body = b"".join(self.pieces)
+        self.pieces.clear()
+        return body
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.state >= REUSABLE or self._parser is None:  # nothing was asked
+            self._drop()
+            return
+        self.state = ANSWERING
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._drop()
+            return
+        now = self._client.heard_at = time.monotonic()
+        if 200 <= self.status < 300:
+            self._client.served_at = now
+        if self.sink is not None and self.pieces:
+            self.sink(self.take_body())
+        if self.state is not ANSWERING or (self.status and self.sink is None):
+            self._wake()
+
+    def eof_received(self) -> None:
+        if self.state is ANSWERING and self.status and not self._framed:
+            self.state = FINISHED
+        self._note_closed()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None
+        self._note_closed()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        lower, text = name.lower(), value.decode(errors="replace")
+        if lower == b"content-type":
+            self.content_type = text.lower()
+        elif lower in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+        elif lower == b"connection":
+            self._connection_header += f",{text}"
+        if lower not in _NOT_PASSED and not self.status:  # after that, it is a trailer
+            self.headers.append((name.decode(), text))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        if (status := self._parser.get_status_code()) < 200:
+            self._forget_head()
+            return
+        self.status = status
+        if self._connection_header not in ("", ",keep-alive"):
+            self.headers = end_to_end(self.headers, self._connection_header)
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        if self.status:
+            # llama.cpp closes after a stream without saying so, and when busy not at once.
+            is_stream = self.content_type.startswith("text/event-stream")
+            self.state = (
+                REUSABLE if self._parser.should_keep_alive() and not is_stream else FINISHED
+            )
+
+    def _forget_head(self) -> None:
+        self.status, self.headers, self._framed = 0, [], False
+        self.content_type = self._connection_header = ""
+
+    def _note_closed(self) -> None:
+        ends = {SENT: UNANSWERED, ANSWERING: BROKEN, REUSABLE: FINISHED}
+        self.state = ends.get(self.state, self.state)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _drop(self) -> None:
+        self._note_closed()
+        self.transport.abort()
+
+
+class EngineClient:
+    def __init__(self, url: str, api_key: str) -> None:
+        self.loop = asyncio.get_running_loop()
+        # The last reply byte, and the last one of a 2xx reply. For the bencher's verdicts.
+        self.heard_at = self.served_at = 0.0
+        self._url = urlsplit(url)
+        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
+        self._fixed_headers = f"Host: {self._url.netloc}\r\n{authorization}"
+        self._head = functools.lru_cache(maxsize=64)(self._build_head)
+        self._idle: list[EngineConnection] = []
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        content_type: str,
+        body: Body,
+        headers: bytes = b"",
+        on_sent: Callable[[EngineConnection], None] | None = None,
+    ) -> EngineConnection:
+        """The connection, once the reply's head is here. The caller must `release` it.
+
+        With `on_sent`, it is the caller's from that call on, even if this one is cancelled.
+        """
+        start = self._head(method, path, content_type)
+        head = b"%b%d\r\n%b\r\n" % (start, len(body), headers)
+        kept = self._take_idle()
+        while True:
+            connection = kept or await self._connect()
+            sent_at = time.monotonic()
+            connection.send(head, body)
+            if on_sent:
+                on_sent(connection)
+            try:
+                await connection.progress()
+            except asyncio.CancelledError:
+                if not on_sent:
+                    connection.transport.abort()
+                raise
+            if connection.status:
+                return connection
+            at_once = time.monotonic() - sent_at <= _CLOSED_AT_ONCE_S
+            if not (kept and connection.state is UNANSWERED and at_once):
+                raise EngineError("the engine closed the connection without an answer")
+            kept = None
+
+    def release(self, connection: EngineConnection) -> None:
+        """Keep it if its exchange ended cleanly. Closing it is what stops an unfinished job."""
+        connection.sink = None
+        connection.pieces.clear()
+        transport = connection.transport
+        if connection.state is REUSABLE and not transport.get_write_buffer_size():
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+        else:
+            transport.abort()
+
+    async def close_idle_connections(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_MAX_IDLE_S / 2)
+            cutoff = time.monotonic() - _MAX_IDLE_S
+            for connection in self._idle:
+                if connection.idle_since < cutoff:
+                    connection.transport.abort()
+            self._idle = [kept for kept in self._idle if kept.idle_since >= cutoff]
+
+    def _take_idle(self) -> EngineConnection | None:
+        while self._idle:
+            if (connection := self._idle.pop()).state is REUSABLE:
+                return connection
+        return None
+
+    async def _connect(self) -> EngineConnection:
+        port = self._url.port or (443 if self._tls else 80)
+        opening = self.loop.create_connection(
+            lambda: EngineConnection(self), self._url.hostname or "", port, ssl=self._tls
+        )
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            return (await asyncio.wait_for(opening, _CONNECT_S))[1]
+        raise EngineError("the engine cannot be reached")
+
+    def _build_head(self, method: str, path: str, content_type: str) -> bytes:
+        return (
+            f"{method} {self._url.path}{path} HTTP/1.1\r\n{self._fixed_headers}"
+            f"Content-Type: {content_type}\r\nContent-Length: "
+        ).encode()

@@ -1,0 +1,267 @@
+"""One job at the engine: from sending it until the engine has let go and the reply is passed on."""
+
+import asyncio
+import collections
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from workergate.bus.events import Outcome
+from workergate.errors import PayloadError
+from workergate.hooks import Reply
+from workergate.payloads.reply_errors import holds_error, may_hold_errors
+from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate.runtime.logs import Throttle
+from workergate.runtime.reply_headers import Headers, describes_the_body
+from workergate_proxy.engine.client import EngineClient, EngineConnection, EngineError
+from workergate_proxy.engine.hook_threads import HookThreads
+from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.refusals import Cause, Refusal, malformed
+
+log = logging.getLogger(__name__)
+
+_END_OF_EVENTS = b"data: [DONE]\n\n"
+_LAST_PIECES = 8  # a stream's error is among them, followed at most by its usage and its end
+_NO_ENGINE = 200, [("Content-Type", "application/json")], b'{"ok":true}'
+
+
+class Recipient(Protocol):
+    """Where a reply goes. It leaves by cancelling the exchange, or raising ConnectionError."""
+
+    request_idx: int | None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether some of what it was given has yet to reach it."""
+
+    def outcome_of_leaving(self) -> Outcome: ...
+
+    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None: ...
+
+    async def begin_stream(
+        self, status: int, headers: Headers, source: asyncio.ReadTransport
+    ) -> Callable[[bytes], None]:
+        """Returns what takes each piece. It may pause `source`, until `release_source`."""
+
+    def release_source(self) -> None: ...
+
+    async def end_stream(self) -> None: ...
+
+    def break_stream(self) -> None:
+        """So that the reply cannot be taken for a whole one."""
+
+
+class Ending(Struct, gc=False):
+    """What happened."""
+
+    outcome: Outcome
+    first_byte_at: float = 0.0  # monotonic; 0 if there was none
+    refusal: Refusal | None = None  # the recipient has been sent nothing, and is owed this
+    left: bool = False
+
+
+class Exchanges:
+    def __init__(
+        self, engine: EngineClient | None, side_calls: SideCalls, hooks: HookThreads
+    ) -> None:
+        self.engine = engine
+        self.side_calls = side_calls
+        self.hooks = hooks
+        self.throttle = Throttle(log)
+        self.abandoned: set[asyncio.Task[Any]] = set()  # their recipients have left
+        self.waits_for_abandoned = True
+
+    async def run(
+        self,
+        route: LoadedRoute,
+        job: EngineRequest,
+        recipient: Recipient,
+        on_engine_free: Callable[[], None],
+        headers: bytes = b"",
+    ) -> Ending:
+        """Calls `on_engine_free` once, whatever happens. `headers` are whole lines."""
+        if self.engine is None:
+            on_engine_free()
+            await recipient.send_whole(*_NO_ENGINE)
+            return Ending(Outcome.SERVED)
+        return await _Exchange(self, self.engine, route, job, recipient).run(
+            on_engine_free, headers
+        )
+
+    def wait_for_abandoned(self, wanted: bool) -> None:
+        """A failed engine may never end them, and a stopping worker has no use for their slots."""
+        self.waits_for_abandoned = wanted
+        for task in () if wanted else self.abandoned:
+            task.cancel()
+
+
+class _Exchange:
+    __slots__ = (
+        *("_connection", "_engine", "_first_byte_at", "_job", "_last_pieces", "_recipient"),
+        *("_route", "_shared"),
+    )
+
+    def __init__(
+        self,
+        shared: Exchanges,
+        engine: EngineClient,
+        route: LoadedRoute,
+        job: EngineRequest,
+        recipient: Recipient,
+    ) -> None:
+        self._shared = shared
+        self._engine = engine
+        self._route = route
+        self._job = job
+        self._recipient = recipient
+        self._connection: EngineConnection | None = None
+        self._first_byte_at = 0.0
+        self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
+
+    async def run(self, on_engine_free: Callable[[], None], headers: bytes) -> Ending:
+        outcome = None
+        try:
+            try:
+                connection = await self._receive(headers)
+                status, reply_headers, body = (
+                    connection.status,
+                    connection.headers,
+                    connection.take_body(),
+                )
+                outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
+            except (asyncio.CancelledError, ConnectionError):
+                return await self._go_on_alone()
+            finally:  # the engine need not wait for a hook, or for a slow client's last bytes
+                if self._connection:
+                    self._engine.release(self._connection)
+                on_engine_free()
+            if self._last_pieces is not None:
+                await self._recipient.end_stream()
+            elif self._route.rewrites_replies:
+                outcome = await self._send_rewritten(status, reply_headers, body, outcome)
+            else:
+                await self._recipient.send_whole(status, reply_headers, body)
+        except (asyncio.CancelledError, ConnectionError):
+            if outcome is None or outcome is Outcome.SERVED:
+                outcome = self._recipient.outcome_of_leaving()
+            return Ending(outcome, self._first_byte_at, left=True)
+        except EngineError as error:
+            return self._broken(str(error))
+        except PayloadError as error:
+            return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
+        return Ending(outcome, self._first_byte_at)
+
+    async def _receive(self, headers: bytes) -> EngineConnection:
+        """The connection, once its reply is complete. A stream has been passed on by then."""
+        job, path = self._job, self._route.engine_path
+        connection = await self._engine.request(
+            "POST", path, job.content_type, job.body, headers, self._note_connection
+        )
+        self._first_byte_at = time.monotonic()
+        if not connection.complete and not self._route.rewrites_replies:
+            await self._relay(connection)
+        if not connection.complete:
+            await connection.read_to_end()
+        return connection
+
+    def _note_connection(self, connection: EngineConnection) -> None:
+        self._connection = connection
+
+    async def _relay(self, connection: EngineConnection) -> None:
+        """Passes the body on as it comes, without waking this task."""
+        recipient = self._recipient
+        write = await recipient.begin_stream(
+            connection.status, connection.headers, connection.transport
+        )
+        kept = _LAST_PIECES if may_hold_errors(connection.content_type) else 1
+        last_pieces = self._last_pieces = collections.deque(maxlen=kept)
+
+        def sink(piece: bytes) -> None:
+            if not last_pieces:
+                self._first_byte_at = time.monotonic()
+            last_pieces.append(piece)
+            write(piece)
+
+        connection.sink = sink
+        try:
+            if connection.pieces:
+                sink(connection.take_body())
+            await connection.progress()
+        finally:
+            recipient.release_source()
+
+    async def _send_rewritten(
+        self, status: int, headers: Headers, body: bytes, outcome: Outcome
+    ) -> Outcome:
+        content_type = next((v for name, v in headers if name.lower() == "content-type"), "")
+        given = Reply(status, body, content_type or "application/octet-stream")
+        reply = await self._shared.hooks.run(lambda: self._route.rewrite_reply(given, self._job))
+        kept = [pair for pair in headers if not describes_the_body(pair[0])]
+        await self._recipient.send_whole(
+            reply.status, [*kept, ("Content-Type", reply.content_type)], reply.body
+        )
+        return (
+            outcome if reply is given else _outcome(reply.status, reply.content_type, [reply.body])
+        )
+
+    def _broken(self, cause: str) -> Ending:
+        if self._last_pieces is None:
+            refusal = Refusal(Cause.ENGINE_UNREACHABLE, cause)
+            return Ending(Outcome.ERROR, self._first_byte_at, refusal)
+        self._shared.throttle.warn("cut", cause, self._recipient.request_idx)
+        self._recipient.break_stream()
+        return Ending(Outcome.ERROR, self._first_byte_at)
+
+    async def _go_on_alone(self) -> Ending:
+        """The recipient has left. Perhaps it had seen an error, or all that it wanted."""
+        connection, pieces = self._connection, self._last_pieces or ()
+        outcome = self._recipient.outcome_of_leaving()
+        if connection:
+            is_over = connection.complete or b"".join(list(pieces)[-2:]).endswith(_END_OF_EVENTS)
+            seen = _outcome(connection.status, connection.content_type, pieces) if pieces else None
+            if seen is not None and seen is not Outcome.SERVED:
+                outcome = seen
+            elif seen is not None and is_over and not self._recipient.is_behind:
+                outcome = Outcome.SERVED
+            if not is_over and not connection.broken:
+                await self._wait_until_stopped(connection)
+        return Ending(outcome, self._first_byte_at, left=True)
+
+    async def _wait_until_stopped(self, connection: EngineConnection) -> None:
+        """The job keeps its slot and its load for as long as the engine works on it."""
+        shared, route, task = self._shared, self._route, asyncio.current_task()
+        assert task
+        connection.sink = lambda _: None
+        if route.stops_on_disconnect(self._job):
+            connection.transport.abort()
+            if not route.spec.cancel:
+                return
+        shared.abandoned.add(task)
+        # Without patience, a cancel hook still gets a moment for its first call.
+        impatience = not shared.waits_for_abandoned and task.get_loop().call_later(0.2, task.cancel)
+        try:
+            try:
+                await route.cancel(self._job, shared.side_calls.ask)
+            except (PayloadError, EngineError) as error:
+                cause = "the hook failed" if isinstance(error, PayloadError) else error
+                message = f"{route.path}: cannot cancel the job: {cause}"
+                shared.throttle.warn("cancel", message, self._recipient.request_idx)
+            await connection.progress()
+        except asyncio.CancelledError:
+            pass
+        finally:
+            shared.abandoned.discard(task)
+            if impatience:
+                impatience.cancel()
+
+
+def _outcome(status: int, content_type: str, pieces: Iterable[bytes]) -> Outcome:
+    if status < 300:
+        failed = may_hold_errors(content_type) and holds_error(pieces)
+        return Outcome.ERROR if failed else Outcome.SERVED
+    if status == 429:  # no fault of the caller's: it is demand that the engine has no room for
+        return Outcome.REJECTED
+    return Outcome.CALLER_ERROR if status < 500 else Outcome.ERROR

@@ -1,0 +1,55 @@
+"""Small calls to the engine outside the queue and the books: cancelling, closing, health."""
+
+import asyncio
+import logging
+
+from workergate.hooks import EngineCall, Reply, encode_json
+from workergate.runtime.logs import Throttle
+from workergate_proxy.engine.client import EngineClient, EngineError
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 10
+
+
+class SideCalls:
+    """`engine` must not be the requests' own client, whose replies count as signs of work."""
+
+    def __init__(self, engine: EngineClient | None) -> None:
+        self.pending: set[asyncio.Task[None]] = set()
+        self._engine = engine
+        self._throttle = Throttle(log)
+
+    async def ask(self, call: EngineCall) -> Reply:
+        """Raises EngineError."""
+        try:
+            return await asyncio.wait_for(self._ask(call), _TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise EngineError("the engine did not answer in time") from None
+
+    def tell(self, call: EngineCall, request_idx: int | None) -> "asyncio.Task[None]":
+        async def tell() -> None:
+            try:
+                status = (await self.ask(call)).status
+                problem = f"status {status}" if status >= 400 else ""
+            except EngineError as error:
+                problem = str(error)
+            if problem:
+                self._throttle.warn("side_call", f"POST {call.path}: {problem}", request_idx)
+
+        task = asyncio.create_task(tell())
+        self.pending.add(task)
+        task.add_done_callback(self.pending.discard)
+        return task
+
+    async def _ask(self, call: EngineCall) -> Reply:
+        if self._engine is None:
+            raise EngineError("this worker has no engine")
+        body = b"" if call.method == "GET" else encode_json(call.json)
+        connection = await self._engine.request(call.method, call.path, "application/json", body)
+        try:
+            await connection.read_to_end()
+            content_type = connection.content_type or "application/octet-stream"
+            return Reply(connection.status, connection.take_body(), content_type)
+        finally:
+            self._engine.release(connection)

@@ -1,0 +1,1 @@
+"""The client's side: connections, TLS, request bodies and writing replies."""

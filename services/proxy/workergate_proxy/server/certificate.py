@@ -1,0 +1,147 @@
+"""The proxy's certificate: the user's, or one that the control plane signs. Both are kept fresh."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import aiohttp
+from cryptography import x509
+
+from workergate.errors import SetupError
+from workergate.runtime.files import replace_file
+from workergate.runtime.http_client import describe_failure, read_at_most
+from workergate.settings import Settings
+from workergate.settings.keys import master_token
+from workergate.vast.addresses import VAST_CONSOLE
+from workergate_proxy.server.csr import new_key_and_request
+from workergate_proxy.server.tls_files import given_certificate, load_certificate
+
+log = logging.getLogger(__name__)
+
+# The first pause is short because the bundled router may still be starting.
+_PAUSES_S = (0.5, 2, 4, 8, 16)
+_CHECK_S = 1
+_RENEW_AFTER = 2 / 3  # of the time that it had left when it was loaded
+_MAX_CERTIFICATE_BYTES = 65_536
+
+
+class _NotSignedError(Exception):
+    pass
+
+
+class Certificate:
+    """`report` is told each problem, and an empty text when a valid certificate is in use."""
+
+    context: ssl.SSLContext
+
+    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._report = report
+        name = f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
+        self._path = settings.tls_cert_file or settings.state_dir / name
+        self._expires_at = self._renew_at = 0.0
+        self._files_seen = self._given_files()
+
+    async def obtain(self) -> None:
+        """Keeps trying, and reports a problem once the first few attempts have failed."""
+        if context := given_certificate(self._settings):
+            self._use(context)
+            return
+        pauses = iter(_PAUSES_S)
+        while problem := await self._have_signed():
+            pause_s = next(pauses, None)
+            if pause_s != _PAUSES_S[0] and self._use_the_last_one():
+                log.warning("%s; using the one from the last start", problem)
+                return
+            if pause_s is None:
+                self._report(problem)
+            await asyncio.sleep(pause_s or _PAUSES_S[-1])
+
+    async def keep_fresh(self) -> NoReturn:
+        while True:
+            if time.time() < self._expires_at:
+                self._report("")
+            else:
+                day = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(self._expires_at))
+                fix = "replace TLS_CERT_FILE" if self._settings.tls_cert_file else "none is signed"
+                self._report(f"the certificate {self._path} expired on {day}; {fix}")
+            await asyncio.sleep(_CHECK_S)
+            if self._settings.tls_cert_file:
+                self._reload_if_changed()
+            elif time.time() > self._renew_at and (problem := await self._have_signed()):
+                log.warning("%s", problem)
+                self._renew_at = time.time() + _PAUSES_S[-1]
+
+    def _use(self, context: ssl.SSLContext) -> None:
+        leaf = x509.load_pem_x509_certificates(self._path.read_bytes())[0]
+        self.context, self._expires_at = context, leaf.not_valid_after_utc.timestamp()
+        self._renew_at = time.time() + max(
+            _RENEW_AFTER * (self._expires_at - time.time()), _CHECK_S
+        )
+
+    def _use_the_last_one(self) -> bool:
+        try:
+            self._use(load_certificate(self._path))
+        except (OSError, ValueError):
+            return False
+        return True
+
+    def _given_files(self) -> list[bytes]:
+        try:
+            paths = (self._settings.tls_cert_file, self._settings.tls_key_file)
+            return [path.read_bytes() for path in paths if path]
+        except OSError:
+            return []
+
+    def _reload_if_changed(self) -> None:
+        before, self._files_seen = self._files_seen, self._given_files()
+        if self._files_seen != before:
+            try:
+                if context := given_certificate(self._settings):
+                    self._use(context)
+                    log.info("using the new certificate in %s", self._path)
+            except (SetupError, OSError, ValueError) as error:  # it may be half renewed
+                log.warning("%s; keeping the certificate in use", error)
+
+    async def _have_signed(self) -> str:
+        """What went wrong, or nothing."""
+        key, request = await asyncio.to_thread(new_key_and_request, self._settings)
+        try:
+            self._use(_keep(self._path, key + await _sign(self._settings, request)))
+        except _NotSignedError as error:
+            return f"{self._settings.sign_cert_url}/ did not sign the certificate: {error}"
+        return ""
+
+
+async def _sign(settings: Settings, request: bytes) -> bytes:
+    headers = {"Content-Type": "application/octet-stream"}
+    if not settings.sign_cert_url.startswith(f"{VAST_CONSOLE}/"):
+        headers["Authorization"] = f"Bearer {master_token(settings)}"
+    url = f"{settings.sign_cert_url}/?instance_id={settings.container_id}"
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(15)) as http,
+            http.post(url, data=request, headers=headers, raise_for_status=True) as reply,
+        ):
+            return await read_at_most(reply, _MAX_CERTIFICATE_BYTES)
+    except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+        raise _NotSignedError(describe_failure(error)) from None
+
+
+def _keep(path: Path, key_and_certificate: bytes) -> ssl.SSLContext:
+    """The kept file is replaced only by one that loads."""
+    trial = path.with_suffix(".new")
+    try:
+        replace_file(trial, key_and_certificate, mode=0o600)
+        context = load_certificate(trial)
+        trial.replace(path)
+    except ssl.SSLError:
+        trial.unlink()
+        raise _NotSignedError("the answer is not a certificate for our key") from None
+    except OSError as error:
+        raise _NotSignedError(f"cannot write {path}: {error.strerror}") from None
+    return context

@@ -1,0 +1,77 @@
+"""One HTTP request as the rest of the proxy sees it, and the writing of its reply."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from aiohttp import HttpVersion11, web
+
+from workergate.bus.events import Outcome
+from workergate.runtime.reply_headers import Headers
+from workergate_proxy.server.listener import ClientConnection
+
+
+class Client:
+    """An exchange's `Recipient`."""
+
+    __slots__ = ("connection", "request", "request_idx", "response")
+    response: web.StreamResponse
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.request = request
+        self.connection = cast(ClientConnection, request.protocol)
+        self.request_idx: int | None = None  # for the log
+
+    @property
+    def is_behind(self) -> bool:
+        return self.connection.blocked
+
+    @property
+    def has_shown_a_ticket(self) -> bool:
+        """Whether the last signature that was checked on this connection was valid."""
+        return self.connection.has_shown_a_ticket
+
+    @has_shown_a_ticket.setter
+    def has_shown_a_ticket(self, valid: bool) -> None:
+        self.connection.has_shown_a_ticket = valid
+
+    def outcome_of_leaving(self) -> Outcome:
+        return Outcome.ERROR if self.connection.cut_by_us else Outcome.CANCELLED
+
+    def hang_up(self) -> None:
+        """As if the client had left."""
+        self.connection.socket_transport.abort()
+
+    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+        self.response = web.Response(status=status, headers=headers, body=body)
+        await self.response.prepare(self.request)
+        await self.response.write_eof()
+
+    async def begin_stream(
+        self, status: int, headers: Headers, source: asyncio.ReadTransport
+    ) -> Callable[[bytes], None]:
+        self.response = web.StreamResponse(status=status, headers=headers)
+        await self.response.prepare(self.request)
+        transport, chunked = (
+            self.connection.socket_transport,
+            "Transfer-Encoding" in self.response.headers,
+        )
+        self.connection.source = source
+
+        def write(piece: bytes) -> None:
+            if not transport.is_closing():
+                transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if chunked else piece)
+
+        return write
+
+    def release_source(self) -> None:
+        self.connection.resume_source()
+        self.connection.source = None
+
+    async def end_stream(self) -> None:
+        await self.response.write_eof()
+
+    def break_stream(self) -> None:
+        if self.request.version < HttpVersion11:
+            self.connection.reset_on_close()
+        self.connection.cut()

@@ -1,0 +1,41 @@
+"""Which handler a request goes to."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+
+from workergate_proxy.refusals import Cause, Refusal, Refusals
+from workergate_proxy.server.client import Client
+from workergate_proxy.server.listener import RequestHandler
+
+Handler = Callable[[Client], Awaitable[web.StreamResponse]]
+RouteTable = Mapping[tuple[str, str], Handler]  # by method and path
+
+
+def dispatcher(table: RouteTable, refusals: Refusals) -> RequestHandler:
+    async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
+        client = Client(request)
+        connection = client.connection
+        connection.begin_request()
+        try:
+            if connection.surplus:
+                raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
+            # Most requests name their route exactly, which spares parsing the URL.
+            handler = table.get((request.method, request.raw_path)) or _find(table, request)
+            return await handler(client)
+        except Refusal as refusal:
+            return refusals.answer(refusal, client.request_idx)
+        finally:
+            connection.end_request()
+
+    return dispatch
+
+
+def _find(table: RouteTable, request: web.BaseRequest) -> Handler:
+    path = request.path
+    if handler := table.get((request.method, path)):
+        return handler
+    if methods := [method for method, known in table if known == path]:
+        raise Refusal(Cause.WRONG_METHOD, f"{path} takes {' or '.join(methods)}")
+    served = ", ".join(sorted({known for _, known in table}))
+    raise Refusal(Cause.UNKNOWN_ROUTE, f"no such route; this worker serves {served}")

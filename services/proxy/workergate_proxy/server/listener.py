@@ -1,0 +1,233 @@
+"""Client connections: how many there may be, how long each may dawdle, and back-pressure.
+
+One sweep checks every connection's deadline, which is cheaper than a timer for each request.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, cast
+
+from aiohttp import web
+
+from workergate.runtime.http_server import is_bad_http
+from workergate.runtime.logs import Throttle
+from workergate.runtime.sockets import listening_sockets, raise_descriptor_limit
+from workergate.settings import Settings
+from workergate_proxy.refusals import Refusal
+
+log = logging.getLogger(__name__)
+
+RequestHandler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+_SWEEP_S = 0.5
+_ACCEPTS_AT_ONCE = 64
+_PAUSE_WITHOUT_DESCRIPTORS_S = 0.1
+# Connections past the limit stay just long enough to be told so.
+_SURPLUS_CONNECTIONS = 128
+_SURPLUS_S = 2
+_OTHER_DESCRIPTORS = 64
+
+
+class ClientConnection(web.RequestHandler):
+    socket_transport: asyncio.Transport  # aiohttp forgets its own before the last bytes have left
+
+    def __init__(self, server: web.Server, listeners: "Listeners", surplus: bool) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # None is how it is switched off
+            auto_decompress=False,
+            keepalive_timeout=listeners.settings.idle_seconds,
+        )
+        self.deadline = math.inf
+        self.surplus = surplus
+        self.first_request_s = _SURPLUS_S if surplus else listeners.settings.header_seconds
+        self.cut_by_us = self.has_shown_a_ticket = False
+        self.blocked = False
+        self.source: asyncio.ReadTransport | None = None  # paused while this client is not reading
+        self._listeners = listeners
+        self._settings = listeners.settings
+        self._idle = False
+        self._unsent = 0
+
+    def begin_request(self) -> None:
+        self._idle = False
+        if not self.blocked and not self.surplus:
+            self.deadline = math.inf
+
+    def end_request(self) -> None:
+        self._idle = True
+        if not self.blocked and not self.surplus:
+            self.deadline = time.monotonic() + self._settings.idle_seconds
+
+    def cut(self) -> None:
+        self.cut_by_us = True
+        self.socket_transport.abort()
+
+    def finish_or_cut(self) -> None:
+        """An idle connection still gets the last bytes of its reply."""
+        if self._idle:
+            self.socket_transport.close()
+        else:
+            self.cut()
+
+    def reset_on_close(self) -> None:
+        """For a reply that has no framing, where a plain close would look like its end."""
+        if not self.socket_transport.is_closing():
+            raw = self.socket_transport.get_extra_info("socket")
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def check_deadline(self, now: float) -> None:
+        if self.blocked:
+            unsent = self.socket_transport.get_write_buffer_size()
+            if unsent < self._unsent:
+                self.deadline = now + self._settings.send_seconds
+            self._unsent = unsent
+        if now > self.deadline:
+            self.socket_transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.socket_transport = cast(asyncio.Transport, transport)
+        self._listeners.connections.add(self)
+        self.deadline = time.monotonic() + self.first_request_s
+
+    def data_received(self, data: bytes) -> None:
+        if self._idle and data and not self.surplus:
+            self._idle = False
+            self.deadline = time.monotonic() + self._settings.header_seconds
+        super().data_received(data)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.blocked = True
+        self.deadline = time.monotonic() + self._settings.send_seconds
+        if self.source is not None and not self.source.is_closing():
+            self.source.pause_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.blocked = False
+        (self.end_request if self._idle else self.begin_request)()
+        self.resume_source()
+
+    def resume_source(self) -> None:
+        if self.source is not None and not self.source.is_closing():
+            self.source.resume_reading()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._listeners.remove(self)
+        super().connection_lost(exc)
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        if is_bad_http(kw.get("exc_info")):
+            self._listeners.throttle.warn("not_http", "answered 400: the request is not HTTP")
+        elif not isinstance(kw.get("exc_info"), Refusal):  # met again while discarding its body
+            super().log_exception(*args, **kw)
+
+
+class Listeners:
+    """Accepts by itself, so that a connection counts from before its TLS handshake."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.connections: set[ClientConnection] = set()  # past their handshake
+        self.throttle = Throttle(log)
+        self._loop = asyncio.get_running_loop()
+        self._max_connections = _connections_allowed(settings.max_connections)
+        self._accepted: set[ClientConnection] = set()
+        self._surplus = 0
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self._sockets: list[socket.socket] = []
+
+    def listen(
+        self,
+        variable: str,
+        host: str,
+        port: int,
+        handler: RequestHandler,
+        tls: Callable[[], ssl.SSLContext] | None = None,
+    ) -> None:
+        server = web.Server(handler, handler_cancellation=True)
+        for listening in listening_sockets(variable, host, port):
+            self._sockets.append(listening)
+            self._watch(listening, server, tls)
+
+    def _watch(self, listening: socket.socket, *serving: Any) -> None:
+        if listening in self._sockets:
+            self._loop.add_reader(listening.fileno(), self._accept, listening, *serving)
+
+    def _accept(
+        self, listening: socket.socket, server: web.Server, tls: Callable[[], ssl.SSLContext] | None
+    ) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                client, _ = listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                self.throttle.warn("accept", f"cannot accept connections: {error.strerror}")
+                self._loop.remove_reader(listening.fileno())
+                pause_s = _PAUSE_WITHOUT_DESCRIPTORS_S
+                self._loop.call_later(pause_s, self._watch, listening, server, tls)
+                return
+            surplus = len(self._accepted) - self._surplus >= self._max_connections
+            if surplus and self._surplus >= _SURPLUS_CONNECTIONS:
+                client.close()
+                continue
+            connection = ClientConnection(server, self, surplus)
+            self._accepted.add(connection)
+            self._surplus += surplus
+            task = self._loop.create_task(self._open(client, connection, tls() if tls else None))
+            self._handshakes.add(task)
+            task.add_done_callback(self._handshakes.discard)
+
+    async def _open(
+        self, client: socket.socket, connection: ClientConnection, tls: ssl.SSLContext | None
+    ) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                client,
+                ssl=tls,
+                ssl_handshake_timeout=connection.first_request_s if tls else None,
+            )
+        except OSError:
+            self.remove(connection)
+            with contextlib.suppress(OSError):
+                client.close()
+
+    def remove(self, connection: ClientConnection) -> None:
+        self.connections.discard(connection)
+        if connection in self._accepted:
+            self._accepted.remove(connection)
+            self._surplus -= connection.surplus
+
+    async def enforce_deadlines(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            now = time.monotonic()
+            for connection in list(self.connections):
+                connection.check_deadline(now)
+
+    def stop_listening(self) -> None:
+        while self._sockets:
+            listening = self._sockets.pop()
+            self._loop.remove_reader(listening.fileno())
+            listening.close()
+
+
+def _connections_allowed(wanted: int) -> int:
+    descriptors = raise_descriptor_limit()
+    # Each client may need a second descriptor, for the engine.
+    possible = max((descriptors - _SURPLUS_CONNECTIONS - _OTHER_DESCRIPTORS) // 2, 1)
+    if possible < wanted:
+        log.warning("the descriptor limit of %d allows only %d connections", descriptors, possible)
+    return min(wanted, possible)

@@ -1,0 +1,1 @@
+"""Clients' reservations of the worker."""

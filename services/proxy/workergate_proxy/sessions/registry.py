@@ -1,0 +1,129 @@
+"""The open sessions. Each is one entry in the books, from its creation to its end."""
+
+import logging
+import secrets
+import time
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from redis.asyncio.client import Pipeline
+
+from workergate.bus.events import Kind, Opened, Outcome
+from workergate.bus.store import Store
+from workergate.hooks import encode_json
+from workergate.payloads.bounded_json import decode_value, is_deeper_than
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.server.client import Client
+
+log = logging.getLogger(__name__)
+
+MAX_DEPTH = 100
+
+
+class Terms(Struct):
+    """The payload of /session/create."""
+
+    lifetime: Annotated[float, Meta(ge=0, le=1e9)] = 60.0
+    on_close_route: str | None = None
+    on_close_payload: Any = None
+
+
+class Session(Struct):
+    """Stored as JSON: add fields only with a default."""
+
+    id: str
+    ticket: Any
+    terms: Terms
+    expires_at: float
+    entry: Opened
+
+    def on_close_body(self) -> dict[str, Any]:
+        given = self.terms.on_close_payload
+        if not isinstance(given, dict):
+            given = {} if given is None else {"payload": given}
+        return {"session_id": self.id} | given
+
+
+class Sessions:
+    def __init__(self, journal: Journal) -> None:
+        self.in_use: dict[Client, str] = {}  # who is being served, in which session
+        self._unsaved = False
+        self._journal = journal
+        self._by_id: dict[str, Session] = {}
+        self._deadlines: dict[str, float] = {}  # `expires_at`, on a clock that nobody sets
+        self._restored: set[str] = set()
+        self._unreadable: list[bytes] = []
+
+    def get(self, session_id: str) -> Session | None:
+        return self._by_id.get(session_id)
+
+    def all(self) -> list[Session]:
+        return list(self._by_id.values())
+
+    def left_s(self, session: Session) -> float:
+        return self._deadlines[session.id] - time.monotonic()
+
+    def older_than(self, boot_began_at: float) -> list[Session]:
+        restored = (session for session in self.all() if session.id in self._restored)
+        return [session for session in restored if session.entry.entered_at < boot_began_at]
+
+    def create(self, ticket: Any, request_idx: int | None, cost: float, terms: Terms) -> Session:
+        now = time.time()
+        entry = self._journal.open(Kind.SESSION, request_idx, cost, now)
+        session = Session(secrets.token_hex(12), ticket, terms, now + terms.lifetime, entry)
+        self._add(session)
+        return session
+
+    def enter(self, session: Session, client: Client) -> None:
+        """A request extends its session, which does not expire under it."""
+        self.in_use[client] = session.id
+        session.expires_at += session.terms.lifetime
+        self._deadlines[session.id] += session.terms.lifetime
+        self._unsaved = True
+
+    def leave(self, client: Client) -> None:
+        self.in_use.pop(client, None)
+
+    def end(self, session: Session) -> None:
+        entry, now = session.entry, session.expires_at - self.left_s(session)
+        del self._by_id[session.id], self._deadlines[session.id]
+        self._journal.close(entry, Outcome.SERVED, entry.entered_at, 0.0, now)
+        self._unsaved = True
+        for client, session_id in list(self.in_use.items()):
+            if session_id == session.id:
+                client.hang_up()
+
+    async def restore(self, store: Store) -> None:
+        stored: Any = await store.redis.get(store.keys.sessions)
+        try:
+            items = decode_value(stored or b"[]")
+        except (ValueError, RecursionError):
+            items = None
+        if not isinstance(items, list) or sum(map(self._restore_one, items)) < len(items):
+            log.warning("setting aside stored sessions that cannot be read")
+            self._unreadable, self._unsaved = [stored], True
+
+    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+        if self._unreadable:
+            store.set_aside(write, "sessions", self._unreadable.pop())
+        if self._unsaved or everything:
+            self._unsaved = False
+            write.set(store.keys.sessions, encode_json(self.all()))
+
+    def _restore_one(self, item: Any) -> bool:
+        try:
+            session = msgspec.convert(item, Session)
+        except msgspec.ValidationError:
+            return False
+        if is_deeper_than(session.terms.on_close_payload, MAX_DEPTH):
+            return False
+        self._add(session)
+        self._restored.add(session.id)
+        self._journal.adopt(session.entry)
+        return True
+
+    def _add(self, session: Session) -> None:
+        self._by_id[session.id] = session
+        self._deadlines[session.id] = time.monotonic() + session.expires_at - time.time()
+        self._unsaved = True

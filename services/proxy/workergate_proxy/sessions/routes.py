@@ -1,0 +1,182 @@
+"""The /session/ routes, with the replies that Vast's client expects, and the end of sessions."""
+
+import asyncio
+import logging
+from typing import Annotated, Any, NoReturn
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from workergate.bus.events import Kind
+from workergate.hooks import EngineCall
+from workergate.payloads.bounded_json import is_deeper_than
+from workergate.profiles.schema import Profile
+from workergate.runtime.http_server import json_response
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.refusals import Cause, Refusal, busy, malformed
+from workergate_proxy.server.bodies import Bodies
+from workergate_proxy.server.client import Client
+from workergate_proxy.sessions.close_routes import close_path
+from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
+from workergate_proxy.tickets.envelope import (
+    MAX_FIELD_BYTES,
+    AnyTicket,
+    Envelope,
+    Ticket,
+    cost_of,
+    parse_object,
+    whole_ticket,
+)
+from workergate_proxy.tickets.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+_EXPIRY_CHECK_S = 0.5
+
+
+class _Claim(Struct):
+    session_id: Annotated[str, Meta(min_length=1)]
+    session_auth: Any = None
+
+
+class SessionRoutes:
+    def __init__(
+        self,
+        profile: Profile,
+        sessions: Sessions,
+        bodies: Bodies,
+        verifier: Verifier,
+        readiness: Readiness,
+        journal: Journal,
+        side_calls: SideCalls,
+    ) -> None:
+        self.boot_began_at = 0.0  # the reporter knows
+        self._profile = profile
+        self._sessions = sessions
+        self._bodies = bodies
+        self._verifier = verifier
+        self._readiness = readiness
+        self._journal = journal
+        self._side_calls = side_calls
+
+    async def create(self, client: Client) -> web.Response:
+        with self._bodies.room() as room:
+            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+            # The terms stay in memory and in Redis for the session's whole life.
+            if len(envelope.payload) > MAX_FIELD_BYTES:
+                raise malformed({"payload": f"longer than {MAX_FIELD_BYTES} bytes"})
+            terms = parse_object(envelope.payload, Terms, "payload.")
+            given_ticket = whole_ticket(envelope.auth_data)
+            mark = await self._verifier.verify(envelope, ticket, client)
+        self._check(terms)
+        self._verifier.spend(mark)
+        if refusal := self._refusal():
+            self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
+        session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
+        return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
+
+    async def get(self, client: Client) -> web.Response:
+        session = _existing(await self._claimed(client))
+        return json_response(
+            {
+                "session_id": session.id,
+                "auth_data": session.ticket,
+                "lifetime": session.terms.lifetime,
+                "expiration": session.expires_at,
+                "created_at": session.entry.entered_at,
+                "on_close_route": session.terms.on_close_route,
+                "on_close_payload": session.terms.on_close_payload,
+            }
+        )
+
+    async def health(self, client: Client) -> web.Response:
+        return json_response({"ok": await self._claimed(client) is not None})
+
+    async def end(self, client: Client) -> web.Response:
+        session = _existing(await self._claimed(client))
+        if on_close := self._end(session):
+            await asyncio.wait([on_close])
+        return json_response({"ended": True, "removed_session": session.id})
+
+    async def release(self, _: Client) -> web.Response:
+        """For a program on this machine that has finished the work it was reserved for."""
+        sessions = self._sessions.all()
+        for session in sessions:
+            self._end(session)
+        if not sessions:
+            return json_response({"released": False, "reason": "no active session"})
+        return json_response({"released": True, "session_ids": [each.id for each in sessions]})
+
+    async def session_of(self, envelope: Envelope, ticket: AnyTicket, client: Client) -> Session:
+        """A request in a session shows the ticket that opened it, which was verified then."""
+        if session := self._sessions.get(envelope.session_id or ""):
+            if isinstance(ticket, Ticket) and (whole_ticket(envelope.auth_data) != session.ticket):
+                raise Refusal(Cause.BAD_TICKET, "the ticket is not the one that opened the session")
+            return session
+        await self._verifier.verify(envelope, ticket, client)
+        if not self._readiness.restored:  # the session may yet be found in Redis
+            raise self._readiness.refusal()
+        raise session_gone()
+
+    async def expire_sessions(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_EXPIRY_CHECK_S)
+            # An instance's usual stop is a kill, which leaves its sessions in Redis.
+            for session in self._sessions.older_than(self.boot_began_at):
+                self._end(session)
+            in_use = set(self._sessions.in_use.values())
+            for session in self._sessions.all():
+                if self._sessions.left_s(session) <= 0 and session.id not in in_use:
+                    self._end(session)
+
+    def _check(self, terms: Terms) -> None:
+        if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
+            raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
+        try:
+            if terms.on_close_route:
+                close_path(terms.on_close_route, self._profile)
+        except ValueError as error:
+            raise malformed({"payload.on_close_route": str(error)}) from None
+
+    def _refusal(self) -> Refusal | None:
+        if not self._readiness.score:
+            return self._readiness.refusal()
+        sessions, most = self._sessions.all(), self._profile.max_sessions
+        if not most or len(sessions) < most:
+            return None
+        message = f"this worker holds its limit of {most} sessions"
+        return busy(Cause.TOO_MANY_SESSIONS, message, min(map(self._sessions.left_s, sessions)))
+
+    async def _claimed(self, client: Client) -> Session | None:
+        with self._bodies.room() as room:
+            claim = parse_object(await room.read(client.request), _Claim)
+        if not self._readiness.restored:
+            raise self._readiness.refusal()
+        session = self._sessions.get(claim.session_id)
+        if session and claim.session_auth != session.ticket:
+            raise Refusal(Cause.BAD_TICKET, "session_auth is not the ticket that opened it")
+        return session
+
+    def _end(self, session: Session) -> "asyncio.Task[None] | None":
+        self._sessions.end(session)
+        if not session.terms.on_close_route or not self._profile.engine_url:
+            return None
+        try:
+            path = close_path(session.terms.on_close_route, self._profile)
+        except ValueError as error:  # it was stored under another profile or release
+            log.warning("not calling a session's on_close_route: %s", error)
+            return None
+        call = EngineCall(path, session.on_close_body())
+        return self._side_calls.tell(call, session.entry.request_idx)
+
+
+def session_gone() -> Refusal:
+    return Refusal(Cause.SESSION_GONE, "the session has ended, or never existed")
+
+
+def _existing(session: Session | None) -> Session:
+    if session is None:
+        raise Refusal(Cause.NO_SUCH_SESSION, "the session has ended, or never existed")
+    return session

@@ -1,0 +1,1 @@
+"""Whether a request comes with a valid, unused ticket."""

@@ -1,0 +1,146 @@
+"""The JSON around a payload. Whatever the bytes are, the result is an Envelope or a 422."""
+
+import codecs
+import math
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from workergate.payloads.bounded_json import decode_value, split_object
+from workergate.profiles.routes import MAX_WORKLOAD
+from workergate_proxy.refusals import Refusal, malformed
+
+T = TypeVar("T", bound=Struct)
+Body = bytes | bytearray | memoryview
+Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+MAX_FIELD_BYTES = 65_536  # of one that is decoded before any ticket is verified
+
+_DEFAULT_COST = 100.0  # as in Vast's client
+_MAX_TICKET_BRACKETS = 32
+_NULL = Raw(b"null")
+_UNREADABLE = (ValueError, RecursionError)
+
+
+class Ticket(Struct, gc=False):
+    url: str
+    signature: str
+    cost: float | str | None
+    reqnum: Index
+    request_idx: Index
+
+
+class UncheckedTicket(Struct, gc=False):
+    """Under UNSECURED, where a client may send part of a ticket, or none."""
+
+    cost: float | str | None = None
+    reqnum: Index = 0
+    request_idx: Index | None = None
+
+
+AnyTicket = Ticket | UncheckedTicket
+
+
+class Envelope(Struct, gc=False):
+    """`payload` and `auth_data` are views of the body, not copies."""
+
+    payload: Raw = _NULL
+    auth_data: Raw = _NULL
+    session_id: str | None = None
+
+
+def cost_of(ticket: AnyTicket) -> float:
+    return _DEFAULT_COST if ticket.cost is None else min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
+
+
+def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
+    """The slow way, which names each field that is missing or wrong."""
+    try:
+        given = split_object(body)
+    except _UNREADABLE as error:
+        raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
+    values, problems = {}, {}
+    for field in msgspec.structs.fields(shape):
+        try:
+            if field.name in given:
+                values[field.name] = _decode_field(given[field.name], field.type)
+            elif field.required:
+                problems[prefix + field.name] = "missing"
+        except _UNREADABLE as error:
+            problems[prefix + field.name] = _describe(error)
+    if problems:
+        raise malformed(problems)
+    return shape(**values)
+
+
+def _decode_field(raw: Raw, kind: Any) -> Any:
+    if kind is Raw:
+        return raw
+    if len(raw) > MAX_FIELD_BYTES:
+        raise ValueError(f"longer than {MAX_FIELD_BYTES} bytes")
+    return decode_value(raw) if kind is Any else msgspec.json.decode(raw, type=kind)
+
+
+def _describe(error: Exception) -> str:
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _is_finite_number(text: str) -> bool:
+    try:
+        return math.isfinite(float(text))
+    except ValueError:
+        return False
+
+
+class EnvelopeParser:
+    def __init__(self, *, unsecured: bool, max_ticket_bytes: int) -> None:
+        self._unsecured = unsecured
+        self._max_ticket_bytes = max_ticket_bytes
+        self._shape: type[AnyTicket] = UncheckedTicket if unsecured else Ticket
+        self._decode_envelope = msgspec.json.Decoder(Envelope).decode
+        self._decode_ticket = msgspec.json.Decoder(self._shape).decode
+
+    def parse(self, body: Body) -> tuple[Envelope, AnyTicket]:
+        if body[:3] == codecs.BOM_UTF8:
+            body = memoryview(body)[3:]
+        try:
+            envelope = self._decode_envelope(body)
+        except _UNREADABLE:
+            envelope = parse_object(body, Envelope)
+        problems = {}
+        if memoryview(envelope.payload)[0] != ord("{"):
+            problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
+        try:
+            ticket = self._ticket(envelope.auth_data)
+        except Refusal as refusal:
+            raise malformed((refusal.fields or {}) | problems) from None
+        if problems:
+            raise malformed(problems)
+        return envelope, ticket
+
+    def _ticket(self, raw: Raw) -> AnyTicket:
+        if len(raw) > self._max_ticket_bytes:
+            raise malformed({"auth_data": f"longer than {self._max_ticket_bytes} bytes"})
+        try:
+            ticket: AnyTicket = self._decode_ticket(raw)
+        except _UNREADABLE:
+            if raw != _NULL:
+                ticket = parse_object(raw, self._shape, "auth_data.")
+            elif self._unsecured:
+                ticket = UncheckedTicket()
+            else:
+                raise malformed({"auth_data": "missing"}) from None
+        if isinstance(ticket.cost, str) and not _is_finite_number(ticket.cost):
+            raise malformed({"auth_data.cost": "expected a finite number, or a string of one"})
+        return ticket
+
+
+def whole_ticket(raw: Raw) -> Any:
+    """With all its fields. Real tickets are flat; printing a nested one to verify it is costly."""
+    if sum(map(bytes(raw).count, b"[{")) > _MAX_TICKET_BRACKETS:
+        raise malformed({"auth_data": "nested too deeply"})
+    try:
+        return msgspec.json.decode(raw)
+    except _UNREADABLE as error:
+        raise malformed({"auth_data": _describe(error)}) from None

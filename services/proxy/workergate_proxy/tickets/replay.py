@@ -1,0 +1,59 @@
+"""Which fully signed tickets have been used."""
+
+import hashlib
+import heapq
+from typing import Any
+
+from redis.asyncio.client import Pipeline
+
+from workergate.bus.store import Store
+
+WINDOW = 100_000
+_MARK_BYTES = 12
+
+
+def ticket_mark(reqnum: int, message: bytes) -> int:
+    """Ordered by `reqnum`. The digest tells apart two control planes that use the same one."""
+    return reqnum << 32 | int.from_bytes(hashlib.blake2s(message, digest_size=4).digest(), "big")
+
+
+class UsedTickets:
+    """The newest `window` marks. Anything older than all of them counts as used."""
+
+    def __init__(self, window: int = WINDOW) -> None:
+        self.window = window
+        self.marks: set[int] = set()
+        self._unsaved: list[int] = []
+        self._oldest_first: list[int] = []
+
+    def use(self, mark: int) -> bool:
+        """False if it has been used before."""
+        fresh = self._add(mark)
+        if fresh:
+            self._unsaved.append(mark)
+        return fresh
+
+    async def restore(self, store: Store) -> None:
+        marks: Any = await store.redis.zrange(store.keys.used_tickets, 0, -1)
+        for mark in marks:
+            self._add(int.from_bytes(mark[:_MARK_BYTES], "big"))
+
+    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+        marks, self._unsaved = self.marks if everything else self._unsaved, []
+        if marks:
+            # Equal scores sort by their bytes, which is by `reqnum`.
+            key = store.keys.used_tickets
+            write.zadd(key, {mark.to_bytes(_MARK_BYTES, "big"): 0 for mark in marks})
+            write.zremrangebyrank(key, 0, -self.window - 1)
+
+    def _add(self, mark: int) -> bool:
+        if mark in self.marks:
+            return False
+        if len(self.marks) < self.window:
+            heapq.heappush(self._oldest_first, mark)
+        elif mark > self._oldest_first[0]:
+            self.marks.remove(heapq.heapreplace(self._oldest_first, mark))
+        else:
+            return False
+        self.marks.add(mark)
+        return True

@@ -1,0 +1,61 @@
+"""Where a request's ticket is checked."""
+
+import contextlib
+
+from workergate.settings import Settings
+from workergate.vast.wire import OLD_PROTOCOL
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.server.client import Client
+from workergate_proxy.tickets.checker import SignatureError, TicketChecker
+from workergate_proxy.tickets.envelope import (
+    AnyTicket,
+    Body,
+    Envelope,
+    EnvelopeParser,
+    Ticket,
+)
+from workergate_proxy.tickets.forgeries import ForgeryBrake
+from workergate_proxy.tickets.key_source import PublicKeySource
+from workergate_proxy.tickets.replay import UsedTickets
+
+
+class Verifier:
+    def __init__(self, settings: Settings, readiness: Readiness, used: UsedTickets) -> None:
+        self._envelopes = EnvelopeParser(
+            unsecured=settings.unsecured, max_ticket_bytes=settings.max_ticket_bytes
+        )
+        self._tickets = TicketChecker(
+            settings.worker_url, used, accept_url_form=settings.protocol_version != OLD_PROTOCOL
+        )
+        self._public_key = PublicKeySource(settings.report_addr, self._tickets.set_key)
+        self._readiness = readiness
+        self._brake = ForgeryBrake()
+        self.fetch_public_key = self._public_key.fetch_until_it_works
+        self.spend = self._tickets.spend
+
+    def parse(self, body: Body, client: Client) -> tuple[Envelope, AnyTicket]:
+        envelope, ticket = self._envelopes.parse(body)
+        client.request_idx = ticket.request_idx
+        return envelope, ticket
+
+    async def verify(self, envelope: Envelope, ticket: AnyTicket, client: Client) -> int | None:
+        """Returns what to `spend`, once the request is known to be well formed."""
+        if not isinstance(ticket, Ticket):
+            return None
+        if self._tickets.key is None:
+            raise self._readiness.refusal()
+        if self._tickets.recognises(ticket):
+            return None
+        try:
+            return await self._check(envelope, ticket, client)
+        except SignatureError:
+            if not await self._public_key.refetch():
+                raise
+        return await self._check(envelope, ticket, client)
+
+    async def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
+        trusted, client.has_shown_a_ticket = client.has_shown_a_ticket, False
+        async with contextlib.nullcontext() if trusted else self._brake.turn():
+            mark = self._tickets.verify(ticket, envelope.auth_data)
+        client.has_shown_a_ticket = True
+        return mark

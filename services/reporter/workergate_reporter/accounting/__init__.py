@@ -1,0 +1,1 @@
+"""The ledger: the proxy's events, added up and kept in Redis."""

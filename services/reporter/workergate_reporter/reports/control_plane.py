@@ -1,0 +1,79 @@
+"""Posting a report to the first address that acknowledges it."""
+
+import asyncio
+import enum
+import logging
+
+import aiohttp
+import msgspec
+
+from workergate.runtime.http_client import describe_failure
+from workergate.runtime.logs import Throttle
+from workergate.settings import Settings
+from workergate.vast.wire import INNER_URL_HEADER, DeleteRequests, WorkerStatus
+
+log = logging.getLogger(__name__)
+
+_TAKES_NO_DELETIONS = "https://cloud.vast.ai/api/v0"
+# These say nothing about the content of a post.
+_NOT_ITS_FAULT = frozenset({401, 403, 404, 405, 408, 429, 502, 503, 504})
+
+
+class Receipt(enum.Enum):
+    ACKNOWLEDGED = enum.auto()
+    REFUSED = enum.auto()  # perhaps for what it holds
+    NONE = enum.auto()
+
+
+class ControlPlane:
+    def __init__(self, settings: Settings) -> None:
+        self.problems: dict[str, str] = {}  # by route, until it is acknowledged again
+        self._addresses = settings.report_addr
+        self._throttle = Throttle(log, interval_s=30)
+        inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
+        self._http = aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(total=10, connect=3),
+            headers={"Content-Type": "application/json"} | inner,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def post_status(self, status: WorkerStatus) -> str | None:
+        """The address that acknowledged it."""
+        return (await self._post("/worker_status/", status, self._addresses))[0]
+
+    async def post_deletions(self, deletions: DeleteRequests) -> Receipt:
+        addresses = tuple(each for each in self._addresses if each != _TAKES_NO_DELETIONS)
+        if not addresses:
+            return Receipt.ACKNOWLEDGED
+        return (await self._post("/delete_requests/", deletions, addresses))[1]
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def _post(
+        self, route: str, report: object, addresses: tuple[str, ...]
+    ) -> tuple[str | None, Receipt]:
+        body, problems, receipt = msgspec.json.encode(report), [], Receipt.NONE
+        for address in addresses:
+            try:
+                # A redirect would turn the POST into a GET, and its 200 into a false receipt.
+                async with self._http.post(
+                    address + route, data=body, allow_redirects=False
+                ) as reply:
+                    if 200 <= reply.status < 300:
+                        if self.problems.pop(route, None):
+                            log.info("%s%s acknowledges reports", address, route)
+                        return address, Receipt.ACKNOWLEDGED
+                    if reply.status >= 400 and reply.status not in _NOT_ITS_FAULT:
+                        receipt = Receipt.REFUSED
+                    problem = f"status {reply.status}"
+                    if reply.status in (401, 403):
+                        problem += " (is MASTER_TOKEN the control plane's?)"
+            except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+                problem = describe_failure(error)
+            problems.append(f"{address}{route}: {problem}")
+        repeated = route in self.problems  # one failure is usual while the bundled router starts
+        self.problems[route] = "; ".join(problems)
+        if repeated:
+            self._throttle.warn(route, f"keeping a report to send again: {self.problems[route]}")
+        return None, receipt

@@ -1,0 +1,65 @@
+"""What the other services last said, and what that means for the reports. Pure."""
+
+from typing import NamedTuple
+
+from workergate.bus.signals import EngineState, Pressure, ProxyState, Signal
+
+# Long enough for a restart. After it the control plane should replace a worker that still costs.
+_MISSING_IS_AN_ERROR_S = 60
+
+
+class Verdict(NamedTuple):
+    score: float = 0.0
+    error: str = ""
+
+
+class Presence:
+    def __init__(self, proxy_silence_s: float) -> None:
+        self.proxy: ProxyState | None = None
+        self.engine: EngineState | None = None
+        self.pressure: Pressure | None = None
+        self.heard_at: dict[str, float] = {}
+        self._proxy_silence_s = proxy_silence_s
+        # Counts only while Redis answers, so that an outage is never taken for the proxy's death.
+        self._proxy_silent_s = 0.0
+        self._redis_never_answered = False
+
+    def hear(self, signal: Signal, now: float) -> None:
+        if isinstance(signal, ProxyState):
+            self.proxy, self.heard_at["proxy"], self._proxy_silent_s = signal, now, 0.0
+        elif isinstance(signal, EngineState):
+            self.engine, self.heard_at["bencher"] = signal, now
+        elif isinstance(signal, Pressure):
+            self.pressure, self.heard_at["metrics"] = signal, now
+
+    def note_stream_read(self, took_s: float, now: float) -> None:
+        self.heard_at["redis"], self._redis_never_answered = now, False
+        self._proxy_silent_s += took_s
+        if self.proxy_is_gone:
+            self.proxy = None
+
+    def note_redis_away(self, running_for_s: float) -> None:
+        never = "redis" not in self.heard_at
+        self._redis_never_answered = never and running_for_s >= _MISSING_IS_AN_ERROR_S
+        if not self.proxy_is_gone:
+            self._proxy_silent_s = 0.0
+
+    @property
+    def proxy_is_gone(self) -> bool:
+        return self._proxy_silent_s >= self._proxy_silence_s
+
+    @property
+    def starts(self) -> list[float]:
+        return [state.started_at for state in (self.proxy, self.engine) if state]
+
+    @property
+    def verdict(self) -> Verdict:
+        # The proxy repeats the engine's error, in case we start while the bencher is away.
+        error = next(
+            (state.error for state in (self.engine, self.proxy) if state and state.error), ""
+        )
+        if not error and self._proxy_silent_s >= _MISSING_IS_AN_ERROR_S:
+            error = "the proxy is not running"
+        if self._redis_never_answered:
+            error = "Redis has not answered since the worker started"
+        return Verdict(self.proxy.score if self.proxy and not error else 0.0, error)

@@ -1,0 +1,67 @@
+"""The status and the histograms in Prometheus's text format."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, disable_created_metrics, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from workergate.bus.signals import Pressure
+from workergate.bus.status import Status
+from workergate_reporter.status.stats import Stats
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+def render_metrics(status: Status, stats: Stats) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(status))
+    return generate_latest(registry) + generate_latest(stats.histograms)
+
+
+class _Snapshot(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield _counter("requests", "Settled requests.", "outcome", status.outcomes)
+        yield _counter("refusals", "Answers that the proxy gave itself.", "cause", status.refusals)
+        alive = GaugeMetricFamily("workergate_service_up", "Heard lately.", labels=["service"])
+        for name, heartbeat in status.services.items():
+            alive.add_metric([name], heartbeat.alive)
+        yield alive
+        for name, meaning, value in _gauges(status):
+            if value is not None:  # a missing reading is not a zero
+                yield GaugeMetricFamily(f"workergate_{name}", meaning, value)
+
+
+def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
+    engine = status.engine or Pressure()
+    reported_at = status.last_report.at if status.last_report else None
+    return [
+        ("ready", "1 while requests are admitted.", status.ready),
+        ("score", "Measured workload a second.", status.score),
+        ("load", "Workload in flight.", status.load),
+        ("working_requests", "Admitted and not ended.", status.working),
+        ("waiting_requests", "In the proxy's queue.", status.waiting),
+        ("longest_wait_seconds", "Age of the first in the queue.", status.longest_wait_s),
+        ("sessions", "Open sessions.", status.sessions),
+        ("backlog_requests", "Ended and not acknowledged.", status.backlog),
+        ("set_aside_items", "Stored items that could not be used.", status.set_aside),
+        ("last_report_timestamp_seconds", "The last acknowledged status.", reported_at),
+        ("engine_waiting_requests", "In the engine's own queue.", engine.waiting),
+        ("engine_running_requests", "Running in the engine.", engine.running),
+        ("engine_kv_usage_ratio", "Share of the KV cache in use.", engine.kv_usage),
+    ]
+
+
+def _counter(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"workergate_{name}", meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

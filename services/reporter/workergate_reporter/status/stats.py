@@ -1,0 +1,66 @@
+"""Counts, histograms and recent history for the operator. They start afresh with the reporter."""
+
+import collections
+
+from msgspec import Struct
+from prometheus_client import CollectorRegistry, Histogram
+
+from workergate.bus.events import Closed, Kind, Outcome
+from workergate.runtime.percentiles import percentiles
+
+BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+HISTORY_POINTS = 600
+
+
+class Moment(Struct, gc=False):
+    """The latencies are of the requests that ended since the moment before."""
+
+    at: float
+    load: float
+    ended: int
+    first_byte_p95_s: float | None
+    duration_p50_s: float | None
+    duration_p95_s: float | None
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.histograms = CollectorRegistry()
+        self._queue = self._histogram("queue", "Time in the proxy's queue.")
+        self._first_byte = self._histogram("first_byte", "Time to the reply's first byte.")
+        self._duration = self._histogram("duration", "Time to the reply's end.")
+        self.history: collections.deque[Moment] = collections.deque(maxlen=HISTORY_POINTS)
+        self._outcomes: collections.Counter[Outcome] = collections.Counter()
+        self._recent_first_bytes: list[float] = []
+        self._recent_durations: list[float] = []
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        return {outcome.name.lower(): self._outcomes[outcome] for outcome in Outcome}
+
+    def add(self, settled: list[Closed]) -> None:
+        self._outcomes.update([end.outcome for end in settled])
+        ran = [end for end in settled if end.started_at and end.kind is not Kind.SESSION]
+        first_bytes = [end.first_byte_at - end.entered_at for end in ran if end.first_byte_at]
+        durations = [end.completed_at - end.entered_at for end in ran]
+        waits = [end.started_at - end.entered_at for end in ran]
+        for histogram, times in (
+            (self._queue, waits),
+            (self._first_byte, first_bytes),
+            (self._duration, durations),
+        ):
+            for seconds in times:
+                histogram.observe(seconds)
+        self._recent_first_bytes += first_bytes
+        self._recent_durations += durations
+
+    def note_moment(self, load: float, now: float) -> None:
+        first_bytes, durations = self._recent_first_bytes, self._recent_durations
+        self._recent_first_bytes, self._recent_durations = [], []
+        first_byte = next(iter(percentiles(first_bytes, 0.95)), None)
+        median, p95 = percentiles(durations, 0.5, 0.95) or (None, None)
+        self.history.append(Moment(now, load, len(durations), first_byte, median, p95))
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        name = f"workergate_{name}_seconds"
+        return Histogram(name, meaning, buckets=BUCKETS_S, registry=self.histograms)

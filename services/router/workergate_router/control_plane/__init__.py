@@ -1,0 +1,1 @@
+"""Serving Vast's clients and the workers: tickets, reports and certificates."""

@@ -1,0 +1,102 @@
+"""Who gets a certificate for which hosts, and how the gateway checks a worker's."""
+
+import functools
+import ssl
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from workergate.errors import SetupError
+from workergate.settings import variables as var
+from workergate_router.fleet import Fleet
+from workergate_router.inbound import RefusalError, bearer, matches, read_body
+
+if TYPE_CHECKING:
+    from workergate_router.control_plane.certificates import Authority
+
+_WHEREVER_I_AM = "0.0.0.0"  # what Vast's start script asks for
+_MAX_CSR_MB = 0.1
+
+
+def hosts_to_certify(
+    asked: set[str], *, caller: str, reported: set[str], has_token: bool
+) -> set[str]:
+    """Without the master token, a caller can prove only the address that it calls from."""
+    named = asked - {_WHEREVER_I_AM}
+    if has_token:
+        return named if named and named == asked else named | reported | {caller}
+    if others := named - {caller}:
+        raise RefusalError(
+            401,
+            f"a certificate for {', '.join(sorted(others))} needs the master token, "
+            f"as `Authorization: Bearer TOKEN`; without it you get one for {caller} only",
+        )
+    return {caller}
+
+
+class Trust:
+    def __init__(self, state_dir: Path, master_token: str, fleet: Fleet) -> None:
+        self._state_dir = state_dir
+        self._master_token = master_token
+        self._fleet = fleet
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/static/jvastai_root.cer", self._root),
+            web.post("/api/v0/sign_cert/", self._sign),
+        ]
+
+    @functools.cached_property
+    def _authority(self) -> "Authority":
+        """Late, because `cryptography` is large, and many routers never see a certificate."""
+        from workergate_router.control_plane.certificates import Authority
+
+        try:
+            return Authority(self._state_dir)
+        except SetupError as error:
+            raise RefusalError(500, str(error)) from None
+
+    @functools.cached_property
+    def client_context(self) -> ssl.SSLContext:
+        """Our root beside the system's, which cover a worker with a certificate of its own."""
+        context = ssl.create_default_context()
+        context.load_verify_locations(cadata=self._authority.root_pem.decode())
+        return context
+
+    async def _root(self, _: web.Request) -> web.Response:
+        return _pem_reply(self._authority.root_pem)
+
+    async def _sign(self, request: web.Request) -> web.Response:
+        token = bearer(request)
+        if token and not matches(token, self._master_token):
+            raise RefusalError(
+                401, "the master token is wrong; `workergate key --master-token` prints it"
+            )
+        try:
+            instance_id = var.whole(0)(request.query.get("instance_id", ""))
+        except ValueError as advice:
+            raise RefusalError(400, f"the query needs instance_id, {advice}") from None
+        csr = self._authority.read_request(await read_body(request, _MAX_CSR_MB))
+        hosts = hosts_to_certify(
+            csr.hosts,
+            caller=request.remote or "",
+            reported=self._reported_hosts(instance_id),
+            has_token=bool(token),
+        )
+        return _pem_reply(self._authority.certify(csr.public_key, instance_id, hosts))
+
+    def _reported_hosts(self, instance_id: int) -> set[str]:
+        return {
+            host
+            for worker in self._fleet.workers(time.monotonic())
+            if worker.status.id == instance_id
+            for url in (worker.status.url, worker.inner_url)
+            if (host := urlsplit(url).hostname)
+        }
+
+
+def _pem_reply(pem: bytes) -> web.Response:
+    return web.Response(body=pem, content_type="application/x-pem-file")

@@ -1,0 +1,1 @@
+"""Serving OpenAI's clients, which know nothing of tickets."""

@@ -1,0 +1,48 @@
+"""`workergate build` and `workergate engines`, as far as they go without Docker."""
+
+import subprocess
+import tarfile
+
+from workergate_cli.images.catalogue import engine_images
+
+from tests.support.worker import WORKERGATE, clean_environment
+from workergate.profiles.loader import built_in_names
+from workergate_cli.images.context import build_context
+
+
+def workergate(tmp_path, *arguments):
+    return subprocess.run(
+        [*WORKERGATE, *arguments],
+        env=clean_environment({"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_engines_lists_each_profile_with_its_upstream_image(tmp_path):
+    rows = [line.split()[:2] for line in workergate(tmp_path, "engines").stdout.splitlines()[1:]]
+
+    assert rows == [[name, engine_images()[name].base] for name in built_in_names()]
+
+
+def test_an_unknown_engine_names_the_choices(tmp_path):
+    done = workergate(tmp_path, "build", "vlm")
+
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: there is no image for 'vlm'; use one of ace, ")
+
+
+def test_a_missing_docker_is_named(tmp_path):
+    done = workergate(tmp_path, "build", "vllm")
+
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: no Docker engine answers")
+
+
+def test_the_context_is_the_same_each_time_and_holds_no_bytecode():
+    context = build_context()
+
+    assert context.getvalue() == build_context().getvalue()
+    with tarfile.open(fileobj=context) as archive:
+        assert not [name for name in archive.getnames() if "__pycache__" in name]

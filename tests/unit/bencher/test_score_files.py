@@ -1,0 +1,132 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from workergate.bus.signals import Limits
+from workergate.profiles.loader import load_profile
+from workergate.settings import read_settings
+from workergate_bencher.measure.fingerprint import fingerprint
+from workergate_bencher.measure.report import Report
+from workergate_bencher.score.files import (
+    DETAILS_FILE,
+    SCORE_FILE,
+    load_report,
+    report_for_model,
+    save_report,
+)
+
+FIRST_RELEASE = Path(__file__).parents[2] / "samples/format-1"
+
+
+def worker_of(state_dir="/s", **env):
+    env = {"BACKEND": "vllm", "MODEL_NAME": "a", "STATE_DIR": str(state_dir)} | env
+    return load_profile(read_settings(env)), read_settings(env)
+
+
+def loaded(state_dir, **env):
+    return load_report(*worker_of(state_dir, **env))
+
+
+REPORT = Report(score=123.5, fingerprint=fingerprint(*worker_of()), limits=Limits(load=9))
+
+
+@pytest.mark.parametrize(
+    "content", [b"12.5", b"12.5\n", b"\xef\xbb\xbf 12.5\r\n", b"\n1.25e1\nmore"]
+)
+def test_score_without_a_fingerprint_is_trusted(tmp_path, content):
+    (tmp_path / SCORE_FILE).write_bytes(content)
+
+    assert loaded(tmp_path).score == 12.5
+
+
+@pytest.mark.parametrize("content", [b"", b"fast", b"0", b"-3", b"nan", b"inf", b"\xff\xfe1"])
+def test_unreadable_score_is_measured_again(tmp_path, content, caplog):
+    (tmp_path / SCORE_FILE).write_bytes(content)
+
+    assert loaded(tmp_path) is None
+    assert SCORE_FILE in caplog.text
+
+
+def test_saved_report_comes_back_and_its_score_is_a_bare_number(tmp_path):
+    save_report(tmp_path, REPORT)
+
+    assert (tmp_path / SCORE_FILE).read_text() == "123.5"
+    assert loaded(tmp_path, BENCHMARK_SECONDS="5") == REPORT
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"MODEL_NAME": "b"},
+        {"BACKEND": "llama"},
+        {"BENCHMARK_ROUTE": "/v1/embeddings"},
+        {"BENCHMARK_TEST_STEPS": "5"},
+        {"BENCHMARK_JSON_PATH": __file__},
+        {"BENCHMARK_MODE": "fixed"},
+        {"MAX_CONCURRENCY": "2"},
+        {"SLO_TTFT_SECONDS": "2"},
+    ],
+)
+def test_changed_setting_is_measured_again(tmp_path, change):
+    save_report(tmp_path, REPORT)
+
+    assert loaded(tmp_path, **change) is None
+
+
+def test_another_gpu_is_measured_again(tmp_path):
+    save_report(tmp_path, replace(REPORT, fingerprint=replace(REPORT.fingerprint, gpus=("Old",))))
+
+    assert loaded(tmp_path) is None
+
+
+@pytest.mark.parametrize("details", ["{", '{"version": 2, "score": 1}'])
+def test_details_that_cannot_be_understood_are_measured_again(tmp_path, details):
+    save_report(tmp_path, REPORT)
+    (tmp_path / DETAILS_FILE).write_text(details)
+
+    assert loaded(tmp_path) is None
+
+
+def test_score_edited_by_hand_wins_and_keeps_the_limits(tmp_path):
+    save_report(tmp_path, REPORT)
+    (tmp_path / SCORE_FILE).write_text("7")
+
+    assert loaded(tmp_path) == replace(REPORT, score=7)
+
+
+def test_without_a_model_name_the_engines_own_word_decides(tmp_path):
+    save_report(tmp_path, REPORT)
+    report = loaded(tmp_path, MODEL_NAME="")
+
+    assert report_for_model(report, "a", tmp_path) == REPORT
+    assert report_for_model(report, "b", tmp_path) is None
+
+
+def test_a_score_that_names_no_model_becomes_that_of_the_first_one_seen(tmp_path):
+    save_report(tmp_path, replace(REPORT, fingerprint=replace(REPORT.fingerprint, model="")))
+    (tmp_path / SCORE_FILE).write_text("7")
+
+    assert report_for_model(loaded(tmp_path, MODEL_NAME=""), "a", tmp_path).score == 7
+
+    assert loaded(tmp_path) == replace(REPORT, score=7)
+    assert json.loads((tmp_path / DETAILS_FILE).read_text())["score"] == 123.5
+
+
+@pytest.mark.parametrize(
+    ("env", "profile", "max_concurrency"),
+    json.loads((FIRST_RELEASE / "fingerprints.json").read_text()),
+    ids=str,
+)
+def test_a_score_stored_in_format_1_is_still_used(tmp_path, env, profile, max_concurrency):
+    shutil.copy(FIRST_RELEASE / "has_benchmark", tmp_path / SCORE_FILE)
+    details = json.loads((FIRST_RELEASE / "has_benchmark.json").read_text())
+    details["fingerprint"] |= {"profile": profile, "max_concurrency": max_concurrency}
+    details["fingerprint"]["gpus"] = REPORT.fingerprint.gpus
+    (tmp_path / DETAILS_FILE).write_text(json.dumps(details))
+    env = env | {"MODEL_NAME": details["fingerprint"]["model"]}
+
+    assert loaded(tmp_path, **env).score == details["score"]
+    assert loaded(tmp_path, **env, BENCHMARK_TEST_STEPS="5") is None

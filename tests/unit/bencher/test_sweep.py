@@ -1,0 +1,163 @@
+"""The benchmark's method, against a simulated engine whose true capacity is known."""
+
+import pytest
+
+from tests.support.simulated_engine import FULL_TOKENS, SimulatedEngine
+from workergate.runtime.percentiles import percentiles
+from workergate_bencher.measure.steps import BenchmarkError, Call, rate_between
+
+SLOTS = [1, 2, 3, 5, 8, 17, 33, 48, 64, 100, 129, 200, 256]
+ENGINES = {
+    "fast": {"token_s": 0.002},
+    "batching": {"token_s": 0.015, "crowding": 0.01, "jitter": 0.1},
+    "stops early": {"token_s": 0.02, "stops_early": 0.1, "jitter": 0.05},
+}
+
+
+@pytest.mark.parametrize("slots", SLOTS)
+@pytest.mark.parametrize("kind", ENGINES)
+def test_score_is_within_a_tenth_of_the_truth_and_within_the_budget(kind, slots):
+    engine = SimulatedEngine(slots, **ENGINES[kind])
+
+    report = engine.measure(metrics=slots % 2 == 0, seconds=60)
+
+    assert report.score == pytest.approx(engine.capacity, rel=0.1)
+    assert report.seconds <= 60.001
+    assert engine.open == 0
+
+
+def test_failed_requests_are_counted_apart_and_earn_nothing():
+    engine = SimulatedEngine(64, 0.002, fails=0.3)
+
+    report = engine.measure()
+
+    assert report.score == pytest.approx(0.7 * engine.capacity, rel=0.15)
+    assert report.steps[-1].failures > 0
+    assert report.steps[-1].first_failure == "out of memory"
+
+
+def test_one_slow_step_does_not_end_the_sweep_of_a_wide_engine():
+    engine = SimulatedEngine(64, 0.001)
+    engine.slowdown = lambda running: 5 if running == 4 else 1
+
+    assert engine.measure().score == pytest.approx(engine.capacity, rel=0.1)
+
+
+def test_no_success_is_an_error_that_quotes_the_engine():
+    with pytest.raises(BenchmarkError, match="no request succeeded: out of memory"):
+        SimulatedEngine(4, 0.002, fails=1).measure()
+
+
+@pytest.mark.parametrize("sweep", [True, False])
+def test_max_concurrency_is_never_exceeded(sweep):
+    engine = SimulatedEngine(64, 0.002)
+
+    report = engine.measure(max_concurrency=6, sweep=sweep, concurrency=10)
+
+    assert engine.most_open == 6
+    assert report.score == pytest.approx(6 / 0.002, rel=0.01)
+
+
+def test_serial_engine_takes_its_few_runs():
+    report = SimulatedEngine(1, 0.002).measure(max_concurrency=1, runs=3)
+
+    assert [(step.concurrency, step.successes, step.scale) for step in report.steps] == [(1, 3, 1)]
+
+
+def test_job_that_cannot_be_shortened_is_timed_once_even_past_the_budget():
+    engine = SimulatedEngine(1, token_s=1)
+    engine.honest_scale = lambda _: 1.0
+
+    report = engine.measure(max_concurrency=1, runs=8, seconds=60)
+
+    assert (report.score, engine.requests) == (1, 2)
+
+
+def test_fixed_mode_scores_as_vasts_worker_does():
+    report = SimulatedEngine(64, 0.002).measure(sweep=False, concurrency=10)
+
+    assert (report.score, report.steps[0].scale, report.steps[0].successes) == (5000, 1, 30)
+
+
+def test_fixed_mode_shortens_requests_to_keep_the_budget_on_a_slow_engine():
+    engine = SimulatedEngine(1, 1 / 35)
+
+    report = engine.measure(sweep=False, concurrency=10, seconds=60)
+
+    assert report.seconds <= 60
+    assert report.score == pytest.approx(35, rel=0.01)
+
+
+def test_slow_engine_is_scored_on_longer_requests_than_the_search_used():
+    report = SimulatedEngine(4, 0.02).measure()
+
+    assert report.confirmation.scale >= 2 * report.steps[0].scale
+    assert report.score == pytest.approx(report.confirmation.throughput, rel=1e-5)
+
+
+def test_sweep_cut_short_by_its_budget_says_so():
+    report = SimulatedEngine(256, 0.2).measure(seconds=10)
+
+    assert "still growing" in report.notes[0]
+
+
+@pytest.mark.parametrize("metrics", [True, False])
+@pytest.mark.parametrize(
+    ("request_s", "target_s", "requests_admitted"),
+    [
+        (1, 0.5, 8),  # nobody may wait
+        (1, 1.5, 16),  # one round may
+        (4, 5, 16),  # the same, though measured with shortened requests
+        (1, 60.5, 488),  # the sweep ends long before this target breaks
+    ],
+)
+def test_limits_hold_for_requests_of_full_length(request_s, target_s, requests_admitted, metrics):
+    engine = SimulatedEngine(8, request_s / FULL_TOKENS)
+
+    limits = engine.measure(slo_ttft_s=target_s, metrics=metrics).limits
+
+    assert limits.load == requests_admitted * FULL_TOKENS
+    if metrics:
+        assert (limits.waiting, limits.slots) == (requests_admitted - 8, 8)
+        assert limits.kv_usage == pytest.approx(0.5, abs=0.011)
+    else:
+        assert (limits.waiting, limits.kv_usage) == (None, None)
+
+
+def test_serial_engine_may_queue_as_many_jobs_as_the_target_allows():
+    report = SimulatedEngine(1, 0.002).measure(max_concurrency=1, slo_ttft_s=3.5)
+
+    assert report.limits.load == 4 * FULL_TOKENS
+
+
+def test_target_that_no_step_meets_is_noted_and_does_not_lower_the_score():
+    engine = SimulatedEngine(8, 0.002)
+
+    report = engine.measure(slo_ttft_s=0.001)
+
+    assert report.chosen == 1
+    assert "no step met" in report.notes[0]
+    assert report.score == pytest.approx(engine.capacity, rel=0.01)
+
+
+def test_without_a_target_the_knee_is_chosen():
+    assert SimulatedEngine(24, 0.002).measure().chosen == 24
+
+
+def test_step_without_readings_has_no_numbers_and_says_why():
+    step = SimulatedEngine(2, 0.002).measure(metrics=False).steps[0]
+
+    assert (step.waiting, step.running, step.kv_usage) == (None, None, None)
+    assert step.no_metrics
+
+
+def test_work_counts_by_its_share_of_the_window():
+    call = Call(began_at=0, ended_at=4, workload=500, delivered=400)
+
+    assert rate_between([call], 3, 5) == 50
+
+
+def test_percentiles_are_values_that_occurred():
+    found = percentiles(range(100, 0, -1), 0.5, 0.95)
+
+    assert (found, percentiles([], 0.5)) == ([50, 95], [])

@@ -1,0 +1,36 @@
+import asyncio
+
+import pytest
+
+from workergate_proxy.admission.queue import RequestQueue
+
+
+async def full_queue(waiting):
+    turns = RequestQueue(max_concurrency=1)
+    assert turns.take_if_free()
+    waiters = [asyncio.create_task(turns.wait()) for _ in range(waiting)]
+    await asyncio.sleep(0)
+    return turns, waiters
+
+
+async def test_a_newcomer_cannot_take_a_place_that_is_being_handed_on():
+    turns, (first, second) = await full_queue(2)
+
+    turns.release()
+
+    assert not turns.take_if_free()
+    await first
+    assert (second.done(), turns.waiting) == (False, 1)
+    second.cancel()
+
+
+@pytest.mark.parametrize("leaves_first", [True, False])
+async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first):
+    turns, (leaving, staying) = await full_queue(2)
+
+    for step in (leaving.cancel, turns.release)[:: 1 if leaves_first else -1]:
+        step()
+
+    await asyncio.wait_for(staying, 5)
+    turns.release()
+    assert (turns.at_engine, turns.waiting) == (0, 0)

@@ -1,0 +1,97 @@
+"""What the services tell each other about the present, over one Redis channel.
+
+Signals are published, never stored. So a listener knows only what was said since it started, no
+verdict outlives a reboot, and a full disk silences nobody.
+"""
+
+import enum
+
+from msgspec import Struct, field
+
+
+class Phase(str, enum.Enum):
+    LOADING = "loading"
+    BENCHMARKING = "benchmarking"
+    READY = "ready"
+    FAILED = "failed"
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """Admission limits from the benchmark. None: no limit."""
+
+    load: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None
+    slots: float = 0  # the most requests that the engine was seen to run at once
+
+
+class CurvePoint(Struct, frozen=True, kw_only=True):
+    concurrency: int
+    throughput: float
+    ttft_p95_s: float | None
+    chosen: bool = False
+
+
+class BenchmarkRun(Struct, frozen=True, kw_only=True):
+    """The benchmark that is running, or that ended a moment ago."""
+
+    job_id: str
+    ended: bool = False
+    report: bytes = b""  # as JSON. With neither this nor an error, it was called off
+    error: str = ""
+
+
+class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
+    """From the bencher, on every change and each second."""
+
+    started_at: float  # the bencher's own start
+    phase: Phase
+    waiting_for: str = ""
+    error: str = ""  # set exactly when failed
+    warning: str = ""
+    model: str = ""  # MODEL_NAME, or else the engine's own word
+    score: float = 0
+    limits: Limits = field(default_factory=Limits)
+    curve: tuple[CurvePoint, ...] = ()
+    measurable: bool = False  # it is loaded, and at most its benchmark has failed
+    metrics_problem: str = ""
+    benchmark: BenchmarkRun | None = None
+
+
+class Pressure(Struct, frozen=True, kw_only=True, tag="pressure"):
+    """From the bencher, for each reading of the engine's metrics. None: the engine has none."""
+
+    waiting: float | None = None
+    running: float | None = None
+    kv_usage: float | None = None
+
+
+class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
+    """The proxy's heartbeat: when it starts or stops admitting, and each second."""
+
+    started_at: float
+    score: float = 0  # above 0 exactly while it admits
+    waiting_for: str = ""
+    error: str = ""
+    warning: str = ""
+    draining: bool = False
+    stopped: bool = False  # its last word: every event is in the stream
+    at_engine: int = 0
+    waiting: int = 0
+    longest_wait_s: float = 0
+    # The last reply byte or, if later, the moment an idle engine was given work. On the proxy's
+    # monotonic clock, so only a change means something.
+    last_byte_at: float = 0
+    served_ago_s: float | None = None  # since the last byte of a 2xx reply
+    held_requests: int = 0  # ends that Redis has not taken yet
+    backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
+    refusals: dict[str, int] = {}  # by cause, since its start
+
+
+class BootState(Struct, frozen=True, kw_only=True, tag="boot"):
+    """From the reporter, each second."""
+
+    began_at: float
+
+
+Signal = BootState | EngineState | Pressure | ProxyState

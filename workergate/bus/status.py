@@ -1,0 +1,45 @@
+"""The body of GET /status, which the page, /metrics and `workergate status` all show."""
+
+from msgspec import Struct
+
+from workergate.bus.signals import CurvePoint, Limits, Pressure
+
+
+class Heartbeat(Struct, kw_only=True):
+    alive: bool
+    silent_s: float | None  # None: never heard
+
+
+class Report(Struct, kw_only=True):
+    """The last status that the control plane acknowledged."""
+
+    at: float
+    address: str
+    max_perf: float
+    cur_load: float
+    error_msg: str
+
+
+class Status(Struct, kw_only=True):
+    ready: bool  # it admits requests, and the control plane knows
+    state: str  # loading, benchmarking, ready, failed, draining or unavailable
+    waiting_for: str
+    error: str
+    warning: str
+    url: str
+    score: float
+    load: float
+    working: int
+    sessions: int
+    waiting: int
+    longest_wait_s: float
+    backlog: int
+    last_report: Report | None
+    report_problem: str
+    services: dict[str, Heartbeat]
+    engine: Pressure | None  # None: no recent reading of its metrics
+    limits: Limits
+    curve: tuple[CurvePoint, ...]
+    outcomes: dict[str, int]
+    refusals: dict[str, int]
+    set_aside: int = 0  # stored items that could not be used

@@ -1,9 +1,0 @@
-"""Where the shipped `config/` and `images/` folders are: in the wheel, or in the checkout."""
-
-from pathlib import Path
-
-_PACKAGE = Path(__file__).parent
-_ROOT = _PACKAGE if (_PACKAGE / "config").is_dir() else _PACKAGE.parent
-
-CONFIG_DIR = _ROOT / "config"
-IMAGES_DIR = _ROOT / "images"

@@ -1,0 +1,99 @@
+"""Importing a hook, and calling it so that whatever it does wrong costs one request."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from workergate.errors import PayloadError, SetupError
+from workergate.profiles.schema import Place, Profile
+from workergate.settings import Settings
+from workergate.settings.redaction import without_secrets
+
+Result = TypeVar("Result")
+
+
+class LoadedHook:
+    """Takes `arguments`, to which a call adds the settings. Raises SetupError if it is unusable."""
+
+    def __init__(self, name: str, arguments: str, profile: Profile, settings: Settings) -> None:
+        self.name = name
+        self._settings = settings
+        place = profile.hook_places.get(name)
+        try:
+            self._function = _import(name, place)
+            _check_signature(self._function, f"{arguments}, settings")
+        except SetupError as error:
+            problem = without_secrets(str(error), settings)
+            raise SetupError(f"{place or profile.name}: the hook {name} {problem}") from None
+
+    def __call__(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
+        """The result as `read` takes it, which raises TypeError to refuse it."""
+        return self.guarded(self._function, *arguments, self._settings, read=read)
+
+    def guarded(
+        self, code: Callable[..., Any], *arguments: Any, read: Callable[[Any], Result]
+    ) -> Result:
+        """Runs the hook, or a later step of it. Raises only PayloadError."""
+        try:
+            result = code(*arguments)
+        except (PayloadError, SetupError) as error:
+            raise self._error("", error) from None
+        except (Exception, SystemExit) as error:
+            raise self._error(f"raised {type(error).__name__}", error) from None
+        try:
+            return read(result)
+        except Exception as error:  # reading a user's object runs the user's code
+            raise self._error(f"returned {type(result).__name__}", error) from None
+
+    def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
+        # It goes to the caller, and may quote the settings or the caller's own text.
+        text = without_secrets(str(error), self._settings)
+        text = f"the hook {self.name} {what_it_did}: {text[:300]}" if what_it_did else text
+        return PayloadError(text.encode(errors="backslashreplace").decode())
+
+
+def _import(name: str, place: Place | None) -> Callable[..., Any]:
+    module_name, _, function_name = name.partition(":")
+    folder = place and Path(place.file).parent
+    file = folder and folder / f"{module_name.replace('.', '/')}.py"
+    if folder and str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that it hides nothing; for the hook's own imports
+    try:
+        module = _run_file(file) if file and file.exists() else importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if file and f"{module_name}.".startswith(f"{missing}."):
+            raise SetupError(f"is not there; create {file}, or install that module") from None
+        raise SetupError(f"cannot be imported: {type(error).__name__}: {error}") from None
+    function: Callable[..., Any] | None = getattr(module, function_name, None)
+    if not callable(function):
+        functions = inspect.getmembers(module, inspect.isfunction)
+        names = ", ".join(name for name, _ in functions if not name.startswith("_"))
+        raise SetupError(f"is not in {module.__file__}, whose functions are: {names or 'none'}")
+    return function
+
+
+@functools.cache
+def _run_file(file: Path) -> ModuleType:
+    """Under a name of its own, so that a file called `code.py` is not taken for Python's."""
+    spec = importlib.util.spec_from_file_location(f"workergate_hooks_{file.stem}", file)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _check_signature(function: Callable[..., Any], arguments: str) -> None:
+    if inspect.iscoroutinefunction(function):
+        raise SetupError("is async; use a plain def")
+    try:
+        inspect.signature(function).bind(*arguments.split(","))
+    except (TypeError, ValueError):
+        raise SetupError(f"has other arguments; make it take ({arguments})") from None

@@ -1,0 +1,201 @@
+"""Finding and extending profiles, and merging the settings into them."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from workergate.errors import SetupError
+from workergate.profiles.file import Section, read_profile_file
+from workergate.profiles.schema import Health, LogMarkers, Profile, Route
+from workergate.runtime.paths import CONFIG_DIR
+from workergate.settings import READERS, Settings
+
+ENGINES_DIR = CONFIG_DIR / "engines"
+ENGINE_EXIT_MARKER = "workergate: the engine exited"  # written by the images' engine wrapper
+
+_PROXY_ROUTES = ("/session/", "/pyworker/")
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in ENGINES_DIR.glob("[!_]*.yaml"))
+
+
+def load_profile(settings: Settings) -> Profile:
+    """The profile as this worker runs it: `routes` holds only the routes that are served."""
+    path = settings.engine_profile or _built_in(settings.backend)
+    if path is None:
+        found = repr(settings.backend) if settings.backend else "not set"
+        raise SetupError(
+            f"BACKEND is {found}; use one of {', '.join(built_in_names())}, "
+            "or set ENGINE_PROFILE to a profile of your own"
+        )
+    profile = _with_settings(read_profile(path), settings)
+    _check_complete(profile, settings, path)
+    return profile
+
+
+def read_built_in(name: str) -> Profile:
+    """As it is written, for an engine's name as someone typed it."""
+    if (path := _built_in(name.strip())) is None:
+        raise SetupError(f"there is no engine {name!r}; use one of {', '.join(built_in_names())}")
+    return read_profile(path)
+
+
+def read_profile(path: Path) -> Profile:
+    """The profile as it is written, with all its routes and none of the settings."""
+    section = _extended(path, ())
+    profile: Profile = replace(section.build(), name=path.stem)
+    for route in profile.routes:
+        if route.startswith(_PROXY_ROUTES) or set(route) & set("?#{}"):
+            raise SetupError(
+                f"{section.values['routes'].places[route]}: {route} cannot be a route; use a plain "
+                f"path outside {' and '.join(_PROXY_ROUTES)}, and put the engine's in engine_path"
+            )
+    if (route_name := profile.benchmark_route) is not None:
+        found = _find_route(profile, route_name, f"{section.places['benchmark_route']}: the route")
+        return replace(profile, benchmark_route=found)
+    return profile
+
+
+def _built_in(name: str) -> Path | None:
+    wanted = name.lower().replace("_", "-")
+    paths = {known.replace("_", "-"): ENGINES_DIR / f"{known}.yaml" for known in built_in_names()}
+    if wanted in paths:
+        return paths[wanted]
+    known_as = (
+        p for p in paths.values() if wanted in read_profile_file(p).values.get("aliases", ())
+    )
+    return next(known_as, None)
+
+
+def _extended(path: Path, children: tuple[Path, ...]) -> Section:
+    section = read_profile_file(path)
+    name = section.values.pop("extends", None)
+    if name is None:
+        return section
+    place = section.places["extends"]
+    if name.lower().endswith((".yaml", ".yml")):
+        parent: Path | None = path.parent / name.replace("\\", "/")
+    else:
+        parent = _built_in(name)
+    if parent is None or not os.path.isfile(parent):  # noqa: PTH113 (never raises)
+        raise SetupError(
+            f"{place}: extends is {name!r}; use one of {', '.join(built_in_names())}, "
+            "or the path of a .yaml file, relative to this one"
+        )
+    chain = (*children, path.resolve())
+    if parent.resolve() in chain:
+        loop = " -> ".join(file.name for file in (*chain, parent))
+        raise SetupError(f"{place}: extends goes round in a loop ({loop}); remove one link")
+    inherited = _extended(parent, chain)
+    if parent.parent == ENGINES_DIR != path.parent:
+        inherited.values.pop("on_close_routes", None)  # a user's engine may have paths of its own
+    inherited.values.pop("aliases", None)
+    return inherited.extended_by(section)
+
+
+def _find_route(profile: Profile, name: str, subject: str) -> str:
+    loosely = {route.lower().rstrip("/"): route for route in profile.routes}
+    found = name if name in profile.routes else loosely.get(name.lower().rstrip("/"))
+    if found is None:
+        choices = f"use one of {', '.join(profile.routes)}" if profile.routes else "it has none"
+        raise SetupError(f"{subject} {name!r} is not in the profile {profile.name}; {choices}")
+    return found
+
+
+def _with_settings(profile: Profile, settings: Settings) -> Profile:
+    routes, benchmark_route = _served_routes(profile, settings)
+    stall_limits = [profile.stall_seconds, *(route.stall_seconds for route in routes.values())]
+    overrides = {
+        "engine_url": _engine_url(profile, settings) if routes else None,
+        "model_log": settings.model_log and str(settings.model_log),
+        "max_concurrency": settings.max_concurrency,
+        "max_queue_time": settings.max_queue_time,
+        "max_sessions": settings.max_sessions,
+        "loading_seconds": settings.loading_seconds,
+        "stall_seconds": settings.stall_seconds or max(filter(None, stall_limits), default=None),
+        "release_port": profile.release_port and settings.null_control_port,
+    }
+    return replace(
+        profile,
+        routes=routes,
+        benchmark_route=benchmark_route,
+        health=_health(profile, settings),
+        log=_markers(profile.log, settings),
+        **{key: value for key, value in overrides.items() if value is not None},
+    )
+
+
+def _engine_url(profile: Profile, settings: Settings) -> str | None:
+    """People give the base URL of OpenAI's clients, whose /v1 these routes have already."""
+    url = settings.model_server_url or profile.engine_url
+    paths = (route.engine_path or name for name, route in profile.routes.items())
+    if url and url.lower().endswith("/v1") and any(path.startswith("/v1/") for path in paths):
+        return url[: -len("/v1")]
+    return url
+
+
+def _served_routes(profile: Profile, settings: Settings) -> tuple[dict[str, Route], str | None]:
+    """The routes, and the one of them that is benchmarked."""
+    asked = settings.benchmark_route
+    asked = asked and _find_route(profile, asked, "BENCHMARK_ROUTE")
+    preferred = asked or profile.benchmark_route
+    if settings.openai_routes:
+        served = [_find_route(profile, n, "OPENAI_ROUTES:") for n in settings.openai_routes]
+    else:
+        served = [n for n, route in profile.routes.items() if not route.optional or n == preferred]
+    measurable = [name for name in served if profile.routes[name].benchmark]
+    if asked and asked not in measurable:
+        fault = "has no benchmark" if asked in served else "OPENAI_ROUTES leaves out"
+        choices = f"use one of {', '.join(measurable)}" if measurable else "unset it"
+        raise SetupError(f"BENCHMARK_ROUTE is {asked!r}, which {fault}; {choices}")
+    routes = {name: profile.routes[name] for name in served}
+    if profile.needs_model:
+        routes = {name: replace(route, needs_model=True) for name, route in routes.items()}
+    return routes, preferred if preferred in measurable else next(iter(measurable), None)
+
+
+def _health(profile: Profile, settings: Settings) -> Health:
+    if not profile.routes:
+        return replace(profile.health, route=settings.backend_health_url or profile.health.route)
+    route = settings.model_health_endpoint or profile.health.route
+    waits = profile.health.needs_ready_line or not route or bool(settings.model_load_log_msg)
+    return replace(profile.health, route=route, needs_ready_line=waits)
+
+
+def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
+    errors = settings.model_error_log_msgs
+    # The user's list replaces both of ours; a marker that it repeats stays fatal.
+    fatal = [marker for marker in log.fatal if errors is None or marker in errors]
+    return LogMarkers(
+        ready=settings.model_load_log_msg or log.ready,
+        error=errors or log.error,
+        fatal=(*fatal, ENGINE_EXIT_MARKER),
+        info=settings.model_info_log_msgs or log.info,
+    )
+
+
+def _check_complete(profile: Profile, settings: Settings, path: Path) -> None:
+    for name in profile.requires:
+        value = getattr(settings, name.lower()) if name in READERS else os.environ.get(name)
+        if value is None or not str(value).strip():
+            raise SetupError(f"{name} is not set, and the profile {profile.name} needs it; set it")
+    if problem := _what_is_missing(profile):
+        raise SetupError(f"{path}: {problem}")
+
+
+def _what_is_missing(profile: Profile) -> str | None:
+    health = profile.health
+    if not profile.routes and profile.score is None:
+        return "it serves no route; add routes, or start from a built-in one with `extends: vllm`"
+    if profile.engine_url is None and (profile.routes or (health.route or "").startswith("/")):
+        return "the engine has no address; add engine_url, or set MODEL_SERVER_URL"
+    if profile.benchmark_route is None and profile.score is None:
+        return "no served route has a benchmark; give one a benchmark.payload, or add a fixed score"
+    if health.needs_ready_line and not health.ready_check:
+        if not profile.log.ready:
+            return "nothing tells when the engine has loaded; add health.route or log.ready"
+        if not profile.model_log:
+            return "the engine's log tells when it has loaded; set MODEL_LOG to that file"
+    return None

@@ -1,0 +1,245 @@
+"""A profile's route with its hooks loaded: turns a client's payload into the engine's request.
+
+`prepare` runs for every request: unwrap, add the model, parse, then weigh what parse returned.
+"""
+
+import asyncio
+import random
+import re
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from workergate.errors import PayloadError, SetupError
+from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, encode_json
+from workergate.payloads.bounded_json import decode_value
+from workergate.profiles.hook_loader import LoadedHook
+from workergate.profiles.multipart import encode_form
+from workergate.profiles.placeholders import fill_placeholders
+from workergate.profiles.schema import FirstOf, Profile
+from workergate.settings import Settings
+
+MAX_WORKLOAD = 1e7
+FALLBACK_WORKLOAD = 100.0  # for a formula that comes out negative or NaN, as on Vast
+
+_JSON = "application/json"
+_NULL = msgspec.Raw(b"null")
+_NO_MODEL = (_NULL, msgspec.Raw(b'""'))
+_LARGE_BYTES = 65_536
+_REPEATED_CALL_PAUSE_S = 0.25
+_INPUT_FIRST = re.compile(rb'\{\s*"input"\s*:\s*(?=\{)')
+# Not strict, because engines take "100" for 100.
+_decode_number = msgspec.json.Decoder(float, strict=False).decode
+
+
+class EngineRequest(msgspec.Struct, gc=False):
+    body: bytes | memoryview
+    content_type: str
+    workload: float
+    payload: Any  # what the parse hook returned, for the response and cancel hooks
+    # The memory that it keeps: the client's body if it still refers to that, and its own copies.
+    keeps_original: bool = True
+    copied_bytes: int = 0
+
+
+class LoadedRoute:
+    def __init__(self, path: str, profile: Profile, settings: Settings) -> None:
+        def load(hook: object, arguments: str) -> LoadedHook | None:
+            return LoadedHook(hook, arguments, profile, settings) if isinstance(hook, str) else None
+
+        self.path = path
+        self.spec = route = profile.routes[path]
+        self.engine_path = route.engine_path or path
+        self.rewrites_replies = route.response is not None
+        self.model = settings.model_name  # the engine's own word for it may come later
+        self._parse = load(route.parse, "payload")
+        self._workload = load(route.workload, "payload")
+        self._response = load(route.response, "reply, payload")
+        self._cancel = load(route.cancel, "payload")
+        self._sample = load(route.benchmark and route.benchmark.payload, "sample")
+        self._vary = load(route.benchmark and route.benchmark.vary, "payload")
+        self._delivered = load(route.benchmark and route.benchmark.delivered, "body, payload")
+
+    def prepare(self, raw: msgspec.Raw) -> EngineRequest:
+        """Raises PayloadError. The body is part of `raw` itself unless the profile rewrites it."""
+        payload: Any = _unwrap(raw, self.spec.unwrap)
+        original = payload.raw
+        if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
+            payload = payload.with_fields(model=self.model)
+        if self._parse:
+            payload, body, content_type = self._parse(payload, read=_with_body)
+        else:
+            body, content_type = memoryview(payload.raw), _JSON
+        formula = self.spec.workload
+        if isinstance(formula, FirstOf):
+            workload = _first_of(formula, payload)
+        elif self._workload:
+            workload = self._workload(payload, read=_as_workload)
+        else:
+            workload = _as_workload(formula)
+        request = EngineRequest(body, content_type, workload, payload)
+        if isinstance(payload, Payload):
+            request.copied_bytes = 0 if payload.raw is original else len(body)
+        elif self._response or self._cancel or self._delivered or not isinstance(payload, Form):
+            request.copied_bytes = 2 * len(body)  # what the hook returned, and its encoding
+        else:  # nothing will look at the uploads again
+            request.payload, request.keeps_original, request.copied_bytes = None, False, len(body)
+        return request
+
+    def rewrite_reply(self, reply: Reply, request: EngineRequest) -> Reply:
+        """Raises PayloadError if the hook fails. May block, so call it in a thread."""
+        return self._response(reply, request.payload, read=_as_reply) if self._response else reply
+
+    def stops_on_disconnect(self, request: EngineRequest) -> bool:
+        """Whether closing its connection is enough to make the engine drop this job."""
+        if self.spec.stops_on_disconnect != "streaming":
+            return self.spec.stops_on_disconnect == "always"
+        return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
+
+    async def cancel(
+        self, request: EngineRequest, ask: Callable[[EngineCall], Awaitable[Reply]]
+    ) -> None:
+        """Makes the calls of the cancel hook, through `ask`. Raises PayloadError."""
+        if (hook := self._cancel) is None:
+            return
+        calls = hook(request.payload, read=_as_calls)
+        previous = reply = None
+        while call := hook.guarded(_resume, calls, reply, read=_as_call):
+            if call == previous:
+                await asyncio.sleep(_REPEATED_CALL_PAUSE_S)
+            previous, reply = call, await ask(call)
+
+    def sample_payload(self, sample: Sample) -> Mapping[str, Any]:
+        """A new benchmark payload, as a client would send it. Raises SetupError."""
+        if self.spec.benchmark is None:
+            raise SetupError(f"the route {self.path} has no benchmark.payload in the profile")
+        try:
+            if self._sample:
+                return self._sample(sample, read=_as_plain_mapping)
+            payload = self.spec.benchmark.payload
+            if self._vary and not sample.dry_run:
+                payload = self._vary(payload, read=_as_plain_mapping)
+            return dict(fill_placeholders(payload, sample))
+        except PayloadError as error:
+            raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
+
+    def delivered_workload(self, request: EngineRequest, reply_body: bytes) -> float:
+        """The workload that a whole 2xx reply really holds; less if the engine stopped early.
+
+        Raises PayloadError if the hook fails, or finds that the reply is a failure.
+        """
+
+        def read(found: Any) -> float:
+            return request.workload if found is None else min(_as_workload(found), request.workload)
+
+        hook = self._delivered
+        return hook(reply_body, request.payload, read=read) if hook else request.workload
+
+
+def load_routes(profile: Profile, settings: Settings) -> dict[str, LoadedRoute]:
+    """Raises SetupError if a hook cannot be imported, or no benchmark payload can be made."""
+    routes = {path: LoadedRoute(path, profile, settings) for path in profile.routes}
+    if profile.benchmark_route and profile.score is None:
+        routes[profile.benchmark_route].sample_payload(Sample(random.Random(), dry_run=True))
+    return routes
+
+
+def load_ready_check(profile: Profile, settings: Settings) -> Callable[[bytes], bool] | None:
+    """Judges a reply from `health.ready_check.route`. The check raises PayloadError."""
+    if profile.health.ready_check is None:
+        return None
+    hook = LoadedHook(profile.health.ready_check.hook, "body", profile, settings)
+    return lambda body: hook(body, read=bool)
+
+
+def _unwrap(raw: msgspec.Raw, rule: str) -> Payload:
+    if rule == "never":
+        return Payload(raw)
+    if len(raw) > _LARGE_BYTES and (start := _INPUT_FIRST.match(view := memoryview(raw))):
+        # One scan instead of two, when `input` is the only field. Otherwise this slice is no JSON.
+        with suppress(PayloadError):
+            return Payload(view[start.end() : -1])
+    payload = Payload(raw)
+    inner = payload.fields.get("input")
+    if inner is None or inner == _NULL or (rule == "object" and memoryview(inner)[0] != ord("{")):
+        return payload
+    return Payload(inner, "input")
+
+
+def _first_of(formula: FirstOf, parsed: Mapping[str, Any] | Form) -> float:
+    if type(parsed) is Payload:
+        payload = parsed
+    else:
+        fields = (
+            {name: value for name, value in parsed.fields if isinstance(value, str)}
+            if isinstance(parsed, Form)
+            else parsed
+        )
+        payload = Payload(msgspec.Raw(encode_json(fields)))
+    for path in formula.first_of:
+        number = _number_at(payload, path)
+        if number is not None and number >= 0:  # -1 asks for no limit
+            return number if number < MAX_WORKLOAD else MAX_WORKLOAD
+    return _as_workload(formula.default)
+
+
+def _number_at(payload: Payload, path: str) -> float | None:
+    name, _, rest = path.partition(".")
+    if (raw := payload.fields.get(name)) is None:
+        return None
+    try:
+        return _number_at(Payload(raw), rest) if rest else _decode_number(raw)
+    except (PayloadError, ValueError):
+        return None
+
+
+def _with_body(parsed: Any) -> tuple[Any, Any, str]:
+    if isinstance(parsed, Payload):
+        return parsed, memoryview(parsed.raw), _JSON
+    if isinstance(parsed, Form):
+        return parsed, *encode_form(parsed)
+    if isinstance(parsed, Mapping):
+        return parsed, encode_json(parsed), _JSON
+    raise TypeError("it must return a mapping or a Form")
+
+
+def _as_workload(number: Any) -> float:
+    if isinstance(number, bool) or not hasattr(number, "__float__"):
+        raise TypeError("it must return a number")
+    return float(min(number, MAX_WORKLOAD)) if number >= 0 else FALLBACK_WORKLOAD
+
+
+def _as_reply(reply: Any) -> Reply:
+    if not isinstance(reply, Reply) or not isinstance(reply.body, bytes):
+        raise TypeError("it must return a Reply whose body is bytes")
+    if reply.status not in range(200, 600) or not re.fullmatch(r"[ -~]*", reply.content_type):
+        raise TypeError("a Reply needs a status from 200 to 599, and a content type on one line")
+    return reply
+
+
+def _as_calls(result: Any) -> Generator[Any, Any, None]:
+    return result if isinstance(result, Generator) else (call for call in [_as_call(result)])
+
+
+def _resume(calls: Generator[Any, Any, None], reply: Reply | None) -> Any:
+    with suppress(StopIteration):
+        return calls.send(reply)
+    return None
+
+
+def _as_call(call: Any) -> EngineCall | None:
+    if call is None:
+        return None
+    if not isinstance(call, EngineCall) or not re.fullmatch(r"/[!-~]*", call.path):
+        raise TypeError("it must return None, or an EngineCall whose path starts with /")
+    if call.method not in ("GET", "POST", "PUT", "PATCH", "DELETE"):
+        raise TypeError("an EngineCall's method must be GET, POST, PUT, PATCH or DELETE")
+    return EngineCall(call.path, decode_value(encode_json(call.json)), call.method)
+
+
+def _as_plain_mapping(payload: Any) -> dict[str, Any]:
+    if not isinstance(payload, Mapping):
+        raise TypeError("it must return a mapping")
+    return msgspec.json.decode(encode_json(payload), type=dict)

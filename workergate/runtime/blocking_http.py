@@ -1,0 +1,31 @@
+"""Small blocking requests. On the standard library, to keep a resident process small."""
+
+import http.client
+import urllib.error
+import urllib.request
+
+_MAX_BODY_BYTES = 16_000_000
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def get(url: str, key: str, timeout_s: float, *, post: bytes | None = None) -> tuple[int, bytes]:
+    """The status and, of a 2xx, the body. Raises OSError if there is no HTTP answer."""
+    request = urllib.request.Request(url, post)
+    if post:
+        request.add_header("Content-Type", "application/json")
+    if key:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        with _opener.open(request, timeout=timeout_s) as reply:
+            return reply.status, reply.read(_MAX_BODY_BYTES)
+    except urllib.error.HTTPError as error:
+        error.close()
+        return error.code, b""
+    except urllib.error.URLError as error:
+        raise (error.reason if isinstance(error.reason, OSError) else error) from None
+    except (http.client.HTTPException, ValueError):
+        raise OSError("not a valid HTTP exchange") from None
+
+
+def no_answer(url: str, error: OSError) -> str:
+    return f"{url} does not answer ({error.strerror or error})"

@@ -1,0 +1,24 @@
+"""Which of a reply's headers are passed on: all but those about one connection."""
+
+from collections.abc import Iterable
+
+Headers = list[tuple[str, str]]
+
+# The server that passes a reply on writes a Date and a Server of its own.
+NOT_PASSED = frozenset(
+    {
+        *("connection", "keep-alive", "proxy-authenticate", "proxy-connection", "te", "trailer"),
+        *("transfer-encoding", "upgrade", "alt-svc", "date", "server"),
+    }
+)
+
+
+def end_to_end(headers: Iterable[tuple[str, str]], connection: str) -> Headers:
+    """`connection` is the value of that header, which may name more of them."""
+    left_out = NOT_PASSED | {name.strip() for name in connection.lower().split(",")}
+    return [pair for pair in headers if pair[0].lower() not in left_out]
+
+
+def describes_the_body(name: str) -> bool:
+    """Whether a header stops being true when the body is rewritten."""
+    return name.lower() in ("content-encoding", "content-length", "content-type", "digest", "etag")

@@ -1,0 +1,47 @@
+"""The ports that the services listen on, and how many sockets they may have open."""
+
+import errno
+import os
+import resource
+import socket
+
+from workergate.errors import SetupError
+
+_BACKLOG = 4096
+
+
+def listening_sockets(variable: str, host: str, port: int) -> list[socket.socket]:
+    """One for each address of `host`; `::` takes IPv4 too. `variable` is what sets the port."""
+    opened: list[socket.socket] = []
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        for family, address in {entry[0]: entry[4] for entry in found}.items():
+            try:
+                both = host == "::" and socket.has_dualstack_ipv6()
+                opened.append(
+                    socket.create_server(
+                        address, family=family, backlog=_BACKLOG, dualstack_ipv6=both
+                    )
+                )
+            except OSError as error:
+                # `localhost` may name an IPv6 address on a machine that has none.
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+        if not opened:
+            raise OSError(errno.EADDRNOTAVAIL, os.strerror(errno.EADDRNOTAVAIL))
+    except OSError as error:
+        for each in opened:
+            each.close()
+        raise SetupError(
+            f"cannot listen on {host}:{port} ({error.strerror}); free the port or change {variable}"
+        ) from None
+    for each in opened:
+        each.setblocking(False)
+    return opened
+
+
+def raise_descriptor_limit() -> int:
+    """To the most that this process may have, which is returned."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most

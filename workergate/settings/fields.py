@@ -1,0 +1,131 @@
+"""Every setting, declared once. `docs/configuration.md` explains them.
+
+A field is its variable's name in lower case; its annotation carries the reader. None leaves the
+choice to the profile, which `load_profile` merges these into.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from workergate.settings import variables as var
+from workergate.settings.redaction import HIDDEN, is_secret
+
+LOOPBACK = "127.0.0.1"
+MB = 1_000_000
+REDIS_SOCKET = "redis.sock"
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    # The engine
+    backend: Annotated[str, str.lower] = ""
+    engine_profile: Annotated[Path | None, var.path] = None
+    model_name: Annotated[str, str] = ""
+    model_server_url: Annotated[str | None, var.url] = None
+    model_log: Annotated[Path | None, var.path] = None
+    rotate_model_log: Annotated[bool, var.flag] = False
+    model_health_endpoint: Annotated[str | None, var.route_or_url] = None
+    model_load_log_msg: Annotated[tuple[str, ...] | None, var.lines] = None
+    model_error_log_msgs: Annotated[tuple[str, ...] | None, var.lines] = None
+    model_info_log_msgs: Annotated[tuple[str, ...] | None, var.lines] = None
+    engine_api_key: Annotated[str, var.secret] = ""
+    engine_metrics_key: Annotated[str, var.secret] = ""
+    openai_routes: Annotated[tuple[str, ...] | None, var.commas(var.route)] = None
+    comfy_model: Annotated[str | None, var.choice("sd3", "flux")] = None
+    comfyui_api_base: Annotated[str, var.url] = "http://127.0.0.1:18188"
+    null_control_port: Annotated[int | None, var.port] = None
+    backend_health_url: Annotated[str | None, var.url] = None
+    loading_seconds: Annotated[float | None, var.positive] = None
+    stall_seconds: Annotated[float | None, var.positive] = None
+    probe_seconds: Annotated[float, var.positive] = 5
+
+    # The benchmark
+    benchmark_mode: Annotated[str, var.choice("sweep", "fixed")] = "sweep"
+    benchmark_seconds: Annotated[float, var.positive] = 60
+    benchmark_route: Annotated[str | None, var.route] = None
+    benchmark_embed_chars: Annotated[int, var.whole(1)] = 600
+    benchmark_speech_voice: Annotated[str, str] = ""
+    benchmark_json_path: Annotated[Path | None, var.path] = None
+    benchmark_test_width: Annotated[int, var.whole(1)] = 512
+    benchmark_test_height: Annotated[int, var.whole(1)] = 512
+    benchmark_test_steps: Annotated[int, var.whole(1)] = 20
+
+    # Admission
+    max_queue_time: Annotated[float | None, var.not_negative] = None
+    max_concurrency: Annotated[int | None, var.whole(1)] = None
+    max_sessions: Annotated[int | None, var.whole(0)] = None
+    slo_ttft_seconds: Annotated[float | None, var.positive] = None
+    target_waiting: Annotated[float | None, var.not_negative] = None
+    kv_ceiling: Annotated[float | None, var.share] = None
+
+    # The control plane
+    report_addr: Annotated[tuple[str, ...], var.commas(var.url)]
+    container_id: Annotated[int, var.whole(0)]
+    master_token: Annotated[str, var.secret] = ""
+    protocol_version: Annotated[str, var.choice("1.1.0", "0.2.0")] = "1.1.0"
+    unsecured: Annotated[bool, var.flag] = False
+    force_update_file: Annotated[Path, var.path] = Path("/.force_update")
+
+    # Listeners
+    worker_host: Annotated[str, var.host]
+    worker_port: Annotated[int, var.port]
+    worker_http_port: Annotated[int, var.port]
+    worker_inner_url: Annotated[str | None, var.url] = None
+    public_ipaddr: Annotated[str, var.host]
+    use_ssl: Annotated[bool, var.flag]
+    sign_cert_url: Annotated[str, var.url]
+    tls_cert_file: Annotated[Path | None, var.path] = None
+    tls_key_file: Annotated[Path | None, var.path] = None
+    status_host: Annotated[str, var.host] = LOOPBACK
+    status_port: Annotated[int, var.port] = 9300
+
+    # The bundled router
+    router_host: Annotated[str, var.host] = LOOPBACK
+    router_port: Annotated[int, var.port]
+    router_url: Annotated[str, var.url]
+    router_api_key: Annotated[str, var.secret] = ""
+    gateway_retry_seconds: Annotated[float, var.not_negative] = 30
+
+    # The processes
+    state_dir: Annotated[Path, var.path]
+    redis_url: Annotated[str, var.redis_url]
+    drain_seconds: Annotated[float, var.positive]
+    proxy_silence_seconds: Annotated[float, var.positive] = 10
+    log_level: Annotated[str, var.log_level] = "info"
+    log_format: Annotated[str, var.choice("text", "json")] = "text"
+
+    # Limits
+    max_body_mb: Annotated[float, var.positive] = 100
+    max_buffered_mb: Annotated[float, var.positive] = 512
+    max_unverified_mb: Annotated[float, var.positive] = 256
+    max_ticket_bytes: Annotated[int, var.whole(1)] = 8192
+    header_seconds: Annotated[float, var.positive] = 10
+    idle_seconds: Annotated[float, var.positive] = 75
+    body_seconds: Annotated[float, var.positive] = 60
+    send_seconds: Annotated[float, var.positive] = 60
+    max_connections: Annotated[int, var.whole(1)] = 4096
+    max_held_requests: Annotated[int, var.whole(1)] = 200_000
+    max_backlog_requests: Annotated[int, var.whole(1)] = 1_000_000
+
+    # Worked out from the above
+    worker_url: str
+    bundled_router: bool
+    bundled_redis: bool
+    redis_namespace: str = ""  # tells apart the workers that share a Redis
+    warnings: tuple[str, ...] = ()
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        fields = msgspec.structs.asdict(self).items()
+        return [(name, HIDDEN if value and is_secret(name) else value) for name, value in fields]
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+READERS: dict[str, Callable[[str], Any]] = {
+    field.name.upper(): field.type.__metadata__[0]
+    for field in msgspec.structs.fields(Settings)
+    if hasattr(field.type, "__metadata__")
+}

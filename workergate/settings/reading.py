@@ -1,0 +1,149 @@
+"""From the environment to `Settings`: reading each variable, the defaults, and the checks."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from workergate.errors import SetupError
+from workergate.settings import variables as var
+from workergate.settings.fields import LOOPBACK, READERS, REDIS_SOCKET, Settings
+from workergate.settings.redaction import is_secret
+from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
+
+_MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL", "MODEL_ID")
+_ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
+_COMMENT = re.compile(r"#(\s|$|[^#].*\s)")
+_LONGEST_SOCKET_PATH = 107
+
+
+def read_variable(
+    environ: Mapping[str, str], name: str, reader: Callable[[str], Any] | None = None
+) -> Any:
+    """The variable's value, or None if it is unset or empty."""
+    text = environ.get(name, "").strip()
+    if not text:
+        return None
+    if _COMMENT.match(text):
+        raise SetupError(
+            f"{name} holds a comment, which is what Compose makes of `{name}= # comment`; "
+            "put the comment on a line of its own"
+        )
+    try:
+        return (reader or READERS[name])(text)
+    except ValueError as advice:
+        shown = "not valid" if is_secret(name) or "@" in text else repr(text)
+        raise SetupError(f"{name} is {shown}; use {advice}") from None
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    values = _read_given(environ)
+    on_instance = "container_id" in values
+    _default_addresses(values, environ)
+    _default_state(values, environ)
+    if not values["bundled_redis"]:
+        place = "" if on_instance else f"@{values['public_ipaddr']}"
+        values["redis_namespace"] = f"{values['container_id']}{place}"
+    values.setdefault("drain_seconds", 8 if on_instance else 120)  # Vast kills after 10 s
+    values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
+    models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
+    values.setdefault("model_name", next(filter(None, models), ""))
+    settings = Settings(**values)
+    _check_together(settings)
+    return settings
+
+
+def _read_given(environ: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {"warnings": ()}
+    for name in READERS:
+        try:
+            if (value := read_variable(environ, name)) is not None:
+                values[name.lower()] = value
+        except SetupError as error:
+            if name not in _ENGINES_READ_THESE_TOO:
+                raise
+            values["warnings"] += (f"{error}. It is left to the engine",)
+    return values
+
+
+def http_url(host: str, port: int, *, tls: bool = False) -> str:
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def local_url(host: str, port: int, *, tls: bool = False) -> str:
+    """Where this machine reaches a listener that is bound to `host`."""
+    return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, tls=tls)
+
+
+def _is_vast(address: str) -> bool:
+    return f".{urlsplit(address).hostname}".endswith(".vast.ai")
+
+
+def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> None:
+    router_port = values.setdefault("router_port", 8080)
+    values.setdefault("router_url", local_url(values.get("router_host", LOOPBACK), router_port))
+    bundled = values["bundled_router"] = not {"report_addr", "container_id"} & values.keys()
+    addresses = values.setdefault(
+        "report_addr", (values["router_url"] if bundled else VAST_CONTROL_PLANE,)
+    )
+    on_vast = any(map(_is_vast, addresses))
+    port = values.setdefault("worker_port", 3000)
+    mapped_port = read_variable(environ, f"VAST_TCP_PORT_{port}", var.port)
+    if on_vast:
+        needed = {name: values.get(name.lower()) for name in ("CONTAINER_ID", "PUBLIC_IPADDR")}
+        for name, value in (needed | {f"VAST_TCP_PORT_{port}": mapped_port}).items():
+            if value is None:
+                raise SetupError(
+                    f"{name} is not set, and Vast's control plane needs it; "
+                    f"run on a Vast instance that opens port {port}, or set it yourself"
+                )
+    # Without a public address, tickets name loopback, and nobody else could use the port.
+    everywhere = "::" if ":" in values.get("public_ipaddr", "") else "0.0.0.0"
+    values.setdefault("worker_host", everywhere if "public_ipaddr" in values else LOOPBACK)
+    values.setdefault("public_ipaddr", LOOPBACK)
+    values.setdefault("container_id", mapped_port or port)  # unique among one host's workers
+    values.setdefault("worker_http_port", port + 1)
+    values.setdefault("use_ssl", on_vast)
+    signer = VAST_CONSOLE if on_vast else addresses[0]
+    values.setdefault("sign_cert_url", f"{signer}/api/v0/sign_cert")
+    values["worker_url"] = http_url(
+        values["public_ipaddr"], mapped_port or port, tls=values["use_ssl"]
+    )
+
+
+def read_state_dir(environ: Mapping[str, str]) -> Path:
+    state_dir: Path | None = read_variable(environ, "STATE_DIR")
+    if state_dir:
+        return state_dir
+    if environ.get("CONTAINER_ID", "").strip():
+        parent = read_variable(environ, "WORKSPACE_DIR", var.path) or "/workspace"
+    else:
+        parent = read_variable(environ, "XDG_STATE_HOME", var.path) or Path.home() / ".local/state"
+    return Path(parent) / "workergate"
+
+
+def _default_state(values: dict[str, Any], environ: Mapping[str, str]) -> None:
+    values["state_dir"] = read_state_dir(environ)
+    values["bundled_redis"] = "redis_url" not in values
+    if values["bundled_redis"]:
+        socket = values["state_dir"] / REDIS_SOCKET
+        if len(bytes(socket)) > _LONGEST_SOCKET_PATH:
+            raise SetupError(
+                f"STATE_DIR is too long to hold Redis's socket ({socket}); "
+                "use a shorter one, or set REDIS_URL"
+            )
+        values["redis_url"] = f"unix://{quote(str(socket))}"
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.worker_http_port > 65535:
+        raise SetupError("WORKER_PORT is 65535, which leaves no next port; set WORKER_HTTP_PORT")
+    if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
+        raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
+    for name in ("max_unverified_mb", "max_buffered_mb"):
+        if getattr(settings, name) < settings.max_body_mb:
+            raise SetupError(
+                f"{name.upper()} is {getattr(settings, name):g}, too small for one body of "
+                f"MAX_BODY_MB ({settings.max_body_mb:g}); raise it"
+            )

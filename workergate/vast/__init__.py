@@ -1,0 +1,1 @@
+"""Vast's addresses, wire formats and ticket signatures."""
