@@ -26,10 +26,10 @@ class Causes:
         self._causes.clear()
 
     def summary(self, since: float) -> str:
-        """The first cause, whose consequences the others tend to be, and the last marker."""
+        """The first cause, which the others tend to follow from, and the first and last marker."""
         recent = [line for at, line in self._causes if at >= since]
         if not recent:
             return ""
-        marked = [line for line in recent if line.mark is not Mark.EXCEPTION]
-        texts = dict.fromkeys((recent[0].text, (marked or recent)[-1].text))
+        marked = [line for line in recent if line.mark is not Mark.EXCEPTION] or recent
+        texts = dict.fromkeys(line.text for line in (recent[0], marked[0], marked[-1]))
         return f"the model log says: {'; and then: '.join(texts)}"
