@@ -32,7 +32,7 @@ x-service: &service
   pull_policy: never # the reporter builds it
   user: ${SERVICES_USER:-10001:10001}
   tmpfs: [/tmp]
-  networks: [default, books]
+  networks: [default, accounting]
   stop_grace_period: ${DRAIN_SECONDS:-120}s2s
   env_file: *env-files
   # Outside a container, the three hosts say where a port is published, and STATE_DIR what is mounted.
@@ -80,7 +80,7 @@ services:
     <<: [*container, *confined]
     image: ${REDIS_IMAGE:-redis:7.4.7-bookworm}
     user: redis
-    networks: [books] # which the engine, and any code that a model brings, cannot reach
+    networks: [accounting] # which the engine, and any code that a model brings, cannot reach
     entrypoint: [sh, /opt/workergate/start-redis.sh, /data, --protected-mode, "no"]
     volumes:
       - redis:/data
@@ -141,7 +141,7 @@ services:
       test: [CMD, healthcheck, "${WORKER_PORT:-3000}", /ping, pong]
 
 networks:
-  books: {internal: true}
+  accounting: {internal: true}
 
 volumes:
   model-log:

@@ -131,19 +131,26 @@ def prepare() -> str:
     return get_redis() if settings.bundled_redis else ""
 
 
+def prepare_until_it_works() -> None:
+    from workergate_cli.launch.boot_error import report_boot_error, wait_to_try_again
+
+    while True:
+        try:
+            failure = prepare()
+        except (ImportError, OSError) as error:
+            failure = f"cannot prepare the worker: {error}"
+        if not failure:
+            return
+        report_boot_error(os.environ, failure)
+        wait_to_try_again(failure)
+
+
 def main(arguments: "list[str]") -> None:
     folders = [str(folder) for folder in IMPORT_PATH]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
     if not arguments:
-        from workergate_cli.launch.boot_error import repeat_boot_error
-
-        try:
-            failure = prepare()
-        except (ImportError, OSError) as error:
-            failure = f"cannot prepare the worker: {error}"
-        if failure:
-            repeat_boot_error(os.environ, failure)
+        prepare_until_it_works()
     command = arguments or ["up", "--stay"]
     os.execv(sys.executable, [sys.executable, "-m", "workergate_cli", *command])
 

@@ -1,6 +1,6 @@
 """`make bench`: what workergate costs, beside Vast's worker and a bare nginx, on loopback.
 
-CPU is summed over all of a subject's processes, with tickets checked and the books on.
+CPU is summed over all of a subject's processes, with tickets checked and accounting on.
 """
 
 import argparse

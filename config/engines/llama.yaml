@@ -20,6 +20,9 @@ routes:
   /v1/chat/completions:
     workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}
     stops_on_disconnect: streaming
+  /v1/embeddings: &never_streams {stops_on_disconnect: never}
+  /v1/rerank: *never_streams
+  /v1/audio/transcriptions: *never_streams
 launch:
   image: ghcr.io/ggml-org/llama.cpp:server-cuda-b9014
   cpu_image: ghcr.io/ggml-org/llama.cpp:server-b9282

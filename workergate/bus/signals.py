@@ -82,7 +82,7 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     # The last reply byte or, if later, the moment an idle engine was given work. On the proxy's
     # monotonic clock, so only a change means something.
     last_byte_at: float = 0
-    served_ago_s: float | None = None  # since the last byte of a 2xx reply
+    served_ago_s: float | None = None  # since the last byte of a successful reply
     held_requests: int = 0  # ends that Redis has not taken yet
     backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
     refusals: dict[str, int] = {}  # by cause, since its start

@@ -18,13 +18,16 @@ import msgspec
 
 from workergate.hooks import EngineCall, Payload, PayloadError, Reply, Settings
 
-# The wrapper writes the id into its log, and makes a folder of that name.
-_UNSAFE_ID = re.compile(r"^/|\.\.(/|$)|[\x00-\x1f\ud800-\udfff]|.{200}")
+# The wrapper makes a folder of the id, and searches errors that quote it for words such as
+# "illegal memory access", after which it gives the GPU up.
+_SAFE_ID = re.compile(r"(?!/|.*\.\.(/|$))[!-~]{1,200}")
 _BROKEN_WORKFLOW = re.compile(
     r"Preprocessing failed|Generation failed: (ComfyUI (node errors|error|4\d\d)|Execution error"
     r'|"Result" object has no field)'  # its words for a job that ends at once without an output
 )
-_GPU_FAULT = re.compile(r"'exception_type': '[\w.]*(OutOfMemory|Accelerator)|CUDA error")
+_MACHINES_FAULT = re.compile(
+    r"OSError|Errno|MemoryError|out of memory|Accelerator|CUDA|CUDNN|CUBLAS|Triton|Safetensor", re.I
+)
 _NO_REASON = "ComfyUI node errors: {}"
 _LOOKS_FOR_A_NEW_JOB = 20
 # How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
@@ -58,7 +61,7 @@ def parse_job(payload: Payload, _: Settings) -> Job:
     if not isinstance(client_id, str):
         raise PayloadError("input.request_id must be a string")
     _check_nodes(fields.fields.get("workflow_json"))
-    usable = bool(client_id) and not _UNSAFE_ID.search(client_id)
+    usable = bool(_SAFE_ID.fullmatch(client_id))
     if usable and hash(client_id) not in _claims:
         return Job(payload, client_id, client_id)
     engine_id = f"{client_id}-{uuid.uuid4().hex[:12]}" if usable else str(uuid.uuid4())
@@ -136,7 +139,10 @@ def _workflows_fault(message: Any) -> str:
         )
     if '"Result" object' in message[:40]:
         return "the workflow gave no output; ComfyUI's log says which node failed"
-    return "" if "Execution error" in message[:40] and _GPU_FAULT.search(message) else message
+    if "ComfyUI" in message[:40]:  # its checks ran nothing
+        return message
+    exception = message.partition("'traceback': [")[0]  # what follows quotes the client's inputs
+    return "" if _MACHINES_FAULT.search(exception) else message
 
 
 def check_completed(body: bytes, _job: Job, _: Settings) -> None:

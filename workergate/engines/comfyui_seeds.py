@@ -1,6 +1,7 @@
 """Making a workflow new for each benchmark run, because ComfyUI answers a repeat from its cache."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,33 +9,50 @@ from workergate.hooks import PayloadError, Settings
 from workergate.profiles.placeholders import RANDOM_INT, holds_placeholder
 
 _NEW_SEED = "__RANDOM_INT_1_2147483647__"  # some nodes take no more than 31 bits
+_OUTPUT = re.compile("Save|Preview|VideoCombine")
 
 Nodes = Mapping[str, dict[str, Any]]  # each node's inputs, by its id
 
 
 def vary_job(payload: Mapping[str, Any], _: Settings) -> Mapping[str, Any]:
-    """The job with a placeholder for each seed. Refuses one in which nothing would change."""
+    """The job with a placeholder for each seed. Refuses one that the cache would answer."""
     varied = copy.deepcopy(payload)
     job = varied.get("input")
-    workflow = job.get("workflow_json") if isinstance(job, dict) else None
-    if not isinstance(workflow, dict):
+    if not isinstance(job, dict):
         return varied
-    nodes = {
-        name: node["inputs"]
+    if not isinstance(workflow := job.get("workflow_json"), dict):
+        if isinstance(modifications := job.get("modifications"), dict):
+            _vary_seeds({"": modifications})
+        return varied
+    with_inputs = {
+        name: node
         for name, node in workflow.items()
         if isinstance(node, dict) and isinstance(node.get("inputs"), dict)
     }
-    for inputs in nodes.values():
-        for name in inputs:
-            if name.lower().endswith("seed"):
-                _vary(inputs, name, nodes, set())
-    if not any(_changes_the_work(name, nodes) for name in nodes):
-        raise PayloadError(
-            "the workflow has no seed, so ComfyUI would answer every run but the first from its "
-            f"cache; put {RANDOM_INT}, or a range such as __RANDOM_INT_1_100__, in an input of "
-            "an early node"
-        )
+    nodes = {name: node["inputs"] for name, node in with_inputs.items()}
+    outputs = _outputs(with_inputs, nodes)
+    upstream = _upstream_of(outputs, nodes)
+    _vary_seeds({name: nodes[name] for name in upstream | outputs})
+    # An output's other inputs only name the file in which a cached picture is saved.
+    seeds = [nodes[name][key] for name in outputs for key in nodes[name] if _is_seed(key)]
+    if not holds_placeholder([seeds, [nodes[name] for name in upstream]]):
+        raise _from_the_cache("the workflow has no seed")
     return varied
+
+
+def _from_the_cache(cause: str) -> PayloadError:
+    return PayloadError(
+        f"{cause}, so ComfyUI would answer every run but the first from its cache; put "
+        f"{RANDOM_INT}, or a range such as __RANDOM_INT_1_100__, in an input of an early node"
+    )
+
+
+def _is_seed(input_name: str) -> bool:
+    return input_name.lower().endswith("seed")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, str) and value.isdecimal())
 
 
 def _source(value: Any, nodes: Nodes) -> str | None:
@@ -43,33 +61,48 @@ def _source(value: Any, nodes: Nodes) -> str | None:
     return str(value[0]) if is_link else None
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, str) and value.isdecimal())
+def _upstream_of(names: set[str], nodes: Nodes) -> set[str]:
+    found: set[str] = set()
+    while names:
+        links = (_source(value, nodes) for name in names for value in nodes[name].values())
+        names = set(filter(None, links)) - found
+        found |= names
+    return found
 
 
-def _vary(inputs: dict[str, Any], name: str, nodes: Nodes, visited: set[str]) -> None:
-    value = inputs[name]
+def _outputs(workflow: Mapping[str, Any], nodes: Nodes) -> set[str]:
+    """ComfyUI runs only what leads to these. Which classes are outputs is a guess from the name."""
+    last = set(nodes) - _upstream_of(set(nodes), nodes)
+    return {name for name in last if _OUTPUT.search(str(workflow[name].get("class_type")))} or {
+        name for name in last if len(last) == 1 or _upstream_of({name}, nodes)
+    }
+
+
+def _vary_seeds(nodes: Nodes) -> None:
+    for name, inputs in nodes.items():
+        for key in filter(_is_seed, inputs):
+            _vary(inputs, key, nodes, set())
+            source = _source(inputs[key], nodes)
+            feeding = source and [nodes[each] for each in {source} | _upstream_of({source}, nodes)]
+            if feeding and not holds_placeholder(feeding):
+                raise _from_the_cache(
+                    f"the {key} of node {name} comes from a node in which no number can be varied"
+                )
+
+
+def _vary(inputs: dict[str, Any], key: str, nodes: Nodes, visited: set[str]) -> None:
+    value = inputs[key]
     if _is_number(value):
         # With a space it stays text, and `int` still reads it.
-        inputs[name] = _NEW_SEED if type(value) is int else f" {_NEW_SEED}"
+        inputs[key] = _NEW_SEED if type(value) is int else f" {_NEW_SEED}"
     elif (source := _source(value, nodes)) and source not in visited:
         upstream = nodes[source]
-        feeds = [key for key, item in upstream.items() if _is_number(item) or _source(item, nodes)]
-        # A node with a seed of its own gets its turn. Of other nodes' numbers, a guess could
-        # change the picture's size, so only a plain value is followed.
-        if not any(key.lower().endswith("seed") for key in upstream):
-            for key in feeds:
-                if len(feeds) == 1 or key == "value":
-                    _vary(upstream, key, nodes, visited | {source})
-
-
-def _changes_the_work(name: str, nodes: Nodes) -> bool:
-    """A node that nothing uses is either not run, or only saves what was cached."""
-    inputs = nodes[name]
-    is_used = any(_source(item, nodes) == name for each in nodes.values() for item in each.values())
-    is_last = any(_source(item, nodes) for item in inputs.values())
-    if is_used or len(nodes) == 1:
-        return holds_placeholder(inputs)
-    return is_last and any(
-        holds_placeholder(item) and key.lower().endswith("seed") for key, item in inputs.items()
-    )
+        feeds = [
+            name for name, item in upstream.items() if _is_number(item) or _source(item, nodes)
+        ]
+        # Among several numbers, a guess could change the picture's size.
+        likely = [name for name in feeds if _is_seed(name)] or [
+            name for name in feeds if len(feeds) == 1 or name in ("value", "a")
+        ]
+        for name in likely:
+            _vary(upstream, name, nodes, visited | {source})

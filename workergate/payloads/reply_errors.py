@@ -3,27 +3,20 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
-import msgspec
+from workergate.payloads.bounded_json import decode_value, split_object
 
 _ERROR_EVENT = re.compile(rb"^(event: ?error\r?$|error: ?\{)", re.M)
 
 
-class _Verdict(msgspec.Struct, gc=False):
-    """The fields in which engines and wrappers report a failure. All others are skipped."""
-
-    error: Any = None
-    status: Any = None
-    type: Any = None
-
-    @property
-    def failed(self) -> bool:
-        has_error = bool(self.error) and isinstance(self.error, str | dict)
-        return has_error or self.status == "failed" or self.type == "response.failed"
-
-
-_decode = msgspec.json.Decoder(_Verdict).decode
+def _reports_failure(document: bytes) -> bool:
+    """By the fields in which engines and wrappers do. Raises ValueError if it is no object."""
+    fields = split_object(document)
+    error, status, kind = (
+        decode_value(fields.get(name, b"null")) for name in ("error", "status", "type")
+    )
+    has_error = bool(error) and isinstance(error, str | dict)
+    return has_error or status == "failed" or kind == "response.failed"
 
 
 def may_hold_errors(content_type: str) -> bool:
@@ -37,9 +30,9 @@ def holds_error(pieces: Iterable[bytes]) -> bool:
     if b"error" not in text and b"failed" not in text:
         return False
     with suppress(ValueError, RecursionError):
-        return _decode(text).failed
+        return _reports_failure(text)
     for line in text.splitlines():
         with suppress(ValueError, RecursionError):
-            if _decode(line.removeprefix(b"data:")).failed:
+            if _reports_failure(line.removeprefix(b"data:")):
                 return True
     return bool(_ERROR_EVENT.search(text))

@@ -59,14 +59,17 @@ def read_profile(path: Path) -> Profile:
 
 
 def _built_in(name: str) -> Path | None:
-    wanted = name.lower().replace("_", "-")
-    paths = {known.replace("_", "-"): ENGINES_DIR / f"{known}.yaml" for known in built_in_names()}
+    def as_typed(name: str) -> str:
+        return name.lower().replace("_", "-")
+
+    wanted = as_typed(name)
+    paths = {as_typed(known): ENGINES_DIR / f"{known}.yaml" for known in built_in_names()}
     if wanted in paths:
         return paths[wanted]
-    known_as = (
-        p for p in paths.values() if wanted in read_profile_file(p).values.get("aliases", ())
-    )
-    return next(known_as, None)
+    for path in paths.values():
+        if wanted in map(as_typed, read_profile_file(path).values.get("aliases", ())):
+            return path
+    return None
 
 
 def _extended(path: Path, children: tuple[Path, ...]) -> Section:
@@ -107,6 +110,7 @@ def _find_route(profile: Profile, name: str, subject: str) -> str:
 def _with_settings(profile: Profile, settings: Settings) -> Profile:
     routes, benchmark_route = _served_routes(profile, settings)
     stall_limits = [profile.stall_seconds, *(route.stall_seconds for route in routes.values())]
+    health = _health(profile, settings)
     overrides = {
         "engine_url": _engine_url(profile, settings) if routes else None,
         "model_log": settings.model_log and str(settings.model_log),
@@ -121,8 +125,8 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         profile,
         routes=routes,
         benchmark_route=benchmark_route,
-        health=_health(profile, settings),
-        log=_markers(profile.log, settings),
+        health=health,
+        log=_markers(profile.log, settings, has_health=bool(health.route)),
         **{key: value for key, value in overrides.items() if value is not None},
     )
 
@@ -164,7 +168,7 @@ def _health(profile: Profile, settings: Settings) -> Health:
     return replace(profile.health, route=route, needs_ready_line=waits)
 
 
-def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
+def _markers(log: LogMarkers, settings: Settings, *, has_health: bool) -> LogMarkers:
     errors = settings.model_error_log_msgs
     # The user's list replaces both of ours; a marker that it repeats stays fatal.
     fatal = [marker for marker in log.fatal if errors is None or marker in errors]
@@ -172,6 +176,8 @@ def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
         ready=settings.model_load_log_msg or log.ready,
         error=errors or log.error,
         fatal=(*fatal, ENGINE_EXIT_MARKER),
+        # Without a health route, no probe could ever agree with a fatal line.
+        certain=log.certain if has_health else (*log.certain, *fatal),
         info=settings.model_info_log_msgs or log.info,
     )
 

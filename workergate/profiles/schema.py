@@ -1,6 +1,6 @@
 """What a profile says about an engine: the schema of `config/engines/*.yaml`.
 
-As in `settings.py`, a value's annotation carries its reader. `docs/profiles.md` explains the keys.
+As with the settings, a value's annotation carries its reader. `docs/profiles.md` explains the keys.
 """
 
 import re
@@ -107,6 +107,7 @@ class LogMarkers(Struct, frozen=True, kw_only=True):
     ready: tuple[Marker, ...] = ()
     error: tuple[Marker, ...] = ()  # no healthy start prints these
     fatal: tuple[Marker, ...] = ()  # the engine's last words, which also have it probed at once
+    certain: tuple[Marker, ...] = ()  # no client can cause these, so they need no probe
     info: tuple[Marker, ...] = ()
 
 

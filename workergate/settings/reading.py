@@ -14,7 +14,7 @@ from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
 
 _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL", "MODEL_ID")
 _ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
-_COMMENT = re.compile(r"#(\s|$|[^#].*\s)")
+_COMMENT = re.compile(r"#(\S*\s|$)")
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -25,7 +25,7 @@ def read_variable(
     text = environ.get(name, "").strip()
     if not text:
         return None
-    if _COMMENT.match(text):
+    if _COMMENT.match(text) and READERS.get(name) is not var.lines:  # a marker may be any text
         raise SetupError(
             f"{name} holds a comment, which is what Compose makes of `{name}= # comment`; "
             "put the comment on a line of its own"

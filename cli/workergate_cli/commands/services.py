@@ -18,6 +18,6 @@ def _command(name: str, summary: str) -> click.Command:
 
 
 proxy = _command("proxy", "Run the proxy alone: tickets, admission and forwarding.")
-reporter = _command("reporter", "Run the reporter alone: the books and the status pages.")
+reporter = _command("reporter", "Run the reporter alone: accounting and the status pages.")
 bencher = _command("bencher", "Run the bencher alone: the engine's state and its benchmark.")
 router = _command("router", "Run the router alone: a control plane for this host.")

@@ -2,6 +2,9 @@
 
 import click
 
+from workergate.errors import SetupError
+from workergate.runtime.logs import printable
+from workergate_cli.launch.boot_error import wait_to_try_again
 from workergate_cli.launch.worker import run_worker
 
 _EXAMPLES = """\b
@@ -13,11 +16,19 @@ Examples:
 
 
 @click.command(epilog=_EXAMPLES)
-@click.option("--stay", is_flag=True, help="If it cannot start, keep reporting why; do not exit.")
+@click.option(
+    "--stay", is_flag=True, help="If it cannot start, report why and try again; do not exit."
+)
 def up(stay: bool) -> None:
     """Run the worker in front of an engine that you have started.
 
     Starts the proxy, the reporter and the bencher; Redis, unless REDIS_URL is set; and the router,
     unless REPORT_ADDR or CONTAINER_ID is. Restarts whatever dies. SIGTERM drains and stops them.
     """
-    run_worker(stay=stay)
+    while True:
+        try:
+            return run_worker()
+        except SetupError as error:
+            if not stay:
+                raise
+            wait_to_try_again(printable(str(error)))

@@ -11,33 +11,29 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from workergate.errors import SetupError
 from workergate.vast.addresses import VAST_CONTROL_PLANE
 
 log = logging.getLogger(__name__)
 
-_REPEAT_S = 10
+_RETRY_S = 10
 
 
 @contextlib.contextmanager
-def reporting_boot_errors(environ: Mapping[str, str], *, stay: bool = False) -> Iterator[None]:
+def reporting_boot_errors(environ: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        if stay:
-            repeat_boot_error(environ, str(error))
-        _report(environ, str(error))
+        report_boot_error(environ, str(error))
         raise
 
 
-def repeat_boot_error(environ: Mapping[str, str], message: str) -> NoReturn:
+def wait_to_try_again(message: str) -> None:
     """If the process ended instead, Vast's script would replace the cause with its own message."""
-    print(f"workergate: {message}", file=sys.stderr, flush=True)
-    while True:
-        _report(environ, message)
-        time.sleep(_REPEAT_S)
+    print(f"workergate: {message}; trying again in {_RETRY_S} s", file=sys.stderr, flush=True)
+    time.sleep(_RETRY_S)
 
 
 def boot_error_addresses(environ: Mapping[str, str]) -> list[str]:
@@ -66,7 +62,7 @@ def boot_error_status(environ: Mapping[str, str], message: str) -> dict[str, Any
     return status
 
 
-def _report(environ: Mapping[str, str], message: str) -> None:
+def report_boot_error(environ: Mapping[str, str], message: str) -> None:
     # Imported here: a worker that starts well should not carry these for its whole life.
     import http.client
     import urllib.request

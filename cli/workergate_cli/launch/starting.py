@@ -19,10 +19,10 @@ log = logging.getLogger("workergate.up")
 
 
 @contextlib.contextmanager
-def starting(command: str, *, stay: bool = False) -> Iterator[Settings]:
+def starting(command: str) -> Iterator[Settings]:
     """The settings, for the only such command on this STATE_DIR. A SetupError is reported."""
     configure_logging(command)
-    with reporting_boot_errors(os.environ, stay=stay), _lock(read_state_dir(os.environ), command):
+    with reporting_boot_errors(os.environ), _lock(read_state_dir(os.environ), command):
         settings = read_settings(os.environ)
         configure_logging(command, settings.log_level, settings.log_format)
         for warning in settings.warnings:

@@ -21,9 +21,9 @@ _ENGINE_RESTART_S = 15  # long enough for the exit to be reported, and seen, bef
 _ENGINE_STOP_S = 0.9  # it has no work left, and Vast kills the container 10 s after SIGTERM
 
 
-def run_worker(engine: EngineCommand | None = None, *, stay: bool = False) -> None:
+def run_worker(engine: EngineCommand | None = None) -> None:
     """Until SIGTERM. The engine is stopped last, when the worker has drained."""
-    with starting("up", stay=stay) as settings:
+    with starting("up") as settings:
         stages = _prepare(settings) + ([[_engine(engine)]] if engine else [])
         log.info("status page: %s", local_url(settings.status_host, settings.status_port))
         if settings.bundled_router:

@@ -52,7 +52,8 @@ class Watchers:
         history = await self._log.catch_up(engine_absent=probe.answer is Answer.REFUSED)
         self._lifecycle.ready_line_seen = history.ready_line_seen
         self._lifecycle.saw_probe(await self._probe(), time.monotonic())
-        if not self._lifecycle.looks_loaded:  # or it has got over whatever the log says
+        certain = any(line.mark is Mark.CERTAIN for line in history.bad_news)
+        if certain or not self._lifecycle.looks_loaded:  # or it has got over what the log says
             self._lifecycle.clients_can_write = history.was_serving
             for line in history.bad_news:
                 self._lifecycle.saw_line(line, time.monotonic())

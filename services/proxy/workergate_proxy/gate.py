@@ -118,10 +118,10 @@ class Gate:
         try:
             if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
                 return route.prepare(payload)
-            async with self._hooks.parsing:
+            async with self._hooks.one_at_a_time():
                 if not room.grow(_COPIES_WHILE_DECODING * len(payload)):
                     return None
-                return await self._hooks.parse(lambda: route.prepare(payload))
+                return await self._hooks.run(lambda: route.prepare(payload))
         except PayloadError as error:
             raise malformed({"payload": str(error)}) from None
 
@@ -149,7 +149,7 @@ class Gate:
         entered_at: float,
         started_at: float,
     ) -> None:
-        # The books hold epoch times, but durations must not change when the clock is set.
+        # The accounts hold epoch times, but durations must not change when the clock is set.
         epoch = entry.entered_at - entered_at
         self._journal.close(
             entry,

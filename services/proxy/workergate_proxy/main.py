@@ -208,7 +208,7 @@ class Proxy:
             await wait_for_event(self._readiness.changed, 1 if heard else RETRY_S)
 
     def _state(self) -> ProxyState:
-        hung, engine = self._hooks.hung(), self._engine
+        hung, engine, served_at = self._hooks.hung(), self._engine, self._exchanges.served_at
         warning = f"{hung} calls of the profile's hooks have run for over {HUNG_AFTER_S} s"
         self._readiness.own_error = f"{MOST_HUNG} hooks hang" if hung >= MOST_HUNG else ""
         self._readiness.update()
@@ -224,9 +224,7 @@ class Proxy:
             waiting=self._queue.waiting,
             longest_wait_s=self._queue.longest_wait_s(),
             last_byte_at=max(engine.heard_at if engine else 0, self._queue.busy_since),
-            served_ago_s=time.monotonic() - engine.served_at
-            if engine and engine.served_at
-            else None,
+            served_ago_s=time.monotonic() - served_at if served_at else None,
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),

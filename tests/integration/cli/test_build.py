@@ -3,10 +3,8 @@
 import subprocess
 import tarfile
 
-from workergate_cli.images.catalogue import engine_images
-
 from tests.support.worker import WORKERGATE, clean_environment
-from workergate.profiles.loader import built_in_names
+from workergate.profiles.loader import built_in_names, read_built_in
 from workergate_cli.images.context import build_context
 
 
@@ -23,14 +21,14 @@ def workergate(tmp_path, *arguments):
 def test_engines_lists_each_profile_with_its_upstream_image(tmp_path):
     rows = [line.split()[:2] for line in workergate(tmp_path, "engines").stdout.splitlines()[1:]]
 
-    assert rows == [[name, engine_images()[name].base] for name in built_in_names()]
+    assert rows == [[name, read_built_in(name).launch.image] for name in built_in_names()]
 
 
 def test_an_unknown_engine_names_the_choices(tmp_path):
     done = workergate(tmp_path, "build", "vlm")
 
     assert done.returncode == 1
-    assert done.stderr.startswith("Error: there is no image for 'vlm'; use one of ace, ")
+    assert done.stderr.startswith("Error: there is no engine 'vlm'; use one of ace, ")
 
 
 def test_a_missing_docker_is_named(tmp_path):

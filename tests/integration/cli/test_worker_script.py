@@ -1,24 +1,16 @@
 """worker.py, where it cannot start or has a choice to make. e2e runs it as a template does."""
 
 import shutil
+import socket
 import sys
 from pathlib import Path
 
-import pytest
-
 import worker as script
-from tests.support.waiting import until
+from tests.support.waiting import HOST, until
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        ({"PATH": "/no-programs"}, "cannot install redis-server (apt-get: No such file"),
-        ({"BACKEND": "vlm"}, "BACKEND is 'vlm'"),  # found only by `workergate up`
-    ],
-)
-async def test_a_start_that_fails_stays_and_repeats_why(make_worker, control_plane, env, message):
-    worker = make_worker(**env)
+async def test_a_start_that_fails_stays_and_repeats_why(make_worker, control_plane):
+    worker, message = make_worker(PATH="/no-programs"), "cannot install redis-server (apt-get: No"
 
     worker.spawn([sys.executable, script.__file__])
 
@@ -28,11 +20,21 @@ async def test_a_start_that_fails_stays_and_repeats_why(make_worker, control_pla
     assert "Traceback" not in worker.output()
 
 
+async def test_a_start_that_fails_for_a_while_succeeds_in_the_end(make_worker, control_plane):
+    worker = make_worker()
+    with socket.create_server((HOST, worker.port)):
+        worker.spawn([sys.executable, script.__file__])
+        assert "WORKER_PORT" in await until(control_plane.error)
+
+    await until(control_plane.is_ready)
+
+
 async def test_requirements_that_cannot_be_installed_are_reported_without_any_of_them(
     make_worker, control_plane, tmp_path
 ):
     clone = Path(shutil.copy(script.__file__, tmp_path))
-    shutil.copytree(script.CLONE / "workergate", tmp_path / "workergate")
+    for folder in ("workergate", "cli"):
+        shutil.copytree(script.CLONE / folder, tmp_path / folder)
     (tmp_path / "requirements.txt").write_text("aiohttp<1\n")
     worker = make_worker(PIP_NO_INDEX="1", UV_OFFLINE="1")
 

@@ -39,6 +39,8 @@ def run_engine(tmp_path, log):
                 stdout=console,
                 stderr=console,
                 start_new_session=True,
+                # A shell's background jobs, which this test run may be, inherit it ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         started.append(process)
         return process

@@ -94,3 +94,10 @@ async def test_no_benchmark_run_comes_from_the_cache_even_with_few_values(make_w
     await worker.start()
 
     assert (len(wrapper.results), wrapper.cache_hits) == (9, 0)
+
+
+async def test_a_wedged_wrapper_fails_the_benchmark(make_worker, wrapper, control_plane):
+    wrapper.wedge()
+    make_worker(wrapper, score=None, BACKEND="comfyui-json", STALL_SECONDS=1).spawn()
+
+    assert "the benchmark failed: no request succeeded" in await until(control_plane.error)

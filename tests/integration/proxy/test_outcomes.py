@@ -94,11 +94,15 @@ async def test_flowing_replies_outweigh_failed_probes_but_errors_do_not(
     async def tick(request):
         reply = await start_stream(request)
         while True:
-            await reply.write(sse({"choices": []}))
+            await reply.write(sse({"choices": [{"text": "word"}]}))
             await asyncio.sleep(0.02)
 
-    async def fail(_):
-        return web.Response(status=500)
+    async def fail(request):
+        reply = await start_stream(request)
+        for piece in (b":\n\n", FAILURE, b"data: [DONE]\n\n"):
+            await asyncio.sleep(0.02)
+            await reply.write(piece)
+        return reply
 
     engine.handlers |= {"tick": tick, "fail": fail}
     worker = await make_worker(PROBE_SECONDS=0.5).start()

@@ -59,6 +59,10 @@ class ComfyWrapper(Engine):
         self._worker.cancel()
         await super().stop()
 
+    def wedge(self):
+        self.wedged = True
+        self._worker.cancel()
+
     def finish(self):
         self._holding = False
 
@@ -73,8 +77,7 @@ class ComfyWrapper(Engine):
         while True:
             job, result = await self._queue.get()
             if result["status"] == "cancelled":
-                self.wedged = True
-                return
+                return self.wedge()
             workflow = job.get("workflow_json")
             if workflow and (errors := node_errors(workflow)) is not None:
                 message = f"Generation failed: ComfyUI node errors: {json.dumps(errors)}"

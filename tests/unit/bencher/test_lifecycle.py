@@ -11,7 +11,12 @@ from workergate_bencher.engine.model_log import History
 from workergate_bencher.engine.probe import Answer, Probe
 from workergate_bencher.engine.stall import StallWatch
 
-PROBES = {"200": Answer.PASSED, "503": Answer.FAILED, "refused": Answer.REFUSED}
+PROBES = {
+    "200": Answer.PASSED,
+    "503": Answer.FAILED,
+    "refused": Answer.REFUSED,
+    "silent": Answer.FAILED,
+}
 
 
 def live_through(story, **health):
@@ -27,7 +32,7 @@ def live_through(story, **health):
     for word in story.split():
         now += 0.001
         if word in PROBES:
-            lifecycle.saw_probe(Probe(PROBES[word], word), now)
+            lifecycle.saw_probe(Probe(PROBES[word], word, word == "silent"), now)
         elif word.startswith("+"):
             now += int(word)
         elif word == "work":
@@ -67,6 +72,10 @@ def live_through(story, **health):
         ("200 +500 start refused", "loading"),
         ("200 start 503 503 503 503", "loading"),
         ("200 start 503 +101 503", "failed"),
+        # Unless the profile says that no client can cause it.
+        ("200 certain 200 200", "failed"),
+        ("200 certain ready 200", "ready"),
+        ("200 certain refused 200", "ready"),
         # Probes alone
         ("200 503 503", "ready"),
         ("200 503 503 200 503 503", "ready"),
@@ -109,7 +118,8 @@ def test_health_that_is_true_too_early_needs_the_ready_line_of_this_run(story, p
 @pytest.mark.parametrize(
     ("story", "phase"),
     [
-        ("200 503 +30 503 +29 fatal 503", "ready"),
+        ("200 503 +30 503 +29 fatal silent", "ready"),
+        ("200 fatal 503", "failed"),
         ("200 503 +30 503 +31 503", "failed"),
         ("200 refused refused refused", "failed"),
     ],

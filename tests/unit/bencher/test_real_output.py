@@ -109,8 +109,18 @@ def test_no_marker_that_a_client_gets_into_the_log_stops_a_healthy_engine(backen
     ready = f"{profile_of(BACKEND=backend).log.ready[0]}\n".encode()
 
     for marker in (marker for kind in markers for marker in kind):
-        lifecycle = after(backend, ready, PASSED, f"id: x\n{marker}\n".encode(), PASSED)
+        lifecycle = after(backend, ready, PASSED, f"id: x\n{marker}\n".encode())
+        lifecycle.settle(now=5)
         assert lifecycle.phase == "ready", marker
+
+
+def test_without_a_health_route_a_profiles_own_fatal_line_is_enough(tmp_path):
+    profile = tmp_path / "mine.yaml"
+    profile.write_text("extends: vllm\nhealth: {route: null}\nlog: {fatal: ['exited: gpu']}")
+    serving = ("", log("vllm-startup"), PASSED)
+
+    assert not after(*serving, b"workergate: the engine exited\n", ENGINE_PROFILE=profile).error
+    assert after(*serving, b"WARN exited: gpu\n", PASSED, ENGINE_PROFILE=profile).error
 
 
 @pytest.mark.parametrize(
@@ -124,6 +134,8 @@ def test_no_marker_that_a_client_gets_into_the_log_stops_a_healthy_engine(backen
         (b"event: error\r\ndata: too slow\r\n\r\n", True),
         (b'{\n "id": "a",\n "status": "failed"\n}', True),
         (b'{"error": null, "status": "completed", "output": [{"error": "too large"}]}', False),
+        (b'{"status": "failed", "took": NaN}', True),
+        (b'data: {"error": "bad \\ud83d"}\n\n', True),
         (b'{"error": 0.03}', False),
         (b'data: {"choices":[{"text":"\\n{\\"error\\": \\"x\\"}\\nevent: error\\n"}]}\n\n', False),
     ],

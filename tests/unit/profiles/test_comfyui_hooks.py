@@ -15,6 +15,7 @@ from tests.support.profiles import (
 )
 from tests.support.server import StandInServer
 from workergate.engines import comfyui
+from workergate.engines.comfyui_seeds import vary_job
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Reply
 from workergate.profiles.loader import ENGINES_DIR
@@ -185,7 +186,13 @@ def benchmark_of(tmp_path, **nodes):
 
 @pytest.mark.parametrize(
     "source",
-    [node(value=5), node(Number="5"), node(seed=5, width=512), node(value=5, width=512)],
+    [
+        node(value=5),
+        node(Number="5"),
+        node(seed=5, width=512),
+        node(value=5, width=512),
+        node(a=5, b=512),
+    ],
     ids=str,
 )
 def test_a_linked_seed_is_varied_at_its_source_beside_other_placeholders(tmp_path, source):
@@ -240,6 +247,9 @@ def test_a_workflow_in_a_profile_gets_new_seeds_too(tmp_path):
             500,
             "",
         ),
+        (500, "Generation failed: Execution error: {'[Errno 28] No space', 'OSError'}", 500, ""),
+        (500, "Preprocessing failed: [Errno 28] No space left on device", 500, ""),
+        (500, "Generation failed: Execution error: {'traceback': [], 'CUDA error'}", 422, "CUDA"),
         (502, "Generation failed: Failed to post workflow after 5 attempts", 502, ""),
     ],
 )
@@ -258,6 +268,33 @@ def test_a_workflow_that_would_crash_comfyuis_check_never_reaches_it(workflow):
         prepare(SYNC, {"input": {"workflow_json": workflow}})
 
 
-@pytest.mark.parametrize("client_id", ["a\nBACKEND_UNRECOVERABLE", "../up", "/etc", "a" * 300])
+@pytest.mark.parametrize(
+    "client_id", ["a\nBACKEND_UNRECOVERABLE", "../up", "/etc", "a" * 300, "illegal memory access"]
+)
 def test_an_id_that_would_be_a_log_line_or_another_folder_is_replaced(client_id):
     assert len(engine_id(prepare(SYNC, {"input": {"request_id": client_id}}))) == 36
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        {
+            "from": node(x=1, y=2),
+            "big": node(seed=["from", 0]),
+            "last": node(seed=1, on=["big", 0]),
+        },
+        {"last": node(image="a.png"), "dead end": node(seed=1, on=["last", 0])},
+    ],
+    ids=["a seed that cannot be varied", "a seed that leads to no output"],
+)
+def test_a_workflow_whose_main_work_would_be_cached_is_refused(tmp_path, nodes):
+    save = node(images=["last", 0]) | {"class_type": "SaveImage"}
+
+    with pytest.raises(SetupError, match="from its cache"):
+        sample_of(benchmark_of(tmp_path, **nodes, save=save))
+
+
+def test_a_modifiers_seed_is_varied():
+    job = vary_job({"input": {"modifier": "M", "modifications": {"seed": 42}}}, settings_of())
+
+    assert job["input"]["modifications"]["seed"].startswith("__RANDOM_INT")

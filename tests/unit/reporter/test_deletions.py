@@ -69,7 +69,7 @@ def delivered_despite(refused, count, rounds=200):
             if passes := not refused & set(indexes):
                 delivered += indexes
             else:
-                queue += after_refusal(post, others_pass=others_pass)
+                queue += after_refusal(post, 10 * others_pass)
             others_pass = passes
     return sorted(delivered), sorted(end.request_idx for chunk in queue for end in chunk.ends)
 

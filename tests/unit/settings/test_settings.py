@@ -182,16 +182,16 @@ def test_log_settings_that_are_meant_for_the_engine_are_a_warning():
     assert read_settings({"LOG_LEVEL": "WARN"}).log_level == "warning"
 
 
-@pytest.mark.parametrize("value", ["# fill in", "#", "#fill in"])
+@pytest.mark.parametrize("value", ["# fill in", "#", "#fill in", "## my key"])
 def test_a_comment_that_compose_took_for_a_value_is_named(value):
     with pytest.raises(SetupError, match="ROUTER_API_KEY holds a comment"):
         read_settings({"ROUTER_API_KEY": value})
 
 
 def test_a_value_may_begin_with_a_hash():
-    settings = read_settings({"ROUTER_API_KEY": "#x9", "MODEL_LOAD_LOG_MSG": "### Ready"})
+    settings = read_settings({"ROUTER_API_KEY": "#x9", "MODEL_LOAD_LOG_MSG": "# Ready"})
 
-    assert (settings.router_api_key, settings.model_load_log_msg) == ("#x9", ("### Ready",))
+    assert (settings.router_api_key, settings.model_load_log_msg) == ("#x9", ("# Ready",))
 
 
 def test_single_quotes_keep_a_value_as_it_is_typed(tmp_path):

@@ -1,12 +1,8 @@
 """What the model log says about a failure's cause. Pure, and `now` is passed in."""
 
 import collections
-import re
 
-from workergate_bencher.engine.log_reader import Line, Mark
-
-# These say where an exception was raised, but not what it was.
-_TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
+from workergate_bencher.engine.log_reader import TRACEBACK_FRAME, Line, Mark
 
 
 class Causes:
@@ -17,7 +13,7 @@ class Causes:
 
     def hear(self, line: Line, now: float) -> bool:
         """Whether the line names a cause."""
-        names_cause = not _TRACEBACK_FRAME.search(line.text)
+        names_cause = not TRACEBACK_FRAME.search(line.text)
         if names_cause:
             self._causes.append((now, line))
         return names_cause

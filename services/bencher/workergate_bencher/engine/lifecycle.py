@@ -98,6 +98,7 @@ class Lifecycle:
         self._well_at = now
         self._worked_at = self._failed_at = -math.inf
         self._went_down = False
+        self._certainly_dead = False  # until it shows that it has started again
         self._loading_since = now
 
     @property
@@ -106,7 +107,7 @@ class Lifecycle:
 
     @property
     def looks_loaded(self) -> bool:
-        passed = self._probe.answer is Answer.PASSED
+        passed = self._probe.answer is Answer.PASSED and not self._certainly_dead
         return passed and (self.ready_line_seen or not self._needs_ready_line)
 
     @property
@@ -133,7 +134,7 @@ class Lifecycle:
 
     def saw_line(self, line: Line, now: float) -> None:
         if line.mark is Mark.READY:
-            self.ready_line_seen = True
+            self.ready_line_seen, self._certainly_dead = True, False
             if self._suspicion:
                 self._suspicion.ready_again = True
         elif line.mark is Mark.START and not self.clients_can_write:
@@ -169,11 +170,12 @@ class Lifecycle:
             return
         refused = probe.answer is Answer.REFUSED
         self._went_down |= refused
+        self._certainly_dead &= not refused
         self._failed_probes += 1
         if not refused and now - self._worked_at < _WORK_OUTWEIGHS_S:
             return
         paused = not refused and now - self._well_at < self._profile.health.pause_seconds
-        if self._suspicion and not paused:
+        if self._suspicion and not (paused and probe.timed_out):
             self._confirm(self._suspicion, now, gone=refused)
         elif self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED and not paused:
             self._fail_health(now)
@@ -203,13 +205,15 @@ class Lifecycle:
 
     def _saw_bad_news(self, line: Line, now: float) -> None:
         names_cause = self._causes.hear(line, now)
+        if line.mark is Mark.CERTAIN:
+            self._certainly_dead, self.clients_can_write = True, False
         if self.clients_can_write:
             if line.mark is Mark.FATAL:
                 self._suspect(now).fatal = line
             return
         if line.mark is not Mark.EXCEPTION:
             self._pending_fault = self._pending_fault or _PendingFault(line, now + _CAUSE_AWAITED_S)
-            if line.mark is Mark.FATAL:
+            if line.mark is not Mark.ERROR:
                 self._begin_loading(now)
                 self.ready_line_seen = False
         if self._pending_fault and names_cause:

@@ -19,6 +19,8 @@ _COLOUR_CODE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _EXCEPTION_MARKERS = ("Error: ", "Exception: ")
 # A traceback's last line, after whatever the logger puts before each line.
 _EXCEPTION = re.compile(rb"(|.*?[])] )[\w.]*(?:Error|Exception): ")
+# These say where an exception was raised, but not what it was.
+TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
 _WARNING = re.compile(rb"\bWARN(ING)?\b")
 
 
@@ -26,6 +28,7 @@ class Mark(enum.Enum):
     """In order of precedence: `BACKENDS_READY_TIMEOUT` holds a ready marker, yet is an error."""
 
     START = enum.auto()
+    CERTAIN = enum.auto()
     FATAL = enum.auto()
     ERROR = enum.auto()
     READY = enum.auto()
@@ -71,9 +74,11 @@ def _line_end(text: bytes, start: int) -> int:
 def _marked_line(mark: Mark, text: bytes, start: int, at: int, end: int) -> Line | None:
     start = max(start, at - _SHOWN_BYTES)
     shown = text[start : min(end, at + _SHOWN_BYTES)]
-    if mark in (Mark.FATAL, Mark.ERROR, Mark.EXCEPTION) and _WARNING.search(text, start, at):
+    exception = _EXCEPTION.match(shown)
+    in_traceback = exception or TRACEBACK_FRAME.search(shown.decode(errors="replace"))
+    if in_traceback and _WARNING.search(text, start, at):
         return None  # the engine itself says that it goes on
-    if exception := _EXCEPTION.match(shown):
+    if exception:
         # Its message may go on in the next line, as pydantic's does.
         indent = exception[1] + b"  "
         if text.startswith(indent, end + 1):

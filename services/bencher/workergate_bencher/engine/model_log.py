@@ -47,7 +47,7 @@ class History:
         if line.mark in (Mark.START, Mark.READY):
             self.ready_line_seen = line.mark is Mark.READY
             self.bad_news.clear()
-        elif line.mark is Mark.FATAL:
+        elif line.mark in (Mark.CERTAIN, Mark.FATAL):
             self.ready_line_seen = False
             self.bad_news.append(line)
         elif line.mark is not Mark.INFO and not self.ready_line_seen:
@@ -57,6 +57,7 @@ class History:
 def markers_of(profile: Profile) -> Markers:
     return {
         Mark.START: (START_LINE,),
+        Mark.CERTAIN: profile.log.certain,
         Mark.FATAL: profile.log.fatal,
         Mark.ERROR: profile.log.error,
         Mark.READY: profile.log.ready,

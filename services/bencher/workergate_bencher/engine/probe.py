@@ -21,6 +21,7 @@ class Answer(enum.Enum):
 class Probe(Struct, frozen=True):
     answer: Answer
     detail: str = ""  # why it did not pass
+    timed_out: bool = False
 
 
 def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Probe:
@@ -38,7 +39,8 @@ def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Prob
         status, _ = get(url, settings.engine_api_key if on_engine else "", timeout_s)
     except OSError as error:
         refused = isinstance(error, ConnectionRefusedError)
-        return Probe(Answer.REFUSED if refused else Answer.FAILED, no_answer(url, error))
+        answer = Answer.REFUSED if refused else Answer.FAILED
+        return Probe(answer, no_answer(url, error), isinstance(error, TimeoutError))
     if status == 200:
         return Probe(Answer.PASSED)
     advice = "; check ENGINE_API_KEY" if status in (401, 403) else ""

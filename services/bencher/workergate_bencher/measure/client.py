@@ -91,9 +91,12 @@ class EngineClient:
             gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)] if streamed else (),
         )
 
-    async def wait_until_idle(self, seconds: float | None = None) -> None:
-        if self.abandoned:
-            await asyncio.wait(self.abandoned, timeout=seconds)
+    async def wait_until_idle(self) -> None:
+        limit_s = self._http.timeout.sock_read
+        if self.abandoned and (await asyncio.wait(self.abandoned, timeout=limit_s))[1]:
+            raise BenchmarkError(
+                f"the engine has neither answered nor stopped within {limit_s:g} s"
+            )
 
     def _sample(self, scale: float, rng: random.Random) -> Any:
         return self.route.sample_payload(Sample(rng, scale, stream=True))
@@ -197,4 +200,5 @@ async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[E
             yield client
             await client.wait_until_idle()  # or the first clients would queue behind our jobs
         finally:
-            await client.wait_until_idle(_LAST_CANCEL_S)
+            if client.abandoned:
+                await asyncio.wait(client.abandoned, timeout=_LAST_CANCEL_S)

@@ -1,4 +1,4 @@
-"""The proxy's side of the books: what is open, and the events not yet handed to the outbox."""
+"""The proxy's side of accounting: what is open, and the events not yet handed to the outbox."""
 
 import itertools
 import time

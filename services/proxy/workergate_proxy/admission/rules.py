@@ -40,23 +40,25 @@ class Admission:
         """`in_flight` and `load` are the requests that have been let in and have not ended."""
         if not in_flight:
             return None
-        backlog_s = load / score
-        if backlog_s > self._max_queue_s:
-            message = f"the backlog is {backlog_s:.1f} s, over the limit of {self._max_queue_s:g} s"
-            return busy(Cause.QUEUE_TIME, message, backlog_s - self._max_queue_s)
+        queued_s = load / score
+        if queued_s > self._max_queue_s:
+            message = (
+                f"{queued_s:.1f} s of work is queued, over the limit of {self._max_queue_s:g} s"
+            )
+            return busy(Cause.QUEUE_TIME, message, queued_s - self._max_queue_s)
         if load + workload > self._max_load:
             message = f"a load of {load + workload:g} would miss the latency target"
             excess = min(load + workload - self._max_load, load)
             return busy(Cause.LATENCY_TARGET, message, excess / score)
         if now - self._sampled_at > MAX_SAMPLE_AGE_S:
             return None
-        request_s = backlog_s / in_flight
+        request_s = queued_s / in_flight
         if (waiting := self._waiting_now(in_flight)) > self._max_waiting:
             message = f"{waiting:g} requests wait, over the limit of {self._max_waiting:g}"
             return busy(Cause.ENGINE_QUEUE, message, (waiting - self._max_waiting) * request_s)
         if (kv_usage := self._sample.kv_usage or 0) > self._max_kv_usage:
             message = f"the KV cache is {kv_usage:.0%} full, over {self._max_kv_usage:.0%}"
-            return busy(Cause.KV_CACHE, message, backlog_s * (1 - self._max_kv_usage / kv_usage))
+            return busy(Cause.KV_CACHE, message, queued_s * (1 - self._max_kv_usage / kv_usage))
         return None
 
     def _waiting_now(self, in_flight: int) -> float:

@@ -113,9 +113,8 @@ class EngineConnection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._drop()
             return
-        now = self._client.heard_at = time.monotonic()
-        if 200 <= self.status < 300:
-            self._client.served_at = now
+        if self.pieces or self.state is not ANSWERING:  # a frozen engine's server still sends heads
+            self._client.heard_at = time.monotonic()
         if self.sink is not None and self.pieces:
             self.sink(self.take_body())
         if self.state is not ANSWERING or (self.status and self.sink is None):
@@ -180,8 +179,7 @@ class EngineConnection(asyncio.Protocol):
 class EngineClient:
     def __init__(self, url: str, api_key: str) -> None:
         self.loop = asyncio.get_running_loop()
-        # The last reply byte, and the last one of a 2xx reply. For the bencher's verdicts.
-        self.heard_at = self.served_at = 0.0
+        self.heard_at = 0.0  # the last byte of a reply's body, for whoever watches for a stall
         self._url = urlsplit(url)
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""

@@ -73,6 +73,7 @@ class Exchanges:
         self.throttle = Throttle(log)
         self.abandoned: set[asyncio.Task[Any]] = set()  # their recipients have left
         self.waits_for_abandoned = True
+        self.served_at = 0.0  # the last reply byte that was real work, and no error
 
     async def run(
         self,
@@ -132,6 +133,8 @@ class _Exchange:
                     connection.take_body(),
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
+                if outcome is Outcome.SERVED:
+                    self._shared.served_at = self._engine.heard_at
             except (asyncio.CancelledError, ConnectionError):
                 return await self._go_on_alone()
             finally:  # the engine need not wait for a hook, or for a slow client's last bytes
@@ -178,8 +181,14 @@ class _Exchange:
         )
         kept = _LAST_PIECES if may_hold_errors(connection.content_type) else 1
         last_pieces = self._last_pieces = collections.deque(maxlen=kept)
+        shared, engine, succeeds = self._shared, self._engine, connection.status < 300
+        # The end of the events is not work, and nor is a comment that keeps the stream open.
+        is_events = connection.content_type.startswith("text/event-stream")
+        shortest = len(_END_OF_EVENTS) if is_events else 0
 
         def sink(piece: bytes) -> None:
+            if succeeds and len(piece) > shortest and b'"error"' not in piece:
+                shared.served_at = engine.heard_at
             if not last_pieces:
                 self._first_byte_at = time.monotonic()
             last_pieces.append(piece)

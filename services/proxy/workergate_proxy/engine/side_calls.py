@@ -1,4 +1,4 @@
-"""Small calls to the engine outside the queue and the books: cancelling, closing, health."""
+"""Small calls to the engine outside the queue and the accounts: cancelling, closing, health."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The open sessions. Each is one entry in the books, from its creation to its end."""
+"""The open sessions. Each is one entry in the accounts, from its creation to its end."""
 
 import logging
 import secrets

@@ -14,7 +14,7 @@ _STATUS = {
     Outcome.REJECTED: "Rejected",
 }
 _FAILURES = frozenset({Outcome.ERROR, Outcome.REJECTED})
-_REFUSALS_ALLOWED = 3
+_REFUSALS_ALLOWED = 30
 
 
 class Chunk(NamedTuple):
@@ -54,17 +54,16 @@ def group_into_posts(chunks: list[Chunk], version: str) -> Iterator[list[Chunk]]
         yield post
 
 
-def after_refusal(post: list[Chunk], *, others_pass: bool) -> list[Chunk]:
+def after_refusal(post: list[Chunk], counts: int) -> list[Chunk]:
     """What to send in its place: halves, until the culprit is alone, and in the end nothing.
 
-    A refusal counts against a request only while other posts pass, so that a control plane that
-    refuses everything for a while loses none.
+    `counts` is how much this refusal weighs against a request that is alone.
     """
     ends = [end for chunk in post for end in chunk.ends]
     if len(ends) > 1:
         halves = ends[: len(ends) // 2], ends[len(ends) // 2 :]
         return [Chunk(b"", part, 0) for half in halves for part in split_into_chunks(half)]
-    refusals = (post[0].refusals or 0) + others_pass
+    refusals = (post[0].refusals or 0) + counts
     return [Chunk(b"", ends, refusals)] if refusals < _REFUSALS_ALLOWED else []
 
 

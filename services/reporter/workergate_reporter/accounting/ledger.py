@@ -1,4 +1,4 @@
-"""The books, folded from the proxy's events. Pure: no I/O, and the time is passed in.
+"""The accounts, folded from the proxy's events. Pure: no I/O, and the time is passed in.
 
 Two things always hold. A request is settled once, however often its events arrive. And load leaves
 the counters only when a report that carried it has been acknowledged.

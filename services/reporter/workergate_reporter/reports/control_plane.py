@@ -21,7 +21,8 @@ _NOT_ITS_FAULT = frozenset({401, 403, 404, 405, 408, 429, 502, 503, 504})
 
 class Receipt(enum.Enum):
     ACKNOWLEDGED = enum.auto()
-    REFUSED = enum.auto()  # perhaps for what it holds
+    REFUSED = enum.auto()  # a 4xx, which is likely to be about what it holds
+    FAILED = enum.auto()  # a 5xx, which may be
     NONE = enum.auto()
 
 
@@ -65,7 +66,7 @@ class ControlPlane:
                             log.info("%s%s acknowledges reports", address, route)
                         return address, Receipt.ACKNOWLEDGED
                     if reply.status >= 400 and reply.status not in _NOT_ITS_FAULT:
-                        receipt = Receipt.REFUSED
+                        receipt = Receipt.REFUSED if reply.status < 500 else Receipt.FAILED
                     problem = f"status {reply.status}"
                     if reply.status in (401, 403):
                         problem += " (is MASTER_TOKEN the control plane's?)"

@@ -1,4 +1,4 @@
-"""The two loops that send the books to the control plane."""
+"""The two loops that send the status and the ended requests to the control plane."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _BUSY_INTERVAL_S = 1.0
 _IDLE_INTERVAL_S = 8.0
 _HURRIED_INTERVAL_S = 0.1
+_REFUSAL_WEIGHTS = {Receipt.REFUSED: 10, Receipt.FAILED: 1}
 _REFUSALS_IN_A_ROW = 3  # then the rest waits for the next round
 
 
@@ -112,9 +113,9 @@ class Reports:
                 self._ledger_store.note_delivered(post)
                 self._others_pass, refused_in_a_row = True, 0
             else:
-                self._ledger_store.note_refused(
-                    post, after_refusal(post, others_pass=self._others_pass)
-                )
+                # A control plane that refuses everything for a while must cost no request.
+                counts = _REFUSAL_WEIGHTS[receipt] if self._others_pass else 0
+                self._ledger_store.note_refused(post, after_refusal(post, counts))
                 self._others_pass, refused_in_a_row = False, refused_in_a_row + 1
             await self._ledger_store.save()
             if refused_in_a_row == _REFUSALS_IN_A_ROW:
