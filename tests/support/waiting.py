@@ -8,9 +8,12 @@ import socket
 import time
 
 HOST = "127.0.0.1"
-# Below the kernel's range for outgoing connections, and apart for each test process.
-_ports = itertools.cycle(range(10_000, 22_000, 2))
-for _ in range(os.getpid() * 373 % 6000):
+# Below the kernel's range for outgoing connections. A port is not bound until some time after it
+# was found free, so each of pytest's processes draws from a range of its own.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1").removeprefix("gw")) + 1
+_FIRST_PORT = 10_000 + 2000 * (_PROCESS % 6)
+_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000, 2))
+for _ in range(os.getpid() * 373 % 1000):  # and a second run begins elsewhere in it
     next(_ports)
 
 
