@@ -32,7 +32,7 @@ def vary_job(payload: Mapping[str, Any], _: Settings) -> Mapping[str, Any]:
     nodes = {name: node["inputs"] for name, node in with_inputs.items()}
     outputs = _outputs(with_inputs, nodes)
     upstream = _upstream_of(outputs, nodes)
-    _vary_seeds({name: nodes[name] for name in upstream | outputs})
+    _vary_seeds({name: nodes[name] for name in sorted(upstream | outputs)})
     # An output's other inputs only name the file in which a cached picture is saved.
     seeds = [nodes[name][key] for name in outputs for key in nodes[name] if _is_seed(key)]
     if not holds_placeholder([seeds, [nodes[name] for name in upstream]]):
@@ -98,7 +98,9 @@ def _vary(inputs: dict[str, Any], key: str, nodes: Nodes, visited: set[str]) -> 
     elif (source := _source(value, nodes)) and source not in visited:
         upstream = nodes[source]
         feeds = [
-            name for name, item in upstream.items() if _is_number(item) or _source(item, nodes)
+            name
+            for name, item in upstream.items()
+            if _is_number(item) or _source(item, nodes) or holds_placeholder(item)
         ]
         # Among several numbers, a guess could change the picture's size.
         likely = [name for name in feeds if _is_seed(name)] or [
