@@ -6,7 +6,8 @@ response(reply, payload, settings)  -> a Reply
 cancel(payload, settings)           -> an EngineCall or None; or it yields calls and is sent Replies
 benchmark payload(sample, settings) -> a mapping, as a client would send it
 vary(payload, settings)             -> a benchmark payload given as data, with more placeholders
-delivered(body, payload, settings)  -> the workload that a benchmark reply really holds, or None
+likeness(payload, settings)         -> any text or tuple; jobs with the same take about as long
+delivered(body, payload, settings)  -> the workload that a whole reply really holds, or None
 ready check(body, settings)         -> whether the engine has loaded
 
 A hook refuses a request by raising PayloadError, whose message goes to the caller.

@@ -17,6 +17,7 @@ metrics:
 routes:
   /generate/sync:
     parse: workergate.engines.comfyui:parse_job
+    likeness: workergate.engines.comfyui_likeness:job_likeness
     response: workergate.engines.comfyui:restore_id
     cancel: workergate.engines.comfyui:stop_job
     stops_on_disconnect: never

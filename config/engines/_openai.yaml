@@ -12,6 +12,7 @@ routes:
   /v1/completions:
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
+    tokens: {prompt: [prompt], copies: [best_of, n]}
     benchmark:
       payload: workergate.engines.openai:completions_sample
       delivered: workergate.engines.openai:tokens_delivered
@@ -19,6 +20,7 @@ routes:
   /v1/chat/completions:
     unwrap: always
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
+    tokens: {prompt: [messages, tools], copies: [n]}
     benchmark:
       payload: workergate.engines.openai:chat_sample
       delivered: workergate.engines.openai:tokens_delivered
@@ -26,6 +28,7 @@ routes:
   /v1/embeddings:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
+    tokens: {prompt: [input], answers: false}
     benchmark: {payload: workergate.engines.openai:embeddings_sample, concurrency: 10}
   /v1/rerank:
     unwrap: always
@@ -39,6 +42,7 @@ routes:
     optional: true
     unwrap: always
     workload: workergate.engines.openai:chat_batch_workload
+    tokens: {prompt: [messages], limit: [max_completion_tokens, max_tokens], copies: [n]}
     benchmark:
       payload: workergate.engines.openai:chat_batch_sample
       delivered: workergate.engines.openai:tokens_delivered

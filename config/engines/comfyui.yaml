@@ -15,6 +15,7 @@ routes:
     engine_path: /runsync
     parse: workergate.engines.comfyui_legacy:parse_prompt
     workload: workergate.engines.comfyui_legacy:workload
+    likeness: workergate.engines.comfyui_legacy:likeness
     response: workergate.engines.comfyui_legacy:inline_pictures
     benchmark:
       payload: workergate.engines.comfyui_legacy:prompt_sample
@@ -24,6 +25,7 @@ routes:
     engine_path: /runsync
     parse: workergate.engines.comfyui_legacy:parse_workflow
     workload: workergate.engines.comfyui_legacy:workload
+    likeness: workergate.engines.comfyui_legacy:likeness
     response: workergate.engines.comfyui_legacy:inline_pictures
 launch:
   # The `v2` tags no longer have the /runsync API, and SERVERLESS=true would switch it off.

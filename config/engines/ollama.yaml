@@ -23,10 +23,12 @@ routes:
   /api/generate: &native
     unwrap: object
     workload: {first_of: [options.num_predict], default: 500}
+    tokens: {prompt: [prompt, messages, system, tools, images]}
   /api/chat: *native
   /api/embed:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
+    tokens: {prompt: [input], answers: false}
 launch:
   image: ollama/ollama:0.24.0
   cpu_image: ollama/ollama:0.24.0

@@ -17,6 +17,9 @@ metrics:
   progress:
     ["sglang:realtime_tokens_total", sglang_realtime_tokens_total,
      "sglang:gen_throughput", sglang_gen_throughput]
+  prompt_tokens: ["sglang:prompt_tokens_total", sglang_prompt_tokens_total]
+  cached_tokens: ["sglang:cached_tokens_total", sglang_cached_tokens_total]
+  answer_tokens: ["sglang:generation_tokens_total", sglang_generation_tokens_total]
 routes:
   /v1/completions:
     workload: {default: 16}

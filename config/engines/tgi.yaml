@@ -18,10 +18,12 @@ metrics:
   waiting: [tgi_queue_size]
   running: [tgi_batch_current_size]
   progress: [tgi_batch_inference_count]
+  answer_tokens: [tgi_request_generated_tokens_sum]
 benchmark_route: /generate_stream  # only a stream shows the time to the first token
 routes:
   /generate: &generate
     workload: {first_of: [parameters.max_new_tokens], default: 1024}
+    tokens: {prompt: [inputs], copies: [parameters.best_of]}
     benchmark:
       payload: workergate.engines.tgi:generate_sample
       delivered: workergate.engines.tgi:tokens_delivered
@@ -30,8 +32,10 @@ routes:
   /generate_stream: *generate
   /v1/completions:
     workload: {first_of: [max_tokens], default: 500}
+    tokens: {prompt: [prompt]}
   /v1/chat/completions:
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
+    tokens: {prompt: [messages, tools]}
 launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7
   model_variable: MODEL_ID

@@ -24,7 +24,17 @@ class Outcome(enum.IntEnum):
     REJECTED = 4
 
 
+class Spent(Struct, array_like=True, gc=False):
+    """What the engine really did for a request."""
+
+    workload: float
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+
+
 class Opened(Struct, array_like=True, gc=False):
+    """It is sent again, with its new workload, when a request outgrows its estimate."""
+
     id: int  # ours, because clients repeat theirs
     kind: Kind
     request_idx: int | None  # None: let in without a ticket, under UNSECURED
@@ -32,7 +42,12 @@ class Opened(Struct, array_like=True, gc=False):
     entered_at: float
 
     def closed(
-        self, outcome: Outcome, started_at: float, first_byte_at: float, completed_at: float
+        self,
+        outcome: Outcome,
+        started_at: float,
+        first_byte_at: float,
+        completed_at: float,
+        spent: Spent | None = None,
     ) -> "Closed":
         return Closed(
             self.id,
@@ -44,10 +59,11 @@ class Opened(Struct, array_like=True, gc=False):
             started_at,
             first_byte_at,
             completed_at,
+            spent,
         )
 
 
-class Closed(Opened, array_like=True, gc=False):
+class Closed(Opened, array_like=True, omit_defaults=True, gc=False):
     """Repeats its `Opened`, which is left out when both would fall in one batch."""
 
     outcome: Outcome
@@ -55,6 +71,7 @@ class Closed(Opened, array_like=True, gc=False):
     started_at: float
     first_byte_at: float
     completed_at: float
+    spent: Spent | None = None  # None: it was not measured, and `workload` stands
 
 
 class Batch(Struct, array_like=True, gc=False):

@@ -25,6 +25,15 @@ class Limits(Struct, frozen=True, kw_only=True):
     slots: float = 0  # the most requests that the engine was seen to run at once
 
 
+class Costs(Struct, frozen=True, kw_only=True):
+    """What the benchmark found beside the score, for WORKLOAD_MODE=measured."""
+
+    score: float  # as it was measured, whatever is reported
+    saturating: int  # requests at once that get all of the throughput
+    prompt_token: float | None = None  # in answer tokens; None: the score is not in tokens
+    tokens_per_byte: float = 0.25  # of a prompt
+
+
 class CurvePoint(Struct, frozen=True, kw_only=True):
     concurrency: int
     throughput: float
@@ -51,6 +60,8 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     warning: str = ""
     model: str = ""  # MODEL_NAME, or else the engine's own word
     score: float = 0
+    score_is_given: bool = False  # by hand or by the profile, so it is never corrected
+    costs: Costs | None = None  # None: requests are weighed by what they ask for
     limits: Limits = field(default_factory=Limits)
     curve: tuple[CurvePoint, ...] = ()
     measurable: bool = False  # it is loaded, and at most its benchmark has failed
@@ -64,6 +75,14 @@ class Pressure(Struct, frozen=True, kw_only=True, tag="pressure"):
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None
+
+
+class TokenCounts(Struct, frozen=True, kw_only=True, tag="tokens"):
+    """From the bencher: the engine's own counters, since it started."""
+
+    prompt: float | None = None  # with the cached ones
+    cached: float | None = None
+    answer: float | None = None
 
 
 class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
@@ -94,4 +113,4 @@ class BootState(Struct, frozen=True, kw_only=True, tag="boot"):
     began_at: float
 
 
-Signal = BootState | EngineState | Pressure | ProxyState
+Signal = BootState | EngineState | Pressure | ProxyState | TokenCounts

@@ -20,6 +20,11 @@ class Report(Struct, kw_only=True):
     error_msg: str
 
 
+class Tokens(Struct, kw_only=True):
+    prompt: int = 0
+    answer: int = 0
+
+
 class Status(Struct, kw_only=True):
     ready: bool  # it admits requests, and the control plane knows
     state: str  # loading, benchmarking, ready, failed, draining or unavailable
@@ -43,3 +48,8 @@ class Status(Struct, kw_only=True):
     outcomes: dict[str, int]
     refusals: dict[str, int]
     set_aside: int = 0  # stored items that could not be used
+    workload_mode: str = "requested"  # the one in use
+    workload_note: str = ""  # why that is not the one that was asked for
+    measured_score: float | None = None  # the benchmark's, which `score` corrects
+    utilisation: float | None = None  # reported load over score, in the last minute
+    tokens: Tokens | None = None  # since the reporter started

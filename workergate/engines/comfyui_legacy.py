@@ -3,7 +3,7 @@
 import base64
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -83,6 +83,10 @@ def parse_prompt(payload: Payload, settings: Settings) -> Job:
 def parse_workflow(payload: Payload, _: Settings) -> Job:
     request = _read(payload, _CustomWorkflow)
     return Job(Payload(request.workflow, "workflow"), request.custom_fields)
+
+
+def likeness(job: Job, _: Settings) -> Hashable:
+    return job.size.width, job.size.height, job.size.steps
 
 
 def workload(job: Job, settings: Settings) -> float:

@@ -15,15 +15,16 @@ from workergate.hooks import Payload, Sample, Settings
 REFERENCE_TOKENS = 500
 BATCH_SIZE = 4
 
-_LEAST_SHARE, _MOST_SHARE = 0.1, 8
+_LEAST_SHARE = 0.1
+_MOST_REQUESTED_SHARE = 8  # as in the PyWorker
 _CHARS_PER_TOKEN = 4
 _QUERY_CHARS, _DOCUMENT_CHARS, _DOCUMENTS = 60, 250, 16
-# Far past the most that a request can count, so a field of this size is not worth decoding.
-_HUGE_BYTES = 1_000_000
+_HUGE_BYTES = 1_000_000  # too costly to decode, so its bytes are taken for characters
 
 
-def in_reference_units(size: float, reference: float) -> float:
-    return REFERENCE_TOKENS * min(max(size / reference, _LEAST_SHARE), _MOST_SHARE)
+def in_reference_units(size: float, reference: float, settings: Settings) -> float:
+    most = math.inf if settings.workload_mode == "measured" else _MOST_REQUESTED_SHARE
+    return REFERENCE_TOKENS * min(max(size / reference, _LEAST_SHARE), most)
 
 
 def positive(value: Any, default: float) -> float:
@@ -48,10 +49,11 @@ def with_model(settings: Settings, **payload: Any) -> dict[str, Any]:
     return {"model": settings.model_name, **payload} if settings.model_name else payload
 
 
-def chat_batch_workload(payload: Payload, _: Settings) -> float:
+def chat_batch_workload(payload: Payload, settings: Settings) -> float:
     tokens = positive(payload.get("max_tokens"), REFERENCE_TOKENS)
     tokens = positive(payload.get("max_completion_tokens"), tokens)
-    return in_reference_units(tokens * len(as_list(payload.get("messages"))), REFERENCE_TOKENS)
+    tokens *= len(as_list(payload.get("messages")))
+    return in_reference_units(tokens, REFERENCE_TOKENS, settings)
 
 
 def embeddings_workload(payload: Payload, settings: Settings) -> float:
@@ -60,25 +62,24 @@ def embeddings_workload(payload: Payload, settings: Settings) -> float:
             return len(item)
         return _CHARS_PER_TOKEN * (len(item) if isinstance(item, list) else 1)
 
-    is_huge = len(payload.fields.get("input", b"")) > _HUGE_BYTES
-    size = math.inf if is_huge else sum(map(chars, as_list(payload.get("input"))))
-    return in_reference_units(size, settings.benchmark_embed_chars)
+    if (size := len(payload.fields.get("input", b""))) <= _HUGE_BYTES:
+        size = sum(map(chars, as_list(payload.get("input"))))
+    return in_reference_units(size, settings.benchmark_embed_chars, settings)
 
 
-def pairs_workload(payload: Payload, _: Settings) -> float:
+def pairs_workload(payload: Payload, settings: Settings) -> float:
     """Rerank and score: one query is read with every document, several are read pairwise."""
 
     def sizes(*names: str) -> list[int]:
         value = next((v for name in names if (v := payload.get(name)) is not None), None)
         return [len(item) if isinstance(item, str) else _DOCUMENT_CHARS for item in as_list(value)]
 
-    size = math.inf
-    if sum(map(len, payload.fields.values())) <= _HUGE_BYTES:
+    if (size := sum(map(len, payload.fields.values()))) <= _HUGE_BYTES:
         queries = sizes("query", "queries", "text_1", "data_1")
         documents = sizes("documents", "items", "text_2", "data_2")
         queries *= len(documents) if len(queries) == 1 else 1
         size = sum(map(sum, zip(queries, documents, strict=False)))
-    return in_reference_units(size, _DOCUMENTS * (_QUERY_CHARS + _DOCUMENT_CHARS))
+    return in_reference_units(size, _DOCUMENTS * (_QUERY_CHARS + _DOCUMENT_CHARS), settings)
 
 
 def _generation(sample: Sample, settings: Settings, **text: Any) -> dict[str, Any]:

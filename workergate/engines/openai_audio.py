@@ -47,9 +47,10 @@ def parse_speech(payload: Payload, _: Settings) -> Payload:
     return _without_empty_voices(payload)
 
 
-def speech_workload(payload: Payload, _: Settings) -> float:
+def speech_workload(payload: Payload, settings: Settings) -> float:
     voices = sum(map(bool, _voices(payload)))
-    return in_reference_units(_chars(payload.get("input")) + voices * _SPEECH_CHARS, _SPEECH_CHARS)
+    chars = _chars(payload.get("input")) + voices * _SPEECH_CHARS
+    return in_reference_units(chars, _SPEECH_CHARS, settings)
 
 
 def parse_speech_batch(payload: Payload, settings: Settings) -> Payload:
@@ -67,13 +68,13 @@ def parse_speech_batch(payload: Payload, settings: Settings) -> Payload:
     return payload.with_fields(items=items)
 
 
-def speech_batch_workload(payload: Payload, _: Settings) -> float:
+def speech_batch_workload(payload: Payload, settings: Settings) -> float:
     shared_voice = payload.get("ref_audio")
     chars = sum(
         _chars(item.get("input")) + _SPEECH_CHARS * bool(item.get("ref_audio") or shared_voice)
         for item in payload["items"]
     )
-    return in_reference_units(chars, _SPEECH_CHARS)
+    return in_reference_units(chars, _SPEECH_CHARS, settings)
 
 
 def parse_recording(payload: Payload, _: Settings) -> Form:
@@ -83,10 +84,10 @@ def parse_recording(payload: Payload, _: Settings) -> Form:
     return form
 
 
-def recording_workload(form: Form, _: Settings) -> float:
+def recording_workload(form: Form, settings: Settings) -> float:
     file = form.get("file")
     assert isinstance(file, File)
-    return in_reference_units(_duration_s(file), _RECORDING_S)
+    return in_reference_units(_duration_s(file), _RECORDING_S, settings)
 
 
 def _duration_s(file: File) -> float:

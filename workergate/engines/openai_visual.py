@@ -64,18 +64,18 @@ def _pixels(request: Payload | Form, width: float, height: float) -> float:
     return positive(across, width) * positive(down, height) if separator else width * height
 
 
-def image_workload(request: Payload | Form, _: Settings) -> float:
+def image_workload(request: Payload | Form, settings: Settings) -> float:
     pixels = positive(request.get("n"), 1) * _pixels(request, _SIDE, _SIDE)
-    return in_reference_units(pixels, _SIDE * _SIDE)
+    return in_reference_units(pixels, _SIDE * _SIDE, settings)
 
 
-def video_workload(form: Form, _: Settings) -> float:
+def video_workload(form: Form, settings: Settings) -> float:
     width, height = positive(form.get("width"), _WIDTH), positive(form.get("height"), _HEIGHT)
     timed_frames = positive(form.get("seconds"), 0) * positive(form.get("fps"), _FPS)
     frames = positive(form.get("num_frames"), timed_frames or _FRAMES)
     videos = positive(form.get("num_outputs_per_prompt"), 1)
     pixels = _pixels(form, width, height) * frames * videos
-    return in_reference_units(pixels, _WIDTH * _HEIGHT * _FRAMES)
+    return in_reference_units(pixels, _WIDTH * _HEIGHT * _FRAMES, settings)
 
 
 def image_sample(sample: Sample, settings: Settings) -> Mapping[str, Any]:

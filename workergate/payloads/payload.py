@@ -1,13 +1,16 @@
 """A request's JSON object, decoded one field at a time, and writing it again."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from workergate.errors import PayloadError
 from workergate.payloads.bounded_json import NonFinite, decode_value, split_object
+
+# Not strict, because engines take "100" for 100.
+_decode_number = msgspec.json.Decoder(float, strict=False).decode
 
 
 class Payload(Mapping[str, Any]):
@@ -52,6 +55,25 @@ class Payload(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+
+def first_number(payload: Payload, paths: Iterable[str]) -> float | None:
+    """In the first of these fields (dotted paths) that holds one. -1, for no limit, is skipped."""
+    for path in paths:
+        number = _number_at(payload, path)
+        if number is not None and number >= 0:
+            return number
+    return None
+
+
+def _number_at(payload: Payload, path: str) -> float | None:
+    name, _, rest = path.partition(".")
+    if (raw := payload.fields.get(name)) is None:
+        return None
+    try:
+        return _number_at(Payload(raw), rest) if rest else _decode_number(raw)
+    except (PayloadError, ValueError):
+        return None
 
 
 def _as_builtin(value: Any) -> Any:

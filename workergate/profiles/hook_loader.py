@@ -23,7 +23,7 @@ class LoadedHook:
 
     def __init__(self, name: str, arguments: str, profile: Profile, settings: Settings) -> None:
         self.name = name
-        self._settings = settings
+        self.settings = settings
         place = profile.hook_places.get(name)
         try:
             self._function = _import(name, place)
@@ -34,7 +34,7 @@ class LoadedHook:
 
     def __call__(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
         """The result as `read` takes it, which raises TypeError to refuse it."""
-        return self.guarded(self._function, *arguments, self._settings, read=read)
+        return self.guarded(self._function, *arguments, self.settings, read=read)
 
     def guarded(
         self, code: Callable[..., Any], *arguments: Any, read: Callable[[Any], Result]
@@ -53,7 +53,7 @@ class LoadedHook:
 
     def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
         # It goes to the caller, and may quote the settings or the caller's own text.
-        text = without_secrets(str(error), self._settings)
+        text = without_secrets(str(error), self.settings)
         text = f"the hook {self.name} {what_it_did}: {text[:300]}" if what_it_did else text
         return PayloadError(text.encode(errors="backslashreplace").decode())
 

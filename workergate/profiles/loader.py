@@ -94,8 +94,18 @@ def _extended(path: Path, children: tuple[Path, ...]) -> Section:
     inherited = _extended(parent, chain)
     if parent.parent == ENGINES_DIR != path.parent:
         inherited.values.pop("on_close_routes", None)  # a user's engine may have paths of its own
+        _yield_to_own_workloads(inherited, section)
     inherited.values.pop("aliases", None)
     return inherited.extended_by(section)
+
+
+def _yield_to_own_workloads(built_in: Section, own: Section) -> None:
+    """A number or a hook that a user gives as a route's workload is not overruled by ours."""
+    if "routes" in built_in.values and "routes" in own.values:
+        routes = built_in.values["routes"].values
+        for path, route in own.values["routes"].values.items():
+            if path in routes and isinstance(route.values.get("workload"), str | float):
+                routes[path].values |= {"tokens": None, "likeness": None}
 
 
 def _find_route(profile: Profile, name: str, subject: str) -> str:

@@ -6,19 +6,22 @@
 import asyncio
 import random
 import re
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, encode_json
 from workergate.payloads.bounded_json import decode_value
+from workergate.payloads.payload import first_number
 from workergate.profiles.hook_loader import LoadedHook
 from workergate.profiles.multipart import encode_form
 from workergate.profiles.placeholders import fill_placeholders
 from workergate.profiles.schema import FirstOf, Profile
+from workergate.profiles.tokens import Size, TokenFields
 from workergate.settings import Settings
 
 MAX_WORKLOAD = 1e7
@@ -30,8 +33,6 @@ _NO_MODEL = (_NULL, msgspec.Raw(b'""'))
 _LARGE_BYTES = 65_536
 _REPEATED_CALL_PAUSE_S = 0.25
 _INPUT_FIRST = re.compile(rb'\{\s*"input"\s*:\s*(?=\{)')
-# Not strict, because engines take "100" for 100.
-_decode_number = msgspec.json.Decoder(float, strict=False).decode
 
 
 class EngineRequest(msgspec.Struct, gc=False):
@@ -42,6 +43,9 @@ class EngineRequest(msgspec.Struct, gc=False):
     # The memory that it keeps: the client's body if it still refers to that, and its own copies.
     keeps_original: bool = True
     copied_bytes: int = 0
+    # In the measured mode, if the route says how to find them
+    size: Size | None = None
+    likeness: Hashable = None
 
 
 class LoadedRoute:
@@ -56,11 +60,23 @@ class LoadedRoute:
         self.model = settings.model_name  # the engine's own word for it may come later
         self._parse = load(route.parse, "payload")
         self._workload = load(route.workload, "payload")
+        self._likeness = load(route.likeness, "payload")
         self._response = load(route.response, "reply, payload")
         self._cancel = load(route.cancel, "payload")
         self._sample = load(route.benchmark and route.benchmark.payload, "sample")
         self._vary = load(route.benchmark and route.benchmark.vary, "payload")
-        self._delivered = load(route.benchmark and route.benchmark.delivered, "body, payload")
+        self._delivered = load(route.delivered, "body, payload")
+        self._sample_delivered = (
+            load(route.benchmark and route.benchmark.delivered, "body, payload") or self._delivered
+        )
+        self.tokens = TokenFields(route) if route.tokens else None
+        self.set_workload_mode(settings.workload_mode)
+
+    def set_workload_mode(self, mode: str) -> None:
+        """Whatever the setting says, it is `requested` while the score lacks the measurements."""
+        self._measures = mode == "measured"
+        if self._workload and self._workload.settings.workload_mode != mode:
+            self._workload.settings = replace(self._workload.settings, workload_mode=mode)
 
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
         """Raises PayloadError. The body is part of `raw` itself unless the profile rewrites it."""
@@ -72,17 +88,28 @@ class LoadedRoute:
             payload, body, content_type = self._parse(payload, read=_with_body)
         else:
             body, content_type = memoryview(payload.raw), _JSON
-        formula = self.spec.workload
+        formula, asked = self.spec.workload, None
         if isinstance(formula, FirstOf):
-            workload = _first_of(formula, payload)
+            asked = first_number(_as_payload(payload), formula.first_of)
+            workload = min(formula.default if asked is None else asked, MAX_WORKLOAD)
         elif self._workload:
             workload = self._workload(payload, read=_as_workload)
         else:
             workload = _as_workload(formula)
         request = EngineRequest(body, content_type, workload, payload)
+        if self._measures:
+            if self.tokens:
+                request.size = self.tokens.size_of(_as_payload(payload), asked)
+            if self._likeness:
+                request.likeness = self._likeness(payload, read=_as_likeness)
         if isinstance(payload, Payload):
             request.copied_bytes = 0 if payload.raw is original else len(body)
-        elif self._response or self._cancel or self._delivered or not isinstance(payload, Form):
+        elif (
+            self._response
+            or self._cancel
+            or self._sample_delivered
+            or not isinstance(payload, Form)
+        ):
             request.copied_bytes = 2 * len(body)  # what the hook returned, and its encoding
         else:  # nothing will look at the uploads again
             request.payload, request.keeps_original, request.copied_bytes = None, False, len(body)
@@ -125,8 +152,16 @@ class LoadedRoute:
         except PayloadError as error:
             raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
 
+    def delivered(self, request: EngineRequest, reply_body: bytes) -> float | None:
+        """What the route's hook finds in a client's whole reply. Raises PayloadError."""
+
+        def read(found: Any) -> float | None:
+            return None if found is None or not 0 <= found <= MAX_WORKLOAD else _as_workload(found)
+
+        return self._delivered(reply_body, request.payload, read=read) if self._delivered else None
+
     def delivered_workload(self, request: EngineRequest, reply_body: bytes) -> float:
-        """The workload that a whole 2xx reply really holds; less if the engine stopped early.
+        """The workload that a benchmark's 2xx reply really holds; less if the engine stopped early.
 
         Raises PayloadError if the hook fails, or finds that the reply is a failure.
         """
@@ -134,7 +169,7 @@ class LoadedRoute:
         def read(found: Any) -> float:
             return request.workload if found is None else min(_as_workload(found), request.workload)
 
-        hook = self._delivered
+        hook = self._sample_delivered
         return hook(reply_body, request.payload, read=read) if hook else request.workload
 
 
@@ -168,31 +203,12 @@ def _unwrap(raw: msgspec.Raw, rule: str) -> Payload:
     return Payload(inner, "input")
 
 
-def _first_of(formula: FirstOf, parsed: Mapping[str, Any] | Form) -> float:
-    if type(parsed) is Payload:
-        payload = parsed
-    else:
-        fields = (
-            {name: value for name, value in parsed.fields if isinstance(value, str)}
-            if isinstance(parsed, Form)
-            else parsed
-        )
-        payload = Payload(msgspec.Raw(encode_json(fields)))
-    for path in formula.first_of:
-        number = _number_at(payload, path)
-        if number is not None and number >= 0:  # -1 asks for no limit
-            return number if number < MAX_WORKLOAD else MAX_WORKLOAD
-    return _as_workload(formula.default)
-
-
-def _number_at(payload: Payload, path: str) -> float | None:
-    name, _, rest = path.partition(".")
-    if (raw := payload.fields.get(name)) is None:
-        return None
-    try:
-        return _number_at(Payload(raw), rest) if rest else _decode_number(raw)
-    except (PayloadError, ValueError):
-        return None
+def _as_payload(parsed: Mapping[str, Any] | Form) -> Payload:
+    if isinstance(parsed, Payload):
+        return parsed
+    if isinstance(parsed, Form):
+        parsed = {name: value for name, value in parsed.fields if isinstance(value, str)}
+    return Payload(msgspec.Raw(encode_json(parsed)))
 
 
 def _with_body(parsed: Any) -> tuple[Any, Any, str]:
@@ -209,6 +225,11 @@ def _as_workload(number: Any) -> float:
     if isinstance(number, bool) or not hasattr(number, "__float__"):
         raise TypeError("it must return a number")
     return float(min(number, MAX_WORKLOAD)) if number >= 0 else FALLBACK_WORKLOAD
+
+
+def _as_likeness(likeness: Any) -> int | None:
+    """As its hash, because it is kept, and may be as large as the payload."""
+    return None if likeness is None else hash(likeness)
 
 
 def _as_reply(reply: Any) -> Reply:

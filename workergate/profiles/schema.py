@@ -64,6 +64,15 @@ class FirstOf(Struct, frozen=True, kw_only=True):
     default: NotNegative
 
 
+class Tokens(Struct, frozen=True, kw_only=True):
+    """The payload's fields from which a request's tokens are foreseen."""
+
+    prompt: tuple[Text, ...]
+    limit: tuple[Text, ...] | None = None  # of each answer; None: the workload formula's fields
+    copies: tuple[Text, ...] = ()  # how many answers each prompt gets
+    answers: Flag = True  # false: it only reads, as for embeddings
+
+
 class Benchmark(Struct, frozen=True, kw_only=True):
     payload: Hook | dict[str, Any]
     vary: Hook | None = None  # adds placeholders to a payload that is given as data
@@ -79,6 +88,10 @@ class Route(Struct, frozen=True, kw_only=True):
     unwrap: Unwrap = "never"
     needs_model: Flag = False
     workload: NotNegative | FirstOf | Hook = 100.0
+    # These three are for WORKLOAD_MODE=measured.
+    tokens: Tokens | None = None
+    likeness: Hook | None = None  # jobs for which it returns the same are timed together
+    delivered: Hook | None = None
     parse: Hook | None = None
     parse_in_thread: Flag = False  # for a hook that decodes large uploads
     response: Hook | None = None
@@ -120,6 +133,9 @@ class Metrics(Struct, frozen=True, kw_only=True):
     running: tuple[Text, ...] = ()
     kv_usage: tuple[Text, ...] = ()
     progress: tuple[Text, ...] = ()  # counters that move while the engine works
+    prompt_tokens: tuple[Text, ...] = ()  # with those from the cache
+    cached_tokens: tuple[Text, ...] = ()
+    answer_tokens: tuple[Text, ...] = ()
 
 
 class Launch(Struct, frozen=True, kw_only=True):

@@ -42,6 +42,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     probe_seconds: Annotated[float, var.positive] = 5
 
     # The benchmark
+    workload_mode: Annotated[str, var.choice("measured", "requested")] = "measured"
     benchmark_mode: Annotated[str, var.choice("sweep", "fixed")] = "sweep"
     benchmark_seconds: Annotated[float, var.positive] = 60
     benchmark_route: Annotated[str | None, var.route] = None

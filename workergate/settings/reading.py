@@ -49,6 +49,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
     values.setdefault("model_name", next(filter(None, models), ""))
+    if values.get("benchmark_mode") == "fixed":  # such a score compares with the PyWorker's
+        values["workload_mode"] = "requested"
     settings = Settings(**values)
     _check_together(settings)
     return settings

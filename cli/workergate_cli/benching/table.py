@@ -87,6 +87,11 @@ def _verdict(report: Report, applied: bool) -> list[str]:
     ]
     if report.confirmation and report.confirmation.successes:
         lines.append("It comes from the last row, whose requests were the most like real ones.")
+    if report.costs and report.costs.prompt_token is not None:
+        lines.append(
+            f"An answer token counts 1, and a prompt token {report.costs.prompt_token:.2g}. "
+            "The table counts answers alone."
+        )
     if (report.confirmation or report.steps[0]).scale < 1:
         lines.append("Requests were shortened to fit the time; more --seconds makes them longer.")
     return lines + [f"Note: {note}." for note in report.notes]

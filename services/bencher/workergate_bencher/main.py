@@ -1,7 +1,9 @@
 """The bencher: derives the engine's state and publishes it, and has the engine benchmarked."""
 
+from workergate.bus.signals import Costs
 from workergate.bus.store import Store
 from workergate.profiles.loader import load_profile
+from workergate.profiles.schema import Profile
 from workergate.runtime.service import run_until_first_ends, stop_requested
 from workergate.settings import Settings
 from workergate_bencher.measure.report import Report
@@ -15,10 +17,15 @@ async def serve(settings: Settings) -> None:
     await run_until_first_ends(stop_requested().wait(), _run(settings))
 
 
+def _given_report(score: float, profile: Profile, settings: Settings) -> Report:
+    costs = Costs(score=score, saturating=profile.max_concurrency or 1)
+    return Report(score=score, costs=costs if settings.workload_mode == "measured" else None)
+
+
 async def _run(settings: Settings) -> None:
     profile = load_profile(settings)
     if profile.score:
-        report: Report | None = Report(score=profile.score)
+        report: Report | None = _given_report(profile.score, profile, settings)
     else:
         report = load_report(profile, settings)
     state = State(settings, profile, report)

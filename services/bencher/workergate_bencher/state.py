@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
 _RESULT_SHOWN_S = 15
+_KV_NEARLY_FULL = 0.95
 _UNREACHABLE = "engine_unreachable"
 
 
@@ -129,12 +130,18 @@ class State:
     def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""
         measured = self.report.limits if self.report else Limits()
-        return measured if self.settings.slo_ttft_seconds else Limits(slots=measured.slots)
+        if not self.settings.slo_ttft_seconds:
+            return Limits(slots=measured.slots)
+        if self.report and self.report.costs and self.report.costs.prompt_token is not None:
+            # They hold for requests like the benchmark's. The proxy foresees each one's own wait.
+            return Limits(slots=measured.slots, kv_usage=_KV_NEARLY_FULL)
+        return measured
 
     def _as_signal(self) -> EngineState:
         phase, run = self.lifecycle.phase, self._benchmark
         is_old = run and run.ended and time.monotonic() - self._benchmark_noted_at > _RESULT_SHOWN_S
         waiting_for = self.lifecycle.waiting_for or self.benchmark_activity or "the benchmark"
+        score, costs = (self.report.score, self.report.costs) if self.report else (0, None)
         return EngineState(
             started_at=self._started_at,
             phase=phase,
@@ -142,7 +149,9 @@ class State:
             error=self.lifecycle.error,
             warning="; ".join(filter(None, self._warnings.values())),
             model=self.model,
-            score=self.report.score if self.report else 0,
+            score=score,
+            score_is_given=bool(self.profile.score or (costs and costs.score != score)),
+            costs=costs,
             measurable=self.lifecycle.measurable,
             metrics_problem=self.metrics_problem,
             benchmark=None if is_old else run,

@@ -156,4 +156,6 @@ class Watchers:
             waiting=reading.waiting, running=reading.running, kv_usage=reading.kv_usage
         )
         await store.publish(pressure)
+        if reading.tokens and state.report and state.report.costs:
+            await store.publish(reading.tokens)
         return True

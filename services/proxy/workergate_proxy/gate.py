@@ -7,6 +7,7 @@ and no hook sees its payload, which could take any amount of memory to decode.
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 
 from aiohttp import web
 
@@ -26,6 +27,8 @@ from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes, session_gone
 from workergate_proxy.tickets.envelope import AnyTicket, Envelope, cost_of
 from workergate_proxy.tickets.verifier import Verifier
+from workergate_proxy.weighing.meter import Meter
+from workergate_proxy.weighing.tab import Tab
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Gate:
         sessions: Sessions,
         session_routes: SessionRoutes,
         hooks: HookThreads,
+        meter: Meter,
         readiness: Readiness,
         admission: Admission,
         queue: RequestQueue,
@@ -53,6 +57,7 @@ class Gate:
         self._sessions = sessions
         self._session_routes = session_routes
         self._hooks = hooks
+        self._meter = meter
         self._readiness = readiness
         self._admission = admission
         self._queue = queue
@@ -77,13 +82,14 @@ class Gate:
             # Weigh
             job = await self._weigh(route, envelope, room)
             del envelope  # frees the body, unless the job still needs it
+            tab = self._meter.weigh(route, job) if job else None  # None: its formula stands
 
             # Admit
             if session and not self._sessions.get(session.id):
                 raise session_gone()
             self._verifier.spend(mark)
             kind = Kind.IN_SESSION if session else Kind.REQUEST
-            job, entry = self._admit(job, kind, ticket, room)
+            job, entry = self._admit(job, tab, kind, ticket, room)
             if session:
                 self._sessions.enter(session, client)
 
@@ -95,7 +101,7 @@ class Gate:
 
                 # Exchange
                 started_at = time.monotonic()
-                ending = await self._exchanges.run(route, job, client, self._queue.release)
+                ending = await self._exchange(route, job, tab, client, started_at)
             except Refusal as refusal:  # the engine failed while the request waited
                 ending = Ending(Outcome.REJECTED, refusal=refusal)
             except asyncio.CancelledError:
@@ -103,7 +109,7 @@ class Gate:
             finally:
                 # Settle
                 self._sessions.leave(client)
-                self._settle(route, entry, ending, entered_at, started_at)
+                self._settle(route, entry, tab, ending, entered_at, started_at)
         if ending.left:
             raise asyncio.CancelledError
         if ending.refusal:
@@ -126,37 +132,56 @@ class Gate:
             raise malformed({"payload": str(error)}) from None
 
     def _admit(
-        self, job: EngineRequest | None, kind: Kind, ticket: AnyTicket, room: Room
+        self, job: EngineRequest | None, tab: Tab | None, kind: Kind, ticket: AnyTicket, room: Room
     ) -> tuple[EngineRequest, Opened]:
         score, journal, index = self._readiness.score, self._journal, ticket.request_idx
-        workload = job.workload if job else cost_of(ticket)
+        workload = tab.workload if tab else job.workload if job else cost_of(ticket)
         if not score:
             journal.refuse(self._readiness.refusal(), kind, index, workload)
         if not job or not room.keep(job.keeps_original * room.body_bytes + job.copied_bytes):
             journal.refuse(out_of_buffer(), kind, index, workload)
         now = time.monotonic()
+        late_by_s = self._meter.late_by_s(tab, now) if tab else 0
         if refusal := self._admission.refusal(
-            workload, journal.in_flight, journal.load, score, now
+            workload, journal.in_flight, journal.load, score, now, late_by_s
         ):
             journal.refuse(refusal, kind, index, workload)
-        return job, journal.open(kind, index, workload, time.time())
+        entry = journal.open(kind, index, workload, time.time())
+        if tab:
+            self._meter.open(tab, entry, now)
+        return job, entry
+
+    def _exchange(
+        self, route: LoadedRoute, job: EngineRequest, tab: Tab | None, client: Client, now: float
+    ) -> Awaitable[Ending]:
+        if tab is None:
+            return self._exchanges.run(route, job, client, self._queue.release)
+
+        def on_engine_free() -> None:
+            self._meter.stop(tab)
+            self._queue.release()
+
+        self._meter.start(tab, now)
+        return self._exchanges.run(route, job, client, on_engine_free, tally=tab.tally)
 
     def _settle(
         self,
         route: LoadedRoute,
         entry: Opened,
+        tab: Tab | None,
         ending: Ending,
         entered_at: float,
         started_at: float,
     ) -> None:
         # The accounts hold epoch times, but durations must not change when the clock is set.
-        epoch = entry.entered_at - entered_at
+        epoch, now = entry.entered_at - entered_at, time.monotonic()
         self._journal.close(
             entry,
             ending.outcome,
             started_at and max(epoch + started_at, entry.entered_at),
             ending.first_byte_at and epoch + ending.first_byte_at,
-            epoch + time.monotonic(),
+            epoch + now,
+            self._meter.settle(tab, ending, now - entered_at) if tab else None,
         )
         if self._log_each:
             about = {"request_idx": entry.request_idx}

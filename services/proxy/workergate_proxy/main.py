@@ -9,7 +9,15 @@ import time
 
 from msgspec.structs import replace
 
-from workergate.bus.signals import BootState, EngineState, Phase, Pressure, ProxyState, Signal
+from workergate.bus.signals import (
+    BootState,
+    EngineState,
+    Phase,
+    Pressure,
+    ProxyState,
+    Signal,
+    TokenCounts,
+)
 from workergate.bus.store import RETRY_S, Store
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import load_routes
@@ -40,6 +48,7 @@ from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health
 from workergate_proxy.tickets.replay import UsedTickets
 from workergate_proxy.tickets.verifier import Verifier
+from workergate_proxy.weighing.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +80,7 @@ class Proxy:
         self._admission = Admission(
             profile.max_queue_time, settings.target_waiting, settings.kv_ceiling
         )
+        self._meter = Meter(journal, settings.slo_ttft_seconds, profile.max_concurrency)
         url = profile.engine_url
         self._engine, self._side_engine = (
             EngineClient(url, settings.engine_api_key) if url else None for _ in range(2)
@@ -87,6 +97,7 @@ class Proxy:
             sessions=sessions,
             session_routes=self._sessions,
             hooks=self._hooks,
+            meter=self._meter,
             readiness=self._readiness,
             admission=self._admission,
             queue=self._queue,
@@ -95,7 +106,7 @@ class Proxy:
         )
         # Without an engine, a ticketed ping is the one request that can be served.
         served = replace(profile, routes=profile.routes or {"/ping": Route()})
-        self._routes = load_routes(served, settings)
+        self._routes = load_routes(served, replace(settings, workload_mode="requested"))
 
     async def run(self) -> None:
         stop, subscribed = stop_requested(), asyncio.Event()
@@ -114,6 +125,7 @@ class Proxy:
                 self._store.listen(self._hear, subscribed),
                 self._listeners.enforce_deadlines(),
                 self._sessions.expire_sessions(),
+                self._follow_the_meter(),
                 *(engine.close_idle_connections() for engine in engines),
             )
         finally:
@@ -184,18 +196,37 @@ class Proxy:
     def _hear(self, heard: Signal) -> None:
         if isinstance(heard, Pressure):
             self._admission.note_sample(heard, self._queue.at_engine, time.monotonic())
+            self._meter.note_sample(heard)
+        elif isinstance(heard, TokenCounts):
+            self._meter.note_counts(heard)
         elif isinstance(heard, BootState):
             self._sessions.boot_began_at = heard.began_at
         elif isinstance(heard, EngineState):
             self._admission.calibrate(heard.limits)
+            self._meter.calibrate(heard.costs, heard.limits.slots)
             self._readiness.engine = heard
-            self._readiness.update()
+            self._correct_score()
             for route in self._routes.values():
                 route.model = heard.model or route.model
+                route.set_workload_mode("measured" if heard.costs else "requested")
             is_up = heard.phase in (Phase.READY, Phase.BENCHMARKING)
             if not is_up:
                 self._queue.refuse_all(self._readiness.refusal)
             self._exchanges.wait_for_abandoned(is_up)
+
+    async def _follow_the_meter(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._meter.tick()
+            self._correct_score()
+
+    def _correct_score(self) -> None:
+        engine, score = self._readiness.engine, self._meter.score
+        if engine and engine.costs and not engine.score_is_given and score != engine.costs.score:
+            self._readiness.corrected_score = float(f"{score:.3g}")  # each change costs a report
+        else:
+            self._readiness.corrected_score = 0
+        self._readiness.update()
 
     async def _beat(self, subscribed: asyncio.Event) -> None:
         """Ends, and the proxy with it, once it has said that it has stopped."""

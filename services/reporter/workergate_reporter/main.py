@@ -125,12 +125,16 @@ class Reporter:
 
     async def _keep_history(self) -> NoReturn:
         while True:
-            self._stats.note_moment(self._ledger_store.ledger.load, time.time())
+            ledger, score = self._ledger_store.ledger, self._presence.verdict.score
+            self._stats.note_moment(ledger.load, time.time())
+            if self._ledger_store.loaded:
+                self._stats.note_demand(ledger.demand, score, time.monotonic())
             await asyncio.sleep(1)
 
     def _status(self) -> Status:
         return overview(
             url=self._settings.worker_url,
+            wanted_mode=self._settings.workload_mode,
             presence=self._presence,
             ledger=self._ledger_store.ledger,
             undeleted=self._ledger_store.undeleted,

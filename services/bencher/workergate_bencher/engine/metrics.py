@@ -12,6 +12,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from workergate.bus.signals import TokenCounts
 from workergate.profiles.schema import Metrics, Profile
 from workergate.runtime.blocking_http import get, no_answer
 from workergate.settings import Settings
@@ -32,6 +33,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     running: float | None = None
     kv_usage: float | None = None
     progress: float | None = None  # means nothing, except that it moves while the engine works
+    tokens: TokenCounts | None = None
 
 
 def read_metrics(profile: Profile, settings: Settings, timeout_s: float = 3) -> Reading:
@@ -56,8 +58,9 @@ def parse_metrics(page: str, names: Metrics) -> Reading:
     if page.lstrip().startswith("{"):
         return _parse_queue_sizes(page, names)
     wanted = (*names.waiting, *names.running, *names.kv_usage, *names.progress)
+    counted = (*names.prompt_tokens, *names.cached_tokens, *names.answer_tokens)
     # A page is mostly histograms, and parsing those several times a second is costly.
-    lines = "\n".join(line for line in page.splitlines() if line.startswith(wanted))
+    lines = "\n".join(line for line in page.splitlines() if line.startswith(wanted + counted))
     series: dict[str, list[Sample]] = {}
     try:
         for family in text_string_to_metric_families(lines):
@@ -71,11 +74,17 @@ def parse_metrics(page: str, names: Metrics) -> Reading:
         return next((combine(series[name]) for name in spellings if name in series), None)
 
     counters = [_total(series[name]) for name in names.progress if name in series]
+    tokens = TokenCounts(
+        prompt=newest(names.prompt_tokens, _total),
+        cached=newest(names.cached_tokens, _total),
+        answer=newest(names.answer_tokens, _total),
+    )
     reading = Reading(
         waiting=newest(names.waiting, _total),
         running=newest(names.running, _total),
         kv_usage=newest(names.kv_usage, lambda samples: max(float(s.value) for s in samples)),
         progress=sum(counters) if counters else None,
+        tokens=None if tokens == TokenCounts() else tokens,
     )
     if reading == Reading():
         raise MetricsError(_none_found(page, names, wanted))

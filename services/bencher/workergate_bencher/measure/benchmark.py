@@ -55,6 +55,7 @@ async def run_benchmark(
         plan = Plan(
             seconds=seconds,
             sweep=settings.benchmark_mode == "sweep",
+            costs=settings.workload_mode == "measured",
             concurrency=client.spec.concurrency,
             runs=client.spec.runs,
             max_concurrency=min(profile.max_concurrency or MOST_CONCURRENCY, _most_connections()),

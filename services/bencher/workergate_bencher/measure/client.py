@@ -14,6 +14,7 @@ from yarl import URL
 from workergate.errors import PayloadError
 from workergate.hooks import EngineCall, Reply, Sample, encode_json
 from workergate.payloads.reply_errors import holds_error, may_hold_errors
+from workergate.payloads.usage import read_usage
 from workergate.profiles.routes import EngineRequest, LoadedRoute, load_routes
 from workergate.profiles.schema import Benchmark, Profile
 from workergate.settings import Settings
@@ -25,6 +26,8 @@ _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
 _SIDE_CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _REDRAWS = 20
+_USUAL_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 4, 16
+_TEMPLATE_TOKENS = 2000
 _LAST_CANCEL_S = 1
 _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, PayloadError)
 
@@ -60,13 +63,28 @@ class EngineClient:
 
     async def send(self, scale: float) -> Call:
         await self.wait_until_idle()
+        return await self._send(self._new_request(scale), counts_work=True)
+
+    @property
+    def can_vary_prompts(self) -> bool:
+        return self._with_prompt(1) is not None
+
+    async def send_prompt(self, words: int) -> Call:
+        await self.wait_until_idle()
+        return await self._send(self._prepare(self._with_prompt(words)), counts_work=False)
+
+    def _with_prompt(self, words: int) -> Any:
+        tokens, prompt = self.route.tokens, Sample(self._rng).words(words)
+        return tokens and tokens.rewritten(self._sample(1.0, self._rng), prompt, limit=1)
+
+    async def _send(self, request: EngineRequest, *, counts_work: bool) -> Call:
         began_at = now()
-        request = self._new_request(scale)
         exchange = asyncio.ensure_future(self._exchange(request))
         try:
             reply, chunks_at = await asyncio.shield(exchange)
             ended_at = now()
-            delivered = await self._delivered(request, reply)
+            await self._check(request, reply)
+            delivered = self._delivered(request, reply) if counts_work else 0
         except asyncio.CancelledError:
             if not exchange.done():
                 self._abandon(request, exchange)
@@ -87,6 +105,8 @@ class EngineClient:
             ended_at=ended_at,
             workload=request.workload,
             delivered=delivered,
+            prompt_bytes=request.size.text_bytes if request.size else 0,
+            prompt_tokens=_tokens_read(request.size.text_bytes, reply) if request.size else 0,
             first_byte_at=chunks_at[0] if chunks_at else ended_at,
             gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)] if streamed else (),
         )
@@ -129,7 +149,7 @@ class EngineClient:
                 chunks_at.append(now())
             return Reply(response.status, b"".join(chunks), response.content_type), chunks_at
 
-    async def _delivered(self, request: EngineRequest, reply: Reply) -> float:
+    async def _check(self, request: EngineRequest, reply: Reply) -> None:
         """Raises PayloadError if the reply is not a success."""
         seen = reply
         if self.route.rewrites_replies:
@@ -142,6 +162,8 @@ class EngineClient:
         if may_hold_errors(seen.content_type) and holds_error([seen.body]):
             last_words = Reply(seen.status, seen.body[-_SHOWN_CHARACTERS:])
             raise PayloadError(f"{self.route.path} answered with an error{self._quote(last_words)}")
+
+    def _delivered(self, request: EngineRequest, reply: Reply) -> float:
         delivered = self.route.delivered_workload(request, reply.body)
         if delivered <= 0:
             raise PayloadError(f"{self.route.path} answered with no work done{self._quote(reply)}")
@@ -183,6 +205,16 @@ class EngineClient:
             timeout=_SIDE_CALL_TIMEOUT,
         ) as response:
             return Reply(response.status, await response.read(), response.content_type)
+
+
+def _tokens_read(prompt_bytes: int, reply: Reply) -> float:
+    usage = read_usage(reply.body)
+    if (
+        usage.prompt
+        and prompt_bytes / _MOST_BYTES_A_TOKEN <= usage.prompt <= prompt_bytes + _TEMPLATE_TOKENS
+    ):
+        return max(usage.prompt - (usage.cached or 0), 0)
+    return prompt_bytes / _USUAL_BYTES_A_TOKEN
 
 
 @contextlib.asynccontextmanager

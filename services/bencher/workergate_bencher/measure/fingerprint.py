@@ -58,7 +58,7 @@ def _shape(profile: Profile, settings: Settings) -> str:
     parts = [
         profile.benchmark_route,
         [formula.first_of, formula.default] if isinstance(formula, FirstOf) else formula,
-        spec and [spec.payload, spec.delivered, spec.concurrency, spec.runs],
+        spec and [spec.payload, spec.delivered or route.delivered, spec.concurrency, spec.runs],
         _sizes(settings),
     ]
     return json.dumps(parts, sort_keys=True)
@@ -73,7 +73,8 @@ def _digest(profile: Profile, settings: Settings, shape: str) -> str:
 
 
 def _is_tgi(profile: Profile) -> bool:
-    return {"/generate", "/generate_stream"} <= profile.routes.keys()
+    spec = profile.routes.get(profile.benchmark_route or "", Route()).benchmark
+    return bool(spec and spec.payload == "workergate.engines.tgi:generate_sample")
 
 
 def _first_release_digests(profile: Profile, settings: Settings) -> Iterator[str]:

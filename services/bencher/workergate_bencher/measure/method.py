@@ -7,11 +7,13 @@ from typing import Protocol
 from msgspec import Struct
 
 from workergate_bencher.measure.calibration import calibrate, choose_step
-from workergate_bencher.measure.pool import Pool, now
+from workergate_bencher.measure.pool import Pool, at_once, now
+from workergate_bencher.measure.prompts import costs_of, time_prompts
 from workergate_bencher.measure.report import Report, Step
 from workergate_bencher.measure.search import (
     MOST_CONCURRENCY,
     Search,
+    knee,
     last_on_target,
     still_growing,
 )
@@ -21,6 +23,8 @@ SMALLEST_SCALE = 1 / 64
 _REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond
 _NEARLY_FULL = 0.7  # not worth shortening
 _WARM_UP_TRIES = 3
+_PROMPTS_SHARE = 0.12  # of the budget
+_NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not weighed"
 
 
 class Sender(Protocol):
@@ -29,6 +33,12 @@ class Sender(Protocol):
     async def send(self, scale: float) -> Call:
         """One new request, to its end. Raises BenchmarkError if going on is pointless."""
 
+    @property
+    def can_vary_prompts(self) -> bool: ...
+
+    async def send_prompt(self, words: int) -> Call:
+        """A new prompt of that length, with an answer of one token."""
+
     def honest_scale(self, scale: float) -> float:
         """The least scale, from this one up, at which the workload shrinks with the request."""
 
@@ -36,6 +46,7 @@ class Sender(Protocol):
 class Plan(Struct, frozen=True, kw_only=True):
     seconds: float
     sweep: bool = True
+    costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # and runs: of the fixed method
     runs: int = 3
     max_concurrency: int | None = None
@@ -58,6 +69,11 @@ class Measurement:
         """Raises BenchmarkError. The first timed request or run is awaited whatever the budget."""
         plan = self._plan
         await self._warm_up()
+        prompts, has_prompts = None, plan.costs and self._sender.can_vary_prompts
+        if has_prompts:
+            self._tell("timing prompts")
+            seconds = _PROMPTS_SHARE * plan.seconds
+            prompts = await time_prompts(self._sender.send_prompt, self._most, seconds)
         if self._sweeps:
             scale = await self._fit_scale(1, plan.seconds / _REQUESTS_A_SWEEP)
             steps, confirmation = await self._sweep(scale)
@@ -65,17 +81,20 @@ class Measurement:
             concurrency = min(plan.concurrency, self._most)
             scale = await self._fit_scale(concurrency, self._left_s() / (plan.runs + 1))
             steps, confirmation = [await self._best_run(concurrency, scale)], None
-        score = (confirmation and confirmation.throughput) or max(s.throughput for s in steps)
-        if score <= 0:
+        top = max(steps, key=lambda step: step.throughput)
+        top = confirmation if confirmation and confirmation.throughput else top
+        if top.throughput <= 0:
             raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
+        costs = costs_of(top, knee(steps).concurrency, prompts)
         return Report(
-            score=float(f"{score:.6g}"),
+            score=costs.score,
             seconds=plan.seconds - self._left_s(),
             steps=tuple(steps),
             confirmation=confirmation,
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
             limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
-            notes=self._notes(steps),
+            costs=costs if plan.costs else None,
+            notes=self._notes(steps) + ((_NO_PROMPTS,) if has_prompts and not prompts else ()),
         )
 
     def _left_s(self) -> float:
@@ -106,14 +125,7 @@ class Measurement:
         return 1.0 if scale >= _NEARLY_FULL else self._sender.honest_scale(scale)
 
     async def _batch(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
-        began_at = now()
-        sends = [asyncio.create_task(self._sender.send(scale)) for _ in range(concurrency)]
-        try:
-            return await asyncio.gather(*sends), max(now() - began_at, 1e-3)
-        finally:
-            for send in sends:
-                send.cancel()
-            await asyncio.gather(*sends, return_exceptions=True)
+        return await at_once(lambda: self._sender.send(scale), concurrency)
 
     async def _best_run(self, concurrency: int, scale: float) -> Step:
         calls: list[Call] = []

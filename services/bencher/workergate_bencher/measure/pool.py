@@ -16,6 +16,18 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
+async def at_once(send: Callable[[], Awaitable[Call]], count: int) -> tuple[list[Call], float]:
+    """The calls, and the seconds that they took together."""
+    began_at = now()
+    sends = [asyncio.ensure_future(send()) for _ in range(count)]
+    try:
+        return await asyncio.gather(*sends), max(now() - began_at, 1e-3)
+    finally:
+        for each in sends:
+            each.cancel()
+        await asyncio.gather(*sends, return_exceptions=True)
+
+
 class Pool:
     """The load stays on from step to step, so no time goes on emptying and refilling the engine."""
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from workergate.bus.signals import CurvePoint, Limits
+from workergate.bus.signals import Costs, CurvePoint, Limits
 
 FORMAT_VERSION = 1
 
@@ -23,6 +23,7 @@ class Step(Struct, frozen=True, kw_only=True):
     first_failure: str = ""
     throughput: float  # workload a second
     load: float  # workload in flight
+    prompt_tokens_each: float | None = None  # read for each unit of the throughput
     ttft_s: Percentiles | None = None
     between_tokens_s: Percentiles | None = None
     duration_s: Percentiles | None = None
@@ -54,6 +55,7 @@ class Report(Struct, frozen=True, kw_only=True):
     confirmation: Step | None = None  # the top again, with longer requests; it gives the score
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)
+    costs: Costs | None = None  # None: it was not measured for WORKLOAD_MODE=measured
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers
 
     @property

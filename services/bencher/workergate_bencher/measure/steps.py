@@ -20,6 +20,8 @@ class Call(Struct, frozen=True, kw_only=True):
     ended_at: float
     workload: float  # what it asked for
     delivered: float = 0  # what the reply held
+    prompt_bytes: int = 0
+    prompt_tokens: float = 0  # those that the engine had to read, without the cached ones
     first_byte_at: float = 0
     gaps_s: Sequence[float] = ()  # between the chunks of a streamed reply
     failure: str = ""
@@ -66,6 +68,8 @@ def summarize(
 ) -> Step:
     good = [call for call in calls if not call.failure]
 
+    read = sum(call.prompt_tokens for call in good)
+
     def most(gauge: str) -> float | None:
         values = (getattr(reading, gauge) for reading in readings.taken)
         return max((value for value in values if value is not None), default=None)
@@ -79,6 +83,7 @@ def summarize(
         first_failure=next((call.failure for call in calls if call.failure), ""),
         throughput=throughput,
         load=concurrency * sum(call.workload for call in calls) / len(calls),
+        prompt_tokens_each=read / sum(call.delivered for call in good) if read else None,
         ttft_s=_spread(call.first_byte_at - call.began_at for call in good),
         between_tokens_s=_spread(gap for call in good for gap in call.gaps_s),
         duration_s=_spread(call.ended_at - call.began_at for call in good),

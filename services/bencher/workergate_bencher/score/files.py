@@ -52,6 +52,8 @@ def _usable_report(profile: Profile, settings: Settings) -> Report:
     report = _read_details(settings.state_dir)
     if report.fingerprint and (change := difference(report.fingerprint, profile, settings)):
         raise ValueError(change)
+    if report.costs and settings.workload_mode != "measured":  # its unit is another
+        raise ValueError(changed("WORKLOAD_MODE", "measured", settings.workload_mode))
     return replace(report, score=score)  # a number written by hand wins
 
 

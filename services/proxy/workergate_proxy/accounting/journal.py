@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
+from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome, Spent
 from workergate_proxy.refusals import Cause, Refusal
 
 
@@ -37,15 +37,28 @@ class Journal:
         """Take over a session that an earlier proxy opened."""
         self._open[session.id] = session
 
+    def reweigh(self, entry: Opened, workload: float) -> None:
+        self.load += workload - entry.workload
+        entry.workload = workload
+        self._newly_opened[entry.id] = entry
+        if not self._batch_begun:
+            self._begin_batch()
+
     def close(
-        self, entry: Opened, outcome: Outcome, started_at: float, first_byte_at: float, now: float
+        self,
+        entry: Opened,
+        outcome: Outcome,
+        started_at: float,
+        first_byte_at: float,
+        now: float,
+        spent: Spent | None = None,
     ) -> None:
         del self._open[entry.id]
         self._newly_opened.pop(entry.id, None)
         if entry.kind is not Kind.SESSION:
             self.in_flight -= 1
             self.load = self.load - entry.workload if self.in_flight else 0.0  # no rounding residue
-        self._closed.append(entry.closed(outcome, started_at, first_byte_at, now))
+        self._closed.append(entry.closed(outcome, started_at, first_byte_at, now, spent))
         if not self._batch_begun:
             self._begin_batch()
 

@@ -17,6 +17,7 @@ class Readiness:
     def __init__(self) -> None:
         self.engine: EngineState | None = None
         self.missing: dict[str, str] = {}  # what has not been had yet: its error, if it is one
+        self.corrected_score = 0.0  # takes the place of the engine's, if there is one
         self.own_error = ""
         self.restored = False
         self.backlog_full = False
@@ -31,7 +32,8 @@ class Readiness:
     def update(self) -> None:
         before = self.score, self.waiting_for, self.error
         self.cause, self.waiting_for = self._obstacle()
-        self.score = self.engine.score if self.engine and not self.waiting_for else 0.0
+        score = self.corrected_score or (self.engine.score if self.engine else 0.0)
+        self.score = 0.0 if self.waiting_for else score
         errors = [self.own_error, *self.missing.values(), self.engine.error if self.engine else ""]
         self.error = next(filter(None, errors), "")
         if (self.score, self.waiting_for, self.error) != before:

@@ -35,7 +35,13 @@ class Admission:
         self._slots = max(self._slots, sample.running or 0)
 
     def refusal(
-        self, workload: float, in_flight: int, load: float, score: float, now: float
+        self,
+        workload: float,
+        in_flight: int,
+        load: float,
+        score: float,
+        now: float,
+        late_by_s: float = 0,
     ) -> Refusal | None:
         """`in_flight` and `load` are the requests that have been let in and have not ended."""
         if not in_flight:
@@ -46,6 +52,9 @@ class Admission:
                 f"{queued_s:.1f} s of work is queued, over the limit of {self._max_queue_s:g} s"
             )
             return busy(Cause.QUEUE_TIME, message, queued_s - self._max_queue_s)
+        if late_by_s > 0:
+            message = f"the first token would come {late_by_s:.1f} s too late for the target"
+            return busy(Cause.LATENCY_TARGET, message, late_by_s)
         if load + workload > self._max_load:
             message = f"a load of {load + workload:g} would miss the latency target"
             excess = min(load + workload - self._max_load, load)

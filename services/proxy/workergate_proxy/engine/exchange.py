@@ -63,6 +63,15 @@ class Ending(Struct, gc=False):
     left: bool = False
 
 
+class Tally(Struct, gc=False):
+    """What the engine has delivered so far, for whoever weighs the request."""
+
+    keeps_whole: bool = False
+    streams: bool = False  # the reply is known to be events or lines
+    events: int = 0
+    pieces: Iterable[bytes] = ()  # the reply; of a stream its end, unless `keeps_whole`
+
+
 class Exchanges:
     def __init__(
         self, engine: EngineClient | None, side_calls: SideCalls, hooks: HookThreads
@@ -82,15 +91,15 @@ class Exchanges:
         recipient: Recipient,
         on_engine_free: Callable[[], None],
         headers: bytes = b"",
+        tally: Tally | None = None,
     ) -> Ending:
         """Calls `on_engine_free` once, whatever happens. `headers` are whole lines."""
         if self.engine is None:
             on_engine_free()
             await recipient.send_whole(*_NO_ENGINE)
             return Ending(Outcome.SERVED)
-        return await _Exchange(self, self.engine, route, job, recipient).run(
-            on_engine_free, headers
-        )
+        exchange = _Exchange(self, self.engine, route, job, recipient, tally)
+        return await exchange.run(on_engine_free, headers)
 
     def wait_for_abandoned(self, wanted: bool) -> None:
         """A failed engine may never end them, and a stopping worker has no use for their slots."""
@@ -102,7 +111,7 @@ class Exchanges:
 class _Exchange:
     __slots__ = (
         *("_connection", "_engine", "_first_byte_at", "_job", "_last_pieces", "_recipient"),
-        *("_route", "_shared"),
+        *("_route", "_shared", "_tally"),
     )
 
     def __init__(
@@ -112,12 +121,14 @@ class _Exchange:
         route: LoadedRoute,
         job: EngineRequest,
         recipient: Recipient,
+        tally: Tally | None,
     ) -> None:
         self._shared = shared
         self._engine = engine
         self._route = route
         self._job = job
         self._recipient = recipient
+        self._tally = tally
         self._connection: EngineConnection | None = None
         self._first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
@@ -133,6 +144,10 @@ class _Exchange:
                     connection.take_body(),
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
+                if self._tally and self._last_pieces is None:
+                    self._tally.pieces = (body,)
+                    if mark := _event_mark(connection.content_type):  # all came at once
+                        self._tally.events = body.count(mark)
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
             except (asyncio.CancelledError, ConnectionError):
@@ -180,7 +195,14 @@ class _Exchange:
             connection.status, connection.headers, connection.transport
         )
         kept = _LAST_PIECES if may_hold_errors(connection.content_type) else 1
-        last_pieces = self._last_pieces = collections.deque(maxlen=kept)
+        tally = self._tally
+        last_pieces = self._last_pieces = collections.deque(
+            maxlen=None if tally and tally.keeps_whole else kept
+        )
+        if tally:
+            tally.pieces = last_pieces
+            tally.streams = bool(mark := _event_mark(connection.content_type))
+        counting = tally if tally and tally.streams else None
         shared, engine, succeeds = self._shared, self._engine, connection.status < 300
         # The end of the events is not work, and nor is a comment that keeps the stream open.
         is_events = connection.content_type.startswith("text/event-stream")
@@ -193,6 +215,8 @@ class _Exchange:
                 self._first_byte_at = time.monotonic()
             last_pieces.append(piece)
             write(piece)
+            if counting is not None:
+                counting.events += piece.count(mark)
 
         connection.sink = sink
         try:
@@ -265,6 +289,13 @@ class _Exchange:
             shared.abandoned.discard(task)
             if impatience:
                 impatience.cancel()
+
+
+def _event_mark(content_type: str) -> bytes:
+    """What each event of a stream holds once. Counting it is far cheaper than parsing."""
+    if content_type.startswith("text/event-stream"):
+        return b"data:"
+    return b"\n" if content_type.startswith("application/x-ndjson") else b""
 
 
 def _outcome(status: int, content_type: str, pieces: Iterable[bytes]) -> Outcome:

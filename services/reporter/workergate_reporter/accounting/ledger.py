@@ -14,6 +14,9 @@ from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
 # report cannot be taken back, and a refused request may have asked for any amount.
 TRIAL_S = 1.0
 
+# Load that was overestimated is taken off later reports, but not off traffic that comes much later.
+CREDIT_LASTS_S = 30
+
 _NOT_DEMAND = (Outcome.CANCELLED, Outcome.CALLER_ERROR)
 
 
@@ -54,6 +57,9 @@ class Ledger(Struct):
     fresh: Flow = field(default_factory=Flow)
     unacknowledged: Flow = field(default_factory=Flow)
     boot: Boot = field(default_factory=Boot)
+    credit: float = 0.0  # was or will be reported as load, and then was not needed
+    credited_at: float = 0.0
+    demand: float = 0.0  # all that the reports have been given
 
     @property
     def working(self) -> list[Opened]:
@@ -69,14 +75,17 @@ class Ledger(Struct):
         if entry_id[0] == self.last_entry[0] and entry_id <= self.last_entry:
             return []
         self.last_entry = entry_id
-        settled = [end for end in batch.closed if self._close(end)]
+        settled = [end for end in batch.closed if self._close(end, now)]
         if batch.complete:
             alive = {entry.id for entry in batch.opened}
             self.given_up &= alive
             dead = [entry for entry in self.open.values() if entry.id not in alive]
             settled += [self._close_for_proxy(entry, Outcome.ERROR, now) for entry in dead]
         for entry in batch.opened:
-            if entry.id not in self.open and entry.id not in self.given_up:
+            if known := self.open.get(entry.id):
+                self._correct(known.workload, entry.workload, now)
+                self.open[entry.id] = entry
+            elif entry.id not in self.given_up:
                 self.open[entry.id] = entry
                 self._receive(entry, rejected=False)
         return settled
@@ -92,6 +101,12 @@ class Ledger(Struct):
         young = (entry for entry in self.open.values() if 0 <= now - entry.entered_at < TRIAL_S)
         held = min(math.fsum(entry.workload for entry in young), self.fresh.admitted)
         self.fresh.admitted -= held
+        if abs(now - self.credited_at) > CREDIT_LASTS_S:
+            self.credit = 0.0
+        repaid = min(self.credit, self.fresh.new_load)
+        self.credit -= repaid
+        self.fresh.admitted -= repaid
+        self.demand += self.fresh.new_load + self.fresh.rejected
         self.unacknowledged, self.fresh = self.unacknowledged.plus(self.fresh), Flow(admitted=held)
         return self.unacknowledged
 
@@ -100,24 +115,34 @@ class Ledger(Struct):
 
     def _close_for_proxy(self, entry: Opened, outcome: Outcome, now: float) -> Closed:
         end = entry.closed(outcome, 0.0, 0.0, now)
-        self._close(end)
+        self._close(end, now)
         return end
 
-    def _close(self, end: Closed) -> bool:
+    def _close(self, end: Closed, now: float) -> bool:
         if end.id in self.given_up:
             self.given_up.remove(end.id)
             return False
         rejected = end.outcome is Outcome.REJECTED
-        if self.open.pop(end.id, None) is None:
+        if (known := self.open.pop(end.id, None)) is None:
             self._receive(end, rejected=rejected)
         elif rejected:  # after it had been admitted
-            self.fresh.cancelled += end.workload
-            self.fresh.rejected += end.workload
+            self.fresh.cancelled += known.workload
+            self.fresh.rejected += known.workload
+            return True
+        workload = end.spent.workload if end.spent else end.workload
+        self._correct((known or end).workload, workload, now)
         if end.outcome is Outcome.SERVED:
-            self.fresh.served += end.workload
-        elif end.outcome in _NOT_DEMAND:
-            self.fresh.cancelled += end.workload
+            self.fresh.served += workload
+        elif end.outcome in _NOT_DEMAND and not end.spent:
+            self.fresh.cancelled += workload
         return True
+
+    def _correct(self, booked: float, workload: float, now: float) -> None:
+        if workload > booked:
+            self.fresh.admitted += workload - booked
+        elif workload < booked:
+            self.credit += booked - workload
+            self.credited_at = now
 
     def _receive(self, entry: Opened, *, rejected: bool) -> None:
         if rejected:

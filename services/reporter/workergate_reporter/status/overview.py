@@ -8,11 +8,16 @@ from workergate_reporter.reports.presence import Presence
 from workergate_reporter.status.stats import Stats
 
 _ALIVE_S = 3.5  # each is heard every second
+_OLD_SCORE = (
+    "the stored score does not say what requests cost, so they count for what they ask for; "
+    "run `workergate bench` to measure again"
+)
 
 
 def overview(
     *,
     url: str,
+    wanted_mode: str,
     presence: Presence,
     ledger: Ledger,
     undeleted: int,
@@ -32,6 +37,7 @@ def overview(
     proxy, engine = presence.proxy or ProxyState(started_at=0), presence.engine
     unusable = f"{set_aside} items could not be used, and are set aside in Redis ({set_aside_key})"
     warnings = (engine and engine.warning, proxy.warning, set_aside and unusable)
+    mode = wanted_mode if not engine or not engine.score or engine.costs else "requested"
     return Status(
         ready=state == "ready" and acknowledged,
         state=state,
@@ -39,7 +45,7 @@ def overview(
         error=presence.verdict.error,
         warning="; ".join(warning for warning in warnings if warning),
         url=url,
-        score=engine.score if engine else proxy.score,
+        score=proxy.score or (engine.score if engine else 0),
         load=ledger.load,
         working=sum(entry.kind is not Kind.SESSION for entry in ledger.open.values()),
         sessions=sum(entry.kind is Kind.SESSION for entry in ledger.open.values()),
@@ -55,6 +61,11 @@ def overview(
         outcomes=stats.outcomes,
         refusals=proxy.refusals,
         set_aside=set_aside,
+        workload_mode=mode,
+        workload_note=_OLD_SCORE if engine and engine.score and mode != wanted_mode else "",
+        measured_score=engine.costs.score if engine and engine.costs else None,
+        utilisation=stats.utilisation,
+        tokens=stats.tokens,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, disable_created_metrics, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -31,6 +32,8 @@ class _Snapshot(Collector):
         status = self._status
         yield _counter("requests", "Settled requests.", "outcome", status.outcomes)
         yield _counter("refusals", "Answers that the proxy gave itself.", "cause", status.refusals)
+        if status.tokens:
+            yield _counter("tokens", "Tokens of settled requests.", "kind", asdict(status.tokens))
         alive = GaugeMetricFamily("workergate_service_up", "Heard lately.", labels=["service"])
         for name, heartbeat in status.services.items():
             alive.add_metric([name], heartbeat.alive)
@@ -45,7 +48,9 @@ def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
     reported_at = status.last_report.at if status.last_report else None
     return [
         ("ready", "1 while requests are admitted.", status.ready),
-        ("score", "Measured workload a second.", status.score),
+        ("score", "Workload a second, as it is reported.", status.score),
+        ("measured_score", "The benchmark's, before any correction.", status.measured_score),
+        ("utilisation_ratio", "Reported load over score, in the last minute.", status.utilisation),
         ("load", "Workload in flight.", status.load),
         ("working_requests", "Admitted and not ended.", status.working),
         ("waiting_requests", "In the proxy's queue.", status.waiting),

@@ -1,15 +1,18 @@
 """Counts, histograms and recent history for the operator. They start afresh with the reporter."""
 
 import collections
+import itertools
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Histogram
 
 from workergate.bus.events import Closed, Kind, Outcome
+from workergate.bus.status import Tokens
 from workergate.runtime.percentiles import percentiles
 
 BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 HISTORY_POINTS = 600
+_UTILISATION_POINTS = 60
 
 
 class Moment(Struct, gc=False):
@@ -30,6 +33,11 @@ class Stats:
         self._first_byte = self._histogram("first_byte", "Time to the reply's first byte.")
         self._duration = self._histogram("duration", "Time to the reply's end.")
         self.history: collections.deque[Moment] = collections.deque(maxlen=HISTORY_POINTS)
+        self.tokens: Tokens | None = None
+        # Each second: the time, all demand so far, and the score.
+        self._demand: collections.deque[tuple[float, float, float]] = collections.deque(
+            maxlen=_UTILISATION_POINTS + 1
+        )
         self._outcomes: collections.Counter[Outcome] = collections.Counter()
         self._recent_first_bytes: list[float] = []
         self._recent_durations: list[float] = []
@@ -38,8 +46,24 @@ class Stats:
     def outcomes(self) -> dict[str, int]:
         return {outcome.name.lower(): self._outcomes[outcome] for outcome in Outcome}
 
+    @property
+    def utilisation(self) -> float | None:
+        spans = [
+            (now - before, (demand - demand_before) / score)
+            for (before, demand_before, _), (now, demand, score) in itertools.pairwise(self._demand)
+            if score
+        ]
+        return sum(span[1] for span in spans) / sum(span[0] for span in spans) if spans else None
+
+    def note_demand(self, demand: float, score: float, now: float) -> None:
+        self._demand.append((now, demand, score))
+
     def add(self, settled: list[Closed]) -> None:
         self._outcomes.update([end.outcome for end in settled])
+        if counted := [end.spent for end in settled if end.spent and end.spent.prompt_tokens]:
+            self.tokens = tokens = self.tokens or Tokens()
+            tokens.prompt += sum(spent.prompt_tokens for spent in counted)
+            tokens.answer += sum(spent.answer_tokens for spent in counted)
         ran = [end for end in settled if end.started_at and end.kind is not Kind.SESSION]
         first_bytes = [end.first_byte_at - end.entered_at for end in ran if end.first_byte_at]
         durations = [end.completed_at - end.entered_at for end in ran]

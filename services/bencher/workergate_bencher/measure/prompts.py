@@ -1,0 +1,80 @@
+"""What a prompt token costs the engine, beside an answer token."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from workergate.bus.signals import Costs
+from workergate_bencher.measure.pool import at_once, now
+from workergate_bencher.measure.report import Step
+from workergate_bencher.measure.steps import Call
+
+_FEWEST_WORDS, _FIRST_WORDS, _MOST_WORDS = 2, 32, 1000
+_MOST_AT_ONCE = 8  # one prompt alone does not fill a GPU
+_FASTEST_GROWTH = 8
+_SPARE = 0.7  # long prompts cost more than their share
+_REPEATS = 3
+_MOST_OF_A_STEP = 0.75  # or an error here would swamp the cost of an answer
+
+
+class Prompts(NamedTuple):
+    token_s: float
+    tokens_per_byte: float
+
+
+class _Batch(NamedTuple):
+    seconds: float
+    tokens: float
+    bytes: int
+
+
+async def time_prompts(
+    send: Callable[[int], Awaitable[Call]], most_at_once: int, seconds: float
+) -> Prompts | None:
+    """From ever larger batches, less the time of a request with next to no prompt."""
+    deadline = now() + seconds
+
+    async def timed(words: int, count: int) -> _Batch | None:
+        calls, took_s = await at_once(lambda: send(words), count)
+        tokens, size = sum(c.prompt_tokens for c in calls), sum(c.prompt_bytes for c in calls)
+        return None if any(call.failure for call in calls) else _Batch(took_s, tokens, size)
+
+    empty = [batch for _ in range(2) if (batch := await timed(_FEWEST_WORDS, 1))]
+    words, count, longest = _FIRST_WORDS, 1, _MOST_WORDS
+    if not empty or (first := await timed(words, count)) is None:
+        return None
+    largest = [first]
+    while len(largest) < _REPEATS:
+        growth = min(_SPARE * (deadline - now()) / largest[-1].seconds, _FASTEST_GROWTH)
+        if growth < 1:
+            break
+        total = round(words * count * growth)
+        size = min(total, longest), min(max(total // longest, 1), most_at_once, _MOST_AT_ONCE)
+        if batch := await timed(*size):
+            largest = [*largest, batch] if size == (words, count) else [batch]
+            words, count = size
+        elif size[0] > words:  # longer than the engine's context
+            longest = words
+        else:
+            break
+    best, base = min(largest), min(empty)
+    token_s = max(best.seconds - base.seconds, 0) / max(best.tokens - base.tokens, 1)
+    return Prompts(token_s, best.tokens / best.bytes)
+
+
+def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
+    """The score is the rate of `top`, had the engine spent no time on that step's prompts."""
+    if prompts is None:
+        return Costs(score=_rounded(top.throughput), saturating=saturating)
+    read_per_s = top.throughput * (top.prompt_tokens_each or 0)
+    token_s = min(prompts.token_s, _MOST_OF_A_STEP / read_per_s) if read_per_s else prompts.token_s
+    score = top.throughput / (1 - read_per_s * token_s)
+    return Costs(
+        score=_rounded(score),
+        saturating=saturating,
+        prompt_token=_rounded(token_s * score),
+        tokens_per_byte=_rounded(prompts.tokens_per_byte),
+    )
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.6g}")

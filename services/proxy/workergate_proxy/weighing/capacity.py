@@ -1,0 +1,71 @@
+"""The score, corrected by the work that a saturated engine completes. Pure: `now` is passed in."""
+
+from workergate.bus.signals import Costs
+
+LOWEST, HIGHEST = 0.25, 2.0  # times the benchmark's score
+_FOLLOWS_IN_S = 20
+_LARGEST_STEP = 0.5
+_SHORTEST_WINDOW_S = 5
+_FEWEST_REQUESTS = 4
+# Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
+_SUSTAINED_S = 3
+_COOLING = 4
+# A score that is too low brings less traffic, so the engine might never be saturated again.
+_RECOVERS_IN_S = 3600
+
+
+class Capacity:
+    """Call `advance` before any of the public attributes is changed or read."""
+
+    def __init__(self, now: float) -> None:
+        self.score = self.measured = 0.0
+        self.open = self.at_engine = 0
+        self.engine_queues = False  # by its own metrics
+        # Runs at one request's share of the engine: slower, the more of them there are.
+        self.share_s = 0.0
+        self._saturating = 1
+        self._at = now
+        self._heat_s = 0.0
+        self._in_window = False
+        self._work = self._busy_s = self._ended = 0.0
+
+    def calibrate(self, costs: Costs) -> None:
+        self.score = self.measured = costs.score
+        self._saturating, self._in_window = costs.saturating, False
+
+    def advance(self, now: float) -> None:
+        passed_s, self._at = now - self._at, now
+        at_engine, full = self.at_engine, self._saturating
+        if self.open > 1 and (self.open >= full or self.engine_queues):
+            self.share_s += passed_s / (at_engine or 1)
+            self._busy_s += passed_s
+            self._heat_s = min(self._heat_s + passed_s, 2 * _SUSTAINED_S)
+            return
+        self.share_s += passed_s / full
+        self._busy_s += passed_s * at_engine / full
+        if self._heat_s:
+            self._heat_s = max(self._heat_s - _COOLING * passed_s, 0)
+        if self.score < self.measured:
+            self.score += (self.measured - self.score) * min(passed_s / _RECOVERS_IN_S, 1)
+
+    def note_end(self, work: float | None, slots: float) -> None:
+        """None: nobody knows how much the engine did for that request.
+
+        A window runs from one end to another a whole round of the slots later, because an engine
+        ends a batch all at once.
+        """
+        if work is None or self._heat_s < _SUSTAINED_S:
+            self._in_window = False
+        elif not self._in_window:
+            self._in_window = True
+        else:
+            self._work += work
+            self._ended += 1
+            if self._ended < max(slots, _FEWEST_REQUESTS) or self._busy_s < _SHORTEST_WINDOW_S:
+                return
+            self._follow(self._work / self._busy_s)
+        self._work = self._busy_s = self._ended = 0.0
+
+    def _follow(self, rate: float) -> None:
+        rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)
+        self.score += (rate - self.score) * min(self._busy_s / _FOLLOWS_IN_S, _LARGEST_STEP)

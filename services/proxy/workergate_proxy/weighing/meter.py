@@ -1,0 +1,175 @@
+"""The open requests' tabs: weighing them, following them at the engine, and settling them."""
+
+import logging
+import math
+import time
+
+from workergate.bus.events import Opened, Outcome, Spent
+from workergate.bus.signals import Costs, Pressure, TokenCounts
+from workergate.errors import PayloadError
+from workergate.payloads.usage import read_usage
+from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate.runtime.logs import Throttle
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.weighing.capacity import Capacity
+from workergate_proxy.weighing.estimates import Estimates
+from workergate_proxy.weighing.latency import LatencyTarget, work_ahead
+from workergate_proxy.weighing.tab import Tab
+
+log = logging.getLogger(__name__)
+
+_HEADROOM = 1.25  # for a request that has outgrown its estimate
+_FASTEST = 4  # times the score; a reply that claims more is not believed
+_LEAST_TIME_S = 0.1
+_QUEUE_SEEN_FOR_S = 5
+_NOTHING = Spent(0.0)
+
+
+class Meter:
+    """Until it has a benchmark's costs, it weighs nothing."""
+
+    def __init__(
+        self, journal: Journal, slo_ttft_s: float | None, max_concurrency: int | None
+    ) -> None:
+        self._journal = journal
+        self._slo_ttft_s = slo_ttft_s
+        self._max_concurrency = max_concurrency or math.inf
+        self._costs: Costs | None = None
+        self._estimates: Estimates
+        self._capacity = Capacity(time.monotonic())
+        self._target: LatencyTarget | None = None
+        self._slots = 1
+        self._tabs: dict[int, Tab] = {}
+        self._sample, self._sampled_at = Pressure(), -math.inf
+        self._throttle = Throttle(log)
+
+    @property
+    def score(self) -> float:
+        return self._capacity.score if self._costs else 0
+
+    def calibrate(self, costs: Costs | None, slots: float) -> None:
+        """`slots`: the most requests that the benchmark saw running."""
+        if costs and costs != self._costs:
+            self._estimates = Estimates(costs)
+            self._capacity.calibrate(costs)
+            self._slots = costs.saturating
+            self._note_running(slots)
+            # Without tokens, the benchmark's limit on the load keeps the target.
+            target_s = None if costs.prompt_token is None else self._slo_ttft_s
+            self._target = LatencyTarget(target_s) if target_s else None
+        self._costs = costs
+
+    def note_sample(self, sample: Pressure) -> None:
+        self._sampled_at = now = time.monotonic()
+        self._capacity.advance(now)
+        # Twice in a row: a batching engine lists each arrival as waiting for a moment.
+        self._capacity.engine_queues = bool(sample.waiting and self._sample.waiting)
+        self._sample = sample
+        self._note_running(sample.running or 0)
+
+    def note_counts(self, counts: TokenCounts) -> None:
+        if self._costs:
+            self._estimates.note_counts(counts)
+
+    def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab | None:
+        return self._estimates.weigh(route, job) if self._costs else None
+
+    def late_by_s(self, tab: Tab, now: float) -> float:
+        """Above 0, admitting it would miss the latency target."""
+        if self._target is None:
+            return 0
+        tab.admitted_at = now
+        self._capacity.advance(now)
+        score = self._capacity.score
+        wait_s = work_ahead(self._tabs.values(), self._written, self._slots, score, now) / score
+        tab.due_at = now + wait_s + tab.reading / score
+        return self._target.excess_s(wait_s, tab.reading / score, now)
+
+    def open(self, tab: Tab, entry: Opened, now: float) -> None:
+        self._capacity.advance(now)
+        self._capacity.open += 1
+        self._tabs[entry.id], tab.entry = tab, entry
+
+    def start(self, tab: Tab, now: float) -> None:
+        self._capacity.advance(now)
+        self._capacity.at_engine += 1
+        tab.began_at_share_s = self._capacity.share_s
+
+    def stop(self, tab: Tab) -> None:
+        """The engine has let go of it, or it has left the queue."""
+        assert tab.entry
+        capacity = self._capacity
+        capacity.advance(time.monotonic())
+        capacity.open -= 1
+        del self._tabs[tab.entry.id]
+        if tab.began_at_share_s is not None:
+            capacity.at_engine -= 1
+            tab.share_s = capacity.share_s - tab.began_at_share_s
+
+    def settle(self, tab: Tab, ending: Ending, took_s: float) -> Spent | None:
+        """None for a request that the worker failed or refused: its estimate stays demand."""
+        outcome = ending.outcome
+        if tab.share_s is None:
+            self.stop(tab)
+            return _NOTHING if outcome is Outcome.CANCELLED else None
+        if outcome is Outcome.CALLER_ERROR:
+            return _NOTHING
+        spent = None
+        if outcome is Outcome.SERVED or outcome is Outcome.CANCELLED:
+            spent = self._spent(tab, tab.share_s, took_s, whole=outcome is Outcome.SERVED)
+        is_timed = not tab.in_tokens and tab.job.likeness is not None  # by the score itself
+        self._capacity.note_end(None if is_timed or not spent else spent.workload, self._slots)
+        if self._target and tab.tally.events:
+            began_at = tab.admitted_at
+            self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
+        return spent
+
+    def tick(self) -> None:
+        """About once a second: requests that have outgrown their estimates grow."""
+        now = time.monotonic()
+        self._capacity.advance(now)
+        self._capacity.engine_queues &= now - self._sampled_at < _QUEUE_SEEN_FOR_S
+        for tab in self._tabs.values():
+            if tab.writing < tab.most_writing and (written := self._written(tab)) > tab.writing:
+                assert tab.entry
+                tab.writing = min(_HEADROOM * written, tab.most_writing)
+                self._journal.reweigh(tab.entry, tab.workload)
+
+    def _note_running(self, running: float) -> None:
+        self._slots = int(min(max(self._slots, running), self._max_concurrency))
+
+    def _written(self, tab: Tab) -> float:
+        """So far: by its events, or else by its share of the engine's time."""
+        if tab.in_tokens and tab.tally.streams:
+            return tab.tally.events * self._estimates.tokens_per_event.value
+        if tab.began_at_share_s is None:
+            return 0
+        share_s = self._capacity.share_s - tab.began_at_share_s
+        return max(share_s * self._capacity.score - tab.reading, 0)
+
+    def _spent(self, tab: Tab, share_s: float, took_s: float, *, whole: bool) -> Spent:
+        score, tally = self._capacity.score, tab.tally
+        workload = self._by_hook(tab) if whole and tally.keeps_whole else None
+        if tab.in_tokens and (whole or tally.events):
+            possible = _FASTEST * max(score, self._capacity.measured) * max(took_s, _LEAST_TIME_S)
+            usage = read_usage(b"".join(tally.pieces))
+            spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
+            if workload is not None:
+                spent.workload = workload
+            return spent
+        if not whole:
+            return Spent(min(share_s * score, tab.reading + tab.most_writing))
+        if workload is None and tab.job.likeness is not None:
+            workload = share_s * score
+        if workload is None:
+            return Spent(tab.workload)
+        self._estimates.learn_workload(tab, workload)
+        return Spent(workload)
+
+    def _by_hook(self, tab: Tab) -> float | None:
+        try:
+            return tab.route.delivered(tab.job, b"".join(tab.tally.pieces))
+        except PayloadError as error:
+            self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
+            return None

@@ -1,0 +1,28 @@
+"""One request, from its estimate to its settlement. Amounts are in the score's unit."""
+
+from msgspec import Struct
+
+from workergate.bus.events import Opened
+from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate_proxy.engine.exchange import Tally
+
+
+class Tab(Struct, gc=False):
+    route: LoadedRoute
+    job: EngineRequest
+    tally: Tally
+    in_tokens: bool
+    reading: float  # the work of its prompt
+    writing: float  # all the rest, as far as it is foreseen now
+    most_writing: float
+    entry: Opened | None = None
+    # The engine's clock when it was sent there, and how far that moved until the engine let go.
+    began_at_share_s: float | None = None
+    share_s: float | None = None
+    # Under a latency target: when it was admitted, and when its first token was then due.
+    admitted_at: float = 0.0
+    due_at: float = 0.0
+
+    @property
+    def workload(self) -> float:
+        return self.reading + self.writing

@@ -1,0 +1,93 @@
+"""A payload's prompt and its limits, found without decoding or tokenizing the text."""
+
+import copy
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from workergate.hooks import Payload
+from workergate.payloads.payload import first_number
+from workergate.profiles.schema import FirstOf, Route
+
+_MOST_ANSWERS = 4096
+_SMALLEST_PICTURE_BYTES = 2048
+_LONGEST_COUNTED_LIST_BYTES = 1_000_000
+# A string that begins like base64, bare or in a data URL: a picture, a recording or a film.
+_ENCODED_FILE = re.compile(rb'"(?:data:[^",]{0,100},)?[A-Za-z0-9+/\\]{1024}[^"]*')
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Size(msgspec.Struct, gc=False):
+    text_bytes: int
+    pictures: int
+    answers: float  # how many the engine has to write
+    limit: float  # the most tokens in each; infinite if the payload names none
+
+
+class TokenFields:
+    def __init__(self, route: Route) -> None:
+        assert route.tokens
+        self._spec = spec = route.tokens
+        formula = route.workload.first_of if isinstance(route.workload, FirstOf) else ()
+        self._limit = formula if spec.limit is None else spec.limit
+        self.answers = spec.answers
+
+    def size_of(self, payload: Payload, asked: float | None) -> Size:
+        """`asked` is the number that the workload formula found."""
+        spec, fields = self._spec, payload.fields
+        text_bytes = pictures = prompts = 0
+        for name in spec.prompt:
+            if (raw := fields.get(name)) is None:
+                continue
+            text_bytes += len(raw)
+            prompts = prompts or _count_prompts(raw)
+            if len(raw) > _SMALLEST_PICTURE_BYTES:
+                for picture in _ENCODED_FILE.finditer(raw):
+                    text_bytes -= picture.end() - picture.start()
+                    pictures += 1
+        if not spec.answers:
+            return Size(text_bytes, pictures, 0, 0)
+        limit = asked if spec.limit is None else first_number(payload, spec.limit)
+        answers = (prompts or 1) * max(first_number(payload, spec.copies) or 1, 1)
+        return Size(
+            text_bytes, pictures, min(answers, _MOST_ANSWERS), math.inf if limit is None else limit
+        )
+
+    def rewritten(
+        self, sample: Mapping[str, Any], prompt: str, limit: int, **beside_limit: Any
+    ) -> dict[str, Any] | None:
+        """A benchmark payload with another prompt and limit. None if it lacks either."""
+        inner = sample["input"] if isinstance(sample.get("input"), dict) else sample
+        payload = copy.deepcopy(dict(inner))
+        name = next((name for name in self._spec.prompt if name in payload), None)
+        if name is None:
+            return None
+        payload[name] = _shaped_like(payload[name], prompt)
+        for path in self._limit:
+            *parents, last = path.split(".")
+            section = payload
+            for parent in parents:
+                section = section.get(parent) or {}
+            if last in section:
+                section |= {last: limit, **beside_limit}
+                return payload
+        return None
+
+
+def _count_prompts(raw: msgspec.Raw) -> int:
+    """A list of messages or of token numbers is one prompt."""
+    if len(raw) <= _LONGEST_COUNTED_LIST_BYTES and _LIST_OF_PROMPTS.match(raw):
+        with suppress(ValueError, RecursionError):
+            return len(_decode_list(raw))
+    return 1
+
+
+def _shaped_like(example: Any, text: str) -> Any:
+    if isinstance(example, list) and example:
+        return [_shaped_like(example[0], text)]
+    return {"role": "user", "content": text} if isinstance(example, dict) else text
