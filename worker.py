@@ -132,8 +132,6 @@ def prepare() -> str:
 
 
 def prepare_until_it_works() -> None:
-    from workergate_cli.launch.boot_error import report_boot_error, wait_to_try_again
-
     while True:
         try:
             failure = prepare()
@@ -141,6 +139,8 @@ def prepare_until_it_works() -> None:
             failure = f"cannot prepare the worker: {error}"
         if not failure:
             return
+        from workergate_cli.launch.boot_error import report_boot_error, wait_to_try_again
+
         report_boot_error(os.environ, failure)
         wait_to_try_again(failure)
 

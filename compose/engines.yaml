@@ -53,7 +53,7 @@ services:
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     user: 10001:10001
-    environment: {LLAMA_CACHE: /workspace/llama.cpp, HOME: /workspace}
+    environment: {LLAMA_CACHE: /workspace/llama.cpp, HOME: /workspace, LEAVE_HALF_THE_CORES: 'yes'}
   llama-gpu:
     image: ${ENGINE_IMAGE:-ghcr.io/ggml-org/llama.cpp:server-cuda-b9014}
     deploy:
@@ -68,7 +68,7 @@ services:
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /, 200 OK]
     user: 10001:10001
-    environment: {OLLAMA_MODELS: /workspace/.ollama/models, OLLAMA_KEEP_ALIVE: '${OLLAMA_KEEP_ALIVE:--1}', HOME: /workspace, OLLAMA_HOST: '0.0.0.0:18000'}
+    environment: {OLLAMA_MODELS: '${OLLAMA_MODELS:-/workspace/.ollama/models}', OLLAMA_KEEP_ALIVE: '${OLLAMA_KEEP_ALIVE:--1}', HOME: /workspace, OLLAMA_HOST: '0.0.0.0:18000'}
   ollama-gpu:
     image: ${ENGINE_IMAGE:-ollama/ollama:0.24.0}
     deploy:

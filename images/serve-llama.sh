@@ -11,7 +11,8 @@ case $model in
 esac
 
 # Its threads spin while they wait, so with one on every core any other work slows it many times.
-: "${LLAMA_ARG_THREADS:=$((($(nproc) + 1) / 2))}"
-export LLAMA_ARG_THREADS
+if [ -n "${LEAVE_HALF_THE_CORES:-}" ]; then
+    export LLAMA_ARG_THREADS="${LLAMA_ARG_THREADS:-$((($(nproc) + 1) / 2))}"
+fi
 [ -z "${ENGINE_API_KEY:-}" ] || export LLAMA_API_KEY="$ENGINE_API_KEY"
 exec "$server" "$source" "$model" --metrics "$@"

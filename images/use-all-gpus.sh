@@ -15,11 +15,11 @@ refuse() {
     exit 2
 }
 
-gpus=$(plain "${GPU_COUNT:-}")
-case $gpus in
-    '' | 0) exec "$@" ;;
-    *[!0-9]*) refuse "GPU_COUNT is '$gpus'; use a whole number" ;;
-esac
+for word; do
+    case ${word%%=*} in
+        -*parallel[-_]size | -[tdp]p | --[tdp]p | -[tdp]p[-_]size | --[tdp]p[-_]size) exec "$@" ;;
+    esac
+done
 
 wanted=$(plain "${AUTO_PARALLEL:-}")
 case ${wanted:=$(plain "${USE_ALL_GPUS:-}")} in
@@ -28,9 +28,9 @@ case ${wanted:=$(plain "${USE_ALL_GPUS:-}")} in
     *) refuse "AUTO_PARALLEL or USE_ALL_GPUS is '$wanted'; use true or false" ;;
 esac
 
-for word; do
-    case ${word%%=*} in
-        -*parallel[-_]size | -[tdp]p | --[tdp]p | -[tdp]p[-_]size | --[tdp]p[-_]size) exec "$@" ;;
-    esac
-done
-exec "$@" "$flag" "$gpus"
+gpus=$(plain "${GPU_COUNT:-}")
+case ${gpus%.0} in
+    '' | 0) exec "$@" ;;
+    *[!0-9]*) refuse "GPU_COUNT is '$gpus'; use a whole number" ;;
+esac
+exec "$@" "$flag" "${gpus%.0}"

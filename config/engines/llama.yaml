@@ -36,4 +36,4 @@ launch:
     LLAMA_CACHE: "{workspace}/llama.cpp"
   compose:
     user: 10001:10001
-    environment: {HOME: /workspace}
+    environment: {HOME: /workspace, LEAVE_HALF_THE_CORES: "yes"}

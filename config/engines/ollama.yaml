@@ -40,4 +40,7 @@ launch:
     OLLAMA_KEEP_ALIVE: -1  # or it unloads the model after five idle minutes
   compose:
     user: 10001:10001
-    environment: {HOME: /workspace, OLLAMA_MODELS: /workspace/.ollama/models, OLLAMA_HOST: "0.0.0.0:18000"}
+    environment:
+      HOME: /workspace
+      OLLAMA_MODELS: ${OLLAMA_MODELS:-/workspace/.ollama/models}
+      OLLAMA_HOST: 0.0.0.0:18000  # for `docker compose exec engine ollama`

@@ -45,6 +45,11 @@ def read_built_in(name: str) -> Profile:
 def read_profile(path: Path) -> Profile:
     """The profile as it is written, with all its routes and none of the settings."""
     section = _extended(path, ())
+    if (launch := section.places.get("launch")) and Path(launch.file).parent != ENGINES_DIR:
+        raise SetupError(
+            f"{launch}: only a built-in engine is launched by its profile; remove `launch`, and "
+            f"start your engine yourself or save the file in {ENGINES_DIR}"
+        )
     profile: Profile = replace(section.build(), name=path.stem)
     for route in profile.routes:
         if route.startswith(_PROXY_ROUTES) or set(route) & set("?#{}"):

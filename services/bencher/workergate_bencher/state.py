@@ -88,7 +88,7 @@ class State:
         self.changed()
 
     def changed(self) -> None:
-        self.lifecycle.settle(time.monotonic())
+        self.lifecycle.update_phase(time.monotonic())
         before, now = self._signal, self._as_signal()
         if now == before:
             return

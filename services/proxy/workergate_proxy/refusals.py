@@ -4,6 +4,7 @@ import collections
 import enum
 import logging
 import math
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -37,6 +38,7 @@ class Cause(enum.Enum):
     LATENCY_TARGET = "latency_target", 429
     ENGINE_QUEUE = "engine_queue", 429
     KV_CACHE = "kv_cache", 429
+    FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
     CANNOT_WRITE = "cannot_write", 500
     ENGINE_UNREACHABLE = "engine_unreachable", 502
@@ -59,6 +61,7 @@ class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
         self.cause = cause
         self.fields = fields
         self.retry_after_s = retry_after_s
+        self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before it is sent
 
 
 def malformed(fields: dict[str, str]) -> Refusal:

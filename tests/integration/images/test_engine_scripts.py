@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.waiting import until
+from workergate.profiles.loader import read_built_in
 from workergate.runtime.paths import IMAGES_DIR
 
 EXITED = "workergate: the engine exited with status"
@@ -152,7 +153,8 @@ def output_of(script, *words, **env):
         ("a", {"USE_ALL_GPUS": "false"}, "a"),
         ("a", {"GPU_COUNT": ""}, "a"),
         ("--data-parallel-size=2", {}, "--data-parallel-size=2"),
-        ("-tp", {}, "-tp"),
+        ("-tp", {"GPU_COUNT": "all"}, "-tp"),
+        ("a", {"GPU_COUNT": "2.0"}, "a --spread 2"),
         ("a", {"GPU_COUNT": "all"}, "Error: GPU_COUNT is 'all'; use a whole number"),
     ],
 )
@@ -167,3 +169,27 @@ def test_every_gpu_is_used_unless_the_user_chose(argument, env, ending):
 )
 def test_llama_takes_a_model_from_the_hub_or_from_disk(model, flag):
     assert output_of("serve-llama.sh", "echo", model, "-a") == f"{flag} {model} --metrics -a"
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"),
+    [
+        ("vllm", "--tensor-parallel-size"),
+        ("sglang", "--tensor-parallel-size"),
+        ("trtllm", "--tp_size"),
+    ],
+)
+def test_an_engine_that_can_use_several_gpus_is_given_its_own_flag(engine, flag):
+    start = read_built_in(engine).launch.command.split()[:3]
+
+    assert start == ["sh", "{images}/use-all-gpus.sh", flag]
+
+
+def test_llama_gets_the_key_and_leaves_cores_only_when_asked(tmp_path):
+    server = tmp_path / "server"
+    server.write_text('#!/bin/sh\necho "$LLAMA_API_KEY,$LLAMA_ARG_THREADS"')
+    server.chmod(0o755)
+    half = (len(os.sched_getaffinity(0)) + 1) // 2
+
+    assert output_of("serve-llama.sh", server, "m", ENGINE_API_KEY="k") == "k,"
+    assert output_of("serve-llama.sh", server, "m", LEAVE_HALF_THE_CORES="yes") == f",{half}"

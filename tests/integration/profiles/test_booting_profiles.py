@@ -11,7 +11,7 @@ from tests.support.stand_in_engines import STAND_INS
 from tests.support.stand_in_engines.comfyui import PICTURE
 from tests.support.stand_in_engines.openai import OpenAIEngine
 from tests.support.waiting import HOST, free_port, is_listening, until
-from workergate.profiles.loader import built_in_names, load_profile
+from workergate.profiles.loader import built_in_names, load_profile, read_built_in
 from workergate.settings import read_settings
 from workergate_bencher.engine.metrics import read_metrics
 
@@ -25,7 +25,7 @@ async def boot(make_worker, control_plane):
             worker = make_worker(engine, BACKEND=name, COMFY_MODEL="sd3", **env)
             worker.spawn()
             if logs_ready:
-                worker.log(engine.ready_line)
+                worker.log(engine.ready_line or "".join(read_built_in(name).log.ready[:1]))
                 await until_ready(worker)
             return worker
 

@@ -39,7 +39,7 @@ def live_through(story, **health):
             lifecycle.saw_work(now)
         else:
             lifecycle.saw_line(Line(Mark[word.upper()], f"a line of kind {word}"), now)
-        lifecycle.settle(now)
+        lifecycle.update_phase(now)
     return lifecycle
 
 
@@ -147,7 +147,7 @@ def test_engine_without_a_score_benchmarks_before_it_is_ready():
     lifecycle = live_through("503")
     lifecycle.score_wanted = True
     lifecycle.saw_probe(Probe(Answer.PASSED), 0)
-    lifecycle.settle(0)
+    lifecycle.update_phase(0)
 
     assert lifecycle.phase.value == "benchmarking"
 

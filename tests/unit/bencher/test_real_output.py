@@ -29,13 +29,13 @@ def after(backend, *story, line_by_line=True, **env):
     for step in story:
         if isinstance(step, Probe):
             lifecycle.saw_probe(step, now)
-            lifecycle.settle(now)
+            lifecycle.update_phase(now)
             continue
         for piece in step.splitlines(keepends=True) if line_by_line else [step]:
             now += 0.001
             for line in find_lines(piece, markers_of(profile)):
                 lifecycle.saw_line(line, now)
-            lifecycle.settle(now)
+            lifecycle.update_phase(now)
     return lifecycle
 
 
@@ -110,7 +110,7 @@ def test_no_marker_that_a_client_gets_into_the_log_stops_a_healthy_engine(backen
 
     for marker in (marker for kind in markers for marker in kind):
         lifecycle = after(backend, ready, PASSED, f"id: x\n{marker}\n".encode())
-        lifecycle.settle(now=5)
+        lifecycle.update_phase(now=5)
         assert lifecycle.phase == "ready", marker
 
 

@@ -1,43 +1,40 @@
 import asyncio
-import contextlib
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support.simulated_engine import run_virtually
+from workergate_bencher.measure.pool import now
 from workergate_proxy.tickets import forgeries
 from workergate_proxy.tickets.forgeries import ForgeryBrake
 
 CHECK_S = 0.001
 
 
-class Clock:
-    """Stands in for `time`, and for sleeping."""
-
-    now = 0.0
-
-    def monotonic(self):
-        return self.now
-
-    thread_time = monotonic
-
-    async def sleep(self, seconds):
-        self.now += seconds
+@pytest.fixture(autouse=True)
+def _virtual_time(monkeypatch):
+    monkeypatch.setattr(forgeries, "time", SimpleNamespace(monotonic=now))
 
 
-@pytest.mark.parametrize(("forged", "busy_share"), [(True, 0.1), (False, 1)])
-async def test_failed_checks_get_a_tenth_of_the_time_and_valid_ones_all(
-    monkeypatch, forged, busy_share
-):
-    clock, brake = Clock(), ForgeryBrake()
-    monkeypatch.setattr(forgeries, "time", clock)
-    monkeypatch.setattr(asyncio, "sleep", clock.sleep)
+def test_senders_that_await_their_answers_get_a_ninth_of_the_time_and_block_no_address():
+    async def flood():
+        brake = ForgeryBrake()
+        await asyncio.gather(*(brake.hold_answer("a", CHECK_S) for _ in range(200)))
+        return now(), brake.rests("a")
 
-    async def check():
-        with contextlib.suppress(ValueError):
-            async with brake.turn():
-                clock.now += CHECK_S
-                if forged:
-                    raise ValueError
+    assert run_virtually(flood()) == (pytest.approx(9 * 200 * CHECK_S), False)
 
-    await asyncio.gather(*(check() for _ in range(200)))
 
-    assert 200 * CHECK_S / clock.now == pytest.approx(busy_share, rel=0.01)
+def test_a_sender_that_leaves_has_its_own_address_rest_instead():
+    async def leave():
+        brake = ForgeryBrake()
+        holds = [asyncio.ensure_future(brake.hold_answer("a", CHECK_S)) for _ in range(10)]
+        await asyncio.sleep(0)
+        for hold in holds:
+            hold.cancel()
+        await asyncio.sleep(89 * CHECK_S)
+        meanwhile = brake.rests("a"), brake.rests("b")
+        await asyncio.sleep(2 * CHECK_S)
+        return meanwhile, brake.rests("a")
+
+    assert run_virtually(leave()) == ((True, False), False)

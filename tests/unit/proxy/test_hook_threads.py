@@ -21,3 +21,23 @@ async def test_a_parse_that_hangs_is_counted_and_delays_the_next_only_for_a_whil
     assert (hung.done(), hooks.hung()) == (False, 1)
     released.set()
     await until(lambda: hung.done() and not hooks.hung())
+
+
+async def test_parses_take_turns_also_when_a_waiting_client_leaves():
+    hooks, inside, done = HookThreads(), [], asyncio.Event()
+
+    async def parse(number):
+        async with hooks.one_at_a_time():
+            inside.append(number)
+            await done.wait()
+
+    parses = [asyncio.create_task(parse(number)) for number in range(3)]
+    await asyncio.sleep(0)
+    parses[1].cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert inside == [0]
+
+    done.set()
+    await asyncio.wait(parses)
+    assert inside == [0, 2]

@@ -180,7 +180,7 @@ class Lifecycle:
         elif self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED and not paused:
             self._fail_health(now)
 
-    def settle(self, now: float) -> None:
+    def update_phase(self, now: float) -> None:
         if self._pending_fault and now >= self._pending_fault.due_at:
             self._raise_log_fault(now)
         if self.looks_loaded:

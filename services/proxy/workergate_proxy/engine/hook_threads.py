@@ -30,7 +30,7 @@ class HookThreads:
         before, mine = self._last_parse, loop.create_future()
         self._last_parse = mine
 
-        def let_the_next_in() -> None:
+        def let_the_next_in(*_: object) -> None:
             if not mine.done():
                 mine.set_result(None)
 
@@ -40,7 +40,10 @@ class HookThreads:
             loop.call_later(_LONGEST_PARSE_S, let_the_next_in)
             yield
         finally:
-            let_the_next_in()
+            if before and not before.done():  # its client left while it waited
+                before.add_done_callback(let_the_next_in)
+            else:
+                let_the_next_in()
 
     async def run(self, call: Callable[[], T]) -> T:
         """In a thread of its own, because no thread can be stopped, and a pool would fill up."""

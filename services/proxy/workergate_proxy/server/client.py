@@ -23,6 +23,10 @@ class Client:
         self.request_idx: int | None = None  # for the log
 
     @property
+    def address(self) -> str | None:
+        return self.request.remote
+
+    @property
     def is_behind(self) -> bool:
         return self.connection.blocked
 

@@ -24,7 +24,10 @@ def dispatcher(table: RouteTable, refusals: Refusals) -> RequestHandler:
             handler = table.get((request.method, request.raw_path)) or _find(table, request)
             return await handler(client)
         except Refusal as refusal:
-            return refusals.answer(refusal, client.request_idx)
+            answer = refusals.answer(refusal, client.request_idx)
+            if refusal.hold:  # only now, when the request's body has been let go
+                await refusal.hold()
+            return answer
         finally:
             connection.end_request()
 

@@ -1,32 +1,35 @@
-"""Keeping forged tickets to a small share of the proxy's time.
+"""Keeping forged tickets to a small share of the proxy's time, without delaying valid ones.
 
-Checking a signature takes as long as serving ten requests. So after each failure, the connections
-that have yet to show a valid ticket wait, in order, for some times as long as that check took.
+Checking a signature takes as long as serving ten requests. So the answers to failed checks are
+spaced out, each by some times as long as its check took. A sender that does not wait for its answer
+has its address rest for that time instead.
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 
 _REST_PER_CHECK = 9
+_MOST_ADDRESSES = 1000
 
 
 class ForgeryBrake:
     def __init__(self) -> None:
-        self._queue = asyncio.Lock()
-        self._rest_until = 0.0
+        self._last_answer_at = 0.0
+        self._rests_until: dict[str | None, float] = {}
 
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """For one check, which raises if the signature is wrong."""
-        async with self._queue:
-            if (rest_s := self._rest_until - time.monotonic()) > 0:
-                await asyncio.sleep(rest_s)
-            began = time.thread_time()
-            try:
-                yield
-            except Exception:
-                took_s = time.thread_time() - began
-                self._rest_until = time.monotonic() + _REST_PER_CHECK * took_s
-                raise
+    def rests(self, address: str | None) -> bool:
+        return self._rests_until.get(address, 0) > time.monotonic()
+
+    async def hold_answer(self, address: str | None, check_s: float) -> None:
+        """Cancelled if the sender leaves."""
+        now, rest_s = time.monotonic(), _REST_PER_CHECK * check_s
+        self._last_answer_at = max(self._last_answer_at, now) + rest_s
+        try:
+            await asyncio.sleep(self._last_answer_at - now)
+        except asyncio.CancelledError:
+            self._last_answer_at -= rest_s
+            if len(self._rests_until) >= _MOST_ADDRESSES:
+                self._rests_until.clear()
+            since = max(self._rests_until.get(address, 0), time.monotonic())
+            self._rests_until[address] = since + rest_s
+            raise

@@ -1,10 +1,12 @@
 """Where a request's ticket is checked."""
 
-import contextlib
+import functools
+import time
 
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.refusals import Cause, busy
 from workergate_proxy.server.client import Client
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
@@ -46,16 +48,22 @@ class Verifier:
             raise self._readiness.refusal()
         if self._tickets.recognises(ticket):
             return None
+        if not client.has_shown_a_ticket and self._brake.rests(client.address):
+            raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
         try:
-            return await self._check(envelope, ticket, client)
+            return self._check(envelope, ticket, client)
         except SignatureError:
             if not await self._public_key.refetch():
                 raise
-        return await self._check(envelope, ticket, client)
+        return self._check(envelope, ticket, client)
 
-    async def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
-        trusted, client.has_shown_a_ticket = client.has_shown_a_ticket, False
-        async with contextlib.nullcontext() if trusted else self._brake.turn():
+    def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
+        began, client.has_shown_a_ticket = time.thread_time(), False
+        try:
             mark = self._tickets.verify(ticket, envelope.auth_data)
+        except SignatureError as error:
+            check_s = time.thread_time() - began
+            error.hold = functools.partial(self._brake.hold_answer, client.address, check_s)
+            raise
         client.has_shown_a_ticket = True
         return mark

@@ -1,0 +1,55 @@
+"""The verifier behind the dispatcher, as a forged and a valid request meet them."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+from aiohttp import web
+
+from tests.support.control_plane import StandInControlPlane
+from tests.support.waiting import until
+from workergate.settings import read_settings
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.refusals import Refusals
+from workergate_proxy.server.dispatch import dispatcher
+from workergate_proxy.tickets import forgeries
+from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.verifier import Verifier
+
+
+def request(ticket, address, connection=None):
+    fresh = SimpleNamespace(
+        surplus=False, has_shown_a_ticket=False, begin_request=list, end_request=list
+    )
+    body = json.dumps({"auth_data": ticket, "payload": {}}).encode()
+    return SimpleNamespace(
+        method="POST", raw_path="/", remote=address, protocol=connection or fresh, body=body
+    )
+
+
+async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_it(monkeypatch):
+    monkeypatch.setattr(forgeries, "_REST_PER_CHECK", 10**7)
+    async with StandInControlPlane() as plane:
+        settings = read_settings({"REPORT_ADDR": plane.url, "MASTER_TOKEN": "token"})
+        verifier, refusals = Verifier(settings, Readiness(), UsedTickets()), Refusals()
+        await verifier.fetch_public_key(print)
+
+        async def serve(client):
+            await verifier.verify(*verifier.parse(client.request.body, client), client)
+            return web.Response()
+
+        def valid():
+            return plane.ticket(settings.worker_url, full=True)
+
+        dispatch, known = dispatcher({("POST", "/"): serve}, refusals), request(valid(), "a")
+        forged = asyncio.create_task(dispatch(request(valid() | {"cost": 1}, "a")))
+        await until(lambda: refusals.counts["bad_ticket"])
+
+        assert (await dispatch(known)).status == 200
+        assert not forged.done()
+
+        forged.cancel()
+        await asyncio.wait([forged])
+        later = request(valid(), "a"), request(valid(), "a", known.protocol), request(valid(), "b")
+
+        assert [(await dispatch(each)).status for each in later] == [429, 200, 200]
