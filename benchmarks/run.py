@@ -73,12 +73,20 @@ def _self_signed(directory):
     return {"USE_SSL": "true", "TLS_CERT_FILE": certificate, "TLS_KEY_FILE": key}
 
 
-async def compare(subjects, rounds):
+async def weighing_costs(name):
+    async with nginx(INSTANT_ENGINE) as engine, running(name, engine) as subject:
+        yield "CPU per request, 64 connections, µs", 1e6 * await loads.small_requests(subject)
+    async with StandInEngine() as engine, running(name, engine) as subject:
+        cost = await loads.stream_chunks(subject, engine, 100, 300, seconds=6)
+        yield "CPU per stream chunk, 100 streams, µs", 1e6 * cost
+
+
+async def compare(subjects, rounds, groups=(main_costs, other_ways_in)):
     figures = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(1, rounds + 1):
         for name in subjects:
             print(f"round {number} of {rounds}: {name}", flush=True)
-            for group in (main_costs, other_ways_in):
+            for group in groups:
                 async for measure, value in group(name):
                     figures[measure][name].append(value)
     print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, medians of {rounds}")
@@ -117,10 +125,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=SUBJECTS, help="measure this one alone")
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
+    parser.add_argument("--modes", action="store_true", help="compare the two WORKLOAD_MODEs")
     options = parser.parse_args()
     raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
-    asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
+    if options.modes:
+        asyncio.run(compare(("workergate", "requested"), options.rounds, [weighing_costs]))
+    else:
+        asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
 _KEEP_FOR_EVER = "keepalive_requests 100000000;"
 INSTANT_ENGINE = """
     location = /metrics { return 404; }
-    location / { default_type application/json; return 200 '{"choices":[{"text":"ok"}]}'; }
+    location / { default_type application/json; return 200
+        '{"choices":[{"text":"ok"}],"usage":{"prompt_tokens":250,"completion_tokens":100}}'; }
 """
 BARE_PROXY = """
     location / {
@@ -93,7 +94,7 @@ async def nginx(locations, upstream=""):
 
 @contextlib.asynccontextmanager
 async def running(name, engine, **env):
-    """`name` is "workergate", "peer" or "nginx"."""
+    """`name` is "workergate", "requested" (the same in that WORKLOAD_MODE), "peer" or "nginx"."""
     async with contextlib.AsyncExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         control_plane = await stack.enter_async_context(CountingControlPlane())
@@ -108,6 +109,8 @@ async def running(name, engine, **env):
             worker.url = proxy.url
             yield Subject(proxy.url, psutil.Process(proxy.pid), worker)
             return
+        if name == "workergate":
+            worker.store_costs(prompt_token=0.1)
         if name == "peer":
             mapped = {f"VAST_TCP_PORT_{worker.port}": worker.port}
             worker.env |= {"CONTAINER_ID": 1, "PUBLIC_IPADDR": HOST} | mapped

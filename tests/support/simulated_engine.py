@@ -1,6 +1,7 @@
 """A model of an engine on a virtual clock: a minute's benchmark takes a fraction of a second."""
 
 import asyncio
+import math
 import random
 import selectors
 
@@ -10,6 +11,8 @@ from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import Call, Readings
 
 FULL_TOKENS = 500
+FULL_PROMPT_TOKENS = 300
+BYTES_A_TOKEN = 5
 
 
 class _TimeSkipper(selectors.DefaultSelector):
@@ -43,11 +46,27 @@ class SimulatedEngine:
 
     `crowding`: each further running request slows the others by this share, as batching does.
     `stops_early`: the least share of its tokens that a reply holds. `fails`: the share that fail.
+    `prompt_s`: the time to read a prompt's token, in which the whole engine does nothing else.
+    `context`: each token before it slows an answer's token by this share.
     """
 
     full_workload = FULL_TOKENS
+    can_vary_prompts = True
+    most_prompt_tokens = math.inf
 
-    def __init__(self, slots, token_s, crowding=0.0, jitter=0.0, stops_early=1.0, fails=0.0):
+    def __init__(
+        self,
+        slots,
+        token_s,
+        crowding=0.0,
+        jitter=0.0,
+        stops_early=1.0,
+        fails=0.0,
+        prompt_s=0.0,
+        context=0.0,
+    ):
+        self.prompt_s, self._context = prompt_s, context
+        self._reader, self._read_s = asyncio.Lock(), 0.0
         self.capacity = slots / (token_s * (1 + crowding * (slots - 1)))
         self.open = self.running = self.most_open = self.requests = 0
         self._slots = asyncio.Semaphore(slots)
@@ -64,13 +83,26 @@ class SimulatedEngine:
         return max(scale, 8 / FULL_TOKENS)
 
     async def send(self, scale):
-        began_at, asked = now(), round(FULL_TOKENS * scale)
+        return await self._call(round(FULL_PROMPT_TOKENS * scale), round(FULL_TOKENS * scale))
+
+    async def send_prompt(self, words):
+        if words > self.most_prompt_tokens:
+            return Call(began_at=now(), ended_at=now(), workload=1, failure="too long")
+        return await self._call(words, 1)
+
+    def cost_s(self, prompt, answer):
+        """The true time that a request takes of the saturated engine."""
+        writing = answer * (1 + self._context * (prompt + answer / 2)) / self.capacity
+        return prompt * self.prompt_s + writing
+
+    async def _call(self, prompt, asked):
+        began_at = now()
         tokens = max(round(asked * self._rng.uniform(self._stops_early, 1)), 1)
         self.requests += 1
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
-            first_byte_at = await self._generate(tokens)
+            first_byte_at = await self.generate(prompt, tokens)
         finally:
             self.open -= 1
         failed = self._rng.random() < self._fails
@@ -79,25 +111,42 @@ class SimulatedEngine:
             ended_at=now(),
             workload=asked,
             delivered=0 if failed else tokens,
+            prompt_tokens=prompt,
+            prompt_bytes=prompt * BYTES_A_TOKEN,
             first_byte_at=first_byte_at,
             failure="out of memory" if failed else "",
         )
 
-    async def _generate(self, tokens):
+    async def generate(self, prompt, tokens, on_tokens=None):
+        """Returns the time of the first token."""
         async with self._slots:
             self.running += 1
             self._held_tokens += tokens
             try:
                 luck = 1 + self._rng.uniform(-self._jitter, self._jitter)
                 chunks_at = []
-                for share in (0.05, 0.45, 0.5):
+                if self.prompt_s:
+                    async with self._reader:
+                        self._read_s += prompt * self.prompt_s
+                        await asyncio.sleep(prompt * self.prompt_s)
+                luck *= 1 + self._context * (prompt + tokens / 2)
+                for share in (0, *[0.1] * 10) if on_tokens else (0.05, 0.45, 0.5):
                     token_s = self._token_s * self.slowdown(self.running)
-                    await asyncio.sleep(share * tokens * token_s * luck)
+                    await self._write_for(share * tokens * token_s * luck)
+                    if on_tokens:
+                        on_tokens(share * tokens or 0.01)
                     chunks_at.append(now())
                 return chunks_at[0]
             finally:
                 self.running -= 1
                 self._held_tokens -= tokens
+
+    async def _write_for(self, seconds):
+        """And for as long again as prompts have been read meanwhile."""
+        while seconds > 0:
+            read_s = self._read_s
+            await asyncio.sleep(seconds)
+            seconds = self._read_s - read_s
 
     def measure(self, metrics=True, seconds=60, **plan):
         readings = Readings()

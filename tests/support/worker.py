@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -53,6 +54,13 @@ class Worker:
         self.router_url = f"http://{HOST}:{self.env['ROUTER_PORT']}"
         self.process = None
         self._calls = []
+
+    def store_costs(self, **costs):
+        """As if the score had been measured together with them."""
+        score = float(self.indicator.read_text())
+        report = {"score": score, "costs": {"score": score, "saturating": 8, **costs}}
+        (self.directory / ".has_benchmark.json").write_text(json.dumps(report))
+        return self
 
     def spawn(self, command=(*WORKERGATE, "up")):
         with (self.directory / "output.log").open("ab") as output:

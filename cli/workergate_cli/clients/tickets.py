@@ -74,8 +74,9 @@ class _Endpoints(msgspec.Struct):
     results: list[_Endpoint]
 
 
-class _ListedWorker(msgspec.Struct):
+class ListedWorker(msgspec.Struct):
     status: str | None = None
+    demand_s: float | None = None  # only our router says
 
 
 class TicketClient:
@@ -122,11 +123,11 @@ class TicketClient:
             allow_redirects=False,
         )
 
-    async def ready_workers(self) -> int:
+    async def ready_workers(self) -> list[ListedWorker]:
         url, key = f"{self._plane.autoscaler_url}/get_endpoint_workers/", self._plane.key
         body = await self._call(url, key, {"id": self._endpoint.id, "api_key": key})
-        workers = _decode(url, body, list[_ListedWorker])
-        return sum((worker.status or "").lower() in ("idle", "ready") for worker in workers)
+        workers = _decode(url, body, list[ListedWorker])
+        return [worker for worker in workers if (worker.status or "").lower() in ("idle", "ready")]
 
     async def _look_up(self, name: str) -> _Endpoint:
         url = f"{self._plane.console_url}/api/v0/endptjobs/?client_id=me"

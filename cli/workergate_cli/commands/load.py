@@ -13,6 +13,7 @@ _EXAMPLES = """\b
 Examples:
   workergate load -n 200 --rps 5
   workergate load -n 20 --rps 0.5 --scale 0.05          # short requests, for a CPU engine
+  workergate load --mix long-prompts --utilisation 0.5  # is the reported load true?
   workergate load --route /v1/chat/completions --payload chats.json --no-stream
   VAST_API_KEY=... workergate load --instance prod --endpoint my-comfy \\
     --profile comfyui-json -n 50 --rps 0.2 --wait 600
@@ -52,6 +53,26 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--scale", type=POSITIVE, default=1, help="Below 1, shorter generated requests.")
 @click.option(
+    "--mix",
+    type=click.Choice(["full-length", "short-answers", "long-prompts"], case_sensitive=False),
+    default="full-length",
+    help="The shape of generated text requests.",
+)
+@click.option(
+    "--utilisation",
+    type=POSITIVE,
+    metavar="SHARE",
+    help="Instead of --rps: find the rate that saturates, send this share of it, and compare that "
+    "with what the workers report.",
+)
+@click.option(
+    "--saturate",
+    type=(click.IntRange(1), POSITIVE),
+    default=(256, 30),
+    metavar="REQUESTS SECONDS",
+    help="How many requests --utilisation keeps open to find that rate, and for how long.",
+)
+@click.option(
     "--wait",
     type=NOT_NEGATIVE,
     default=0,
@@ -75,6 +96,9 @@ def load(
     payload: Path | None,
     stream: bool | None,
     scale: float,
+    mix: str,
+    utilisation: float | None,
+    saturate: tuple[int, float],
     wait: float,
     timeout: float,
     output: Path,
@@ -95,7 +119,7 @@ def load(
         raise SystemExit(0 if command.report_picture(read_results(draw), draw) else 1)
     settings = read_settings(os.environ | profile_variables(profile))
     plane = planes.plane_of(instance, settings, os.environ)
-    traffic = payloads.plan_traffic(settings, route, payload, stream, scale)
+    traffic = payloads.plan_traffic(settings, route, payload, stream, scale, mix)
     check_writable(output)
     plan = Plan(
         instance=instance,
@@ -105,8 +129,11 @@ def load(
         rps=rps,
     )
     by_id = route_by == "endpoint_id"
+    saturation = command.Saturation(utilisation, *saturate) if utilisation else None
     results = uvloop.run(
-        command.run_test(plane, plan, traffic, by_id=by_id, wait_s=wait, timeout_s=timeout)
+        command.run_test(
+            plane, plan, traffic, saturation, by_id=by_id, wait_s=wait, timeout_s=timeout
+        )
     )
     command.report(results, output)
     if not results.summary.succeeded:

@@ -5,24 +5,42 @@ import gc
 import shlex
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from workergate.runtime.service import stop_requested
 from workergate.runtime.sockets import raise_descriptor_limit
 from workergate_cli.clients.tickets import Plane, connect
 from workergate_cli.loadtest import output
 from workergate_cli.loadtest.payloads import Traffic
-from workergate_cli.loadtest.results import Plan, Results
+from workergate_cli.loadtest.results import Plan, Results, Utilisation
 from workergate_cli.loadtest.runner import LoadTest
 from workergate_cli.loadtest.terminal import print_summary, show_progress
+from workergate_cli.loadtest.utilisation import demand_s, reported_utilisation, saturating_rate
 
 _LOOK_UP_ATTEMPTS = 4
 
 
+class Saturation(NamedTuple):
+    """How to find the rate that saturates, and the share of it to send."""
+
+    share: float
+    at_once: int
+    seconds: float
+
+
 async def run_test(
-    plane: Plane, plan: Plan, traffic: Traffic, *, by_id: bool, wait_s: float, timeout_s: float
+    plane: Plane,
+    plan: Plan,
+    traffic: Traffic,
+    saturation: Saturation | None,
+    *,
+    by_id: bool,
+    wait_s: float,
+    timeout_s: float,
 ) -> Results:
     # Each open request holds a socket, and an open loop does not limit how many there are.
     raise_descriptor_limit()
@@ -31,12 +49,27 @@ async def run_test(
     gc.set_threshold(50_000)
     async with connect(plane, timeout_s) as client:
         await client.find_endpoint(plan.endpoint, by_id=by_id, attempts=_LOOK_UP_ATTEMPTS)
-        test = LoadTest(client, plan, traffic, wait_s)
-        progress = asyncio.create_task(show_progress(test, plan.requests))
-        try:
-            return await test.run(stop_requested())
-        finally:
-            progress.cancel()
+        if saturation is None:
+            return await _send(LoadTest(client, plan, traffic, wait_s), plan)
+        share, at_once, seconds = saturation
+        click.echo(f"Finding the rate that saturates, with {at_once} requests at once", err=True)
+        most_rps = await saturating_rate(client, traffic, at_once, seconds, wait_s)
+        plan = replace(plan, rps=share * most_rps)
+        before = await demand_s(client)
+        results = await _send(LoadTest(client, plan, traffic, wait_s), plan)
+        summary = results.summary
+        rps = summary.sent_per_s or plan.rps
+        reported = reported_utilisation(before, await demand_s(client), summary.sent / rps)
+        found = Utilisation(saturating_rps=most_rps, measured=rps / most_rps, reported=reported)
+        return replace(results, utilisation=found)
+
+
+async def _send(test: LoadTest, plan: Plan) -> Results:
+    progress = asyncio.create_task(show_progress(test, plan.requests))
+    try:
+        return await test.run(stop_requested())
+    finally:
+        progress.cancel()
 
 
 def report(results: Results, directory: Path) -> None:

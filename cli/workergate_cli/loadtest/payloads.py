@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,12 @@ class Traffic:
 
 
 def plan_traffic(
-    settings: Settings, route: str | None, file: Path | None, stream: bool | None, scale: float
+    settings: Settings,
+    route: str | None,
+    file: Path | None,
+    stream: bool | None,
+    scale: float,
+    mix: str = "full-length",
 ) -> Traffic:
     # A client never calls the engine, so the profile must not insist on knowing its whereabouts.
     settings = replace(
@@ -38,6 +43,7 @@ def plan_traffic(
         model_server_url="http://engine.invalid",
         model_log=Path(os.devnull),
         openai_routes=None,
+        workload_mode="requested",
         benchmark_route=route if route and not file else settings.benchmark_route,
     )
     try:
@@ -49,17 +55,33 @@ def plan_traffic(
     route = route if route and file else profile.benchmark_route
     if route is None:
         raise SetupError(f"the profile {profile.name} has no payloads; give --route and --payload")
+    if file and mix != "full-length":
+        raise SetupError("--mix shapes generated payloads; give either that or --payload")
     if file:
         bodies = [msgspec.json.encode(_streamed(each, stream)) for each in _read_payloads(file)]
         costs = [_cost(routes.get(route), body) for body in bodies]
         return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
     loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
-    generated = (msgspec.json.encode(loaded.sample_payload(sample)) for _ in itertools.count())
+    generated = (msgspec.json.encode(_generate(loaded, sample, mix)) for _ in itertools.count())
     twin = route.removesuffix("_stream") + ("_stream" if sample.stream else "")
     if not named and twin in routes:
         route = twin  # as in TGI, where the route decides and not the payload
     # A route's samples are all of one size, so the first one's cost serves for the rest.
     return Traffic(route, zip(generated, itertools.repeat(_cost(loaded, next(generated)))))
+
+
+def _generate(route: LoadedRoute, sample: Sample, mix: str) -> Mapping[str, Any]:
+    payload = route.sample_payload(sample)
+    if mix == "full-length":
+        return payload
+    if mix == "short-answers":  # the engine ends them at their first full stop
+        prompt = f"{sample.words(sample.scaled(100))}.\n\nA short sentence with one of these words:"
+        limit, ending = 2048, {"stop": ["."], "ignore_eos": False}
+    else:
+        prompt, limit, ending = sample.words(sample.scaled(1500)), sample.scaled(20, 4), {}
+    if not (shaped := route.tokens and route.tokens.rewritten(payload, prompt, limit, **ending)):
+        raise SetupError(f"--mix {mix} needs a route that generates text, and {route.path} is none")
+    return shaped
 
 
 def _read_payloads(file: Path) -> list[dict[str, Any]]:

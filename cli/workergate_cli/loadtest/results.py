@@ -72,6 +72,12 @@ class Summary(Struct, kw_only=True):
     workers: dict[str, WorkerSummary]
 
 
+class Utilisation(Struct, kw_only=True):
+    saturating_rps: float
+    measured: float  # the rate that was sent, over the one that saturates
+    reported: float | None  # the workers' load over their scores
+
+
 class Results(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     started_at: float
@@ -80,6 +86,7 @@ class Results(Struct, kw_only=True):
     examples: dict[str, str]  # for each way of failing, its first message
     ready_workers: list[tuple[float, int | None]]  # None: the control plane did not say
     requests: list[Request]
+    utilisation: Utilisation | None = None
 
 
 def spread(durations: Iterable[float | None]) -> Spread | None:

@@ -125,6 +125,6 @@ class LoadTest:
 
     async def _count_ready_workers(self) -> int | None:
         try:
-            return await self._client.ready_workers()
+            return len(await self._client.ready_workers())
         except ControlPlaneError:
             return None

@@ -63,6 +63,13 @@ def print_summary(results: Results) -> None:
         if table.rows:
             console.print("", table)
     console.print()
+    if found := results.utilisation:
+        reported = "unknown" if found.reported is None else f"{found.reported:.2f}"
+        console.print(
+            f"Utilisation: {reported} reported, {found.measured:.2f} measured "
+            f"({found.saturating_rps:.3g} requests a second saturate the endpoint).",
+            soft_wrap=True,
+        )
     if summary.fell_behind:
         console.print(
             f"The load test fell behind: {summary.late:,} requests started over "

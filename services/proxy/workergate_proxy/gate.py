@@ -158,7 +158,7 @@ class Gate:
             return self._exchanges.run(route, job, client, self._queue.release)
 
         def on_engine_free() -> None:
-            self._meter.stop(tab)
+            self._meter.stop(tab, time.monotonic())
             self._queue.release()
 
         self._meter.start(tab, now)
@@ -181,7 +181,7 @@ class Gate:
             started_at and max(epoch + started_at, entry.entered_at),
             ending.first_byte_at and epoch + ending.first_byte_at,
             epoch + now,
-            self._meter.settle(tab, ending, now - entered_at) if tab else None,
+            self._meter.settle(tab, ending, now) if tab else None,
         )
         if self._log_each:
             about = {"request_idx": entry.request_idx}

@@ -196,7 +196,7 @@ class Proxy:
     def _hear(self, heard: Signal) -> None:
         if isinstance(heard, Pressure):
             self._admission.note_sample(heard, self._queue.at_engine, time.monotonic())
-            self._meter.note_sample(heard)
+            self._meter.note_sample(heard, time.monotonic())
         elif isinstance(heard, TokenCounts):
             self._meter.note_counts(heard)
         elif isinstance(heard, BootState):
@@ -217,7 +217,7 @@ class Proxy:
     async def _follow_the_meter(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._meter.tick()
+            self._meter.tick(time.monotonic())
             self._correct_score()
 
     def _correct_score(self) -> None:

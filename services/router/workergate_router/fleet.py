@@ -18,6 +18,7 @@ class Worker:
     heard_at: float
     routed_load: float = 0  # what `status` cannot know of yet
     last_turn: int = 0
+    demand_s: float = 0  # all the load that it has reported, in seconds of its own work
 
     @property
     def ready(self) -> bool:
@@ -40,7 +41,9 @@ class Fleet:
         worker = self._workers[status.id] = Worker(status, inner_url, now)
         if before is None:
             return True
-        worker.last_turn = before.last_turn
+        worker.last_turn, worker.demand_s = before.last_turn, before.demand_s
+        if status.max_perf > 0:
+            worker.demand_s += (status.new_load + status.rej_load) / status.max_perf
         return (before.ready, before.status.error_msg) != (worker.ready, status.error_msg)
 
     def workers(self, now: float) -> list[Worker]:

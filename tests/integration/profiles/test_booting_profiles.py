@@ -3,10 +3,11 @@
 import asyncio
 import base64
 import contextlib
+import json
 
 import pytest
 
-from tests.support.profiles import OPENAI_ROUTES, prepare, routes_of, sample_of
+from tests.support.profiles import OPENAI_ROUTES, prepare, profile_of, routes_of, sample_of
 from tests.support.stand_in_engines import STAND_INS
 from tests.support.stand_in_engines.comfyui import PICTURE
 from tests.support.stand_in_engines.openai import OpenAIEngine
@@ -54,9 +55,9 @@ async def test_a_profile_benchmarks_its_engine_and_serves_each_route_that_it_has
         if name == "ollama"
         else {}
     )
-    worker = await boot(name, score=None, BENCHMARK_SECONDS=1, **extra)
+    worker = await boot(name, score=None, BENCHMARK_SECONDS=1, WORKLOAD_MODE="requested", **extra)
     engine_paths = {route.path for route in worker.engine.routes()}
-    routes = routes_of(BACKEND=name, **extra).values()
+    routes = routes_of(BACKEND=name, WORKLOAD_MODE="requested", **extra).values()
 
     workload = 0
     for route in (r for r in routes if r.spec.benchmark and r.engine_path in engine_paths):
@@ -72,6 +73,18 @@ async def test_a_profile_benchmarks_its_engine_and_serves_each_route_that_it_has
     await until(lambda: worker.control_plane.total("cur_perf") == pytest.approx(workload))
     if name == "comfyui":
         assert reply == {"images": [f"data:image/png;base64,{base64.b64encode(PICTURE).decode()}"]}
+
+
+@pytest.mark.parametrize("name", ["tgi", "ollama", "comfyui-json"])
+async def test_a_profile_measures_what_its_requests_cost(name, boot):
+    worker = await boot(name, score=None, BENCHMARK_SECONDS=1)
+    route = routes_of(BACKEND=name)[profile_of(BACKEND=name).benchmark_route]
+    costs = json.loads((worker.directory / ".has_benchmark.json").read_text())["costs"]
+
+    assert (costs["prompt_token"] is None) == (name == "comfyui-json")
+    assert (await call(worker, route.path, sample_of(route)))[0] == 200
+    served = await until(lambda: worker.control_plane.total("cur_perf"))
+    assert served != prepare(route, sample_of(route)).workload
 
 
 @pytest.mark.parametrize("name", sorted(STAND_INS.keys() - {"ollama", "comfyui"}))

@@ -57,6 +57,9 @@ def live_through(story, **health):
         ("503 error 200", "ready"),
         ("503 +101", "failed"),
         ("503 +101 200", "ready"),
+        # A restart that is over does not excuse the next fault.
+        ("200 start 200 silent silent silent", "failed"),
+        ("200 start ready 200 503 503 503", "failed"),
         # Once it serves, a line needs a probe to agree.
         ("200 +101", "ready"),
         ("200 error 503", "ready"),

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import asdict
 
 from tests.support.profiles import profile_of
+from workergate.bus.signals import TokenCounts
 from workergate.payloads.reply_errors import holds_error
 from workergate_bencher.engine.lifecycle import Lifecycle
 from workergate_bencher.engine.log_reader import find_lines
@@ -161,4 +162,7 @@ def test_the_metrics_have_the_profiles_names(backend, name, reading):
 
     found = parse_metrics(page, profile_of(BACKEND=backend).metrics)
 
-    assert asdict(found) == pytest.approx(asdict(reading))
+    assert asdict(found) | {"tokens": None} == pytest.approx(asdict(reading))
+    assert found.tokens == (
+        TokenCounts(prompt=2197, cached=0, answer=745) if backend == "vllm" else None
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from workergate.bus.signals import Limits
+from workergate.bus.signals import Costs, Limits
 from workergate.profiles.loader import load_profile
 from workergate.settings import read_settings
 from workergate_bencher.measure.fingerprint import fingerprint
@@ -55,6 +55,13 @@ def test_saved_report_comes_back_and_its_score_is_a_bare_number(tmp_path):
 
     assert (tmp_path / SCORE_FILE).read_text() == "123.5"
     assert loaded(tmp_path, BENCHMARK_SECONDS="5") == REPORT
+
+
+def test_a_score_with_costs_is_kept_for_the_measured_mode_only(tmp_path):
+    save_report(tmp_path, report := replace(REPORT, costs=Costs(score=123.5, saturating=4)))
+
+    assert loaded(tmp_path) == report
+    assert loaded(tmp_path, WORKLOAD_MODE="requested") is None
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_every_routes_sample_is_one_reference_request(path):
         ("embeddings", {"input": ["a" * 200, [1] * 100]}, 500),
         ("embeddings", {"input": [1] * 300}, 1000),
         ("embeddings", {"input": ""}, 50),
-        ("embeddings", {"input": "a" * 2_000_000}, 4000),
+        ("embeddings", {"input": "a" * 2_399_998}, 2_000_000),
         ("rerank", {"query": "q" * 60, "documents": ["d" * 250, {}] * 16}, 1000),
         ("score", {"queries": ["q" * 480] * 2, "items": ["d" * 2000] * 2}, 500),
         ("audio/speech", {"input": "a" * 500, "references": [{"audio_path": URL}]}, 1000),

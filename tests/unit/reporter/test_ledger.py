@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from workergate.bus.events import Batch, Kind, Opened, Outcome, decode_batch
+from workergate.bus.events import Batch, Kind, Opened, Outcome, Spent, decode_batch
 from workergate_reporter.accounting.ledger import Boot, Ledger
 
 
@@ -118,3 +118,28 @@ def test_an_event_of_an_unknown_kind_costs_only_itself():
         (4, Outcome.SERVED),
     ]
     assert decode_batch(b"\xc1") == (None, False)
+
+
+@pytest.mark.parametrize(("later", "new_load"), [(10, 7), (100, 10)])
+def test_an_overestimate_comes_off_the_next_reports_but_not_off_much_later_ones(later, new_load):
+    ledger = ledger_after(Batch([opened(1)]))
+    ledger.begin_report(now=4)
+    ledger.acknowledge_report()
+
+    ledger.apply((1, 2), Batch(closed=[opened(1).closed(Outcome.SERVED, 2, 3, 4, Spent(7))]), 5)
+    flow = ledger.begin_report(now=6)
+    assert (flow.new_load, flow.served) == (0, 7)
+    ledger.acknowledge_report()
+    ledger.apply((1, 3), Batch([opened(2)]), now=later)
+
+    assert ledger.begin_report(now=later).new_load == new_load
+
+
+def test_growth_is_booked_once_however_often_it_is_announced():
+    grown = opened(1, workload=25.0)
+    ledger = ledger_after(Batch([opened(1)]), Batch([grown]), Batch([grown], complete=True))
+    assert (ledger.load, ledger.boot.received) == (25, 1)
+
+    ledger.apply((1, 9), Batch(closed=[grown.closed(Outcome.SERVED, 2, 3, 4, Spent(30))]), 5)
+
+    assert ledger.begin_report(now=9).new_load == 30

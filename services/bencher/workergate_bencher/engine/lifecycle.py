@@ -177,7 +177,7 @@ class Lifecycle:
         paused = not refused and now - self._well_at < self._profile.health.pause_seconds
         if self._suspicion and not (paused and probe.timed_out):
             self._confirm(self._suspicion, now, gone=refused)
-        elif self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED and not paused:
+        if self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED and not paused:
             self._fail_health(now)
 
     def update_phase(self, now: float) -> None:
@@ -228,7 +228,9 @@ class Lifecycle:
         """The engine agrees with its log. `gone`: so does its port, and the run is over."""
         if suspicion.fatal and self.loaded and not gone:
             self._fail_health(now)
-        if gone or suspicion.restarted:
+        # One that has started again would answer that it loads. Silence is a frozen engine's.
+        restarts = suspicion.restarted and not (suspicion.ready_again or self._probe.timed_out)
+        if gone or restarts:
             self._begin_loading(now)
         if gone:
             self.clients_can_write, self._suspicion = False, None

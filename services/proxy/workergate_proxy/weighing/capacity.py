@@ -17,14 +17,14 @@ _RECOVERS_IN_S = 3600
 class Capacity:
     """Call `advance` before any of the public attributes is changed or read."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self) -> None:
         self.score = self.measured = 0.0
         self.open = self.at_engine = 0
         self.engine_queues = False  # by its own metrics
         # Runs at one request's share of the engine: slower, the more of them there are.
         self.share_s = 0.0
         self._saturating = 1
-        self._at = now
+        self._at = 0.0
         self._heat_s = 0.0
         self._in_window = False
         self._work = self._busy_s = self._ended = 0.0

@@ -1,8 +1,10 @@
-"""The open requests' tabs: weighing them, following them at the engine, and settling them."""
+"""The open requests' tabs: weighing them, following them at the engine, and settling them.
+
+The time is passed in.
+"""
 
 import logging
 import math
-import time
 
 from workergate.bus.events import Opened, Outcome, Spent
 from workergate.bus.signals import Costs, Pressure, TokenCounts
@@ -37,7 +39,7 @@ class Meter:
         self._max_concurrency = max_concurrency or math.inf
         self._costs: Costs | None = None
         self._estimates: Estimates
-        self._capacity = Capacity(time.monotonic())
+        self._capacity = Capacity()
         self._target: LatencyTarget | None = None
         self._slots = 1
         self._tabs: dict[int, Tab] = {}
@@ -60,8 +62,8 @@ class Meter:
             self._target = LatencyTarget(target_s) if target_s else None
         self._costs = costs
 
-    def note_sample(self, sample: Pressure) -> None:
-        self._sampled_at = now = time.monotonic()
+    def note_sample(self, sample: Pressure, now: float) -> None:
+        self._sampled_at = now
         self._capacity.advance(now)
         # Twice in a row: a batching engine lists each arrival as waiting for a moment.
         self._capacity.engine_queues = bool(sample.waiting and self._sample.waiting)
@@ -79,7 +81,6 @@ class Meter:
         """Above 0, admitting it would miss the latency target."""
         if self._target is None:
             return 0
-        tab.admitted_at = now
         self._capacity.advance(now)
         score = self._capacity.score
         wait_s = work_ahead(self._tabs.values(), self._written, self._slots, score, now) / score
@@ -89,45 +90,47 @@ class Meter:
     def open(self, tab: Tab, entry: Opened, now: float) -> None:
         self._capacity.advance(now)
         self._capacity.open += 1
-        self._tabs[entry.id], tab.entry = tab, entry
+        self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
 
     def start(self, tab: Tab, now: float) -> None:
         self._capacity.advance(now)
         self._capacity.at_engine += 1
         tab.began_at_share_s = self._capacity.share_s
 
-    def stop(self, tab: Tab) -> None:
+    def stop(self, tab: Tab, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
         assert tab.entry
         capacity = self._capacity
-        capacity.advance(time.monotonic())
+        capacity.advance(now)
         capacity.open -= 1
         del self._tabs[tab.entry.id]
         if tab.began_at_share_s is not None:
             capacity.at_engine -= 1
             tab.share_s = capacity.share_s - tab.began_at_share_s
 
-    def settle(self, tab: Tab, ending: Ending, took_s: float) -> Spent | None:
+    def settle(self, tab: Tab, ending: Ending, now: float) -> Spent | None:
         """None for a request that the worker failed or refused: its estimate stays demand."""
         outcome = ending.outcome
         if tab.share_s is None:
-            self.stop(tab)
+            self.stop(tab, now)
             return _NOTHING if outcome is Outcome.CANCELLED else None
         if outcome is Outcome.CALLER_ERROR:
             return _NOTHING
         spent = None
         if outcome is Outcome.SERVED or outcome is Outcome.CANCELLED:
-            spent = self._spent(tab, tab.share_s, took_s, whole=outcome is Outcome.SERVED)
+            spent = self._spent(
+                tab, tab.share_s, now - tab.admitted_at, whole=outcome is Outcome.SERVED
+            )
         is_timed = not tab.in_tokens and tab.job.likeness is not None  # by the score itself
-        self._capacity.note_end(None if is_timed or not spent else spent.workload, self._slots)
+        work = None if is_timed or not spent else spent.workload
+        self._capacity.note_end(work, self._slots)
         if self._target and tab.tally.events:
             began_at = tab.admitted_at
             self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
         return spent
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
         """About once a second: requests that have outgrown their estimates grow."""
-        now = time.monotonic()
         self._capacity.advance(now)
         self._capacity.engine_queues &= now - self._sampled_at < _QUEUE_SEEN_FOR_S
         for tab in self._tabs.values():

@@ -16,12 +16,11 @@ class Tab(Struct, gc=False):
     writing: float  # all the rest, as far as it is foreseen now
     most_writing: float
     entry: Opened | None = None
+    admitted_at: float = 0.0
     # The engine's clock when it was sent there, and how far that moved until the engine let go.
     began_at_share_s: float | None = None
     share_s: float | None = None
-    # Under a latency target: when it was admitted, and when its first token was then due.
-    admitted_at: float = 0.0
-    due_at: float = 0.0
+    due_at: float = 0.0  # under a latency target, when its first token was foreseen
 
     @property
     def workload(self) -> float:

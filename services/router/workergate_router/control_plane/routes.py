@@ -135,7 +135,15 @@ def _check_endpoint(name: str | None, number: int | None) -> None:
 
 
 def _check_numbers(status: wire.WorkerStatus) -> None:
-    for name in ("max_perf", "cur_load", "new_load", "cur_perf", "disk_usage", "loadtime"):
+    for name in (
+        "max_perf",
+        "cur_load",
+        "new_load",
+        "rej_load",
+        "cur_perf",
+        "disk_usage",
+        "loadtime",
+    ):
         if not math.isfinite(value := getattr(status, name)):
             raise RefusalError(400, f"{name} is {value}; use a finite number")
 
@@ -162,4 +170,5 @@ def _listed(worker: Worker) -> dict[str, Any]:
         "measured_perf": status.max_perf,
         "reqs_working": status.num_requests_working,
         "disk_usage": status.disk_usage,
+        "demand_s": worker.demand_s,  # not one of Vast's
     }

@@ -1,0 +1,67 @@
+"""The rate that saturates an endpoint, and the load that its workers report."""
+
+import asyncio
+
+import aiohttp
+
+from workergate_bencher.measure.pool import Pool, now
+from workergate_bencher.measure.steps import Call, Readings
+from workergate_cli.clients.tickets import ControlPlaneError, TicketClient, excerpt, reason
+from workergate_cli.loadtest.payloads import Traffic
+
+_LAST_REPORT_S = 3
+
+
+async def saturating_rate(
+    client: TicketClient, traffic: Traffic, at_once: int, seconds: float, wait_s: float
+) -> float:
+    """Requests served a second, with `at_once` of them kept open. Raises ControlPlaneError."""
+    open_calls: set[asyncio.Task[Call]] = set()
+
+    async def call() -> Call:
+        began_at, (payload, cost) = now(), next(traffic.payloads)
+        ticket = await client.ticket(cost, wait_s)
+        try:
+            async with await client.send(ticket, traffic.route, payload) as reply:
+                body = await reply.read()
+                failure = "" if reply.ok else f"{reply.status}: {excerpt(body)}"
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            failure = reason(error)
+        return Call(
+            began_at=began_at, ended_at=now(), workload=1, delivered=not failure, failure=failure
+        )
+
+    async def send(_scale: float) -> Call:
+        # Not cancelled with the pool: what that takes back would come off the test's own load.
+        open_calls.add(task := asyncio.create_task(call()))
+        task.add_done_callback(open_calls.discard)
+        return await asyncio.shield(task)
+
+    pool = Pool(send, Readings())
+    try:
+        step = await pool.step(at_once, 1.0, seconds)
+    finally:
+        await pool.stop()
+    await asyncio.gather(*open_calls)
+    if not step.throughput:
+        raise ControlPlaneError(f"no request succeeded: {step.first_failure}")
+    return step.throughput
+
+
+async def demand_s(client: TicketClient) -> list[float] | None:
+    """Of each ready worker, once it has reported all that it did. None if that is not known."""
+    await asyncio.sleep(_LAST_REPORT_S)
+    try:
+        found = [worker.demand_s for worker in await client.ready_workers()]
+    except ControlPlaneError:
+        return None
+    return [each for each in found if each is not None] or None
+
+
+def reported_utilisation(
+    before: list[float] | None, after: list[float] | None, seconds: float
+) -> float | None:
+    """None if workers have come or gone meanwhile."""
+    if not before or not after or len(before) != len(after) or sum(after) < sum(before):
+        return None
+    return (sum(after) - sum(before)) / len(after) / seconds

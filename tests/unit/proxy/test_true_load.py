@@ -1,0 +1,162 @@
+"""From the benchmark to the reports: load over score is the simulated engine's utilisation."""
+
+import asyncio
+
+import pytest
+
+from tests.support.simulated_engine import SimulatedEngine
+from tests.support.simulated_worker import SimulatedWorker
+
+ENGINE = {"slots": 16, "token_s": 0.01, "crowding": 0.05, "prompt_s": 0.0002}
+TARGET_S = 2
+
+
+def short_answers(rng):
+    return 100, rng.randint(20, 100), 4096
+
+
+def long_answers(rng):
+    return 100, rng.randint(1000, 3000), 4096
+
+
+def long_prompts(rng):
+    return rng.randint(1000, 3000), 20, 20
+
+
+def full_length(_):
+    return 300, 500, 500
+
+
+def mixed(rng):
+    return rng.choice([short_answers, short_answers, long_prompts])(rng)
+
+
+@pytest.mark.parametrize("most_prompt_tokens", [10_000, 300])
+def test_the_benchmark_tells_prompts_from_answers_within_its_budget(most_prompt_tokens):
+    engine = SimulatedEngine(**ENGINE)
+    engine.most_prompt_tokens = most_prompt_tokens
+
+    report = engine.measure(costs=True)
+
+    assert report.score == report.costs.score == pytest.approx(engine.capacity, rel=0.05)
+    assert report.costs.prompt_token == pytest.approx(engine.prompt_s * engine.capacity, rel=0.1)
+    assert report.seconds <= 60.001
+
+
+def test_an_engine_that_refuses_other_prompts_keeps_its_score_and_says_so():
+    engine = SimulatedEngine(4, 0.002)
+    engine.most_prompt_tokens = 0
+
+    report = engine.measure(costs=True)
+
+    assert (report.score, report.costs.prompt_token) == (pytest.approx(2000, rel=0.01), None)
+    assert "tokens are not weighed" in report.notes[0]
+
+
+@pytest.mark.parametrize("utilisation", [0.2, 0.8, 2])
+@pytest.mark.parametrize("mix", [short_answers, long_answers, long_prompts, full_length, mixed])
+def test_any_traffic_is_reported_within_a_tenth(mix, utilisation):
+    worker = SimulatedWorker(**ENGINE)
+
+    ratio = worker.run(lambda: worker.reported_over_true(mix, utilisation))
+
+    assert ratio == pytest.approx(1, abs=0.1)
+
+
+def test_saturation_corrects_the_score_of_a_shortened_benchmark():
+    worker = SimulatedWorker(slots=4, token_s=0.05, prompt_s=0.002, context=0.002)
+
+    async def story():
+        before = await worker.reported_over_true(full_length, 0.3, 600)
+        await worker.offer(full_length, 1.5, 400)
+        return before, await worker.reported_over_true(full_length, 0.5, 300)
+
+    before, after = worker.run(story)
+
+    assert before < 0.8
+    assert after == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("slowdown", "share"), [(2, 0.5), (10, 0.25), (0.7, 1 / 0.7), (0.1, 2)])
+def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
+    worker = SimulatedWorker(slots=16, token_s=0.01)
+    worker.engine.slowdown = lambda _: slowdown
+
+    worker.run(lambda: worker.offer(full_length, 1.5 / slowdown, 100 * max(slowdown, 1)))
+
+    assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
+
+
+def test_neither_light_use_nor_short_bursts_lower_the_score():
+    worker = SimulatedWorker(**ENGINE)
+    worker.engine.slowdown = lambda _: 3
+
+    async def story():
+        await worker.offer(short_answers, 0.2, 300)
+        for _ in range(30):
+            await asyncio.gather(*(worker.send(10, 5, 5) for _ in range(40)))
+            await asyncio.sleep(10)
+
+    worker.run(story)
+
+    assert worker.meter.score == worker.report.score
+
+
+def test_a_lowered_score_recovers_while_the_engine_is_not_saturated():
+    worker = SimulatedWorker(slots=16, token_s=0.01)
+    worker.engine.slowdown = lambda _: 2
+
+    async def story():
+        await worker.offer(full_length, 1, 100)
+        await asyncio.sleep(3600)
+
+    worker.run(story)
+
+    assert 0.75 < worker.meter.score / worker.report.score < 0.9
+
+
+def test_a_request_grows_while_it_runs():
+    worker = SimulatedWorker(**ENGINE)
+
+    async def story():
+        request = asyncio.create_task(worker.send(10, 4000, 4096))
+        loads = []
+        while not (await asyncio.wait([request], timeout=2))[0]:
+            loads.append(worker.ledger.load)
+        return loads
+
+    loads = worker.run(story)
+
+    assert loads == sorted(loads)
+    assert (loads[0], 2000 < loads[-1] <= 4100) == (pytest.approx(500, abs=5), True)
+
+
+@pytest.mark.parametrize("mix", [mixed, long_prompts, short_answers])
+def test_under_overload_admitted_requests_are_on_time_and_fill_the_engine(mix):
+    worker = SimulatedWorker(TARGET_S, **ENGINE)
+
+    async def story():
+        return await worker.offer(mix, 0.5, 60), await worker.offer(mix, 3, 120)
+
+    half_idle, overloaded = worker.run(story)
+    admitted = [(cost, wait) for _, cost, wait in overloaded if wait is not None]
+    timely = [cost for cost, wait in admitted if wait <= TARGET_S]
+
+    assert sum(wait is None for _, _, wait in half_idle) <= 0.02 * len(half_idle)
+    assert len(timely) >= 0.95 * len(admitted)
+    assert sum(timely) >= 0.8 * 120
+
+
+def test_large_requests_are_not_starved_by_small_ones():
+    worker = SimulatedWorker(TARGET_S, **ENGINE)
+
+    def mix(rng):
+        return (3000, 20, 20) if rng.random() < 0.05 else (100, 20, 20)
+
+    results = worker.run(lambda: worker.offer(mix, 3, 120))
+
+    def share_admitted(size):
+        waits = [wait for prompt, _, wait in results if prompt == size]
+        return sum(wait is not None for wait in waits) / len(waits)
+
+    assert share_admitted(3000) >= 0.7 * share_admitted(100)

@@ -1,0 +1,199 @@
+"""One request's estimate and settlement."""
+
+import base64
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from tests.support.profiles import prepare, routes_of
+from workergate.bus.events import Kind, Outcome
+from workergate.bus.signals import Costs, TokenCounts
+from workergate.payloads.usage import Usage, read_usage
+from workergate.profiles.tokens import Size
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.weighing.meter import Meter
+
+ROUTES = routes_of(
+    BACKEND="vllm", OPENAI_ROUTES="/v1/completions,/v1/chat/completions,/v1/embeddings"
+)
+COMPLETIONS, CHAT, EMBEDDINGS = ROUTES.values()
+COSTS = Costs(score=1000, saturating=1, prompt_token=0.1, tokens_per_byte=0.25)
+PROMPT = "abc " * 999 + "ab"  # 4,000 bytes with its quotes
+PICTURE = "data:image/png;base64," + base64.b64encode(bytes(300_000)).decode()
+
+
+class Scales:
+    def __init__(self, costs=COSTS):
+        self.journal, self.now = Journal(1), 0.0
+        self.meter = Meter(self.journal, None, None)
+        self.meter.calibrate(costs, 1)
+
+    def weigh(self, route=CHAT, **payload):
+        return self.meter.weigh(route, prepare(route, payload))
+
+    def settle(
+        self, reply=b"", *, events=0, seconds=5, outcome=Outcome.SERVED, route=CHAT, **payload
+    ):
+        tab = self.weigh(route, **payload)
+        self.meter.open(tab, self.journal.open(Kind.REQUEST, 1, tab.workload, 0), self.now)
+        self.meter.start(tab, self.now)
+        tab.tally.pieces, tab.tally.events, tab.tally.streams = [reply], events, bool(events)
+        self.now += seconds
+        self.meter.stop(tab, self.now)
+        return self.meter.settle(tab, Ending(outcome), self.now)
+
+
+def usage(prompt, answer, **more):
+    counts = {"prompt_tokens": prompt, "completion_tokens": answer, **more}
+    return json.dumps({"choices": [], "usage": counts}).encode()
+
+
+@pytest.mark.parametrize(
+    ("route", "payload", "size"),
+    [
+        (COMPLETIONS, {"prompt": PROMPT, "max_tokens": 9}, Size(4000, 0, 1, 9)),
+        (COMPLETIONS, {"prompt": ["a", "b", "c"], "n": 2}, Size(13, 0, 6, math.inf)),
+        (COMPLETIONS, {"prompt": [1, 2, 3], "n": -1, "max_tokens": -1}, Size(7, 0, 1, math.inf)),
+        (COMPLETIONS, {"prompt": [[1], [2]], "n": 1e99}, Size(9, 0, 4096, math.inf)),
+        (CHAT, {"messages": [{"url": PICTURE}, {"url": PICTURE}]}, Size(21, 2, 1, math.inf)),
+        (CHAT, {"messages": [{}], "tools": PROMPT}, Size(4004, 0, 1, math.inf)),
+        (EMBEDDINGS, {"input": PROMPT}, Size(4000, 0, 0, 0)),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_payloads_size(route, payload, size):
+    assert prepare(route, payload).size == size
+
+
+@pytest.mark.parametrize(
+    ("reply", "found"),
+    [
+        (usage(9, 4, prompt_tokens_details={"cached_tokens": 8}), Usage(9, 8, 4)),
+        (b'{"done":true,"prompt_eval_count":9,"eval_count":4}\n', Usage(9, None, 4)),
+        (b'data:{"details":{"generated_tokens":4,"input_length":9}}', Usage(9, None, 4)),
+        (b'data: {"timings":{"cache_n":8,"prompt_n":1,"predicted_n":4}}', Usage(9, 8, 4)),
+        (json.dumps({"text": usage(9, 4).decode()}).encode(), Usage()),
+        (usage(-9, 1e300), Usage()),
+        (usage(10**30, "4"), Usage()),
+    ],
+)
+def test_usage_in_each_engines_words(reply, found):
+    assert read_usage(reply) == found
+
+
+def test_usage_of_a_real_llama_stream():
+    stream = (Path(__file__).parents[2] / "samples/llama-chat-stream.sse").read_bytes()
+
+    assert read_usage(stream) == Usage(31, 24, 4)
+
+
+def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_own():
+    scales = Scales()
+    assert scales.weigh(messages=PROMPT, max_tokens=4096, n=2).workload == 100 + 2 * 500
+
+    for _ in range(100):
+        scales.settle(usage(1000, 60), messages=PROMPT, max_tokens=4096)
+
+    assert scales.weigh(messages=PROMPT, max_tokens=5000).workload == pytest.approx(160, abs=3)
+    assert scales.weigh(messages=PROMPT, max_tokens=200).workload == 100 + 200
+
+
+@pytest.mark.parametrize(
+    ("reply", "events", "workload"),
+    [
+        (usage(2000, 70), 5, 200 + 70),
+        (usage(2000, 70, cached_tokens=2000), 0, 4 + 70),
+        (usage(2000, 0), 0, 200),
+        (b"", 70, 100 + 70),
+        (b"", 900, 100 + 300),
+        (usage(10**8, 10**8), 70, 100 + 70),
+        (usage(-1, -1), 0, 100 + 300),
+    ],
+)
+def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
+    spent = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
+
+    assert spent.workload == pytest.approx(workload)
+
+
+def test_the_engines_counters_stand_in_for_what_replies_leave_out():
+    scales = Scales()
+    for n in range(100):
+        scales.meter.note_counts(TokenCounts(prompt=1000 * n, cached=900 * n, answer=40 * n))
+        spent = scales.settle(messages=PROMPT, max_tokens=300)
+
+    assert spent.workload == pytest.approx(0.1 * (100 + 0.02 * 900) + 40, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "events", "workload"),
+    [(Outcome.CANCELLED, 30, 130), (Outcome.CANCELLED, 0, 50), (Outcome.CALLER_ERROR, 0, 0)],
+)
+def test_an_unfinished_request_counts_for_what_the_engine_did(outcome, events, workload):
+    spent = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
+
+    assert spent.workload == pytest.approx(workload)
+
+
+def test_odd_replies_do_not_move_the_estimates_far():
+    scales, payload = Scales(), {"messages": PROMPT, "max_tokens": 30_000}
+    for n in range(300):
+        odd = n % 50 == 49
+        scales.settle(usage(30_000, 30_000) if odd else usage(1000, 60), seconds=60, **payload)
+
+    assert scales.weigh(**payload).workload == pytest.approx(160, rel=0.2)
+
+
+def workflow(steps, seed):
+    node = {"class_type": "KSampler", "inputs": {"steps": steps, "seed": seed, "text": str(seed)}}
+    return {"input": {"workflow_json": {str(seed): node}}}
+
+
+def test_a_comfyui_job_weighs_the_time_of_jobs_like_it():
+    route, scales = (
+        routes_of(BACKEND="comfyui-json")["/generate/sync"],
+        Scales(Costs(score=20, saturating=1)),
+    )
+    assert scales.weigh(route, **workflow(20, 1)).workload == 100
+
+    assert scales.settle(seconds=2, route=route, **workflow(20, 2)).workload == 40
+    assert scales.settle(seconds=300, route=route, **workflow(999, 3)).workload == 6000
+
+    assert scales.weigh(route, **workflow(20, 4)).workload == pytest.approx(40)
+    assert scales.weigh(route, **workflow(999, 5)).workload == pytest.approx(6000)
+
+
+def own_route(tmp_path, text):
+    (tmp_path / "hooks.py").write_text(
+        "def pages(body, payload, settings):\n    return float(body)\n"
+    )
+    (tmp_path / "own.yaml").write_text(f"extends: vllm\nroutes:\n  {text}\n")
+    return routes_of(ENGINE_PROFILE=tmp_path / "own.yaml")[text.partition(":")[0]]
+
+
+@pytest.mark.parametrize(
+    ("reply", "workload"), [(b"7", 7), (b"-7", 100), (b"nan", 100), (b"?", 100)]
+)
+def test_a_routes_own_hook_settles_it_unless_it_fails(tmp_path, reply, workload):
+    route = own_route(tmp_path, "/read: {delivered: 'hooks:pages'}")
+
+    assert Scales().settle(reply, route=route).workload == workload
+
+
+def test_a_users_own_workload_wins_over_the_tokens_that_it_inherits(tmp_path):
+    route = own_route(tmp_path, "/v1/completions: {workload: 3}")
+
+    assert Scales().settle(usage(1000, 60), route=route, prompt=PROMPT).workload == 3
+
+
+@pytest.mark.parametrize(
+    ("env", "workload"),
+    [({}, 50_000), ({"WORKLOAD_MODE": " Requested"}, 4000), ({"BENCHMARK_MODE": "fixed"}, 4000)],
+)
+def test_only_the_requested_mode_caps_a_formula(env, workload):
+    route = routes_of(BACKEND="vllm", **env)["/v1/embeddings"]
+
+    assert prepare(route, {"input": "a" * 60_000}).workload == workload
