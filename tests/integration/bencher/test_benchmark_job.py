@@ -48,7 +48,7 @@ async def test_bencher_killed_mid_benchmark_leaves_no_job_behind_and_starts_agai
     engine.token_s = 0.0005
     bencher.start()
 
-    assert (await bencher.reaches("ready")).limits.load > 0
+    assert (await bencher.reaches("ready")).limits.kv_usage == 0.95
     assert "failed" not in bencher.phases()
 
 

@@ -41,11 +41,8 @@ class TicketChecker:
             return None
         assert self.key is not None
         signature, message = ticket.signature.encode(), full_message(whole_ticket(raw))
-        mark = ticket_mark(ticket.reqnum, message)
-        if mark in self._used.marks:  # a replay is not worth the check
-            raise _used()
         if verifies(self.key, message, signature):
-            return mark
+            return ticket_mark(ticket.reqnum, message)
         if not (self._accept_url_form and verifies(self.key, url_message(ticket.url), signature)):
             raise SignatureError
         self._url_signature = signature
@@ -53,8 +50,4 @@ class TicketChecker:
 
     def spend(self, mark: int | None) -> None:
         if mark is not None and not self._used.use(mark):
-            raise _used()
-
-
-def _used() -> Refusal:
-    return Refusal(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")
+            raise Refusal(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")
