@@ -42,24 +42,26 @@ class SimulatedWorker:
 
         return run_virtually(with_reports())
 
-    async def offer(self, mix, utilisation, seconds, cost_s=None):
+    async def offer(self, mix, utilisation, seconds, patience_s=None):
         """For each request: its prompt, its true cost, and its wait or None if it was refused."""
         sends, end = [], now() + seconds
         while now() < end:
             prompt, answer, limit = mix(self._rng)
-            cost = (cost_s or self.engine.cost_s)(prompt, answer)
-            sends.append((prompt, cost, asyncio.create_task(self.send(prompt, answer, limit))))
+            cost = self.engine.cost_s(prompt, answer)
+            send = asyncio.create_task(self.send(prompt, answer, limit, patience_s))
+            sends.append((prompt, cost, send))
             await asyncio.sleep(cost / utilisation)
         return [(prompt, cost, await send) for prompt, cost, send in sends]
 
-    async def reported_over_true(self, mix, utilisation, seconds=120, **options):
+    async def reported_over_true(self, mix, utilisation, seconds=120):
         await asyncio.sleep(2)
         before = self.reported_s
-        results = await self.offer(mix, utilisation, seconds, **options)
+        results = await self.offer(mix, utilisation, seconds)
         await asyncio.sleep(2)
         return (self.reported_s - before) / sum(cost for _, cost, _ in results)
 
-    async def send(self, prompt, answer, limit):
+    async def send(self, prompt, answer, limit, patience_s=None):
+        """With `patience_s`, it is a stream whose client waits so long for the first token."""
         meter, journal, began_at = self.meter, self.journal, now()
         payload = {"prompt": "word ".ljust(BYTES_A_TOKEN) * prompt, "max_tokens": limit}
         tab = meter.weigh(ROUTE, prepare(ROUTE, payload))
@@ -70,18 +72,25 @@ class SimulatedWorker:
             return None
         meter.open(tab, entry, began_at)
         meter.start(tab, began_at)
-        tab.tally.streams = self._rng.random() < 0.7
+        tab.tally.streams = self._rng.random() < 0.7 or bool(patience_s)
 
         def count(tokens):
             tab.tally.events += tokens * tab.tally.streams
 
-        first_at = await self.engine.generate(prompt, answer, count)
+        generating = asyncio.create_task(self.engine.generate(prompt, answer, count))
+        await asyncio.wait([generating], timeout=patience_s)
+        if patience_s and not tab.tally.events:
+            generating.cancel()
+        await asyncio.wait([generating])
+        left = generating.cancelled()
+        outcome = Outcome.CANCELLED if left else Outcome.SERVED
+        first_at = now() if left else generating.result()
         if not tab.tally.streams:
             usage = {"prompt_tokens": prompt, "completion_tokens": answer}
             tab.tally.pieces = [json.dumps({"usage": usage}).encode()]
         meter.stop(tab, now())
-        spent = meter.settle(tab, Ending(Outcome.SERVED, first_at), now())
-        journal.close(entry, Outcome.SERVED, began_at, first_at, now(), spent)
+        spent = meter.settle(tab, Ending(outcome, first_at), now())
+        journal.close(entry, outcome, began_at, first_at, now(), spent)
         return first_at - began_at
 
     async def _report_forever(self):

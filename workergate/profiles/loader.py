@@ -111,6 +111,8 @@ def _yield_to_own_workloads(built_in: Section, own: Section) -> None:
         for path, route in own.values["routes"].values.items():
             if path in routes and isinstance(route.values.get("workload"), str | float):
                 routes[path].values |= {"tokens": None, "likeness": None}
+            elif path in routes and "parse" in route.values:  # ours reads what our parser returns
+                routes[path].values["likeness"] = None
 
 
 def _find_route(profile: Profile, name: str, subject: str) -> str:

@@ -14,10 +14,12 @@ from workergate.payloads.payload import first_number
 from workergate.profiles.schema import FirstOf, Route
 
 _MOST_ANSWERS = 4096
-_SMALLEST_PICTURE_BYTES = 2048
 _LONGEST_COUNTED_LIST_BYTES = 1_000_000
-# A string that begins like base64, bare or in a data URL: a picture, a recording or a film.
-_ENCODED_FILE = re.compile(rb'"(?:data:[^",]{0,100},)?[A-Za-z0-9+/\\]{1024}[^"]*')
+# A picture, a recording or a film: its address, its data URL, or a string that begins like base64.
+_FILE = re.compile(
+    rb'"(?:url": ?"(?:https?|file):|data:[^", ]{0,100};base64,'
+    rb'|(?=[A-Za-z0-9+/\\]{1024})(?![^"]{0,1024}\\[^/]))[^"]*'  # JSON may escape its slashes
+)
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -46,17 +48,17 @@ class TokenFields:
                 continue
             text_bytes += len(raw)
             prompts = prompts or _count_prompts(raw)
-            if len(raw) > _SMALLEST_PICTURE_BYTES:
-                for picture in _ENCODED_FILE.finditer(raw):
-                    text_bytes -= picture.end() - picture.start()
-                    pictures += 1
+            for picture in _FILE.finditer(raw):
+                text_bytes -= picture.end() - picture.start()
+                pictures += 1
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)
-        answers = (prompts or 1) * max(first_number(payload, spec.copies) or 1, 1)
-        return Size(
-            text_bytes, pictures, min(answers, _MOST_ANSWERS), math.inf if limit is None else limit
-        )
+        copies = 1.0
+        for path in spec.copies:
+            copies = max(first_number(payload, (path,)) or 1, copies)
+        answers = min((prompts or 1) * copies, _MOST_ANSWERS)
+        return Size(text_bytes, pictures, answers, limit or math.inf)  # to Ollama, 0 is no limit
 
     def rewritten(
         self, sample: Mapping[str, Any], prompt: str, limit: int, **beside_limit: Any

@@ -62,6 +62,6 @@ def reported_utilisation(
     before: list[float] | None, after: list[float] | None, seconds: float
 ) -> float | None:
     """None if workers have come or gone meanwhile."""
-    if not before or not after or len(before) != len(after) or sum(after) < sum(before):
+    if not (before and after and seconds) or len(before) != len(after) or sum(after) < sum(before):
         return None
     return (sum(after) - sum(before)) / len(after) / seconds

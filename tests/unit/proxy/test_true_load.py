@@ -1,11 +1,13 @@
 """From the benchmark to the reports: load over score is the simulated engine's utilisation."""
 
 import asyncio
+import random
 
 import pytest
 
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.simulated_worker import SimulatedWorker
+from workergate_bencher.measure.pool import now
 
 ENGINE = {"slots": 16, "token_s": 0.01, "crowding": 0.05, "prompt_s": 0.0002}
 TARGET_S = 2
@@ -85,6 +87,44 @@ def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
     worker.run(lambda: worker.offer(full_length, 1.5 / slowdown, 100 * max(slowdown, 1)))
 
     assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
+
+
+@pytest.mark.parametrize(("slowdown", "share"), [(1, 1), (2, 0.5)])
+def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdown, share):
+    worker = SimulatedWorker(slots=16, token_s=0.01)
+    worker.engine.slowdown = lambda _: slowdown
+
+    worker.run(lambda: worker.offer(full_length, 3, 180, patience_s=10))
+
+    assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
+
+
+@pytest.mark.parametrize("long_clients", [15, 8])
+def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients):
+    worker, rng, shares = SimulatedWorker(**ENGINE), random.Random(1), []
+
+    async def client(is_long):
+        while now() < 600:
+            await worker.send(20, rng.randint(2000, 8000) if is_long else 20, 8192)
+            shares.append(worker.meter.score / worker.report.score)
+
+    async def story():
+        await asyncio.gather(*(client(n < long_clients) for n in range(16)))
+
+    worker.run(story)
+
+    assert 0.8 < min(shares) < max(shares) < 1.2
+
+
+def test_a_burst_that_was_overestimated_does_not_hide_later_traffic():
+    worker = SimulatedWorker(**ENGINE)
+
+    async def story():
+        await asyncio.gather(*(worker.send(100, 20, 4096) for _ in range(256)))
+        await worker.offer(short_answers, 0.5, 45)
+        return await worker.reported_over_true(short_answers, 0.5, 60)
+
+    assert worker.run(story) == pytest.approx(1, abs=0.1)
 
 
 def test_neither_light_use_nor_short_bursts_lower_the_score():

@@ -61,6 +61,11 @@ def usage(prompt, answer, **more):
         (CHAT, {"messages": [{"url": PICTURE}, {"url": PICTURE}]}, Size(21, 2, 1, math.inf)),
         (CHAT, {"messages": [{}], "tools": PROMPT}, Size(4004, 0, 1, math.inf)),
         (EMBEDDINGS, {"input": PROMPT}, Size(4000, 0, 0, 0)),
+        (COMPLETIONS, json.dumps({"prompt": "中" * 1000}).encode(), Size(6002, 0, 1, math.inf)),
+        (COMPLETIONS, {"prompt": "", "best_of": 1, "n": 8}, Size(2, 0, 8, math.inf)),
+        (COMPLETIONS, {"prompt": "", "max_tokens": 0}, Size(2, 0, 1, math.inf)),
+        (CHAT, {"messages": [{"url": "https://example.com/a.png"}]}, Size(5, 1, 1, math.inf)),
+        (CHAT, {"messages": [{"images": [PICTURE[22:]]}]}, Size(16, 1, 1, math.inf)),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -147,6 +152,30 @@ def test_odd_replies_do_not_move_the_estimates_far():
     assert scales.weigh(**payload).workload == pytest.approx(160, rel=0.2)
 
 
+def test_the_engines_counters_correct_what_is_guessed_of_streams():
+    scales = Scales()
+    for n in range(30):
+        scales.meter.note_counts(TokenCounts(prompt=2000 * n, answer=150 * n))
+        spent = scales.settle(events=50, messages=PROMPT, max_tokens=300)
+
+    assert (spent.prompt_tokens, spent.answer_tokens) == pytest.approx((2000, 150), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "events", "prompt"),
+    [(usage(10, 1), 4, "hi"), (usage(10, 300), 5, "hi"), (usage(1500, 20), 0, "a picture" * 20)],
+    ids=["one token", "buffered", "more tokens than bytes"],
+)
+def test_one_clients_replies_do_not_change_how_anothers_stream_is_settled(reply, events, prompt):
+    scales = Scales()
+    for _ in range(200):
+        scales.settle(reply, events=events, messages=prompt, max_tokens=400)
+
+    spent = scales.settle(events=500, messages=PROMPT, max_tokens=4096)
+
+    assert (spent.prompt_tokens, spent.answer_tokens) == (1000, 500)
+
+
 def workflow(steps, seed):
     node = {"class_type": "KSampler", "inputs": {"steps": steps, "seed": seed, "text": str(seed)}}
     return {"input": {"workflow_json": {str(seed): node}}}
@@ -181,6 +210,16 @@ def test_a_routes_own_hook_settles_it_unless_it_fails(tmp_path, reply, workload)
     route = own_route(tmp_path, "/read: {delivered: 'hooks:pages'}")
 
     assert Scales().settle(reply, route=route).workload == workload
+
+
+def test_a_users_own_parser_is_not_followed_by_our_likeness(tmp_path):
+    (tmp_path / "hooks.py").write_text("def plain(payload, settings):\n    return dict(payload)\n")
+    profile = tmp_path / "own.yaml"
+    profile.write_text("extends: comfyui-json\nroutes:\n  /generate/sync: {parse: 'hooks:plain'}\n")
+
+    job = prepare(routes_of(ENGINE_PROFILE=profile)["/generate/sync"], workflow(20, 1))
+
+    assert (job.workload, job.likeness) == (100, None)
 
 
 def test_a_users_own_workload_wins_over_the_tokens_that_it_inherits(tmp_path):

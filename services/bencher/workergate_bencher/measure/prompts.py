@@ -58,7 +58,7 @@ async def time_prompts(
             break
     best, base = min(largest), min(empty)
     token_s = max(best.seconds - base.seconds, 0) / max(best.tokens - base.tokens, 1)
-    return Prompts(token_s, best.tokens / best.bytes)
+    return Prompts(token_s, best.tokens / best.bytes) if best.bytes else None
 
 
 def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:

@@ -1,5 +1,8 @@
 """The score, corrected by the work that a saturated engine completes. Pure: `now` is passed in."""
 
+import itertools
+from collections.abc import Iterable
+
 from workergate.bus.signals import Costs
 
 LOWEST, HIGHEST = 0.25, 2.0  # times the benchmark's score
@@ -7,6 +10,7 @@ _FOLLOWS_IN_S = 20
 _LARGEST_STEP = 0.5
 _SHORTEST_WINDOW_S = 5
 _FEWEST_REQUESTS = 4
+_STRAGGLERS = 0.1  # the share of a round that a window does not wait for
 # Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
 _SUSTAINED_S = 3
 _COOLING = 4
@@ -26,6 +30,7 @@ class Capacity:
         self._saturating = 1
         self._at = 0.0
         self._heat_s = 0.0
+        self.round: set[int] = set()  # ran when the window began, and still do
         self._in_window = False
         self._work = self._busy_s = self._ended = 0.0
 
@@ -48,22 +53,26 @@ class Capacity:
         if self.score < self.measured:
             self.score += (self.measured - self.score) * min(passed_s / _RECOVERS_IN_S, 1)
 
-    def note_end(self, work: float | None, slots: float) -> None:
-        """None: nobody knows how much the engine did for that request.
+    def note_end(self, work: float | None, slots: int, open_ids: Iterable[int]) -> None:
+        """None: nobody knows how much the engine did for that request. The ids are oldest first.
 
-        A window runs from one end to another a whole round of the slots later, because an engine
-        ends a batch all at once.
+        Work is seen only when a request ends. So a window runs from one end until the whole round
+        of requests that were running then has ended too, the long ones as well as the short.
         """
         if work is None or self._heat_s < _SUSTAINED_S:
             self._in_window = False
-        elif not self._in_window:
-            self._in_window = True
-        else:
+            return
+        if self._in_window:
             self._work += work
             self._ended += 1
-            if self._ended < max(slots, _FEWEST_REQUESTS) or self._busy_s < _SHORTEST_WINDOW_S:
+            if (
+                len(self.round) > _STRAGGLERS * slots
+                or self._ended < max(slots, _FEWEST_REQUESTS)
+                or self._busy_s < _SHORTEST_WINDOW_S
+            ):
                 return
             self._follow(self._work / self._busy_s)
+        self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
         self._work = self._busy_s = self._ended = 0.0
 
     def _follow(self, rate: float) -> None:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Hashable
 
+from msgspec import Struct
+
 from workergate.bus.events import Spent
 from workergate.bus.signals import Costs, TokenCounts
 from workergate.payloads.usage import Usage
@@ -17,7 +19,24 @@ _FIRST_GUESS_TOKENS = 500  # of an answer, until replies say otherwise
 _PICTURE_TOKENS = 800
 _MOST_UNSEEN_TOKENS = 32_768  # a chat template, or a picture behind a URL
 _TELLING_SIZE = 1000  # a smaller prompt teaches less
+_TELLING_EVENTS = 16  # a shorter stream is mostly its opening and its closing
 _MOST_KINDS = 1000
+_MOST_TOKENS_AN_EVENT = 16
+_SETTLED_FOR_EACH_OPEN = 4  # the engine's counters also hold what open requests have got so far
+
+
+class _Settled(Struct):
+    """What has been settled since a reading of the engine's counters."""
+
+    counts: TokenCounts
+    open_then: int = 0
+    requests: int = 0
+    answers: float = 0.0
+    prompt_tokens: float = 0.0
+    answer_tokens: float = 0.0
+    # Of those tokens, the ones that no reply stated
+    by_bytes: float = 0.0
+    by_events: float = 0.0
 
 
 class Estimates:
@@ -25,12 +44,12 @@ class Estimates:
         self._prompt_token = costs.prompt_token
         self._tokens_per_byte = Trend(costs.tokens_per_byte, slack=0.01, seen=4)
         self._cached_share = Trend(0.0, slack=1, seen=4)
-        self.tokens_per_event = Trend(1.0, slack=1)
+        self.tokens_per_event = Trend(1.0, seen=2)
         # By kind of request: an answer's tokens, or else the real workload over the formula's.
         self._kinds: dict[Hashable, Trend] = {}
         self._counts = TokenCounts()
         self._counted_answer: Trend | None = None
-        self._uncounted_tokens = self._uncounted_answers = 0.0
+        self._settled = _Settled(self._counts)
 
     def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab:
         size, tally = job.size, Tally(keeps_whole=route.spec.delivered is not None)
@@ -51,22 +70,26 @@ class Estimates:
 
         `whole`: the reply came to its end.
         """
-        size, events = tab.job.size, tab.tally.events
+        size, events, settled = tab.job.size, tab.tally.events, self._settled
         assert size
         prompt, cached = self._settle_prompt(size, usage)
         most = min(2 * tab.most_writing, possible)
         if usage.answer and usage.answer <= most:
             answer: float = usage.answer
-            if events > 1:
-                self.tokens_per_event.add(answer / events)
+            if events >= _TELLING_EVENTS:
+                self.tokens_per_event.add(answer / events, min(events / 100, 1))
         elif events:
             answer = min(events * self.tokens_per_event.value, tab.most_writing)
+            settled.by_events += answer
         elif usage.answer == 0 and usage.prompt:
             answer = 0
         else:
             counted = self._counted_answer
             answer = min(counted.value * size.answers if counted else tab.writing, tab.most_writing)
-        self._uncounted_answers += size.answers
+        settled.requests += 1
+        settled.answers += size.answers
+        settled.prompt_tokens += prompt
+        settled.answer_tokens += answer
         if whole and size.answers:
             kind = tab.route, _magnitude(size.limit)
             trend = self._kinds.get(kind) or self._new_kind(kind, tab.writing / size.answers, 8)
@@ -85,20 +108,34 @@ class Estimates:
                 else:  # its first job says more than the formula or any other kind can
                     self._new_kind(kind, workload / asked, 0.01)
 
-    def note_counts(self, counts: TokenCounts) -> None:
+    def note_counts(self, counts: TokenCounts, open_now: int) -> None:
         """The engine's own counters stand in for what replies leave out."""
         before, self._counts = self._counts, counts
         prompt, cached = _rise(before.prompt, counts.prompt), _rise(before.cached, counts.cached)
         if prompt and cached is not None:
             self._cached_share.add(min(cached / prompt, 1), min(prompt / _TELLING_SIZE, 4))
-        self._uncounted_tokens += _rise(before.answer, counts.answer) or 0
-        if before.answer is None:
-            self._uncounted_answers = 0
-        elif self._uncounted_answers and self._uncounted_tokens:
-            mean = self._uncounted_tokens / self._uncounted_answers
-            self._counted_answer = self._counted_answer or Trend(mean, slack=8)
-            self._counted_answer.add(mean, min(self._uncounted_answers, 8))
-            self._uncounted_tokens = self._uncounted_answers = 0
+        settled = self._settled
+        fewest = max(_SETTLED_FOR_EACH_OPEN * max(settled.open_then, open_now), 1)
+        if settled.requests >= fewest:
+            self._learn_from(settled, counts)
+        elif settled.requests or open_now:
+            return
+        self._settled = _Settled(counts, open_now)
+
+    def _learn_from(self, settled: _Settled, counts: TokenCounts) -> None:
+        """Moves each guess to where the settled tokens would have been the counted ones."""
+        weight = min(settled.requests, 8)
+        if (prompt := _rise(settled.counts.prompt, counts.prompt)) and settled.by_bytes:
+            sample = min(self._tokens_per_byte.value * prompt / settled.prompt_tokens, 1)
+            self._tokens_per_byte.add(sample, weight * settled.by_bytes / settled.prompt_tokens)
+        if not (answer := _rise(settled.counts.answer, counts.answer)) or not settled.answers:
+            return
+        if settled.by_events:
+            sample = self.tokens_per_event.value * answer / settled.answer_tokens
+            guessed = settled.by_events / settled.answer_tokens
+            self.tokens_per_event.add(min(sample, _MOST_TOKENS_AN_EVENT), weight * guessed)
+        self._counted_answer = self._counted_answer or Trend(answer / settled.answers, slack=8)
+        self._counted_answer.add(answer / settled.answers, weight)
 
     def _prompt_tokens(self, size: Size) -> float:
         return size.text_bytes * self._tokens_per_byte.value + size.pictures * _PICTURE_TOKENS
@@ -111,9 +148,10 @@ class Estimates:
         tokens = usage.prompt
         if not tokens or tokens > size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
             guess = self._prompt_tokens(size)
+            self._settled.by_bytes += guess
             return guess, guess * self._cached_share.value
         weight = min(size.text_bytes / _TELLING_SIZE, 1)
-        if weight and not size.pictures:
+        if tokens <= size.text_bytes and not size.pictures:  # else it was not all text
             self._tokens_per_byte.add(tokens / size.text_bytes, weight)
         if usage.cached is None or usage.cached > tokens:
             return tokens, tokens * self._cached_share.value

@@ -72,7 +72,7 @@ class Meter:
 
     def note_counts(self, counts: TokenCounts) -> None:
         if self._costs:
-            self._estimates.note_counts(counts)
+            self._estimates.note_counts(counts, len(self._tabs))
 
     def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab | None:
         return self._estimates.weigh(route, job) if self._costs else None
@@ -103,6 +103,7 @@ class Meter:
         capacity = self._capacity
         capacity.advance(now)
         capacity.open -= 1
+        capacity.round.discard(tab.entry.id)
         del self._tabs[tab.entry.id]
         if tab.began_at_share_s is not None:
             capacity.at_engine -= 1
@@ -121,9 +122,8 @@ class Meter:
             spent = self._spent(
                 tab, tab.share_s, now - tab.admitted_at, whole=outcome is Outcome.SERVED
             )
-        is_timed = not tab.in_tokens and tab.job.likeness is not None  # by the score itself
-        work = None if is_timed or not spent else spent.workload
-        self._capacity.note_end(work, self._slots)
+        work = _seen_work(tab, spent, whole=outcome is Outcome.SERVED) if spent else None
+        self._capacity.note_end(work, self._slots, self._tabs)
         if self._target and tab.tally.events:
             began_at = tab.admitted_at
             self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
@@ -176,3 +176,12 @@ class Meter:
         except PayloadError as error:
             self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
             return None
+
+
+def _seen_work(tab: Tab, spent: Spent, *, whole: bool) -> float | None:
+    """None if it was reckoned from time and the score, which would then correct itself."""
+    if not tab.in_tokens:
+        return spent.workload if whole and tab.job.likeness is None else None
+    if whole or tab.tally.events:
+        return spent.workload
+    return 0 if tab.tally.streams else None  # a stream without an event was still waiting

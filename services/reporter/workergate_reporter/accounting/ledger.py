@@ -57,8 +57,8 @@ class Ledger(Struct):
     fresh: Flow = field(default_factory=Flow)
     unacknowledged: Flow = field(default_factory=Flow)
     boot: Boot = field(default_factory=Boot)
-    credit: float = 0.0  # was or will be reported as load, and then was not needed
-    credited_at: float = 0.0
+    # Was or will be reported as load, and then was not needed; by the second when that was seen.
+    credits: dict[int, float] = {}
     demand: float = 0.0  # all that the reports have been given
 
     @property
@@ -101,11 +101,7 @@ class Ledger(Struct):
         young = (entry for entry in self.open.values() if 0 <= now - entry.entered_at < TRIAL_S)
         held = min(math.fsum(entry.workload for entry in young), self.fresh.admitted)
         self.fresh.admitted -= held
-        if abs(now - self.credited_at) > CREDIT_LASTS_S:
-            self.credit = 0.0
-        repaid = min(self.credit, self.fresh.new_load)
-        self.credit -= repaid
-        self.fresh.admitted -= repaid
+        self._repay(now)
         self.demand += self.fresh.new_load + self.fresh.rejected
         self.unacknowledged, self.fresh = self.unacknowledged.plus(self.fresh), Flow(admitted=held)
         return self.unacknowledged
@@ -141,8 +137,16 @@ class Ledger(Struct):
         if workload > booked:
             self.fresh.admitted += workload - booked
         elif workload < booked:
-            self.credit += booked - workload
-            self.credited_at = now
+            self.credits[int(now)] = self.credits.get(int(now), 0) + booked - workload
+
+    def _repay(self, now: float) -> None:
+        credits, self.credits = self.credits, {}
+        for second, credit in credits.items():
+            if abs(now - second) <= CREDIT_LASTS_S:
+                repaid = min(credit, self.fresh.new_load)
+                self.fresh.admitted -= repaid
+                if credit > repaid:
+                    self.credits[second] = credit - repaid
 
     def _receive(self, entry: Opened, *, rejected: bool) -> None:
         if rejected:
