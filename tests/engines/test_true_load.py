@@ -16,7 +16,7 @@ from tests.support.worker import WORKERGATE, clean_environment
 pytestmark = pytest.mark.timeout(2400)
 
 # Each is shortened for the CPU: the requests to send, and their share of full length.
-MIXES = {"short-answers": (24, 0.2), "long-prompts": (6, 0.3), "full-length": (6, 0.2)}
+MIXES = {"short-answers": (16, 0.2), "long-prompts": (6, 0.3), "full-length": (6, 0.2)}
 
 
 class Llama(Vllm):

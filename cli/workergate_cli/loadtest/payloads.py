@@ -74,9 +74,9 @@ def _generate(route: LoadedRoute, sample: Sample, mix: str) -> Mapping[str, Any]
     payload = route.sample_payload(sample)
     if mix == "full-length":
         return payload
-    if mix == "short-answers":  # the engine ends them at their first full stop
-        prompt = f"{sample.words(sample.scaled(100))}.\n\nA short sentence with one of these words:"
-        limit, ending = 2048, {"stop": ["."], "ignore_eos": False}
+    if mix == "short-answers":  # even a tiny model goes on counting, and so reaches the stop
+        prompt = f"{sample.words(sample.scaled(100))}.\n\nCount to 20: 1, 2, 3, 4, 5, 6,"
+        limit, ending = 2048, {"stop": ["12", "."], "ignore_eos": False}
     else:
         prompt, limit, ending = sample.words(sample.scaled(1500)), sample.scaled(20, 4), {}
     if not (shaped := route.tokens and route.tokens.rewritten(payload, prompt, limit, **ending)):
