@@ -33,7 +33,7 @@ class Llama(Vllm):
 
 async def utilisation_of(worker, mix, at_once):
     requests, scale = MIXES[mix]
-    options = f"--mix {mix} -n {requests} --scale {scale} --utilisation 0.5 --saturate {at_once} 20"
+    options = f"--mix {mix} -n {requests} --scale {scale} --utilisation 0.5 --saturate {at_once} 40"
     await asyncio.to_thread(
         subprocess.run,
         [*WORKERGATE, "load", *options.split(), "--output", worker.directory],

@@ -20,6 +20,7 @@ from workergate_cli.loadtest.results import Plan, Results, Utilisation
 from workergate_cli.loadtest.runner import LoadTest
 from workergate_cli.loadtest.terminal import print_summary, show_progress
 from workergate_cli.loadtest.utilisation import demand_s, reported_utilisation, saturating_rate
+from workergate_reporter.accounting.ledger import CREDIT_LASTS_S
 
 _LOOK_UP_ATTEMPTS = 4
 
@@ -55,6 +56,9 @@ async def run_test(
         click.echo(f"Finding the rate that saturates, with {at_once} requests at once", err=True)
         most_rps = await saturating_rate(client, traffic, at_once, seconds, wait_s)
         plan = replace(plan, rps=share * most_rps)
+        # What was overestimated so far would come off the test's own load.
+        click.echo(f"Pausing for {CREDIT_LASTS_S} s", err=True)
+        await asyncio.sleep(CREDIT_LASTS_S)
         before = await demand_s(client)
         results = await _send(LoadTest(client, plan, traffic, wait_s), plan)
         summary = results.summary

@@ -45,6 +45,13 @@ def test_the_benchmark_tells_prompts_from_answers_within_its_budget(most_prompt_
     assert report.seconds <= 60.001
 
 
+def test_an_engine_is_saturated_once_it_queues_even_if_noise_moved_the_knee():
+    engine = SimulatedEngine(4, 0.002)
+    engine.slowdown = lambda _: 0.7 if engine.open > 4 else 1
+
+    assert engine.measure(costs=True).costs.saturating == 4
+
+
 def test_an_engine_that_refuses_other_prompts_keeps_its_score_and_says_so():
     engine = SimulatedEngine(4, 0.002)
     engine.most_prompt_tokens = 0

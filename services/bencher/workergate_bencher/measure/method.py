@@ -85,7 +85,9 @@ class Measurement:
         top = confirmation if confirmation and confirmation.throughput else top
         if top.throughput <= 0:
             raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
-        costs = costs_of(top, knee(steps).concurrency, prompts)
+        # Noise can put the knee beyond the point where the engine only queues.
+        slots = max((step.running or 0 for step in steps if step.waiting), default=0)
+        costs = costs_of(top, int(min(knee(steps).concurrency, slots or self._most)), prompts)
         return Report(
             score=costs.score,
             seconds=plan.seconds - self._left_s(),
