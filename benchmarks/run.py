@@ -73,20 +73,45 @@ def _self_signed(directory):
     return {"USE_SSL": "true", "TLS_CERT_FILE": certificate, "TLS_KEY_FILE": key}
 
 
-async def weighing_costs(name):
-    async with nginx(INSTANT_ENGINE) as engine, running(name, engine) as subject:
-        yield "CPU per request, 64 connections, µs", 1e6 * await loads.small_requests(subject)
-    async with StandInEngine() as engine, running(name, engine) as subject:
-        cost = await loads.stream_chunks(subject, engine, 100, 300, seconds=6)
-        yield "CPU per stream chunk, 100 streams, µs", 1e6 * cost
+async def compare_modes(rounds):
+    """Both are loaded at the same time, because the host's speed changes by more than they differ."""
+
+    async def side_by_side(measure, engines, load):
+        async with (
+            engines() as one_engine,
+            engines() as other_engine,
+            running("workergate", one_engine) as one,
+            running("requested", other_engine) as other,
+        ):
+            pairs = [
+                await asyncio.gather(load(one, one_engine), load(other, other_engine))
+                for _ in range(rounds)
+            ]
+        costs = "".join(
+            f"{1e6 * statistics.median(side):12.1f}" for side in zip(*pairs, strict=True)
+        )
+        ratios = sorted(measured / requested for measured, requested in pairs)
+        print(f"{measure:28}{costs}   " + " ".join(f"{ratio:.2f}" for ratio in ratios), flush=True)
+
+    print(f"{'':28}{'measured':>12}{'requested':>12}   each round's ratio")
+    await side_by_side(
+        "CPU per request, µs",
+        lambda: nginx(INSTANT_ENGINE),
+        lambda subject, _: loads.small_requests(subject),
+    )
+    await side_by_side(
+        "CPU per stream chunk, µs",
+        StandInEngine,
+        lambda subject, engine: loads.stream_chunks(subject, engine, 100, 300, seconds=6),
+    )
 
 
-async def compare(subjects, rounds, groups=(main_costs, other_ways_in)):
+async def compare(subjects, rounds):
     figures = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(1, rounds + 1):
         for name in subjects:
             print(f"round {number} of {rounds}: {name}", flush=True)
-            for group in groups:
+            for group in (main_costs, other_ways_in):
                 async for measure, value in group(name):
                     figures[measure][name].append(value)
     print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, medians of {rounds}")
@@ -130,7 +155,7 @@ def main():
     raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
     if options.modes:
-        asyncio.run(compare(("workergate", "requested"), options.rounds, [weighing_costs]))
+        asyncio.run(compare_modes(options.rounds))
     else:
         asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
 
