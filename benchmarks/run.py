@@ -11,6 +11,7 @@ import platform
 import statistics
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from redis.asyncio import Redis
@@ -74,36 +75,22 @@ def _self_signed(directory):
 
 
 async def compare_modes(rounds):
-    """Both are loaded at the same time, because the host's speed changes by more than they differ."""
+    """In many short turns, because the host's speed changes by more than the modes differ."""
 
-    async def side_by_side(measure, engines, load):
-        async with (
-            engines() as one_engine,
-            engines() as other_engine,
-            running("workergate", one_engine) as one,
-            running("requested", other_engine) as other,
-        ):
-            pairs = [
-                await asyncio.gather(load(one, one_engine), load(other, other_engine))
-                for _ in range(rounds)
-            ]
-        costs = "".join(
-            f"{1e6 * statistics.median(side):12.1f}" for side in zip(*pairs, strict=True)
-        )
-        ratios = sorted(measured / requested for measured, requested in pairs)
-        print(f"{measure:28}{costs}   " + " ".join(f"{ratio:.2f}" for ratio in ratios), flush=True)
+    async def in_turns(measure, engine, load):
+        async with running("workergate", engine) as one, running("requested", engine) as other:
+            pairs = [(await load(one), await load(other)) for _ in range(rounds)]
+        costs = (1e6 * statistics.median(side) for side in zip(*pairs, strict=True))
+        ratios = statistics.quantiles([first / second for first, second in pairs], n=4)
+        cells = "".join(f"{cost:12.1f}" for cost in costs) + "".join(f"{r:7.2f}" for r in ratios)
+        print(f"{measure:26}{cells}", flush=True)
 
-    print(f"{'':28}{'measured':>12}{'requested':>12}   each round's ratio")
-    await side_by_side(
-        "CPU per request, µs",
-        lambda: nginx(INSTANT_ENGINE),
-        lambda subject, _: loads.small_requests(subject),
-    )
-    await side_by_side(
-        "CPU per stream chunk, µs",
-        StandInEngine,
-        lambda subject, engine: loads.stream_chunks(subject, engine, 100, 300, seconds=6),
-    )
+    print(f"{'':26}{'measured':>12}{'requested':>12}   quartiles of the ratio")
+    async with nginx(INSTANT_ENGINE) as engine:
+        await in_turns("CPU per request, µs", engine, partial(loads.small_requests, seconds=2))
+    async with StandInEngine() as engine:
+        chunks = partial(loads.stream_chunks, engine=engine, streams=100, chunks=100, seconds=2)
+        await in_turns("CPU per stream chunk, µs", engine, chunks)
 
 
 async def compare(subjects, rounds):
@@ -155,7 +142,7 @@ def main():
     raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
     if options.modes:
-        asyncio.run(compare_modes(options.rounds))
+        asyncio.run(compare_modes(4 * options.rounds))
     else:
         asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
 

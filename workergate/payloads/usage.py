@@ -5,11 +5,19 @@ import re
 from msgspec import Struct
 
 _TAIL_BYTES = 1500
+_PROMPT, _CACHED, _ANSWER, _UNCACHED, _PREDICTED = range(5)
+_MEANING = {
+    **dict.fromkeys(b"prompt_tokens input_tokens prompt_eval_count input_length".split(), _PROMPT),
+    **dict.fromkeys(b"cached_tokens cache_n".split(), _CACHED),
+    **dict.fromkeys(
+        b"completion_tokens output_tokens generated_tokens eval_count".split(), _ANSWER
+    ),
+    # llama.cpp's timings, which count only if it gives no usage
+    b"prompt_n": _UNCACHED,
+    b"predicted_n": _PREDICTED,
+}
 # Inside a JSON string the quotes would be escaped, so no generated text matches.
-_COUNT = re.compile(
-    rb'"((?:prompt|completion|cached|input|output|generated)_tokens'
-    rb'|(?:prompt_)?eval_count|(?:prompt|cache|predicted)_n|input_length)": ?(\d{1,9})[,}\s]'
-)
+_COUNT = re.compile(rb'"(%b)": ?(\d{1,9})[,}\s]' % b"|".join(_MEANING))
 
 
 class Usage(Struct, gc=False):
@@ -22,24 +30,10 @@ class Usage(Struct, gc=False):
 
 def read_usage(reply: bytes) -> Usage:
     """`reply` is a whole one, or the last events of a stream."""
-    start = max(len(reply) - _TAIL_BYTES, 0)
-    found = dict(_COUNT.findall(reply, max(reply.rfind(b'"usage"', start), start)))
-    if not found:
-        return Usage()
-    get = found.get
-    cached = get(b"cached_tokens") or get(b"cache_n")
-    prompt = (
-        get(b"prompt_tokens")
-        or get(b"input_tokens")
-        or get(b"prompt_eval_count")
-        or get(b"input_length")
-        or int(get(b"prompt_n", 0)) + int(cached or 0)
-    )
-    answer = (
-        get(b"completion_tokens")
-        or get(b"output_tokens")
-        or get(b"eval_count")
-        or get(b"generated_tokens")
-        or get(b"predicted_n")
-    )
-    return Usage(int(prompt) or None, cached and int(cached), answer and int(answer))
+    tail = reply[-_TAIL_BYTES:]
+    counts: list[int | None] = [None] * 5
+    for name, count in _COUNT.findall(tail, tail.rfind(b'"usage"')):  # -1 is taken as 0
+        counts[_MEANING[name]] = int(count)
+    prompt, cached, answer, uncached, predicted = counts
+    prompt = prompt or (uncached or 0) + (cached or 0) or None
+    return Usage(prompt, cached, predicted if answer is None else answer)

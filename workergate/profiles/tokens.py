@@ -14,6 +14,7 @@ from workergate.payloads.payload import first_number
 from workergate.profiles.schema import FirstOf, Route
 
 _MOST_ANSWERS = 4096
+_QUOTE = ord('"')
 _LONGEST_COUNTED_LIST_BYTES = 1_000_000
 # A picture, a recording or a film: its address, its data URL, or a string that begins like base64.
 _FILE = re.compile(
@@ -38,6 +39,7 @@ class TokenFields:
         formula = route.workload.first_of if isinstance(route.workload, FirstOf) else ()
         self._limit = formula if spec.limit is None else spec.limit
         self.answers = spec.answers
+        self._holding_copies = frozenset(path.partition(".")[0] for path in spec.copies)
 
     def size_of(self, payload: Payload, asked: float | None) -> Size:
         """`asked` is the number that the workload formula found."""
@@ -47,17 +49,19 @@ class TokenFields:
             if (raw := fields.get(name)) is None:
                 continue
             text_bytes += len(raw)
-            prompts = prompts or _count_prompts(raw)
-            for picture in _FILE.finditer(raw):
-                text_bytes -= picture.end() - picture.start()
-                pictures += 1
+            if memoryview(raw)[0] != _QUOTE:  # a lone string is one prompt, and all text
+                prompts = prompts or _count_prompts(raw)
+                for picture in _FILE.finditer(raw):
+                    text_bytes -= picture.end() - picture.start()
+                    pictures += 1
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)
-        copies = 1.0
-        for path in spec.copies:
-            copies = max(first_number(payload, (path,)) or 1, copies)
-        answers = min((prompts or 1) * copies, _MOST_ANSWERS)
+        answers: float = prompts or 1
+        if not self._holding_copies.isdisjoint(fields):
+            answers *= max(1, *(first_number(payload, (path,)) or 1 for path in spec.copies))
+        if answers > _MOST_ANSWERS:
+            answers = _MOST_ANSWERS
         return Size(text_bytes, pictures, answers, limit or math.inf)  # to Ollama, 0 is no limit
 
     def rewritten(

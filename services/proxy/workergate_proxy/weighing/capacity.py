@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from workergate.bus.signals import Costs
 
 LOWEST, HIGHEST = 0.25, 2.0  # times the benchmark's score
+_SHORTEST_STEP_S = 0.002  # of its clock, which spares work under heavy traffic
 _FOLLOWS_IN_S = 20
 _LARGEST_STEP = 0.5
 _SHORTEST_WINDOW_S = 5
@@ -39,7 +40,9 @@ class Capacity:
         self._saturating, self._in_window = costs.saturating, False
 
     def advance(self, now: float) -> None:
-        passed_s, self._at = now - self._at, now
+        if (passed_s := now - self._at) < _SHORTEST_STEP_S:
+            return
+        self._at = now
         at_engine, full = self.at_engine, self._saturating
         if self.open > 1 and (self.open >= full or self.engine_queues):
             self.share_s += passed_s / (at_engine or 1)

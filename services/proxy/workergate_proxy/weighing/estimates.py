@@ -1,4 +1,7 @@
-"""What a request is expected to cost, what it did cost, and what that teaches. Pure."""
+"""What a request is expected to cost, what it did cost, and what that teaches. Pure.
+
+This runs for every request, so it compares where `min` would cost five times as much.
+"""
 
 import math
 from collections.abc import Hashable
@@ -14,7 +17,7 @@ from workergate_proxy.engine.exchange import Tally
 from workergate_proxy.weighing.tab import Tab
 from workergate_proxy.weighing.trend import Trend
 
-CACHED_SHARE_OF_COST = 0.02
+_CACHE_SAVES = 0.98  # of a prompt token's cost
 _FIRST_GUESS_TOKENS = 500  # of an answer, until replies say otherwise
 _PICTURE_TOKENS = 800
 _MOST_UNSEEN_TOKENS = 32_768  # a chat template, or a picture behind a URL
@@ -52,18 +55,22 @@ class Estimates:
         self._settled = _Settled(self._counts)
 
     def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab:
-        size, tally = job.size, Tally(keeps_whole=route.spec.delivered is not None)
+        size, tally = job.size, Tally(route.spec.delivered is not None)
         if size is None or self._prompt_token is None:
             trend = self._kinds.get((route, job.likeness)) or self._kinds.get((route, None))
             workload = min(job.workload * (trend.value if trend else 1), MAX_WORKLOAD)
             most = workload if job.likeness is None else MAX_WORKLOAD
             return Tab(route, job, tally, False, 0.0, workload, most)
-        trend = self._kinds.get((route, _magnitude(size.limit)))
-        answer = min(trend.value if trend else min(job.workload, _FIRST_GUESS_TOKENS), size.limit)
-        tokens = self._prompt_tokens(size)
-        reading = self._reading(tokens, tokens * self._cached_share.value)
-        most = min(size.answers * size.limit, MAX_WORKLOAD)
-        return Tab(route, job, tally, True, min(reading, MAX_WORKLOAD), size.answers * answer, most)
+        limit, answers = size.limit, size.answers
+        # Limits within a factor of two predict each other's answers. Others are other clients'.
+        kind = route, limit if limit == math.inf else math.frexp(limit)[1]
+        trend = self._kinds.get(kind)
+        answer = trend.value if trend else min(job.workload, _FIRST_GUESS_TOKENS)
+        writing = answers * (answer if answer < limit else limit)
+        tokens = size.text_bytes * self._tokens_per_byte.value + size.pictures * _PICTURE_TOKENS
+        reading = tokens * (1 - self._cached_share.value * _CACHE_SAVES) * self._prompt_token
+        most = answers * limit if answers * limit < MAX_WORKLOAD else MAX_WORKLOAD
+        return Tab(route, job, tally, True, reading, writing, most, tokens, kind)
 
     def settle_tokens(self, tab: Tab, usage: Usage, possible: float, *, whole: bool) -> Spent:
         """`possible` is more than the engine can have done in the time. A count above it is none.
@@ -72,10 +79,9 @@ class Estimates:
         """
         size, events, settled = tab.job.size, tab.tally.events, self._settled
         assert size
-        prompt, cached = self._settle_prompt(size, usage)
-        most = min(2 * tab.most_writing, possible)
-        if usage.answer and usage.answer <= most:
-            answer: float = usage.answer
+        prompt, cached = self._settle_prompt(size, tab.prompt_tokens, usage)
+        answer: float = usage.answer or 0
+        if 0 < answer <= possible and answer <= 2 * tab.most_writing:
             if events >= _TELLING_EVENTS:
                 self.tokens_per_event.add(answer / events, min(events / 100, 1))
         elif events:
@@ -91,11 +97,11 @@ class Estimates:
         settled.prompt_tokens += prompt
         settled.answer_tokens += answer
         if whole and size.answers:
-            kind = tab.route, _magnitude(size.limit)
-            trend = self._kinds.get(kind) or self._new_kind(kind, tab.writing / size.answers, 8)
+            trend = self._kinds.get(tab.kind)
+            trend = trend or self._new_kind(tab.kind, tab.writing / size.answers, 8)
             trend.add(answer / size.answers)
-        workload = min(self._reading(prompt, cached) + answer, possible, MAX_WORKLOAD)
-        return Spent(workload, round(prompt), round(answer))
+        workload = (prompt - cached * _CACHE_SAVES) * (self._prompt_token or 0) + answer
+        return Spent(workload if workload < possible else possible, int(prompt), int(answer))
 
     def learn_workload(self, tab: Tab, workload: float) -> None:
         """For a request that is not weighed in tokens."""
@@ -137,20 +143,13 @@ class Estimates:
         self._counted_answer = self._counted_answer or Trend(answer / settled.answers, slack=8)
         self._counted_answer.add(answer / settled.answers, weight)
 
-    def _prompt_tokens(self, size: Size) -> float:
-        return size.text_bytes * self._tokens_per_byte.value + size.pictures * _PICTURE_TOKENS
-
-    def _reading(self, tokens: float, cached: float) -> float:
-        return (tokens - cached * (1 - CACHED_SHARE_OF_COST)) * (self._prompt_token or 0)
-
-    def _settle_prompt(self, size: Size, usage: Usage) -> tuple[float, float]:
+    def _settle_prompt(self, size: Size, guess: float, usage: Usage) -> tuple[float, float]:
         """Its tokens, and how many of them came from the cache."""
         tokens = usage.prompt
         if not tokens or tokens > size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
-            guess = self._prompt_tokens(size)
             self._settled.by_bytes += guess
             return guess, guess * self._cached_share.value
-        weight = min(size.text_bytes / _TELLING_SIZE, 1)
+        weight = size.text_bytes / _TELLING_SIZE if size.text_bytes < _TELLING_SIZE else 1
         if tokens <= size.text_bytes and not size.pictures:  # else it was not all text
             self._tokens_per_byte.add(tokens / size.text_bytes, weight)
         if usage.cached is None or usage.cached > tokens:
@@ -163,11 +162,6 @@ class Estimates:
             del self._kinds[next(iter(self._kinds))]
         trend = self._kinds[kind] = Trend(value, slack)
         return trend
-
-
-def _magnitude(limit: float) -> float:
-    """Limits within a factor of two predict each other's answers. Others are other clients'."""
-    return limit if limit == math.inf else math.frexp(limit)[1]
 
 
 def _rise(before: float | None, now: float | None) -> float | None:

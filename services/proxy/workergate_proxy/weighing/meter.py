@@ -22,7 +22,7 @@ from workergate_proxy.weighing.tab import Tab
 log = logging.getLogger(__name__)
 
 _HEADROOM = 1.25  # for a request that has outgrown its estimate
-_FASTEST = 4  # times the score; a reply that claims more is not believed
+_FASTEST = 8  # times the benchmark's score; a reply that claims more is not believed
 _LEAST_TIME_S = 0.1
 _QUEUE_SEEN_FOR_S = 5
 _NOTHING = Spent(0.0)
@@ -117,12 +117,17 @@ class Meter:
             return _NOTHING if outcome is Outcome.CANCELLED else None
         if outcome is Outcome.CALLER_ERROR:
             return _NOTHING
-        spent = None
-        if outcome is Outcome.SERVED or outcome is Outcome.CANCELLED:
-            spent = self._spent(
-                tab, tab.share_s, now - tab.admitted_at, whole=outcome is Outcome.SERVED
-            )
-        work = _seen_work(tab, spent, whole=outcome is Outcome.SERVED) if spent else None
+        spent, work, whole = None, None, outcome is Outcome.SERVED
+        if tab.in_tokens and (whole or (outcome is Outcome.CANCELLED and tab.tally.events)):
+            spent = self._spent_tokens(tab, now - tab.admitted_at, whole=whole)
+            work = spent.workload
+        elif whole:
+            spent = Spent(self._workload_of(tab, tab.share_s))
+            # What is reckoned from the score cannot correct it.
+            work = spent.workload if tab.job.likeness is None else None
+        elif outcome is Outcome.CANCELLED:
+            spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
+            work = 0 if tab.in_tokens and tab.tally.streams else None  # it was still waiting
         self._capacity.note_end(work, self._slots, self._tabs)
         if self._target and tab.tally.events:
             began_at = tab.admitted_at
@@ -151,24 +156,22 @@ class Meter:
         share_s = self._capacity.share_s - tab.began_at_share_s
         return max(share_s * self._capacity.score - tab.reading, 0)
 
-    def _spent(self, tab: Tab, share_s: float, took_s: float, *, whole: bool) -> Spent:
-        score, tally = self._capacity.score, tab.tally
-        workload = self._by_hook(tab) if whole and tally.keeps_whole else None
-        if tab.in_tokens and (whole or tally.events):
-            possible = _FASTEST * max(score, self._capacity.measured) * max(took_s, _LEAST_TIME_S)
-            usage = read_usage(b"".join(tally.pieces))
-            spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
-            if workload is not None:
-                spent.workload = workload
-            return spent
-        if not whole:
-            return Spent(min(share_s * score, tab.reading + tab.most_writing))
+    def _spent_tokens(self, tab: Tab, took_s: float, *, whole: bool) -> Spent:
+        possible = _FASTEST * self._capacity.measured * (took_s + _LEAST_TIME_S)
+        usage = read_usage(b"".join(tab.tally.pieces))
+        spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
+        if whole and tab.tally.keeps_whole and (workload := self._by_hook(tab)) is not None:
+            spent.workload = workload
+        return spent
+
+    def _workload_of(self, tab: Tab, share_s: float) -> float:
+        workload = self._by_hook(tab) if tab.tally.keeps_whole else None
         if workload is None and tab.job.likeness is not None:
-            workload = share_s * score
+            workload = share_s * self._capacity.score
         if workload is None:
-            return Spent(tab.workload)
+            return tab.workload
         self._estimates.learn_workload(tab, workload)
-        return Spent(workload)
+        return workload
 
     def _by_hook(self, tab: Tab) -> float | None:
         try:
@@ -176,12 +179,3 @@ class Meter:
         except PayloadError as error:
             self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
             return None
-
-
-def _seen_work(tab: Tab, spent: Spent, *, whole: bool) -> float | None:
-    """None if it was reckoned from time and the score, which would then correct itself."""
-    if not tab.in_tokens:
-        return spent.workload if whole and tab.job.likeness is None else None
-    if whole or tab.tally.events:
-        return spent.workload
-    return 0 if tab.tally.streams else None  # a stream without an event was still waiting

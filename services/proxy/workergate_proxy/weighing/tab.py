@@ -1,5 +1,7 @@
 """One request, from its estimate to its settlement. Amounts are in the score's unit."""
 
+from collections.abc import Hashable
+
 from msgspec import Struct
 
 from workergate.bus.events import Opened
@@ -15,6 +17,8 @@ class Tab(Struct, gc=False):
     reading: float  # the work of its prompt
     writing: float  # all the rest, as far as it is foreseen now
     most_writing: float
+    prompt_tokens: float = 0.0  # as guessed
+    kind: Hashable = None  # of the requests whose answers foretell its own
     entry: Opened | None = None
     admitted_at: float = 0.0
     # The engine's clock when it was sent there, and how far that moved until the engine let go.
