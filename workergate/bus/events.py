@@ -42,12 +42,7 @@ class Opened(Struct, array_like=True, gc=False):
     entered_at: float
 
     def closed(
-        self,
-        outcome: Outcome,
-        started_at: float,
-        first_byte_at: float,
-        completed_at: float,
-        spent: Spent | None = None,
+        self, outcome: Outcome, started_at: float, first_byte_at: float, completed_at: float
     ) -> "Closed":
         return Closed(
             self.id,
@@ -59,7 +54,6 @@ class Opened(Struct, array_like=True, gc=False):
             started_at,
             first_byte_at,
             completed_at,
-            spent,
         )
 
 

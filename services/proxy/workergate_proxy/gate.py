@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable
+from functools import partial
 
 from aiohttp import web
 
@@ -181,7 +182,7 @@ class Gate:
             started_at and max(epoch + started_at, entry.entered_at),
             ending.first_byte_at and epoch + ending.first_byte_at,
             epoch + now,
-            self._meter.settle(tab, ending, now) if tab else None,
+            partial(self._meter.settle, tab, ending, now) if tab else None,
         )
         if self._log_each:
             about = {"request_idx": entry.request_idx}

@@ -13,6 +13,10 @@ def closed(entry, outcome=Outcome.SERVED):
     return entry.closed(outcome, 2.0, 3.0, 4.0)
 
 
+def settled(entry, workload):
+    return msgspec.structs.replace(closed(entry), spent=Spent(workload))
+
+
 def ledger_after(*batches):
     ledger = Ledger()
     for sequence, batch in enumerate(batches, 1):
@@ -126,7 +130,7 @@ def test_an_overestimate_comes_off_the_next_reports_but_not_off_much_later_ones(
     ledger.begin_report(now=4)
     ledger.acknowledge_report()
 
-    ledger.apply((1, 2), Batch(closed=[opened(1).closed(Outcome.SERVED, 2, 3, 4, Spent(7))]), 5)
+    ledger.apply((1, 2), Batch(closed=[settled(opened(1), 7)]), 5)
     flow = ledger.begin_report(now=6)
     assert (flow.new_load, flow.served) == (0, 7)
     ledger.acknowledge_report()
@@ -140,6 +144,6 @@ def test_growth_is_booked_once_however_often_it_is_announced():
     ledger = ledger_after(Batch([opened(1)]), Batch([grown]), Batch([grown], complete=True))
     assert (ledger.load, ledger.boot.received) == (25, 1)
 
-    ledger.apply((1, 9), Batch(closed=[grown.closed(Outcome.SERVED, 2, 3, 4, Spent(30))]), 5)
+    ledger.apply((1, 9), Batch(closed=[settled(grown, 30)]), 5)
 
     assert ledger.begin_report(now=9).new_load == 30

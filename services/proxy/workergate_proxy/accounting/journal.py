@@ -21,6 +21,7 @@ class Journal:
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}
         self._closed: list[Closed] = []
+        self._unmeasured: list[tuple[Closed, Callable[[], Spent | None]]] = []
         self._batch_begun = False
 
     def open(self, kind: Kind, request_idx: int | None, workload: float, now: float) -> Opened:
@@ -51,14 +52,17 @@ class Journal:
         started_at: float,
         first_byte_at: float,
         now: float,
-        spent: Spent | None = None,
+        measure: Callable[[], Spent | None] | None = None,
     ) -> None:
+        """`measure` is called with the rest of its batch, which is far cheaper than one by one."""
         del self._open[entry.id]
         self._newly_opened.pop(entry.id, None)
         if entry.kind is not Kind.SESSION:
             self.in_flight -= 1
             self.load = self.load - entry.workload if self.in_flight else 0.0  # no rounding residue
-        self._closed.append(entry.closed(outcome, started_at, first_byte_at, now, spent))
+        self._closed.append(end := entry.closed(outcome, started_at, first_byte_at, now))
+        if measure:
+            self._unmeasured.append((end, measure))
         if not self._batch_begun:
             self._begin_batch()
 
@@ -71,6 +75,9 @@ class Journal:
         raise refusal
 
     def take_batch(self, *, complete: bool = False) -> Batch:
+        unmeasured, self._unmeasured = self._unmeasured, []
+        for end, measure in unmeasured:
+            end.spent = measure()
         opened = self._open if complete else self._newly_opened
         batch = Batch(list(opened.values()), self._closed, complete)
         self._newly_opened, self._closed, self._batch_begun = {}, [], False
