@@ -56,6 +56,7 @@ async def test_workers_that_share_a_redis_stay_apart_and_leave_its_owner_alone(
 ):
     await redis.hset("rq:job:benchmark", "data", "the owner's")
     shared = {"REDIS_URL": redis_url, "BENCHMARK_SECONDS": 1, "MAX_CONCURRENCY": 1}
+    shared["WORKLOAD_MODE"] = "requested"
     first = await make_worker(CONTAINER_ID=1, score=None, **shared).start()
     async with StandInEngine() as engine, StandInControlPlane() as plane:
         engine.healthy = False
