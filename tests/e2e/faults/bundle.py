@@ -30,6 +30,7 @@ class Bundle:
             "REPORT_ADDR": "http://control-plane:8000",
             "WORKER_HOST": HOST,
             "BENCHMARK_SECONDS": "3",
+            "WORKLOAD_MODE": "requested",  # so that the sums are known beforehand
             "PROBE_SECONDS": "1.5",
             "PROXY_SILENCE_SECONDS": "6",
         }
