@@ -8,6 +8,8 @@ import enum
 
 from msgspec import Struct, field
 
+from workergate.vast.additions import Offer
+
 
 class Phase(str, enum.Enum):
     LOADING = "loading"
@@ -59,6 +61,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     error: str = ""  # set exactly when failed
     warning: str = ""
     model: str = ""  # MODEL_NAME, or else the engine's own word
+    models: tuple[str, ...] = ()  # every name that clients can ask for
     score: float = 0
     score_is_given: bool = False  # by hand or by the profile, so it is never corrected
     costs: Costs | None = None  # None: requests are weighed by what they ask for
@@ -105,6 +108,7 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     held_requests: int = 0  # ends that Redis has not taken yet
     backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
     refusals: dict[str, int] = {}  # by cause, since its start
+    offer: Offer | None = None
 
 
 class BootState(Struct, frozen=True, kw_only=True, tag="boot"):

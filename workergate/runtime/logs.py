@@ -6,6 +6,9 @@ import re
 import socket
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
+
+current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -28,12 +31,14 @@ class _Formatter(logging.Formatter):
             "level": record.levelname.lower(),
             "service": self._service,
             "request_idx": getattr(record, "request_idx", None),
+            "request_id": current_request_id.get(),
             "message": record.getMessage(),
             "traceback": self.formatException(record.exc_info) if record.exc_info else None,
         }
         if self._as_json:
             return json.dumps({name: value for name, value in line.items() if value is not None})
         about = "" if line["request_idx"] is None else f"request {line['request_idx']}: "
+        about = f"[{line['request_id']}] {about}" if line["request_id"] else about
         head = f"{line['time']} {line['level']:7} {self._service:8}"
         text = f"{head} {about}{printable(record.getMessage())}"
         return f"{text}\n{line['traceback']}" if line["traceback"] else text

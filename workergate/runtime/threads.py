@@ -1,6 +1,7 @@
 """Blocking calls from the event loop."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,5 +21,5 @@ async def in_thread(call: Callable[[], T]) -> T:
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     return await asyncio.wrap_future(future)

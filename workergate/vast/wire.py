@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+
+from workergate.vast.additions import Offer
 
 OLD_PROTOCOL = "0.2.0"
 MAX_DELETIONS_PER_POST = 1000
-# Sent with a status when the bundled router must reach the worker at another address than `url`.
-INNER_URL_HEADER = "X-Workergate-Inner-Url"
 
 _UNSIGNED_FIELDS = ("signature", "__request_id")
 
@@ -51,6 +51,7 @@ class WorkerStatus(_HoldsToken, kw_only=True):
     num_requests_recieved: int = 0
     cur_capacity: float = 0
     max_capacity: float = 0
+    serves: Offer | UnsetType = UNSET  # never sent to Vast
 
 
 class Deletion(Struct, gc=False):

@@ -30,7 +30,7 @@ class State:
         self.settings = settings
         self.profile = profile
         self.report = report
-        self.model = settings.model_name
+        self.models: tuple[str, ...] = (settings.model_name,) if settings.model_name else ()
         self.probe_now = False
         self.metrics_problem = ""
         self._benchmark: BenchmarkRun | None = None
@@ -46,6 +46,10 @@ class State:
         self._due = asyncio.Event()
         self._signal: EngineState | None = None
 
+    @property
+    def model(self) -> str:
+        return self.models[0] if self.models else ""
+
     def warn(self, subject: str, message: str) -> None:
         """Show one warning about the subject, until an empty message takes it back."""
         if message and message != self._warnings.get(subject):
@@ -55,11 +59,14 @@ class State:
     def note_benchmark(self, run: BenchmarkRun) -> None:
         self._benchmark, self._benchmark_noted_at = run, time.monotonic()
 
-    def name_model(self, model: str) -> None:
-        """The engine's own word, when MODEL_NAME is unset."""
-        self.model = model
+    def note_models(self, listed: tuple[str, ...]) -> None:
+        """An engine that does not list MODEL_NAME has its own word, such as a path, for it."""
+        if given := self.settings.model_name:
+            self.models = tuple(dict.fromkeys([given, *(listed if given in listed else ())]))
+            return
+        self.models = listed
         if self.report:
-            self.report = report_for_model(self.report, model, self.settings.state_dir)
+            self.report = report_for_model(self.report, listed[0], self.settings.state_dir)
             self.lifecycle.score_wanted |= self.report is None
 
     def hear(self, signal: Signal) -> None:
@@ -149,6 +156,7 @@ class State:
             error=self.lifecycle.error,
             warning="; ".join(filter(None, self._warnings.values())),
             model=self.model,
+            models=self.models,
             score=score,
             score_is_given=bool(self.profile.score or (costs and costs.score != score)),
             costs=costs,

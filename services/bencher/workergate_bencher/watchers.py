@@ -19,7 +19,7 @@ from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.model_log import ModelLog
-from workergate_bencher.engine.probe import Answer, Probe, ask_model_name, probe_engine
+from workergate_bencher.engine.probe import Answer, Probe, ask_models, probe_engine
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
@@ -104,11 +104,9 @@ class Watchers:
         if unproven and self._ready_check and await in_thread(lambda: self._is_ready(timeout_s)):
             self._lifecycle.ready_line_seen = True
         # A restart with another model may be too quick to see, so each probe asks.
-        unnamed = probe.answer is Answer.PASSED and profile.models_route and not settings.model_name
-        if unnamed and (
-            name := await in_thread(lambda: ask_model_name(profile, settings, timeout_s))
-        ):
-            self._state.name_model(name)
+        can_ask = probe.answer is Answer.PASSED and profile.models_route
+        if can_ask and (names := await in_thread(lambda: ask_models(profile, settings, timeout_s))):
+            self._state.note_models(names)
         return probe
 
     def _is_ready(self, timeout_s: float) -> bool:

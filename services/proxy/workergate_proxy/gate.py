@@ -9,21 +9,23 @@ import logging
 import time
 from collections.abc import Awaitable
 from functools import partial
+from typing import NoReturn
 
 from aiohttp import web
 
 from workergate.bus.events import Kind, Opened, Outcome
 from workergate.errors import PayloadError
 from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate.vast.additions import WILL_RETRY_HEADER
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.engine.exchange import Ending, Exchanges
 from workergate_proxy.engine.hook_threads import HookThreads
-from workergate_proxy.refusals import Refusal, malformed
-from workergate_proxy.server.bodies import Bodies, Room, out_of_buffer
-from workergate_proxy.server.client import Client
+from workergate.http.refusals import Refusal, malformed
+from workergate.http.bodies import Bodies, Room, out_of_buffer
+from workergate.http.client import Client
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes, session_gone
 from workergate_proxy.tickets.envelope import AnyTicket, Envelope, cost_of
@@ -80,6 +82,9 @@ class Gate:
                     None,
                 )
 
+            trail = client.trail
+            trail.begin("worker", route.path)
+
             # Weigh
             job = await self._weigh(route, envelope, room)
             del envelope  # frees the body, unless the job still needs it
@@ -90,17 +95,19 @@ class Gate:
                 raise session_gone()
             self._verifier.spend(mark)
             kind = Kind.IN_SESSION if session else Kind.REQUEST
-            job, entry = self._admit(job, tab, kind, ticket, room)
+            job, entry = self._admit(job, tab, kind, ticket, room, client)
             if session:
                 self._sessions.enter(session, client)
 
             entered_at, started_at, ending = time.monotonic(), 0.0, Ending(Outcome.ERROR)
             try:
                 # Wait
+                trail.step("queue")
                 if not self._queue.take_if_free():
                     await self._queue.wait()
 
                 # Exchange
+                trail.step("engine")
                 started_at = time.monotonic()
                 ending = await self._exchange(route, job, tab, client, started_at)
             except Refusal as refusal:  # the engine failed while the request waited
@@ -110,7 +117,7 @@ class Gate:
             finally:
                 # Settle
                 self._sessions.leave(client)
-                self._settle(route, entry, tab, ending, entered_at, started_at)
+                self._settle(route, entry, tab, ending, client, entered_at, started_at)
         if ending.left:
             raise asyncio.CancelledError
         if ending.refusal:
@@ -133,37 +140,45 @@ class Gate:
             raise malformed({"payload": str(error)}) from None
 
     def _admit(
-        self, job: EngineRequest | None, tab: Tab | None, kind: Kind, ticket: AnyTicket, room: Room
+        self, job: EngineRequest | None, tab: Tab | None, kind: Kind, ticket: AnyTicket, room: Room, client: Client
     ) -> tuple[EngineRequest, Opened]:
         score, journal, index = self._readiness.score, self._journal, ticket.request_idx
         workload = tab.workload if tab else job.workload if job else cost_of(ticket)
         if not score:
-            journal.refuse(self._readiness.refusal(), kind, index, workload)
+            self._refuse(self._readiness.refusal(), client, kind, index, workload)
         if not job or not room.keep(job.keeps_original * room.body_bytes + job.copied_bytes):
-            journal.refuse(out_of_buffer(), kind, index, workload)
+            self._refuse(out_of_buffer(), client, kind, index, workload)
         now = time.monotonic()
         late_by_s = self._meter.late_by_s(tab, now) if tab else 0
         if refusal := self._admission.refusal(
             workload, journal.in_flight, journal.load, score, now, late_by_s
         ):
-            journal.refuse(refusal, kind, index, workload)
+            self._refuse(refusal, client, kind, index, workload)
         entry = journal.open(kind, index, workload, time.time())
         if tab:
             self._meter.open(tab, entry, now)
         return job, entry
 
+    def _refuse(
+        self, refusal: Refusal, client: Client, kind: Kind, index: int | None, workload: float
+    ) -> NoReturn:
+        if WILL_RETRY_HEADER in client.request.headers:
+            raise refusal
+        self._journal.refuse(refusal, kind, index, workload)
+
     def _exchange(
         self, route: LoadedRoute, job: EngineRequest, tab: Tab | None, client: Client, now: float
     ) -> Awaitable[Ending]:
+        headers = client.trail.header_lines()
         if tab is None:
-            return self._exchanges.run(route, job, client, self._queue.release)
+            return self._exchanges.run(route, job, client, self._queue.release, headers)
 
         def on_engine_free() -> None:
             self._meter.stop(tab, time.monotonic())
             self._queue.release()
 
         self._meter.start(tab, now)
-        return self._exchanges.run(route, job, client, on_engine_free, tally=tab.tally)
+        return self._exchanges.run(route, job, client, on_engine_free, headers, tab.tally)
 
     def _settle(
         self,
@@ -171,9 +186,15 @@ class Gate:
         entry: Opened,
         tab: Tab | None,
         ending: Ending,
+        client: Client,
         entered_at: float,
         started_at: float,
     ) -> None:
+        if ending.outcome is not Outcome.SERVED:
+            if ending.outcome is Outcome.ERROR:
+                client.trail.note_failure()
+            elif ending.outcome is Outcome.REJECTED and WILL_RETRY_HEADER in client.request.headers:
+                ending.outcome = Outcome.CANCELLED  # it was admitted, so it has to be closed
         # The accounts hold epoch times, but durations must not change when the clock is set.
         epoch, now = entry.entered_at - entered_at, time.monotonic()
         self._journal.close(

@@ -34,15 +34,17 @@ from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
-from workergate_proxy.engine.client import EngineClient
+from workergate.http.upstream import Upstream
 from workergate_proxy.engine.exchange import Exchanges
 from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
+from workergate.http.trail import Trails
+from workergate_proxy.offer import offer_of
 from workergate_proxy.refusals import Refusals
-from workergate_proxy.server.bodies import Bodies
+from workergate.http.bodies import Bodies
 from workergate_proxy.server.dispatch import Handler, dispatcher
-from workergate_proxy.server.listener import Listeners
+from workergate.http.listener import Listeners
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health
@@ -71,6 +73,7 @@ class Proxy:
         self._store = Store(settings)
         self._readiness = Readiness()
         self._refusals = Refusals()
+        self._trails = Trails("proxy")
         self._listeners = Listeners(settings)
         self._queue = RequestQueue(profile.max_concurrency)
         self._hooks = HookThreads()
@@ -83,7 +86,7 @@ class Proxy:
         self._meter = Meter(journal, settings.slo_ttft_seconds, profile.max_concurrency)
         url = profile.engine_url
         self._engine, self._side_engine = (
-            EngineClient(url, settings.engine_api_key) if url else None for _ in range(2)
+            Upstream(url, settings.engine_api_key) if url else None for _ in range(2)
         )
         self._side_calls = SideCalls(self._side_engine)
         self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
@@ -130,6 +133,7 @@ class Proxy:
             )
         finally:
             self._exchanges.wait_for_abandoned(False)
+        await self._trails.flush()
 
     def _route_table(self) -> dict[tuple[str, str], Handler]:
         table: dict[tuple[str, str], Handler] = {
@@ -156,12 +160,13 @@ class Proxy:
 
             certificate = Certificate(settings, functools.partial(self._note, _LISTENER))
             await certificate.obtain()
-        only_end = dispatcher({("POST", "/session/end"): self._sessions.end}, self._refusals)
+        serving = functools.partial(dispatcher, refusals=self._refusals, trails=self._trails)
+        only_end = serving({("POST", "/session/end"): self._sessions.end})
         listen("WORKER_HTTP_PORT", settings.worker_host, settings.worker_http_port, only_end)
         if port := self._profile.release_port:
-            release = dispatcher({("POST", "/release"): self._sessions.release}, self._refusals)
+            release = serving({("POST", "/release"): self._sessions.release})
             listen("NULL_CONTROL_PORT", LOOPBACK, port, release)
-        everything = dispatcher(self._route_table(), self._refusals)
+        everything = serving(self._route_table())
         tls = (lambda: certificate.context) if certificate else None
         listen("WORKER_PORT", settings.worker_host, settings.worker_port, everything, tls)
         log.info("listening for %s as %s", self._profile.name, settings.worker_url)
@@ -259,6 +264,7 @@ class Proxy:
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),
+            offer=offer_of(self._routes.values(), self._readiness.engine),
         )
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:

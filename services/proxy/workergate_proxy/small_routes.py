@@ -8,10 +8,10 @@ from aiohttp import web
 from workergate.hooks import EngineCall
 from workergate.runtime.http_server import json_response
 from workergate.settings import Settings
-from workergate_proxy.engine.client import EngineError
+from workergate.http.upstream import UpstreamError
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate_proxy.refusals import Cause, Refusal
-from workergate_proxy.server.client import Client
+from workergate.http.refusals import Cause, Refusal
+from workergate.http.client import Client
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ async def ping(_: Client) -> web.Response:
 async def relay_health(side_calls: SideCalls, path: str, _: Client) -> web.Response:
     try:
         reply = await side_calls.ask(EngineCall(path, method="GET"))
-    except EngineError as error:
+    except UpstreamError as error:
         raise Refusal(Cause.ENGINE_UNREACHABLE, str(error)) from None
     headers = {"Content-Type": reply.content_type}
     return web.Response(status=reply.status, body=reply.body, headers=headers)

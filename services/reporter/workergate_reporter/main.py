@@ -68,9 +68,9 @@ class Reporter:
             await server.cleanup()
 
     def _hear(self, signal: Signal) -> None:
-        before = self._presence.verdict
+        before = self._presence.verdict, self._presence.offer
         self._presence.hear(signal, time.monotonic())
-        if self._presence.verdict != before:
+        if (self._presence.verdict, self._presence.offer) != before:
             self._reports.note_presence_changed()
 
     def _note_settled(self, settled: list[Closed]) -> None:

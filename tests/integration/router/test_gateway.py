@@ -18,7 +18,7 @@ from tests.support.router import (
     hangs_up,
 )
 from tests.support.waiting import HOST, free_port, is_listening, until
-from workergate.vast.wire import INNER_URL_HEADER
+from workergate.vast.additions import INNER_URL_HEADER
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}]}
 

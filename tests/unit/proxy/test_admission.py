@@ -2,7 +2,7 @@ import pytest
 
 from workergate.bus.signals import Limits, Pressure
 from workergate_proxy.admission.rules import Admission
-from workergate_proxy.refusals import Cause
+from workergate.http.refusals import Cause
 
 
 def verdict(admission, in_flight, load=None, workload=100, now=0):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workergate.hooks import Payload, encode_json
-from workergate_proxy.refusals import Refusal
+from workergate.http.refusals import Refusal
 from workergate_proxy.tickets.envelope import EnvelopeParser, cost_of
 
 TICKET = {"url": "http://w", "signature": "s", "cost": 100, "reqnum": 1, "request_idx": 2}

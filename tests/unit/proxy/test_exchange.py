@@ -5,7 +5,7 @@ import json
 from tests.support.engine import StandInEngine
 from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Outcome
-from workergate_proxy.engine.client import EngineClient
+from workergate.http.upstream import Upstream
 from workergate_proxy.engine.exchange import Exchanges, Tally
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
@@ -37,7 +37,7 @@ async def test_a_stream_goes_to_any_recipient_with_extra_headers_and_is_tallied(
     )
     job = prepare(route, payload := {"prompt": "hi", "max_tokens": 4, "stream": True})
     async with StandInEngine(token_s=0.02) as engine:
-        exchanges = Exchanges(EngineClient(engine.url, ""), SideCalls(None), HookThreads())
+        exchanges = Exchanges(Upstream(engine.url, ""), SideCalls(None), HookThreads())
         ending = await exchanges.run(
             route, job, recipient, lambda: freed.append(1), b"X-Trace: 7\r\n", tally
         )

@@ -47,11 +47,11 @@ def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Prob
     return Probe(Answer.FAILED, f"{url} answers {status}{advice}")
 
 
-def ask_model_name(profile: Profile, settings: Settings, timeout_s: float) -> str:
-    """The first model that the engine lists; adapters come after it. Empty if it does not say."""
+def ask_models(profile: Profile, settings: Settings, timeout_s: float) -> tuple[str, ...]:
+    """The names that the engine lists; adapters come after the model. Empty if it does not say."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if profile.models_route:
             url = f"{profile.engine_url}{profile.models_route}"
-            name = json.decode(get(url, settings.engine_api_key, timeout_s)[1])["data"][0]["id"]
-            return name if isinstance(name, str) else ""
-    return ""
+            listed = json.decode(get(url, settings.engine_api_key, timeout_s)[1])["data"]
+            return tuple(name for model in listed if isinstance(name := model["id"], str) and name)
+    return ()

@@ -12,7 +12,7 @@ from workergate.runtime.sockets import raise_descriptor_limit
 from workergate.runtime.threads import in_thread
 from workergate.settings import Settings
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
-from workergate_bencher.engine.probe import ask_model_name
+from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.fingerprint import fingerprint
 from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan
@@ -85,8 +85,8 @@ async def check_engine(profile: Profile, settings: Settings) -> None:
 async def _with_model_name(profile: Profile, settings: Settings) -> Settings:
     if settings.model_name:
         return settings
-    model = await in_thread(lambda: ask_model_name(profile, settings, _MODEL_NAME_S))
-    return replace(settings, model_name=model)
+    models = await in_thread(lambda: ask_models(profile, settings, _MODEL_NAME_S))
+    return replace(settings, model_name=next(iter(models), ""))
 
 
 async def _sample(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome, Spent
-from workergate_proxy.refusals import Cause, Refusal
+from workergate.http.refusals import Cause, Refusal
 
 
 class Journal:

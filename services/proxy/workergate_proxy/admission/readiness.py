@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from workergate.bus.signals import EngineState, Phase
-from workergate_proxy.refusals import Cause, Refusal
+from workergate.http.refusals import Cause, Refusal
 
 log = logging.getLogger(__name__)
 

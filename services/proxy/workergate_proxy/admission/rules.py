@@ -3,7 +3,7 @@
 import math
 
 from workergate.bus.signals import Limits, Pressure
-from workergate_proxy.refusals import Cause, Refusal, busy
+from workergate.http.refusals import Cause, Refusal, busy
 
 MAX_SAMPLE_AGE_S = 3.0
 

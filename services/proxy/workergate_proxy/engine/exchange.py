@@ -16,10 +16,10 @@ from workergate.payloads.reply_errors import holds_error, may_hold_errors
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
 from workergate.runtime.reply_headers import Headers, describes_the_body
-from workergate_proxy.engine.client import EngineClient, EngineConnection, EngineError
+from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate_proxy.refusals import Cause, Refusal, malformed
+from workergate.http.refusals import Cause, Refusal, malformed
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,12 @@ class Tally(Struct, gc=False):
     streams: bool = False  # the reply is known to be events or lines
     events: int = 0
     pieces: Iterable[bytes] = ()  # the reply; of a stream its end, unless `keeps_whole`
+    first_piece: bytes = b""
 
 
 class Exchanges:
     def __init__(
-        self, engine: EngineClient | None, side_calls: SideCalls, hooks: HookThreads
+        self, engine: Upstream | None, side_calls: SideCalls, hooks: HookThreads
     ) -> None:
         self.engine = engine
         self.side_calls = side_calls
@@ -117,7 +118,7 @@ class _Exchange:
     def __init__(
         self,
         shared: Exchanges,
-        engine: EngineClient,
+        engine: Upstream,
         route: LoadedRoute,
         job: EngineRequest,
         recipient: Recipient,
@@ -129,7 +130,7 @@ class _Exchange:
         self._job = job
         self._recipient = recipient
         self._tally = tally
-        self._connection: EngineConnection | None = None
+        self._connection: UpstreamConnection | None = None
         self._first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
 
@@ -145,7 +146,7 @@ class _Exchange:
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
                 if self._tally and self._last_pieces is None:
-                    self._tally.pieces = (body,)
+                    self._tally.pieces, self._tally.first_piece = (body,), body
                     if mark := _event_mark(connection.content_type):  # all came at once
                         self._tally.events = body.count(mark)
                 if outcome is Outcome.SERVED:
@@ -166,13 +167,13 @@ class _Exchange:
             if outcome is None or outcome is Outcome.SERVED:
                 outcome = self._recipient.outcome_of_leaving()
             return Ending(outcome, self._first_byte_at, left=True)
-        except EngineError as error:
+        except UpstreamError as error:
             return self._broken(str(error))
         except PayloadError as error:
             return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
         return Ending(outcome, self._first_byte_at)
 
-    async def _receive(self, headers: bytes) -> EngineConnection:
+    async def _receive(self, headers: bytes) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""
         job, path = self._job, self._route.engine_path
         connection = await self._engine.request(
@@ -185,10 +186,10 @@ class _Exchange:
             await connection.read_to_end()
         return connection
 
-    def _note_connection(self, connection: EngineConnection) -> None:
+    def _note_connection(self, connection: UpstreamConnection) -> None:
         self._connection = connection
 
-    async def _relay(self, connection: EngineConnection) -> None:
+    async def _relay(self, connection: UpstreamConnection) -> None:
         """Passes the body on as it comes, without waking this task."""
         recipient = self._recipient
         write = await recipient.begin_stream(
@@ -213,6 +214,8 @@ class _Exchange:
                 shared.served_at = engine.heard_at
             if not last_pieces:
                 self._first_byte_at = time.monotonic()
+                if tally:
+                    tally.first_piece = piece
             last_pieces.append(piece)
             write(piece)
             if counting is not None:
@@ -263,7 +266,7 @@ class _Exchange:
                 await self._wait_until_stopped(connection)
         return Ending(outcome, self._first_byte_at, left=True)
 
-    async def _wait_until_stopped(self, connection: EngineConnection) -> None:
+    async def _wait_until_stopped(self, connection: UpstreamConnection) -> None:
         """The job keeps its slot and its load for as long as the engine works on it."""
         shared, route, task = self._shared, self._route, asyncio.current_task()
         assert task
@@ -278,7 +281,7 @@ class _Exchange:
         try:
             try:
                 await route.cancel(self._job, shared.side_calls.ask)
-            except (PayloadError, EngineError) as error:
+            except (PayloadError, UpstreamError) as error:
                 cause = "the hook failed" if isinstance(error, PayloadError) else error
                 message = f"{route.path}: cannot cancel the job: {cause}"
                 shared.throttle.warn("cancel", message, self._recipient.request_idx)

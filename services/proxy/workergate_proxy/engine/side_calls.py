@@ -5,7 +5,7 @@ import logging
 
 from workergate.hooks import EngineCall, Reply, encode_json
 from workergate.runtime.logs import Throttle
-from workergate_proxy.engine.client import EngineClient, EngineError
+from workergate.http.upstream import Upstream, UpstreamError
 
 log = logging.getLogger(__name__)
 
@@ -15,24 +15,24 @@ _TIMEOUT_S = 10
 class SideCalls:
     """`engine` must not be the requests' own client, whose replies count as signs of work."""
 
-    def __init__(self, engine: EngineClient | None) -> None:
+    def __init__(self, engine: Upstream | None) -> None:
         self.pending: set[asyncio.Task[None]] = set()
         self._engine = engine
         self._throttle = Throttle(log)
 
     async def ask(self, call: EngineCall) -> Reply:
-        """Raises EngineError."""
+        """Raises UpstreamError."""
         try:
             return await asyncio.wait_for(self._ask(call), _TIMEOUT_S)
         except asyncio.TimeoutError:
-            raise EngineError("the engine did not answer in time") from None
+            raise UpstreamError("the engine did not answer in time") from None
 
     def tell(self, call: EngineCall, request_idx: int | None) -> "asyncio.Task[None]":
         async def tell() -> None:
             try:
                 status = (await self.ask(call)).status
                 problem = f"status {status}" if status >= 400 else ""
-            except EngineError as error:
+            except UpstreamError as error:
                 problem = str(error)
             if problem:
                 self._throttle.warn("side_call", f"POST {call.path}: {problem}", request_idx)
@@ -44,7 +44,7 @@ class SideCalls:
 
     async def _ask(self, call: EngineCall) -> Reply:
         if self._engine is None:
-            raise EngineError("this worker has no engine")
+            raise UpstreamError("this worker has no engine")
         body = b"" if call.method == "GET" else encode_json(call.json)
         connection = await self._engine.request(call.method, call.path, "application/json", body)
         try:

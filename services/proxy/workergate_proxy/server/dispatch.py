@@ -4,31 +4,35 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
-from workergate_proxy.refusals import Cause, Refusal, Refusals
-from workergate_proxy.server.client import Client
-from workergate_proxy.server.listener import RequestHandler
+from workergate.http.refusals import Cause, Refusal
+from workergate.http.trail import Trails
+from workergate_proxy.refusals import Refusals
+from workergate.http.client import Client
+from workergate.http.listener import RequestHandler
 
 Handler = Callable[[Client], Awaitable[web.StreamResponse]]
 RouteTable = Mapping[tuple[str, str], Handler]  # by method and path
 
 
-def dispatcher(table: RouteTable, refusals: Refusals) -> RequestHandler:
+def dispatcher(table: RouteTable, refusals: Refusals, trails: Trails) -> RequestHandler:
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
         client = Client(request)
         connection = client.connection
         connection.begin_request()
+        client.follow(trails.of(request.headers))
         try:
             if connection.surplus:
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
             # Most requests name their route exactly, which spares parsing the URL.
             handler = table.get((request.method, request.raw_path)) or _find(table, request)
-            return await handler(client)
+            return client.finish(await handler(client))
         except Refusal as refusal:
             answer = refusals.answer(refusal, client.request_idx)
             if refusal.hold:  # only now, when the request's body has been let go
                 await refusal.hold()
-            return answer
+            return client.finish(answer)
         finally:
+            client.trail.end()
             connection.end_request()
 
     return dispatch

@@ -14,7 +14,7 @@ from workergate.bus.store import Store
 from workergate.hooks import encode_json
 from workergate.payloads.bounded_json import decode_value, is_deeper_than
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.server.client import Client
+from workergate.http.client import Client
 
 log = logging.getLogger(__name__)
 

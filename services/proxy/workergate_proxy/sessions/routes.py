@@ -15,9 +15,9 @@ from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate_proxy.refusals import Cause, Refusal, busy, malformed
-from workergate_proxy.server.bodies import Bodies
-from workergate_proxy.server.client import Client
+from workergate.http.refusals import Cause, Refusal, busy, malformed
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
 from workergate_proxy.sessions.close_routes import close_path
 from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
 from workergate_proxy.tickets.envelope import (

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from workergate.vast.signatures import RsaKey, verifies
 from workergate.vast.wire import full_message, url_message
-from workergate_proxy.refusals import Cause, Refusal
+from workergate.http.refusals import Cause, Refusal
 from workergate_proxy.tickets.envelope import Ticket, whole_ticket
 from workergate_proxy.tickets.replay import UsedTickets, ticket_mark
 

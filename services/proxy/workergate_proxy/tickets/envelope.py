@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 
 from workergate.payloads.bounded_json import decode_value, split_object
 from workergate.profiles.routes import MAX_WORKLOAD
-from workergate_proxy.refusals import Refusal, malformed
+from workergate.http.refusals import Refusal, malformed
 
 T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview

@@ -6,8 +6,8 @@ import time
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.refusals import Cause, busy
-from workergate_proxy.server.client import Client
+from workergate.http.refusals import Cause, busy
+from workergate.http.client import Client
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
     AnyTicket,

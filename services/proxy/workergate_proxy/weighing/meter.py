@@ -158,7 +158,7 @@ class Meter:
 
     def _spent_tokens(self, tab: Tab, took_s: float, *, whole: bool) -> Spent:
         possible = _FASTEST * self._capacity.measured * (took_s + _LEAST_TIME_S)
-        usage = read_usage(b"".join(tab.tally.pieces))
+        usage = read_usage(b"".join(tab.tally.pieces), tab.tally.first_piece)
         spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
         if whole and tab.tally.keeps_whole and (workload := self._by_hook(tab)) is not None:
             spent.workload = workload

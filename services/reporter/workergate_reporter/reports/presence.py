@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from workergate.bus.signals import EngineState, Pressure, ProxyState, Signal
+from workergate.vast.additions import Offer
 
 # Long enough for a restart. After it the control plane should replace a worker that still costs.
 _MISSING_IS_AN_ERROR_S = 60
@@ -18,6 +19,7 @@ class Presence:
         self.proxy: ProxyState | None = None
         self.engine: EngineState | None = None
         self.pressure: Pressure | None = None
+        self.offer: Offer | None = None  # outlives the proxy
         self.heard_at: dict[str, float] = {}
         self._proxy_silence_s = proxy_silence_s
         # Counts only while Redis answers, so that an outage is never taken for the proxy's death.
@@ -27,6 +29,7 @@ class Presence:
     def hear(self, signal: Signal, now: float) -> None:
         if isinstance(signal, ProxyState):
             self.proxy, self.heard_at["proxy"], self._proxy_silent_s = signal, now, 0.0
+            self.offer = signal.offer
         elif isinstance(signal, EngineState):
             self.engine, self.heard_at["bencher"] = signal, now
         elif isinstance(signal, Pressure):

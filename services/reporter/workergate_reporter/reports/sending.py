@@ -84,7 +84,7 @@ class Reports:
         while True:
             verdict, sent_at = self._verdict, time.monotonic()
             acknowledged = await self._send_status(verdict)
-            while self._verdict == verdict:
+            while self._verdict == verdict and not self._control_plane.owes(self._presence.offer):
                 idle = acknowledged and self._changes == self._changes_acknowledged
                 due_in_s = (
                     sent_at + (_IDLE_INTERVAL_S if idle else self._interval_s) - time.monotonic()
@@ -127,7 +127,7 @@ class Reports:
         if verdict.score and not ledger.boot.loadtime:
             ledger.boot.loadtime = max(self._ledger_store.boot_age_s, 0.001)
         status = self._status(ledger, verdict)
-        address = await self._control_plane.post_status(status)
+        address = await self._control_plane.post_status(status, self._presence.offer)
         if address is None:
             return False
         ledger.acknowledge_report()

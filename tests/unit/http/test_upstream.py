@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 from tests.support.waiting import HOST, free_port, until
-from workergate_proxy.engine import client as engine_client
-from workergate_proxy.engine.client import EngineClient, EngineError
+from workergate.http import upstream
+from workergate.http.upstream import Upstream, UpstreamError
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -31,7 +31,7 @@ async def scripted(*script):
 
     server = await asyncio.start_server(serve, HOST, 0)
     with contextlib.closing(server):
-        yield EngineClient(f"http://{HOST}:{server.sockets[0].getsockname()[1]}", ""), asked
+        yield Upstream(f"http://{HOST}:{server.sockets[0].getsockname()[1]}", ""), asked
 
 
 async def exchange(client):
@@ -44,7 +44,7 @@ async def exchange(client):
 
 @pytest.fixture(autouse=True)
 def every_close_is_at_once(monkeypatch):
-    monkeypatch.setattr(engine_client, "_CLOSED_AT_ONCE_S", 60)
+    monkeypatch.setattr(upstream, "_CLOSED_AT_ONCE_S", 60)
 
 
 async def test_a_kept_connection_that_closes_at_once_is_retried_on_a_new_one():
@@ -64,10 +64,10 @@ async def test_a_kept_connection_that_closes_at_once_is_retried_on_a_new_one():
     ],
 )
 async def test_a_job_that_may_have_started_is_not_sent_again(monkeypatch, script, at_once_s):
-    monkeypatch.setattr(engine_client, "_CLOSED_AT_ONCE_S", at_once_s)
+    monkeypatch.setattr(upstream, "_CLOSED_AT_ONCE_S", at_once_s)
     async with scripted((OK, False), *script, (OK, False)) as (client, asked):
         await exchange(client)
-        with pytest.raises(EngineError):
+        with pytest.raises(UpstreamError):
             await exchange(client)
 
     assert len(asked) == 1 + len(script)
@@ -100,5 +100,5 @@ async def test_a_connection_is_not_kept_after_an_event_stream():
 
 
 async def test_an_engine_that_is_not_there_is_an_engine_error():
-    with pytest.raises(EngineError, match="cannot be reached"):
-        await exchange(EngineClient(f"http://{HOST}:{free_port()}", ""))
+    with pytest.raises(UpstreamError, match="cannot be reached"):
+        await exchange(Upstream(f"http://{HOST}:{free_port()}", ""))

@@ -20,7 +20,7 @@ from workergate.runtime.http_server import is_bad_http
 from workergate.runtime.logs import Throttle
 from workergate.runtime.sockets import listening_sockets, raise_descriptor_limit
 from workergate.settings import Settings
-from workergate_proxy.refusals import Refusal
+from workergate.http.refusals import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -226,7 +226,7 @@ class Listeners:
 
 def _connections_allowed(wanted: int) -> int:
     descriptors = raise_descriptor_limit()
-    # Each client may need a second descriptor, for the engine.
+    # Each client may need a second descriptor, to pass its request on.
     possible = max((descriptors - _SURPLUS_CONNECTIONS - _OTHER_DESCRIPTORS) // 2, 1)
     if possible < wanted:
         log.warning("the descriptor limit of %d allows only %d connections", descriptors, possible)

@@ -1,11 +1,10 @@
-"""Pooled HTTP/1.1 connections to the engine, parsed by llhttp.
+"""Pooled HTTP/1.1 connections to an engine or a worker, parsed by llhttp.
 
 A general client costs more per request than all the rest of the proxy, and wakes a task for each
 piece of a stream. This one sends a prebuilt head, and hands pieces straight to a callback.
 """
 
 import asyncio
-import contextlib
 import enum
 import functools
 import ssl
@@ -18,18 +17,18 @@ import httptools
 
 from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
 
-# Under the 5 s after which uvicorn and llama.cpp close; in llama.cpp each also holds a thread.
-_MAX_IDLE_S = 2.0
 # A kept connection that closes this soon was being closed already: the job cannot have started.
 _CLOSED_AT_ONCE_S = 0.1
-_CONNECT_S = 10
-_NOT_PASSED = {name.encode() for name in NOT_PASSED}
 
 Body = bytes | memoryview
 
 
-class EngineError(Exception):
-    """The engine cannot be reached, or did not finish its reply."""
+class UpstreamError(Exception):
+    """The server cannot be reached, or did not finish its reply."""
+
+
+class UnreachableError(UpstreamError):
+    """Nothing was sent."""
 
 
 class State(enum.IntEnum):
@@ -46,12 +45,12 @@ class State(enum.IntEnum):
 SENT, ANSWERING, REUSABLE, FINISHED, UNANSWERED, BROKEN = State  # quicker to look up
 
 
-class EngineConnection(asyncio.Protocol):
+class UpstreamConnection(asyncio.Protocol):
     """Carries one exchange at a time. The body gathers in `pieces` until a `sink` takes over."""
 
     transport: asyncio.Transport
 
-    def __init__(self, client: "EngineClient") -> None:
+    def __init__(self, client: "Upstream") -> None:
         self.state = REUSABLE
         self.status = 0
         self.headers: Headers = []  # those that are passed on
@@ -74,13 +73,13 @@ class EngineConnection(asyncio.Protocol):
     def broken(self) -> bool:
         return self.state > FINISHED
 
-    def send(self, head: bytes, body: Body) -> None:
+    def send(self, head: bytes, body: tuple[Body, ...]) -> None:
         self._forget_head()
         if self.transport.is_closing():
             self.state = UNANSWERED
         else:
             self.state = SENT
-            self.transport.writelines((head, body))
+            self.transport.writelines((head, *body))
 
     def progress(self) -> "asyncio.Future[None]":
         """Done when the reply has ended or broken or, without a sink, when more of it is here."""
@@ -92,7 +91,7 @@ class EngineConnection(asyncio.Protocol):
     async def read_to_end(self) -> None:
         while not self.complete:
             if self.broken:
-                raise EngineError("the engine broke off its reply")
+                raise UpstreamError(f"{self._client.name} broke off its reply")
             await self.progress()
 
     def take_body(self) -> bytes:
@@ -137,7 +136,7 @@ class EngineConnection(asyncio.Protocol):
             self._framed = True
         elif lower == b"connection":
             self._connection_header += f",{text}"
-        if lower not in _NOT_PASSED and not self.status:  # after that, it is a trailer
+        if lower not in self._client.not_passed and not self.status:  # after that, it is a trailer
             self.headers.append((name.decode(), text))
 
     def on_headers_complete(self) -> None:
@@ -154,9 +153,8 @@ class EngineConnection(asyncio.Protocol):
         if self.status:
             # llama.cpp closes after a stream without saying so, and when busy not at once.
             is_stream = self.content_type.startswith("text/event-stream")
-            self.state = (
-                REUSABLE if self._parser.should_keep_alive() and not is_stream else FINISHED
-            )
+            doubtful = is_stream and self._client.closes_unannounced
+            self.state = REUSABLE if self._parser.should_keep_alive() and not doubtful else FINISHED
 
     def _forget_head(self) -> None:
         self.status, self.headers, self._framed = 0, [], False
@@ -176,37 +174,47 @@ class EngineConnection(asyncio.Protocol):
         self.transport.abort()
 
 
-class EngineClient:
-    def __init__(self, url: str, api_key: str) -> None:
+class Upstream:
+    """The class's attributes are those for an engine."""
+
+    name = "the engine"
+    closes_unannounced = True
+    connect_s = 10.0
+    # Under the 5 s after which uvicorn and llama.cpp close; in llama.cpp each also holds a thread.
+    max_idle_s = 2.0
+    not_passed = frozenset(name.encode() for name in NOT_PASSED)
+
+    def __init__(self, url: str, api_key: str, tls: ssl.SSLContext | None = None) -> None:
         self.loop = asyncio.get_running_loop()
         self.heard_at = 0.0  # the last byte of a reply's body, for whoever watches for a stall
         self._url = urlsplit(url)
-        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        self._tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
         authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
         self._fixed_headers = f"Host: {self._url.netloc}\r\n{authorization}"
         self._head = functools.lru_cache(maxsize=64)(self._build_head)
-        self._idle: list[EngineConnection] = []
+        self._idle: list[UpstreamConnection] = []
 
     async def request(
         self,
         method: str,
         path: str,
         content_type: str,
-        body: Body,
+        body: Body | tuple[Body, ...],
         headers: bytes = b"",
-        on_sent: Callable[[EngineConnection], None] | None = None,
-    ) -> EngineConnection:
+        on_sent: Callable[[UpstreamConnection], None] | None = None,
+    ) -> UpstreamConnection:
         """The connection, once the reply's head is here. The caller must `release` it.
 
         With `on_sent`, it is the caller's from that call on, even if this one is cancelled.
         """
         start = self._head(method, path, content_type)
-        head = b"%b%d\r\n%b\r\n" % (start, len(body), headers)
+        pieces = body if isinstance(body, tuple) else (body,)
+        head = b"%b%d\r\n%b\r\n" % (start, sum(map(len, pieces)), headers)
         kept = self._take_idle()
         while True:
             connection = kept or await self._connect()
             sent_at = time.monotonic()
-            connection.send(head, body)
+            connection.send(head, pieces)
             if on_sent:
                 on_sent(connection)
             try:
@@ -218,11 +226,12 @@ class EngineClient:
             if connection.status:
                 return connection
             at_once = time.monotonic() - sent_at <= _CLOSED_AT_ONCE_S
-            if not (kept and connection.state is UNANSWERED and at_once):
-                raise EngineError("the engine closed the connection without an answer")
+            was_closing = kept and connection.state is UNANSWERED and at_once
+            if not (was_closing and self.closes_unannounced):
+                raise UpstreamError(f"{self.name} closed the connection without an answer")
             kept = None
 
-    def release(self, connection: EngineConnection) -> None:
+    def release(self, connection: UpstreamConnection) -> None:
         """Keep it if its exchange ended cleanly. Closing it is what stops an unfinished job."""
         connection.sink = None
         connection.pieces.clear()
@@ -233,29 +242,33 @@ class EngineClient:
         else:
             transport.abort()
 
+    def close_idle(self, since: float) -> None:
+        """Those that have been idle since before then."""
+        for connection in self._idle:
+            if connection.idle_since < since:
+                connection.transport.abort()
+        self._idle = [kept for kept in self._idle if kept.idle_since >= since]
+
     async def close_idle_connections(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_MAX_IDLE_S / 2)
-            cutoff = time.monotonic() - _MAX_IDLE_S
-            for connection in self._idle:
-                if connection.idle_since < cutoff:
-                    connection.transport.abort()
-            self._idle = [kept for kept in self._idle if kept.idle_since >= cutoff]
+            await asyncio.sleep(self.max_idle_s / 2)
+            self.close_idle(time.monotonic() - self.max_idle_s)
 
-    def _take_idle(self) -> EngineConnection | None:
+    def _take_idle(self) -> UpstreamConnection | None:
         while self._idle:
             if (connection := self._idle.pop()).state is REUSABLE:
                 return connection
         return None
 
-    async def _connect(self) -> EngineConnection:
+    async def _connect(self) -> UpstreamConnection:
         port = self._url.port or (443 if self._tls else 80)
         opening = self.loop.create_connection(
-            lambda: EngineConnection(self), self._url.hostname or "", port, ssl=self._tls
+            lambda: UpstreamConnection(self), self._url.hostname or "", port, ssl=self._tls
         )
-        with contextlib.suppress(OSError, asyncio.TimeoutError):
-            return (await asyncio.wait_for(opening, _CONNECT_S))[1]
-        raise EngineError("the engine cannot be reached")
+        try:
+            return (await asyncio.wait_for(opening, self.connect_s))[1]
+        except (OSError, asyncio.TimeoutError) as error:
+            raise UnreachableError(f"{self.name} cannot be reached") from error
 
     def _build_head(self, method: str, path: str, content_type: str) -> bytes:
         return (

@@ -9,7 +9,7 @@ from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from workergate.settings import MB, Settings
-from workergate_proxy.refusals import Cause, Refusal, malformed
+from workergate.http.refusals import Cause, Refusal, malformed
 
 _UNPACKED_PIECE_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -54,7 +54,8 @@ class _Unpacker:
 class Bodies:
     """The limits, and the bytes that all requests hold."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, limit_name: str = "MAX_BODY_MB") -> None:
+        self.limit_name = limit_name
         self.max_body = int(settings.max_body_mb * MB)
         self.max_total = int(settings.max_buffered_mb * MB)
         self.max_unverified = int(settings.max_unverified_mb * MB)
@@ -151,8 +152,9 @@ class Room:
         self.body_bytes += size
 
     def _check_size(self, size: int) -> None:
-        if size > self._all.max_body:
-            message = f"the body is larger than MAX_BODY_MB ({self._all.max_body / MB:g})"
+        bodies = self._all
+        if size > bodies.max_body:
+            message = f"the body is larger than {bodies.limit_name} ({bodies.max_body / MB:g})"
             raise Refusal(Cause.TOO_LARGE, message)
 
 

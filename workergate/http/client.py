@@ -1,4 +1,4 @@
-"""One HTTP request as the rest of the proxy sees it, and the writing of its reply."""
+"""One HTTP request as a service sees it, and the writing of its reply."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,20 +7,35 @@ from typing import cast
 from aiohttp import HttpVersion11, web
 
 from workergate.bus.events import Outcome
+from workergate.http.trail import NO_TRAIL, REQUEST_ID_HEADER, Trail
+from workergate.runtime.logs import current_request_id
 from workergate.runtime.reply_headers import Headers
-from workergate_proxy.server.listener import ClientConnection
+from workergate.http.listener import ClientConnection
 
 
 class Client:
-    """An exchange's `Recipient`."""
-
-    __slots__ = ("connection", "request", "request_idx", "response")
+    __slots__ = ("connection", "own_headers", "request", "request_idx", "response", "trail")
     response: web.StreamResponse
 
     def __init__(self, request: web.BaseRequest) -> None:
         self.request = request
         self.connection = cast(ClientConnection, request.protocol)
         self.request_idx: int | None = None  # for the log
+        self.own_headers: dict[str, str] = {}  # on any reply, in place of those of the same name
+        self.trail = NO_TRAIL
+
+    def follow(self, trail: Trail) -> None:
+        self.trail = trail
+        if trail.request_id:
+            self.own_headers[REQUEST_ID_HEADER] = trail.request_id
+            current_request_id.set(trail.request_id)  # each request is a task of its own
+
+    def finish(self, response: web.StreamResponse) -> web.StreamResponse:
+        """For what a handler returns, sent or not."""
+        if self.own_headers and not response.prepared:
+            response.headers.update(self.own_headers)
+        self.trail.note_status(response.status)
+        return response
 
     @property
     def address(self) -> str | None:
@@ -48,13 +63,16 @@ class Client:
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
         self.response = web.Response(status=status, headers=headers, body=body)
+        if self.own_headers:
+            self.response.headers.update(self.own_headers)
         await self.response.prepare(self.request)
         await self.response.write_eof()
 
     async def begin_stream(
-        self, status: int, headers: Headers, source: asyncio.ReadTransport
+        self, status: int, headers: Headers, source: asyncio.ReadTransport | None
     ) -> Callable[[bytes], None]:
         self.response = web.StreamResponse(status=status, headers=headers)
+        self.response.headers.update(self.own_headers)
         await self.response.prepare(self.request)
         transport, chunked = (
             self.connection.socket_transport,

@@ -1,0 +1,1 @@
+"""What the proxy and the router share: serving clients within limits, and calling onwards."""

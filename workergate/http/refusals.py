@@ -1,0 +1,68 @@
+"""Every way in which a request is answered in the engine's place."""
+
+import enum
+import math
+from collections.abc import Awaitable, Callable
+
+_MAX_RETRY_AFTER_S = 3600
+
+
+class Cause(enum.Enum):
+    """The value is the label in logs and metrics, and the status."""
+
+    UNKNOWN_ROUTE = "unknown_route", 404
+    WRONG_METHOD = "wrong_method", 405
+    SLOW_BODY = "slow_body", 408
+    TOO_LARGE = "too_large", 413
+    UNKNOWN_ENCODING = "unknown_encoding", 415
+    MALFORMED = "malformed", 422
+    BAD_TICKET = "bad_ticket", 401
+    BAD_TOKEN = "bad_token", 401
+    NO_SUCH_SESSION = "no_such_session", 400
+    SESSION_GONE = "session_gone", 410
+    NOT_READY = "not_ready", 503
+    DRAINING = "draining", 503
+    OUT_OF_BUFFER = "out_of_buffer", 503
+    BACKLOG_FULL = "books_full", 503
+    TOO_MANY_CONNECTIONS = "too_many_connections", 503
+    QUEUE_TIME = "queue_time", 429
+    LATENCY_TARGET = "latency_target", 429
+    ENGINE_QUEUE = "engine_queue", 429
+    KV_CACHE = "kv_cache", 429
+    FORGERIES = "forgeries", 429
+    TOO_MANY_SESSIONS = "too_many_sessions", 429
+    CANNOT_WRITE = "cannot_write", 500
+    ENGINE_UNREACHABLE = "engine_unreachable", 502
+
+    def __init__(self, label: str, status: int) -> None:
+        self.label = label
+        self.status = status
+
+
+ENDS_THE_CONNECTION = (Cause.DRAINING, Cause.TOO_MANY_CONNECTIONS, Cause.SLOW_BODY)
+
+
+class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
+    def __init__(
+        self,
+        cause: Cause,
+        message: str,
+        *,
+        fields: dict[str, str] | None = None,
+        retry_after_s: int = 1,
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.fields = fields
+        self.retry_after_s = retry_after_s
+        self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before it is sent
+
+
+def malformed(fields: dict[str, str]) -> Refusal:
+    message = "; ".join(f"{name}: {problem}" for name, problem in fields.items())
+    return Refusal(Cause.MALFORMED, message, fields=fields)
+
+
+def busy(cause: Cause, message: str, until_room_s: float) -> Refusal:
+    retry_after_s = max(1, math.ceil(min(until_room_s, _MAX_RETRY_AFTER_S)))
+    return Refusal(cause, message, retry_after_s=retry_after_s)

@@ -1,0 +1,66 @@
+"""A request's steps as OpenTelemetry spans. The SDK reads OTEL_*, and exports from a thread."""
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from workergate import __version__
+from workergate.http.trail import Trail
+
+_W3C = TraceContextTextMapPropagator()
+
+
+class Exporter:
+    def __init__(self, service: str) -> None:
+        ours = Resource.create({SERVICE_NAME: f"workergate-{service}"})
+        resource = ours.merge(OTELResourceDetector().detect())
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = provider.get_tracer("workergate", __version__)
+        self.flush = provider.shutdown
+
+    def trail(self, request_id: str, context: dict[str, str]) -> Trail:
+        return _TracedTrail(request_id, context, self._tracer)
+
+
+class _TracedTrail(Trail):
+    __slots__ = ("_step", "_tracer", "_whole")
+
+    def __init__(self, request_id: str, context: dict[str, str], tracer: Tracer) -> None:
+        super().__init__(request_id, context)
+        self._tracer = tracer
+        self._whole: Span = INVALID_SPAN
+        self._step: Span = INVALID_SPAN
+
+    def header_lines(self) -> bytes:
+        _W3C.inject(self._context, set_span_in_context(self._step))
+        return super().header_lines()
+
+    def begin(self, name: str, route: str) -> None:
+        parent = _W3C.extract(self._context)
+        self._whole = self._tracer.start_span(name, parent, SpanKind.SERVER, {"http.route": route})
+        if self.request_id:
+            self.note("request_id", self.request_id)
+
+    def step(self, name: str) -> None:
+        self._step.end()
+        kind = SpanKind.INTERNAL if name == "queue" else SpanKind.CLIENT
+        self._step = self._tracer.start_span(name, set_span_in_context(self._whole), kind)
+
+    def note(self, name: str, value: str | int) -> None:
+        self._whole.set_attribute(f"workergate.{name}", value)
+
+    def note_status(self, status: int) -> None:
+        self._whole.set_attribute("http.response.status_code", status)
+        if status >= 500:
+            self.note_failure()
+
+    def note_failure(self) -> None:
+        self._whole.set_status(StatusCode.ERROR)
+
+    def end(self) -> None:
+        self._step.end()
+        self._whole.end()

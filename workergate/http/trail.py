@@ -1,0 +1,110 @@
+"""Following one request from the gateway to the engine, by its id and its trace context.
+
+These are the only headers of a client that are passed on, and only in a form that is known.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import re
+from collections.abc import Callable, Mapping
+
+from workergate.runtime.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "X-Request-Id"
+
+_is_request_id = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII).fullmatch
+_is_traceparent = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
+_is_tracestate = re.compile(r"[ -~]{1,512}").fullmatch
+_LAST_EXPORT_S = 1
+
+
+class Trail:
+    """Passes on what it was given. Only its subclass in `spans` records anything."""
+
+    __slots__ = ("_context", "request_id")
+
+    def __init__(self, request_id: str, context: dict[str, str]) -> None:
+        self.request_id = request_id
+        self._context = context
+
+    def header_lines(self) -> bytes:
+        """For the next server."""
+        lines = f"{REQUEST_ID_HEADER}: {self.request_id}\r\n" if self.request_id else ""
+        for name, value in self._context.items():
+            lines += f"{name}: {value}\r\n"
+        return lines.encode()
+
+    def begin(self, name: str, route: str) -> None:
+        """Only once the caller is known, or strangers could fill the collector."""
+
+    def step(self, name: str) -> None:
+        """Ends the step before it."""
+
+    def note(self, name: str, value: str | int) -> None: ...
+
+    def note_status(self, status: int) -> None: ...
+
+    def note_failure(self) -> None: ...
+
+    def end(self) -> None: ...
+
+
+NO_TRAIL = Trail("", {})
+
+
+class Trails:
+    def __init__(self, service: str) -> None:
+        self._traced: Callable[[str, dict[str, str]], Trail] | None = None
+        self._flush: Callable[[], None] | None = None
+        if not _export_is_wanted():
+            return
+        try:
+            from workergate.http.spans import Exporter
+        except ImportError:
+            log.warning("no spans are exported, because workergate[otel] is not installed")
+            return
+        try:
+            exporter = Exporter(service)
+        except ValueError as error:
+            log.warning("no spans are exported, because an OTEL_ variable is wrong: %s", error)
+            return
+        self._traced, self._flush = exporter.trail, exporter.flush
+
+    def of(self, headers: Mapping[str, str], *, make_id: bool = False) -> Trail:
+        request_id, parent = headers.get(REQUEST_ID_HEADER), headers.get("traceparent")
+        if not (request_id and _is_request_id(request_id)):
+            request_id = f"{random.getrandbits(128):032x}" if make_id else ""
+        context = {}
+        if parent and _is_traceparent(parent := parent.lower()):
+            context["traceparent"] = parent
+            if _is_tracestate(state := headers.get("tracestate", "")):
+                context["tracestate"] = state
+        if self._traced:
+            return self._traced(request_id, context)
+        return Trail(request_id, context) if request_id or context else NO_TRAIL
+
+    async def flush(self) -> None:
+        """A collector that is away must not hold up our exit."""
+        if self._flush:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(in_thread(self._flush), _LAST_EXPORT_S)
+
+
+def _export_is_wanted() -> bool:
+    def read(name: str) -> str:
+        return os.environ.get(f"OTEL_{name}", "").strip().lower()
+
+    has_endpoint = read("EXPORTER_OTLP_TRACES_ENDPOINT") or read("EXPORTER_OTLP_ENDPOINT")
+    exporters = read("TRACES_EXPORTER") or ("otlp" if has_endpoint else "")
+    if "otlp" not in exporters or read("SDK_DISABLED") == "true":
+        return False
+    protocol = read("EXPORTER_OTLP_TRACES_PROTOCOL") or read("EXPORTER_OTLP_PROTOCOL")
+    if protocol not in ("", "http/protobuf"):
+        log.warning("no spans are exported: set OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf")
+        return False
+    return True

@@ -1,0 +1,25 @@
+"""What a worker and the bundled router tell each other beyond Vast's protocol."""
+
+from msgspec import Struct
+
+# Sent with a status when the bundled router must reach the worker at another address than `url`.
+INNER_URL_HEADER = "X-Workergate-Inner-Url"
+# On the router's answer to a status. Only an address that has sent it is told the worker's offer.
+ROUTER_HEADER = "X-Workergate-Router"
+# On a call of the gateway that it will make again if it is refused: that is no lost demand yet.
+WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
+
+
+class OfferedRoute(Struct, frozen=True):
+    path: str
+    unwrap: str = "never"
+    prompt: tuple[str, ...] = ()  # the payload's fields that hold it
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """What a worker serves."""
+
+    models: tuple[str, ...] = ()  # adapters and other names come after the model itself
+    routes: tuple[OfferedRoute, ...] = ()
+    prompt_byte: float | None = None  # the workload of reading one
+    slots: int = 1  # requests that the engine works on at once
