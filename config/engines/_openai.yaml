@@ -25,6 +25,15 @@ routes:
       payload: workergate.engines.openai:chat_sample
       delivered: workergate.engines.openai:tokens_delivered
       concurrency: 10
+  /v1/responses:
+    unwrap: object
+    workload: {first_of: [max_output_tokens], default: 500}
+    tokens: {prompt: [input, tools, instructions]}
+  /v1/messages:
+    unwrap: always
+    workload: {first_of: [max_tokens], default: 500}
+    tokens: {prompt: [messages, tools, system]}
+  /v1/messages/count_tokens: {unwrap: always, workload: 1}  # the model does not run
   /v1/embeddings:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload

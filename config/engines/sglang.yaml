@@ -23,6 +23,7 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
+  /tokenize: {workload: 1}
 launch:
   image: lmsysorg/sglang:v0.5.10.post1
   model_variable: SGLANG_MODEL

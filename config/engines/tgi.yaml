@@ -36,6 +36,7 @@ routes:
   /v1/chat/completions:
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
     tokens: {prompt: [messages, tools]}
+  /tokenize: {workload: 1}
 launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7
   model_variable: MODEL_ID

@@ -20,6 +20,7 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
+  /tokenize: {workload: 1}
 launch:
   image: vllm/vllm-openai:v0.26.0
   model_variable: VLLM_MODEL

@@ -1,7 +1,6 @@
 """The real router inside the test's loop, and a stand-in for a worker that reports to it."""
 
 import asyncio
-import contextlib
 import json
 import subprocess
 
@@ -12,7 +11,7 @@ from tests.support.server import StandInServer
 from tests.support.waiting import HOST, free_port
 from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
 from workergate.settings import read_settings
-from workergate_router.main import listening
+from workergate_router import main
 
 API_KEY = "api-key-of-the-tests"
 AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
@@ -27,15 +26,18 @@ class Router:
         places = {"STATE_DIR": state_dir, "ROUTER_PORT": self.port, "STATUS_PORT": free_port()}
         env = defaults | places | env
         self.env = {name: str(value) for name, value in env.items()}
-        self._running = contextlib.AsyncExitStack()
+        self._stop = asyncio.Event()
 
     async def __aenter__(self):
-        server = listening(read_settings(self.env), asyncio.Event())
-        await self._running.enter_async_context(server)
+        self._stop.clear()
+        router = main.Router(read_settings(self.env))
+        router.listen()
+        self._running = asyncio.create_task(router.run(self._stop))
         return self
 
     async def __aexit__(self, *_):
-        await self._running.aclose()
+        self._stop.set()
+        await self._running
 
     async def call(self, path, body=None, headers=AUTHORIZED):
         """The status and JSON of a GET or, with a body (bytes, or else JSON), a POST."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -29,7 +30,8 @@ AUDIO = {
 IMAGE = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "webp": "image/webp"}
 VIDEO = {"mp4": "video/mp4", "mov": "video/quicktime", "webm": "video/webm"}
 
-_DATA_URI_START = re.compile(r"data:[^,]{0,128},", re.I)
+_DATA_URI_START = re.compile(r"data:[^,]{0,1024},", re.I)
+_NAME_IN_URI = re.compile(r"data:[^,]{0,128};name=([^,;]{0,800}\.\w{1,8});", re.I)
 _FETCHABLE = re.compile(r"https?://|data:", re.I)
 
 
@@ -85,9 +87,14 @@ def _files(payload: Payload, field: str, upload: Upload) -> list[File]:
     _check_count(values, field, upload.most_files)
     names = as_list(payload.get(upload.name_field)) + [None] * len(values)
     return [
-        _file(_decode(value, field), name, field, upload)
+        _file(_decode(value, field), name or _name_in(value), field, upload)
         for value, name in zip(values, names, strict=False)
     ]
+
+
+def _name_in(value: str) -> str | None:
+    """The gateway puts it there when it turns a form into JSON."""
+    return unquote(found[1]) if (found := _NAME_IN_URI.match(value)) else None
 
 
 def _file(content: bytes, given_name: Any, field: str, upload: Upload) -> File:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
-from workergate.settings import MB, Settings
 from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.settings import MB, Settings
 
 _UNPACKED_PIECE_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS

@@ -7,10 +7,10 @@ from typing import cast
 from aiohttp import HttpVersion11, web
 
 from workergate.bus.events import Outcome
+from workergate.http.listener import ClientConnection
 from workergate.http.trail import NO_TRAIL, REQUEST_ID_HEADER, Trail
 from workergate.runtime.logs import current_request_id
 from workergate.runtime.reply_headers import Headers
-from workergate.http.listener import ClientConnection
 
 
 class Client:

@@ -16,11 +16,11 @@ from typing import Any, NoReturn, cast
 
 from aiohttp import web
 
+from workergate.http.refusals import Refusal
 from workergate.runtime.http_server import is_bad_http
 from workergate.runtime.logs import Throttle
 from workergate.runtime.sockets import listening_sockets, raise_descriptor_limit
 from workergate.settings import Settings
-from workergate.http.refusals import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -36,3 +36,10 @@ def holds_error(pieces: Iterable[bytes]) -> bool:
             if _reports_failure(line.removeprefix(b"data:")):
                 return True
     return bool(_ERROR_EVENT.search(text))
+
+
+def event_mark(content_type: str) -> bytes:
+    """What each event of a stream holds once. Counting it is far cheaper than parsing."""
+    if content_type.startswith("text/event-stream"):
+        return b"data:"
+    return b"\n" if content_type.startswith("application/x-ndjson") else b""

@@ -18,7 +18,7 @@ _QUOTE = ord('"')
 _LONGEST_COUNTED_LIST_BYTES = 1_000_000
 # A picture, a recording or a film: its address, its data URL, or a string that begins like base64.
 _FILE = re.compile(
-    rb'"(?:url": ?"(?:https?|file):|data:[^", ]{0,100};base64,'
+    rb'"(?:(?:image_)?url": ?"(?:https?|file):|data:[^", ]{0,100};base64,'
     rb'|(?=[A-Za-z0-9+/\\]{1024})(?![^"]{0,1024}\\[^/]))[^"]*'  # JSON may escape its slashes
 )
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
@@ -48,12 +48,10 @@ class TokenFields:
         for name in spec.prompt:
             if (raw := fields.get(name)) is None:
                 continue
-            text_bytes += len(raw)
-            if memoryview(raw)[0] != _QUOTE:  # a lone string is one prompt, and all text
-                prompts = prompts or _count_prompts(raw)
-                for picture in _FILE.finditer(raw):
-                    text_bytes -= picture.end() - picture.start()
-                    pictures += 1
+            text, files = measure_prompt(raw)
+            text_bytes, pictures = text_bytes + text, pictures + files
+            if not prompts and memoryview(raw)[0] != _QUOTE:
+                prompts = _count_prompts(raw)
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)
@@ -83,6 +81,16 @@ class TokenFields:
                 section |= {last: limit, **beside_limit}
                 return payload
         return None
+
+
+def measure_prompt(raw: msgspec.Raw) -> tuple[int, int]:
+    """The bytes of text in a field, and the number of files in it."""
+    text_bytes, files = len(raw), 0
+    if memoryview(raw)[0] != _QUOTE:  # a lone string is all text
+        for file in _FILE.finditer(raw):
+            text_bytes -= file.end() - file.start()
+            files += 1
+    return text_bytes, files
 
 
 def _count_prompts(raw: msgspec.Raw) -> int:

@@ -87,7 +87,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     router_port: Annotated[int, var.port]
     router_url: Annotated[str, var.url]
     router_api_key: Annotated[str, var.secret] = ""
+    router_keys_file: Annotated[Path | None, var.path] = None
+    router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
+    stream_ping_seconds: Annotated[float, var.not_negative] = 0
 
     # The processes
     state_dir: Annotated[Path, var.path]

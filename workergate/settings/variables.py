@@ -103,6 +103,14 @@ def url(text: str) -> str:
     return urlunsplit((parts.scheme, parts.netloc.lower(), parts.path.rstrip("/"), "", ""))
 
 
+def origin(text: str) -> str:
+    """As a browser writes it: in lower case, and without a slash or the scheme's own port."""
+    found = re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+", text.lower().rstrip("/"), re.A)
+    if not found:
+        raise ValueError("origins such as https://app.example.com, without a path, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[0])
+
+
 def redis_url(text: str) -> str:
     advice = ValueError("an address such as redis://127.0.0.1:6379 or unix:///run/redis.sock")
     scheme, _, rest = text.partition("://")

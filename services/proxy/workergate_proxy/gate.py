@@ -15,6 +15,9 @@ from aiohttp import web
 
 from workergate.bus.events import Kind, Opened, Outcome
 from workergate.errors import PayloadError
+from workergate.http.bodies import Bodies, Room, out_of_buffer
+from workergate.http.client import Client
+from workergate.http.refusals import Refusal, malformed
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.vast.additions import WILL_RETRY_HEADER
 from workergate_proxy.accounting.journal import Journal
@@ -23,9 +26,6 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.engine.exchange import Ending, Exchanges
 from workergate_proxy.engine.hook_threads import HookThreads
-from workergate.http.refusals import Refusal, malformed
-from workergate.http.bodies import Bodies, Room, out_of_buffer
-from workergate.http.client import Client
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes, session_gone
 from workergate_proxy.tickets.envelope import AnyTicket, Envelope, cost_of
@@ -140,7 +140,13 @@ class Gate:
             raise malformed({"payload": str(error)}) from None
 
     def _admit(
-        self, job: EngineRequest | None, tab: Tab | None, kind: Kind, ticket: AnyTicket, room: Room, client: Client
+        self,
+        job: EngineRequest | None,
+        tab: Tab | None,
+        kind: Kind,
+        ticket: AnyTicket,
+        room: Room,
+        client: Client,
     ) -> tuple[EngineRequest, Opened]:
         score, journal, index = self._readiness.score, self._journal, ticket.request_idx
         workload = tab.workload if tab else job.workload if job else cost_of(ticket)

@@ -19,6 +19,10 @@ from workergate.bus.signals import (
     TokenCounts,
 )
 from workergate.bus.store import RETRY_S, Store
+from workergate.http.bodies import Bodies
+from workergate.http.listener import Listeners
+from workergate.http.trail import Trails
+from workergate.http.upstream import Upstream
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile, Route
@@ -34,17 +38,13 @@ from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
-from workergate.http.upstream import Upstream
 from workergate_proxy.engine.exchange import Exchanges
 from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
-from workergate.http.trail import Trails
 from workergate_proxy.offer import offer_of
 from workergate_proxy.refusals import Refusals
-from workergate.http.bodies import Bodies
 from workergate_proxy.server.dispatch import Handler, dispatcher
-from workergate.http.listener import Listeners
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health

@@ -9,7 +9,9 @@ from workergate.vast.additions import Offer, OfferedRoute
 
 def offer_of(routes: Iterable[LoadedRoute], engine: EngineState | None) -> Offer:
     offered = tuple(
-        OfferedRoute(each.path, each.spec.unwrap, each.spec.tokens.prompt if each.spec.tokens else ())
+        OfferedRoute(
+            each.path, each.spec.unwrap, each.spec.tokens.prompt if each.spec.tokens else ()
+        )
         for each in routes
     )
     if engine is None:

@@ -6,12 +6,12 @@ import logging
 from aiohttp import web
 
 from workergate.hooks import EngineCall
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, Refusal
+from workergate.http.upstream import UpstreamError
 from workergate.runtime.http_server import json_response
 from workergate.settings import Settings
-from workergate.http.upstream import UpstreamError
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate.http.refusals import Cause, Refusal
-from workergate.http.client import Client
 
 log = logging.getLogger(__name__)
 

@@ -1,18 +1,22 @@
 """Reading a request with care, and refusing it in the shape that its sender understands."""
 
 import hmac
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, Refusal
 from workergate.runtime.http_server import json_response
-from workergate.settings import MB
 
 T = TypeVar("T")
 
+Handler = Callable[[Client], Awaitable[web.StreamResponse]]
+# By method and path. A path that ends in /* takes anything there.
+RouteTable = dict[tuple[str, str], Handler]
 
 _OPENAI_CODES = {
     401: "invalid_api_key",
@@ -22,30 +26,61 @@ _OPENAI_CODES = {
     502: "worker_failed",
     503: "no_worker_available",
 }
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def speaks_anthropic(request: web.BaseRequest) -> bool:
+    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
 class RefusalError(Exception):
     """Becomes an error reply. The message goes to the caller, and must not hold a key."""
 
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        code: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
+        self.code = code or _OPENAI_CODES.get(status)
 
-    def reply(self, path: str) -> web.Response:
-        error: Any = str(self)
-        if path.startswith("/v1/"):
-            kind = "server_error" if self.status >= 500 else "invalid_request_error"
-            error = {
-                "message": str(self),
-                "type": "rate_limit_error" if self.status == 429 else kind,
-                "param": None,
-                "code": _OPENAI_CODES.get(self.status),
-            }
-        return json_response({"error": error}, self.status, self.headers)
+    @classmethod
+    def of(cls, refusal: Refusal) -> "RefusalError":
+        status = 400 if refusal.cause is Cause.MALFORMED else refusal.cause.status
+        if status != 503:
+            return cls(status, str(refusal))
+        wait = {"Retry-After": str(refusal.retry_after_s)}
+        return cls(status, str(refusal), wait, code=refusal.cause.label)
+
+    def document(self, request: web.BaseRequest) -> dict[str, Any]:
+        ours = self.status >= 500
+        if speaks_anthropic(request):
+            kind = "api_error" if ours else "invalid_request_error"
+            kind = _ANTHROPIC_TYPES.get(self.status, kind)
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        if not request.path.startswith("/v1/"):
+            return {"error": str(self)}
+        kind = "server_error" if ours else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+    def reply(self, request: web.BaseRequest) -> web.Response:
+        return json_response(self.document(request), self.status, self.headers)
 
 
-def bearer(request: web.Request) -> str:
+def bearer(request: web.BaseRequest) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     return token if scheme.lower() == "bearer" else ""
 
@@ -54,30 +89,10 @@ def matches(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.strip().encode(errors="replace"), secret.encode())
 
 
-def require_key(request: web.Request, key: str, key_in_body: str = "") -> None:
-    given = bearer(request) or key_in_body or request.query.get("api_key", "")
-    if not matches(given, key):
-        problem = "wrong" if given else "missing"
-        raise RefusalError(
-            401,
-            f"the API key is {problem}; send the one that `workergate key` prints, "
-            "as `Authorization: Bearer KEY`",
-        )
-
-
-async def read_body(request: web.Request, limit_mb: float) -> bytes:
-    limit = limit_mb * MB
-    pieces: list[bytes] = []
-    size = 0
-    try:
-        while max(size, request.content_length or 0) <= limit:
-            if request.content.at_eof():
-                return b"".join(pieces)
-            pieces.append(await request.content.readany())
-            size += len(pieces[-1])
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise RefusalError(400, "the body does not match its encoding headers") from None
-    raise RefusalError(413, f"the body is over the limit of {limit_mb:g} MB")
+async def read_small_body(request: web.BaseRequest, bodies: Bodies) -> bytes:
+    """For a handler that awaits nothing else, and so need not keep its room."""
+    with bodies.room() as room:
+        return bytes(await room.read(request))
 
 
 def decode_body(body: bytes, shape: type[T]) -> T:

@@ -1,80 +1,128 @@
-"""The router service: a control plane and an OpenAI gateway for the workers of one host."""
+"""The router's life: a control plane and a gateway for the workers of one host."""
 
 import asyncio
-import contextlib
+import gc
 import logging
-from collections.abc import AsyncIterator
+import time
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
-from workergate.runtime.http_server import server_log
-from workergate.runtime.service import stop_requested
-from workergate.runtime.sockets import listening_sockets
+from workergate.http.bodies import Bodies
+from workergate.http.listener import Listeners
+from workergate.http.trail import Trails
+from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings, http_url
-from workergate.settings.keys import router_api_key
 from workergate_router.control_plane.routes import ControlPlane
+from workergate_router.control_plane.served import ServedFile
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.control_plane.trust import Trust
-from workergate_router.fleet import Fleet
-from workergate_router.gateway.routes import Gateway, worker_session
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.gateway.gateway import Gateway
+from workergate_router.gateway.line import Line
+from workergate_router.gateway.links import Links
+from workergate_router.gateway.placement import Placement
+from workergate_router.gateway.small_routes import SmallRoutes
+from workergate_router.gateway.usage import Usage
 from workergate_router.identity import router_master_token
-from workergate_router.inbound import RefusalError
+from workergate_router.keys import Keys
+from workergate_router.server.dispatch import Dispatcher
 
 log = logging.getLogger(__name__)
 
+_LARGEST_REPORT_MB = 2  # ten times a full post of deletions
+
 
 async def serve(settings: Settings) -> None:
-    stop = stop_requested()
-    async with listening(settings, stop):
-        log.info("listening on %s", http_url(settings.router_host, settings.router_port))
-        await stop.wait()
+    stop, router = stop_requested(), Router(settings)
+    router.listen()
+    # What exists by now lives for good, and need not be walked by every collection.
+    gc.freeze()
+    gc.set_threshold(10_000)
+    await router.run(stop)
 
 
-@contextlib.asynccontextmanager
-async def listening(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
-    """Leaving the block waits for open replies, up to DRAIN_SECONDS."""
-    api_key, master_token = router_api_key(settings), router_master_token(settings)
-    fleet, office = Fleet(), TicketIssuer(settings.state_dir)
-    trust = Trust(settings.state_dir, master_token, fleet)
-    async with worker_session(settings) as session:
-        app = web.Application(middlewares=[_refusals])
-        for route in ControlPlane(fleet, office, api_key, master_token).routes() + trust.routes():
-            # Vast's paths end in a slash, which people leave out.
-            for path in {route.path, route.path.rstrip("/")}:
-                app.router.add_route(route.method, path, route.handler)
-        app.add_routes(Gateway(settings, api_key, fleet, office, trust, session, stopping).routes())
-        runner = web.AppRunner(
-            app,
-            handler_cancellation=True,
-            keepalive_timeout=settings.idle_seconds,
-            shutdown_timeout=settings.drain_seconds,
-            access_log=None,
-            logger=server_log(),
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._listeners = Listeners(settings)
+        self._trails = Trails("router")
+        self._keys = keys = Keys(settings)
+        master_token = router_master_token(settings)
+        fleet, issuer = Fleet(settings.model_name), TicketIssuer(settings.state_dir)
+        self._served = ServedFile(settings.state_dir, fleet)
+        placement = Placement(fleet)
+        self._line = line = Line(fleet, placement)
+        # Apart from the gateway's, so that a router full of uploads still hears its workers.
+        small = replace(settings, max_body_mb=_LARGEST_REPORT_MB, max_unverified_mb=32)
+        reports = Bodies(replace(small, max_buffered_mb=32), "the limit in MB")
+        trust = Trust(settings.state_dir, master_token, fleet, reports)
+        self._links = Links(settings, fleet, lambda: trust.client_context, line.move)
+        usage = Usage(
+            {
+                "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
+                "waiting_requests": ("Requests in the line", line.__len__),
+            }
         )
-        await runner.setup()
-        try:
-            await _bind(runner, settings)
-            yield
-        finally:
-            await runner.cleanup()
+        control_plane = ControlPlane(
+            fleet=fleet,
+            issuer=issuer,
+            keys=keys,
+            master_token=master_token,
+            bodies=reports,
+            on_status=line.move,
+        )
+        gateway = Gateway(
+            settings=settings,
+            keys=keys,
+            # The key is checked before the body is read, so none is a stranger's.
+            bodies=Bodies(replace(settings, max_unverified_mb=settings.max_buffered_mb)),
+            fleet=fleet,
+            placement=placement,
+            line=line,
+            issuer=issuer,
+            links=self._links,
+            usage=usage,
+        )
+        small_routes = SmallRoutes(fleet, keys, usage)
+        self._dispatcher = Dispatcher(
+            control=control_plane.routes() | trust.routes() | small_routes.monitoring(),
+            listing=small_routes.listing(),
+            forward=gateway.serve,
+            is_forwarded=gateway.takes,
+            trails=self._trails,
+            origins=settings.router_cors_origins,
+        )
+
+    def listen(self) -> None:
+        host, port = self._settings.router_host, self._settings.router_port
+        self._listeners.listen("ROUTER_PORT", host, port, self._dispatcher)
+        log.info("listening on %s", http_url(host, port))
+
+    async def run(self, stop: asyncio.Event) -> None:
+        await run_until_first_ends(
+            self._drain_when_asked(stop),
+            self._listeners.enforce_deadlines(),
+            self._links.watch(),
+            self._keys.follow_the_file(),
+            self._served.keep_current(),
+        )
+        await self._served.save()
+        await self._trails.flush()
+
+    async def _drain_when_asked(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        dispatcher, connections = self._dispatcher, self._listeners.connections
+        ends_at = time.monotonic() + self._settings.drain_seconds
+        self._listeners.stop_listening()
+        dispatcher.stopping = True
+        self._line.close()
+        await poll_until(lambda: not dispatcher.open_requests, self._settings.drain_seconds)
+        if dispatcher.open_requests:
+            log.warning("the grace period is over; cutting %d requests", dispatcher.open_requests)
+        for connection in list(connections):
+            connection.finish_or_cut()
+        await poll_until(lambda: not connections, max(ends_at - time.monotonic(), 0.25))
 
 
-async def _bind(runner: web.AppRunner, settings: Settings) -> None:
-    for listening in listening_sockets("ROUTER_PORT", settings.router_host, settings.router_port):
-        await web.SockSite(runner, listening, backlog=settings.max_connections).start()
-
-
-@web.middleware
-async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RefusalError as refusal:
-        return refusal.reply(request.path)
-    except web.HTTPMethodNotAllowed as error:
-        allowed = ", ".join(sorted(error.allowed_methods))
-        advice = f"use {allowed}, not {request.method}"
-        return RefusalError(405, advice, {"Allow": allowed}).reply(request.path)
-    except web.HTTPNotFound:
-        advice = "Vast's clients call /route/, and OpenAI's need a base URL that ends in /v1"
-        return RefusalError(404, f"no route {request.path:.100}; {advice}").reply(request.path)
+def _ready(fleet: Fleet) -> int:
+    return fleet.count_ready(time.monotonic())

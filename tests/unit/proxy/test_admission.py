@@ -1,8 +1,8 @@
 import pytest
 
 from workergate.bus.signals import Limits, Pressure
-from workergate_proxy.admission.rules import Admission
 from workergate.http.refusals import Cause
+from workergate_proxy.admission.rules import Admission
 
 
 def verdict(admission, in_flight, load=None, workload=100, now=0):

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from tests.support.control_plane import make_ticket, public_pem
-from workergate.vast.signatures import parse_key
 from workergate.http.refusals import Refusal
+from workergate.vast.signatures import parse_key
 from workergate_proxy.tickets.checker import TicketChecker
 from workergate_proxy.tickets.envelope import Ticket
 from workergate_proxy.tickets.replay import UsedTickets

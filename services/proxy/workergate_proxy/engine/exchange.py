@@ -12,14 +12,14 @@ from msgspec import Struct
 from workergate.bus.events import Outcome
 from workergate.errors import PayloadError
 from workergate.hooks import Reply
-from workergate.payloads.reply_errors import holds_error, may_hold_errors
+from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
+from workergate.payloads.reply_errors import event_mark, holds_error, may_hold_errors
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
 from workergate.runtime.reply_headers import Headers, describes_the_body
-from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate.http.refusals import Cause, Refusal, malformed
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +74,7 @@ class Tally(Struct, gc=False):
 
 
 class Exchanges:
-    def __init__(
-        self, engine: Upstream | None, side_calls: SideCalls, hooks: HookThreads
-    ) -> None:
+    def __init__(self, engine: Upstream | None, side_calls: SideCalls, hooks: HookThreads) -> None:
         self.engine = engine
         self.side_calls = side_calls
         self.hooks = hooks
@@ -147,7 +145,7 @@ class _Exchange:
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
                 if self._tally and self._last_pieces is None:
                     self._tally.pieces, self._tally.first_piece = (body,), body
-                    if mark := _event_mark(connection.content_type):  # all came at once
+                    if mark := event_mark(connection.content_type):  # all came at once
                         self._tally.events = body.count(mark)
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
@@ -202,7 +200,7 @@ class _Exchange:
         )
         if tally:
             tally.pieces = last_pieces
-            tally.streams = bool(mark := _event_mark(connection.content_type))
+            tally.streams = bool(mark := event_mark(connection.content_type))
         counting = tally if tally and tally.streams else None
         shared, engine, succeeds = self._shared, self._engine, connection.status < 300
         # The end of the events is not work, and nor is a comment that keeps the stream open.
@@ -292,13 +290,6 @@ class _Exchange:
             shared.abandoned.discard(task)
             if impatience:
                 impatience.cancel()
-
-
-def _event_mark(content_type: str) -> bytes:
-    """What each event of a stream holds once. Counting it is far cheaper than parsing."""
-    if content_type.startswith("text/event-stream"):
-        return b"data:"
-    return b"\n" if content_type.startswith("application/x-ndjson") else b""
 
 
 def _outcome(status: int, content_type: str, pieces: Iterable[bytes]) -> Outcome:

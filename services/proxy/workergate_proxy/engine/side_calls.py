@@ -4,8 +4,8 @@ import asyncio
 import logging
 
 from workergate.hooks import EngineCall, Reply, encode_json
-from workergate.runtime.logs import Throttle
 from workergate.http.upstream import Upstream, UpstreamError
+from workergate.runtime.logs import Throttle
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The client's side: connections, TLS, request bodies and writing replies."""
+"""The client's side: which handler a request goes to, and the certificate."""

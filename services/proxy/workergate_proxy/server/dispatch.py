@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
+from workergate.http.client import Client
+from workergate.http.listener import RequestHandler
 from workergate.http.refusals import Cause, Refusal
 from workergate.http.trail import Trails
 from workergate_proxy.refusals import Refusals
-from workergate.http.client import Client
-from workergate.http.listener import RequestHandler
 
 Handler = Callable[[Client], Awaitable[web.StreamResponse]]
 RouteTable = Mapping[tuple[str, str], Handler]  # by method and path

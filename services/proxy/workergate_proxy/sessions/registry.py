@@ -12,9 +12,9 @@ from redis.asyncio.client import Pipeline
 from workergate.bus.events import Kind, Opened, Outcome
 from workergate.bus.store import Store
 from workergate.hooks import encode_json
+from workergate.http.client import Client
 from workergate.payloads.bounded_json import decode_value, is_deeper_than
 from workergate_proxy.accounting.journal import Journal
-from workergate.http.client import Client
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ from msgspec import Meta, Struct
 
 from workergate.bus.events import Kind
 from workergate.hooks import EngineCall
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, Refusal, busy, malformed
 from workergate.payloads.bounded_json import is_deeper_than
 from workergate.profiles.schema import Profile
 from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate.http.refusals import Cause, Refusal, busy, malformed
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
 from workergate_proxy.sessions.close_routes import close_path
 from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
 from workergate_proxy.tickets.envelope import (

@@ -4,9 +4,9 @@ import hmac
 
 from msgspec import Raw
 
+from workergate.http.refusals import Cause, Refusal
 from workergate.vast.signatures import RsaKey, verifies
 from workergate.vast.wire import full_message, url_message
-from workergate.http.refusals import Cause, Refusal
 from workergate_proxy.tickets.envelope import Ticket, whole_ticket
 from workergate_proxy.tickets.replay import UsedTickets, ticket_mark
 

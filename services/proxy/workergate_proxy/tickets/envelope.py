@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from workergate.http.refusals import Refusal, malformed
 from workergate.payloads.bounded_json import decode_value, split_object
 from workergate.profiles.routes import MAX_WORKLOAD
-from workergate.http.refusals import Refusal, malformed
 
 T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview

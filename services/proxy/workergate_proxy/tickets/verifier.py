@@ -3,11 +3,11 @@
 import functools
 import time
 
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, busy
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
-from workergate.http.refusals import Cause, busy
-from workergate.http.client import Client
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
     AnyTicket,

@@ -2,24 +2,35 @@
 
 import logging
 import math
+import re
 import time
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
 from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import Throttle
 from workergate.settings import variables as var
 from workergate.vast import wire
+from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER
 from workergate_router.control_plane.tickets import TicketIssuer
-from workergate_router.fleet import Fleet, Worker, describe
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.worker import Worker, describe
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
-from workergate_router.inbound import RefusalError, decode_body, matches, read_body, require_key
+from workergate_router.inbound import (
+    RefusalError,
+    RouteTable,
+    decode_body,
+    matches,
+    read_small_body,
+)
+from workergate_router.keys import Keys
 
 log = logging.getLogger(__name__)
-
-_MAX_BODY_MB = 2  # ten times a full post of deletions
 
 
 class _Credentials(Struct):
@@ -32,6 +43,7 @@ class _RouteQuery(Struct):
     endpoint_id: int | None = None
     cost: Annotated[float, Meta(ge=0, le=1e15)] = 100.0
     request_idx: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    model: str | None = None  # not one of Vast's
 
 
 class _WorkersQuery(Struct):
@@ -42,87 +54,102 @@ T = TypeVar("T")
 
 
 class ControlPlane:
-    def __init__(self, fleet: Fleet, office: TicketIssuer, api_key: str, master_token: str) -> None:
+    def __init__(
+        self,
+        *,
+        fleet: Fleet,
+        issuer: TicketIssuer,
+        keys: Keys,
+        master_token: str,
+        bodies: Bodies,
+        on_status: Callable[[], None],
+    ) -> None:
         self._fleet = fleet
-        self._issuer = office
-        self._api_key = api_key
+        self._issuer = issuer
+        self._keys = keys
         self._master_token = master_token
+        self._bodies = bodies
+        self._on_status = on_status
         self._throttle = Throttle(log)
-        self._endpoint = {
-            "id": ENDPOINT_ID,
-            "endpoint_name": ENDPOINT_NAME,
-            "endpoint_state": "active",
-            "api_key": api_key,
-            "user_id": 0,
-            "created_at": time.time(),
+        self._created_at = time.time()
+
+    def routes(self) -> RouteTable:
+        return {
+            ("GET", "/pubkey"): self._public_key,
+            ("POST", "/worker_status"): self._worker_status,
+            ("POST", "/delete_requests"): self._delete_requests,
+            ("POST", "/route"): self._route,
+            ("POST", "/get_endpoint_workers"): self._endpoint_workers,
+            ("GET", "/api/v0/endptjobs"): self._endpoints,
+            ("GET", "/api/v0/endptjobs/*"): self._one_endpoint,
         }
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/pubkey/", self._public_key),
-            web.post("/worker_status/", self._worker_status),
-            web.post("/delete_requests/", self._delete_requests),
-            web.post("/route/", self._route),
-            web.post("/get_endpoint_workers/", self._endpoint_workers),
-            web.get("/api/v0/endptjobs/", self._endpoints),
-            web.get("/api/v0/endptjobs/{id}/", self._one_endpoint),
-        ]
-
-    async def _from_worker(self, request: web.Request, shape: type[T]) -> T:
-        body = await read_body(request, _MAX_BODY_MB)
+    async def _from_worker(self, client: Client, shape: type[T]) -> T:
+        body = await read_small_body(client.request, self._bodies)
         if not matches(decode_body(body, _Credentials).mtoken or "", self._master_token):
             advice = "set its MASTER_TOKEN to what `workergate key --master-token` prints"
-            self._throttle.warn("mtoken", f"refused a worker at {request.remote}; {advice}")
+            self._throttle.warn("mtoken", f"refused a worker at {client.address}; {advice}")
             raise RefusalError(401, f"the worker's mtoken is wrong; {advice}")
         return decode_body(body, shape)
 
-    async def _from_client(self, request: web.Request, shape: type[T]) -> T:
-        body = await read_body(request, _MAX_BODY_MB)
-        require_key(request, self._api_key, decode_body(body, _Credentials).api_key or "")
+    async def _from_client(self, client: Client, shape: type[T]) -> T:
+        body = await read_small_body(client.request, self._bodies)
+        self._keys.require(client.request, decode_body(body, _Credentials).api_key or "")
         return decode_body(body, shape)
 
-    async def _public_key(self, _: web.Request) -> web.Response:
+    async def _public_key(self, _: Client) -> web.Response:
         return web.Response(body=self._issuer.public_key_pem, content_type="text/plain")
 
-    async def _worker_status(self, request: web.Request) -> web.Response:
-        status = await self._from_worker(request, wire.WorkerStatus)
+    async def _worker_status(self, client: Client) -> web.Response:
+        status = await self._from_worker(client, wire.WorkerStatus)
         _check_numbers(status)
+        _check_paths(status)
         # A worker that failed to boot may not know its address.
         url = _address("url", status.url) if status.url or not status.error_msg else ""
-        inner = request.headers.get(wire.INNER_URL_HEADER)
-        inner_url = _address(wire.INNER_URL_HEADER, inner) if inner else url
-        if self._fleet.hear(status, inner_url, time.monotonic()):
-            log.info("%s", describe(status))
+        inner = client.request.headers.get(INNER_URL_HEADER)
+        inner_url = _address(INNER_URL_HEADER, inner) if inner else url
+        if changed := self._fleet.hear(status, inner_url, time.monotonic()):
+            log.info("%s", describe(changed))
+        self._on_status()
+        return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
+
+    async def _delete_requests(self, client: Client) -> web.Response:
+        # Only acknowledged: statuses tell the router the load.
+        await self._from_worker(client, wire.DeleteRequests)
         return json_response({"success": True})
 
-    async def _delete_requests(self, request: web.Request) -> web.Response:
-        # Only acknowledged: the router keeps no queue, and statuses tell it the load.
-        await self._from_worker(request, wire.DeleteRequests)
-        return json_response({"success": True})
-
-    async def _route(self, request: web.Request) -> web.Response:
-        query = await self._from_client(request, _RouteQuery)
+    async def _route(self, client: Client) -> web.Response:
+        query = await self._from_client(client, _RouteQuery)
         _check_endpoint(query.endpoint, query.endpoint_id)
         request_idx = query.request_idx or self._issuer.new_request_idx()
         now = time.monotonic()
-        if worker := self._fleet.route(query.cost, now):
+        if worker := self._fleet.route(query.cost, now, query.model or None):
             return json_response(self._issuer.issue(worker.status, query.cost, request_idx))
-        why = self._fleet.why_not_ready(now)
+        why = self._fleet.why_not_ready(now, query.model or "")
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 
-    async def _endpoint_workers(self, request: web.Request) -> web.Response:
-        _check_endpoint(None, (await self._from_client(request, _WorkersQuery)).id)
+    async def _endpoint_workers(self, client: Client) -> web.Response:
+        _check_endpoint(None, (await self._from_client(client, _WorkersQuery)).id)
         return json_response([_listed(worker) for worker in self._fleet.workers(time.monotonic())])
 
-    async def _endpoints(self, request: web.Request) -> web.Response:
-        require_key(request, self._api_key)
-        return json_response({"success": True, "results": [self._endpoint]})
+    async def _endpoints(self, client: Client) -> web.Response:
+        return json_response({"success": True, "results": [self._endpoint(client)]})
 
-    async def _one_endpoint(self, request: web.Request) -> web.Response:
-        require_key(request, self._api_key)
-        if request.match_info["id"] != str(ENDPOINT_ID):
+    async def _one_endpoint(self, client: Client) -> web.Response:
+        endpoint = self._endpoint(client)
+        if client.request.path.rstrip("/") != f"/api/v0/endptjobs/{ENDPOINT_ID}":
             raise RefusalError(404, f"no such endpoint; this router has only id {ENDPOINT_ID}")
-        return json_response({"success": True, "result": self._endpoint})
+        return json_response({"success": True, "result": endpoint})
+
+    def _endpoint(self, client: Client) -> dict[str, Any]:
+        return {
+            "id": ENDPOINT_ID,
+            "endpoint_name": ENDPOINT_NAME,
+            "endpoint_state": "active",
+            "api_key": self._keys.require(client.request).secret,  # never another caller's
+            "user_id": 0,
+            "created_at": self._created_at,
+        }
 
 
 def _check_endpoint(name: str | None, number: int | None) -> None:
@@ -146,6 +173,13 @@ def _check_numbers(status: wire.WorkerStatus) -> None:
     ):
         if not math.isfinite(value := getattr(status, name)):
             raise RefusalError(400, f"{name} is {value}; use a finite number")
+
+
+def _check_paths(status: wire.WorkerStatus) -> None:
+    """The gateway writes them into its requests."""
+    for route in status.serves.routes if status.serves else ():
+        if not re.fullmatch(r"/[!-~]*", route.path):
+            raise RefusalError(400, f"it serves {route.path!r:.100}, which is not a path")
 
 
 def _address(place: str, text: str) -> str:

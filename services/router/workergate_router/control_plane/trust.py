@@ -10,15 +10,16 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from workergate.errors import SetupError
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
 from workergate.settings import variables as var
-from workergate_router.fleet import Fleet
-from workergate_router.inbound import RefusalError, bearer, matches, read_body
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.inbound import RefusalError, RouteTable, bearer, matches, read_small_body
 
 if TYPE_CHECKING:
     from workergate_router.control_plane.certificates import Authority
 
 _WHEREVER_I_AM = "0.0.0.0"  # what Vast's start script asks for
-_MAX_CSR_MB = 0.1
 
 
 def hosts_to_certify(
@@ -38,16 +39,17 @@ def hosts_to_certify(
 
 
 class Trust:
-    def __init__(self, state_dir: Path, master_token: str, fleet: Fleet) -> None:
+    def __init__(self, state_dir: Path, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
+        self._bodies = bodies
         self._state_dir = state_dir
         self._master_token = master_token
         self._fleet = fleet
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/static/jvastai_root.cer", self._root),
-            web.post("/api/v0/sign_cert/", self._sign),
-        ]
+    def routes(self) -> RouteTable:
+        return {
+            ("GET", "/static/jvastai_root.cer"): self._root,
+            ("POST", "/api/v0/sign_cert"): self._sign,
+        }
 
     @functools.cached_property
     def _authority(self) -> "Authority":
@@ -66,10 +68,11 @@ class Trust:
         context.load_verify_locations(cadata=self._authority.root_pem.decode())
         return context
 
-    async def _root(self, _: web.Request) -> web.Response:
+    async def _root(self, _: Client) -> web.Response:
         return _pem_reply(self._authority.root_pem)
 
-    async def _sign(self, request: web.Request) -> web.Response:
+    async def _sign(self, client: Client) -> web.Response:
+        request = client.request
         token = bearer(request)
         if token and not matches(token, self._master_token):
             raise RefusalError(
@@ -79,7 +82,7 @@ class Trust:
             instance_id = var.whole(0)(request.query.get("instance_id", ""))
         except ValueError as advice:
             raise RefusalError(400, f"the query needs instance_id, {advice}") from None
-        csr = self._authority.read_request(await read_body(request, _MAX_CSR_MB))
+        csr = self._authority.read_request(await read_small_body(request, self._bodies))
         hosts = hosts_to_certify(
             csr.hosts,
             caller=request.remote or "",
@@ -92,7 +95,7 @@ class Trust:
         return {
             host
             for worker in self._fleet.workers(time.monotonic())
-            if worker.status.id == instance_id
+            if worker.id == instance_id
             for url in (worker.status.url, worker.inner_url)
             if (host := urlsplit(url).hostname)
         }

@@ -1,1 +1,1 @@
-"""Serving OpenAI's clients, which know nothing of tickets."""
+"""Serving the clients that know nothing of tickets, such as OpenAI's and Anthropic's."""

@@ -5,15 +5,15 @@ import msgspec
 _MOST_CHARS = 1000
 
 
-def error_text(body: bytes) -> tuple[str, bool]:
-    """The message, and whether the reply has OpenAI's shape."""
+def error_text(body: bytes) -> tuple[str, dict[str, object] | None]:
+    """The message, and the whole reply if it has OpenAI's or Anthropic's shape."""
     try:
         document = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         document = None
     match document:
         case {"error": {"message": str(text)}}:
-            return text[:_MOST_CHARS], True
+            return text[:_MOST_CHARS], document
         case {"error": str(text)} | {"message": str(text)}:
-            return text[:_MOST_CHARS], False
-    return body[:_MOST_CHARS].decode(errors="replace").strip() or "no message", False
+            return text[:_MOST_CHARS], None
+    return body[:_MOST_CHARS].decode(errors="replace").strip() or "no message", None

@@ -1,63 +1,122 @@
-"""Passing a worker's reply on to an OpenAI client, whole or visibly broken."""
+"""Passing a worker's reply on, whole or visibly broken, and keeping a silent stream open."""
 
 import asyncio
+import collections
+import time
+from collections.abc import Callable
 
-import aiohttp
 from aiohttp import web
 
-from workergate.runtime.http_client import read_at_most
-from workergate.runtime.reply_headers import describes_the_body, end_to_end
-from workergate_router.gateway.error_text import error_text
+from workergate.http.client import Client
+from workergate.http.upstream import UpstreamConnection
+from workergate.payloads.payload import encode_json
+from workergate.payloads.reply_errors import event_mark
 from workergate_router.inbound import RefusalError
 
-# OpenAI's clients repeat a request that ends in 5xx unless they are told not to.
-DO_NOT_REPEAT = {"X-Should-Retry": "false"}
+_EVENTS = "text/event-stream"
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
+_PING = b": ping\n\n"
+_LAST_PIECES = 8  # the usage is among them
 
-_SMALL_BYTES = 65_536  # no more than a transport takes without making its writer wait
 
+class Relay:
+    __slots__ = (
+        *("_client", "_is_events", "_pinger", "_write", "_wrote_at", "events", "first_byte_at"),
+        *("first_piece", "last_pieces", "may_begin_early"),
+    )
 
-async def relay(
-    request: web.Request, reply: aiohttp.ClientResponse, send_s: float
-) -> web.StreamResponse:
-    """Raises aiohttp.ClientError if the reply breaks before any of it was passed on."""
-    headers = end_to_end(reply.headers.items(), reply.headers.get("Connection", ""))
-    length = reply.content_length
-    if reply.content.is_eof() or (length is not None and length <= _SMALL_BYTES):
-        return web.Response(status=reply.status, headers=headers, body=await reply.read())
-    response = web.StreamResponse(status=reply.status, headers=headers)
-    response.content_length = length
-    if (transport := request.transport) is None:
-        return response
-    try:
-        await response.prepare(request)
-        while chunk := await reply.content.readany():
-            if transport.get_write_buffer_size() + len(chunk) < _SMALL_BYTES:
-                await response.write(chunk)
+    def __init__(self, client: Client, ping_s: float) -> None:
+        self._client = client
+        self._write: Callable[[bytes], None] | None = None
+        self._is_events = False
+        self._wrote_at = time.monotonic()
+        self._pinger = asyncio.create_task(self._ping(ping_s)) if ping_s else None
+        self.may_begin_early = False  # with a status of 200, before the worker has given its own
+        self.first_byte_at = 0.0
+        self.first_piece = b""
+        self.last_pieces: collections.deque[bytes] = collections.deque(maxlen=_LAST_PIECES)
+        self.events = 0
+
+    @property
+    def has_begun(self) -> bool:
+        return self._write is not None
+
+    def stop_pinging(self) -> None:
+        if self._pinger:
+            self._pinger.cancel()
+
+    async def pass_on(self, reply: UpstreamConnection, on_first: Callable[[bytes], None]) -> bool:
+        """False if the reply broke, and the client's connection has been cut for it."""
+        client, mark = self._client, event_mark(reply.content_type)
+        self.may_begin_early = False
+        if self._write is None and reply.complete:
+            body = self.first_piece = reply.take_body()
+            self.first_byte_at, self.events = time.monotonic(), body.count(mark) if mark else 0
+            self.last_pieces.append(body)
+            on_first(body)
+            await client.send_whole(reply.status, reply.headers, body)
+            return True
+        write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
+        client.connection.source = reply.transport
+        last_pieces = self.last_pieces
+
+        def sink(piece: bytes) -> None:
+            if not last_pieces:
+                self.first_piece, self.first_byte_at = piece, time.monotonic()
+                on_first(piece)
+            last_pieces.append(piece)
+            write(piece)
+            if mark:
+                self.events += piece.count(mark)
+            if self._pinger:
+                self._wrote_at = time.monotonic()
+
+        reply.sink = sink
+        try:
+            if reply.pieces:
+                sink(reply.take_body())
+            await reply.progress()
+        finally:
+            self.stop_pinging()
+            client.release_source()
+        if reply.broken:
+            client.break_stream()
+            return False
+        await client.end_stream()
+        return True
+
+    async def end_with(self, refusal: RefusalError) -> web.StreamResponse:
+        """For a stream that began early, where only an event can still say what went wrong."""
+        assert self._write
+        self.stop_pinging()
+        error = encode_json(refusal.document(self._client.request))
+        self._write(b"event: error\ndata: %b\n\n" % error)
+        await self._client.end_stream()
+        return self._client.response
+
+    async def _begin(
+        self, status: int, headers: list[tuple[str, str]], content_type: str
+    ) -> Callable[[bytes], None]:
+        self._is_events = content_type.startswith(_EVENTS)
+        self._client.own_headers["X-Accel-Buffering"] = "no"  # nginx obeys it
+        self._write = await self._client.begin_stream(status, headers, None)
+        # A length would no longer be true with pings, and they cannot be put into packed bytes.
+        sent = self._client.response.headers
+        self._is_events &= "Content-Length" not in sent and "Content-Encoding" not in sent
+        return self._write
+
+    async def _ping(self, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(self._wrote_at + interval_s - time.monotonic())
+            if time.monotonic() - self._wrote_at < interval_s:
                 continue
-            not_reading = asyncio.get_running_loop().call_later(send_s, transport.abort)
-            try:
-                await response.write(chunk)
-            finally:
-                not_reading.cancel()
-    except (aiohttp.ClientError, ConnectionError):
-        transport.close()  # without the closing chunk, so that the client sees the cut
-    return response
-
-
-async def error_reply(request: web.Request, reply: aiohttp.ClientResponse) -> web.Response:
-    """The worker's error in OpenAI's shape. An engine's that has it already is left as it is."""
-    body = await read_at_most(reply, _SMALL_BYTES)
-    passed = end_to_end(reply.headers.items(), reply.headers.get("Connection", ""))
-    headers = {name: value for name, value in passed if not describes_the_body(name)}
-    if reply.status >= 500 and reply.status != 503:
-        headers |= DO_NOT_REPEAT
-    message, well_shaped = error_text(body)
-    if reply.status == 401:
-        # The caller's own key was right, and a 401 would say otherwise.
-        message = f"the worker refused the router's ticket, or the engine its key: {message}"
-        return RefusalError(502, message).reply(request.path)
-    if well_shaped:
-        return web.Response(
-            status=reply.status, headers=headers, body=body, content_type="application/json"
-        )
-    return RefusalError(reply.status, message, headers).reply(request.path)
+            self._wrote_at = time.monotonic()
+            if self._write is None and self.may_begin_early:
+                headers = [("Content-Type", _EVENTS), ("Cache-Control", "no-cache")]
+                try:
+                    await self._begin(200, headers, _EVENTS)
+                except ConnectionError:
+                    return
+            end = b"".join(piece[-4:] for piece in self.last_pieces)
+            if self._write and self._is_events and (not end or end.endswith(_EVENT_ENDS)):
+                self._write(_PING)

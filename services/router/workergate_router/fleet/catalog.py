@@ -1,0 +1,64 @@
+"""Which workers a request may go to, by its route and its model."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from workergate_router.fleet.pool import Pool, Service
+from workergate_router.identity import ENDPOINT_NAME
+from workergate_router.inbound import RefusalError
+
+
+class Choice(NamedTuple):
+    model: str  # as the fleet names it; empty if the workers name none
+    pools: list[Pool]  # none: the workers that had it are gone, and may come back
+
+
+class Catalog:
+    """Made anew whenever a pool comes or goes."""
+
+    def __init__(self, pools: Iterable[Pool], gone: Iterable[Service], given_name: str) -> None:
+        self._pools, self._gone = list(pools), list(gone)
+        named = [pool.service.models for pool in self._pools if pool.service.models]
+        own_names = {models[0] for models in named}
+        only = next(iter(own_names)) if len(own_names) == 1 else ""
+        self._presumed = given_name or only or ENDPOINT_NAME
+        served = [self._models_of(pool) for pool in self._pools]
+        self._is_one_model = len({models[0] for models in served if models}) <= 1
+        self.models = sorted({name for models in served for name in models})
+        self.listed = self.models or [self._presumed]
+        self.paths = {path for pool in self._pools for path in pool.service.paths}
+        self.paths.update(*(service.paths for service in self._gone))
+        self._known = {*self.models, *(name for gone in self._gone for name in gone.models)}
+        self._choices: dict[tuple[str | None, str | None], Choice] = {}
+
+    def choose(self, path: str | None, name: str | None) -> Choice:
+        """`path` is None for a ticket, which is good for any route. Raises RefusalError."""
+        if self._is_one_model and name not in self._known:
+            name = None
+        if (choice := self._choices.get((path, name))) is None:
+            choice = self._choose(path, name)
+            if choice.pools and (name is None or name in self._known):  # not whatever clients send
+                self._choices[path, name] = choice
+        return choice
+
+    def _choose(self, path: str | None, name: str | None) -> Choice:
+        pools = [pool for pool in self._pools if path is None or path in pool.service.paths]
+        if name is not None:
+            if named := [pool for pool in pools if name in self._models_of(pool)]:
+                return Choice(name, named)
+            if any(name in gone.models and path in (None, *gone.paths) for gone in self._gone):
+                return Choice(name, [])
+        own_names = {models[0] for pool in pools if (models := self._models_of(pool))}
+        if not own_names or (name is None and (len(own_names) == 1 or path is None)):
+            return Choice(own_names.pop() if len(own_names) == 1 else "", pools)
+        models = ", ".join(sorted({name for pool in pools for name in self._models_of(pool)}))
+        if name is None:
+            raise RefusalError(400, f"give `model`; the models are: {models}")
+        where = f" at {path}" if name in self._known else ""
+        message = f"no worker serves the model {name!r:.200}{where}; the models are: {models}"
+        raise RefusalError(404, message, code="model_not_found")
+
+    def _models_of(self, pool: Pool) -> tuple[str, ...]:
+        models, paths = pool.service
+        takes_a_name = not models and any(path.startswith("/v1/") for path in paths)
+        return (self._presumed,) if takes_a_name else models

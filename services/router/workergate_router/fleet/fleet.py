@@ -1,0 +1,185 @@
+"""Which worker would start a request soonest, at a cost that hardly grows with their number."""
+
+import heapq
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from workergate.profiles.routes import MAX_WORKLOAD
+from workergate.vast.wire import WorkerStatus
+from workergate_router.fleet.catalog import Catalog
+from workergate_router.fleet.memory import KEPT_S, Memory
+from workergate_router.fleet.pool import Obstacle, Pool, Service
+from workergate_router.fleet.worker import Worker, describe
+
+# A worker reports at least every 10 s, so this forgives one lost report and a late one.
+SILENCE_S = 25.0
+
+# A worker says what it serves in the status that it sends right after its first.
+_UNTIL_IT_SAYS_S = 0.5
+_NOTHING = Service((), frozenset())
+_MOST_DESCRIBED = 10
+
+
+class Fleet:
+    def __init__(self, model_name: str = "") -> None:
+        self.memory = Memory()
+        self._model_name = model_name
+        self._workers: OrderedDict[int, Worker] = OrderedDict()  # the longest silent first
+        self._pools: dict[Service, Pool] = {}
+        self._pool_of: dict[int, Pool] = {}
+        self._catalog: Catalog | None = None
+        self._wakes: list[tuple[float, int]] = []  # when resting workers may be called again
+        self._turns = itertools.count(1)
+        self._first_silent_at = math.inf
+
+    def hear(self, status: WorkerStatus, inner_url: str, now: float) -> Worker | None:
+        """Record a status. Returns the worker if it is new, or its readiness or error changed."""
+        self.advance(now)
+        if worker := self._workers.get(status.id):
+            before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
+            worker.away &= inner_url == worker.inner_url
+            worker.hear(status, inner_url, now)
+            is_news = before != (worker.ready, status.error_msg)
+            if is_news or (had_load and not status.cur_load):
+                worker.pace.rest(min(worker.pace.rests_until, now))
+            self._workers.move_to_end(worker.id)
+        else:
+            worker, is_news = Worker(status, inner_url, now), True
+            self._workers[worker.id] = worker
+            self._first_silent_at = min(self._first_silent_at, now + SILENCE_S)
+            if self.memory.services and not worker.says_what_it_serves:
+                worker.pace.rest(now + _UNTIL_IT_SAYS_S)
+        self._join(worker, self._service_of(worker, now))
+        self.update(worker, now)
+        return worker if is_news else None
+
+    def advance(self, now: float) -> None:
+        while now > self._first_silent_at:
+            oldest = next(iter(self._workers.values()), None)
+            self._first_silent_at = oldest.heard_at + SILENCE_S if oldest else math.inf
+            if oldest and now > self._first_silent_at:
+                del self._workers[oldest.id]
+                self._leave(oldest)
+        while self._wakes and self._wakes[0][0] <= now:
+            worker = self._workers.get(heapq.heappop(self._wakes)[1])
+            if worker and worker.pace.next_call_at <= now:
+                self.update(worker, now)
+
+    def forget_old_services(self, now: float) -> None:
+        if self.memory.forget_old(now):
+            self._catalog = None
+
+    @property
+    def next_wake_at(self) -> float:
+        return self._wakes[0][0] if self._wakes else math.inf
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            gone = set(self.memory.services.values()) - self._pools.keys()
+            self._catalog = Catalog(self._pools.values(), gone, self._model_name)
+        return self._catalog
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def workers(self, now: float) -> list[Worker]:
+        self.advance(now)
+        return sorted(self._workers.values(), key=lambda worker: worker.id)
+
+    def has(self, worker: Worker) -> bool:
+        """False once it has been forgotten, even if it has joined again since."""
+        return self._workers.get(worker.id) is worker
+
+    def count_ready(self, now: float) -> int:
+        self.advance(now)
+        return sum(worker.ready and not worker.away for worker in self._workers.values())
+
+    def first(self, pools: Iterable[Pool]) -> tuple[Worker | None, Obstacle]:
+        """The worker with the least obstacle, and then the least wait. Equals take turns."""
+        best = None
+        for pool in pools:
+            rank = pool.first()
+            if best is None or rank < best:
+                best = rank
+        return (self._workers[best[-1]], best[0]) if best else (None, Obstacle.NOT_READY)
+
+    def member(self, worker_id: int, pools: list[Pool]) -> tuple[Worker | None, Obstacle]:
+        """That worker, if it is in one of the pools."""
+        if (pool := self._pool_of.get(worker_id)) in pools and pool:
+            return self._workers[worker_id], pool.ranks[worker_id][0]
+        return None, Obstacle.NOT_READY
+
+    @property
+    def has_a_ready_worker(self) -> bool:
+        return self.first(self._pools.values())[1] < Obstacle.NOT_READY
+
+    def route(self, cost: float, now: float, model: str | None = None) -> Worker | None:
+        """For a ticket, whose holder may reach a worker that the gateway cannot."""
+        self.advance(now)
+        worker, obstacle = self.first(self.catalog.choose(None, model).pools)
+        if worker is None or obstacle is Obstacle.NOT_READY:
+            return None
+        worker.note_ticket(min(cost, MAX_WORKLOAD))
+        worker.last_turn = next(self._turns)
+        self.update(worker, now)
+        return worker
+
+    def begin_call(self, worker: Worker, request_idx: int, cost: float, now: float) -> None:
+        worker.begin_call(request_idx, min(cost, MAX_WORKLOAD))
+        worker.last_turn = next(self._turns)
+        self.update(worker, now)
+
+    def update(self, worker: Worker, now: float) -> None:
+        """To be called after any change to a worker."""
+        if not self.has(worker):
+            return
+        obstacle = Obstacle.NONE
+        if not worker.ready:
+            obstacle = Obstacle.NOT_READY
+        elif worker.away:
+            obstacle = Obstacle.AWAY
+        elif (at := worker.pace.next_call_at) > now:
+            obstacle = Obstacle.RESTING
+            heapq.heappush(self._wakes, (at, worker.id))
+        self._pool_of[worker.id].place(worker, obstacle)
+
+    def why_not_ready(self, now: float, model: str = "") -> str:
+        unready = [worker for worker in self.workers(now) if not worker.ready]
+        reasons = "; ".join(map(describe, unready[:_MOST_DESCRIBED]))
+        others = model and len(unready) < len(self._workers)
+        return (
+            f"no worker {f'with the model {model} ' if others else ''}is ready: "
+            f"{reasons or f'none has reported in the last {SILENCE_S:g} s'}"
+        )
+
+    def _service_of(self, worker: Worker, now: float) -> Service:
+        offer, remembered = worker.offer, self.memory.services.get(worker.id)
+        paths = frozenset(route.path for route in offer.routes)
+        if offer.models:
+            service = Service(offer.models, paths)
+            if service != remembered:
+                self._catalog = None
+            self.memory.note(worker.id, service, now + KEPT_S)
+            return service
+        if remembered and not (worker.ready and worker.says_what_it_serves):
+            return Service(remembered.models, paths)
+        # Until it is ready, its model is not known, and must not be presumed.
+        return Service((), paths) if worker.ready else _NOTHING
+
+    def _join(self, worker: Worker, service: Service) -> None:
+        if worker.id in self._pool_of and self._pool_of[worker.id].service == service:
+            return
+        self._leave(worker)
+        if service not in self._pools:
+            self._pools[service], self._catalog = Pool(service), None
+        self._pool_of[worker.id] = self._pools[service]
+
+    def _leave(self, worker: Worker) -> None:
+        if pool := self._pool_of.pop(worker.id, None):
+            del pool.ranks[worker.id]
+            if not pool.ranks:
+                del self._pools[pool.service]
+                self._catalog = None

@@ -1,0 +1,255 @@
+"""A request's path through the gateway, which gets the ticket and calls the worker for the client.
+
+A request is tried again only when it surely did not start: no connection, a 429 or a 503.
+"""
+
+import asyncio
+import logging
+import time
+
+from aiohttp import web
+
+from workergate.http.bodies import Bodies, Room, out_of_buffer
+from workergate.http.client import Client
+from workergate.http.refusals import Refusal
+from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.runtime.logs import Throttle
+from workergate.settings import Settings
+from workergate.vast.additions import WILL_RETRY_HEADER, OfferedRoute
+from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.pool import Obstacle
+from workergate_router.fleet.worker import Worker
+from workergate_router.gateway.call import Call
+from workergate_router.gateway.forms import form_as_json
+from workergate_router.gateway.line import Line
+from workergate_router.gateway.links import Links, failure_of
+from workergate_router.gateway.placement import Placement
+from workergate_router.gateway.relay import Relay
+from workergate_router.gateway.usage import Usage
+from workergate_router.gateway.worker_errors import (
+    DO_NOT_REPEAT,
+    NOT_STARTED,
+    WorkerError,
+    read_error,
+)
+from workergate_router.inbound import RefusalError
+from workergate_router.keys import Keys
+
+log = logging.getLogger(__name__)
+
+_WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
+_RESPONSES = "/v1/responses"
+_COPIES_OF_A_FORM = 4
+_CLIENT_LEFT = 499  # nginx's number for it
+
+
+class Gateway:
+    def __init__(
+        self,
+        *,
+        settings: Settings,
+        keys: Keys,
+        bodies: Bodies,
+        fleet: Fleet,
+        placement: Placement,
+        line: Line,
+        issuer: TicketIssuer,
+        links: Links,
+        usage: Usage,
+    ) -> None:
+        self._settings = settings
+        self._keys = keys
+        self._bodies = bodies
+        self._fleet = fleet
+        self._placement = placement
+        self._line = line
+        self._issuer = issuer
+        self._links = links
+        self._usage = usage
+        self._throttle = Throttle(log)
+        self._log_each = log.isEnabledFor(logging.DEBUG)
+
+    def takes(self, path: str) -> bool:
+        """Until a worker is ready, nobody knows which routes it will bring."""
+        fleet = self._fleet
+        fleet.advance(time.monotonic())
+        if path in fleet.catalog.paths:
+            return True
+        return path.startswith("/v1/") and path != "/v1/models" and not fleet.has_a_ready_worker
+
+    async def serve(self, client: Client) -> web.StreamResponse:
+        path, began_at = client.request.path, time.monotonic()
+        key = self._keys.require(client.request).name
+        route = path if path in self._fleet.catalog.paths else ""
+        client.trail.begin("gateway", route)
+        client.trail.note("key", key)
+        call, status = None, _CLIENT_LEFT
+        with self._bodies.room() as room:
+            try:
+                call = await self._read(client, room)
+                status = await self._answer(call, client, key, began_at)
+            except RefusalError as refusal:
+                status = refusal.status
+                raise
+            except Refusal as refusal:
+                status = RefusalError.of(refusal).status
+                raise
+            finally:
+                model = call.model if call else ""
+                route = route or (path if path in self._fleet.catalog.paths else "")
+                self._usage.note_request(model, key, route, status)
+                client.trail.note("model", model)
+                if self._log_each:
+                    about = {"request_idx": client.request_idx}
+                    log.debug("%s of key %s ended: %d", route, key, status, extra=about)
+        return client.response
+
+    async def _read(self, client: Client, room: Room) -> Call:
+        request = client.request
+        body = await room.read(request)
+        content_type = request.headers.get("Content-Type", "")
+        if content_type[:19].lower() == "multipart/form-data":
+            if not room.grow(_COPIES_OF_A_FORM * len(body)):
+                raise out_of_buffer()
+            body = await form_as_json(content_type, body)
+        if not room.keep(len(body)):
+            raise out_of_buffer()
+        client.request_idx = self._issuer.new_request_idx()
+        deadline = time.monotonic() + self._settings.gateway_retry_seconds
+        return Call(request.path, body, client.request_idx, deadline)
+
+    async def _answer(self, call: Call, client: Client, key: str, began_at: float) -> int:
+        """The status to count, once the client has its reply. Raises RefusalError before that."""
+        relay = Relay(client, self._settings.stream_ping_seconds)
+        try:
+            status = await self._try_workers(call, client, relay, key)
+        except RefusalError as refusal:
+            if not relay.has_begun:
+                raise
+            await relay.end_with(refusal)
+            status = refusal.status
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+        finally:
+            relay.stop_pinging()
+            self._placement.discharge(call, now := time.monotonic(), made_room=True)
+            self._line.move()
+        if status < 300:
+            first_byte_s = (relay.first_byte_at or now) - began_at
+            self._usage.note_times(call.model, key, first_byte_s, now - began_at)
+        elif status >= 500:
+            client.trail.note_failure()
+        return status
+
+    async def _try_workers(self, call: Call, client: Client, relay: Relay, key: str) -> int:
+        while True:
+            client.trail.step("queue")
+            await self._line.wait(call)
+            worker, is_last = self._worker_for(call)
+            client.trail.step("call")
+            client.trail.note("worker", worker.id)
+            try:
+                return await self._call(call, worker, client, relay, key, is_last=is_last)
+            except UnreachableError as error:
+                self._links.leave(self._links.to(worker), failure_of(error))
+                pause_s = 0.0
+            except WorkerError as error:
+                if error.status not in NOT_STARTED:
+                    raise
+                pause_s = self._note_refusal(call, worker, error)
+                if is_last:
+                    self._placement.discharge(call, time.monotonic())
+                    raise
+            except UpstreamError as error:
+                message = f"{error}; the request may have started, so it was not sent again"
+                self._throttle.warn("broken", message, call.request_idx)
+                raise RefusalError(502, message, DO_NOT_REPEAT) from None
+            call.refused_by.append(worker.id)
+            self._placement.discharge(call, now := time.monotonic())
+            if is_last:
+                raise self._placement.why_not(call, now)
+            if pause_s:
+                await asyncio.sleep(min(pause_s, call.deadline - now))
+
+    def _worker_for(self, call: Call) -> tuple[Worker, bool]:
+        """And whether this is the last try, the one that a worker books if it refuses."""
+        now = time.monotonic()
+        if call.worker:
+            return call.worker, now >= call.deadline and call.worker.id in call.refused_by
+        worker, obstacle = self._placement.best(call)
+        # An older worker has booked each refusal already.
+        if not worker or obstacle > Obstacle.RESTING or not worker.says_what_it_serves:
+            raise self._placement.why_not(call, now)
+        self._placement.charge(call, worker, now)
+        return worker, True
+
+    def _note_refusal(self, call: Call, worker: Worker, refusal: WorkerError) -> float:
+        """For how long the call steps out of the line."""
+        worker.refusal = refusal.status, str(refusal)
+        worker.pace.rest(time.monotonic() + refusal.rest_s)
+        # If an idle engine keeps refusing, the request itself is the cause, and blocks the others.
+        is_idle = len(worker.calls) == 1 and worker.says_what_it_serves
+        times = min(call.refused_by.count(worker.id), 10)
+        return refusal.rest_s * 2.0**times if times and is_idle and refusal.is_the_engines else 0
+
+    async def _call(
+        self, call: Call, worker: Worker, client: Client, relay: Relay, key: str, *, is_last: bool
+    ) -> int:
+        link, route = self._links.to(worker), worker.route(call.path)
+        ticket = self._issuer.issue(worker.status, call.cost, call.request_idx)
+        headers = client.trail.header_lines() + (b"" if is_last else _WILL_RETRY)
+        is_standard = call.path.startswith("/v1/")
+        relay.may_begin_early = is_standard and bool(route.prompt) and call.streams
+        sent: list[UpstreamConnection] = []
+
+        def on_sent(connection: UpstreamConnection) -> None:
+            sent.append(connection)
+            link.open.add(connection)
+
+        try:
+            reply = await link.request(
+                "POST",
+                call.path,
+                "application/json",
+                call.envelope(ticket, route),
+                headers,
+                on_sent,
+            )
+            is_ours = reply.status in (401, *NOT_STARTED)
+            if is_ours or (reply.status >= 400 and is_standard):
+                raise await read_error(reply)
+            return await self._relay(reply, call, worker, route, client, relay, key)
+        finally:
+            relay.may_begin_early = False
+            for connection in sent:  # if the client has left, this is what tells the worker
+                link.open.discard(connection)
+                link.release(connection)
+
+    async def _relay(
+        self,
+        reply: UpstreamConnection,
+        call: Call,
+        worker: Worker,
+        route: OfferedRoute,
+        client: Client,
+        relay: Relay,
+        key: str,
+    ) -> int:
+        if relay.has_begun and not reply.content_type.startswith("text/event-stream"):
+            raise RefusalError(502, f"worker {worker.id} did not answer with a stream")
+        if reply.status >= 500:
+            client.own_headers |= DO_NOT_REPEAT
+
+        def on_first(piece: bytes) -> None:
+            if call.path == _RESPONSES:
+                self._placement.note_response(worker, piece)
+
+        try:
+            if await relay.pass_on(reply, on_first):
+                return reply.status
+        finally:
+            if reply.status < 300:
+                self._usage.note_tokens(key, call, route, relay)
+        self._throttle.warn("cut", f"worker {worker.id} broke off its reply", call.request_idx)
+        return 502

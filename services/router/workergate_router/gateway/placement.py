@@ -1,0 +1,70 @@
+"""Which worker gets a call now, if any. The time is passed in."""
+
+import math
+
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.pool import Obstacle, Pool
+from workergate_router.fleet.worker import Worker
+from workergate_router.gateway import affinity
+from workergate_router.gateway.call import Call
+from workergate_router.inbound import RefusalError
+
+
+class Placement:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._prompts = affinity.Recent()
+        self._responses = affinity.Recent()
+
+    def best(self, call: Call) -> tuple[Worker | None, Obstacle]:
+        """Raises RefusalError if the fleet has no such model."""
+        fleet = self._fleet
+        call.model, pools = fleet.catalog.choose(call.path, call.name)
+        if (holder_id := self.holder_of(call)) is not None:
+            holder, obstacle = fleet.member(holder_id, pools)
+            if holder:
+                return holder, obstacle
+        soonest, obstacle = fleet.first(pools)
+        if soonest and obstacle is Obstacle.NONE and len(fleet) > 1:
+            return self._with_the_cache(call, soonest, pools), obstacle
+        return soonest, obstacle
+
+    def holder_of(self, call: Call) -> int | None:
+        return self._responses.get(hash(call.follows)) if call.follows else None
+
+    def charge(self, call: Call, worker: Worker, now: float) -> None:
+        call.worker = worker
+        self._fleet.begin_call(worker, call.request_idx, call.cost, now)
+        if call.marks:
+            self._prompts.note(call.marks, worker.id)
+
+    def discharge(self, call: Call, now: float, *, made_room: bool = False) -> None:
+        if worker := call.worker:
+            call.worker = None
+            worker.end_call(call.request_idx)
+            if made_room:
+                worker.pace.note_room()
+            self._fleet.update(worker, now)
+
+    def note_response(self, worker: Worker, first_piece: bytes) -> None:
+        if name := affinity.response_id(first_piece):
+            self._responses.note([hash(name)], worker.id)
+
+    def why_not(self, call: Call, now: float) -> RefusalError:
+        """For a call whose wait is over."""
+        worker, obstacle = self.best(call)
+        if worker is None or obstacle is Obstacle.NOT_READY:
+            why = self._fleet.why_not_ready(now, call.model)
+            return RefusalError(503, why, {"Retry-After": "1"})
+        wait_s = math.ceil(max(worker.pace.rests_until - now, 1))
+        return RefusalError(*worker.refusal, {"Retry-After": str(wait_s)})
+
+    def _with_the_cache(self, call: Call, soonest: Worker, pools: list[Pool]) -> Worker:
+        if call.marks is None:
+            call.marks = affinity.marks_of(call.model, call.prompt(soonest.route(call.path)))
+        if seen := affinity.last_seen(self._prompts, call.marks):
+            cached, obstacle = self._fleet.member(seen[0], pools)
+            is_free = obstacle is Obstacle.NONE
+            if cached and is_free and affinity.is_worth_waiting_for(cached, soonest, seen[1]):
+                return cached
+        return soonest

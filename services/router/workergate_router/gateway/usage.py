@@ -1,0 +1,76 @@
+"""What each key has used of each model, for /metrics.
+
+No label is a client's text: models and routes come from the workers, and key names from the file.
+"""
+
+import functools
+from collections.abc import Callable
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from workergate.payloads.usage import read_usage
+from workergate.profiles.tokens import measure_prompt
+from workergate.vast.additions import OfferedRoute
+from workergate_router.gateway.call import Call
+from workergate_router.gateway.relay import Relay
+
+_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_BYTES_PER_TOKEN = 4
+_PREFIX = "workergate_gateway_"
+
+
+class Usage:
+    def __init__(self, gauges: dict[str, tuple[str, Callable[[], float]]]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        for name, (meaning, read) in gauges.items():
+            Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
+
+        def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+            metric = Counter(_PREFIX + name, meaning, ("model", "key", *labels), registry=registry)
+            return functools.cache(metric.labels)
+
+        def histogram(name: str, meaning: str) -> Callable[..., Histogram]:
+            by = "model", "key"
+            metric = Histogram(_PREFIX + name, meaning, by, registry=registry, buckets=_BUCKETS_S)
+            return functools.cache(metric.labels)
+
+        self._requests = counter("requests", "Requests that have ended", "route", "status")
+        self._tokens = counter("tokens", "Tokens read and written", "kind", "source")
+        self._first_byte = histogram("first_byte_seconds", "Until a successful reply's first byte")
+        self._duration = histogram("request_seconds", "Until a successful reply's last byte")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def note_request(self, model: str, key: str, route: str, status: int) -> None:
+        self._requests(model, key, route, status).inc()
+
+    def note_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
+        self._first_byte(model, key).observe(first_byte_s)
+        self._duration(model, key).observe(whole_s)
+
+    def note_tokens(self, key: str, call: Call, route: OfferedRoute, relay: Relay) -> None:
+        """A stream has its counts only if it was asked for them, and only at its end."""
+        tail = b"".join(relay.last_pieces)
+        if not route.prompt and b'"usage"' not in tail:  # it may have counted tokens, not used them
+            return
+        usage, tokens = read_usage(tail, relay.first_piece), self._tokens
+        if usage.prompt:
+            tokens(call.model, key, "prompt", "engine").inc(usage.prompt)
+        elif relay.events:
+            text_bytes = sum(measure_prompt(part)[0] for part in call.prompt(route))
+            tokens(call.model, key, "prompt", "estimate").inc(text_bytes // _BYTES_PER_TOKEN)
+        if usage.cached:
+            tokens(call.model, key, "cached", "engine").inc(usage.cached)
+        if usage.answer:
+            tokens(call.model, key, "answer", "engine").inc(usage.answer)
+        elif usage.answer is None and relay.events:
+            tokens(call.model, key, "answer", "estimate").inc(relay.events)

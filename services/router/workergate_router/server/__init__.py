@@ -1,0 +1,1 @@
+"""Which handler a request goes to, and what browsers are told."""

@@ -1,0 +1,34 @@
+"""Letting the pages of ROUTER_CORS_ORIGINS call the router."""
+
+from collections.abc import Collection
+
+from aiohttp import web
+
+from workergate.http.client import Client
+from workergate_router.inbound import RefusalError
+
+_EXPOSED = "X-Request-Id, Retry-After, X-Should-Retry"
+_PREFLIGHT_KEPT_S = "600"
+
+
+def apply_cors(client: Client, origins: Collection[str]) -> web.Response | None:
+    """The answer, if the request is a preflight."""
+    headers = client.request.headers
+    origin = headers.get("Origin", "").lower()
+    allowed = "*" if "*" in origins else origin if origin in origins else None
+    if origins:
+        client.own_headers["Vary"] = "Origin"
+    if allowed:
+        client.own_headers["Access-Control-Allow-Origin"] = allowed
+        client.own_headers["Access-Control-Expose-Headers"] = _EXPOSED
+    if client.request.method != "OPTIONS" or "Access-Control-Request-Method" not in headers:
+        return None
+    if not allowed:
+        raise RefusalError(403, f"add the origin {origin!r:.100} to ROUTER_CORS_ORIGINS")
+    asked = headers.get("Access-Control-Request-Headers", "")
+    granted = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": asked if asked.isascii() and asked.isprintable() else "",
+        "Access-Control-Max-Age": _PREFLIGHT_KEPT_S,
+    }
+    return web.Response(status=204, headers=granted)

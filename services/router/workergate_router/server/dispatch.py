@@ -1,0 +1,91 @@
+"""Which handler a request goes to."""
+
+from collections.abc import Callable, Collection
+
+from aiohttp import web
+
+from workergate.http.client import Client
+from workergate.http.refusals import ENDS_THE_CONNECTION, Cause, Refusal
+from workergate.http.trail import Trails
+from workergate_router.inbound import Handler, RefusalError, RouteTable
+from workergate_router.server.cors import apply_cors
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        *,
+        control: RouteTable,
+        listing: RouteTable,
+        forward: Handler,
+        is_forwarded: Callable[[str], bool],
+        trails: Trails,
+        origins: Collection[str],
+    ) -> None:
+        """`control` is served even past MAX_CONNECTIONS, or a full router would lose its fleet."""
+        self._table = control | listing
+        self._control = frozenset(control.values())
+        self._forward = forward
+        self._is_forwarded = is_forwarded
+        self._trails = trails
+        self._origins = origins
+        self.open_requests = 0
+        self.stopping = False
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        client = Client(request)
+        client.connection.begin_request()
+        self.open_requests += 1
+        closes = client.connection.surplus
+        try:
+            try:
+                response = await self._serve(client)
+            except RefusalError as refusal:
+                response = refusal.reply(request)
+                refusal.__traceback__ = None  # it holds the body, in a cycle
+            except Refusal as refusal:
+                response = RefusalError.of(refusal).reply(request)
+                refusal.__traceback__ = None
+                closes |= refusal.cause in ENDS_THE_CONNECTION
+            if closes:
+                response.force_close()
+            return client.finish(response)
+        finally:
+            self.open_requests -= 1
+            client.trail.end()
+            client.connection.end_request()
+
+    async def _serve(self, client: Client) -> web.StreamResponse:
+        request = client.request
+        method = "GET" if request.method == "HEAD" else request.method
+        handler = self._find(method, path := request.path)
+        if (self._origins or method == "OPTIONS") and (
+            preflight := apply_cors(client, self._origins)
+        ) is not None:
+            return preflight
+        if handler not in self._control:
+            client.follow(self._trails.of(request.headers, make_id=True))
+            if client.connection.surplus:
+                raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the router has too many connections")
+            if self.stopping:
+                raise Refusal(Cause.DRAINING, "the router is stopping")
+        if handler:
+            return await handler(client)
+        if allowed := next((other for other in ("GET", "POST") if self._find(other, path)), None):
+            raise RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
+        raise RefusalError(
+            404,
+            f"no worker serves {request.path:.100}; Vast's clients call /route/, OpenAI's need a "
+            "base URL that ends in /v1, and Anthropic's one that does not",
+        )
+
+    def _find(self, method: str, path: str) -> Handler | None:
+        # Vast's paths end in a slash, which people leave out.
+        if handler := self._table.get((method, path.rstrip("/"))):
+            return handler
+        if method == "POST" and self._is_forwarded(path):
+            return self._forward
+        for (takes, known), handler in self._table.items():
+            if takes == method and known.endswith("*") and path.startswith(known[:-1]):
+                return handler
+        return None
