@@ -17,8 +17,9 @@ from pathlib import Path
 from redis.asyncio import Redis
 
 from benchmarks import loads
-from benchmarks.subjects import INSTANT_ENGINE, nginx, running
+from benchmarks.subjects import INSTANT_ENGINE, running
 from tests.support.engine import StandInEngine
+from tests.support.nginx import nginx
 from tests.support.waiting import until
 from workergate.runtime.sockets import raise_descriptor_limit
 

@@ -1,7 +1,6 @@
 """What is measured: workergate, Vast's worker and a bare nginx, each in front of one engine."""
 
 import contextlib
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,11 +13,11 @@ from aiohttp import web
 
 from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import READY_LINE
-from tests.support.waiting import HOST, free_port, is_listening, until
+from tests.support.nginx import KEEP_FOR_EVER, nginx
+from tests.support.waiting import HOST, is_listening, until
 from tests.support.worker import WORKERGATE, Worker
 
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
-_KEEP_FOR_EVER = "keepalive_requests 100000000;"
 INSTANT_ENGINE = """
     location = /metrics { return 404; }
     location / { default_type application/json; return 200
@@ -63,35 +62,6 @@ class Subject:
         return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
 
 
-@dataclass
-class Nginx:
-    url: str
-    pid: int
-
-
-@contextlib.asynccontextmanager
-async def nginx(locations, upstream=""):
-    port = free_port()
-    temporary = "".join(
-        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    with tempfile.TemporaryDirectory() as directory:
-        Path(directory, "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid nginx.pid; error_log stderr;
-            events {{ worker_connections 8192; }}
-            http {{
-                access_log off; {_KEEP_FOR_EVER} client_max_body_size 0;
-                {temporary} {upstream}
-                server {{ listen {HOST}:{port} backlog=4096; {locations} }}
-            }}""")
-        with subprocess.Popen(["nginx", "-p", directory, "-c", "nginx.conf"]) as process:
-            try:
-                await until(lambda: is_listening(port))
-                yield Nginx(f"http://{HOST}:{port}", process.pid)
-            finally:
-                process.kill()
-
-
 @contextlib.asynccontextmanager
 async def running(name, engine, **env):
     """`name` is "workergate", "requested" (the same in that WORKLOAD_MODE), "peer" or "nginx"."""
@@ -104,7 +74,7 @@ async def running(name, engine, **env):
         )
         if name == "nginx":
             server = engine.url.removeprefix("http://")
-            pool = f"upstream engine {{ server {server}; keepalive 1024; {_KEEP_FOR_EVER} }}"
+            pool = f"upstream engine {{ server {server}; keepalive 1024; {KEEP_FOR_EVER} }}"
             proxy = await stack.enter_async_context(nginx(BARE_PROXY, pool))
             worker.url = proxy.url
             yield Subject(proxy.url, psutil.Process(proxy.pid), worker)

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import re
 
 import docker
 import pytest
+from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
 from tests.support.router import vast_client
@@ -77,6 +79,37 @@ async def test_the_openai_client_is_served_through_the_gateway(stack):
 
     assert "SmolLM2" in models.data[0].id
     assert "Paris" in reply.choices[0].message.content
+
+
+async def test_responses_are_served_whole_and_streamed(stack):
+    asked = {"model": "any", "input": CHAT["messages"], "max_output_tokens": 16, "temperature": 0}
+    async with AsyncOpenAI(base_url=f"{stack.router_url}/v1", api_key=stack.key) as client:
+        whole = await client.responses.create(**asked)
+        events = [event async for event in await client.responses.create(**asked, stream=True)]
+
+    assert "Paris" in whole.output_text
+    assert "Paris" in events[-1].response.output_text
+
+
+async def test_anthropics_client_is_served_and_its_tokens_are_counted(stack, http):
+    async def counted(kind):
+        async with http.get(f"{stack.router_url}/metrics?api_key={stack.key}") as reply:
+            found = re.search(f'kind="{kind}".*source="engine"}} (.*)', await reply.text())
+        return float(found[1]) if found else 0
+
+    asked, cold = {"model": "any", "messages": CHAT["messages"]}, {"temperature": 0}
+    before = await counted("prompt"), await counted("answer")
+    async with AsyncAnthropic(base_url=stack.router_url, api_key=stack.key) as client:
+        prompt = (await client.messages.count_tokens(**asked)).input_tokens
+        whole = await client.messages.create(**asked, max_tokens=16, extra_body=cold)
+        async with client.messages.stream(**asked, max_tokens=16, extra_body=cold) as stream:
+            streamed = await stream.get_final_message()
+
+    assert "Paris" in whole.content[0].text
+    assert "Paris" in streamed.content[0].text
+    assert await counted("prompt") - before[0] == 2 * prompt
+    answers = whole.usage.output_tokens + streamed.usage.output_tokens
+    assert await counted("answer") - before[1] == answers
 
 
 def test_status_and_load_work_from_the_checkout(stack):

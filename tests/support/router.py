@@ -4,11 +4,13 @@ import asyncio
 import json
 import subprocess
 
+import aiohttp
 from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engine import sse, start_stream
 from tests.support.server import StandInServer
-from tests.support.waiting import HOST, free_port
+from tests.support.waiting import HOST, free_port, until
 from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
 from workergate.settings import read_settings
 from workergate_router import main
@@ -46,6 +48,28 @@ class Router:
         async with self.http.request(method, self.url + path, data=data, headers=headers) as reply:
             return reply.status, await reply.json()
 
+    async def chat(self, **payload):
+        return await self.call("/v1/chat/completions", payload)
+
+    def post(self, payload, path="/v1/chat/completions", headers=None):
+        return self.http.post(self.url + path, json=payload, headers=AUTHORIZED | (headers or {}))
+
+    async def metrics(self):
+        """Each sample's value, by its name and its labels' values in the order of their names."""
+        async with self.http.get(f"{self.url}/metrics", headers=AUTHORIZED) as reply:
+            families = text_string_to_metric_families(await reply.text())
+        return {
+            (name.removeprefix("workergate_gateway_"), *(labels[n] for n in sorted(labels))): value
+            for family in families
+            for name, labels, value, *_ in family.samples
+        }
+
+    async def until_waiting(self, count):
+        async def are_waiting():
+            return (await self.metrics())["waiting_requests",] == count
+
+        await until(are_waiting)
+
     async def hear(self, url, headers=None, **fields):
         """Report a worker, ready and idle unless `fields` say otherwise."""
         status = {"id": 1, "mtoken": MASTER_TOKEN, "version": "1.1.0", "error_msg": ""}
@@ -76,6 +100,18 @@ class Router:
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
+async def until_ready(http, router_url, workers):
+    async def ready():
+        try:
+            url = f"{router_url}/get_endpoint_workers/"
+            async with http.post(url, json={"id": 1}, headers=AUTHORIZED) as reply:
+                return [worker["status"] for worker in await reply.json()] == ["IDLE"] * workers
+        except aiohttp.ClientConnectionError:
+            return False
+
+    await until(ready, 90)
+
+
 def vast_client(router_url, key=API_KEY):
     """Vast's own client, with each of its three addresses pointed at the router."""
     from vastai import Serverless  # slow to import, and few tests need it
@@ -94,9 +130,18 @@ class StandInWorker(StandInServer):
         self.script = list(script)
         self.bodies = []
         self.headers = []
+        self.awake = asyncio.Event()  # clear it, and it answers nothing
+        self.awake.set()
 
     def routes(self):
-        return [web.post("/{path:.*}", self._post)]
+        return [web.get("/ping", self._ping), web.post("/{path:.*}", self._post)]
+
+    def payloads(self):
+        return [envelope["payload"] for envelope in self.envelopes()]
+
+    async def _ping(self, _):
+        await self.awake.wait()
+        return web.Response(text="pong")
 
     def envelopes(self):
         return [json.loads(body) for body in self.bodies]
@@ -104,6 +149,7 @@ class StandInWorker(StandInServer):
     async def _post(self, request):
         self.bodies.append(await request.read())
         self.headers.append(request.headers)
+        await self.awake.wait()
         if self.script:
             return await self.script.pop(0)(request)
         if not (await request.json())["payload"].get("stream"):
@@ -111,6 +157,12 @@ class StandInWorker(StandInServer):
         stream = await start_stream(request)
         await stream.write_eof(sse({"choices": [{"delta": {"content": "word"}}]}))
         return stream
+
+
+def serving(*models, routes=("/v1/chat/completions", "/v1/responses", "/v1/messages"), **more):
+    """A status's `serves`."""
+    offered = [{"path": path, "unwrap": "object", "prompt": ["messages"]} for path in routes]
+    return {"models": models, "routes": offered, **more}
 
 
 def answers(status, body=None, headers=None):

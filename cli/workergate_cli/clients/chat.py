@@ -32,7 +32,7 @@ async def print_answer(
     async with connect(local_plane(settings)) as client:
         await client.find_endpoint(ENDPOINT_NAME)
         try:
-            ticket = await client.ticket(max_tokens, wait_s)
+            ticket = await client.ticket(max_tokens, wait_s, model)
         except NoWorkerError as error:
             detail = await asyncio.to_thread(_local_detail, settings)
             raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None

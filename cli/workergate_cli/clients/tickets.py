@@ -99,10 +99,12 @@ class TicketClient:
                 await asyncio.sleep(0.25 * 2**attempt)
         self._target = {"endpoint_id": self._endpoint.id} if by_id else {"endpoint": name}
 
-    async def ticket(self, cost: float, wait_s: float) -> dict[str, Any]:
+    async def ticket(self, cost: float, wait_s: float, model: str = "") -> dict[str, Any]:
         """Raises NoWorkerError if none gets ready within `wait_s`."""
         url, key = f"{self._plane.autoscaler_url}/route/", self._endpoint.api_key
         query = self._target | {"api_key": key, "cost": cost, "request_idx": 0}
+        if model:  # only our router takes it
+            query["model"] = model
         deadline = time.monotonic() + wait_s
         while True:
             answer = _decode(url, await self._call(url, key, query), dict[str, Any])

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_NAME = "default"
 _POLL_S = 0.5
 _LINE = re.compile(
-    r"(?P<name>\w[\w.@-]{0,63})(?:\s*[=:]\s*|\s+)"
+    r"(?P<name>\w[\w.@-]{0,63})(?:\s*[=:]\s*|\s+(?![\w.@-]*[=:]\S{8}))"  # not a name of two words
     r"""(?P<quote>["']?)(?P<key>(?:(?!["'])[!-~]){8,})(?P=quote)(?:\s+#.*)?"""
 )
 

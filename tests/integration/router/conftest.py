@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from tests.support.router import Router, StandInWorker
+from tests.support.router import API_KEY, Router, StandInWorker, until_ready
 
 
 @pytest.fixture
@@ -24,3 +24,23 @@ async def join(router):
             return worker
 
         yield start
+
+
+@pytest.fixture
+async def start_router(state_dir, http):
+    """`await start_router(**settings)`, for a test that needs others than those of `router`."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda **env: stack.enter_async_context(Router(state_dir, http, **env))
+
+
+@pytest.fixture
+def start_bundle(make_worker, http):
+    """A real worker with its router."""
+
+    async def start(**env):
+        worker = make_worker(REPORT_ADDR=None, MASTER_TOKEN=None, ROUTER_API_KEY=API_KEY, **env)
+        worker.spawn()
+        await until_ready(http, worker.router_url, workers=1)
+        return worker
+
+    return start

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engine import sse, start_stream
 from tests.support.router import Router, answers, dies_mid_stream
 from tests.support.waiting import HOST, free_port, until
-from workergate_router.fleet import Fleet
+from workergate_router.fleet.fleet import Fleet
 
 
 def streams(*events):

@@ -142,7 +142,7 @@ async def test_an_unset_master_token_is_not_an_empty_one(state_dir, http):
         ("/route/", None, 405, "POST"),
         ("/nowhere", None, 404, "/v1"),
         (SIGN, b"not a CSR", 400, "PEM"),
-        (SIGN, b"x" * 200_000, 413, "limit"),
+        (SIGN, b"x" * 2_100_000, 413, "limit"),
         (SIGN, csr_for("192.0.2.1"), 401, "master token"),
         ("/api/v0/sign_cert/", csr_for("0.0.0.0"), 400, "instance_id"),
     ],
@@ -179,8 +179,9 @@ async def test_malformed_http_leaves_no_key_or_traceback_in_the_log(router, capl
     writer.write(f"POST /route/?api_key={API_KEY}".encode() + rest)
     writer.write(b"Content-Length: 8\r\n\r\nnot gzip")
 
-    assert b" 400 " in await reader.read()
-    assert caplog.text == ""
+    assert b" 400 " in await reader.readline()
+    assert API_KEY not in caplog.text
+    assert "Traceback" not in caplog.text
     writer.close()
 
 

@@ -70,12 +70,12 @@ async def test_the_payload_passes_byte_for_byte_and_the_key_does_not(router, joi
 @pytest.mark.parametrize("status", [200, 400])
 async def test_the_workers_other_headers_reach_the_client(router, join, http, status):
     async def tagged(_):
-        return web.json_response({}, status=status, headers={"X-Request-Id": "r1"})
+        return web.json_response({}, status=status, headers={"X-Engine": "r1"})
 
     await join(tagged)
 
     async with http.post(f"{router.url}/v1/completions", json={}, headers=AUTHORIZED) as reply:
-        assert (reply.status, reply.headers["X-Request-Id"]) == (status, "r1")
+        assert (reply.status, reply.headers["X-Engine"]) == (status, "r1")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,11 @@ async def test_an_unreachable_or_busy_worker_is_passed_over(impatient, join):
 
 
 async def test_a_burst_is_spread_over_the_workers(client, join):
-    workers = [await join(), await join()]
+    async def waits_for_all(_):
+        await until(lambda: sum(len(worker.bodies) for worker in workers) == 10)
+        return web.json_response({"choices": [{"message": {}}]})
+
+    workers = [await join(*[waits_for_all] * 10) for _ in range(2)]
 
     await asyncio.gather(*(complete(client) for _ in range(10)))
 

@@ -1,5 +1,6 @@
 """The router inside `workergate up`, with real workers and the real clients."""
 
+import asyncio
 import json
 import signal
 
@@ -8,34 +9,12 @@ import openai
 import pytest
 
 from tests.support.engine import StandInEngine
-from tests.support.router import API_KEY, AUTHORIZED, vast_client
+from tests.support.router import API_KEY, AUTHORIZED, until_ready, vast_client
+from tests.support.traffic import status_of
 from tests.support.waiting import HOST, until
 from workergate.vast.wire import OLD_PROTOCOL
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
-
-
-async def until_ready(http, router_url, workers):
-    async def ready():
-        try:
-            url = f"{router_url}/get_endpoint_workers/"
-            async with http.post(url, json={"id": 1}, headers=AUTHORIZED) as reply:
-                return [worker["status"] for worker in await reply.json()] == ["IDLE"] * workers
-        except aiohttp.ClientConnectionError:
-            return False
-
-    await until(ready, 90)
-
-
-@pytest.fixture
-def start_bundle(make_worker, http):
-    async def start(**env):
-        worker = make_worker(REPORT_ADDR=None, MASTER_TOKEN=None, ROUTER_API_KEY=API_KEY, **env)
-        worker.spawn()
-        await until_ready(http, worker.router_url, workers=1)
-        return worker
-
-    return start
 
 
 async def test_every_client_is_served_over_verified_https(start_bundle, engine, http):
@@ -100,3 +79,69 @@ async def test_ask_says_what_a_loading_worker_is_waiting_for(make_worker, engine
         return "no worker is ready" in said and "/health" in said
 
     await until(names_the_health_route, 60)
+
+
+async def test_a_real_worker_tells_the_router_its_model_and_its_own_route(
+    start_bundle, engine, http, state_dir
+):
+    profile = state_dir / "mine.yaml"
+    profile.write_text("extends: vllm\nroutes: {/my/route/: {engine_path: /inner}}")
+    engine.model = "org/real-name"
+    worker = await start_bundle(ENGINE_PROFILE=profile, MODEL_NAME=None)
+
+    async with openai.AsyncOpenAI(base_url=f"{worker.router_url}/v1", api_key=API_KEY) as client:
+
+        async def is_listed():
+            return [model.id async for model in client.models.list()] == ["org/real-name"]
+
+        await until(is_listed)
+    url = f"{worker.router_url}/my/route/"
+    async with http.post(url, json={"input": {"a": 1}}, headers=AUTHORIZED) as reply:
+        assert reply.status == 200
+    assert (engine.calls[-1].path, engine.calls[-1].payload) == ("/inner", {"input": {"a": 1}})
+
+
+async def test_vast_is_not_told_what_a_worker_serves(worker, control_plane):
+    assert await worker.call() == 200
+    await until(lambda: control_plane.total("new_load"))
+
+    assert not any("serves" in status for status in control_plane.statuses)
+
+
+async def test_an_upload_reaches_the_engine_as_the_client_sent_it(start_bundle, engine):
+    worker = await start_bundle(OPENAI_ROUTES="/v1/completions,/v1/audio/transcriptions")
+    sound = bytes(range(256)) * 5000 + b"\r\n--\r\n"
+
+    async with openai.AsyncOpenAI(base_url=f"{worker.router_url}/v1", api_key=API_KEY) as client:
+        await client.audio.transcriptions.with_raw_response.create(
+            model="any",
+            file=("my talk; é.MP3", sound),
+            prompt="naïve",
+            timestamp_granularities=["word", "segment"],
+        )
+
+    body = engine.calls[-1].body
+    assert b'filename="my_talk___.MP3"\r\nContent-Type: audio/mpeg\r\n\r\n%b\r\n--' % sound in body
+    assert 'name="prompt"\r\n\r\nnaïve\r\n'.encode() in body
+    assert body.count(b'name="timestamp_granularities[]"') == 2
+
+
+async def test_a_request_that_waits_in_vain_is_booked_as_rejected_once(start_bundle, engine, http):
+    worker = await start_bundle(score=10, MAX_QUEUE_TIME=1, GATEWAY_RETRY_SECONDS=3)
+    url = f"{worker.router_url}/v1/chat/completions"
+
+    async def status_of_chat(**fields):
+        async with http.post(url, json=CHAT | fields, headers=AUTHORIZED) as reply:
+            return reply.status
+
+    long = asyncio.create_task(status_of_chat(max_tokens=500, hold="long"))
+    await until(lambda: engine.open)
+    assert await asyncio.gather(*(status_of_chat() for _ in range(5))) == [429] * 5
+    engine.release("long")
+    assert await long == 200
+
+    async def outcomes():
+        found = (await status_of(worker))["outcomes"]
+        return found.get("served") and found
+
+    assert (await until(outcomes))["rejected"] == 5

@@ -38,7 +38,7 @@ def events(*items):
     return b"".join(b"data: %b\r\n\r\n" % json.dumps(item).encode() for item in items)
 
 
-@pytest.mark.parametrize("path", OPENAI_ROUTES)
+@pytest.mark.parametrize("path", [path for path in OPENAI_ROUTES if ROUTES[path].spec.benchmark])
 def test_every_routes_sample_is_one_reference_request(path):
     assert prepare(ROUTES[path], sample_of(ROUTES[path])).workload == 500
 

@@ -111,11 +111,11 @@ def test_a_profile_in_another_encoding_asks_for_utf8(write, encoding):
 
 
 def test_extending_changes_only_what_is_named_and_serves_a_new_route(write):
-    path = write("extends: vLLM\nlog: {ready: Up}\nroutes:\n  /tokenize:\n")
+    path = write("extends: vLLM\nlog: {ready: Up}\nroutes:\n  /classify:\n")
     mine, vllm = profile_of(ENGINE_PROFILE=path, BACKEND="llama"), profile_of(BACKEND="vllm")
 
     assert mine.log == msgspec.structs.replace(vllm.log, ready=("Up",))
-    assert list(mine.routes) == [*vllm.routes, "/tokenize"]
+    assert list(mine.routes) == [*vllm.routes, "/classify"]
     assert (mine.name, mine.metrics) == ("mine", vllm.metrics)
 
 

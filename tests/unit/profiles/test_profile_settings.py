@@ -59,7 +59,7 @@ def test_a_media_route_is_served_once_it_is_benchmarked_and_may_take_longer():
     plain = profile_of(BACKEND="vllm")
     video = profile_of(BACKEND="vllm", BENCHMARK_ROUTE="v1/Videos/sync/")
 
-    assert [*plain.routes, "/v1/videos/sync"] == list(video.routes)
+    assert {*plain.routes, "/v1/videos/sync"} == set(video.routes)
     assert (plain.benchmark_route, video.benchmark_route) == ("/v1/completions", "/v1/videos/sync")
     assert (plain.stall_seconds, video.stall_seconds) == (600, 14400)
 

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from tests.support.control_plane import StandInControlPlane
 from tests.support.waiting import until
+from workergate.http.trail import Trails
 from workergate.settings import read_settings
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.refusals import Refusals
@@ -41,7 +42,10 @@ async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_i
         def valid():
             return plane.ticket(settings.worker_url, full=True)
 
-        dispatch, known = dispatcher({("POST", "/"): serve}, refusals), request(valid(), "a")
+        dispatch, known = (
+            dispatcher({("POST", "/"): serve}, refusals, Trails("proxy")),
+            request(valid(), "a"),
+        )
         forged = asyncio.create_task(dispatch(request(valid() | {"cost": 1}, "a")))
         await until(lambda: refusals.counts["bad_ticket"])
 

@@ -39,7 +39,7 @@ class ServedFile:
         if self._fleet.memory.services == self._stored:
             return
         self._stored = dict(self._fleet.memory.services)
-        content = msgspec.json.encode(self._stored, order="deterministic")
+        content = msgspec.json.encode(self._stored)
         try:
             await in_thread(lambda: replace_file(self._path, content, durable=False))
         except OSError as error:

@@ -51,11 +51,11 @@ class Catalog:
         own_names = {models[0] for pool in pools if (models := self._models_of(pool))}
         if not own_names or (name is None and (len(own_names) == 1 or path is None)):
             return Choice(own_names.pop() if len(own_names) == 1 else "", pools)
-        models = ", ".join(sorted({name for pool in pools for name in self._models_of(pool)}))
+        listed = ", ".join(sorted({name for pool in pools for name in self._models_of(pool)}))
         if name is None:
-            raise RefusalError(400, f"give `model`; the models are: {models}")
+            raise RefusalError(400, f"give `model`; the models are: {listed}")
         where = f" at {path}" if name in self._known else ""
-        message = f"no worker serves the model {name!r:.200}{where}; the models are: {models}"
+        message = f"no worker serves the model {name!r:.200}{where}; the models are: {listed}"
         raise RefusalError(404, message, code="model_not_found")
 
     def _models_of(self, pool: Pool) -> tuple[str, ...]:

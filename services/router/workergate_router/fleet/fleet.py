@@ -39,10 +39,11 @@ class Fleet:
         self.advance(now)
         if worker := self._workers.get(status.id):
             before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
+            said = worker.says_what_it_serves
             worker.away &= inner_url == worker.inner_url
             worker.hear(status, inner_url, now)
             is_news = before != (worker.ready, status.error_msg)
-            if is_news or (had_load and not status.cur_load):
+            if is_news or said != worker.says_what_it_serves or (had_load and not status.cur_load):
                 worker.pace.rest(min(worker.pace.rests_until, now))
             self._workers.move_to_end(worker.id)
         else:

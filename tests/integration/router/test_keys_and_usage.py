@@ -1,0 +1,108 @@
+"""Named keys, and what /metrics says of them. Workers are stand-ins."""
+
+import asyncio
+
+import pytest
+
+from tests.support.engine import sse, start_stream
+from tests.support.router import API_KEY, answers, serving
+from tests.support.waiting import until
+from workergate.errors import SetupError
+
+CHAT = "/v1/chat/completions"
+
+
+async def until_status(router, key, status):
+    async def is_answered():
+        return (await router.call("/v1/models", headers={"x-api-key": key}))[0] == status
+
+    await until(is_answered)
+
+
+async def test_keys_come_and_go_with_their_file(router, state_dir, caplog):
+    file = state_dir / "router-keys"
+    file.write_text("search=key-of-search\nbilling=key-of-billing\n")
+    await until_status(router, "key-of-search", 200)
+
+    file.write_text("search=key-of-search\nkey-without-a-name\n")
+    await until(lambda: "line 2" in caplog.text)
+    await until_status(router, "key-of-billing", 200)
+    assert "key-without" not in caplog.text
+
+    file.write_text("search=key-of-search\n")
+    await until_status(router, "key-of-billing", 401)
+    file.unlink()
+    await until_status(router, "key-of-search", 401)
+    await until_status(router, API_KEY, 200)
+
+
+async def test_a_named_file_must_exist(start_router, state_dir):
+    with pytest.raises(SetupError, match=r"cannot read .*typo"):
+        await start_router(ROUTER_KEYS_FILE=state_dir / "typo")
+
+
+async def test_a_named_key_never_learns_another(start_router, state_dir):
+    (state_dir / "router-keys").write_text("search=key-of-search")
+    router = await start_router()
+
+    _, reply = await router.call("/api/v0/endptjobs/?api_key=key-of-search", headers={})
+
+    assert reply["results"][0]["api_key"] == "key-of-search"
+
+
+async def test_health_is_open_and_metrics_are_not(router, join):
+    await join()
+
+    assert await router.call("/health", headers={}) == (200, {"status": "ok", "ready_workers": 1})
+    assert (await router.call("/metrics", headers={}))[0] == 401
+
+
+async def test_usage_is_counted_by_model_and_key(start_router, join, state_dir):
+    async def streams_without_usage(request):
+        stream = await start_stream(request)
+        for _ in range(3):
+            await stream.write(sse({"choices": [{"delta": {"content": "word"}}]}))
+            await asyncio.sleep(0.01)
+        return stream
+
+    (state_dir / "router-keys").write_text("search=key-of-search")
+    router, search = await start_router(), {"Authorization": "Bearer key-of-search"}
+    usage = {"usage": {"prompt_tokens": 7, "completion_tokens": 30}}
+    script = answers(200, usage), answers(200, usage), answers(400, usage), streams_without_usage
+    await join(*script, serves=serving("a"), to=router)
+
+    for _ in range(3):
+        await router.call(CHAT, {"model": "whatever"}, search)
+    async with router.post({"messages": "x" * 398}) as reply:
+        await reply.read()
+
+    found = await router.metrics()
+    assert {key: n for key, n in found.items() if key[0].endswith("_total")} == {
+        ("requests_total", "search", "a", CHAT, "200"): 2,
+        ("requests_total", "search", "a", CHAT, "400"): 1,
+        ("requests_total", "default", "a", CHAT, "200"): 1,
+        ("tokens_total", "search", "prompt", "a", "engine"): 14,
+        ("tokens_total", "search", "answer", "a", "engine"): 60,
+        ("tokens_total", "default", "prompt", "a", "estimate"): 100,
+        ("tokens_total", "default", "answer", "a", "estimate"): 3,
+    }
+    assert found["request_seconds_count", "search", "a"] == 2
+    assert found["first_byte_seconds_count", "default", "a"] == 1
+
+
+async def test_no_clients_text_becomes_a_label(start_router, join):
+    router = await start_router(GATEWAY_RETRY_SECONDS=0)
+
+    async def send_novelties():
+        await router.call("/v1/novel", {"model": "novel"})
+        await router.chat(model="novel")
+        await router.call(CHAT, {}, {"Authorization": "Bearer novel"})
+
+    await send_novelties()
+    for name in "ab":
+        await join(serves=serving(name), to=router)
+        await send_novelties()
+
+    found = await router.metrics()
+    assert sum(n for key, n in found.items() if key[0] == "requests_total") == 4
+    assert "novel" not in str(found)

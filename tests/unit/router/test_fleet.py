@@ -1,0 +1,191 @@
+import pathlib
+import random
+from collections import Counter
+
+import pytest
+
+from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.wire import WorkerStatus
+from workergate_router.control_plane.served import ServedFile
+from workergate_router.fleet.fleet import SILENCE_S, Fleet
+from workergate_router.fleet.memory import KEPT_S
+from workergate_router.fleet.pace import Pace
+from workergate_router.inbound import RefusalError
+
+CHAT, AUDIO = "/v1/chat/completions", "/v1/audio/transcriptions"
+
+
+def offer(*models, path=CHAT):
+    return Offer(models=models, routes=(OfferedRoute(path),))
+
+
+def chosen(fleet, name, path=CHAT):
+    """The ids of the workers that may get it, or the status of the refusal."""
+    try:
+        return {id_ for pool in fleet.catalog.choose(path, name).pools for id_ in pool.ranks}
+    except RefusalError as refusal:
+        return refusal.status
+
+
+def hear(fleet, worker_id, now=0, error_msg="", max_perf=100, **fields):
+    url = f"http://127.0.0.1:{worker_id}"
+    status = WorkerStatus(
+        id=worker_id,
+        mtoken="",
+        version="1.1.0",
+        url=url,
+        error_msg=error_msg,
+        max_perf=max_perf,
+        **fields,
+    )
+    return fleet.hear(status, url, now)
+
+
+def test_least_wait_wins_over_least_load():
+    fleet = Fleet()
+    hear(fleet, 1, cur_load=100, max_perf=10)
+    hear(fleet, 2, cur_load=500, max_perf=100)
+
+    assert fleet.route(1, now=0).status.id == 2
+
+
+def test_a_burst_is_spread_by_capacity():
+    fleet = Fleet()
+    hear(fleet, 1, max_perf=100)
+    hear(fleet, 2, max_perf=300)
+
+    assert Counter(fleet.route(50, now=0).status.id for _ in range(40)) == {1: 10, 2: 30}
+
+
+def test_a_status_replaces_what_was_routed_before_it():
+    fleet = Fleet()
+    hear(fleet, 1)
+    hear(fleet, 2, cur_load=10)
+    fleet.route(1000, now=0)
+    assert fleet.route(0, now=0).status.id == 2
+
+    hear(fleet, 1)
+
+    assert fleet.route(0, now=0).status.id == 1
+
+
+def test_idle_workers_take_turns_across_statuses():
+    fleet, chosen = Fleet(), []
+    for _ in range(4):
+        hear(fleet, 1)
+        hear(fleet, 2)
+        chosen.append(fleet.route(100, now=0).status.id)
+
+    assert chosen == [1, 2, 1, 2]
+
+
+def test_loading_and_failed_workers_are_explained_and_not_routed_to():
+    fleet = Fleet()
+    hear(fleet, 1, max_perf=0)
+    hear(fleet, 2, error_msg="out of memory")
+
+    assert fleet.route(1, now=0) is None
+    assert "worker 1 is loading" in fleet.why_not_ready(now=0)
+    assert "worker 2 failed: out of memory" in fleet.why_not_ready(now=0)
+
+
+def test_a_silent_worker_is_forgotten_until_it_reports_again():
+    fleet = Fleet()
+    hear(fleet, 1)
+
+    assert fleet.route(1, now=SILENCE_S)
+    assert fleet.route(1, now=SILENCE_S + 1) is None
+    assert fleet.workers(now=SILENCE_S + 1) == []
+    assert hear(fleet, 1, now=99)
+    assert fleet.route(1, now=99)
+
+
+def test_the_heap_always_agrees_with_a_search_of_all_workers():
+    fleet, rng, now = Fleet(), random.Random(1), 0
+    for _ in range(5000):
+        now += rng.random() / 4
+        if rng.random() < 0.5:
+            load, score = rng.choice([0, 50, 900]), rng.choice([0, 10, 100])
+            hear(fleet, rng.randrange(1, 40), now, max_perf=score, cur_load=load)
+        ready = [worker for worker in fleet.workers(now) if worker.ready]
+        best = min(ready, key=lambda w: (w.wait_s, w.last_turn, w.id), default=None)
+
+        assert fleet.route(rng.choice([0, 100]), now) is best
+
+
+def test_a_call_counts_once_while_it_is_open_and_not_at_all_after_it():
+    fleet = Fleet()
+    worker = hear(fleet, 1)
+    fleet.begin_call(worker, 7, 4000, now=0)
+    assert worker.wait_s == 40
+
+    working = {"cur_load": 600, "working_request_idxs": [7, 8]}
+    hear(fleet, 1, **working)
+    assert worker.wait_s == 6
+
+    worker.end_call(7)
+    hear(fleet, 1, **working)  # sent before the call ended
+    assert worker.wait_s == 3
+
+
+def test_after_a_rest_the_calls_double_and_each_ended_one_allows_another():
+    pace, times = Pace(), []
+    pace.rest(until=10)
+    for _ in range(5):
+        times.append(pace.next_call_at)
+        pace.note_call()
+    assert times == pytest.approx([10, 10.05, 10.1, 10.1, 10.15])
+
+    pace.rest(until=20)
+    pace.note_room()
+    assert pace.next_call_at < 0
+    pace.note_call()
+    assert pace.next_call_at == 20
+
+
+@pytest.mark.parametrize(
+    ("offers", "name", "path", "expected"),
+    [
+        ([offer("a"), offer("a", "lora")], "any", CHAT, {1, 2}),
+        ([offer("a"), offer("a", "lora")], "lora", CHAT, {2}),
+        ([offer("a"), offer("b")], "b", CHAT, {2}),
+        ([offer("a"), offer("b")], "any", CHAT, 404),
+        ([offer("a"), offer("b")], None, CHAT, 400),
+        ([offer("a"), offer("b", path=AUDIO)], None, AUDIO, {2}),
+        ([offer("a"), offer("b", path=AUDIO)], "a", AUDIO, 404),
+        ([offer("a"), offer(path="/paint")], "any", CHAT, {1}),
+        ([offer("a"), offer("b"), offer(path="/paint")], "any", "/paint", {3}),
+        # None is a worker that does not say what it serves
+        ([None], "any", CHAT, {1}),
+        ([offer("a"), None], "a", CHAT, {1, 2}),
+        ([offer("a"), offer("b"), None], "a", CHAT, {1}),
+        ([offer("a"), offer("b"), None], "local", CHAT, {3}),
+    ],
+)
+def test_which_workers_may_get_a_request(offers, name, path, expected):
+    fleet = Fleet()
+    for number, serves in enumerate(offers, 1):
+        hear(fleet, number, **({"serves": serves} if serves else {}))
+
+    assert chosen(fleet, name, path) == expected
+
+
+def test_a_model_whose_worker_is_gone_is_waited_for_and_at_last_forgotten():
+    fleet = Fleet()
+    hear(fleet, 2, serves=offer("b"))
+    hear(fleet, 1, now=60, serves=offer("a"))
+    assert (fleet.catalog.listed, chosen(fleet, "b"), chosen(fleet, "c")) == (["a"], set(), {1})
+
+    hear(fleet, 2, now=61, max_perf=0, serves=offer())  # loading, so it has no name for it yet
+    assert chosen(fleet, "b") == {2}
+
+    hear(fleet, 1, now=KEPT_S + 1, serves=offer("a"))
+    fleet.forget_old_services(KEPT_S + 1)
+    assert chosen(fleet, "b") == {1}
+
+
+def test_the_stored_services_open():
+    fleet = Fleet()
+    ServedFile(pathlib.Path(__file__).parents[2] / "samples/router", fleet)
+
+    assert fleet.memory.services == {3000: (("a", "a-lora"), {CHAT})}
