@@ -16,7 +16,8 @@ from pathlib import Path
 
 from redis.asyncio import Redis
 
-from benchmarks import loads
+from benchmarks import loads, routing
+from benchmarks.conversations import compare_conversations
 from benchmarks.subjects import INSTANT_ENGINE, running
 from tests.support.engine import StandInEngine
 from tests.support.nginx import nginx
@@ -68,6 +69,34 @@ async def other_ways_in(name):
             yield "CPU per request through the gateway, µs", 1e6 * cost
 
 
+async def compare_gateway(rounds):
+    """In many short turns at one worker, like `compare_modes`."""
+    print(f"{'':26}{'gateway':>12}{'worker':>12}   quartiles of the ratio")
+    settings = {"ROUTER_API_KEY": "bench", "REPORT_ADDR": None}
+    async with (
+        nginx(INSTANT_ENGINE) as engine,
+        running("workergate", engine, **settings) as both,
+        running("workergate", engine) as alone,
+    ):
+        load = partial(loads.small_requests, seconds=2)
+        gateway = {"url": both.worker.router_url, "body": loads.PAYLOAD}
+        pairs = [(await load(both, **gateway), await load(alone)) for _ in range(rounds)]
+    _print_pairs("CPU per request, µs", pairs)
+    print(f"{'':26}{'1,000':>12}{'10 workers':>12}")
+    for measure, choice_s in (
+        ("choosing for a call, µs", routing.gateway_choice_s),
+        ("choosing for a ticket, µs", routing.ticket_choice_s),
+    ):
+        _print_pairs(measure, [(choice_s(1000), choice_s(10)) for _ in range(rounds)])
+
+
+def _print_pairs(measure, pairs):
+    costs = (1e6 * statistics.median(side) for side in zip(*pairs, strict=True))
+    ratios = statistics.quantiles([first / second for first, second in pairs], n=4)
+    cells = "".join(f"{cost:12.1f}" for cost in costs) + "".join(f"{r:7.2f}" for r in ratios)
+    print(f"{measure:26}{cells}", flush=True)
+
+
 def _self_signed(directory):
     certificate, key = directory / "certificate.pem", directory / "key.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
@@ -80,11 +109,7 @@ async def compare_modes(rounds):
 
     async def in_turns(measure, engine, load):
         async with running("workergate", engine) as one, running("requested", engine) as other:
-            pairs = [(await load(one), await load(other)) for _ in range(rounds)]
-        costs = (1e6 * statistics.median(side) for side in zip(*pairs, strict=True))
-        ratios = statistics.quantiles([first / second for first, second in pairs], n=4)
-        cells = "".join(f"{cost:12.1f}" for cost in costs) + "".join(f"{r:7.2f}" for r in ratios)
-        print(f"{measure:26}{cells}", flush=True)
+            _print_pairs(measure, [(await load(one), await load(other)) for _ in range(rounds)])
 
     print(f"{'':26}{'measured':>12}{'requested':>12}   quartiles of the ratio")
     async with nginx(INSTANT_ENGINE) as engine:
@@ -139,11 +164,17 @@ def main():
     parser.add_argument("--only", choices=SUBJECTS, help="measure this one alone")
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
     parser.add_argument("--modes", action="store_true", help="compare the two WORKLOAD_MODEs")
+    parser.add_argument("--gateway", action="store_true", help="compare it with a worker alone")
+    parser.add_argument("--cache", action="store_true", help="time conversations on llama.cpp")
     options = parser.parse_args()
     raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
     if options.modes:
         asyncio.run(compare_modes(4 * options.rounds))
+    elif options.gateway:
+        asyncio.run(compare_gateway(4 * options.rounds))
+    elif options.cache:
+        asyncio.run(compare_conversations(options.rounds))
     else:
         asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
 

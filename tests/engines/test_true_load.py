@@ -6,29 +6,15 @@ import subprocess
 
 import pytest
 
-from scripts.model import model_file
-from scripts.programs import llama_server
-from tests.engines.test_vllm import LOADING_S, Vllm
+from tests.support.real_engines import LOADING_S, Llama, Vllm
 from tests.support.traffic import status_of
-from tests.support.waiting import HOST, until
+from tests.support.waiting import until
 from tests.support.worker import WORKERGATE, clean_environment
 
 pytestmark = pytest.mark.timeout(2400)
 
 # Each is shortened for the CPU: the requests to send, and their share of full length.
 MIXES = {"short-answers": (16, 0.2), "long-prompts": (6, 0.3), "full-length": (6, 0.2)}
-
-
-class Llama(Vllm):
-    def start(self, log):
-        options = f"--host {HOST} --port {self.port} -t 1 -np 4 -c 16384 -fa off --metrics"
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [llama_server(), "-m", model_file(), *options.split()],
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
 
 
 async def utilisation_of(worker, mix, at_once):

@@ -1,65 +1,19 @@
 """The real vLLM on the CPU, started as a stock template starts it: its log is all that we get."""
 
-import contextlib
-import os
-import signal
-import subprocess
 import time
 
-import psutil
 import pytest
 
 from scripts.vllm_cpu import vllm_command
+from tests.support.real_engines import LOADING_S, MODEL, Vllm
 from tests.support.traffic import status_of
-from tests.support.waiting import HOST, free_port, until
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1800)
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LOADING_S = 600
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"stream": True, "max_tokens": 3000, "ignore_eos": True}
-ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": HOST,
-    "VLLM_NO_USAGE_STATS": "1",
-}
-
-
-class Vllm:
-    def __init__(self):
-        self.port = free_port()
-        self.url = f"http://{HOST}:{self.port}"
-        self.process = None
-
-    def start(self, log, model=MODEL, context=4096):
-        self.kill()
-        options = f"--host {HOST} --port {self.port} --enforce-eager --dtype float32"
-        options += f" --max-model-len {context} --max-num-seqs 8 --enable-log-requests"
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [vllm_command(), "serve", model, *options.split()],
-                env=os.environ | ENVIRONMENT,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-
-    def core(self):
-        children = psutil.Process(self.process.pid).children(recursive=True)
-        return next(child for child in children if "EngineCore" in " ".join(child.cmdline()))
-
-    def kill(self):
-        if self.process:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ class StandInEngine(StandInServer):
         port = request.transport.get_extra_info("peername")[1]
         body = await request.read()
         payload = json.loads(body) if body and request.content_type == "application/json" else {}
-        call = Call(request.path_qs, dict(request.headers), body, payload, port)
+        call = Call(request.path_qs, request.headers.copy(), body, payload, port)
         self.calls.append(call)
         self.open += 1
         self.most_open = max(self.most_open, self.open)

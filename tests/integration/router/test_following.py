@@ -45,7 +45,7 @@ async def test_the_id_and_the_trace_reach_the_engine_and_every_log(start_bundle,
 
     assert await send(worker, FOLLOWED | {"Cookie": "mine"}) == ["team-a-1"]
 
-    assert engine.calls[-1].headers.items() >= FOLLOWED.items()
+    assert {name: engine.calls[-1].headers[name] for name in FOLLOWED} == FOLLOWED
     assert not re.search(f"mine|{API_KEY}|Workergate", str(engine.calls[-1].headers))
 
     def services():
