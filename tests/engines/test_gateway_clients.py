@@ -18,7 +18,7 @@ from workergate.runtime.paths import CONFIG_DIR
 pytestmark = pytest.mark.timeout(2400)
 
 EMBEDDER, TRANSCRIBER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
-GUIDELLM = "guidellm==GUIDEVERSION"
+GUIDELLM = "guidellm==0.8.1"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 
@@ -99,5 +99,14 @@ async def test_openai_anthropic_and_guidellm(router_url, tmp_path):
     async with anthropic.AsyncAnthropic(base_url=router_url, api_key=API_KEY) as client:
         await use_anthropic(client)
 
-
-GUIDERUN
+    report = tmp_path / "report.json"
+    options = (
+        f"run --backend kind=openai_http,target={router_url},api_key={API_KEY},model={MODEL} "
+        "--data kind=synthetic_text,prompt_tokens=64,output_tokens=16 "
+        "--profile kind=concurrent,streams=4 --constraint kind=max_requests,count=20 "
+        f"--output kind=json,path={report} --disable-console-interactive"
+    )
+    await asyncio.to_thread(run, guidellm_command(), *options.split())
+    totals = json.loads(report.read_text())["benchmarks"][0]["metrics"]["request_totals"]
+    print("GuideLLM:", totals)
+    assert (totals["successful"], totals["errored"]) == (20, 0)
