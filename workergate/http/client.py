@@ -79,6 +79,8 @@ class Client:
             "Transfer-Encoding" in self.response.headers,
         )
         self.connection.source = source
+        if self.request.version < HttpVersion11:
+            self.connection.reset_on_close(True)  # whatever ends it, even our own death
 
         def write(piece: bytes) -> None:
             if not transport.is_closing():
@@ -92,8 +94,8 @@ class Client:
 
     async def end_stream(self) -> None:
         await self.response.write_eof()
+        if self.request.version < HttpVersion11:
+            self.connection.reset_on_close(False)
 
     def break_stream(self) -> None:
-        if self.request.version < HttpVersion11:
-            self.connection.reset_on_close()
         self.connection.cut()

@@ -54,7 +54,7 @@ class ClientConnection(web.RequestHandler):
         self.source: asyncio.ReadTransport | None = None  # paused while this client is not reading
         self._listeners = listeners
         self._settings = listeners.settings
-        self._idle = False
+        self._idle = self._is_unframed = False
         self._unsent = 0
 
     def begin_request(self) -> None:
@@ -69,7 +69,7 @@ class ClientConnection(web.RequestHandler):
 
     def cut(self) -> None:
         self.cut_by_us = True
-        self.socket_transport.abort()
+        self._abort()
 
     def finish_or_cut(self) -> None:
         """An idle connection still gets the last bytes of its reply."""
@@ -78,11 +78,13 @@ class ClientConnection(web.RequestHandler):
         else:
             self.cut()
 
-    def reset_on_close(self) -> None:
+    def reset_on_close(self, wanted: bool) -> None:
         """For a reply that has no framing, where a plain close would look like its end."""
-        if not self.socket_transport.is_closing():
-            raw = self.socket_transport.get_extra_info("socket")
-            raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._is_unframed = True
+        if self in self._listeners.connections:
+            with contextlib.suppress(OSError, AttributeError):  # it has just been closed
+                raw = self.socket_transport.get_extra_info("socket")
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
 
     def check_deadline(self, now: float) -> None:
         if self.blocked:
@@ -91,7 +93,12 @@ class ClientConnection(web.RequestHandler):
                 self.deadline = now + self._settings.send_seconds
             self._unsent = unsent
         if now > self.deadline:
-            self.socket_transport.abort()
+            self._abort()
+
+    def _abort(self) -> None:
+        if self._is_unframed:  # the reply's last bytes may not have left yet
+            self.reset_on_close(True)
+        self.socket_transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)

@@ -197,10 +197,11 @@ class Gate:
         started_at: float,
     ) -> None:
         if ending.outcome is not Outcome.SERVED:
-            if ending.outcome is Outcome.ERROR:
-                client.trail.note_failure()
-            elif ending.outcome is Outcome.REJECTED and WILL_RETRY_HEADER in client.request.headers:
+            refused = ending.outcome is Outcome.REJECTED or ending.engine_status == 503
+            if refused and WILL_RETRY_HEADER in client.request.headers:
                 ending.outcome = Outcome.CANCELLED  # it was admitted, so it has to be closed
+            elif ending.outcome is Outcome.ERROR:
+                client.trail.note_failure()
         # The accounts hold epoch times, but durations must not change when the clock is set.
         epoch, now = entry.entered_at - entered_at, time.monotonic()
         self._journal.close(

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 _DEFAULT_NAME = "default"
 _POLL_S = 0.5
 _LINE = re.compile(
-    r"(?P<name>\w[\w.@-]{0,63})(?:\s*[=:]\s*|\s+(?![\w.@-]*[=:]\S{8}))"  # not a name of two words
-    r"""(?P<quote>["']?)(?P<key>(?:(?!["'])[!-~]){8,})(?P=quote)(?:\s+#.*)?"""
+    r"(?P<name>\w[\w.@-]{0,63})\s*[=:]\s*"
+    r"""(?P<quote>["']?)(?![#$])(?P<key>(?:(?!["'])[!-~]){8,})(?P=quote)(?:\s+#.*)?"""
 )
 
 
@@ -41,7 +41,8 @@ def parse_keys(text: str, path: Path, default: Key) -> list[Key]:
         if not (found := _LINE.fullmatch(line)):
             raise SetupError(
                 f"{path}, line {number}: write NAME=KEY, with a name of letters, digits and _.@- "
-                "and a key of at least 8 ASCII characters, without spaces or quotes"
+                "and a key of at least 8 ASCII characters, without spaces or quotes, "
+                "that does not begin with # or $"
             )
         key = Key(found["name"].lower(), found["key"])
         if (other := keys.setdefault(key.secret, key)) != key:

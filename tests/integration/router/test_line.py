@@ -77,17 +77,21 @@ async def test_a_client_that_leaves_the_line_never_reaches_a_worker(router, join
     assert worker.payloads() == [{"n": 2}]
 
 
-async def test_a_request_that_an_idle_engine_keeps_refusing_lets_others_pass(router, join):
+async def test_a_request_that_an_engine_keeps_refusing_lets_others_pass(router, join):
     async def refuses_one(request):
         return await answers(503 if (await request.json())["payload"] else 200)(request)
 
-    worker = await join(*[refuses_one] * 100, serves=serving("a"))
+    long = OneAtATime()
+    worker = await join(long, *[refuses_one] * 100, serves=serving("a"))
+    still_open = asyncio.create_task(router.chat(n=0))
+    await until(lambda: long.served)
     refused = asyncio.create_task(router.chat(odd=True))
-    await until(lambda: worker.bodies)
+    await until(lambda: len(worker.bodies) > 1)
 
     assert (await router.chat())[0] == 200
     assert not refused.done()
     refused.cancel()
+    still_open.cancel()
 
 
 async def test_a_frozen_worker_is_left_and_taken_back(start_router, join):
@@ -118,3 +122,21 @@ async def test_a_request_waits_for_a_worker_that_takes_no_connection_yet(router)
 
     async with worker:
         assert (await waiting)[0] == 200
+
+
+async def test_a_caller_is_not_given_what_the_engine_said_to_another(start_router, join):
+    router = await start_router(GATEWAY_RETRY_SECONDS=0)
+    await join(answers(503, {"error": "team a's file"}, {"Retry-After": "60"}), to=router)
+
+    messages = [(await router.chat())[1]["error"]["message"] for _ in range(2)]
+
+    assert messages == ["team a's file", "the engine of worker 1 refuses requests"]
+
+
+async def test_a_route_that_the_first_worker_does_not_bring_is_a_404(start_router, join):
+    router = await start_router(GATEWAY_RETRY_SECONDS=2)
+    waiting = asyncio.create_task(router.call("/v1/moderations", {}))
+    await router.until_waiting(1)
+    await join(to=router)
+
+    assert (await waiting)[0] == 404

@@ -1,6 +1,7 @@
 """The router before browsers and nginx, and at its limits. Workers are stand-ins."""
 
 import asyncio
+import contextlib
 import json
 
 import aiohttp
@@ -10,7 +11,7 @@ from aiohttp import web
 
 from tests.support.engine import sse, start_stream
 from tests.support.nginx import nginx
-from tests.support.router import API_KEY, AUTHORIZED, answers, dies_mid_stream, serving
+from tests.support.router import API_KEY, AUTHORIZED, Router, answers, serving
 from tests.support.waiting import HOST, until
 
 CHAT = "/v1/chat/completions"
@@ -54,16 +55,46 @@ async def test_nginx_with_its_defaults_passes_each_event_on_and_shows_a_cut(rout
             await reply.read()
 
 
-async def test_a_cut_stream_does_not_look_whole_over_http_1_0(router, join):
-    await join(dies_mid_stream)
-    reader, writer = await asyncio.open_connection(HOST, router.port)
-    writer.write(
-        f"POST {CHAT}?api_key={API_KEY} HTTP/1.0\r\nContent-Length: 2\r\n\r\n{{}}".encode()
-    )
+@pytest.mark.parametrize("end", ["whole", "worker dies", "router stops", "client lags"])
+async def test_over_http_1_0_only_a_whole_stream_ends_cleanly(state_dir, http, join, end):
+    was_cut = []
 
-    with pytest.raises(ConnectionResetError):
-        await reader.read()
+    async def streams(request):
+        stream = await start_stream(request)
+        try:
+            await stream.write(WORD * (10**6 if end == "client lags" else 1))
+            await asyncio.sleep(0.1 if end in ("whole", "worker dies") else 60)
+        except (asyncio.CancelledError, ConnectionError):
+            was_cut.append(True)
+            raise
+        if end == "worker dies":
+            request.transport.close()
+        return stream
+
+    async with Router(state_dir, http, SEND_SECONDS=0.3, DRAIN_SECONDS=1) as router:
+        await join(streams, to=router)
+        reader, writer = await asyncio.open_connection(HOST, router.port)
+        writer.write(
+            f"POST {CHAT}?api_key={API_KEY} HTTP/1.0\r\nContent-Length: 2\r\n\r\n".encode()
+        )
+        writer.write(b"{}")
+        await reader.readline()
+        await until(lambda: was_cut or end != "client lags")
+
+    with contextlib.nullcontext() if end == "whole" else pytest.raises(ConnectionResetError):
+        assert (await reader.read()).endswith(WORD)
     writer.close()
+
+
+async def test_a_refusal_keeps_its_status_although_pings_are_on(start_router, join):
+    async def refuses_soon(request):
+        await asyncio.sleep(0.05)
+        return await answers(429, {"cause": "queue_time"}, {"Retry-After": "9"})(request)
+
+    router = await start_router(STREAM_PING_SECONDS=1, GATEWAY_RETRY_SECONDS=0.98)
+    await join(*[refuses_soon] * 2, serves=serving("a"), to=router)
+
+    assert (await router.chat(stream=True))[0] == 429
 
 
 async def test_pings_fill_a_silence_but_never_split_an_event(start_router, join):

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.support.engine import StandInEngine
-from tests.support.router import API_KEY, AUTHORIZED, until_ready, vast_client
+from tests.support.router import API_KEY, AUTHORIZED, answers, until_ready, vast_client
 from tests.support.traffic import status_of
 from tests.support.waiting import HOST, until
 from workergate.vast.wire import OLD_PROTOCOL
@@ -145,3 +145,19 @@ async def test_a_request_that_waits_in_vain_is_booked_as_rejected_once(start_bun
         return found.get("served") and found
 
     assert (await until(outcomes))["rejected"] == 5
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(429, "rejected"), (503, "error")])
+async def test_what_the_engine_keeps_refusing_is_booked_once(start_bundle, engine, status, outcome):
+    worker = await start_bundle(GATEWAY_RETRY_SECONDS=2)
+    engine.handlers["refuse"] = answers(status)
+
+    url = f"{worker.router_url}/v1/completions"
+    async with worker.http.post(url, json={"handler": "refuse"}, headers=AUTHORIZED) as reply:
+        assert reply.status == status
+
+    async def outcomes():
+        found = (await status_of(worker))["outcomes"]
+        return sum(found.values()) == len(engine.calls) > 1 and found
+
+    assert (await until(outcomes))[outcome] == 1

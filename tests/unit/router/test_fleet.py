@@ -10,6 +10,7 @@ from workergate_router.control_plane.served import ServedFile
 from workergate_router.fleet.fleet import SILENCE_S, Fleet
 from workergate_router.fleet.memory import KEPT_S
 from workergate_router.fleet.pace import Pace
+from workergate_router.fleet.pool import Service
 from workergate_router.inbound import RefusalError
 
 CHAT, AUDIO = "/v1/chat/completions", "/v1/audio/transcriptions"
@@ -179,8 +180,8 @@ def test_a_model_whose_worker_is_gone_is_waited_for_and_at_last_forgotten():
     hear(fleet, 2, now=61, max_perf=0, serves=offer())  # loading, so it has no name for it yet
     assert chosen(fleet, "b") == {2}
 
-    hear(fleet, 1, now=KEPT_S + 1, serves=offer("a"))
-    fleet.forget_old_services(KEPT_S + 1)
+    hear(fleet, 1, now=KEPT_S + 62, serves=offer("a"))
+    fleet.forget_old_services(KEPT_S + 62)
     assert chosen(fleet, "b") == {1}
 
 
@@ -189,3 +190,26 @@ def test_the_stored_services_open():
     ServedFile(pathlib.Path(__file__).parents[2] / "samples/router", fleet)
 
     assert fleet.memory.services == {3000: (("a", "a-lora"), {CHAT})}
+
+
+@pytest.mark.parametrize("score", [0, 100])
+def test_a_worker_that_names_no_model_for_now_keeps_the_one_that_it_had(score):
+    fleet = Fleet()
+    fleet.memory.note(2, Service(("b",), frozenset([CHAT])), forget_at=KEPT_S if score else 50)
+    for now in range(0, 600, 10):
+        hear(fleet, 1, now, serves=offer("a"))
+        hear(fleet, 2, now, max_perf=score, serves=offer())
+        fleet.forget_old_services(now)
+
+    assert (chosen(fleet, "a"), chosen(fleet, "b")) == ({1}, {2})
+
+
+@pytest.mark.parametrize("path", ["/paint", AUDIO])
+def test_a_loading_workers_route_is_waited_for(path):
+    fleet = Fleet()
+    hear(fleet, 1, serves=offer("a"))
+    hear(fleet, 2, max_perf=0, serves=offer(path=path))
+
+    assert path in fleet.catalog.paths
+    assert chosen(fleet, "any", path) <= {2}
+    assert chosen(fleet, "any") == {1}

@@ -14,7 +14,7 @@ DEFAULT = Key("default", "the-default-key")
     [
         b"search=sk-1234#56=\n",
         b"\xef\xbb\xbf\r\n# ours\r\n  Search = sk-1234#56=  \r\n\r\n",
-        b"search: 'sk-1234#56=' # since May\rsearch\t\"sk-1234#56=\"",
+        b"search: 'sk-1234#56=' # since May\rsearch=\t\"sk-1234#56=\"",
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(tmp_path, saved):
@@ -29,6 +29,9 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, saved):
         ("sk-secret-alone", "write NAME=KEY"),
         ("a=secret", "at least 8"),
         ("a=", "write NAME=KEY"),
+        ("sk-secret-1 search-team", "write NAME=KEY"),
+        ("a=${secret_KEY}", "does not begin"),
+        ("a=#secret-revoked", "does not begin"),
         ("team a=sk-secret-1", "write NAME=KEY"),
         ("a=sk-secret two", "without spaces"),
         ('a="sk-secret-1', "or quotes"),

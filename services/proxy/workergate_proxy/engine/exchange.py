@@ -61,6 +61,7 @@ class Ending(Struct, gc=False):
     first_byte_at: float = 0.0  # monotonic; 0 if there was none
     refusal: Refusal | None = None  # the recipient has been sent nothing, and is owed this
     left: bool = False
+    engine_status: int = 0
 
 
 class Tally(Struct, gc=False):
@@ -169,7 +170,7 @@ class _Exchange:
             return self._broken(str(error))
         except PayloadError as error:
             return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
-        return Ending(outcome, self._first_byte_at)
+        return Ending(outcome, self._first_byte_at, engine_status=status)
 
     async def _receive(self, headers: bytes) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""

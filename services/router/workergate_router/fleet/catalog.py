@@ -59,6 +59,4 @@ class Catalog:
         raise RefusalError(404, message, code="model_not_found")
 
     def _models_of(self, pool: Pool) -> tuple[str, ...]:
-        models, paths = pool.service
-        takes_a_name = not models and any(path.startswith("/v1/") for path in paths)
-        return (self._presumed,) if takes_a_name else models
+        return (self._presumed,) if pool.service.lacks_a_name else pool.service.models

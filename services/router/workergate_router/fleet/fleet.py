@@ -150,25 +150,25 @@ class Fleet:
     def why_not_ready(self, now: float, model: str = "") -> str:
         unready = [worker for worker in self.workers(now) if not worker.ready]
         reasons = "; ".join(map(describe, unready[:_MOST_DESCRIBED]))
-        others = model and len(unready) < len(self._workers)
-        return (
-            f"no worker {f'with the model {model} ' if others else ''}is ready: "
-            f"{reasons or f'none has reported in the last {SILENCE_S:g} s'}"
-        )
+        which = ""
+        if len(unready) < len(self._workers):
+            which = f"with the model {model} " if model else "with this route "
+        silence = f"none has reported in the last {SILENCE_S:g} s"
+        return f"no worker {which}is ready: {reasons or silence}"
 
     def _service_of(self, worker: Worker, now: float) -> Service:
-        offer, remembered = worker.offer, self.memory.services.get(worker.id)
-        paths = frozenset(route.path for route in offer.routes)
-        if offer.models:
-            service = Service(offer.models, paths)
-            if service != remembered:
+        offered = Service(worker.offer.models, frozenset(r.path for r in worker.offer.routes))
+        remembered = self.memory.services.get(worker.id)
+        if remembered and remembered.models and offered.lacks_a_name:
+            if not worker.ready:  # it may take longer to load than anything is remembered
+                self.memory.note(worker.id, remembered, now + KEPT_S)
+            return Service(remembered.models, offered.paths)
+        if worker.says_what_it_serves:
+            self.memory.note(worker.id, offered, now + KEPT_S)
+            if offered != remembered:
                 self._catalog = None
-            self.memory.note(worker.id, service, now + KEPT_S)
-            return service
-        if remembered and not (worker.ready and worker.says_what_it_serves):
-            return Service(remembered.models, paths)
         # Until it is ready, its model is not known, and must not be presumed.
-        return Service((), paths) if worker.ready else _NOTHING
+        return _NOTHING if offered.lacks_a_name and not worker.ready else offered
 
     def _join(self, worker: Worker, service: Service) -> None:
         if worker.id in self._pool_of and self._pool_of[worker.id].service == service:

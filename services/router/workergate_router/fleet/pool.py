@@ -11,6 +11,11 @@ class Service(NamedTuple):
     models: tuple[str, ...]
     paths: frozenset[str]
 
+    @property
+    def lacks_a_name(self) -> bool:
+        """Its clients will name a model, but the worker has not."""
+        return not self.models and any(path.startswith("/v1/") for path in self.paths)
+
 
 class Obstacle(enum.IntEnum):
     NONE = 0

@@ -19,7 +19,7 @@ _LONGEST_NAME_BYTES = 2048
 class Call:
     __slots__ = (
         *("body", "cost", "deadline", "fields", "follows", "marks", "model", "name", "path"),
-        *("refused_by", "request_idx", "worker"),
+        *("refusal", "refused_by", "request_idx", "worker"),
     )
 
     def __init__(
@@ -44,6 +44,7 @@ class Call:
         self.marks: list[int] | None = None  # of its prompt; see `affinity`
         self.worker: Worker | None = None  # the one that is charged for it now
         self.refused_by: list[int] = []
+        self.refusal: tuple[int, str] | None = None  # its last one
 
     @property
     def streams(self) -> bool:

@@ -2,10 +2,17 @@
 
 import asyncio
 import base64
+import warnings
 from typing import Any
 from urllib.parse import quote
 
-from aiohttp import BodyPartReader, MultipartReader, StreamReader
+from aiohttp import (
+    BadContentDispositionHeader,
+    BadContentDispositionParam,
+    BodyPartReader,
+    MultipartReader,
+    StreamReader,
+)
 from aiohttp.base_protocol import BaseProtocol
 from aiohttp.http import HttpProcessingError
 
@@ -14,7 +21,11 @@ from workergate_router.inbound import RefusalError
 
 _MOST_PARTS = 1000
 _NAME_END_CHARS = 64
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = 2**18
+
+# These would print the client's header, and keep each one for good.
+warnings.simplefilter("ignore", BadContentDispositionHeader)
+warnings.simplefilter("ignore", BadContentDispositionParam)
 
 
 async def form_as_json(content_type: str, body: bytes | bytearray) -> bytes:
@@ -42,6 +53,7 @@ async def _read(part: object) -> tuple[str, str]:
     content = bytearray()
     while not part.at_eof():
         content += await part.read_chunk(_PIECE_BYTES)
+        await asyncio.sleep(0)  # all is here already, so nothing else would let streams go on
     if part.filename is None:
         return part.name, content.decode()
     name = quote(part.filename[-_NAME_END_CHARS:], safe="", errors="replace")

@@ -170,7 +170,7 @@ class Gateway:
             if is_last:
                 raise self._placement.why_not(call, now)
             if pause_s:
-                await asyncio.sleep(min(pause_s, call.deadline - now))
+                await self._line.step_out(min(pause_s, call.deadline - now))
 
     def _worker_for(self, call: Call) -> tuple[Worker, bool]:
         """And whether this is the last try, the one that a worker books if it refuses."""
@@ -186,12 +186,17 @@ class Gateway:
 
     def _note_refusal(self, call: Call, worker: Worker, refusal: WorkerError) -> float:
         """For how long the call steps out of the line."""
-        worker.refusal = refusal.status, str(refusal)
+        call.refusal = worker.refusal = refusal.status, str(refusal)
         worker.pace.rest(time.monotonic() + refusal.rest_s)
-        # If an idle engine keeps refusing, the request itself is the cause, and blocks the others.
-        is_idle = len(worker.calls) == 1 and worker.says_what_it_serves
+        if not refusal.is_the_engines:
+            return 0
+        # An engine's words may quote the request, and the next caller may be of another team.
+        worker.refusal = refusal.status, f"the engine of worker {worker.id} refuses requests"
+        # Unless the engine is merely busy, the cause may be the request, which blocks the others.
+        is_busy = refusal.status == 429 and len(worker.calls) > 1
         times = min(call.refused_by.count(worker.id), 10)
-        return refusal.rest_s * 2.0**times if times and is_idle and refusal.is_the_engines else 0
+        steps_out = times and worker.says_what_it_serves and not is_busy
+        return refusal.rest_s * 2.0**times if steps_out else 0
 
     async def _call(
         self, call: Call, worker: Worker, client: Client, relay: Relay, key: str, *, is_last: bool
@@ -200,12 +205,13 @@ class Gateway:
         ticket = self._issuer.issue(worker.status, call.cost, call.request_idx)
         headers = client.trail.header_lines() + (b"" if is_last else _WILL_RETRY)
         is_standard = call.path.startswith("/v1/")
-        relay.may_begin_early = is_standard and bool(route.prompt) and call.streams
         sent: list[UpstreamConnection] = []
 
         def on_sent(connection: UpstreamConnection) -> None:
             sent.append(connection)
             link.open.add(connection)
+            if call.streams and is_standard and route.prompt:
+                relay.expect_a_stream()
 
         try:
             reply = await link.request(

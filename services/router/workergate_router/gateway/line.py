@@ -25,7 +25,7 @@ class Line:
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Want, list[Waiter]] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self.closed = False
+        self._closed = asyncio.Event()
 
     def __len__(self) -> int:
         return sum(map(len, self._waiters.values()))
@@ -38,7 +38,7 @@ class Line:
         if worker and obstacle is Obstacle.NONE and not self._waiters:
             self._placement.charge(call, worker, now)
             return
-        if self.closed:
+        if self._closed.is_set():
             return
         want = call.path, call.name, self._placement.holder_of(call)
         waiter = call.request_idx, call, self._loop.create_future()
@@ -50,6 +50,10 @@ class Line:
         finally:
             deadline.cancel()
             self._dismiss(want, waiter)
+
+    async def step_out(self, seconds: float) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._closed.wait(), max(seconds, 0))
 
     def move(self) -> None:
         """To be called whenever a worker may have got room."""
@@ -72,7 +76,7 @@ class Line:
             self._timer = self._loop.call_later(wake_at - now + 0.001, self.move)
 
     def close(self) -> None:
-        self.closed = True
+        self._closed.set()
         for want, waiters in list(self._waiters.items()):
             for waiter in waiters[::-1]:
                 self._dismiss(want, waiter)

@@ -53,11 +53,14 @@ class Placement:
     def why_not(self, call: Call, now: float) -> RefusalError:
         """For a call whose wait is over."""
         worker, obstacle = self.best(call)
+        if call.path not in self._fleet.catalog.paths and self._fleet.has_a_ready_worker:
+            return RefusalError(404, f"no worker serves {call.path:.100}")
         if worker is None or obstacle is Obstacle.NOT_READY:
             why = self._fleet.why_not_ready(now, call.model)
             return RefusalError(503, why, {"Retry-After": "1"})
         wait_s = math.ceil(max(worker.pace.rests_until - now, 1))
-        return RefusalError(*worker.refusal, {"Retry-After": str(wait_s)})
+        own = call.refusal if obstacle is not Obstacle.AWAY else None
+        return RefusalError(*(own or worker.refusal), {"Retry-After": str(wait_s)})
 
     def _with_the_cache(self, call: Call, soonest: Worker, pools: list[Pool]) -> Worker:
         if call.marks is None:

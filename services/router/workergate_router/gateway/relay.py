@@ -5,8 +5,6 @@ import collections
 import time
 from collections.abc import Callable
 
-from aiohttp import web
-
 from workergate.http.client import Client
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
@@ -40,6 +38,12 @@ class Relay:
     @property
     def has_begun(self) -> bool:
         return self._write is not None
+
+    def expect_a_stream(self) -> None:
+        """The worker gets a whole interval in which to refuse, while a status can still say so."""
+        self.may_begin_early = True
+        if not self.has_begun:
+            self._wrote_at = time.monotonic()
 
     def stop_pinging(self) -> None:
         if self._pinger:
@@ -85,14 +89,13 @@ class Relay:
         await client.end_stream()
         return True
 
-    async def end_with(self, refusal: RefusalError) -> web.StreamResponse:
+    async def end_with(self, refusal: RefusalError) -> None:
         """For a stream that began early, where only an event can still say what went wrong."""
         assert self._write
         self.stop_pinging()
         error = encode_json(refusal.document(self._client.request))
         self._write(b"event: error\ndata: %b\n\n" % error)
         await self._client.end_stream()
-        return self._client.response
 
     async def _begin(
         self, status: int, headers: list[tuple[str, str]], content_type: str
