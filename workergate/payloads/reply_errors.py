@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from workergate.payloads.bounded_json import decode_value, split_object
 
+END_OF_EVENTS = b"data: [DONE]\n\n"
+
 _ERROR_EVENT = re.compile(rb"^(event: ?error\r?$|error: ?\{)", re.M)
 
 

@@ -106,3 +106,19 @@ async def test_no_clients_text_becomes_a_label(start_router, join):
     found = await router.metrics()
     assert sum(n for key, n in found.items() if key[0] == "requests_total") == 4
     assert "novel" not in str(found)
+
+
+@pytest.mark.parametrize(("last", "status"), [(b"data: [DONE]\n\n", "200"), (sse({}), "499")])
+async def test_a_client_that_hangs_up_at_the_last_event_was_served(router, join, last, status):
+    async def lingers(request):
+        await (await start_stream(request)).write(last)
+        await asyncio.Event().wait()
+
+    await join(lingers, serves=serving("a"))
+    async with router.post({}) as reply:
+        await reply.content.readexactly(len(last))
+
+    async def is_counted():
+        return ("requests_total", "default", "a", CHAT, status) in await router.metrics()
+
+    await until(is_counted)

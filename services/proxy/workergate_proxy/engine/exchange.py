@@ -14,7 +14,7 @@ from workergate.errors import PayloadError
 from workergate.hooks import Reply
 from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
-from workergate.payloads.reply_errors import event_mark, holds_error, may_hold_errors
+from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark, holds_error, may_hold_errors
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
 from workergate.runtime.reply_headers import Headers, describes_the_body
@@ -23,7 +23,6 @@ from workergate_proxy.engine.side_calls import SideCalls
 
 log = logging.getLogger(__name__)
 
-_END_OF_EVENTS = b"data: [DONE]\n\n"
 _LAST_PIECES = 8  # a stream's error is among them, followed at most by its usage and its end
 _NO_ENGINE = 200, [("Content-Type", "application/json")], b'{"ok":true}'
 
@@ -206,7 +205,7 @@ class _Exchange:
         shared, engine, succeeds = self._shared, self._engine, connection.status < 300
         # The end of the events is not work, and nor is a comment that keeps the stream open.
         is_events = connection.content_type.startswith("text/event-stream")
-        shortest = len(_END_OF_EVENTS) if is_events else 0
+        shortest = len(END_OF_EVENTS) if is_events else 0
 
         def sink(piece: bytes) -> None:
             if succeeds and len(piece) > shortest and b'"error"' not in piece:
@@ -255,7 +254,7 @@ class _Exchange:
         connection, pieces = self._connection, self._last_pieces or ()
         outcome = self._recipient.outcome_of_leaving()
         if connection:
-            is_over = connection.complete or b"".join(list(pieces)[-2:]).endswith(_END_OF_EVENTS)
+            is_over = connection.complete or b"".join(list(pieces)[-2:]).endswith(END_OF_EVENTS)
             seen = _outcome(connection.status, connection.content_type, pieces) if pieces else None
             if seen is not None and seen is not Outcome.SERVED:
                 outcome = seen

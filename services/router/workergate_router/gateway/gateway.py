@@ -129,8 +129,10 @@ class Gateway:
                 raise
             await relay.end_with(refusal)
             status = refusal.status
-        except ConnectionError:
-            raise asyncio.CancelledError from None
+        except (asyncio.CancelledError, ConnectionError):
+            if not relay.has_said_all:
+                raise asyncio.CancelledError from None
+            status = client.response.status
         finally:
             relay.stop_pinging()
             self._placement.discharge(call, now := time.monotonic(), made_room=True)

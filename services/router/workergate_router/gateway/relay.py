@@ -8,7 +8,7 @@ from collections.abc import Callable
 from workergate.http.client import Client
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
-from workergate.payloads.reply_errors import event_mark
+from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark
 from workergate_router.inbound import RefusalError
 
 _EVENTS = "text/event-stream"
@@ -38,6 +38,11 @@ class Relay:
     @property
     def has_begun(self) -> bool:
         return self._write is not None
+
+    @property
+    def has_said_all(self) -> bool:
+        """Some clients hang up at the last event, without waiting for the reply to end."""
+        return self._ends_with(END_OF_EVENTS) and not self._client.is_behind
 
     def expect_a_stream(self) -> None:
         """The worker gets a whole interval in which to refuse, while a status can still say so."""
@@ -120,6 +125,9 @@ class Relay:
                     await self._begin(200, headers, _EVENTS)
                 except ConnectionError:
                     return
-            end = b"".join(piece[-4:] for piece in self.last_pieces)
-            if self._write and self._is_events and (not end or end.endswith(_EVENT_ENDS)):
+            between_events = not self.last_pieces or self._ends_with(_EVENT_ENDS)
+            if self._write and self._is_events and between_events:
                 self._write(_PING)
+
+    def _ends_with(self, end: bytes | tuple[bytes, ...]) -> bool:
+        return b"".join(piece[-16:] for piece in self.last_pieces).endswith(end)
