@@ -24,7 +24,12 @@ def request(ticket, address, connection=None):
     )
     body = json.dumps({"auth_data": ticket, "payload": {}}).encode()
     return SimpleNamespace(
-        method="POST", raw_path="/", remote=address, protocol=connection or fresh, body=body
+        headers={},
+        method="POST",
+        raw_path="/",
+        remote=address,
+        protocol=connection or fresh,
+        body=body,
     )
 
 
