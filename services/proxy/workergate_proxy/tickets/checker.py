@@ -22,11 +22,11 @@ class TicketChecker:
         self._worker_url = worker_url
         self._used = used
         self._accept_url_form = accept_url_form
-        self._url_signature = b""
+        self._signed_url, self._url_signature = "", b""
 
     def set_key(self, key: RsaKey) -> None:
         if self.key is None or key != self.key:
-            self.key, self._url_signature = key, b""
+            self.key, self._signed_url, self._url_signature = key, "", b""
 
     def recognises(self, ticket: Ticket) -> bool:
         """Every ticket that is signed over the URL alone carries the same signature."""
@@ -43,9 +43,11 @@ class TicketChecker:
         signature, message = ticket.signature.encode(), full_message(whole_ticket(raw))
         if verifies(self.key, message, signature):
             return ticket_mark(ticket.reqnum, message)
-        if not (self._accept_url_form and verifies(self.key, url_message(ticket.url), signature)):
+        # A URL has only one signature, so once that is known a forgery costs one check, not two.
+        may_be_new = self._accept_url_form and ticket.url != self._signed_url
+        if not (may_be_new and verifies(self.key, url_message(ticket.url), signature)):
             raise SignatureError
-        self._url_signature = signature
+        self._signed_url, self._url_signature = ticket.url, signature
         return None
 
     def spend(self, mark: int | None) -> None:

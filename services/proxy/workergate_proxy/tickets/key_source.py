@@ -33,15 +33,14 @@ class PublicKeySource:
                 report_error(f"cannot fetch the control plane's public key: {problem}")
             await asyncio.sleep(min(0.1 * (attempt + 1), 2))
 
-    async def refetch(self) -> bool:
-        """Whether a fetch was waited for. Bad signatures cannot make it happen often."""
+    async def refetch(self) -> None:
+        """Bad signatures cannot make it happen often."""
         if self._refetch is None or self._refetch.done():
             if time.monotonic() < self._next_refetch_at:
-                return False
+                return
             self._refetch = asyncio.create_task(self._fetch())
             self._refetch.add_done_callback(self._rest)
         await asyncio.wait([self._refetch], timeout=_TIMEOUT_S)
-        return True
 
     def _rest(self, _: object) -> None:
         self._next_refetch_at = time.monotonic() + _REFETCH_INTERVAL_S

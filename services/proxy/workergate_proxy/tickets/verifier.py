@@ -50,10 +50,12 @@ class Verifier:
             return None
         if not client.has_shown_a_ticket and self._brake.rests(client.address):
             raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
+        key = self._tickets.key
         try:
             return self._check(envelope, ticket, client)
         except SignatureError:
-            if not await self._public_key.refetch():
+            await self._public_key.refetch()
+            if self._tickets.key is key:
                 raise
         return self._check(envelope, ticket, client)
 
