@@ -1,6 +1,7 @@
 """The commands that run one service each: `workergate_<name>.main.serve(settings)` on uvloop."""
 
 import importlib
+import os
 
 import click
 import uvloop
@@ -11,6 +12,9 @@ from workergate_cli.launch.starting import starting
 def _command(name: str, summary: str) -> click.Command:
     @click.command(name, help=summary, epilog=f"Example: BACKEND=vllm workergate {name}")
     def command() -> None:
+        # By default uvloop looks up two names at once. Those of a Redis that is gone can hang
+        # for many seconds, and each new connection to the engine would wait behind them.
+        os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
         with starting(name) as settings:
             uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
 
