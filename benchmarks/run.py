@@ -70,7 +70,7 @@ async def other_ways_in(name):
 
 
 async def compare_gateway(rounds):
-    """In many short turns at one worker, like `compare_modes`."""
+    """In many short turns, because the host's speed changes by more than the ways differ."""
     print(f"{'':26}{'gateway':>12}{'worker':>12}   quartiles of the ratio")
     settings = {"ROUTER_API_KEY": "bench", "REPORT_ADDR": None}
     async with (
@@ -105,18 +105,21 @@ def _self_signed(directory):
 
 
 async def compare_modes(rounds):
-    """In many short turns, because the host's speed changes by more than the modes differ."""
+    """At the same time on one core, because the host's speed changes by more than they differ."""
 
-    async def in_turns(measure, engine, load):
+    async def side_by_side(measure, engine, load):
         async with running("workergate", engine) as one, running("requested", engine) as other:
-            _print_pairs(measure, [(await load(one), await load(other)) for _ in range(rounds)])
+            for process in (*one.processes(), *other.processes()):
+                process.cpu_affinity(process.cpu_affinity()[:1])
+            pairs = [await asyncio.gather(load(one), load(other)) for _ in range(rounds)]
+        _print_pairs(measure, pairs)
 
     print(f"{'':26}{'measured':>12}{'requested':>12}   quartiles of the ratio")
     async with nginx(INSTANT_ENGINE) as engine:
-        await in_turns("CPU per request, µs", engine, partial(loads.small_requests, seconds=2))
+        await side_by_side("CPU per request, µs", engine, loads.small_requests)
     async with StandInEngine() as engine:
         chunks = partial(loads.stream_chunks, engine=engine, streams=100, chunks=100, seconds=2)
-        await in_turns("CPU per stream chunk, µs", engine, chunks)
+        await side_by_side("CPU per stream chunk, µs", engine, chunks)
 
 
 async def compare(subjects, rounds):

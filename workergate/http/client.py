@@ -9,6 +9,7 @@ from aiohttp import HttpVersion11, web
 from workergate.bus.events import Outcome
 from workergate.http.listener import ClientConnection
 from workergate.http.trail import NO_TRAIL, REQUEST_ID_HEADER, Trail
+from workergate.http.whole_reply import SentReply, encode_reply
 from workergate.runtime.logs import current_request_id
 from workergate.runtime.reply_headers import Headers
 
@@ -19,7 +20,7 @@ class Client:
 
     def __init__(self, request: web.BaseRequest) -> None:
         self.request = request
-        self.connection = cast(ClientConnection, request.protocol)
+        self.connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self.request_idx: int | None = None  # for the log
         self.own_headers: dict[str, str] = {}  # on any reply, in place of those of the same name
         self.trail = NO_TRAIL
@@ -62,11 +63,15 @@ class Client:
         self.connection.socket_transport.abort()
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
-        self.response = web.Response(status=status, headers=headers, body=body)
-        if self.own_headers:
-            self.response.headers.update(self.own_headers)
-        await self.response.prepare(self.request)
-        await self.response.write_eof()
+        request, connection = self.request, self.connection
+        self.response = cast(web.StreamResponse, SentReply(status, request.keep_alive))
+        if connection.socket_transport.is_closing():
+            raise ConnectionResetError
+        connection.socket_transport.writelines(
+            encode_reply(request, status, headers, self.own_headers, body)
+        )
+        if connection.blocked:
+            await request.writer.drain()
 
     async def begin_stream(
         self, status: int, headers: Headers, source: asyncio.ReadTransport | None

@@ -48,10 +48,12 @@ class TokenFields:
         for name in spec.prompt:
             if (raw := fields.get(name)) is None:
                 continue
+            if memoryview(raw)[0] == _QUOTE:  # a lone string is all text
+                text_bytes += len(raw)
+                continue
             text, files = measure_prompt(raw)
             text_bytes, pictures = text_bytes + text, pictures + files
-            if not prompts and memoryview(raw)[0] != _QUOTE:
-                prompts = _count_prompts(raw)
+            prompts = prompts or _count_prompts(raw)
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)

@@ -60,7 +60,7 @@ class Estimates:
             trend = self._kinds.get((route, job.likeness)) or self._kinds.get((route, None))
             workload = min(job.workload * (trend.value if trend else 1), MAX_WORKLOAD)
             most = workload if job.likeness is None else MAX_WORKLOAD
-            return Tab(route, job, tally, False, 0.0, workload, most)
+            return Tab(route, tally, 0.0, workload, most, job=job)
         limit, answers = size.limit, size.answers
         # Limits within a factor of two predict each other's answers. Others are other clients'.
         kind = route, limit if limit == math.inf else math.frexp(limit)[1]
@@ -69,15 +69,17 @@ class Estimates:
         writing = answers * (answer if answer < limit else limit)
         tokens = size.text_bytes * self._tokens_per_byte.value + size.pictures * _PICTURE_TOKENS
         reading = tokens * (1 - self._cached_share.value * _CACHE_SAVES) * self._prompt_token
-        most = answers * limit if answers * limit < MAX_WORKLOAD else MAX_WORKLOAD
-        return Tab(route, job, tally, True, reading, writing, most, tokens, kind)
+        if (most := answers * limit) > MAX_WORKLOAD:
+            most = MAX_WORKLOAD
+        kept = job if tally.keeps_whole else None
+        return Tab(route, tally, reading, writing, most, size, tokens, kind, kept)
 
     def settle_tokens(self, tab: Tab, usage: Usage, possible: float, *, whole: bool) -> Spent:
         """`possible` is more than the engine can have done in the time. A count above it is none.
 
         `whole`: the reply came to its end.
         """
-        size, events, settled = tab.job.size, tab.tally.events, self._settled
+        size, events, settled = tab.size, tab.tally.events, self._settled
         assert size
         prompt, cached = self._settle_prompt(size, tab.prompt_tokens, usage)
         answer: float = usage.answer or 0
@@ -105,6 +107,7 @@ class Estimates:
 
     def learn_workload(self, tab: Tab, workload: float) -> None:
         """For a request that is not weighed in tokens."""
+        assert tab.job
         if asked := tab.job.workload:
             for kind in {(tab.route, tab.job.likeness), (tab.route, None)}:
                 if trend := self._kinds.get(kind):

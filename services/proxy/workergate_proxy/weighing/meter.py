@@ -26,6 +26,7 @@ _FASTEST = 8  # times the benchmark's score; a reply that claims more is not bel
 _LEAST_TIME_S = 0.1
 _QUEUE_SEEN_FOR_S = 5
 _NOTHING = Spent(0.0)
+_SERVED, _CALLER_ERROR = Outcome.SERVED, Outcome.CALLER_ERROR  # quicker to look up
 
 
 class Meter:
@@ -93,9 +94,10 @@ class Meter:
         self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
 
     def start(self, tab: Tab, now: float) -> None:
-        self._capacity.advance(now)
-        self._capacity.at_engine += 1
-        tab.began_at_share_s = self._capacity.share_s
+        capacity = self._capacity
+        capacity.advance(now)
+        capacity.at_engine += 1
+        tab.began_at_share_s = capacity.share_s
 
     def stop(self, tab: Tab, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
@@ -115,19 +117,20 @@ class Meter:
         if tab.share_s is None:
             self.stop(tab, now)
             return _NOTHING if outcome is Outcome.CANCELLED else None
-        if outcome is Outcome.CALLER_ERROR:
+        if outcome is _CALLER_ERROR:
             return _NOTHING
-        spent, work, whole = None, None, outcome is Outcome.SERVED
-        if tab.in_tokens and (whole or (outcome is Outcome.CANCELLED and tab.tally.events)):
+        spent, work, whole = None, None, outcome is _SERVED
+        if tab.size and (whole or (outcome is Outcome.CANCELLED and tab.tally.events)):
             spent = self._spent_tokens(tab, now - tab.admitted_at, whole=whole)
             work = spent.workload
         elif whole:
+            assert tab.job
             spent = Spent(self._workload_of(tab, tab.share_s))
             # What is reckoned from the score cannot correct it.
             work = spent.workload if tab.job.likeness is None else None
         elif outcome is Outcome.CANCELLED:
             spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
-            work = 0 if tab.in_tokens and tab.tally.streams else None  # it was still waiting
+            work = 0 if tab.size and tab.tally.streams else None  # it was still waiting
         self._capacity.note_end(work, self._slots, self._tabs)
         if self._target and tab.tally.events:
             began_at = tab.admitted_at
@@ -149,7 +152,7 @@ class Meter:
 
     def _written(self, tab: Tab) -> float:
         """So far: by its events, or else by its share of the engine's time."""
-        if tab.in_tokens and tab.tally.streams:
+        if tab.size and tab.tally.streams:
             return tab.tally.events * self._estimates.tokens_per_event.value
         if tab.began_at_share_s is None:
             return 0
@@ -166,7 +169,7 @@ class Meter:
 
     def _workload_of(self, tab: Tab, share_s: float) -> float:
         workload = self._by_hook(tab) if tab.tally.keeps_whole else None
-        if workload is None and tab.job.likeness is not None:
+        if workload is None and tab.job and tab.job.likeness is not None:
             workload = share_s * self._capacity.score
         if workload is None:
             return tab.workload
@@ -174,6 +177,7 @@ class Meter:
         return workload
 
     def _by_hook(self, tab: Tab) -> float | None:
+        assert tab.job
         try:
             return tab.route.delivered(tab.job, b"".join(tab.tally.pieces))
         except PayloadError as error:

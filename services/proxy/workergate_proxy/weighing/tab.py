@@ -6,19 +6,21 @@ from msgspec import Struct
 
 from workergate.bus.events import Opened
 from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate.profiles.tokens import Size
 from workergate_proxy.engine.exchange import Tally
 
 
 class Tab(Struct, gc=False):
     route: LoadedRoute
-    job: EngineRequest
     tally: Tally
-    in_tokens: bool
     reading: float  # the work of its prompt
     writing: float  # all the rest, as far as it is foreseen now
     most_writing: float
+    size: Size | None = None  # None: it is not weighed in tokens
     prompt_tokens: float = 0.0  # as guessed
     kind: Hashable = None  # of the requests whose answers foretell its own
+    # Only where settling needs it: a tab outlasts its request, and the job holds the body.
+    job: EngineRequest | None = None
     entry: Opened | None = None
     admitted_at: float = 0.0
     # The engine's clock when it was sent there, and how far that moved until the engine let go.
