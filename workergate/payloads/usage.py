@@ -34,13 +34,14 @@ class Usage(Struct, gc=False):
 def read_usage(reply: bytes, first_piece: bytes = b"") -> Usage:
     """`reply` is a whole one, or the last events of a stream that began with `first_piece`."""
     counts: list[int | None] = [None] * 7
-    if b'"message_start"' in first_piece[:100]:  # Anthropic's stream has the prompt's count there
+    tail = reply[-_TAIL_BYTES:]
+    # Anthropic's stream has the prompt's count in its first event.
+    if first_piece and b'"message_start"' in first_piece[:100]:
         for name, count in _COUNT.findall(first_piece, 0, _TAIL_BYTES):
             counts[_MEANING[name]] = int(count)
         counts[_ANSWER] = None
-    tail = reply[-_TAIL_BYTES:]
-    if (start := tail.rfind(b'"message_start"')) >= 0:  # a stream that was cut soon after it
-        tail = tail[start:].partition(b"\n")[2]
+        if (start := tail.rfind(b'"message_start"')) >= 0:  # it was cut soon after that
+            tail = tail[start:].partition(b"\n")[2]
     for name, count in _COUNT.findall(tail, tail.rfind(b'"usage"')):  # -1 is taken as 0
         counts[_MEANING[name]] = int(count)
     prompt, cached, answer, uncached, predicted, read, written = counts

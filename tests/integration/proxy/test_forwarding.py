@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import email
 import json
 
 import aiohttp
@@ -217,3 +219,46 @@ async def test_unsecured_needs_no_ticket_and_no_key(make_worker, control_plane, 
 
     await until(lambda: control_plane.total("cur_perf") == 7)
     assert (control_plane.key_fetches, control_plane.deletions) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("version", "asked", "told", "stays_open"),
+    [
+        ("1.1", "", None, True),
+        ("1.1", "close", "close", False),
+        ("1.0", "", None, False),
+        ("1.0", "keep-alive", "keep-alive", True),
+    ],
+)
+async def test_a_whole_reply_keeps_the_connection_as_the_client_asks(
+    worker, engine, version, asked, told, stays_open
+):
+    async def empty(_):
+        return web.Response(status=204)
+
+    async def cookies(_):
+        headers = [("Set-Cookie", "a=1"), ("Set-Cookie", "b=2"), ("x-request-id", "the-engines")]
+        return web.Response(body=b"whole", headers=headers)
+
+    async def exchange(handler):
+        body = json.dumps({"auth_data": worker.ticket(), "payload": {"handler": handler}})
+        lines = [f"POST /v1/completions HTTP/{version}", "Host: worker", "X-Request-Id: mine"]
+        lines += [f"Connection: {asked}"] * bool(asked) + [f"Content-Length: {len(body)}", "", body]
+        writer.write("\r\n".join(lines).encode())
+        first, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
+        return first.decode(), email.message_from_bytes(rest)
+
+    engine.handlers |= {"empty": empty, "cookies": cookies}
+    reader, writer = await asyncio.open_connection(HOST, worker.port)
+    with contextlib.closing(writer):
+        first, headers = await exchange("cookies")
+        assert (first, headers["Connection"]) == (f"HTTP/{version} 200 OK", told)
+        assert headers.get_all("Set-Cookie") == ["a=1", "b=2"]
+        assert headers.get_all("X-Request-Id") == ["mine"]
+        assert headers.get_all("Content-Length") == ["5"]
+        assert await reader.readexactly(5) == b"whole"
+        if stays_open:
+            first, headers = await exchange("empty")
+            assert (first, headers["Content-Length"]) == (f"HTTP/{version} 204 No Content", None)
+        else:
+            assert await asyncio.wait_for(reader.read(), 10) == b""

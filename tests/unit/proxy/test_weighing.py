@@ -14,6 +14,7 @@ from workergate.payloads.usage import Usage, read_usage
 from workergate.profiles.tokens import Size
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.weighing.estimates import LESSONS_A_SECOND
 from workergate_proxy.weighing.meter import Meter
 
 ROUTES = routes_of(
@@ -236,3 +237,15 @@ def test_only_the_requested_mode_caps_a_formula(env, workload):
     route = routes_of(BACKEND="vllm", **env)["/v1/embeddings"]
 
     assert prepare(route, {"input": "a" * 60_000}).workload == workload
+
+
+def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
+    scales = Scales()
+    for _ in range(LESSONS_A_SECOND):
+        scales.settle(usage(1, 100), max_tokens=4096)
+    assert scales.settle(usage(1, 400), max_tokens=4096).answer_tokens == 400
+    assert scales.weigh(max_tokens=4096).writing == pytest.approx(100, abs=1)
+
+    scales.meter.tick(scales.now)
+    scales.settle(usage(1, 400), max_tokens=4096)
+    assert scales.weigh(max_tokens=4096).writing > 105

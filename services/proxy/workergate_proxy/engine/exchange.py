@@ -144,8 +144,9 @@ class _Exchange:
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
                 if self._tally and self._last_pieces is None:
-                    self._tally.pieces, self._tally.first_piece = (body,), body
+                    self._tally.pieces = (body,)
                     if mark := event_mark(connection.content_type):  # all came at once
+                        self._tally.first_piece = body
                         self._tally.events = body.count(mark)
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at

@@ -25,6 +25,7 @@ _TELLING_SIZE = 1000  # a smaller prompt teaches less
 _TELLING_EVENTS = 16  # a shorter stream is mostly its opening and its closing
 _MOST_KINDS = 1000
 _MOST_TOKENS_AN_EVENT = 16
+LESSONS_A_SECOND = 256  # far more than a trend remembers, so further ones would only cost time
 _SETTLED_FOR_EACH_OPEN = 4  # the engine's counters also hold what open requests have got so far
 
 
@@ -44,6 +45,7 @@ class _Settled(Struct):
 
 class Estimates:
     def __init__(self, costs: Costs) -> None:
+        self.lessons_left = LESSONS_A_SECOND
         self._prompt_token = costs.prompt_token
         self._tokens_per_byte = Trend(costs.tokens_per_byte, slack=0.01, seen=4)
         self._cached_share = Trend(0.0, slack=1, seen=4)
@@ -79,29 +81,35 @@ class Estimates:
 
         `whole`: the reply came to its end.
         """
-        size, events, settled = tab.size, tab.tally.events, self._settled
+        size, settled = tab.size, self._settled
         assert size
-        prompt, cached = self._settle_prompt(size, tab.prompt_tokens, usage)
-        answer: float = usage.answer or 0
-        if 0 < answer <= possible and answer <= 2 * tab.most_writing:
-            if events >= _TELLING_EVENTS:
-                self.tokens_per_event.add(answer / events, min(events / 100, 1))
-        elif events:
-            answer = min(events * self.tokens_per_event.value, tab.most_writing)
-            settled.by_events += answer
-        elif usage.answer == 0 and usage.prompt:
-            answer = 0
+        stated = usage.prompt
+        if stated and stated <= size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
+            prompt: float = stated
+            cached: float | None = usage.cached
         else:
-            counted = self._counted_answer
-            answer = min(counted.value * size.answers if counted else tab.writing, tab.most_writing)
+            prompt, stated, cached = tab.prompt_tokens, None, None
+            settled.by_bytes += prompt
+        if cached is None or cached > prompt:
+            cached = prompt * self._cached_share.value
+        answer: float = usage.answer or 0
+        is_counted = 0 < answer <= possible and answer <= 2 * tab.most_writing
+        if not is_counted:
+            answer = self._guess_answer(tab, size, usage)
         settled.requests += 1
         settled.answers += size.answers
         settled.prompt_tokens += prompt
         settled.answer_tokens += answer
-        if whole and size.answers:
-            trend = self._kinds.get(tab.kind)
-            trend = trend or self._new_kind(tab.kind, tab.writing / size.answers, 8)
-            trend.add(answer / size.answers)
+        if self.lessons_left:
+            self.lessons_left -= 1
+            if stated:
+                self._learn_prompt(size, stated, usage.cached)
+            if is_counted and (events := tab.tally.events) >= _TELLING_EVENTS:
+                self.tokens_per_event.add(answer / events, min(events / 100, 1))
+            if whole and size.answers:
+                trend = self._kinds.get(tab.kind)
+                trend = trend or self._new_kind(tab.kind, tab.writing / size.answers, 8)
+                trend.add(answer / size.answers)
         workload = (prompt - cached * _CACHE_SAVES) * (self._prompt_token or 0) + answer
         return Spent(workload if workload < possible else possible, int(prompt), int(answer))
 
@@ -146,19 +154,22 @@ class Estimates:
         self._counted_answer = self._counted_answer or Trend(answer / settled.answers, slack=8)
         self._counted_answer.add(answer / settled.answers, weight)
 
-    def _settle_prompt(self, size: Size, guess: float, usage: Usage) -> tuple[float, float]:
-        """Its tokens, and how many of them came from the cache."""
-        tokens = usage.prompt
-        if not tokens or tokens > size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
-            self._settled.by_bytes += guess
-            return guess, guess * self._cached_share.value
-        weight = size.text_bytes / _TELLING_SIZE if size.text_bytes < _TELLING_SIZE else 1
+    def _guess_answer(self, tab: Tab, size: Size, usage: Usage) -> float:
+        if events := tab.tally.events:
+            answer = min(events * self.tokens_per_event.value, tab.most_writing)
+            self._settled.by_events += answer
+            return answer
+        if usage.answer == 0 and usage.prompt:
+            return 0
+        counted = self._counted_answer
+        return min(counted.value * size.answers if counted else tab.writing, tab.most_writing)
+
+    def _learn_prompt(self, size: Size, tokens: int, cached: int | None) -> None:
+        weight = min(size.text_bytes / _TELLING_SIZE, 1)
         if tokens <= size.text_bytes and not size.pictures:  # else it was not all text
             self._tokens_per_byte.add(tokens / size.text_bytes, weight)
-        if usage.cached is None or usage.cached > tokens:
-            return tokens, tokens * self._cached_share.value
-        self._cached_share.add(usage.cached / tokens, weight)
-        return tokens, usage.cached
+        if cached is not None and cached <= tokens:
+            self._cached_share.add(cached / tokens, weight)
 
     def _new_kind(self, kind: Hashable, value: float, slack: float) -> Trend:
         if len(self._kinds) >= _MOST_KINDS:

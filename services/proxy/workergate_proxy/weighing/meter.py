@@ -15,7 +15,7 @@ from workergate.runtime.logs import Throttle
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.engine.exchange import Ending
 from workergate_proxy.weighing.capacity import Capacity
-from workergate_proxy.weighing.estimates import Estimates
+from workergate_proxy.weighing.estimates import LESSONS_A_SECOND, Estimates
 from workergate_proxy.weighing.latency import LatencyTarget, work_ahead
 from workergate_proxy.weighing.tab import Tab
 
@@ -89,8 +89,9 @@ class Meter:
         return self._target.excess_s(wait_s, tab.reading / score, now)
 
     def open(self, tab: Tab, entry: Opened, now: float) -> None:
-        self._capacity.advance(now)
-        self._capacity.open += 1
+        capacity = self._capacity
+        capacity.advance(now)
+        capacity.open += 1
         self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
 
     def start(self, tab: Tab, now: float) -> None:
@@ -101,27 +102,31 @@ class Meter:
 
     def stop(self, tab: Tab, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
-        assert tab.entry
-        capacity = self._capacity
+        capacity, entry = self._capacity, tab.entry
+        assert entry
         capacity.advance(now)
         capacity.open -= 1
-        capacity.round.discard(tab.entry.id)
-        del self._tabs[tab.entry.id]
+        capacity.round.discard(entry.id)
+        del self._tabs[entry.id]
         if tab.began_at_share_s is not None:
             capacity.at_engine -= 1
             tab.share_s = capacity.share_s - tab.began_at_share_s
 
     def settle(self, tab: Tab, ending: Ending, now: float) -> Spent | None:
         """None for a request that the worker failed or refused: its estimate stays demand."""
-        outcome = ending.outcome
+        outcome, tally, capacity = ending.outcome, tab.tally, self._capacity
         if tab.share_s is None:
             self.stop(tab, now)
             return _NOTHING if outcome is Outcome.CANCELLED else None
         if outcome is _CALLER_ERROR:
             return _NOTHING
         spent, work, whole = None, None, outcome is _SERVED
-        if tab.size and (whole or (outcome is Outcome.CANCELLED and tab.tally.events)):
-            spent = self._spent_tokens(tab, now - tab.admitted_at, whole=whole)
+        if tab.size and (whole or (outcome is Outcome.CANCELLED and tally.events)):
+            possible = _FASTEST * capacity.measured * (now - tab.admitted_at + _LEAST_TIME_S)
+            usage = read_usage(b"".join(tally.pieces), tally.first_piece)
+            spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
+            if tally.keeps_whole and whole and (workload := self._by_hook(tab)) is not None:
+                spent.workload = workload
             work = spent.workload
         elif whole:
             assert tab.job
@@ -130,9 +135,9 @@ class Meter:
             work = spent.workload if tab.job.likeness is None else None
         elif outcome is Outcome.CANCELLED:
             spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
-            work = 0 if tab.size and tab.tally.streams else None  # it was still waiting
-        self._capacity.note_end(work, self._slots, self._tabs)
-        if self._target and tab.tally.events:
+            work = 0 if tab.size and tally.streams else None  # it was still waiting
+        capacity.note_end(work, self._slots, self._tabs)
+        if self._target and tally.events:
             began_at = tab.admitted_at
             self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
         return spent
@@ -141,6 +146,8 @@ class Meter:
         """About once a second: requests that have outgrown their estimates grow."""
         self._capacity.advance(now)
         self._capacity.engine_queues &= now - self._sampled_at < _QUEUE_SEEN_FOR_S
+        if self._costs:
+            self._estimates.lessons_left = LESSONS_A_SECOND
         for tab in self._tabs.values():
             if tab.writing < tab.most_writing and (written := self._written(tab)) > tab.writing:
                 assert tab.entry
@@ -158,14 +165,6 @@ class Meter:
             return 0
         share_s = self._capacity.share_s - tab.began_at_share_s
         return max(share_s * self._capacity.score - tab.reading, 0)
-
-    def _spent_tokens(self, tab: Tab, took_s: float, *, whole: bool) -> Spent:
-        possible = _FASTEST * self._capacity.measured * (took_s + _LEAST_TIME_S)
-        usage = read_usage(b"".join(tab.tally.pieces), tab.tally.first_piece)
-        spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
-        if whole and tab.tally.keeps_whole and (workload := self._by_hook(tab)) is not None:
-            spent.workload = workload
-        return spent
 
     def _workload_of(self, tab: Tab, share_s: float) -> float:
         workload = self._by_hook(tab) if tab.tally.keeps_whole else None
