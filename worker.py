@@ -149,6 +149,7 @@ def main(arguments: "list[str]") -> None:
     folders = [str(folder) for folder in IMPORT_PATH]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
+    os.environ["WORKERGATE_OWN_PATH"] = os.pathsep.join(folders)  # kept from a hosted worker.py
     if not arguments:
         prepare_until_it_works()
     command = arguments or ["up", "--stay"]

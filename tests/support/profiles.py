@@ -63,6 +63,10 @@ def calls_to_cancel(route, request, answer=lambda _: Reply(404, b"")):
     return calls
 
 
+def rewritten(route, reply, request):
+    return asyncio.run(route.rewrite_reply(reply, request, asyncio.to_thread))
+
+
 def sent(route, payload):
     """What the engine gets."""
     return msgspec.json.decode(body_of(prepare(route, payload)))

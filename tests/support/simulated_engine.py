@@ -79,7 +79,7 @@ class SimulatedEngine:
     def slowdown(self, running):
         return 1 + self._crowding * (running - 1)
 
-    def honest_scale(self, scale):
+    async def honest_scale(self, scale):
         return max(scale, 8 / FULL_TOKENS)
 
     async def send(self, scale):

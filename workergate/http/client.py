@@ -70,6 +70,7 @@ class Client:
         connection.socket_transport.writelines(
             encode_reply(request, status, headers, self.own_headers, body)
         )
+        request.writer.output_size = 1  # or aiohttp would follow a later fault with a second reply
         if connection.blocked:
             await request.writer.drain()
 

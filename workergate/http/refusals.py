@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 _MAX_RETRY_AFTER_S = 3600
 
@@ -32,6 +33,7 @@ class Cause(enum.Enum):
     FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
     CANNOT_WRITE = "cannot_write", 500
+    CALLBACK_FAILED = "callback_failed", 500
     ENGINE_UNREACHABLE = "engine_unreachable", 502
 
     def __init__(self, label: str, status: int) -> None:
@@ -55,6 +57,7 @@ class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
         self.cause = cause
         self.fields = fields
         self.retry_after_s = retry_after_s
+        self.further_keys: dict[str, Any] = {}  # of the reply's JSON
         self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before it is sent
 
 

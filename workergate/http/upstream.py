@@ -261,14 +261,16 @@ class Upstream:
         return None
 
     async def _connect(self) -> UpstreamConnection:
-        port = self._url.port or (443 if self._tls else 80)
-        opening = self.loop.create_connection(
-            lambda: UpstreamConnection(self), self._url.hostname or "", port, ssl=self._tls
-        )
         try:
-            return (await asyncio.wait_for(opening, self.connect_s))[1]
+            return (await asyncio.wait_for(self._open(), self.connect_s))[1]
         except (OSError, asyncio.TimeoutError) as error:
             raise UnreachableError(f"{self.name} cannot be reached") from error
+
+    async def _open(self) -> tuple[object, UpstreamConnection]:
+        port = self._url.port or (443 if self._tls else 80)
+        return await self.loop.create_connection(
+            lambda: UpstreamConnection(self), self._url.hostname or "", port, ssl=self._tls
+        )
 
     def _build_head(self, method: str, path: str, content_type: str) -> bytes:
         return (

@@ -48,7 +48,7 @@ def encode_reply(
 @functools.lru_cache(maxsize=8)
 def _opening(status: int, version: tuple[int, int], keep_alive: bool, second: int) -> str:
     lines = [
-        f"HTTP/{version[0]}.{version[1]} {status} {reasons.get(status, '')}",
+        f"HTTP/{version[0]}.{version[1]} {int(status)} {reasons.get(status, '')}",
         f"Date: {email.utils.formatdate(second, usegmt=True)}",
         f"Server: {SERVER_SOFTWARE}",
     ]

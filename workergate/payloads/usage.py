@@ -40,8 +40,8 @@ def read_usage(reply: bytes, first_piece: bytes = b"") -> Usage:
         for name, count in _COUNT.findall(first_piece, 0, _TAIL_BYTES):
             counts[_MEANING[name]] = int(count)
         counts[_ANSWER] = None
-        if (start := tail.rfind(b'"message_start"')) >= 0:  # it was cut soon after that
-            tail = tail[start:].partition(b"\n")[2]
+    if first_piece and (start := tail.rfind(b'"message_start"')) >= 0:  # it was cut soon after that
+        tail = tail[start:].partition(b"\n")[2]
     for name, count in _COUNT.findall(tail, tail.rfind(b'"usage"')):  # -1 is taken as 0
         counts[_MEANING[name]] = int(count)
     prompt, cached, answer, uncached, predicted, read, written = counts

@@ -21,12 +21,24 @@ Result = TypeVar("Result")
 class LoadedHook:
     """Takes `arguments`, to which a call adds the settings. Raises SetupError if it is unusable."""
 
-    def __init__(self, name: str, arguments: str, profile: Profile, settings: Settings) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        profile: Profile,
+        settings: Settings,
+        may_wait: bool = False,
+    ) -> None:
         self.name = name
         self.settings = settings
         place = profile.hook_places.get(name)
         try:
             self._function = _import(name, place)
+            self.is_async = inspect.iscoroutinefunction(self._function)
+            if inspect.isasyncgenfunction(self._function) or (self.is_async and not may_wait):
+                raise SetupError(
+                    "is async; use a plain def, except for parse, workload and response"
+                )
             _check_signature(self._function, f"{arguments}, settings")
         except SetupError as error:
             problem = without_secrets(str(error), settings)
@@ -36,20 +48,32 @@ class LoadedHook:
         """The result as `read` takes it, which raises TypeError to refuse it."""
         return self.guarded(self._function, *arguments, self.settings, read=read)
 
+    async def awaited(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
+        """As a call, for a hook that may be async."""
+        if not self.is_async:
+            return self(*arguments, read=read)
+        try:
+            result = await self._function(*arguments, self.settings)
+        except (Exception, SystemExit) as error:
+            raise self._raised(error) from None
+        return self.guarded(lambda: result, read=read)
+
     def guarded(
         self, code: Callable[..., Any], *arguments: Any, read: Callable[[Any], Result]
     ) -> Result:
         """Runs the hook, or a later step of it. Raises only PayloadError."""
         try:
             result = code(*arguments)
-        except (PayloadError, SetupError) as error:
-            raise self._error("", error) from None
         except (Exception, SystemExit) as error:
-            raise self._error(f"raised {type(error).__name__}", error) from None
+            raise self._raised(error) from None
         try:
             return read(result)
         except Exception as error:  # reading a user's object runs the user's code
             raise self._error(f"returned {type(result).__name__}", error) from None
+
+    def _raised(self, error: BaseException) -> PayloadError:
+        meant = isinstance(error, PayloadError | SetupError)
+        return self._error("" if meant else f"raised {type(error).__name__}", error)
 
     def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
         # It goes to the caller, and may quote the settings or the caller's own text.
@@ -91,8 +115,6 @@ def _run_file(file: Path) -> ModuleType:
 
 
 def _check_signature(function: Callable[..., Any], arguments: str) -> None:
-    if inspect.iscoroutinefunction(function):
-        raise SetupError("is async; use a plain def")
     try:
         inspect.signature(function).bind(*arguments.split(","))
     except (TypeError, ValueError):

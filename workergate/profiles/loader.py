@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from workergate.errors import SetupError
 from workergate.profiles.file import Section, read_profile_file
+from workergate.profiles.hosted import profile_of
+from workergate.profiles.manifest import read_file_state
 from workergate.profiles.schema import Health, LogMarkers, Profile, Route
 from workergate.runtime.paths import CONFIG_DIR
 from workergate.settings import READERS, Settings
@@ -23,6 +25,8 @@ def built_in_names() -> list[str]:
 
 def load_profile(settings: Settings) -> Profile:
     """The profile as this worker runs it: `routes` holds only the routes that are served."""
+    if settings.hosts_a_file:
+        return _hosted(settings)
     path = settings.engine_profile or _built_in(settings.backend)
     if path is None:
         found = repr(settings.backend) if settings.backend else "not set"
@@ -61,6 +65,17 @@ def read_profile(path: Path) -> Profile:
         found = _find_route(profile, route_name, f"{section.places['benchmark_route']}: the route")
         return replace(profile, benchmark_route=found)
     return profile
+
+
+def _hosted(settings: Settings) -> Profile:
+    """Our settings count only where such a file has none."""
+    profile = profile_of(read_file_state(settings.state_dir).manifest)
+    return replace(
+        profile,
+        log=_with_last_words(profile.log, has_health=bool(profile.health.route)),
+        loading_seconds=settings.loading_seconds or profile.loading_seconds,
+        stall_seconds=settings.stall_seconds,
+    )
 
 
 def _built_in(name: str) -> Path | None:
@@ -143,7 +158,7 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         routes=routes,
         benchmark_route=benchmark_route,
         health=health,
-        log=_markers(profile.log, settings, has_health=bool(health.route)),
+        log=_with_last_words(_markers(profile.log, settings), has_health=bool(health.route)),
         **{key: value for key, value in overrides.items() if value is not None},
     )
 
@@ -185,18 +200,22 @@ def _health(profile: Profile, settings: Settings) -> Health:
     return replace(profile.health, route=route, needs_ready_line=waits)
 
 
-def _markers(log: LogMarkers, settings: Settings, *, has_health: bool) -> LogMarkers:
+def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
     errors = settings.model_error_log_msgs
-    # The user's list replaces both of ours; a marker that it repeats stays fatal.
-    fatal = [marker for marker in log.fatal if errors is None or marker in errors]
     return LogMarkers(
         ready=settings.model_load_log_msg or log.ready,
         error=errors or log.error,
-        fatal=(*fatal, ENGINE_EXIT_MARKER),
-        # Without a health route, no probe could ever agree with a fatal line.
-        certain=log.certain if has_health else (*log.certain, *fatal),
+        # The user's list replaces both of ours; a marker that it repeats stays fatal.
+        fatal=tuple(marker for marker in log.fatal if errors is None or marker in errors),
+        certain=log.certain,
         info=settings.model_info_log_msgs or log.info,
     )
+
+
+def _with_last_words(log: LogMarkers, *, has_health: bool) -> LogMarkers:
+    # Without a health route, no probe could ever agree with a fatal line.
+    certain = log.certain if has_health else (*log.certain, *log.fatal)
+    return replace(log, fatal=(*log.fatal, ENGINE_EXIT_MARKER), certain=certain)
 
 
 def _check_complete(profile: Profile, settings: Settings, path: Path) -> None:

@@ -34,6 +34,8 @@ _LARGE_BYTES = 65_536
 _REPEATED_CALL_PAUSE_S = 0.25
 _INPUT_FIRST = re.compile(rb'\{\s*"input"\s*:\s*(?=\{)')
 
+InThread = Callable[[Callable[[], Reply]], Awaitable[Reply]]
+
 
 class EngineRequest(msgspec.Struct, gc=False):
     body: bytes | memoryview
@@ -50,18 +52,23 @@ class EngineRequest(msgspec.Struct, gc=False):
 
 class LoadedRoute:
     def __init__(self, path: str, profile: Profile, settings: Settings) -> None:
-        def load(hook: object, arguments: str) -> LoadedHook | None:
-            return LoadedHook(hook, arguments, profile, settings) if isinstance(hook, str) else None
+        def load(hook: object, arguments: str, may_wait: bool = False) -> LoadedHook | None:
+            if isinstance(hook, str):
+                return LoadedHook(hook, arguments, profile, settings, may_wait)
+            return None
 
         self.path = path
         self.spec = route = profile.routes[path]
         self.engine_path = route.engine_path or path
+        own_limit = route.max_queue_time
+        self.max_queue_time = profile.max_queue_time if own_limit is None else own_limit
         self.rewrites_replies = route.response is not None
         self.model = settings.model_name  # the engine's own word for it may come later
-        self._parse = load(route.parse, "payload")
-        self._workload = load(route.workload, "payload")
+        self._parse = load(route.parse, "payload", may_wait=True)
+        self._workload = load(route.workload, "payload", may_wait=True)
         self._likeness = load(route.likeness, "payload")
-        self._response = load(route.response, "reply, payload")
+        self._response = load(route.response, "reply, payload", may_wait=True)
+        self.prepares_at_once = not any(h and h.is_async for h in (self._parse, self._workload))
         self._cancel = load(route.cancel, "payload")
         self._sample = load(route.benchmark and route.benchmark.payload, "sample")
         self._vary = load(route.benchmark and route.benchmark.vary, "payload")
@@ -79,22 +86,38 @@ class LoadedRoute:
             self._workload.settings = replace(self._workload.settings, workload_mode=mode)
 
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
-        """Raises PayloadError. The body is part of `raw` itself unless the profile rewrites it."""
-        payload: Any = _unwrap(raw, self.spec.unwrap)
-        original = payload.raw
+        """Only if `prepares_at_once`. Raises PayloadError.
+
+        The body is part of `raw` itself unless the profile rewrites it.
+        """
+        given, original = self._given(raw)
+        parsed = self._parse(given, read=_with_body) if self._parse else _with_body(given)
+        by_hook = self._workload(parsed[0], read=_as_workload) if self._workload else None
+        return self._request(original, *parsed, by_hook)
+
+    async def prepared(self, raw: msgspec.Raw) -> EngineRequest:
+        """As `prepare`, for any route."""
+        given, original = self._given(raw)
+        parse, workload = self._parse, self._workload
+        parsed = await parse.awaited(given, read=_with_body) if parse else _with_body(given)
+        by_hook = await workload.awaited(parsed[0], read=_as_workload) if workload else None
+        return self._request(original, *parsed, by_hook)
+
+    def _given(self, raw: msgspec.Raw) -> tuple[Payload, object]:
+        """What the parse hook gets, and the client's own bytes of it."""
+        payload = _unwrap(raw, self.spec.unwrap)
         if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
-            payload = payload.with_fields(model=self.model)
-        if self._parse:
-            payload, body, content_type = self._parse(payload, read=_with_body)
-        else:
-            body, content_type = memoryview(payload.raw), _JSON
+            return payload.with_fields(model=self.model), payload.raw
+        return payload, payload.raw
+
+    def _request(
+        self, original: object, payload: Any, body: Any, content_type: str, workload: float | None
+    ) -> EngineRequest:
         formula, asked = self.spec.workload, None
         if isinstance(formula, FirstOf):
             asked = first_number(_as_payload(payload), formula.first_of)
             workload = min(formula.default if asked is None else asked, MAX_WORKLOAD)
-        elif self._workload:
-            workload = self._workload(payload, read=_as_workload)
-        else:
+        elif workload is None:
             workload = _as_workload(formula)
         request = EngineRequest(body, content_type, workload, payload)
         if self._measures:
@@ -115,9 +138,15 @@ class LoadedRoute:
             request.payload, request.keeps_original, request.copied_bytes = None, False, len(body)
         return request
 
-    def rewrite_reply(self, reply: Reply, request: EngineRequest) -> Reply:
-        """Raises PayloadError if the hook fails. May block, so call it in a thread."""
-        return self._response(reply, request.payload, read=_as_reply) if self._response else reply
+    async def rewrite_reply(
+        self, reply: Reply, request: EngineRequest, in_thread: InThread
+    ) -> Reply:
+        """Raises PayloadError if the hook fails. A plain one may block, so it gets a thread."""
+        if (hook := self._response) is None:
+            return reply
+        if hook.is_async:
+            return await hook.awaited(reply, request.payload, read=_as_reply)
+        return await in_thread(lambda: hook(reply, request.payload, read=_as_reply))
 
     def stops_on_disconnect(self, request: EngineRequest) -> bool:
         """Whether closing its connection is enough to make the engine drop this job."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 
+from workergate.profiles.manifest import Manifest
 from workergate.settings import variables as var
 
 
@@ -79,6 +80,7 @@ class Benchmark(Struct, frozen=True, kw_only=True):
     delivered: Hook | None = None
     concurrency: Count = 1
     runs: Count = 3
+    warm_up: Flag = True
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -87,6 +89,9 @@ class Route(Struct, frozen=True, kw_only=True):
     # Replace the payload with its `input`: whenever that is set, or only if it is an object.
     unwrap: Unwrap = "never"
     needs_model: Flag = False
+    # true: it never waits in a queue. false: all such routes take turns. None: `max_concurrency`.
+    parallel: Flag | None = None
+    max_queue_time: NotNegative | None = None  # None: the profile's
     workload: NotNegative | FirstOf | Hook = 100.0
     # These three are for WORKLOAD_MODE=measured.
     tokens: Tokens | None = None
@@ -182,6 +187,13 @@ class Profile(Struct, frozen=True, kw_only=True):
     # Not keys of the file
     name: str = ""
     hook_places: dict[str, Place] = field(default_factory=dict)  # where the user's hooks are named
+    manifest: Manifest | None = None  # of a hosted worker.py, once it has called `run`
+
+    @property
+    def benchmark_concurrency(self) -> int | None:
+        """The most requests that the engine gets at once on the route that is measured."""
+        parallel = self.routes.get(self.benchmark_route or "", Route()).parallel
+        return self.max_concurrency if parallel is None else None if parallel else 1
 
     @property
     def health_url(self) -> str | None:

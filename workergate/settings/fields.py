@@ -41,6 +41,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stall_seconds: Annotated[float | None, var.positive] = None
     probe_seconds: Annotated[float, var.positive] = 5
 
+    # A worker.py of the vastai package, in place of a profile
+    worker_file: Annotated[Path | None, var.path] = None
+    worker_repo: Annotated[str, str] = ""
+    worker_ref: Annotated[str, str] = ""
+    worker_python: Annotated[str, str] = ""
+
     # The benchmark
     workload_mode: Annotated[str, var.choice("measured", "requested")] = "measured"
     benchmark_mode: Annotated[str, var.choice("sweep", "fixed")] = "sweep"
@@ -119,6 +125,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     bundled_redis: bool
     redis_namespace: str = ""  # tells apart the workers that share a Redis
     warnings: tuple[str, ...] = ()
+
+    @property
+    def hosts_a_file(self) -> bool:
+        return bool(self.worker_file or self.worker_repo)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         fields = msgspec.structs.asdict(self).items()

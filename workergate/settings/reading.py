@@ -16,6 +16,7 @@ _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL",
 _ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
 _COMMENT = re.compile(r"#(\S*\s|$)")
 _LONGEST_SOCKET_PATH = 107
+_HOSTING = {"worker_file", "worker_repo"}
 
 
 def read_variable(
@@ -49,6 +50,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
     values.setdefault("model_name", next(filter(None, models), ""))
+    if _HOSTING & values.keys():  # the file's own method wins
+        values["benchmark_mode"] = "fixed"
     if values.get("benchmark_mode") == "fixed":  # such a score compares with the PyWorker's
         values["workload_mode"] = "requested"
     settings = Settings(**values)
@@ -128,13 +131,11 @@ def read_state_dir(environ: Mapping[str, str]) -> Path:
 def _default_state(values: dict[str, Any], environ: Mapping[str, str]) -> None:
     values["state_dir"] = read_state_dir(environ)
     values["bundled_redis"] = "redis_url" not in values
+    socket = values["state_dir"] / REDIS_SOCKET  # of our sockets, it has the longest name
+    has_sockets = values["bundled_redis"] or _HOSTING & values.keys()
+    if has_sockets and len(bytes(socket)) > _LONGEST_SOCKET_PATH:
+        raise SetupError(f"STATE_DIR is too long to hold a socket ({socket}); use a shorter one")
     if values["bundled_redis"]:
-        socket = values["state_dir"] / REDIS_SOCKET
-        if len(bytes(socket)) > _LONGEST_SOCKET_PATH:
-            raise SetupError(
-                f"STATE_DIR is too long to hold Redis's socket ({socket}); "
-                "use a shorter one, or set REDIS_URL"
-            )
         values["redis_url"] = f"unix://{quote(str(socket))}"
 
 
@@ -143,6 +144,10 @@ def _check_together(settings: Settings) -> None:
         raise SetupError("WORKER_PORT is 65535, which leaves no next port; set WORKER_HTTP_PORT")
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
         raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
+    if settings.worker_file and settings.worker_repo:
+        raise SetupError("WORKER_FILE and WORKER_REPO each name a worker to run; set only one")
+    if settings.worker_ref and not settings.worker_repo:
+        raise SetupError("WORKER_REF is set without WORKER_REPO; name the repository too")
     for name in ("max_unverified_mb", "max_buffered_mb"):
         if getattr(settings, name) < settings.max_body_mb:
             raise SetupError(

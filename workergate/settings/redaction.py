@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 HIDDEN = "<key>"
 
-_SECRET_NAME = re.compile(r"(_KEY|_TOKEN|_SECRET|PASSWORD|^REDIS_URL)$")
+_SECRET_NAME = re.compile(r"(_KEY|_TOKEN|_SECRET|PASSWORD|^REDIS_URL|^WORKER_REPO)$")
 _SHORTEST_FOREIGN_SECRET = 8  # or `USE_TOKEN=1` would hide every 1
 
 

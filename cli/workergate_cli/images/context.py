@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 
-_PARTS = ("", "_bencher", "_cli", "_proxy", "_reporter", "_router")
+_PARTS = ("", "_bencher", "_cli", "_host", "_proxy", "_reporter", "_router")
 
 
 def build_context() -> io.BytesIO:

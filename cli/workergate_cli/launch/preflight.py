@@ -32,6 +32,11 @@ def check_ports(settings: Settings, profile: Profile) -> None:
             listening.close()
 
 
+def check_worker_file(settings: Settings) -> None:
+    if settings.worker_file and not settings.worker_file.is_file():
+        raise SetupError(f"WORKER_FILE is {settings.worker_file}, but there is no such file")
+
+
 def check_redis_server() -> None:
     if not shutil.which("redis-server"):
         raise SetupError(

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -25,11 +25,7 @@ _AWAITED_SIGNALS = {signal.SIGCHLD, *_STOP_SIGNALS}
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 5.0
 _HEALTHY_AFTER_S = 10
-
-
-def _prepare_child() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
-    die_with_parent()
+_REVISE_EVERY_S = 0.1
 
 
 @dataclass(repr=False)  # its command and its environment may hold keys
@@ -40,7 +36,10 @@ class Child:
     relay_output: bool = False  # for a program whose log lines are not in our format
     environment: Mapping[str, str] | None = None  # None: ours
     shortest_pause_s: float = _FIRST_PAUSE_S  # before it is started again
+    shortest_stop_s: float = 0.5  # even past the deadline: Redis closes its file in it
     longest_stop_s: float = math.inf
+    orphan_signal: int = signal.SIGKILL  # what it gets if we are killed
+    made_for: object = None  # when this changes, it is started anew
     process: "subprocess.Popen[str] | None" = None
     start_at: float = 0.0
     pause_s: float = _FIRST_PAUSE_S
@@ -84,10 +83,14 @@ class Child:
             stderr=subprocess.STDOUT if self.relay_output else None,
             errors="replace",
             start_new_session=True,
-            preexec_fn=_prepare_child,
+            preexec_fn=self._prepare_child,
         )
         if self.process.stdout:
             threading.Thread(target=self._relay, args=[self.process.stdout], daemon=True).start()
+
+    def _prepare_child(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
+        die_with_parent(self.orphan_signal)
 
     def _relay(self, output: IO[str]) -> None:
         with output:
@@ -95,28 +98,64 @@ class Child:
                 log.info("%s: %s", self.name, line.rstrip())
 
 
-def supervise(stages: list[list[Child]], grace_s: float) -> None:
-    """Until SIGTERM or SIGINT. Then each stage stops in turn, while the later ones keep running."""
+Stages = list[list[Child]]
+
+
+def supervise(
+    stages: Stages, grace_s: float, revised: Callable[[], Stages | None] | None = None
+) -> None:
+    """Until SIGTERM or SIGINT. Then each stage stops in turn, while the later ones keep running.
+
+    `revised` is asked all the time for other stages. If it raises, all is stopped first.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
-    everyone = [child for stage in stages for child in stage]
-    while _tend(everyone, longest_s=60) not in _STOP_SIGNALS:
-        pass
-    log.info("stopping: open requests have up to %g s; press Ctrl-C to cut them", grace_s)
-    deadline = time.monotonic() + grace_s
-    for index, stage in enumerate(stages):
-        later = [child for later_stage in stages[index + 1 :] for child in later_stage]
-        # Even past the deadline each stage gets a moment: Redis closes its file in it.
-        left_s = max(deadline - time.monotonic(), 0.5)
-        _stop(stage, later, time.monotonic() + min([left_s, *(c.longest_stop_s for c in stage)]))
+    try:
+        while _tend(_all(stages), _REVISE_EVERY_S if revised else 60) not in _STOP_SIGNALS:
+            if revised and (wanted := revised()):
+                stages = _replace(stages, wanted, grace_s)
+        log.info("stopping: open requests have up to %g s; press Ctrl-C to cut them", grace_s)
+    except Exception:
+        _stop_in_turn(stages, [], grace_s)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
+        raise
+    _stop_in_turn(stages, [], grace_s)
     log.info("stopped")
 
 
-def _stop(stage: list[Child], later: list[Child], deadline: float) -> None:
+def _all(stages: Stages) -> list[Child]:
+    return [child for stage in stages for child in stage]
+
+
+def _replace(stages: Stages, wanted: Stages, grace_s: float) -> Stages:
+    """Children that are wanted as they are keep running."""
+    purposes = {child.name: child.made_for for child in _all(wanted)}
+    kept = {c.name: c for c in _all(stages) if purposes.get(c.name, c) == c.made_for}
+    outdated = [[child for child in stage if child.name not in kept] for stage in stages]
+    if _stop_in_turn(outdated, list(kept.values()), grace_s):
+        os.kill(os.getpid(), signal.SIGTERM)  # it was meant for the whole worker
+        return [[child for child in stage if child.name in kept] for stage in stages]
+    return [[kept.get(child.name, child) for child in stage] for stage in wanted]
+
+
+def _stop_in_turn(stages: Stages, others: list[Child], grace_s: float) -> bool:
+    """Whether a stop signal came meanwhile."""
+    deadline, signalled = time.monotonic() + grace_s, False
+    for index, stage in enumerate(stages):
+        left_s = max([deadline - time.monotonic(), *(c.shortest_stop_s for c in stage)])
+        left_s = min([left_s, *(c.longest_stop_s for c in stage)])
+        signalled |= _stop(stage, _all(stages[index + 1 :]) + others, time.monotonic() + left_s)
+    return signalled
+
+
+def _stop(stage: list[Child], later: list[Child], deadline: float) -> bool:
+    signalled = False
     for child in stage:
         if child.process:
             child.process.terminate()
     while any(child.running for child in stage) and (left_s := deadline - time.monotonic()) > 0:
-        if _tend(later, left_s) == signal.SIGINT:
+        received = _tend(later, left_s)
+        signalled |= received in _STOP_SIGNALS
+        if received == signal.SIGINT:
             for child in stage:
                 if child.process:
                     child.process.send_signal(child.cut_signal)
@@ -124,6 +163,7 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> None:
         if child.running:
             log.warning("%s has not stopped; killing it", child.name)
         child.kill()
+    return signalled
 
 
 def _tend(children: list[Child], longest_s: float) -> int | None:

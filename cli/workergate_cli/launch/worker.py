@@ -3,54 +3,102 @@
 import logging
 import os
 import signal
+from collections.abc import Mapping
 
+from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
+from workergate.profiles.manifest import FileState, Manifest, read_file_state, write_file_state
 from workergate.profiles.routes import load_routes
 from workergate.runtime.children import python_command
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
-from workergate.settings import REDIS_SOCKET, Settings, local_url
+from workergate.settings import REDIS_SOCKET, Settings, local_url, read_settings
 from workergate.settings.variables import path
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import EngineCommand
 from workergate_cli.launch.starting import starting
-from workergate_cli.launch.supervision import Child, supervise
+from workergate_cli.launch.supervision import Child, Stages, supervise
 
 log = logging.getLogger("workergate.up")
 
 _ENGINE_RESTART_S = 15  # long enough for the exit to be reported, and seen, before the next try
+_FILE_RESTART_S = 5
+_FILE_STOP_S = 3  # more than its keeper gives it
 _ENGINE_STOP_S = 0.9  # it has no work left, and Vast kills the container 10 s after SIGTERM
 
 
 def run_worker(engine: EngineCommand | None = None) -> None:
     """Until SIGTERM. The engine is stopped last, when the worker has drained."""
     with starting("up") as settings:
-        stages = _prepare(settings) + ([[_engine(engine)]] if engine else [])
+        if settings.hosts_a_file:
+            preflight.check_worker_file(settings)
+            write_file_state(settings.state_dir, FileState())  # the last boot's says nothing
+        profile = load_profile(settings)
+        load_routes(profile, settings)
+        preflight.check_ports(settings, profile)
+        theirs = [[_keeper()]] if settings.hosts_a_file else []
+        theirs += [[_engine(engine)]] if engine else []
+        stages = _services(settings) + theirs
+        model_log = settings.model_log if settings.hosts_a_file else profile.model_log
+        if settings.rotate_model_log and model_log:
+            preflight.rotate_model_log(path(str(model_log)))
         log.info("status page: %s", local_url(settings.status_host, settings.status_port))
         if settings.bundled_router:
             log.info('router: %s; once ready, try `workergate ask "Hello"`', settings.router_url)
-        supervise(stages, settings.drain_seconds)
+        revised = _Follower(settings, theirs).revised if settings.hosts_a_file else None
+        supervise(stages, settings.drain_seconds, revised)
 
 
-def _prepare(settings: Settings) -> list[list[Child]]:
-    """The children, in the order in which they stop."""
-    profile = load_profile(settings)
-    load_routes(profile, settings)
-    preflight.check_ports(settings, profile)
+class _Follower:
+    """Starts services anew when a hosted file says what it serves, or changes their settings."""
+
+    def __init__(self, settings: Settings, theirs: Stages) -> None:
+        self._settings = settings
+        self._theirs = theirs
+        self._manifest: Manifest | None = None
+
+    def revised(self) -> Stages | None:
+        state_dir = self._settings.state_dir
+        manifest = read_file_state(state_dir).manifest
+        if manifest is None or manifest == self._manifest:
+            return None
+        self._manifest = manifest
+        environ = {**os.environ, **manifest.variables, "STATE_DIR": str(state_dir)}
+        try:
+            settings = read_settings(environ)
+        except SetupError as error:
+            raise SetupError(f"as {manifest.name} sets it, {error}") from None
+        log.info("%s serves %s", manifest.name, ", ".join({r.path: 0 for r in manifest.routes}))
+        return _services(settings, environ, manifest) + self._theirs
+
+
+def _services(
+    settings: Settings, environ: Mapping[str, str] | None = None, manifest: Manifest | None = None
+) -> Stages:
+    """In the order in which they stop."""
+
+    def service(name: str, needs: object = None, cut_signal: int = signal.SIGKILL) -> Child:
+        # The environment holds the settings already; no other file may add to them.
+        command = [*python_command("workergate_cli.main"), "--env-file", os.devnull, name]
+        return Child(name, command, cut_signal, environment=environ, made_for=(settings, needs))
+
     preflight.check_certificate(settings)
     last = [_redis(settings)] if settings.bundled_redis else []
     if not settings.bundled_redis:
         preflight.check_redis_url(settings)
     if settings.bundled_router:
-        last.append(_service("router"))
-    if settings.rotate_model_log and profile.model_log:
-        preflight.rotate_model_log(path(profile.model_log))
-    return [[_service("proxy", signal.SIGQUIT)], [_service("bencher"), _service("reporter")], last]
+        last.append(service("router"))
+    proxy = service("proxy", manifest, signal.SIGQUIT)
+    return [[proxy], [service("bencher", manifest), service("reporter")], last]
 
 
-def _service(name: str, cut_signal: int = signal.SIGKILL) -> Child:
-    # The environment holds the settings already; no other file may add to them.
+def _keeper() -> Child:
     return Child(
-        name, [*python_command("workergate_cli.main"), "--env-file", os.devnull, name], cut_signal
+        "the worker's file",
+        python_command("workergate_cli.hosting.keeper"),
+        cut_signal=signal.SIGTERM,  # it must get to end the file's children
+        orphan_signal=signal.SIGTERM,
+        shortest_pause_s=_FILE_RESTART_S,
+        shortest_stop_s=_FILE_STOP_S,
     )
 
 

@@ -1,5 +1,6 @@
 """What a load test sends: a profile's benchmark payloads, or those in the user's file."""
 
+import asyncio
 import itertools
 import json
 import os
@@ -53,6 +54,8 @@ def plan_traffic(
     routes = load_routes(profile, settings)
     named = route is not None
     route = route if route and file else profile.benchmark_route
+    if settings.hosts_a_file and not file:
+        raise SetupError("a worker.py has no payloads that a client would send; give --payload")
     if route is None:
         raise SetupError(f"the profile {profile.name} has no payloads; give --route and --payload")
     if file and mix != "full-length":
@@ -107,6 +110,6 @@ def _streamed(payload: dict[str, Any], stream: bool | None) -> dict[str, Any]:
 
 def _cost(route: LoadedRoute | None, body: bytes) -> float:
     try:
-        return route.prepare(msgspec.Raw(body)).workload if route else _DEFAULT_COST
+        return asyncio.run(route.prepared(msgspec.Raw(body))).workload if route else _DEFAULT_COST
     except PayloadError:
         return _DEFAULT_COST  # sent all the same: the worker's profile is the judge

@@ -18,7 +18,7 @@ async def serve(settings: Settings) -> None:
 
 
 def _given_report(score: float, profile: Profile, settings: Settings) -> Report:
-    costs = Costs(score=score, saturating=profile.max_concurrency or 1)
+    costs = Costs(score=score, saturating=profile.benchmark_concurrency or 1)
     return Report(score=score, costs=costs if settings.workload_mode == "measured" else None)
 
 
@@ -26,8 +26,8 @@ async def _run(settings: Settings) -> None:
     profile = load_profile(settings)
     if profile.score:
         report: Report | None = _given_report(profile.score, profile, settings)
-    else:
-        report = load_report(profile, settings)
+    else:  # a hosted file has no route to measure until it has called `run`
+        report = load_report(profile, settings) if profile.benchmark_route else None
     state = State(settings, profile, report)
     watchers = Watchers(state)
     store = Store(settings)
@@ -37,6 +37,7 @@ async def _run(settings: Settings) -> None:
         store.listen(state.hear),
         watchers.watch_health(),
         watchers.watch_log(),
+        watchers.watch_file(),
         watchers.watch_metrics(store),
         Runner(state, store).run_forever(),
     )

@@ -1,4 +1,4 @@
-"""The three things that the bencher watches: the engine's health route, its log and its metrics."""
+"""What the bencher watches: the engine's health route, log and metrics, and a hosted file."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from typing import NoReturn
 from workergate.bus.signals import Phase, Pressure
 from workergate.bus.store import Store
 from workergate.errors import PayloadError
+from workergate.profiles.manifest import read_file_state
 from workergate.profiles.routes import load_ready_check
 from workergate.runtime.blocking_http import get
 from workergate.runtime.logs import Throttle
@@ -20,6 +21,8 @@ from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.model_log import ModelLog
 from workergate_bencher.engine.probe import Answer, Probe, ask_models, probe_engine
+from workergate_bencher.measure.report import Report
+from workergate_bencher.score.files import score_in
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ class Watchers:
 
     async def look_first(self) -> None:
         """Derive the state afresh, so that a new bencher never calls a ready engine loading."""
+        self._look_at_file()
         probe = await self._probe()
         if self._log is None:
             self._lifecycle.saw_probe(probe, time.monotonic())
@@ -84,6 +88,25 @@ class Watchers:
                 self._state.changed()
             await asyncio.sleep(_TICK_S)
         await asyncio.Event().wait()  # a profile without a log: this task must not end
+
+    async def watch_file(self) -> None:
+        while self._state.settings.hosts_a_file:
+            await asyncio.sleep(_TICK_S)
+            self._look_at_file()
+            self._state.changed()
+        await asyncio.Event().wait()
+
+    def _look_at_file(self) -> None:
+        state, manifest = self._state, self._state.profile.manifest
+        if not state.settings.hosts_a_file:
+            return
+        file = read_file_state(state.settings.state_dir)
+        outdated = "" if file.manifest == manifest else "the worker to take up the file's routes"
+        self._lifecycle.saw_file(file.waiting_for or outdated, file.error)
+        if manifest:
+            state.warn("file", "; ".join(manifest.warnings))
+            if score := score_in(Path(manifest.folder), state.settings.state_dir):
+                state.report, self._lifecycle.score_wanted = Report(score=score), False
 
     async def watch_metrics(self, store: Store) -> NoReturn:
         state, read_at, failures = self._state, -math.inf, 0

@@ -17,15 +17,16 @@ from workergate.bus.events import Kind, Opened, Outcome
 from workergate.errors import PayloadError
 from workergate.http.bodies import Bodies, Room, out_of_buffer
 from workergate.http.client import Client
-from workergate.http.refusals import Refusal, malformed
+from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.vast.additions import WILL_RETRY_HEADER
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.admission.queue import RequestQueue
+from workergate_proxy.admission.queue import Queues, RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.engine.exchange import Ending, Exchanges
 from workergate_proxy.engine.hook_threads import HookThreads
+from workergate_proxy.engine.hosted_file import HostedFile
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes, session_gone
 from workergate_proxy.tickets.envelope import AnyTicket, Envelope, cost_of
@@ -48,10 +49,11 @@ class Gate:
         sessions: Sessions,
         session_routes: SessionRoutes,
         hooks: HookThreads,
+        file: HostedFile | None,
         meter: Meter,
         readiness: Readiness,
         admission: Admission,
-        queue: RequestQueue,
+        queues: Queues,
         exchanges: Exchanges,
         journal: Journal,
     ) -> None:
@@ -60,10 +62,11 @@ class Gate:
         self._sessions = sessions
         self._session_routes = session_routes
         self._hooks = hooks
+        self._file = file
         self._meter = meter
         self._readiness = readiness
         self._admission = admission
-        self._queue = queue
+        self._queues = queues.of
         self._exchanges = exchanges
         self._journal = journal
         self._log_each = log.isEnabledFor(logging.DEBUG)
@@ -71,7 +74,8 @@ class Gate:
     async def serve(self, route: LoadedRoute, client: Client) -> web.StreamResponse:
         with self._bodies.room() as room:
             # Read
-            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+            body = await room.read(client.request)
+            envelope, ticket = self._verifier.parse(body, client)
 
             # Verify
             if envelope.session_id is None:
@@ -86,16 +90,17 @@ class Gate:
             trail.begin("worker", route.path)
 
             # Weigh
-            job = await self._weigh(route, envelope, room)
-            del envelope  # frees the body, unless the job still needs it
-            tab = self._meter.weigh(route, job) if job else None  # None: its formula stands
+            job = await self._prepare(route, envelope, body, room, client)
+            del envelope, body  # frees them, unless the job still needs them
+            # None: its formula stands.
+            tab = self._meter.weigh(route, job) if isinstance(job, EngineRequest) else None
 
             # Admit
             if session and not self._sessions.get(session.id):
                 raise session_gone()
             self._verifier.spend(mark)
             kind = Kind.IN_SESSION if session else Kind.REQUEST
-            job, entry = self._admit(job, tab, kind, ticket, room, client)
+            job, entry = self._admit(route, job, tab, kind, ticket, room, client)
             if session:
                 self._sessions.enter(session, client)
 
@@ -103,13 +108,14 @@ class Gate:
             try:
                 # Wait
                 trail.step("queue")
-                if not self._queue.take_if_free():
-                    await self._queue.wait()
+                queue = self._queues[route.spec.parallel]
+                if not queue.take_if_free():
+                    await queue.wait()
 
                 # Exchange
                 trail.step("engine")
                 started_at = time.monotonic()
-                ending = await self._exchange(route, job, tab, client, started_at)
+                ending = await self._exchange(route, job, tab, queue, client, started_at)
             except Refusal as refusal:  # the engine failed while the request waited
                 ending = Ending(Outcome.REJECTED, refusal=refusal)
             except asyncio.CancelledError:
@@ -124,24 +130,40 @@ class Gate:
             raise ending.refusal
         return client.response
 
-    async def _weigh(
-        self, route: LoadedRoute, envelope: Envelope, room: Room
-    ) -> EngineRequest | None:
-        """None if there is no memory to decode the payload in."""
+    async def _prepare(
+        self,
+        route: LoadedRoute,
+        envelope: Envelope,
+        body: bytes | bytearray,
+        room: Room,
+        client: Client,
+    ) -> EngineRequest | Refusal:
+        """Raises the refusal of a bad payload. Returns one that is to be accounted as demand."""
         payload = envelope.payload
         try:
+            if self._file and route.path in self._file.steps:
+                if not self._readiness.score:
+                    return self._readiness.refusal()
+                return await self._file.prepare(route.path, payload, body, client)
+            if not route.prepares_at_once:
+                return await route.prepared(payload)
             if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
                 return route.prepare(payload)
             async with self._hooks.one_at_a_time():
                 if not room.grow(_COPIES_WHILE_DECODING * len(payload)):
-                    return None
+                    return out_of_buffer()
                 return await self._hooks.run(lambda: route.prepare(payload))
         except PayloadError as error:
             raise malformed({"payload": str(error)}) from None
+        except Refusal as refusal:
+            if refusal.cause is not Cause.NOT_READY:
+                raise
+            return refusal
 
     def _admit(
         self,
-        job: EngineRequest | None,
+        route: LoadedRoute,
+        job: EngineRequest | Refusal,
         tab: Tab | None,
         kind: Kind,
         ticket: AnyTicket,
@@ -149,15 +171,17 @@ class Gate:
         client: Client,
     ) -> tuple[EngineRequest, Opened]:
         score, journal, index = self._readiness.score, self._journal, ticket.request_idx
-        workload = tab.workload if tab else job.workload if job else cost_of(ticket)
+        if isinstance(job, Refusal):
+            self._refuse(job, client, kind, index, cost_of(ticket))
+        workload = tab.workload if tab else job.workload
         if not score:
             self._refuse(self._readiness.refusal(), client, kind, index, workload)
-        if not job or not room.keep(job.keeps_original * room.body_bytes + job.copied_bytes):
+        if not room.keep(job.keeps_original * room.body_bytes + job.copied_bytes):
             self._refuse(out_of_buffer(), client, kind, index, workload)
         now = time.monotonic()
         late_by_s = self._meter.late_by_s(tab, now) if tab else 0
         if refusal := self._admission.refusal(
-            workload, journal.in_flight, journal.load, score, now, late_by_s
+            workload, journal.in_flight, journal.load, score, now, late_by_s, route.max_queue_time
         ):
             self._refuse(refusal, client, kind, index, workload)
         entry = journal.open(kind, index, workload, time.time())
@@ -173,15 +197,21 @@ class Gate:
         self._journal.refuse(refusal, kind, index, workload)
 
     def _exchange(
-        self, route: LoadedRoute, job: EngineRequest, tab: Tab | None, client: Client, now: float
+        self,
+        route: LoadedRoute,
+        job: EngineRequest,
+        tab: Tab | None,
+        queue: RequestQueue,
+        client: Client,
+        now: float,
     ) -> Awaitable[Ending]:
         headers = client.trail.header_lines()
         if tab is None:
-            return self._exchanges.run(route, job, client, self._queue.release, headers)
+            return self._exchanges.run(route, job, client, queue.release, headers)
 
         def on_engine_free() -> None:
             self._meter.stop(tab, time.monotonic())
-            self._queue.release()
+            queue.release()
 
         self._meter.start(tab, now)
         return self._exchanges.run(route, job, client, on_engine_free, headers, tab.tally)

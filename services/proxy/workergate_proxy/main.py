@@ -4,8 +4,11 @@ import asyncio
 import functools
 import gc
 import logging
+import re
 import signal
 import time
+from collections.abc import Iterator
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -35,16 +38,17 @@ from workergate.runtime.service import (
 from workergate.settings import LOOPBACK, Settings
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
-from workergate_proxy.admission.queue import RequestQueue
+from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.engine.exchange import Exchanges
 from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
+from workergate_proxy.engine.hosted_file import HostedFile
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
 from workergate_proxy.offer import offer_of
 from workergate_proxy.refusals import Refusals
-from workergate_proxy.server.dispatch import Handler, dispatcher
+from workergate_proxy.server.dispatch import Handler, Pattern, dispatcher
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health
@@ -75,19 +79,20 @@ class Proxy:
         self._refusals = Refusals()
         self._trails = Trails("proxy")
         self._listeners = Listeners(settings)
-        self._queue = RequestQueue(profile.max_concurrency)
+        self._queues = Queues(profile.max_concurrency)
         self._hooks = HookThreads()
         self._journal = journal = Journal(time.time_ns())
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
         self._outbox = Outbox(self._store, settings, journal, (used, sessions), self._note_outbox)
-        self._admission = Admission(
-            profile.max_queue_time, settings.target_waiting, settings.kv_ceiling
-        )
-        self._meter = Meter(journal, settings.slo_ttft_seconds, profile.max_concurrency)
+        self._admission = Admission(settings.target_waiting, settings.kv_ceiling)
+        self._meter = Meter(journal, settings.slo_ttft_seconds, profile.benchmark_concurrency)
         url = profile.engine_url
         self._engine, self._side_engine = (
             Upstream(url, settings.engine_api_key) if url else None for _ in range(2)
         )
+        manifest = profile.manifest
+        self._file = file = HostedFile(manifest, settings.state_dir, bodies) if manifest else None
+        self._working = [each for each in (self._engine, file.relay if file else None) if each]
         self._side_calls = SideCalls(self._side_engine)
         self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
         self._verifier = Verifier(settings, self._readiness, used)
@@ -100,15 +105,17 @@ class Proxy:
             sessions=sessions,
             session_routes=self._sessions,
             hooks=self._hooks,
+            file=file,
             meter=self._meter,
             readiness=self._readiness,
             admission=self._admission,
-            queue=self._queue,
+            queues=self._queues,
             exchanges=self._exchanges,
             journal=journal,
         )
         # Without an engine, a ticketed ping is the one request that can be served.
-        served = replace(profile, routes=profile.routes or {"/ping": Route()})
+        only_ping = {} if settings.hosts_a_file else {"/ping": Route()}
+        served = replace(profile, routes=profile.routes or only_ping)
         self._routes = load_routes(served, replace(settings, workload_mode="requested"))
 
     async def run(self) -> None:
@@ -117,7 +124,8 @@ class Proxy:
         if not self._settings.unsecured:
             self._readiness.missing[_PUBLIC_KEY] = ""
         self._readiness.update()
-        engines = filter(None, (self._engine, self._side_engine))
+        calls = self._file.calls if self._file else None
+        engines = filter(None, (*self._working, self._side_engine, calls))
         try:
             await run_until_first_ends(
                 self._drain_when_asked(stop),
@@ -145,10 +153,25 @@ class Proxy:
             ("POST", "/session/end"): self._sessions.end,
         }
         for path, route in self._routes.items():
-            table["POST", path] = functools.partial(self._gate.serve, route)
+            table.setdefault(("POST", path), functools.partial(self._gate.serve, route))
         if self._profile.health.relay and (health := self._profile.health.route):
             table["GET", health] = functools.partial(relay_health, self._side_calls, health)
         return table
+
+    def _file_patterns(self) -> Iterator[Pattern]:
+        """What a hosted file serves beside POST on plain paths."""
+        manifest = self._profile.manifest
+        if self._settings.hosts_a_file and not manifest:
+            yield "*", re.compile(".*"), self._refuse_as_not_ready
+        for route in manifest.routes if manifest else ():
+            assert self._file
+            handler: Handler = self._file.pass_on
+            if route.kind != "open":
+                handler = functools.partial(self._gate.serve, self._routes[route.path])
+            yield route.method, re.compile(route.pattern or re.escape(route.path)), handler
+
+    async def _refuse_as_not_ready(self, _: object) -> NoReturn:
+        raise self._readiness.refusal()
 
     async def _listen(self) -> None:
         settings, listen = self._settings, self._listeners.listen
@@ -166,7 +189,7 @@ class Proxy:
         if port := self._profile.release_port:
             release = serving({("POST", "/release"): self._sessions.release})
             listen("NULL_CONTROL_PORT", LOOPBACK, port, release)
-        everything = serving(self._route_table())
+        everything = serving(self._route_table(), patterns=list(self._file_patterns()))
         tls = (lambda: certificate.context) if certificate else None
         listen("WORKER_PORT", settings.worker_host, settings.worker_port, everything, tls)
         log.info("listening for %s as %s", self._profile.name, settings.worker_url)
@@ -200,7 +223,7 @@ class Proxy:
 
     def _hear(self, heard: Signal) -> None:
         if isinstance(heard, Pressure):
-            self._admission.note_sample(heard, self._queue.at_engine, time.monotonic())
+            self._admission.note_sample(heard, self._queues.at_engine, time.monotonic())
             self._meter.note_sample(heard, time.monotonic())
         elif isinstance(heard, TokenCounts):
             self._meter.note_counts(heard)
@@ -216,7 +239,7 @@ class Proxy:
                 route.set_workload_mode("measured" if heard.costs else "requested")
             is_up = heard.phase in (Phase.READY, Phase.BENCHMARKING)
             if not is_up:
-                self._queue.refuse_all(self._readiness.refusal)
+                self._queues.refuse_all(self._readiness.refusal)
             self._exchanges.wait_for_abandoned(is_up)
 
     async def _follow_the_meter(self) -> None:
@@ -244,7 +267,7 @@ class Proxy:
             await wait_for_event(self._readiness.changed, 1 if heard else RETRY_S)
 
     def _state(self) -> ProxyState:
-        hung, engine, served_at = self._hooks.hung(), self._engine, self._exchanges.served_at
+        hung, served_at = self._hooks.hung(), self._exchanges.served_at
         warning = f"{hung} calls of the profile's hooks have run for over {HUNG_AFTER_S} s"
         self._readiness.own_error = f"{MOST_HUNG} hooks hang" if hung >= MOST_HUNG else ""
         self._readiness.update()
@@ -256,10 +279,10 @@ class Proxy:
             warning=warning if hung else "",
             draining=self._readiness.draining,
             stopped=self._stopped,
-            at_engine=self._queue.at_engine,
-            waiting=self._queue.waiting,
-            longest_wait_s=self._queue.longest_wait_s(),
-            last_byte_at=max(engine.heard_at if engine else 0, self._queue.busy_since),
+            at_engine=self._queues.at_engine,
+            waiting=self._queues.waiting,
+            longest_wait_s=self._queues.longest_wait_s(),
+            last_byte_at=max([self._queues.busy_since, *(each.heard_at for each in self._working)]),
             served_ago_s=time.monotonic() - served_at if served_at else None,
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,

@@ -27,7 +27,7 @@ class Refusals:
         self._throttle.warn(cause.label, f"answered {cause.status}: {logged}", request_idx)
         body = {"error": str(refusal), "cause": cause.label}
         fields = {"fields": refusal.fields} if refusal.fields else {}
-        response = json_response({**body, **fields}, cause.status)
+        response = json_response({**body, **fields, **refusal.further_keys}, cause.status)
         if cause.status in (429, 503):
             response.headers["Retry-After"] = str(refusal.retry_after_s)
         if cause in ENDS_THE_CONNECTION:

@@ -9,6 +9,7 @@ from workergate.hooks import EngineCall
 from workergate.http.client import Client
 from workergate.http.refusals import Cause, Refusal
 from workergate.http.upstream import UpstreamError
+from workergate.profiles.manifest import REPOSITORY_STAMP
 from workergate.runtime.http_server import json_response
 from workergate.settings import Settings
 from workergate_proxy.engine.side_calls import SideCalls
@@ -37,6 +38,7 @@ async def flag_update(settings: Settings, client: Client) -> web.Response:
         raise Refusal(Cause.BAD_TOKEN, "unauthorized")
     try:
         settings.force_update_file.touch()
+        (settings.state_dir / REPOSITORY_STAMP).unlink(missing_ok=True)
     except OSError as error:
         message = f"cannot write {settings.force_update_file}: {error.strerror}"
         raise Refusal(Cause.CANNOT_WRITE, message) from None

@@ -1,5 +1,7 @@
 """The benchmark's method, against a simulated engine whose true capacity is known."""
 
+import asyncio
+
 import pytest
 
 from tests.support.simulated_engine import FULL_TOKENS, SimulatedEngine
@@ -66,7 +68,7 @@ def test_serial_engine_takes_its_few_runs():
 
 def test_job_that_cannot_be_shortened_is_timed_once_even_past_the_budget():
     engine = SimulatedEngine(1, token_s=1)
-    engine.honest_scale = lambda _: 1.0
+    engine.honest_scale = lambda _: asyncio.sleep(0, 1.0)
 
     report = engine.measure(max_concurrency=1, runs=8, seconds=60)
 

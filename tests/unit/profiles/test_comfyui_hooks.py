@@ -8,6 +8,7 @@ from tests.support.profiles import (
     body_of,
     calls_to_cancel,
     prepare,
+    rewritten,
     routes_of,
     sample_of,
     sent,
@@ -49,8 +50,8 @@ def test_an_id_in_use_is_changed_for_the_engine_and_restored_for_the_client():
     reply = Reply(200, json.dumps({"id": engine_id(second), "output": []}).encode())
 
     assert engine_id(first) == "shared" != engine_id(second)
-    assert json.loads(SYNC.rewrite_reply(reply, second).body) == {"id": "shared", "output": []}
-    assert SYNC.rewrite_reply(Reply(502, b"Bad gateway"), second) == Reply(502, b"Bad gateway")
+    assert json.loads(rewritten(SYNC, reply, second).body) == {"id": "shared", "output": []}
+    assert rewritten(SYNC, Reply(502, b"Bad gateway"), second) == Reply(502, b"Bad gateway")
 
 
 def test_a_cancelled_id_is_not_used_again_and_stays_inside_the_path():
@@ -168,11 +169,11 @@ def test_a_legacy_reply_without_a_readable_picture_says_so(tmp_path):
     request = prepare(route, PROMPT)
     lost = json.dumps({"output": {"images": [{"local_path": str(tmp_path / "a.png")}]}}).encode()
 
-    assert route.rewrite_reply(Reply(200, b'{"status": "failed"}'), request).status == 422
+    assert rewritten(route, Reply(200, b'{"status": "failed"}'), request).status == 422
     with pytest.raises(PayloadError, match="no image"):
         route.delivered_workload(request, b'{"status": "failed"}')
     with pytest.raises(PayloadError, match="must see ComfyUI's output folder"):
-        route.rewrite_reply(Reply(200, lost), request)
+        rewritten(route, Reply(200, lost), request)
 
 
 def node(**inputs):
@@ -256,7 +257,7 @@ def test_a_workflow_in_a_profile_gets_new_seeds_too(tmp_path):
 def test_only_the_workflows_own_fault_is_a_422(status, message, answered, reason):
     body = json.dumps({"status": "failed", "message": message}).encode()
 
-    reply = SYNC.rewrite_reply(Reply(status, body), prepare(SYNC, {"input": {}}))
+    reply = rewritten(SYNC, Reply(status, body), prepare(SYNC, {"input": {}}))
 
     assert reply.status == answered
     assert reason in json.loads(reply.body).get("error", "")

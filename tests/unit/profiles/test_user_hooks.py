@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.profiles import body_of, calls_to_cancel, prepare, routes_of, sent
+from tests.support.profiles import body_of, calls_to_cancel, prepare, rewritten, routes_of, sent
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import EngineCall, File, Form, Reply
 
@@ -25,7 +25,7 @@ def route_with(tmp_path):
 
 def use_every_hook(route):
     request = prepare(route, {"n": 3})
-    route.rewrite_reply(Reply(200, b"{}"), request)
+    rewritten(route, Reply(200, b"{}"), request)
     calls_to_cancel(route, request)
     return request
 
@@ -60,7 +60,7 @@ def test_cancel_and_response_hooks_get_the_parsed_payload(route_with):
     request = prepare(route, {"n": 3})
 
     assert calls_to_cancel(route, request) == [EngineCall("/stop", {"n": 3})]
-    assert route.rewrite_reply(Reply(200, b"a"), request) == Reply(201, b"aaa", "text/plain")
+    assert rewritten(route, Reply(200, b"a"), request) == Reply(201, b"aaa", "text/plain")
 
 
 @pytest.mark.parametrize(
@@ -144,12 +144,17 @@ def test_a_hooks_own_refusal_is_passed_on_as_it_is(route_with):
         ("mine:hook", "def hook(:", r"cannot be imported: SyntaxError: .*\(mine.py, line 3\)"),
         ("mine:hook", "import no_such_library", "cannot be imported: .* 'no_such_library'"),
         ("mine:hook", "def hook(p): pass", r"has other arguments; .*\(payload, settings\)"),
-        ("mine:hook", "async def hook(p, s): pass", "is async"),
+        ("mine:hook", "async def hook(p, s): yield", "is async"),
     ],
 )
 def test_an_unusable_hook_stops_the_start_and_names_its_line(route_with, hook, code, message):
     with pytest.raises(SetupError, match=f"mine.yaml, line 4: the hook {hook} {message}"):
         route_with(f"parse: {hook}", code)
+
+
+def test_a_hook_that_cannot_be_awaited_may_not_be_async(route_with):
+    with pytest.raises(SetupError, match="is async; use a plain def, except for parse"):
+        route_with("cancel: mine:hook", "async def hook(p, s): pass")
 
 
 def test_a_failing_benchmark_hook_stops_the_start(route_with):

@@ -5,10 +5,10 @@ from workergate.http.refusals import Cause
 from workergate_proxy.admission.rules import Admission
 
 
-def verdict(admission, in_flight, load=None, workload=100, now=0):
+def verdict(admission, in_flight, load=None, workload=100, now=0, **limit):
     """The cause and Retry-After, for a worker that does 100 a second."""
     load = 100 * in_flight if load is None else load
-    refusal = admission.refusal(workload, in_flight, load, score=100, now=now)
+    refusal = admission.refusal(workload, in_flight, load, score=100, now=now, **limit)
     return refusal and (refusal.cause, refusal.retry_after_s)
 
 
@@ -22,14 +22,14 @@ def sampled(admission, at_engine=1, **readings):
     [(500, None), (501, (Cause.QUEUE_TIME, 1)), (2500, (Cause.QUEUE_TIME, 20))],
 )
 def test_a_backlog_is_refused_until_it_has_shrunk_to_the_limit(load, expected):
-    assert verdict(Admission(max_queue_s=5), 1, load) == expected
+    assert verdict(Admission(), 1, load, max_queue_s=5) == expected
 
 
 def test_an_idle_worker_always_admits():
-    admission = sampled(Admission(0, target_waiting=0, kv_ceiling=0.1), waiting=99, kv_usage=1)
+    admission = sampled(Admission(target_waiting=0, kv_ceiling=0.1), waiting=99, kv_usage=1)
     admission.calibrate(Limits(load=1))
 
-    assert verdict(admission, 0, workload=1e7) is None
+    assert verdict(admission, 0, workload=1e7, max_queue_s=0) is None
 
 
 def test_the_calibrated_load_includes_the_new_request():

@@ -25,6 +25,7 @@ _CAUSE_AWAITED_S = 1  # a traceback's last line may come a moment after the line
 
 
 class Fault(enum.Enum):
+    FILE = enum.auto()
     LOG = enum.auto()
     DEADLINE = enum.auto()
     HEALTH = enum.auto()
@@ -90,6 +91,7 @@ class Lifecycle:
         signs = (self._ready_line, check and f"{check.route} to show that the engine is ready")
         self._ready_signs = ", or ".join(sign for sign in signs if sign)
         self._needs_ready_line = profile.health.needs_ready_line and bool(self._ready_signs)
+        self._file_awaited = ""
         self._causes = Causes()
         self._suspicion: _Suspicion | None = None
         self._pending_fault: _PendingFault | None = None
@@ -108,6 +110,8 @@ class Lifecycle:
     @property
     def looks_loaded(self) -> bool:
         passed = self._probe.answer is Answer.PASSED and not self._certainly_dead
+        if self._file_awaited:
+            return False
         return passed and (self.ready_line_seen or not self._needs_ready_line)
 
     @property
@@ -122,6 +126,8 @@ class Lifecycle:
     @property
     def waiting_for(self) -> str:
         """What the engine has yet to do. Empty if it is up to the benchmark, or ready."""
+        if self._file_awaited:
+            return self._file_awaited
         if Fault.LOG in self.faults:
             return "the engine to restart and load"
         if self.phase in (Phase.READY, Phase.BENCHMARKING):
@@ -148,6 +154,16 @@ class Lifecycle:
         elif line.mark is not Mark.INFO:
             self._saw_bad_news(line, now)
 
+    def saw_file(self, waiting_for: str, error: str) -> None:
+        """A hosted worker.py, without which the engine counts as not loaded."""
+        self._file_awaited = waiting_for
+        if error:
+            self.faults[Fault.FILE] = error
+        else:
+            self.faults.pop(Fault.FILE, None)
+        if waiting_for:
+            self._on(Event.RESTARTED)
+
     def saw_work(self, at: float) -> None:
         """Reply bytes or moving counters, which outweigh a health route that is slow or wrong."""
         if at > self._worked_at and self._probe.answer is not Answer.REFUSED:
@@ -169,6 +185,9 @@ class Lifecycle:
                 self._suspicion = None
             return
         refused = probe.answer is Answer.REFUSED
+        if refused and self.loaded and self._file_awaited:  # the engine has gone with its file
+            self._begin_loading(now)
+            self.ready_line_seen = self.clients_can_write = False
         self._went_down |= refused
         self._certainly_dead &= not refused
         self._failed_probes += 1

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Literal, NoReturn
 
 from msgspec.structs import replace
@@ -14,8 +15,9 @@ from workergate.settings import Settings
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
+from workergate_bencher.measure.file_client import file_client
 from workergate_bencher.measure.fingerprint import fingerprint
-from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan
+from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan, Sender
 from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
@@ -24,6 +26,7 @@ MetricsUse = Literal["required", "optional", "off"]
 NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
 
 _MODEL_NAME_S = 10
+_NO_HURRY_S = 1e6  # a hosted file gets all the runs that it asks for
 _SPARE_DESCRIPTORS = 64
 _LONGEST_SAMPLING_PAUSE_S = 0.25
 _READINGS_A_BENCHMARK = 200
@@ -41,7 +44,7 @@ async def run_benchmark(
     if profile.score:
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
     settings = await _with_model_name(profile, settings)
-    seconds = seconds or settings.benchmark_seconds
+    seconds = _NO_HURRY_S if profile.manifest else seconds or settings.benchmark_seconds
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":
         try:
@@ -51,14 +54,18 @@ async def run_benchmark(
     unsampled = "--no-metrics was given" if metrics == "off" else "the profile names no metrics"
     readings = Readings() if sampled else Readings(unsampled)
     pause_s = min(seconds / _READINGS_A_BENCHMARK, _LONGEST_SAMPLING_PAUSE_S)
-    async with engine_client(profile, settings) as client:
+    async with _sender(profile, settings) as client:
+        method = profile.routes[profile.benchmark_route or ""].benchmark
+        assert method
+        most = profile.benchmark_concurrency or MOST_CONCURRENCY
         plan = Plan(
             seconds=seconds,
             sweep=settings.benchmark_mode == "sweep",
             costs=settings.workload_mode == "measured",
-            concurrency=client.spec.concurrency,
-            runs=client.spec.runs,
-            max_concurrency=min(profile.max_concurrency or MOST_CONCURRENCY, _most_connections()),
+            concurrency=method.concurrency,
+            runs=method.runs,
+            warm_up=method.warm_up,
+            max_concurrency=min(most, _most_connections()),
             slo_ttft_s=settings.slo_ttft_seconds,
         )
         sampler = sampled and asyncio.create_task(_sample(profile, settings, readings, pause_s))
@@ -70,16 +77,20 @@ async def run_benchmark(
     return replace(
         report,
         fingerprint=fingerprint(profile, settings),
-        route=client.route.path,
+        route=profile.benchmark_route or "",
         measured_at=time.time(),
     )
 
 
 async def check_engine(profile: Profile, settings: Settings) -> None:
     """The shortest request that the profile can make. Raises BenchmarkError if it fails."""
-    async with engine_client(profile, await _with_model_name(profile, settings)) as client:
+    async with _sender(profile, await _with_model_name(profile, settings)) as client:
         if failure := (await client.send(SMALLEST_SCALE)).failure:
             raise BenchmarkError(failure)
+
+
+def _sender(profile: Profile, settings: Settings) -> AbstractAsyncContextManager[Sender]:
+    return (file_client if profile.manifest else engine_client)(profile, settings)
 
 
 async def _with_model_name(profile: Profile, settings: Settings) -> Settings:

@@ -16,7 +16,7 @@ from workergate.hooks import EngineCall, Reply, Sample, encode_json
 from workergate.payloads.reply_errors import holds_error, may_hold_errors
 from workergate.payloads.usage import read_usage
 from workergate.profiles.routes import EngineRequest, LoadedRoute, load_routes
-from workergate.profiles.schema import Benchmark, Profile
+from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.pool import now
@@ -41,7 +41,6 @@ class EngineClient:
                 "route has a `benchmark`, or a fixed `score`"
             )
         self.route: LoadedRoute = route
-        self.spec: Benchmark = route.spec.benchmark
         self._http = http
         self._engine_url = profile.engine_url
         self._settings = settings
@@ -52,18 +51,19 @@ class EngineClient:
         self._redraws = _REDRAWS
         self.abandoned: set[asyncio.Task[None]] = set()  # jobs that the engine may still be running
         self._rng = random.Random()  # unseeded: an engine's cache may remember an earlier run
-        self.full_workload = self._prepare(self._sample(1.0, random.Random(0))).workload
-        if not self.full_workload:
-            raise BenchmarkError(f"the workload formula of {route.path} gives its benchmark 0")
+        self.full_workload = 0.0
 
-    def honest_scale(self, scale: float) -> float:
+    async def workload_at(self, scale: float) -> float:
+        return (await self._prepare(self._sample(scale, random.Random(0)))).workload
+
+    async def honest_scale(self, scale: float) -> float:
         """A constant formula, or one with a floor, would weigh a short request as a long one."""
-        share = self._prepare(self._sample(scale, random.Random(0))).workload / self.full_workload
+        share = await self.workload_at(scale) / self.full_workload
         return min(max(scale, share), 1.0)
 
     async def send(self, scale: float) -> Call:
         await self.wait_until_idle()
-        return await self._send(self._new_request(scale), counts_work=True)
+        return await self._send(await self._prepare(self._new_payload(scale)), counts_work=True)
 
     @property
     def can_vary_prompts(self) -> bool:
@@ -71,7 +71,7 @@ class EngineClient:
 
     async def send_prompt(self, words: int) -> Call:
         await self.wait_until_idle()
-        return await self._send(self._prepare(self._with_prompt(words)), counts_work=False)
+        return await self._send(await self._prepare(self._with_prompt(words)), counts_work=False)
 
     def _with_prompt(self, words: int) -> Any:
         tokens, prompt = self.route.tokens, Sample(self._rng).words(words)
@@ -121,18 +121,18 @@ class EngineClient:
     def _sample(self, scale: float, rng: random.Random) -> Any:
         return self.route.sample_payload(Sample(rng, scale, stream=True))
 
-    def _new_request(self, scale: float) -> EngineRequest:
+    def _new_payload(self, scale: float) -> Any:
         """Unlike the last one if it can be, for an engine that answers a repeat from its cache."""
         draws = (self._sample(scale, self._rng) for _ in range(self._redraws))
         payload = next((each for each in draws if each != self._last_payload), None)
         if payload is None:
             payload, self._redraws = self._last_payload, 1  # it has nothing that varies
         self._last_payload = payload
-        return self._prepare(payload)
+        return payload
 
-    def _prepare(self, payload: Any) -> EngineRequest:
+    async def _prepare(self, payload: Any) -> EngineRequest:
         try:
-            return self.route.prepare(msgspec.Raw(msgspec.json.encode(payload)))
+            return await self.route.prepared(msgspec.Raw(msgspec.json.encode(payload)))
         except (PayloadError, TypeError) as error:
             raise BenchmarkError(f"the benchmark's own payload is refused: {error}") from None
 
@@ -151,9 +151,7 @@ class EngineClient:
 
     async def _check(self, request: EngineRequest, reply: Reply) -> None:
         """Raises PayloadError if the reply is not a success."""
-        seen = reply
-        if self.route.rewrites_replies:
-            seen = await asyncio.to_thread(self.route.rewrite_reply, reply, request)
+        seen = await self.route.rewrite_reply(reply, request, asyncio.to_thread)
         if not 200 <= seen.status < 300:
             advice = self._advice(seen.status)
             raise PayloadError(
@@ -228,6 +226,11 @@ async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[E
         timeout=aiohttp.ClientTimeout(sock_read=profile.stall_seconds or profile.loading_seconds),
     ) as http:
         client = EngineClient(http, profile, settings)
+        client.full_workload = await client.workload_at(1.0)
+        if not client.full_workload:
+            raise BenchmarkError(
+                f"the workload formula of {client.route.path} gives its benchmark 0"
+            )
         try:
             yield client
             await client.wait_until_idle()  # or the first clients would queue behind our jobs

@@ -21,7 +21,7 @@ def fingerprint(profile: Profile, settings: Settings) -> Fingerprint:
         profile=_digest(profile, settings, _shape(profile, settings)),
         gpus=_gpus(),
         mode=settings.benchmark_mode,
-        max_concurrency=profile.max_concurrency,
+        max_concurrency=profile.benchmark_concurrency,
         slo_ttft_s=settings.slo_ttft_seconds,
     )
 
@@ -60,6 +60,7 @@ def _shape(profile: Profile, settings: Settings) -> str:
         [formula.first_of, formula.default] if isinstance(formula, FirstOf) else formula,
         spec and [spec.payload, spec.delivered or route.delivered, spec.concurrency, spec.runs],
         _sizes(settings),
+        *([profile.manifest.checksum] if profile.manifest else []),
     ]
     return json.dumps(parts, sort_keys=True)
 

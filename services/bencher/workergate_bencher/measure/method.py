@@ -39,7 +39,7 @@ class Sender(Protocol):
     async def send_prompt(self, words: int) -> Call:
         """A new prompt of that length, with an answer of one token."""
 
-    def honest_scale(self, scale: float) -> float:
+    async def honest_scale(self, scale: float) -> float:
         """The least scale, from this one up, at which the workload shrinks with the request."""
 
 
@@ -49,6 +49,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # and runs: of the fixed method
     runs: int = 3
+    warm_up: bool = True
     max_concurrency: int | None = None
     slo_ttft_s: float | None = None
 
@@ -68,7 +69,8 @@ class Measurement:
     async def run(self) -> Report:
         """Raises BenchmarkError. The first timed request or run is awaited whatever the budget."""
         plan = self._plan
-        await self._warm_up()
+        if plan.warm_up:
+            await self._warm_up()
         prompts, has_prompts = None, plan.costs and self._sender.can_vary_prompts
         if has_prompts:
             self._tell("timing prompts")
@@ -105,7 +107,7 @@ class Measurement:
     async def _warm_up(self) -> None:
         self._tell("warming up")
         for tries_left in reversed(range(_WARM_UP_TRIES)):
-            call = await self._sender.send(self._sender.honest_scale(SMALLEST_SCALE))
+            call = await self._sender.send(await self._sender.honest_scale(SMALLEST_SCALE))
             if not call.failure:
                 return
             if not tries_left or self._left_s() <= 0:
@@ -114,7 +116,7 @@ class Measurement:
 
     async def _fit_scale(self, concurrency: int, target_s: float) -> float:
         """How long requests may be for a batch to take `target_s`. Found from below, cheaply."""
-        smallest = scale = self._sender.honest_scale(SMALLEST_SCALE)
+        smallest = scale = await self._sender.honest_scale(SMALLEST_SCALE)
         while scale < 1:
             calls, took_s = await self._batch(concurrency, scale)
             if delivered := sum(call.delivered for call in calls):  # had none stopped early:
@@ -123,8 +125,8 @@ class Measurement:
             if fitting >= 1 or took_s > target_s / 5:
                 scale = max(fitting, smallest)
                 break
-            scale = self._sender.honest_scale(fitting / 3)
-        return 1.0 if scale >= _NEARLY_FULL else self._sender.honest_scale(scale)
+            scale = await self._sender.honest_scale(fitting / 3)
+        return 1.0 if scale >= _NEARLY_FULL else await self._sender.honest_scale(scale)
 
     async def _batch(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
         return await at_once(lambda: self._sender.send(scale), concurrency)

@@ -45,6 +45,14 @@ def report_for_model(report: Report, model: str, state_dir: Path) -> Report | No
     return replace(report, fingerprint=named)
 
 
+def score_in(folder: Path, state_dir: Path) -> float | None:
+    """One that a hosted file has in its working directory, where Vast's worker looks for it."""
+    with contextlib.suppress(SetupError, ValueError):
+        if folder.resolve() != state_dir.resolve():
+            return _read_score(folder / SCORE_FILE)
+    return None
+
+
 def _usable_report(profile: Profile, settings: Settings) -> Report:
     score = _read_score(settings.state_dir / SCORE_FILE)
     if not (settings.state_dir / DETAILS_FILE).exists():

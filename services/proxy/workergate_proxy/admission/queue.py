@@ -1,4 +1,4 @@
-"""The queue in front of the engine: first come, first served."""
+"""The queues in front of the engine: first come, first served."""
 
 import asyncio
 import math
@@ -55,3 +55,32 @@ class RequestQueue:
                 turn.set_result(None)
                 return
         self.at_engine -= 1
+
+
+class Queues:
+    """One for each value of a route's `parallel`."""
+
+    def __init__(self, max_concurrency: int | None) -> None:
+        by_limit = {limit: RequestQueue(limit) for limit in (max_concurrency, 1, None)}
+        self.of = {None: by_limit[max_concurrency], False: by_limit[1], True: by_limit[None]}
+        self._all = by_limit.values()
+
+    @property
+    def at_engine(self) -> int:
+        return sum(queue.at_engine for queue in self._all)
+
+    @property
+    def waiting(self) -> int:
+        return sum(queue.waiting for queue in self._all)
+
+    @property
+    def busy_since(self) -> float:
+        busy = (queue.busy_since for queue in self._all if queue.at_engine)
+        return min(busy, default=max(queue.busy_since for queue in self._all))
+
+    def longest_wait_s(self) -> float:
+        return max(queue.longest_wait_s() for queue in self._all)
+
+    def refuse_all(self, error: Callable[[], Exception]) -> None:
+        for queue in self._all:
+            queue.refuse_all(error)

@@ -11,11 +11,9 @@ MAX_SAMPLE_AGE_S = 3.0
 class Admission:
     def __init__(
         self,
-        max_queue_s: float | None = None,
         target_waiting: float | None = None,
         kv_ceiling: float | None = None,
     ) -> None:
-        self._max_queue_s = math.inf if max_queue_s is None else max_queue_s
         self._target_waiting = target_waiting
         self._kv_ceiling = kv_ceiling
         self._sample = Pressure()
@@ -42,16 +40,15 @@ class Admission:
         score: float,
         now: float,
         late_by_s: float = 0,
+        max_queue_s: float | None = None,
     ) -> Refusal | None:
         """`in_flight` and `load` are the requests that have been let in and have not ended."""
         if not in_flight:
             return None
         queued_s = load / score
-        if queued_s > self._max_queue_s:
-            message = (
-                f"{queued_s:.1f} s of work is queued, over the limit of {self._max_queue_s:g} s"
-            )
-            return busy(Cause.QUEUE_TIME, message, queued_s - self._max_queue_s)
+        if max_queue_s is not None and queued_s > max_queue_s:
+            message = f"{queued_s:.1f} s of work is queued, over the limit of {max_queue_s:g} s"
+            return busy(Cause.QUEUE_TIME, message, queued_s - max_queue_s)
         if late_by_s > 0:
             message = f"the first token would come {late_by_s:.1f} s too late for the target"
             return busy(Cause.LATENCY_TARGET, message, late_by_s)

@@ -73,6 +73,14 @@ class Tally(Struct, gc=False):
     first_piece: bytes = b""
 
 
+class RelayedJob(EngineRequest, kw_only=True, gc=False):
+    """One that goes to a hosted file, in the engine's place."""
+
+    upstream: Upstream
+    path: str
+    headers: bytes
+
+
 class Exchanges:
     def __init__(self, engine: Upstream | None, side_calls: SideCalls, hooks: HookThreads) -> None:
         self.engine = engine
@@ -93,12 +101,15 @@ class Exchanges:
         tally: Tally | None = None,
     ) -> Ending:
         """Calls `on_engine_free` once, whatever happens. `headers` are whole lines."""
-        if self.engine is None:
+        engine, path = self.engine, route.engine_path
+        if type(job) is RelayedJob:
+            engine, path, headers = job.upstream, job.path, job.headers + headers
+        if engine is None:
             on_engine_free()
             await recipient.send_whole(*_NO_ENGINE)
             return Ending(Outcome.SERVED)
-        exchange = _Exchange(self, self.engine, route, job, recipient, tally)
-        return await exchange.run(on_engine_free, headers)
+        exchange = _Exchange(self, engine, route, job, recipient, tally)
+        return await exchange.run(on_engine_free, path, headers)
 
     def wait_for_abandoned(self, wanted: bool) -> None:
         """A failed engine may never end them, and a stopping worker has no use for their slots."""
@@ -132,11 +143,11 @@ class _Exchange:
         self._first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
 
-    async def run(self, on_engine_free: Callable[[], None], headers: bytes) -> Ending:
+    async def run(self, on_engine_free: Callable[[], None], path: str, headers: bytes) -> Ending:
         outcome = None
         try:
             try:
-                connection = await self._receive(headers)
+                connection = await self._receive(path, headers)
                 status, reply_headers, body = (
                     connection.status,
                     connection.headers,
@@ -172,9 +183,9 @@ class _Exchange:
             return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
         return Ending(outcome, self._first_byte_at, engine_status=status)
 
-    async def _receive(self, headers: bytes) -> UpstreamConnection:
+    async def _receive(self, path: str, headers: bytes) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""
-        job, path = self._job, self._route.engine_path
+        job = self._job
         connection = await self._engine.request(
             "POST", path, job.content_type, job.body, headers, self._note_connection
         )
@@ -233,7 +244,7 @@ class _Exchange:
     ) -> Outcome:
         content_type = next((v for name, v in headers if name.lower() == "content-type"), "")
         given = Reply(status, body, content_type or "application/octet-stream")
-        reply = await self._shared.hooks.run(lambda: self._route.rewrite_reply(given, self._job))
+        reply = await self._route.rewrite_reply(given, self._job, self._shared.hooks.run)
         kept = [pair for pair in headers if not describes_the_body(pair[0])]
         await self._recipient.send_whole(
             reply.status, [*kept, ("Content-Type", reply.content_type)], reply.body

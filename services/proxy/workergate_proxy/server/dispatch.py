@@ -1,6 +1,7 @@
 """Which handler a request goes to."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from aiohttp import web
 
@@ -12,9 +13,12 @@ from workergate_proxy.refusals import Refusals
 
 Handler = Callable[[Client], Awaitable[web.StreamResponse]]
 RouteTable = Mapping[tuple[str, str], Handler]  # by method and path
+Pattern = tuple[str, re.Pattern[str], Handler]  # a method or *, and the paths that it takes
 
 
-def dispatcher(table: RouteTable, refusals: Refusals, trails: Trails) -> RequestHandler:
+def dispatcher(
+    table: RouteTable, refusals: Refusals, trails: Trails, patterns: Sequence[Pattern] = ()
+) -> RequestHandler:
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
         client = Client(request)
         connection = client.connection
@@ -24,7 +28,9 @@ def dispatcher(table: RouteTable, refusals: Refusals, trails: Trails) -> Request
             if connection.surplus:
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
             # Most requests name their route exactly, which spares parsing the URL.
-            handler = table.get((request.method, request.raw_path)) or _find(table, request)
+            handler = table.get((request.method, request.raw_path)) or _find(
+                table, patterns, request
+            )
             return client.finish(await handler(client))
         except Refusal as refusal:
             answer = refusals.answer(refusal, client.request_idx)
@@ -38,10 +44,13 @@ def dispatcher(table: RouteTable, refusals: Refusals, trails: Trails) -> Request
     return dispatch
 
 
-def _find(table: RouteTable, request: web.BaseRequest) -> Handler:
+def _find(table: RouteTable, patterns: Sequence[Pattern], request: web.BaseRequest) -> Handler:
     path = request.path
     if handler := table.get((request.method, path)):
         return handler
+    for method, pattern, handler in patterns:
+        if method in (request.method, "*") and pattern.fullmatch(request.rel_url.path_safe):
+            return handler
     if methods := [method for method, known in table if known == path]:
         raise Refusal(Cause.WRONG_METHOD, f"{path} takes {' or '.join(methods)}")
     served = ", ".join(sorted({known for _, known in table}))

@@ -100,7 +100,7 @@ class Estimates:
         settled.answers += size.answers
         settled.prompt_tokens += prompt
         settled.answer_tokens += answer
-        if self.lessons_left:
+        if self.lessons_left > 0 or tab.kind not in self._kinds:
             self.lessons_left -= 1
             if stated:
                 self._learn_prompt(size, stated, usage.cached)

@@ -1,0 +1,1 @@
+"""Fetching, installing and starting the user's own code."""

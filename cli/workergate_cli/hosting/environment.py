@@ -1,0 +1,62 @@
+"""A Python environment for the user's code, apart from ours."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from workergate.errors import SetupError
+
+_SHOWN_CHARACTERS = 400
+
+
+def users_environment() -> dict[str, str]:
+    """Without the folders that our own `worker.py` has put on PYTHONPATH."""
+    environ = dict(os.environ)
+    ours = environ.pop("WORKERGATE_OWN_PATH", "").split(os.pathsep)
+    if theirs := [p for p in environ.pop("PYTHONPATH", "").split(os.pathsep) if p not in ours]:
+        environ["PYTHONPATH"] = os.pathsep.join(theirs)
+    return environ
+
+
+def activated(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """So that the programs of its packages are found, and `python` is this one."""
+    if not (python.parent.parent / "pyvenv.cfg").is_file():
+        return dict(environ)
+    folder = python.absolute().parent
+    path = f"{folder}{os.pathsep}{environ.get('PATH', os.defpath)}"
+    return {**environ, "PATH": path, "VIRTUAL_ENV": str(folder.parent)}
+
+
+def create_environment(folder: Path, base_python: str = sys.executable) -> Path:
+    """Its Python. One that exists is kept, with its packages."""
+    python = folder / "bin/python"
+    if not (python.exists() and (shutil.which("uv") or (folder / "bin/pip").exists())):
+        by_uv = ["uv", "venv", "--allow-existing", "--python", base_python]
+        create = by_uv if shutil.which("uv") else [base_python, "-m", "venv"]
+        run_step(f"create {folder}", *create, folder)
+    return python
+
+
+def install(python: Path, *requirements: str | Path, cwd: Path | None = None) -> None:
+    by_uv = ["uv", "pip", "install", "--python", str(python)]
+    command = by_uv if shutil.which("uv") else [str(python), "-m", "pip", "install"]
+    named = " ".join(str(each) for each in requirements if not str(each).startswith("-"))
+    run_step(f"install {named}", *command, *requirements, cwd=cwd)
+
+
+def run_step(purpose: str, *command: str | Path, cwd: Path | None = None) -> str:
+    """Its output. Raises SetupError with the end of what it said."""
+    environ = users_environment() | {"GIT_TERMINAL_PROMPT": "0"}
+    try:
+        done = subprocess.run(
+            command, cwd=cwd, env=environ, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise SetupError(f"cannot {purpose}: {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout).split())[-_SHOWN_CHARACTERS:]
+        raise SetupError(f"cannot {purpose}: {said}")
+    return done.stdout.strip()

@@ -1,0 +1,125 @@
+"""The process above a hosted worker.py. It records how the file is doing, and cleans up after it.
+
+It runs the file once; `workergate up` starts it again.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from workergate.errors import SetupError
+from workergate.profiles.manifest import (
+    CALLS_SOCKET,
+    ROUTES_SOCKET,
+    FileState,
+    read_file_state,
+    write_file_state,
+)
+from workergate.runtime.children import adopt_orphans, die_with_parent, kill_descendants
+from workergate.runtime.sockets import raise_descriptor_limit
+from workergate.settings import Settings, read_settings
+from workergate.settings.redaction import without_secrets
+from workergate_cli.hosting.environment import activated, users_environment
+from workergate_cli.hosting.repository import Repository
+
+_STOP_S = 2  # for the file's own clean-up
+_LONGEST_ERROR = 1000
+
+
+class _Record:
+    def __init__(self, settings: Settings) -> None:
+        self.state = read_file_state(settings.state_dir)
+        self.said_why = False
+        self._settings = settings
+
+    def note(self, **news: Any) -> None:
+        if error := news.get("error"):
+            news["error"] = without_secrets(error, self._settings)[:_LONGEST_ERROR]
+            news["waiting_for"], self.said_why = "the worker's file to be started again", True
+        self.state = msgspec.convert(msgspec.to_builtins(self.state) | news, FileState)
+        write_file_state(self._settings.state_dir, self.state)
+
+    def follow(self, pipe: IO[bytes], repository: Repository | None) -> None:
+        for line in pipe:
+            try:
+                self.note(**json.loads(line))
+            except ValueError as error:
+                self.note(error=f"the worker's file has a setting of the wrong type: {error}")
+            if repository and not self.state.waiting_for:
+                repository.keep()
+
+
+def main() -> None:
+    settings = read_settings(os.environ)
+    record = _Record(settings)
+    adopt_orphans()
+    raise_descriptor_limit()
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        _run(settings, record)
+    except SetupError as error:
+        record.note(error=str(error))
+    finally:
+        kill_descendants()
+    sys.exit(1)
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    sys.exit()
+
+
+def _run(settings: Settings, record: _Record) -> None:
+    environ, python = users_environment(), settings.worker_python or sys.executable
+    repository, folder, file = None, None, settings.worker_file
+    if file is None:
+        record.note(waiting_for="WORKER_REPO to be fetched, and its requirements installed")
+        repository = Repository(settings)
+        python, folder, file = repository.install(), repository.folder, repository.worker_file()
+    record.note(waiting_for=f"{file.name} to call run")
+    host = importlib.util.find_spec("workergate_host.start")
+    assert host
+    ours, theirs = os.pipe()
+    sockets = (settings.state_dir / name for name in (ROUTES_SOCKET, CALLS_SOCKET))
+    try:
+        child = subprocess.Popen(
+            [python, "-u", str(host.origin), file, str(theirs), *sockets],
+            cwd=folder,
+            env=environ if python == sys.executable else activated(Path(python), environ),
+            pass_fds=[theirs],
+            preexec_fn=die_with_parent,
+        )
+    except OSError as error:
+        raise SetupError(f"cannot start {python}: {error.strerror}; check WORKER_PYTHON") from None
+    os.close(theirs)
+    reader = threading.Thread(target=record.follow, args=[os.fdopen(ours, "rb"), repository])
+    reader.start()
+    status = _wait_for(child)
+    kill_descendants()  # one of them may hold the pipe open
+    reader.join()
+    if not record.said_why:
+        how = f"with status {status}" if status >= 0 else f"on signal {-status}"
+        record.note(error=f"{file.name} has ended {how}")
+
+
+def _wait_for(child: "subprocess.Popen[bytes]") -> int:
+    """Its status. Meanwhile, the orphans that end are reaped."""
+    try:
+        while True:
+            pid, status = os.wait()
+            if pid == child.pid:
+                return os.waitstatus_to_exitcode(status)
+    except SystemExit:
+        child.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_STOP_S)
+        raise

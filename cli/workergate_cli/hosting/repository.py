@@ -1,0 +1,78 @@
+"""WORKER_REPO: cloned and installed as Vast's start script would do with PYWORKER_REPO."""
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+
+from workergate.errors import SetupError
+from workergate.profiles.manifest import REPOSITORY_STAMP
+from workergate.settings import Settings
+from workergate_cli.hosting.environment import create_environment, install, run_step
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+class Repository:
+    def __init__(self, settings: Settings) -> None:
+        self.folder = settings.state_dir / "worker-repo"
+        self._settings = settings
+        self._sdk_version = os.environ.get("SDK_VERSION", "").strip()
+        wanted = settings.worker_repo, settings.worker_ref, settings.worker_python
+        self._stamp = hashlib.sha256(repr((wanted, self._sdk_version)).encode()).hexdigest()
+        self._stamp_file = settings.state_dir / REPOSITORY_STAMP
+
+    def install(self) -> str:
+        """The Python to run it with. Code that has served once is not fetched again."""
+        environment = self._settings.state_dir / "worker-env"
+        python = create_environment(environment, self._settings.worker_python or sys.executable)
+        with contextlib.suppress(OSError):
+            if self._stamp_file.read_text() == self._stamp and self.folder.is_dir():
+                return str(python)
+        self._stamp_file.unlink(missing_ok=True)
+        try:
+            self._check_out()
+        except SetupError as error:
+            raise SetupError(_CREDENTIALS.sub("", str(error))) from None
+        if (self.folder / "requirements.txt").is_file():
+            install(python, "--requirement", "requirements.txt", cwd=self.folder)
+        if self._sdk_version:
+            install(python, f"vastai=={self._sdk_version}")
+        elif not any(environment.glob("lib/*/site-packages/vastai")):  # vastai-sdk brings it too
+            install(python, "vastai")
+        install(python, "setuptools")  # for distutils, which vastai needs and Python 3.12 lacks
+        return str(python)
+
+    def keep(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stamp_file.write_text(self._stamp)
+
+    def worker_file(self) -> Path:
+        backend = os.environ.get("BACKEND", "").strip()
+        names = ["worker.py"]
+        if backend:
+            names += [f"workers/{backend}/worker.py", f"workers/{backend}/server.py"]
+        for name in names:
+            if (self.folder / name).is_file():
+                return self.folder / name
+        advice = "" if backend else "; for workers/NAME/worker.py, set BACKEND to that name"
+        raise SetupError(f"WORKER_REPO holds no {' or '.join(names)}{advice}")
+
+    def _check_out(self) -> None:
+        """Into the same folder each time, because the file may have downloaded models there."""
+        source, ref = self._settings.worker_repo, self._settings.worker_ref or "HEAD"
+        source = str(Path(source).absolute()) if os.path.isdir(source) else source  # noqa: PTH112
+        run_step("create the clone of WORKER_REPO", "git", "init", "--quiet", self.folder)
+        git = ("git", "-C", self.folder)
+        branches = "+refs/heads/*:refs/remotes/origin/*", "+HEAD:refs/fetched/HEAD"
+        run_step("fetch WORKER_REPO", *git, "fetch", "--force", "--tags", "--", source, *branches)
+        for name in (f"refs/fetched/{ref}", f"refs/remotes/origin/{ref}", ref):
+            find = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+            with contextlib.suppress(SetupError):
+                commit = run_step("find WORKER_REF", *git, *find)
+                break
+        else:
+            raise SetupError(f"WORKER_REF is {ref!r}, which is no branch, tag or commit there")
+        run_step("check out WORKER_REF", *git, "checkout", "--force", "--detach", commit)

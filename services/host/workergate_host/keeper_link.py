@@ -1,0 +1,24 @@
+"""Telling the process that started us how the file is doing, in lines of JSON."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import NoReturn
+
+
+class KeeperLink:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self.pid = os.getpid()
+        self._pipe = os.fdopen(descriptor, "w")
+
+    def tell(self, **news: object) -> None:
+        print(json.dumps(news), file=self._pipe, flush=True)
+
+    def fail(self, error: str) -> NoReturn:
+        """Ends at once: the file's threads could otherwise keep a dead worker alive."""
+        self.tell(error=error.encode(errors="backslashreplace").decode())
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)

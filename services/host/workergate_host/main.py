@@ -1,0 +1,83 @@
+"""The file's life: it is run as `__main__`, and however that ends, the keeper is told why."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import NoReturn
+
+from workergate_host.keeper_link import KeeperLink
+from workergate_host.unsupported import UnsupportedError, check_style
+
+
+class _Stop(SystemExit):
+    """Raised on SIGTERM, so that the lifecycle and the file's own clean-up run."""
+
+
+def main(file: str, pipe: str, routes_socket: str, calls_socket: str) -> None:
+    path, keeper = Path(file), KeeperLink(int(pipe))
+    _stop_on_sigterm()
+    try:
+        source = path.read_bytes()
+        check_style(source, path)
+        try:
+            from workergate_host.takeover import Takeover
+        except ImportError as error:
+            raise UnsupportedError(
+                f"{sys.executable} cannot import vastai ({error}); install workergate[sdk], "
+                "or set WORKER_PYTHON to a Python that has vastai"
+            ) from None
+        takeover = Takeover(path, source, keeper, routes_socket, calls_socket)
+        _run_as_main(path, source)
+        _wait_for_threads()
+        keeper.fail(f"{path.name} has ended{'' if takeover.has_run else ' without calling run'}")
+    except _Stop:
+        return
+    except UnsupportedError as error:
+        keeper.fail(f"{path.name} cannot run: {error}")
+    except BaseException as error:
+        if os.getpid() != keeper.pid:  # a process that the file has forked
+            raise
+        traceback.print_exc()
+        keeper.fail(f"{path.name} raised {_describe(error, path)}")
+
+
+def _stop_on_sigterm() -> None:
+    def stop(*_: object) -> NoReturn:
+        raise _Stop
+
+    def forget() -> None:
+        if signal.getsignal(signal.SIGTERM) is stop:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, stop)
+    os.register_at_fork(after_in_child=forget)
+
+
+def _run_as_main(path: Path, source: bytes) -> None:
+    """Its imports work whether it was written as a script or as a module of its repository."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__, sys.argv = str(path), [str(path)]
+    sys.path.insert(0, str(path.parent))
+    with contextlib.suppress(ValueError):
+        if package := path.parent.relative_to(Path.cwd()).parts:
+            module.__package__ = ".".join(package)
+            sys.path.insert(0, str(Path.cwd()))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+
+
+def _wait_for_threads() -> None:
+    """One of them may be the one that calls `run`."""
+    for thread in threading.enumerate():
+        if type(thread) is threading.Thread and not thread.daemon:
+            thread.join()
+
+
+def _describe(error: BaseException, path: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")

@@ -1,0 +1,114 @@
+"""Reading a built `Worker` back into plain data: `workergate.profiles.manifest.Manifest`."""
+
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from workergate_host.callbacks import is_remote
+from workergate_host.unsupported import UnsupportedError
+
+
+@dataclass
+class Handlers:
+    """The package's `EndpointHandler` objects."""
+
+    by_function: dict[object, Any] = field(default_factory=dict)  # the one that is in the routes
+    configs: dict[int, Any] = field(default_factory=dict)  # by the id of the handler made from it
+
+
+def describe(
+    path: Path,
+    source: bytes,
+    backend: Any,
+    served: web.Application,
+    handlers: Handlers,
+    patched: list[str],
+) -> tuple[dict[str, Any], list[Any]]:
+    """The manifest, and the handler of each of its routes: None for an appended one."""
+    routes = list(served.router.routes())
+    in_order = [handlers.by_function.get(route.handler) for route in routes]
+    described = [
+        _route(route, handler, handlers.configs.get(id(handler)))
+        for route, handler in zip(routes, in_order, strict=True)
+    ]
+    measured = backend.benchmark_handler
+    if not any(handler is measured for handler in in_order):
+        raise UnsupportedError(
+            f"it has removed or wrapped the handler of {measured.endpoint} in worker.routes; "
+            "use a request_parser or a response_generator instead"
+        )
+    route = next(r for r, handler in zip(described, in_order, strict=True) if handler is measured)
+    health = backend.healthcheck_url or None
+    needs_engine = (health and "://" not in health) or not all(
+        is_remote(handler) for handler in in_order if handler
+    )
+    log_file = None if getattr(backend, "lifecycle", None) else backend.model_log_file
+
+    def markers(action: str) -> list[str]:
+        return [text for kind, text in backend.log_actions if kind.name == action]
+
+    warnings = [f"{path.name} changes {name}, which may have no effect here" for name in patched]
+    warnings += [
+        f"{path.name} has removed or wrapped the handler of {handler.endpoint}, so it is not served"
+        for function, handler in handlers.by_function.items()
+        if all(route.handler is not function for route in routes)
+    ]
+    manifest = {
+        "name": path.name,
+        "checksum": zlib.crc32(source),
+        "folder": str(Path.cwd()),
+        "engine_url": _engine_url(backend.model_server_url) if needs_engine else None,
+        "health": health and (health if "://" in health else f"/{health.lstrip('/')}"),
+        "model_log": str(Path(log_file).absolute()) if log_file else None,
+        "on_load": markers("ModelLoaded"),
+        "on_error": markers("ModelError"),
+        "on_info": markers("Info"),
+        "max_sessions": max(int(getattr(backend, "max_sessions", 0) or 0), 0),
+        "routes": described,
+        "benchmark": {
+            "route": route["path"],
+            "concurrency": max(int(measured.concurrency), 1),
+            "runs": max(int(measured.benchmark_runs), 1),
+            "warm_up": bool(getattr(measured, "do_warmup_benchmark", True)),
+        },
+        "warnings": warnings,
+    }
+    return manifest, in_order
+
+
+def _engine_url(url: str) -> str:
+    if not url.lower().startswith(("http://", "https://")) or url.count(":") < 2 or "None" in url:
+        raise UnsupportedError(
+            f"its engine's address is {url!r}; give model_server_url as http://HOST, "
+            "and model_server_port"
+        )
+    return url
+
+
+def _route(route: Any, handler: Any, config: Any) -> dict[str, Any]:
+    info = route.resource.get_info()
+    pattern = info["pattern"].pattern if "pattern" in info else ""
+    if "prefix" in info:  # static files
+        pattern = f"{info['prefix']}/.*"
+    found = {"method": route.method, "path": route.resource.canonical, "pattern": pattern}
+    if handler is None:
+        return found | {"kind": "open"}
+    if (
+        pattern
+        or not config
+        or config.response_generator
+        or config.payload_class
+        or is_remote(handler)
+    ):
+        kind = "relayed"
+    else:
+        kind = "parsed" if config.request_parser or config.workload_calculator else "plain"
+    limit = handler.max_queue_time
+    return found | {
+        "kind": kind,
+        "parallel": bool(handler.allow_parallel_requests),
+        "max_queue_time": float(limit) if limit is not None and limit < float("inf") else None,
+    }

@@ -1,0 +1,130 @@
+"""The few places where the `vastai` package is changed, so that `run` starts our server."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import traceback
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from workergate_host.callbacks import Callbacks
+from workergate_host.keeper_link import KeeperLink
+from workergate_host.manifest import Handlers, describe
+from workergate_host.unsupported import Originals
+
+log = logging.getLogger("workergate")
+
+sdk: Any = importlib.import_module("vastai.serverless.server.worker")
+_BACKLOG = 4096  # a callback that blocks the loop must not make the socket refuse connections
+
+
+class _NoMetrics:
+    """The reporter does the accounting. The package's own would also need Vast's variables."""
+
+    def __init__(self) -> None:
+        self.used: set[str] = set()
+
+    def __getattr__(self, name: str) -> "_NoMetrics":
+        if name not in ("_set_version", "_set_mtoken") and not name.startswith("__"):
+            self.used.add(f"backend.metrics.{name}")
+        return self
+
+    def __call__(self, *_: object, **__: object) -> None: ...
+
+
+class Takeover:
+    def __init__(
+        self, path: Path, source: bytes, keeper: KeeperLink, routes_socket: str, calls_socket: str
+    ) -> None:
+        self.has_run = False
+        self._path, self._source, self._keeper = path, source, keeper
+        self._sockets = routes_socket, calls_socket
+        self._environ = dict(os.environ)
+        self._handlers = handlers = Handlers()
+        self._callbacks = callbacks = Callbacks()
+        make_handler = sdk.EndpointHandlerFactory._create_handler
+
+        def from_config(factory: Any, config: Any) -> Any:
+            handler = make_handler(factory, config)
+            handlers.configs[id(handler)] = config
+            return handler
+
+        def create_handler(_: Any, handler: Any) -> Any:
+            async def answer(request: web.Request) -> web.StreamResponse:
+                return await callbacks.answer(request)
+
+            handlers.by_function[answer] = handler
+            return answer
+
+        backend, metrics = sdk.backend.Backend, sdk.backend.Metrics
+        sdk.EndpointHandlerFactory._create_handler = from_config
+        backend.create_handler = create_handler
+        backend.backend_errored = lambda _, message: keeper.fail(f"{path.name} says: {message}")
+        sdk.backend.Metrics = _NoMetrics
+        sdk.backend.strtobool = bool  # for UNSECURED, which the proxy reads
+        sdk.server.start_server_async = self._serve
+        self._originals = Originals(backend, metrics, sdk.backend, sdk.server)
+
+    async def _serve(self, backend: Any, routes: Any, **listening: Any) -> None:
+        self.has_run = True
+        served = web.Application(client_max_size=0)
+        served.add_routes(routes)
+        patched = [*self._originals.patched(backend), *getattr(backend.metrics, "used", ())]
+        manifest, handlers = describe(
+            self._path, self._source, backend, served, self._handlers, patched
+        )
+        manifest["variables"] = self._changed_variables(listening)
+        async with contextlib.AsyncExitStack() as stack:
+            if manifest["engine_url"]:
+                backend.session = await stack.enter_async_context(_session(manifest["engine_url"]))
+            calls = self._callbacks.application(backend, handlers)
+            for application, socket in zip((served, calls), self._sockets, strict=True):
+                await _listen(application, socket)
+            self._keeper.tell(manifest=manifest, waiting_for=f"{self._path.name}'s lifecycle")
+            try:
+                if lifecycle := getattr(backend, "lifecycle", None):
+                    await stack.enter_async_context(lifecycle)
+            except Exception as error:  # or a thread that has called `run` would die unnoticed
+                traceback.print_exc()
+                self._keeper.fail(
+                    f"{self._path.name}'s lifecycle raised {type(error).__name__}: {error}"
+                )
+            self._keeper.tell(waiting_for="", error="")
+            await asyncio.Event().wait()
+
+    def _changed_variables(self, listening: dict[str, Any]) -> dict[str, str]:
+        """Those that the package reads, if the file has set them first."""
+        names = (
+            *("CONTAINER_ID", "REPORT_ADDR", "PUBLIC_IPADDR", "MASTER_TOKEN", "USE_SSL"),
+            *("UNSECURED", "WORKER_PORT", "WORKER_HTTP_PORT", "VAST_TCP_PORT_"),
+        )
+        changed = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(names) and value != self._environ.get(name)
+        }
+        host = listening.get("host")
+        return changed | ({"WORKER_HOST": host} if host and isinstance(host, str) else {})
+
+
+def _session(url: str) -> aiohttp.ClientSession:
+    """As the package's, but without its limit of 100 connections, and with the engine's key."""
+    key = os.environ.get("ENGINE_API_KEY", "").strip()
+    return aiohttp.ClientSession(
+        url,
+        timeout=aiohttp.ClientTimeout(),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+    )
+
+
+async def _listen(application: web.Application, socket: str) -> None:
+    runner = web.AppRunner(application, handler_cancellation=True, access_log=None)
+    await runner.setup()
+    await web.UnixSite(runner, socket, backlog=_BACKLOG).start()
+    os.chmod(socket, 0o600)  # noqa: PTH101

@@ -1,0 +1,151 @@
+"""The proxy's side of a hosted worker.py: asking its callbacks, and passing requests on to it."""
+
+import asyncio
+import string
+from pathlib import Path
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
+from workergate.profiles.manifest import (
+    CALLS_SOCKET,
+    JOB_HEADER,
+    ROUTES_SOCKET,
+    WORKLOAD_HEADER,
+    Manifest,
+)
+from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest
+from workergate.runtime.reply_headers import Headers, end_to_end
+from workergate_proxy.engine.exchange import RelayedJob
+
+_JSON = "application/json"
+_WRITTEN_ANEW = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
+
+
+class _Socket(Upstream):
+    name = "the worker's file"
+    closes_unannounced = False
+
+    def __init__(self, path: Path) -> None:
+        super().__init__("http://worker", "")
+        self._path = str(path)
+
+    async def _open(self) -> tuple[object, UpstreamConnection]:
+        return await self.loop.create_unix_connection(lambda: UpstreamConnection(self), self._path)
+
+
+class HostedFile:
+    def __init__(self, manifest: Manifest, state_dir: Path, bodies: Bodies) -> None:
+        self.calls = _Socket(state_dir / CALLS_SOCKET)
+        self.relay = _Socket(state_dir / ROUTES_SOCKET)
+        # The paths of the routes that have callbacks, and where those are asked.
+        self.steps = {
+            route.path: f"/{route.kind}/{number}"
+            for number, route in enumerate(manifest.routes)
+            if route.kind in ("parsed", "relayed")
+        }
+        self._routes_socket = str(state_dir / ROUTES_SOCKET)
+        self._bodies = bodies
+
+    async def prepare(
+        self, path: str, payload: msgspec.Raw, body: bytes | bytearray, client: Client
+    ) -> EngineRequest:
+        """For a verified request. Raises Refusal."""
+        step = self.steps[path]
+        try:
+            if step.startswith("/parsed/"):
+                return await self._parse(step, memoryview(payload))
+            return await self._hold(step, memoryview(body), client.request)
+        except UpstreamError as error:
+            raise Refusal(Cause.NOT_READY, f"the worker is not ready: {error}") from None
+
+    async def _parse(self, step: str, payload: memoryview) -> EngineRequest:
+        connection = await self.calls.request("POST", step, _JSON, payload)
+        try:
+            workload = await _workload(connection)
+            await connection.read_to_end()
+            body = connection.take_body()
+        finally:
+            self.calls.release(connection)
+        return EngineRequest(body, _JSON, workload, None, copied_bytes=len(body))
+
+    async def _hold(self, step: str, body: memoryview, request: web.BaseRequest) -> RelayedJob:
+        """The file keeps what it has parsed for as long as this connection stays open."""
+        connection = await self.calls.request("POST", step, _JSON, body)
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: self.calls.release(connection))
+        workload = await _workload(connection)
+        headers = [pair for pair in _passed_on(request) if pair[0].lower() != "content-type"]
+        headers.append((JOB_HEADER, dict(connection.headers)[JOB_HEADER]))
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
+        return RelayedJob(
+            body,
+            _JSON,
+            workload,
+            None,
+            copied_bytes=2 * len(body),  # in the file's process
+            upstream=self.relay,
+            path=_target(request),
+            headers=lines.encode(errors="surrogateescape"),
+        )
+
+    async def pass_on(self, client: Client) -> web.StreamResponse:
+        """To a route that the file has appended, which takes no ticket and is not accounted."""
+        request, connector = client.request, aiohttp.UnixConnector(self._routes_socket)
+        own_session = aiohttp.ClientSession(
+            connector=connector,
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            timeout=aiohttp.ClientTimeout(),
+        )
+        async with own_session as http:
+            try:
+                with self._bodies.room() as room:
+                    reply = await http.request(
+                        request.method,
+                        URL(f"http://worker{_target(request)}", encoded=True),
+                        data=await room.read(request) or None,
+                        headers=_passed_on(request),
+                        allow_redirects=False,
+                    )
+            except aiohttp.ClientError:
+                raise Refusal(Cause.NOT_READY, "the worker's file does not answer") from None
+            async with reply:
+                await client.begin_stream(reply.status, end_to_end(reply.headers.items(), ""), None)
+                try:
+                    async for piece in reply.content.iter_any():
+                        await client.response.write(piece)
+                    await client.end_stream()
+                except (aiohttp.ClientError, ConnectionError):
+                    client.break_stream()
+        return client.response
+
+
+async def _workload(connection: UpstreamConnection) -> float:
+    """Raises Refusal if a callback has refused the request, or failed."""
+    if connection.status == 200:
+        return min(float(dict(connection.headers)[WORKLOAD_HEADER]), MAX_WORKLOAD)
+    await connection.read_to_end()
+    if connection.status != 422:
+        raise Refusal(Cause.CALLBACK_FAILED, "a callback of the worker's file has failed")
+    said = msgspec.json.decode(connection.take_body())
+    refusal = malformed({str(name): str(problem) for name, problem in said.items()})
+    refusal.further_keys = said  # where the file's clients look for it
+    raise refusal
+
+
+def _target(request: web.BaseRequest) -> str:
+    return quote(request.rel_url.raw_path_qs, string.punctuation, errors="surrogateescape")
+
+
+def _passed_on(request: web.BaseRequest) -> Headers:
+    headers = end_to_end(request.headers.items(), request.headers.get("Connection", ""))
+    return [pair for pair in headers if pair[0].lower() not in _WRITTEN_ANEW]
