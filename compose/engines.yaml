@@ -138,3 +138,28 @@ services:
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188'}
+  custom:
+    image: ${ENGINE_IMAGE:-${SERVICES_IMAGE:-workergate-services}}
+    pull_policy: never
+    command: workergate launch --compose "${ENGINE_PROFILE:-}"
+    working_dir: /app
+    shm_size: 16gb
+    environment: {HOME: /workspace, STATE_DIR: /workspace/workergate}
+    volumes: ['../local:/app/local:ro']
+    healthcheck:
+      test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /, HTTP/1]
+  custom-gpu:
+    image: ${ENGINE_IMAGE:-${SERVICES_IMAGE:-workergate-services}}
+    deploy:
+      resources:
+        reservations:
+          devices:
+          - *id001
+    pull_policy: never
+    command: workergate launch --compose "${ENGINE_PROFILE:-}"
+    working_dir: /app
+    shm_size: 16gb
+    environment: {HOME: /workspace, STATE_DIR: /workspace/workergate}
+    volumes: ['../local:/app/local:ro']
+    healthcheck:
+      test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /, HTTP/1]

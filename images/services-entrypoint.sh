@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs `workergate ARGUMENT...`, after the two things that compose.yaml cannot work out.
+# Runs `workergate ARGUMENT...`, after the things that compose.yaml cannot work out.
 set -eu
 
 # Compose ignores a name that is not in capitals, so half of the bundle would miss the setting.
@@ -9,6 +9,11 @@ for name in $(compgen -e); do
         exit 1
     fi
 done
+
+if [[ ${WORKER_FILE:-}${WORKER_REPO:-} =~ [^[:space:]] ]]; then
+    echo 'Error: Compose cannot host a worker.py; run `workergate up` or `make up` instead' >&2
+    exit 1
+fi
 
 scheme=http
 if [[ ${USE_SSL:-} =~ ^[[:space:]]*([Tt]|[Yy]|[Oo][Nn]|1) ]]; then

@@ -11,8 +11,10 @@ from scripts import base_images
 from scripts.cache import CACHE_DIR, CHECKOUT, locked, run, say
 from scripts.programs import compose_command
 from workergate.errors import SetupError
+from workergate.profiles.loader import read_profile
 from workergate.runtime.files import replace_file
 from workergate.settings import READERS
+from workergate_cli.images.builder import DEFAULT_BASE, build_image
 
 SERVICES_UID = 10001
 TEST_IMAGE = "workergate-services:test"
@@ -41,6 +43,20 @@ class Compose:
     def use_llama_model(self, file: Path) -> None:
         self.variables |= {"MODELS_DIR": str(file.parent), "LLAMA_MODEL": f"/models/{file.name}"}
         self.variables.setdefault("MODEL_NAME", file.stem)
+
+    def use_own_profile(self, path: Path) -> None:
+        """Builds its image, if it needs more than packages and none is named."""
+        profile = read_profile(path)
+        if profile.launch.needs_own_image and "ENGINE_IMAGE" not in self.variables:
+            launch, tag = profile.launch, f"{self.project}-own-engine"
+            base = (
+                ""
+                if launch.dockerfile
+                else _available("ENGINE_IMAGE", launch.image or DEFAULT_BASE)
+            )
+            say("Building the engine's image")
+            build_image(profile, path, base=base, tag=tag)
+            self.variables["ENGINE_IMAGE"] = tag
 
     def last_words(self) -> str:
         """The output of services that keep exiting. The engine's exit is the bencher's to tell."""

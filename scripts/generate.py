@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from scripts.cache import CHECKOUT
-from workergate.profiles.loader import built_in_names, read_built_in
+from workergate.profiles.loader import OWN_BACKENDS, built_in_names, read_built_in
 from workergate.profiles.schema import Launch, Profile
 from workergate.settings import READERS
 
@@ -26,6 +26,7 @@ _PLACES = {
     "python": "python",
     "workspace": "/workspace",
 }
+_CHECK = ("CMD", "bash", f"{_IMAGES}/healthcheck.sh", str(_PORT))  # not every image has curl
 _GPU = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
 _SHARED_MEMORY = "16gb"  # tensor parallelism exchanges through it
 # Read by an engine or its scripts, or named after another setting.
@@ -86,12 +87,25 @@ def _container(profile: Profile) -> dict[str, Any]:
         name: value.format_map(_PLACES) if "{" in value else f"${{{name}:-{value}}}"
         for name, value in launch.environment.items()
     }
-    check = ["CMD", "bash", f"{_IMAGES}/healthcheck.sh", str(_PORT)]  # not every image has curl
     return container | {
         "command": _command(launch),
-        "healthcheck": {"test": [*check, route or "/", "200 OK" if route else "HTTP/1"]},
+        "healthcheck": {"test": [*_CHECK, route or "/", "200 OK" if route else "HTTP/1"]},
         **launch.compose,
         "environment": environment | launch.compose.get("environment", {}),
+    }
+
+
+def _own_container() -> dict[str, Any]:
+    """For a user's profile, which Compose cannot read: `workergate launch` does."""
+    return {
+        "image": "${ENGINE_IMAGE:-${SERVICES_IMAGE:-workergate-services}}",
+        "pull_policy": "never",
+        "command": 'workergate launch --compose "${ENGINE_PROFILE:-}"',
+        "working_dir": "/app",
+        "shm_size": _SHARED_MEMORY,
+        "environment": {"HOME": "/workspace", "STATE_DIR": "/workspace/workergate"},
+        "volumes": ["../local:/app/local:ro"],
+        "healthcheck": {"test": [*_CHECK, "/", "HTTP/1"]},
     }
 
 
@@ -107,6 +121,8 @@ def compose_engines() -> str:
         services |= dict.fromkeys(profile.aliases, container)
         if profile.launch.cpu_image:
             services[f"{profile.name}-gpu"] = _on_the_gpu(profile.launch)
+    on_cpu, on_gpu = OWN_BACKENDS
+    services |= {on_cpu: _own_container(), on_gpu: _on_the_gpu(Launch()) | _own_container()}
     about = f"The engine's container for each BACKEND. Each listens on port {_PORT}."
     text = yaml.safe_dump(
         {"services": services}, sort_keys=False, default_flow_style=None, width=1000

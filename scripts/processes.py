@@ -49,7 +49,9 @@ def _llama_command(environ: Mapping[str, str]) -> list[str]:
 def start(variables: Mapping[str, str], settings: Settings) -> None:
     environ = {**os.environ, **variables, "WORKERGATE_ENV_FILE": os.devnull}
     environ["PATH"] = path_with("redis-server") if settings.bundled_redis else path_with()
-    with_llama = settings.backend == "llama" and not settings.model_server_url
+    with_llama = settings.backend == "llama" and not (
+        settings.model_server_url or settings.hosts_a_file
+    )
     engine = _llama_command(environ) if with_llama else []
     stop()
     OUTPUT.parent.mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ from scripts.programs import compose_command, docker_runs
 from scripts.readiness import wait_until_ready
 from scripts.stack_settings import checked, container_paths, given_variables, llama_model_file
 from workergate.errors import SetupError
+from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.runtime.files import replace_file
 from workergate.settings import LOOPBACK, Settings, local_url
 from workergate.settings.keys import master_token, router_api_key
@@ -40,7 +41,10 @@ def up() -> None:
     os.environ.update(given)  # where a profile looks for the variables that it requires
     variables, settings = checked(given)
     engine_host = urlsplit(settings.model_server_url or "").hostname
-    if engine_host in (LOOPBACK, "localhost", "::1"):
+    if settings.hosts_a_file:
+        say("A worker.py runs in your own environment, so the worker runs as local processes")
+        _up_as_processes(variables, settings)
+    elif engine_host in (LOOPBACK, "localhost", "::1"):
         say("No container can reach an engine on loopback, so the worker runs as local processes")
         _up_as_processes(variables, settings)
     elif not docker_runs():
@@ -49,7 +53,7 @@ def up() -> None:
     else:
         _up_as_containers(variables, settings)
     say(f"The worker is ready. Its status page is {_status_url(settings)}")
-    if settings.bundled_router:
+    if settings.bundled_router and load_profile(settings).routes.get("/v1/chat/completions"):
         command = 'ask "What is the capital of France?"'
         say("Try it with this, and stop it with `make down`:\n")
     else:
@@ -59,7 +63,8 @@ def up() -> None:
 
 
 def _up_as_processes(variables: dict[str, str], settings: Settings) -> None:
-    if not settings.model_server_url and settings.backend != "null":
+    starts_itself = settings.hosts_a_file or settings.backend in ("null", *OWN_BACKENDS)
+    if not settings.model_server_url and not starts_itself:
         if settings.backend != "llama":
             raise SetupError(
                 f"without Docker only llama.cpp is started for you; start {settings.backend} "
@@ -85,6 +90,8 @@ def _up_as_containers(variables: dict[str, str], settings: Settings) -> None:
     if with_engine and settings.backend == "llama" and (model := llama_model_file(variables)):
         compose.use_llama_model(model)
         variables["MODEL_NAME"] = compose.variables["MODEL_NAME"]
+    if with_engine and settings.backend in OWN_BACKENDS and settings.engine_profile:
+        compose.use_own_profile(settings.engine_profile)
     compose.prepare_images(with_engine=with_engine)
     processes.stop()
     say("Starting the containers")

@@ -9,7 +9,7 @@ from dotenv import dotenv_values
 from scripts.cache import CHECKOUT
 from scripts.model import model_file
 from workergate.errors import SetupError
-from workergate.profiles.loader import load_profile
+from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.settings import LOOPBACK, READERS, Settings, read_settings
 from workergate.settings.env_file import read_env_file
 
@@ -35,7 +35,11 @@ def checked(variables: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
     """Also spells in the plainest way what compose.yaml interpolates, such as `WORKER_PORT=3e3`."""
     plain = {"BACKEND": "llama", **variables}
     settings = read_settings(plain)
-    load_profile(settings)
+    if (launch := load_profile(settings).launch).folder:
+        plain["BACKEND"] = OWN_BACKENDS[launch.gpu]
+    elif settings.hosts_a_file and "BACKEND" not in variables:
+        del plain["BACKEND"]
+    settings = read_settings(plain)
     for name in plain.keys() & READERS.keys():
         value = getattr(settings, name.lower())
         if name.endswith("_HOST") and ":" in value:

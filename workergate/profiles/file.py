@@ -16,7 +16,7 @@ from workergate.errors import SetupError
 from workergate.profiles.schema import Hook, Marker, Place, Profile, Text
 from workergate.runtime.files import read_user_text
 
-_NOT_KEYS = ("name", "hook_places", "manifest")
+_NOT_KEYS = ("name", "hook_places", "manifest", "folder")
 _NULL = "tag:yaml.org,2002:null"
 _BLANKS = "\t\N{NO-BREAK SPACE}"
 _INDENT = re.compile(f"^[ {_BLANKS}]+", re.M)

@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from workergate.errors import SetupError
 from workergate.profiles.file import Section, read_profile_file
 from workergate.profiles.hosted import profile_of
+from workergate.profiles.launch import own_launch
 from workergate.profiles.manifest import read_file_state
 from workergate.profiles.schema import Health, LogMarkers, Profile, Route
 from workergate.runtime.paths import CONFIG_DIR
@@ -16,6 +18,9 @@ from workergate.settings import READERS, Settings
 ENGINES_DIR = CONFIG_DIR / "engines"
 ENGINE_EXIT_MARKER = "workergate: the engine exited"  # written by the images' engine wrapper
 
+OWN_BACKENDS = ("custom", "custom-gpu")  # under Compose, for a profile that launches its engine
+
+_OWN_ENGINE_URL = "http://127.0.0.1:18000"
 _PROXY_ROUTES = ("/session/", "/pyworker/")
 
 
@@ -49,12 +54,13 @@ def read_built_in(name: str) -> Profile:
 def read_profile(path: Path) -> Profile:
     """The profile as it is written, with all its routes and none of the settings."""
     section = _extended(path, ())
-    if (launch := section.places.get("launch")) and Path(launch.file).parent != ENGINES_DIR:
-        raise SetupError(
-            f"{launch}: only a built-in engine is launched by its profile; remove `launch`, and "
-            f"start your engine yourself or save the file in {ENGINES_DIR}"
-        )
     profile: Profile = replace(section.build(), name=path.stem)
+    if (place := section.places.get("launch")) and Path(place.file).parent != ENGINES_DIR:
+        profile = replace(
+            profile,
+            launch=own_launch(profile.launch, place),
+            engine_url=profile.engine_url or _OWN_ENGINE_URL,
+        )
     for route in profile.routes:
         if route.startswith(_PROXY_ROUTES) or set(route) & set("?#{}"):
             raise SetupError(
@@ -143,9 +149,10 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
     routes, benchmark_route = _served_routes(profile, settings)
     stall_limits = [profile.stall_seconds, *(route.stall_seconds for route in routes.values())]
     health = _health(profile, settings)
+    model_log = settings.model_log or (profile.launch.folder and settings.state_dir / "engine.log")
     overrides = {
         "engine_url": _engine_url(profile, settings) if routes else None,
-        "model_log": settings.model_log and str(settings.model_log),
+        "model_log": str(model_log) if model_log else None,
         "max_concurrency": settings.max_concurrency,
         "max_queue_time": settings.max_queue_time,
         "max_sessions": settings.max_sessions,
@@ -223,6 +230,12 @@ def _check_complete(profile: Profile, settings: Settings, path: Path) -> None:
         value = getattr(settings, name.lower()) if name in READERS else os.environ.get(name)
         if value is None or not str(value).strip():
             raise SetupError(f"{name} is not set, and the profile {profile.name} needs it; set it")
+    in_compose = urlsplit(profile.engine_url or "").hostname == "engine"
+    if in_compose and profile.launch.folder and settings.backend not in OWN_BACKENDS:
+        raise SetupError(
+            f"{path} launches its own engine, but Compose has started BACKEND's; "
+            f"set BACKEND={OWN_BACKENDS[profile.launch.gpu]}"
+        )
     if problem := _what_is_missing(profile):
         raise SetupError(f"{path}: {problem}")
 

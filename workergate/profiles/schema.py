@@ -144,7 +144,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """How Compose and the per-engine images start the engine."""
+    """How the engine is started: by Compose, in an image and, if it is the user's, by `up`."""
 
     image: Text = ""  # the upstream one, pinned
     cpu_image: Text = ""  # Compose's default, for an engine that can do without a GPU
@@ -158,6 +158,18 @@ class Launch(Struct, frozen=True, kw_only=True):
     # For an engine that insists on loopback: Compose passes 18000, 18001, ... on to these.
     loopback_ports: tuple[Annotated[int, var.port], ...] = ()
     compose: dict[str, Any] = field(default_factory=dict)  # further keys of its container
+    # For a model of the user's own
+    dockerfile: Text = ""  # builds the base, in place of `image`
+    packages: tuple[Text, ...] = ()  # for pip
+    system_packages: tuple[Text, ...] = ()  # for apt
+    gpu: Flag = False
+
+    # Not a key of the file
+    folder: str = ""  # of the user's profile that has this section; empty for a built-in one
+
+    @property
+    def needs_own_image(self) -> bool:
+        return bool(self.image or self.dockerfile or self.system_packages)
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -1,10 +1,14 @@
 """`workergate build`: one engine's image."""
 
+import re
+from pathlib import Path
+
 import click
 
 _EXAMPLES = """\b
 Examples:
   workergate build vllm
+  workergate build my-model/my-model.yaml
   workergate build vllm --tag ghcr.io/your-name/workergate-vllm:1
   workergate build llama --base ghcr.io/ggml-org/llama.cpp:server
 """
@@ -17,14 +21,20 @@ Examples:
 def build(engine: str, base: str | None, tag: str | None) -> None:
     """Build an image that holds an engine, workergate and Redis.
 
-    `workergate engines` lists the engines and their upstream images.
+    ENGINE is a name that `workergate engines` lists, or a profile of your own. The image then
+    holds that profile's folder too.
     """
-    from workergate.profiles.loader import read_built_in
+    from workergate.profiles.loader import read_built_in, read_profile
     from workergate_cli.images.builder import build_image
+    from workergate_cli.profile_option import profile_variables
 
-    profile, base = read_built_in(engine), (base or "").strip()
-    tag = (tag or "").strip() or f"workergate-{profile.name}"
+    file = profile_variables(engine.strip()).get("ENGINE_PROFILE")
+    path, base = Path(file).expanduser().absolute() if file else None, (base or "").strip()
+    profile = read_profile(path) if path else read_built_in(engine)
+    tag = (tag or "").strip() or "-".join(
+        re.findall(r"[a-z\d_]+", f"workergate {profile.name}".lower())
+    )
     if profile.launch.warning and not base:
         click.echo(f"Warning: {profile.launch.warning}", err=True)
-    build_image(profile.name, base=base or profile.launch.image, tag=tag)
+    build_image(profile, path, base=base, tag=tag)
     click.echo(f"Built {tag}")

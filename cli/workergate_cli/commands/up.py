@@ -11,6 +11,7 @@ _EXAMPLES = """\b
 Examples:
   BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
   ENGINE_PROFILE=my-engine.yaml workergate up
+  WORKER_FILE=worker.py workergate up
   workergate --env-file worker.env up
 """
 
@@ -20,7 +21,7 @@ Examples:
     "--stay", is_flag=True, help="If it cannot start, report why and try again; do not exit."
 )
 def up(stay: bool) -> None:
-    """Run the worker in front of an engine that you have started.
+    """Run the worker, and the engine too if your profile has a `launch` section.
 
     Starts the proxy, the reporter and the bencher; Redis, unless REDIS_URL is set; and the router,
     unless REPORT_ADDR or CONTAINER_ID is. Restarts whatever dies. SIGTERM drains and stops them.

@@ -22,6 +22,7 @@ from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.probe import Answer, probe_engine
 from workergate_cli.clients.status import fetch_status, status_url
 from workergate_cli.launch import preflight
+from workergate_cli.launch.engine_command import own_engine
 
 _TIMEOUT_S = 3
 _STARTED_BY_UP = "is not running; `workergate up` starts it"
@@ -51,16 +52,18 @@ def run_checks(environ: Mapping[str, str]) -> Iterator[tuple[str, Finding]]:
     except SetupError:
         running = None
     try:
+        preflight.check_worker_file(settings)
         profile = load_profile(settings)
         routes = load_routes(profile, settings)
     except SetupError as error:
         yield "profile", Finding(Grade.FAIL, str(error))
     else:
-        yield (
-            "profile",
-            Finding(Grade.OK, f"{profile.name}: {', '.join(routes) or 'sessions only'}"),
-        )
-        yield from _engine_checks(profile, settings)
+        without_routes = "not run yet" if settings.hosts_a_file else "sessions only"
+        yield "profile", Finding(Grade.OK, f"{profile.name}: {', '.join(routes) or without_routes}")
+        if running or not (settings.hosts_a_file or own_engine(profile, settings)):
+            yield from _engine_checks(profile, settings)
+        else:
+            yield "engine", Finding(Grade.OK, "it is checked once the worker is running")
         yield "worker", _running_worker(running) if running else _ports(settings, profile)
     yield "Redis", _redis(settings, running)
     for address in settings.report_addr:
@@ -92,7 +95,7 @@ def _engine_checks(profile: Profile, settings: Settings) -> Iterator[tuple[str, 
         yield "engine", Finding(Grade.FAIL, f"{probe.detail}; {advice}")
     elif profile.engine_url:
         yield "engine", Finding(Grade.OK, f"{profile.health_url or profile.engine_url} answers")
-        if profile.routes:
+        if profile.routes and not profile.manifest:
             yield "engine key", _engine_key(profile, settings)
         if profile.metrics:
             yield "metrics", _metrics(profile, settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,15 +12,29 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TaskID
 
 from workergate.errors import SetupError
-from workergate_cli.images.context import build_context
+from workergate.profiles.loader import OWN_BACKENDS
+from workergate.profiles.schema import Profile
+from workergate_cli.images.context import build_context, model_files
+
+DEFAULT_BASE = "python:3.12-slim-bookworm"
 
 
 class _FailedStepError(Exception):
     """Docker reports a failure in the middle of a reply that began well."""
 
 
-def build_image(engine: str, *, base: str, tag: str) -> None:
+def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> None:
+    """`path` is that of a user's profile. An empty `base` leaves the choice to the profile."""
+    launch = profile.launch
+    if path and profile.routes and not launch.command:
+        raise SetupError(f"{path} does not say how its engine starts; add launch.command")
     api = _connect()
+    if launch.dockerfile and not base:
+        base, dockerfile = f"{tag.partition(':')[0]}:base", Path(launch.folder, launch.dockerfile)
+        if not dockerfile.is_file():
+            raise SetupError(f"launch.dockerfile is {dockerfile}, but there is no such file")
+        _build(api, base, str(dockerfile), path=launch.folder, dockerfile=str(dockerfile))
+    base = base or launch.image or DEFAULT_BASE
     try:
         _pull_if_missing(api, base)
     except (DockerException, OSError, _FailedStepError) as error:
@@ -27,20 +42,18 @@ def build_image(engine: str, *, base: str, tag: str) -> None:
             f"cannot pull {base} ({_cause(error)}); check the name, the network and "
             "`docker login`, or give --base an image that this machine has"
         ) from None
+    arguments = {"BASE": base, "ENGINE": OWN_BACKENDS[0] if path else profile.name}
+    with build_context(model_files(path, launch) if path else None) as context:
+        arguments |= {"PROFILE": path.name} if path else {}
+        _build(api, tag, base, fileobj=context, custom_context=True, buildargs=arguments)
+
+
+def _build(api: docker.APIClient, tag: str, source: str, **context: Any) -> None:
     try:
-        steps = api.build(
-            fileobj=build_context(),
-            custom_context=True,
-            tag=tag,
-            buildargs={"BASE": base, "ENGINE": engine},
-            rm=True,
-            forcerm=True,
-            decode=True,
-        )
-        for event in _checked(steps):
+        for event in _checked(api.build(tag=tag, rm=True, forcerm=True, decode=True, **context)):
             click.echo(event.get("stream", ""), nl=False, err=True)
     except (DockerException, OSError, _FailedStepError) as error:
-        raise SetupError(f"cannot build {tag} on {base}: {_cause(error)}") from None
+        raise SetupError(f"cannot build {tag} on {source}: {_cause(error)}") from None
 
 
 def _connect() -> docker.APIClient:

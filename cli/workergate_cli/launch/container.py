@@ -8,14 +8,20 @@ from collections.abc import MutableMapping
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from workergate.errors import SetupError
-from workergate.profiles.loader import load_profile, read_built_in
+from workergate.profiles.loader import load_profile, read_built_in, read_profile
 from workergate.runtime.logs import configure_logging
 from workergate.settings import read_settings, read_variable
 from workergate.settings.env_file import load_env_files
 from workergate_cli.launch.boot_error import reporting_boot_errors
-from workergate_cli.launch.engine_command import EngineCommand, engine_command, model_name
+from workergate_cli.launch.engine_command import (
+    EngineCommand,
+    engine_command,
+    model_name,
+    own_engine,
+)
 from workergate_cli.launch.worker import run_worker
 
 log = logging.getLogger("workergate.container")
@@ -24,33 +30,28 @@ MODEL_LOG = "/var/log/workergate/engine.log"
 
 
 def prepare(engine: str, environ: MutableMapping[str, str]) -> EngineCommand | None:
-    """Completes `environ` for the worker. Returns the engine's command, if there is an engine."""
-    built_for = read_built_in(engine)
-    for variable, default in {"BACKEND": built_for.name, "MODEL_LOG": MODEL_LOG}.items():
+    """Completes `environ` for the worker. Returns the engine's command, if there is an engine.
+
+    `engine` is a built-in name, or the path of the profile that the image was built from.
+    """
+    is_file = engine.startswith("/")
+    built_for = read_profile(Path(engine)) if is_file else read_built_in(engine)
+    defaults = {"ENGINE_PROFILE": engine} if is_file else {"BACKEND": built_for.name}
+    for variable, default in (defaults | {"MODEL_LOG": MODEL_LOG}).items():
         environ[variable] = environ.get(variable, "").strip() or default
-    model_log = read_variable(environ, "MODEL_LOG")
-    environ["MODEL_LOG"] = str(model_log)  # the same file for the shell, wherever it runs
+    # The same file for the shell, wherever it runs.
+    environ["MODEL_LOG"] = str(read_variable(environ, "MODEL_LOG"))
     environ["ROTATE_MODEL_LOG"] = "false"  # run-engine.sh begins a new log
     if model := model_name(built_for.launch, environ):
         environ["MODEL_NAME"] = model
-    engine_url = load_profile(read_settings(environ)).engine_url
-    if not built_for.launch.command or not engine_url:
+    # A hosted worker.py takes the profile's place in the worker, but the engine is still ours.
+    settings = replace(read_settings(environ), worker_file=None, worker_repo="")
+    profile = load_profile(settings)
+    if profile.launch.folder:
+        return own_engine(profile, settings)
+    if not built_for.launch.command or not profile.engine_url:
         return None
-    command = engine_command(built_for.launch, engine_url, environ)
-    _begin_log(model_log)
-    return command
-
-
-def _begin_log(path: Path) -> None:
-    """Before the worker starts, so that it cannot read the last boot's verdict."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_file():
-            path.replace(f"{path}.old")
-        path.touch(exist_ok=False)
-        path.unlink()
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}; change MODEL_LOG") from None
+    return engine_command(built_for.launch, profile.engine_url, environ)
 
 
 def main(engine: str) -> int:

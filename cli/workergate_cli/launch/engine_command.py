@@ -1,21 +1,24 @@
-"""The command that starts an image's engine, from its profile and Vast's variables.
+"""The command that starts an engine, from its profile and Vast's variables.
 
 No shell ever reads those. `scripts/generate.py` makes Compose's command from the same profile.
 """
 
+import os
 import re
 import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from workergate.errors import SetupError
-from workergate.profiles.schema import Launch
+from workergate.profiles.launch import filled
+from workergate.profiles.schema import Launch, Profile
+from workergate.runtime.children import python_command
 from workergate.runtime.files import read_user_text
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
-from workergate.settings import LOOPBACK, read_variable
+from workergate.settings import LOOPBACK, Settings, read_variable
 from workergate.settings import variables as var
 
 _CONTINUED_LINE = re.compile(r"\\\r?\n")
@@ -39,8 +42,20 @@ def model_name(launch: Launch, environ: Mapping[str, str]) -> str:
     return str(name)
 
 
-def engine_command(launch: Launch, engine_url: str, environ: Mapping[str, str]) -> EngineCommand:
-    places = {
+def own_engine(profile: Profile, settings: Settings) -> EngineCommand | None:
+    """For a profile that launches its own, unless MODEL_SERVER_URL names one on another host."""
+    address = urlsplit(profile.engine_url or "")
+    if not profile.launch.folder or not _is_here(address):
+        return None
+    launch = ["launch", str(settings.engine_profile), "--port", str(address.port or 80)]
+    words = [*python_command("workergate_cli.main"), "--env-file", os.devnull, *launch]
+    return EngineCommand(words, {**os.environ, "MODEL_LOG": str(profile.model_log)})
+
+
+def engine_command(
+    launch: Launch, engine_url: str, environ: Mapping[str, str], **other_places: str
+) -> EngineCommand:
+    places: dict[str, object] = {
         "model": model_name(launch, environ),
         "host": LOOPBACK,
         "port": _port(engine_url),
@@ -49,21 +64,26 @@ def engine_command(launch: Launch, engine_url: str, environ: Mapping[str, str]) 
         "config": CONFIG_DIR,
         "python": sys.executable,
         "workspace": read_variable(environ, "WORKSPACE_DIR", var.path) or Path("/workspace"),
+        **other_places,
     }
     words: list[str] = []
     for word in shlex.split(launch.command):
-        words += _arguments(launch, environ) if word == "{arguments}" else [word.format_map(places)]
+        words += _arguments(launch, environ) if word == "{arguments}" else [filled(word, places)]
     defaults = {
-        name: filled
+        name: text
         for name, value in launch.environment.items()
-        if not environ.get(name, "").strip() and (filled := value.format_map(places))
+        if not environ.get(name, "").strip() and (text := filled(value, places))
     }
     return EngineCommand(words, {**environ, **defaults})
 
 
+def _is_here(address: SplitResult) -> bool:
+    return address.scheme == "http" and address.hostname in (LOOPBACK, "localhost", "0.0.0.0")
+
+
 def _port(engine_url: str) -> int:
     address = urlsplit(engine_url)
-    if address.scheme != "http" or address.hostname not in (LOOPBACK, "localhost", "0.0.0.0"):
+    if not _is_here(address):
         raise SetupError(
             f"MODEL_SERVER_URL is {engine_url!r}, but this image runs its own engine; "
             f"unset it, or use http://{LOOPBACK}:PORT"

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from workergate.errors import SetupError
 from workergate.profiles.schema import Profile
@@ -43,6 +44,25 @@ def check_redis_server() -> None:
             "redis-server is not on PATH; install it (`apt-get install redis-server`), "
             "or set REDIS_URL"
         )
+
+
+def begin_model_log(path: Path) -> None:
+    """For an engine that we start: the worker must not read the last boot's verdict."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file():
+            path.replace(f"{path}.old")
+        path.touch(exist_ok=False)
+        path.unlink()
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}; change MODEL_LOG") from None
+
+
+def check_engine_port(profile: Profile) -> None:
+    """Whatever listens there would be taken for the engine."""
+    port = urlsplit(profile.engine_url or "").port or 80
+    for listening in listening_sockets("MODEL_SERVER_URL", LOOPBACK, port):
+        listening.close()
 
 
 def rotate_model_log(path: Path) -> None:

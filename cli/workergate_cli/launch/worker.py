@@ -14,7 +14,7 @@ from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import REDIS_SOCKET, Settings, local_url, read_settings
 from workergate.settings.variables import path
 from workergate_cli.launch import preflight
-from workergate_cli.launch.engine_command import EngineCommand
+from workergate_cli.launch.engine_command import EngineCommand, own_engine
 from workergate_cli.launch.starting import starting
 from workergate_cli.launch.supervision import Child, Stages, supervise
 
@@ -36,7 +36,11 @@ def run_worker(engine: EngineCommand | None = None) -> None:
         load_routes(profile, settings)
         preflight.check_ports(settings, profile)
         theirs = [[_keeper()]] if settings.hosts_a_file else []
-        theirs += [[_engine(engine)]] if engine else []
+        if not engine and (engine := own_engine(profile, settings)):
+            preflight.check_engine_port(profile)
+        if engine:
+            preflight.begin_model_log(path(engine.environment["MODEL_LOG"]))
+            theirs.append([_engine(engine)])
         stages = _services(settings) + theirs
         model_log = settings.model_log if settings.hosts_a_file else profile.model_log
         if settings.rotate_model_log and model_log:

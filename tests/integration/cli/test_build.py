@@ -5,7 +5,8 @@ import tarfile
 
 from tests.support.worker import WORKERGATE, clean_environment
 from workergate.profiles.loader import built_in_names, read_built_in
-from workergate_cli.images.context import build_context
+from workergate.profiles.schema import Launch
+from workergate_cli.images.context import build_context, model_files
 
 
 def workergate(tmp_path, *arguments):
@@ -39,8 +40,24 @@ def test_a_missing_docker_is_named(tmp_path):
 
 
 def test_the_context_is_the_same_each_time_and_holds_no_bytecode():
-    context = build_context()
+    with build_context() as context, build_context() as again:
+        assert context.read() == again.read()
+        context.seek(0)
+        with tarfile.open(fileobj=context) as archive:
+            assert not [name for name in archive.getnames() if "__pycache__" in name]
 
-    assert context.getvalue() == build_context().getvalue()
-    with tarfile.open(fileobj=context) as archive:
-        assert not [name for name in archive.getnames() if "__pycache__" in name]
+
+def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores(tmp_path):
+    names = ("m.yaml", "lib/a.py", ".env", "lib/.env", "venv/pyvenv.cfg", "big/a.bin", "needs.txt")
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("numpy")
+    (tmp_path / ".dockerignore").write_text("\ufeff# weights\r\n\r\nbig \r\n")
+
+    files = model_files(
+        tmp_path / "m.yaml", Launch(folder=str(tmp_path), packages=("a", "needs.txt"))
+    )
+
+    packed = {name.removeprefix("model/") for name in files if name.startswith("model/")}
+    assert packed == {"m.yaml", "lib/a.py", "needs.txt"}
+    assert files["model-packages/requirements.txt"] == b"a\nnumpy\n"

@@ -1,0 +1,36 @@
+"""A model server. Put your model in `predict`, or replace this file with any HTTP server."""
+
+import json
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def predict(payload):
+    return {"text": payload["text"][::-1]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200, {"healthy": True})
+
+    def do_POST(self):
+        payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if isinstance(payload.get("text"), str):
+            self.answer(200, predict(payload))
+        else:
+            self.answer(422, {"error": "text must be a string"})
+
+    def answer(self, status, content):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_request(self, *_):
+        pass
+
+
+# Load the model before this line: the worker takes an answer on /health to mean "ready".
+ThreadingHTTPServer((sys.argv[1], int(sys.argv[2])), Handler).serve_forever()

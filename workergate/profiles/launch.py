@@ -1,0 +1,40 @@
+"""The `launch` section of a user's own profile: its checks, and the files that it names."""
+
+import re
+import shlex
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from workergate.errors import SetupError
+from workergate.profiles.schema import Launch, Place
+from workergate.runtime.files import read_user_text
+
+_PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
+
+
+def own_launch(launch: Launch, place: Place) -> Launch:
+    try:
+        words = shlex.split(launch.command)
+    except ValueError as error:
+        raise SetupError(f"{place}: command: {str(error).lower()}; quote as in a shell") from None
+    if not words:
+        raise SetupError(
+            f"{place}: this section has no command; add one, such as `python server.py {{port}}`"
+        )
+    return replace(launch, folder=str(Path(place.file).parent.absolute()))
+
+
+def filled(text: str, places: dict[str, object]) -> str:
+    """Other braces, such as those of JSON, stay as they are."""
+    return _PLACEHOLDER.sub(lambda match: str(places.get(match[1].lower(), match[0])), text)
+
+
+def requirements_of(launch: Launch) -> str:
+    """`packages` as the text of a requirements file. An entry may itself name such a file."""
+    texts = (
+        read_user_text(Path(launch.folder, entry)) if entry.lower().endswith(".txt") else entry
+        for entry in launch.packages
+    )
+    return "".join(f"{text}\n" for text in texts)
