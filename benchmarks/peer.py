@@ -1,16 +1,21 @@
-"""Vast's own worker, from the `vastai` package, in front of MODEL_SERVER_URL."""
+"""A worker.py in front of MODEL_SERVER_URL. Run directly, it is Vast's own worker."""
 
 import os
 
 from vastai import BenchmarkConfig, HandlerConfig, LogActionConfig, Worker, WorkerConfig
 
+CALLBACKS = {
+    "request_parser": lambda payload: payload.get("input", payload),
+    "workload_calculator": lambda payload: payload["max_tokens"],
+}
+wanted = os.environ.get("CALLBACKS", "workload_calculator").split()
 origin, _, port = os.environ["MODEL_SERVER_URL"].rpartition(":")
 completions = HandlerConfig(
     route="/v1/completions",
     allow_parallel_requests=True,
     max_queue_time=600,
-    workload_calculator=lambda payload: payload["max_tokens"],
     benchmark_config=BenchmarkConfig(dataset=[{"max_tokens": 1}]),
+    **{name: CALLBACKS[name] for name in wanted},
 )
 Worker(
     WorkerConfig(

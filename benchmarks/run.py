@@ -18,7 +18,7 @@ from redis.asyncio import Redis
 
 from benchmarks import loads, routing
 from benchmarks.conversations import compare_conversations
-from benchmarks.subjects import INSTANT_ENGINE, running
+from benchmarks.subjects import INSTANT_ENGINE, PEER, running
 from tests.support.engine import StandInEngine
 from tests.support.nginx import nginx
 from tests.support.waiting import until
@@ -88,6 +88,23 @@ async def compare_gateway(rounds):
         ("choosing for a ticket, µs", routing.ticket_choice_s),
     ):
         _print_pairs(measure, [(choice_s(1000), choice_s(10)) for _ in range(rounds)])
+
+
+async def compare_hosted(rounds):
+    """One worker.py, hosted and as Vast's own worker, in many short turns."""
+    hosted = {"WORKER_FILE": PEER[-1], "BACKEND": None}
+    load = partial(loads.small_requests, seconds=2)
+    for measure, callbacks, other in (
+        ("no callbacks, µs", "", "requested"),
+        ("parser and calculator, µs", "request_parser workload_calculator", "peer"),
+    ):
+        print(f"{'CPU per request':26}{'hosted':>12}{other:>12}   quartiles of the ratio")
+        async with (
+            nginx(INSTANT_ENGINE) as engine,
+            running("hosted", engine, CALLBACKS=callbacks, **hosted) as ours,
+            running(other, engine, CALLBACKS=callbacks) as theirs,
+        ):
+            _print_pairs(measure, [(await load(ours), await load(theirs)) for _ in range(rounds)])
 
 
 def _print_pairs(measure, pairs):
@@ -168,6 +185,7 @@ def main():
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
     parser.add_argument("--modes", action="store_true", help="compare the two WORKLOAD_MODEs")
     parser.add_argument("--gateway", action="store_true", help="compare it with a worker alone")
+    parser.add_argument("--hosted", action="store_true", help="measure only a hosted worker.py")
     parser.add_argument("--cache", action="store_true", help="time conversations on llama.cpp")
     options = parser.parse_args()
     raise_descriptor_limit()
@@ -178,8 +196,13 @@ def main():
         asyncio.run(compare_gateway(4 * options.rounds))
     elif options.cache:
         asyncio.run(compare_conversations(options.rounds))
+    elif options.soak:
+        asyncio.run(soak(1_000_000))
     else:
-        asyncio.run(soak(1_000_000) if options.soak else compare(subjects, options.rounds))
+        if not options.hosted:
+            asyncio.run(compare(subjects, options.rounds))
+        if not options.only:
+            asyncio.run(compare_hosted(3 * options.rounds))
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class Subject:
 
 @contextlib.asynccontextmanager
 async def running(name, engine, **env):
-    """`name` is "workergate", "requested" (the same in that WORKLOAD_MODE), "peer" or "nginx"."""
+    """`name` is "peer", "nginx" or "workergate". Any other is workergate without measured costs."""
     async with contextlib.AsyncExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         control_plane = await stack.enter_async_context(CountingControlPlane())

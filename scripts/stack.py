@@ -42,7 +42,7 @@ def up() -> None:
     variables, settings = checked(given)
     engine_host = urlsplit(settings.model_server_url or "").hostname
     if settings.hosts_a_file:
-        say("A worker.py runs in your own environment, so the worker runs as local processes")
+        say("Compose cannot host a worker.py, so the worker runs as local processes")
         _up_as_processes(variables, settings)
     elif engine_host in (LOOPBACK, "localhost", "::1"):
         say("No container can reach an engine on loopback, so the worker runs as local processes")

@@ -2,6 +2,7 @@
 need no engine of another's. test_real_engine_images.py has llama and ollama.
 """
 
+import asyncio
 import os
 import sys
 from random import Random
@@ -12,7 +13,8 @@ from scripts.base_images import derived_image, python_image
 from scripts.cache import CHECKOUT, run
 from tests.support.instance import instance, run_build
 from tests.support.stand_in_engines import STAND_INS
-from tests.support.waiting import HOST, free_port
+from tests.support.waiting import HOST, free_port, until
+from tests.support.worker import WORKERGATE
 from workergate.hooks import Sample
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import load_routes
@@ -103,6 +105,27 @@ async def test_an_installed_wheel_builds_an_image(vast, base, tmp_path):
     shipped = (await vast.shell("ls -A /opt/workergate/packages/workergate/config")).split()
     assert "from-the-wheel" in shipped
     assert ".env" not in shipped
+
+
+async def test_the_image_of_ones_own_model_has_its_dockerfile_and_restarts_it(vast, base, tmp_path):
+    run(*WORKERGATE, "init", folder := tmp_path / "mine")
+    (folder / "Dockerfile").write_text(f"FROM {base}\nCOPY server.py /from-the-dockerfile.py\n")
+    launch = (
+        "launch: {dockerfile: Dockerfile, command: 'python /from-the-dockerfile.py {host} {port}'}"
+    )
+    (folder / "other.yaml").write_text(f"extends: ./mine.yaml\n{launch}")
+    tag = f"{vast.network.name}:1"
+    await asyncio.to_thread(run, *WORKERGATE, "build", folder / "other.yaml", "--tag", tag)
+    vast.built += [tag, f"{tag}-base"]
+    await vast.start(tag)
+    await vast.ready()
+
+    await vast.shell("kill -KILL $(grep -l 'from-the-[d]' /proc/[0-9]*/cmdline | cut -d/ -f3)")
+
+    assert "the engine exited with status 137" in await until(vast.control_plane.error)
+    await until(vast.control_plane.is_ready, 60)
+    assert await vast.answer("/predict", {"text": "abc"}) == {"text": "cba"}
+    assert await vast.open_ports() <= {3000, 3001}
 
 
 def test_a_base_that_cannot_be_pulled_is_named():

@@ -8,10 +8,12 @@ import pytest
 from aiohttp import web
 
 from scripts.base_images import debian_image, derived_image
+from scripts.cache import run
 from scripts.programs import conda_environment
 from tests.support.checkout import commit, copy_checkout
 from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import StandInEngine
+from tests.support.hosting import OPENING
 from tests.support.instance import instance
 from tests.support.waiting import until
 from tests.support.worker import MASTER_TOKEN
@@ -21,6 +23,19 @@ pytestmark = pytest.mark.docker
 
 CLONE = "/workspace/vast-pyworker"
 COMPLETION = {"prompt": "hello", "max_tokens": 4}
+USERS_FILE = """
+import iniconfig
+from .words import GREETING
+
+async def greet(**_):
+    return f"{GREETING} {iniconfig.__name__}"
+
+worker_of(
+    HandlerConfig("/v1/completions", benchmark_config=SAMPLE, workload_calculator=lambda _: 7),
+    HandlerConfig("/greet", remote_function=greet),
+    log_action_config=LogActionConfig(on_load=["while the script runs"]),
+).run()
+"""
 
 
 class SigningControlPlane(StandInControlPlane):
@@ -44,7 +59,20 @@ def repository(tmp_path):
 
 
 @pytest.fixture
-async def template(http, tmp_path, repository):
+def users_repository(tmp_path):
+    """Laid out as Vast's own, and with a package that neither vastai nor workergate brings."""
+    folder = tmp_path / "users-repository"
+    (folder / "workers/vllm").mkdir(parents=True)
+    (folder / "workers/vllm/worker.py").write_text(OPENING + USERS_FILE)
+    (folder / "workers/vllm/words.py").write_text("GREETING = 'hello from'")
+    (folder / "requirements.txt").write_text("iniconfig\r\n")
+    run("git", "init", "--initial-branch", "release", folder)
+    commit(folder)
+    return folder
+
+
+@pytest.fixture
+async def template(http, tmp_path, repository, users_repository):
     """The container before its worker is launched, with an engine that has loaded."""
     tools = conda_environment("python=3.10", "uv")
     image = derived_image(
@@ -68,6 +96,7 @@ async def template(http, tmp_path, repository):
         }
         script = Path(__file__).parent.parent / "support/vast_launch.sh"
         mounts = {tools: tools, repository: "/repository", script: "/launch.sh"}
+        mounts[users_repository] = "/users-repository"
         volumes = [f"{outside}:{inside}:ro" for outside, inside in mounts.items()]
         await vast.start(image, env, command="sleep infinity", init=True, volumes=volumes)
         vast.trust = ssl.create_default_context(
@@ -142,3 +171,15 @@ async def test_the_worker_starts_drains_updates_and_runs_on_the_system_python(
     await launch(vast, USE_SYSTEM_PYTHON="true")  # which is read-only here, and has no packages
 
     assert (await vast.answer("/v1/completions", COMPLETION, ssl=vast.trust))["choices"]
+
+
+async def test_a_users_repository_is_installed_and_hosted(template):
+    vast, plane = template, template.control_plane
+    engine = {"MODEL_SERVER_URL": f"http://{vast.gateway}", "ENGINE_PORT": str(vast.engine.port)}
+
+    await launch(vast, WORKER_REPO="/users-repository", WORKER_REF="release", **engine)
+
+    assert await vast.answer("/greet", {}, ssl=vast.trust) == {"result": "hello from iniconfig"}
+    assert (await vast.answer("/v1/completions", COMPLETION, ssl=vast.trust))["choices"]
+    assert (await plane.deletion_of(vast.ticket))["status"] == "Success"
+    assert plane.last["max_perf"] > 0

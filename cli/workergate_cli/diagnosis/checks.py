@@ -100,7 +100,10 @@ def _engine_checks(profile: Profile, settings: Settings) -> Iterator[tuple[str, 
         if profile.metrics:
             yield "metrics", _metrics(profile, settings)
     if profile.model_log:
-        yield "log", _log(Path(profile.model_log))
+        yield (
+            "log",
+            _log(Path(profile.model_log), "model_log_file" if profile.manifest else "MODEL_LOG"),
+        )
 
 
 def _engine_key(profile: Profile, settings: Settings) -> Finding:
@@ -132,14 +135,14 @@ def _metrics(profile: Profile, settings: Settings) -> Finding:
     return Finding(Grade.OK, ", ".join(read) or "only the progress counters")
 
 
-def _log(path: Path) -> Finding:
+def _log(path: Path, setting: str) -> Finding:
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         problem = "" if path.is_file() else "not a file"
     except OSError as error:
         problem = error.strerror or "unreadable"
     if problem:
-        advice = "send the engine's output there, or set MODEL_LOG to the file that has it"
+        advice = f"send the engine's output there, or set {setting} to the file that has it"
         return Finding(Grade.FAIL, f"{path}: {problem}; {advice}")
     return Finding(Grade.OK, f"{path}, {path.stat().st_size:,} bytes")
 

@@ -1,5 +1,6 @@
 """A Python environment for the user's code, apart from ours."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -30,13 +31,18 @@ def activated(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
     return {**environ, "PATH": path, "VIRTUAL_ENV": str(folder.parent)}
 
 
-def create_environment(folder: Path, base_python: str = sys.executable) -> Path:
-    """Its Python. One that exists is kept, with its packages."""
-    python = folder / "bin/python"
-    if not (python.exists() and (shutil.which("uv") or (folder / "bin/pip").exists())):
-        by_uv = ["uv", "venv", "--allow-existing", "--python", base_python]
-        create = by_uv if shutil.which("uv") else [base_python, "-m", "venv"]
-        run_step(f"create {folder}", *create, folder)
+def create_environment(folder: Path, base_python: str = sys.executable, *options: str) -> Path:
+    """Its Python. One that was made the same way is kept, with its packages."""
+    python, recipe, made_by = folder / "bin/python", folder / "recipe", repr((base_python, options))
+    with contextlib.suppress(OSError):
+        can_install = shutil.which("uv") or (folder / "bin/pip").exists()
+        if recipe.read_text() == made_by and python.exists() and can_install:
+            return python
+    by_uv = ["uv", "venv", "--python", base_python]
+    create = by_uv if shutil.which("uv") else [base_python, "-m", "venv"]
+    shutil.rmtree(folder, ignore_errors=True)
+    run_step(f"create {folder}", *create, *options, folder)
+    recipe.write_text(made_by)
     return python
 
 

@@ -79,7 +79,8 @@ def _stop(*_: object) -> None:
 
 
 def _run(settings: Settings, record: _Record) -> None:
-    environ, python = users_environment(), settings.worker_python or sys.executable
+    environ = _as_on_vast(settings) | users_environment()
+    python = settings.worker_python or sys.executable
     repository, folder, file = None, None, settings.worker_file
     if file is None:
         record.note(waiting_for="WORKER_REPO to be fetched, and its requirements installed")
@@ -109,6 +110,17 @@ def _run(settings: Settings, record: _Record) -> None:
     if not record.said_why:
         how = f"with status {status}" if status >= 0 else f"on signal {-status}"
         record.note(error=f"{file.name} has ended {how}")
+
+
+def _as_on_vast(settings: Settings) -> dict[str, str]:
+    """There these are always set. Without them, a file could fall back on Vast's real address."""
+    return {
+        "CONTAINER_ID": str(settings.container_id),
+        "PUBLIC_IPADDR": settings.public_ipaddr,
+        "REPORT_ADDR": ",".join(settings.report_addr),
+        "USE_SSL": str(settings.use_ssl).lower(),
+        "WORKER_PORT": str(settings.worker_port),
+    }
 
 
 def _wait_for(child: "subprocess.Popen[bytes]") -> int:

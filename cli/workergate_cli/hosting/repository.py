@@ -9,7 +9,8 @@ from pathlib import Path
 
 from workergate.errors import SetupError
 from workergate.profiles.manifest import REPOSITORY_STAMP
-from workergate.settings import Settings
+from workergate.settings import Settings, read_variable
+from workergate.settings import variables as var
 from workergate_cli.hosting.environment import create_environment, install, run_step
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -20,14 +21,16 @@ class Repository:
         self.folder = settings.state_dir / "worker-repo"
         self._settings = settings
         self._sdk_version = os.environ.get("SDK_VERSION", "").strip()
-        wanted = settings.worker_repo, settings.worker_ref, settings.worker_python
-        self._stamp = hashlib.sha256(repr((wanted, self._sdk_version)).encode()).hexdigest()
+        wanted = settings.worker_repo, settings.worker_ref, self._sdk_version
+        self._stamp = hashlib.sha256(repr(wanted).encode()).hexdigest()
         self._stamp_file = settings.state_dir / REPOSITORY_STAMP
 
     def install(self) -> str:
         """The Python to run it with. Code that has served once is not fetched again."""
-        environment = self._settings.state_dir / "worker-env"
-        python = create_environment(environment, self._settings.worker_python or sys.executable)
+        environment, base = self._stamp_file.parent, self._settings.worker_python or sys.executable
+        sees_system = read_variable(os.environ, "USE_SYSTEM_PYTHON", var.flag)
+        options = ["--system-site-packages"] if sees_system else []
+        python = create_environment(environment, base, *options)
         with contextlib.suppress(OSError):
             if self._stamp_file.read_text() == self._stamp and self.folder.is_dir():
                 return str(python)

@@ -30,7 +30,7 @@ def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> 
         raise SetupError(f"{path} does not say how its engine starts; add launch.command")
     api = _connect()
     if launch.dockerfile and not base:
-        base, dockerfile = f"{tag.partition(':')[0]}:base", Path(launch.folder, launch.dockerfile)
+        base, dockerfile = f"{tag}-base", Path(launch.folder, launch.dockerfile)
         if not dockerfile.is_file():
             raise SetupError(f"launch.dockerfile is {dockerfile}, but there is no such file")
         _build(api, base, str(dockerfile), path=launch.folder, dockerfile=str(dockerfile))

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import MutableMapping
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 from msgspec.structs import replace
@@ -45,7 +46,10 @@ def prepare(engine: str, environ: MutableMapping[str, str]) -> EngineCommand | N
     if model := model_name(built_for.launch, environ):
         environ["MODEL_NAME"] = model
     # A hosted worker.py takes the profile's place in the worker, but the engine is still ours.
-    settings = replace(read_settings(environ), worker_file=None, worker_repo="")
+    given = read_settings(environ)
+    settings = replace(given, worker_file=None, worker_repo="")
+    if given.hosts_a_file and not urlsplit(given.model_server_url or "").port:
+        settings = replace(settings, model_server_url=None)  # such a file adds the port itself
     profile = load_profile(settings)
     if profile.launch.folder:
         return own_engine(profile, settings)

@@ -33,6 +33,14 @@ def check_ports(settings: Settings, profile: Profile) -> None:
             listening.close()
 
 
+def check_engine_apart(settings: Settings, profile: Profile) -> None:
+    """Or one of our own services would answer in the engine's place."""
+    engine = urlsplit(profile.engine_url or "")
+    for variable, (_, port) in _listeners(settings, profile).items():
+        if engine.hostname in (LOOPBACK, "localhost", "0.0.0.0") and engine.port == port:
+            raise SetupError(f"the engine and {variable} both use port {port}; change {variable}")
+
+
 def check_worker_file(settings: Settings) -> None:
     if settings.worker_file and not settings.worker_file.is_file():
         raise SetupError(f"WORKER_FILE is {settings.worker_file}, but there is no such file")

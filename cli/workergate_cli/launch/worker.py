@@ -71,6 +71,7 @@ class _Follower:
             settings = read_settings(environ)
         except SetupError as error:
             raise SetupError(f"as {manifest.name} sets it, {error}") from None
+        preflight.check_engine_apart(settings, load_profile(settings))
         log.info("%s serves %s", manifest.name, ", ".join({r.path: 0 for r in manifest.routes}))
         return _services(settings, environ, manifest) + self._theirs
 

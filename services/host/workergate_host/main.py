@@ -63,10 +63,11 @@ def _run_as_main(path: Path, source: bytes) -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__, sys.argv = str(path), [str(path)]
     sys.path.insert(0, str(path.parent))
+    root = path.parents[2] if path.parent.parent.name == "workers" else Path.cwd()
     with contextlib.suppress(ValueError):
-        if package := path.parent.relative_to(Path.cwd()).parts:
+        if package := path.parent.relative_to(root).parts:
             module.__package__ = ".".join(package)
-            sys.path.insert(0, str(Path.cwd()))
+            sys.path.insert(0, str(root))
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 

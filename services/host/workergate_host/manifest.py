@@ -50,7 +50,9 @@ def describe(
     def markers(action: str) -> list[str]:
         return [text for kind, text in backend.log_actions if kind.name == action]
 
-    warnings = [f"{path.name} changes {name}, which may have no effect here" for name in patched]
+    warnings = [
+        f"{path.name} uses or changes {name}, which may do nothing here" for name in patched
+    ]
     warnings += [
         f"{path.name} has removed or wrapped the handler of {handler.endpoint}, so it is not served"
         for function, handler in handlers.by_function.items()

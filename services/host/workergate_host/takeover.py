@@ -11,11 +11,12 @@ from typing import Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp.web import AppRunner  # before the file can replace it
 
 from workergate_host.callbacks import Callbacks
 from workergate_host.keeper_link import KeeperLink
 from workergate_host.manifest import Handlers, describe
-from workergate_host.unsupported import Originals
+from workergate_host.unsupported import Originals, internals_used
 
 log = logging.getLogger("workergate")
 
@@ -68,13 +69,14 @@ class Takeover:
         sdk.backend.Metrics = _NoMetrics
         sdk.backend.strtobool = bool  # for UNSECURED, which the proxy reads
         sdk.server.start_server_async = self._serve
-        self._originals = Originals(backend, metrics, sdk.backend, sdk.server)
+        self._originals = Originals(backend, metrics, sdk.backend, sdk.server, web)
 
     async def _serve(self, backend: Any, routes: Any, **listening: Any) -> None:
         self.has_run = True
         served = web.Application(client_max_size=0)
         served.add_routes(routes)
         patched = [*self._originals.patched(backend), *getattr(backend.metrics, "used", ())]
+        patched += internals_used(self._source)
         manifest, handlers = describe(
             self._path, self._source, backend, served, self._handlers, patched
         )
@@ -124,7 +126,7 @@ def _session(url: str) -> aiohttp.ClientSession:
 
 
 async def _listen(application: web.Application, socket: str) -> None:
-    runner = web.AppRunner(application, handler_cancellation=True, access_log=None)
+    runner = AppRunner(application, handler_cancellation=True, access_log=None)
     await runner.setup()
     await web.UnixSite(runner, socket, backlog=_BACKLOG).start()
     os.chmod(socket, 0o600)  # noqa: PTH101

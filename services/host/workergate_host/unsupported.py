@@ -3,10 +3,12 @@
 import ast
 import inspect
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 _BEFORE_THE_PACKAGE = ("lib.backend", "lib.server")
+_INTERNAL = re.compile(r"backend\.(sessions|_Backend__\w+)$")
 
 
 class UnsupportedError(Exception):
@@ -25,6 +27,12 @@ def check_style(source: bytes, path: Path) -> None:
     is_deployment = os.environ.get("IS_DEPLOYMENT", "").strip().lower() in ("true", "1")
     if is_deployment or ("Deployment" in names and "Worker" not in names):
         raise UnsupportedError("Deployments are not supported; use Worker with a remote_function")
+
+
+def internals_used(source: bytes) -> list[str]:
+    """The package's own sessions are always empty here: the proxy keeps the real ones."""
+    names = (ast.unparse(n) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute))
+    return sorted({found[0] for name in names if (found := _INTERNAL.search(name))})
 
 
 def _imported(tree: ast.AST) -> Iterator[str]:

@@ -37,8 +37,8 @@ async def flag_update(settings: Settings, client: Client) -> web.Response:
     if not token or not offered.isascii() or not hmac.compare_digest(offered, token):
         raise Refusal(Cause.BAD_TOKEN, "unauthorized")
     try:
-        settings.force_update_file.touch()
         (settings.state_dir / REPOSITORY_STAMP).unlink(missing_ok=True)
+        settings.force_update_file.touch()
     except OSError as error:
         message = f"cannot write {settings.force_update_file}: {error.strerror}"
         raise Refusal(Cause.CANNOT_WRITE, message) from None

@@ -59,5 +59,5 @@ def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores
     )
 
     packed = {name.removeprefix("model/") for name in files if name.startswith("model/")}
-    assert packed == {"m.yaml", "lib/a.py", "needs.txt"}
+    assert packed == {"m.yaml", "lib/a.py", "needs.txt", ".dockerignore"}
     assert files["model-packages/requirements.txt"] == b"a\nnumpy\n"

@@ -119,6 +119,8 @@ async def test_patched_internals_are_warned_of(make_worker):
         backend.Backend._Backend__run_benchmark = None
         worker = worker_of()
         worker.backend.metrics._model_loaded(5)
+        release = lambda: worker.backend.sessions.clear()
+        web.AppRunner = None
         worker.run()
     """
     worker = await hosting(make_worker(), code).start()
@@ -126,3 +128,29 @@ async def test_patched_internals_are_warned_of(make_worker):
     status = (await worker.command("status")).stdout
     assert "changes Backend._Backend__run_benchmark" in status
     assert "changes backend.metrics._model_loaded" in status
+    assert "changes backend.sessions" in status
+    assert "changes web.AppRunner" in status
+
+
+async def test_a_file_in_vasts_layout_runs_from_any_folder_and_finds_vasts_variables(make_worker):
+    code = """
+        from .beside import NAME
+        os.environ.setdefault(NAME, "not-a-number")
+        worker_of().run()
+    """
+    worker = hosting(make_worker(), code)
+    (folder := worker.directory / "my-repository/workers/mine").mkdir(parents=True)
+    (folder / "beside.py").write_text("from workers import mine\nNAME = 'CONTAINER_ID'")
+    worker.env["WORKER_FILE"] = (worker.directory / "worker.py").rename(folder / "worker.py")
+
+    await worker.start()
+
+    assert (await ask(worker, "/plain"))[0] == 200
+
+
+async def test_an_engine_on_one_of_our_ports_is_named(make_worker):
+    worker = hosting(make_worker(), "worker_of(model_server_port=os.environ['STATUS_PORT']).run()")
+    worker.spawn()
+
+    await until(lambda: worker.process.poll() == 1)
+    assert "the engine and STATUS_PORT both use port" in worker.output()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import msgspec
 import pytest
 
@@ -5,6 +7,7 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
 from workergate_cli.launch.container import prepare
 from workergate_cli.launch.engine_command import engine_command
+from workergate_cli.launch.preflight import begin_model_log
 
 ADDRESS = ["--host", "127.0.0.1", "--port", "18000"]
 
@@ -107,7 +110,8 @@ def test_the_worker_hears_of_the_engines_model_and_never_of_the_last_boots_log(t
     log.write_text("Application startup complete.\n")
     environ = {"MODEL_NAME": "a", "VLLM_MODEL": "b", "MODEL_LOG": str(log), "BACKEND": ""}
 
-    prepare("vllm", environ)
+    command = prepare("vllm", environ)
+    begin_model_log(Path(command.environment["MODEL_LOG"]))
 
     assert (environ["BACKEND"], environ["MODEL_NAME"]) == ("vllm", "b")
     assert [file.name for file in tmp_path.iterdir()] == ["engine.log.old"]

@@ -103,9 +103,10 @@ class ModelLog:
                 await asyncio.sleep(0)
             self.problem = ""
         except OSError as error:
+            advice = "change model_log_file" if self._settings.hosts_a_file else "set MODEL_LOG"
             self.problem = (
                 f"cannot read the model log {self._reader.path} ({error.strerror}); "
-                "send the engine's output there, or set MODEL_LOG"
+                f"send the engine's output there, or {advice}"
             )
 
     def save(self, ready_line_seen: bool, *, urgent: bool) -> None:

@@ -1,0 +1,86 @@
+"""A profile that launches its own engine: `init`, `launch` and `up`."""
+
+import socket
+
+import psutil
+import pytest
+
+from tests.support.hosting import ask
+from tests.support.waiting import HOST, free_port, until
+
+
+@pytest.fixture
+async def worker(make_worker):
+    """Not started yet, in a folder where `init` has run."""
+    worker = make_worker(
+        score=None,
+        BACKEND=None,
+        MODEL_LOG=None,
+        MODEL_SERVER_URL=f"http://{HOST}:{free_port()}",
+        ENGINE_PROFILE="my model/my model.yaml",
+        BENCHMARK_SECONDS=2,
+    )
+    done = await worker.command("init", "my model")
+    assert "ENGINE_PROFILE='my model/my model.yaml' workergate up" in done.stdout
+    return worker
+
+
+def server_of(worker):
+    (server,) = (process for process in worker.processes() if "server.py" in process.cmdline())
+    return server
+
+
+def edit_profile(worker, old, new):
+    profile = worker.directory / worker.env["ENGINE_PROFILE"]
+    assert old in profile.read_text()
+    profile.write_text(profile.read_text().replace(old, new))
+
+
+async def test_the_two_files_are_served_restarted_and_stopped(worker, control_plane):
+    worker.spawn()
+    await until(control_plane.is_ready, 60)
+    assert await ask(worker, "/predict", text="abc") == (200, {"text": "cba"})
+
+    server_of(worker).kill()
+
+    assert "the engine exited with status 137" in await until(control_plane.error)
+    await until(control_plane.is_ready, 60)
+    assert await ask(worker, "/predict", text="again") == (200, {"text": "niaga"})
+    server = server_of(worker)
+    worker.process.terminate()
+    await until(lambda: worker.process.poll() == 0)
+    assert not psutil.pid_exists(server.pid)
+
+
+async def test_init_overwrites_nothing(worker):
+    (server := worker.directory / "my model/server.py").write_text("mine")
+
+    done = await worker.command("init", "my model")
+
+    assert (done.returncode, server.read_text()) == (1, "mine")
+    assert "there is already" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("python server.py", "absent-program", "cannot start absent-program"),
+        ("packages: []", "packages: [./absent-folder]", "cannot install"),
+    ],
+)
+async def test_an_engine_that_cannot_start_is_reported(worker, control_plane, old, new, said):
+    edit_profile(worker, old, new)
+
+    worker.spawn()
+
+    assert said in await until(control_plane.error, 60)
+
+
+async def test_another_program_on_the_engines_port_is_not_taken_for_it(worker):
+    port = int(worker.env["MODEL_SERVER_URL"].rpartition(":")[2])
+    with socket.create_server((HOST, port)):
+        done = await worker.command("up")
+
+    assert done.returncode == 1
+    assert str(port) in done.stderr
+    assert "MODEL_SERVER_URL" in done.stderr
