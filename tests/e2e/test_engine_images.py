@@ -11,6 +11,7 @@ import pytest
 
 from scripts.base_images import derived_image, python_image
 from scripts.cache import CHECKOUT, run
+from tests.support.engine_base import engine_base
 from tests.support.instance import instance, run_build
 from tests.support.stand_in_engines import STAND_INS
 from tests.support.waiting import HOST, free_port, until
@@ -23,37 +24,11 @@ from workergate.settings import read_settings
 pytestmark = pytest.mark.docker
 
 SETTINGS = {"MODEL_NAME": "stand-in", "COMFY_MODEL": "sd3"}
-# Where the upstream images keep their programs, and what each stand-in insists on.
-PROGRAMS = {
-    "usr/local/bin/stand-in": "cd /stand-ins && exec /opt/workergate/venv/bin/python "
-    '-m tests.support.stand_in_engines "$@"',
-    "usr/local/bin/vllm": '[ "$1 $2" = "serve stand-in" ] && exec stand-in vllm "$@"',
-    "usr/local/bin/trtllm-serve": 'grep -q return_perf_metrics "$3" && exec stand-in trtllm "$@"',
-    "opt/nvidia/nvidia_entrypoint.sh": 'exec "$@"',
-    "tgi-entrypoint.sh": '[ "$MODEL_ID $JSON_OUTPUT" = "stand-in true" ] && '
-    'exec stand-in tgi --host "$HOSTNAME" --port "$PORT"',
-    "opt/instance-tools/bin/entrypoint.sh": '[ "$SUPERVISOR_SKIP_PYWORKER" = true ] && '
-    'exec stand-in "$BACKEND" --port 18288',
-    "usr/local/bin/init.sh": '[ "$SERVERLESS" = false ] && exec stand-in comfyui --port 38188',
-}
-FILES = {path: f"#!/bin/sh\n{line}\n" for path, line in PROGRAMS.items()} | {
-    "usr/lib/python3/dist-packages/sglang/launch_server.py": "import os, sys\n"
-    "assert '--enable-metrics' in sys.argv\n"
-    "os.execvp('stand-in', ['stand-in', 'sglang', *sys.argv[1:]])\n"
-}
 
 
 @pytest.fixture(scope="module")
 def base():
-    def write_programs(context):
-        for name, text in FILES.items():
-            path = context / "root" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-            path.chmod(0o755)
-
-    steps = (f"# {FILES}", "COPY root /")
-    return derived_image("gpu-engines", python_image(), *steps, fill_context=write_programs)
+    return engine_base()
 
 
 @pytest.fixture
@@ -109,10 +84,8 @@ async def test_an_installed_wheel_builds_an_image(vast, base, tmp_path):
 
 async def test_the_image_of_ones_own_model_has_its_dockerfile_and_restarts_it(vast, base, tmp_path):
     run(*WORKERGATE, "init", folder := tmp_path / "mine")
-    (folder / "Dockerfile").write_text(f"FROM {base}\nCOPY server.py /from-the-dockerfile.py\n")
-    launch = (
-        "launch: {dockerfile: Dockerfile, command: 'python /from-the-dockerfile.py {host} {port}'}"
-    )
+    (folder / "Dockerfile").write_text(f"FROM {base}\n")
+    launch = "launch: {dockerfile: Dockerfile, command: 'python server.py {host} {port}'}"
     (folder / "other.yaml").write_text(f"extends: ./mine.yaml\n{launch}")
     tag = f"{vast.network.name}:1"
     await asyncio.to_thread(run, *WORKERGATE, "build", folder / "other.yaml", "--tag", tag)
@@ -120,12 +93,13 @@ async def test_the_image_of_ones_own_model_has_its_dockerfile_and_restarts_it(va
     await vast.start(tag)
     await vast.ready()
 
-    await vast.shell("kill -KILL $(grep -l 'from-the-[d]' /proc/[0-9]*/cmdline | cut -d/ -f3)")
+    await vast.shell("kill -KILL $(grep -l 'server[.]py' /proc/[0-9]*/cmdline | cut -d/ -f3)")
 
     assert "the engine exited with status 137" in await until(vast.control_plane.error)
     await until(vast.control_plane.is_ready, 60)
     assert await vast.answer("/predict", {"text": "abc"}) == {"text": "cba"}
     assert await vast.open_ports() <= {3000, 3001}
+    await vast.shell("test -x /usr/local/bin/stand-in")  # which only that base has
 
 
 def test_a_base_that_cannot_be_pulled_is_named():

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from scripts.base_images import python_image
 from scripts.cache import CHECKOUT
 from scripts.containers import TEST_IMAGE, Compose
 from scripts.programs import compose_command
 from tests.support.checkout import copy_checkout
+from tests.support.engine_base import engine_base
+from tests.support.stack import without_settings
 from tests.support.waiting import free_port
-from tests.support.worker import clean_environment
 
 pytestmark = pytest.mark.docker
 
@@ -66,7 +66,7 @@ def test_the_model_is_served_as_processes_under_compose_and_from_its_image(tmp_p
         "max_concurrency: 1": f"max_concurrency: 1\nengine_url: http://127.0.0.1:{free_port()}",
         "workergate up": f"STATE_DIR={state_dir} workergate up",
         "docker compose": shlex.join(compose_command()),
-        "workergate build": f"workergate build --base {python_image()} --tag {name}",
+        "workergate build": f"workergate build --base {engine_base()} --tag {name}",
         "--name whisper": f"--name {name} --env BENCHMARK_SECONDS",
         "workergate-whisper": name,
         "--force whisper": f"--force {name}",
@@ -75,8 +75,7 @@ def test_the_model_is_served_as_processes_under_compose_and_from_its_image(tmp_p
         "sh transcribe.sh": "{ timeout 200 sh transcribe.sh; echo; } >>printed",
     }
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = clean_environment(compose.variables | ports | {"PATH": path, "BENCHMARK_SECONDS": 2})
-    env |= {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+    env = without_settings() | compose.variables | ports | {"PATH": path, "BENCHMARK_SECONDS": "2"}
 
     command = ["bash", "-ex", "-c", replaced(script_of(PAGE), changes)]
     with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as shell:

@@ -14,6 +14,15 @@ from tests.support.waiting import HOST, free_port
 from workergate.settings import READERS
 
 
+def without_settings():
+    """This environment, which says how to reach Docker and the package indexes."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in READERS and not name.startswith(("COMPOSE_", "MAKE", "WORKERGATE_"))
+    }
+
+
 class Stack:
     """`settings` go into `.env`, typed loosely and saved on Windows. `shell` is exported."""
 
@@ -25,12 +34,7 @@ class Stack:
         self.router_url = f"http://{HOST}:{self.ports['ROUTER_PORT']}"
         own = {"COMPOSE_PROJECT_NAME": self.project, "SERVICES_IMAGE": TEST_IMAGE}
         self.save(self.ports | own | settings)
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in READERS and not name.startswith(("COMPOSE_", "MAKE", "WORKERGATE_"))
-        }
-        self._env = inherited | {"XDG_STATE_HOME": str(directory / ".cache")} | shell
+        self._env = without_settings() | {"XDG_STATE_HOME": str(directory / ".cache")} | shell
 
     def save(self, settings):
         lines = "".join(f" {name.lower()} = {value} \r\n\r\n" for name, value in settings.items())
