@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct
 from workergate.http.refusals import Refusal, malformed
 from workergate.payloads.bounded_json import decode_value, split_object
 from workergate.profiles.routes import MAX_WORKLOAD
+from workergate_proxy.tickets.skimming import LONG_BYTES, Skimmed
 
 T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview
@@ -101,13 +102,14 @@ class EnvelopeParser:
         self._decode_envelope = msgspec.json.Decoder(Envelope).decode
         self._decode_ticket = msgspec.json.Decoder(self._shape).decode
 
-    def parse(self, body: Body) -> tuple[Envelope, AnyTicket]:
-        if body[:3] == codecs.BOM_UTF8:
-            body = memoryview(body)[3:]
-        try:
-            envelope = self._decode_envelope(body)
-        except _UNREADABLE:
-            envelope = parse_object(body, Envelope)
+    def parse(self, body: bytes | bytearray) -> tuple[Envelope, AnyTicket]:
+        envelope = self._skimmed(body) if len(body) > 4 * LONG_BYTES else None
+        if envelope is None:
+            text = memoryview(body)[3:] if body[:3] == codecs.BOM_UTF8 else body
+            try:
+                envelope = self._decode_envelope(text)
+            except _UNREADABLE:
+                envelope = parse_object(text, Envelope)
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
@@ -118,6 +120,16 @@ class EnvelopeParser:
         if problems:
             raise malformed(problems)
         return envelope, ticket
+
+    def _skimmed(self, body: bytes | bytearray) -> Envelope | None:
+        skimmed = Skimmed(body)
+        try:
+            envelope = self._decode_envelope(skimmed.text)
+        except _UNREADABLE:
+            return None
+        if (payload := skimmed.restored(envelope.payload)) is None:
+            return None
+        return Envelope(payload, envelope.auth_data.copy(), envelope.session_id)
 
     def _ticket(self, raw: Raw) -> AnyTicket:
         if len(raw) > self._max_ticket_bytes:

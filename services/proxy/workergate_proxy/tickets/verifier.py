@@ -11,7 +11,6 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
     AnyTicket,
-    Body,
     Envelope,
     EnvelopeParser,
     Ticket,
@@ -35,7 +34,7 @@ class Verifier:
         self.fetch_public_key = self._public_key.fetch_until_it_works
         self.spend = self._tickets.spend
 
-    def parse(self, body: Body, client: Client) -> tuple[Envelope, AnyTicket]:
+    def parse(self, body: bytes | bytearray, client: Client) -> tuple[Envelope, AnyTicket]:
         envelope, ticket = self._envelopes.parse(body)
         client.request_idx = ticket.request_idx
         return envelope, ticket
