@@ -14,11 +14,11 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(200, {"healthy": True})
 
     def do_POST(self):
-        payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if isinstance(payload.get("text"), str):
-            self.answer(200, predict(payload))
-        else:
-            self.answer(422, {"error": "text must be a string"})
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        try:
+            self.answer(200, predict(json.loads(body)))
+        except (KeyError, TypeError, ValueError) as error:
+            self.answer(422, {"error": f"cannot use the payload: {error!r}"})
 
     def answer(self, status, content):
         body = json.dumps(content).encode()

@@ -72,7 +72,7 @@ def test_the_model_is_served_as_processes_under_compose_and_from_its_image(tmp_p
         "--force whisper": f"--force {name}",
         "127.0.0.1:8080": f"127.0.0.1:{ports['ROUTER_PORT']}",
         "127.0.0.1:9300": f"127.0.0.1:{ports['STATUS_PORT']}",
-        "sh transcribe.sh": "{ timeout 200 sh transcribe.sh; echo; } >>printed",
+        "sh transcribe.sh": "timeout 200 sh transcribe.sh >>printed",
     }
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = without_settings() | compose.variables | ports | {"PATH": path, "BENCHMARK_SECONDS": "2"}

@@ -12,18 +12,20 @@ from workergate.runtime.files import read_user_text
 
 _PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
+_CONTINUED_LINE = re.compile(r"\\\r?\n|(?<=\s)\\ ")  # YAML may have folded it into one line
 
 
 def own_launch(launch: Launch, place: Place) -> Launch:
+    command = _CONTINUED_LINE.sub("", launch.command)
     try:
-        words = shlex.split(launch.command)
+        words = shlex.split(command)
     except ValueError as error:
         raise SetupError(f"{place}: command: {str(error).lower()}; quote as in a shell") from None
     if not words:
         raise SetupError(
             f"{place}: this section has no command; add one, such as `python server.py {{port}}`"
         )
-    return replace(launch, folder=str(Path(place.file).parent.absolute()))
+    return replace(launch, command=command, folder=str(Path(place.file).parent.absolute()))
 
 
 def filled(text: str, places: dict[str, object]) -> str:

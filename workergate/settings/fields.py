@@ -45,7 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     worker_file: Annotated[Path | None, var.path] = None
     worker_repo: Annotated[str, str] = ""
     worker_ref: Annotated[str, str] = ""
-    worker_python: Annotated[str, str] = ""
+    worker_python: Annotated[str, var.program] = ""
 
     # The benchmark
     workload_mode: Annotated[str, var.choice("measured", "requested")] = "measured"

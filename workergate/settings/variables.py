@@ -82,6 +82,11 @@ def path(text: str) -> Path:
         raise ValueError("a path whose ~user exists") from None
 
 
+def program(text: str) -> str:
+    """A path, or a name to look for on PATH."""
+    return str(path(text)) if "/" in text else text
+
+
 def host(text: str) -> str:
     if not re.fullmatch(rf"{_HOST_NAME}|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", text, re.I | re.A):
         raise ValueError("an IP address or a host name, without a scheme or a port")

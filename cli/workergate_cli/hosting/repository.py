@@ -69,8 +69,9 @@ class Repository:
         source = str(Path(source).absolute()) if os.path.isdir(source) else source  # noqa: PTH112
         run_step("create the clone of WORKER_REPO", "git", "init", "--quiet", self.folder)
         git = ("git", "-C", self.folder)
-        branches = "+refs/heads/*:refs/remotes/origin/*", "+HEAD:refs/fetched/HEAD"
-        run_step("fetch WORKER_REPO", *git, "fetch", "--force", "--tags", "--", source, *branches)
+        named = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
+        refs = ["+HEAD:refs/fetched/HEAD"] if ref == "HEAD" else named
+        run_step("fetch WORKER_REPO", *git, "fetch", "--prune", "--", source, *refs)
         for name in (f"refs/fetched/{ref}", f"refs/remotes/origin/{ref}", ref):
             find = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
             with contextlib.suppress(SetupError):

@@ -22,7 +22,8 @@ from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 Files = dict[str, Path | bytes]  # by their names in the context
 
 _PARTS = ("", "_bencher", "_cli", "_host", "_proxy", "_reporter", "_router")
-_LEFT_OUT = ["**/.*", "**/__pycache__"]  # a `.env` would take its keys to a registry
+_LEFT_OUT = ["**/.*", "**/*.env", "**/__pycache__"]  # keys must not travel to a registry
+_MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock")  # a virtual environment; STATE_DIR
 
 
 def build_context(model: Files | None = None) -> IO[bytes]:
@@ -54,12 +55,15 @@ def build_context(model: Files | None = None) -> IO[bytes]:
 
 
 def model_files(profile: Path, launch: Launch) -> Files:
-    """A user's folder, without virtual environments and what its `.dockerignore` names."""
-    folder = profile.parent
-    left_out = [found.parent.name for found in folder.glob("*/pyvenv.cfg")]
+    """A user's folder, without what belongs to this machine and what `.dockerignore` names."""
+    folder, left_out = profile.parent, []
     if (ignore := folder / ".dockerignore").is_file():
         lines = map(str.strip, read_user_text(ignore).splitlines())
         left_out += [line for line in lines if line and not line.startswith("#")]
+    for mark in (found for name in _MARKS_OF_LOCAL_FOLDERS for found in folder.rglob(name)):
+        if mark.parent == folder:
+            raise SetupError(f"{folder} holds {mark.name}; give the model a folder of its own")
+        left_out.append(str(mark.parent.relative_to(folder)))
     return {
         "model-packages/install.sh": IMAGES_DIR / "install-packages.sh",
         "model-packages/requirements.txt": requirements_of(launch).encode(),
@@ -70,5 +74,10 @@ def model_files(profile: Path, launch: Launch) -> Files:
 
 
 def _files_under(folder: Path, place: str, *left_out: str) -> Files:
-    names = exclude_paths(str(folder), [*_LEFT_OUT, *left_out])
+    names = exclude_paths(str(folder), [*left_out, *_LEFT_OUT])  # the last pattern wins
+    for path in (folder / name for name in names):
+        if path.is_symlink() and not path.is_file():
+            raise SetupError(
+                f"{path} is a link, but to no file; copy it, or list it in .dockerignore"
+            )
     return {f"{place}/{name}": folder / name for name in names if (folder / name).is_file()}

@@ -47,7 +47,9 @@ def run_worker(engine: EngineCommand | None = None) -> None:
             preflight.rotate_model_log(path(str(model_log)))
         log.info("status page: %s", local_url(settings.status_host, settings.status_port))
         if settings.bundled_router:
-            log.info('router: %s; once ready, try `workergate ask "Hello"`', settings.router_url)
+            chats = "/v1/chat/completions" in profile.routes
+            advice = '; once ready, try `workergate ask "Hello"`' if chats else ""
+            log.info("router: %s%s", settings.router_url, advice)
         revised = _Follower(settings, theirs).revised if settings.hosts_a_file else None
         supervise(stages, settings.drain_seconds, revised)
 
@@ -119,6 +121,7 @@ def _engine(command: EngineCommand) -> Child:
         "the engine",
         ["sh", str(IMAGES_DIR / "run-engine.sh"), *command.words],
         environment=command.environment,
+        orphan_signal=signal.SIGTERM,  # which the script passes on
         shortest_pause_s=_ENGINE_RESTART_S,
         longest_stop_s=_ENGINE_STOP_S,
     )

@@ -1,5 +1,6 @@
 """The file's life: it is run as `__main__`, and however that ends, the keeper is told why."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -32,8 +33,11 @@ def main(file: str, pipe: str, routes_socket: str, calls_socket: str) -> None:
                 "or set WORKER_PYTHON to a Python that has vastai"
             ) from None
         takeover = Takeover(path, source, keeper, routes_socket, calls_socket)
+        failures = _failures_of_threads()
         _run_as_main(path, source)
         _wait_for_threads()
+        if failures:
+            keeper.fail(f"{path.name} raised {_describe(failures[-1], path)}")
         keeper.fail(f"{path.name} has ended{'' if takeover.has_run else ' without calling run'}")
     except _Stop:
         return
@@ -63,18 +67,34 @@ def _run_as_main(path: Path, source: bytes) -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__, sys.argv = str(path), [str(path)]
     sys.path.insert(0, str(path.parent))
-    root = path.parents[2] if path.parent.parent.name == "workers" else Path.cwd()
+    in_vasts_layout = path.parent.parent.name == "workers"
+    root = path.parents[2] if in_vasts_layout else Path.cwd()
     with contextlib.suppress(ValueError):
         if package := path.parent.relative_to(root).parts:
             module.__package__ = ".".join(package)
-            sys.path.insert(0, str(root))
+            sys.path.insert(0 if in_vasts_layout else 1, str(root))
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
+def _failures_of_threads() -> collections.deque[BaseException]:
+    failures: collections.deque[BaseException] = collections.deque(maxlen=1)
+    show = threading.excepthook
+
+    def note(failure: threading.ExceptHookArgs) -> None:
+        show(failure)
+        if failure.exc_value:
+            failures.append(failure.exc_value)
+
+    threading.excepthook = note
+    return failures
+
+
 def _wait_for_threads() -> None:
-    """One of them may be the one that calls `run`."""
+    """One of them may be the one that calls `run`. Those of an executor never end."""
     for thread in threading.enumerate():
-        if type(thread) is threading.Thread and not thread.daemon:
+        work = getattr(thread, "_target", None) or type(thread)
+        is_executors = str(getattr(work, "__module__", "")).startswith("concurrent.futures")
+        if not (thread.daemon or is_executors or thread is threading.current_thread()):
             thread.join()
 
 

@@ -1,5 +1,6 @@
 """Reading a built `Worker` back into plain data: `workergate.profiles.manifest.Manifest`."""
 
+import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,7 +83,7 @@ def describe(
 
 
 def _engine_url(url: str) -> str:
-    if not url.lower().startswith(("http://", "https://")) or url.count(":") < 2 or "None" in url:
+    if not re.fullmatch(r"https?://(\[.+\]|[^:/]+):\d+", url, re.I):
         raise UnsupportedError(
             f"its engine's address is {url!r}; give model_server_url as http://HOST, "
             "and model_server_port"

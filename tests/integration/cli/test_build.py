@@ -3,7 +3,10 @@
 import subprocess
 import tarfile
 
+import pytest
+
 from tests.support.worker import WORKERGATE, clean_environment
+from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
 from workergate.profiles.schema import Launch
 from workergate_cli.images.context import build_context, model_files
@@ -49,10 +52,11 @@ def test_the_context_is_the_same_each_time_and_holds_no_bytecode():
 
 def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores(tmp_path):
     names = ("m.yaml", "lib/a.py", ".env", "lib/.env", "venv/pyvenv.cfg", "big/a.bin", "needs.txt")
+    names += ("worker.env", "state/up.lock", "state/master-token")
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("numpy")
-    (tmp_path / ".dockerignore").write_text("\ufeff# weights\r\n\r\nbig \r\n")
+    (tmp_path / ".dockerignore").write_text("\ufeff# weights\r\n\r\nbig \r\n!lib\r\n")
 
     files = model_files(
         tmp_path / "m.yaml", Launch(folder=str(tmp_path), packages=("a", "needs.txt"))
@@ -61,3 +65,10 @@ def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores
     packed = {name.removeprefix("model/") for name in files if name.startswith("model/")}
     assert packed == {"m.yaml", "lib/a.py", "needs.txt", ".dockerignore"}
     assert files["model-packages/requirements.txt"] == b"a\nnumpy\n"
+
+
+def test_a_linked_folder_is_refused_and_not_left_out(tmp_path):
+    (tmp_path / "weights").symlink_to("/usr")
+
+    with pytest.raises(SetupError, match="weights is a link"):
+        model_files(tmp_path / "m.yaml", Launch())

@@ -1,12 +1,12 @@
 """A profile that launches its own engine: `init`, `launch` and `up`."""
 
+import signal
 import socket
 
-import psutil
 import pytest
 
 from tests.support.hosting import ask
-from tests.support.waiting import HOST, free_port, until
+from tests.support.waiting import HOST, free_port, is_listening, until
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def edit_profile(worker, old, new):
     profile.write_text(profile.read_text().replace(old, new))
 
 
-async def test_the_two_files_are_served_restarted_and_stopped(worker, control_plane):
+async def test_the_two_files_are_served_and_restarted(worker, control_plane):
     worker.spawn()
     await until(control_plane.is_ready, 60)
     assert await ask(worker, "/predict", text="abc") == (200, {"text": "cba"})
@@ -46,10 +46,20 @@ async def test_the_two_files_are_served_restarted_and_stopped(worker, control_pl
     assert "the engine exited with status 137" in await until(control_plane.error)
     await until(control_plane.is_ready, 60)
     assert await ask(worker, "/predict", text="again") == (200, {"text": "niaga"})
-    server = server_of(worker)
-    worker.process.terminate()
-    await until(lambda: worker.process.poll() == 0)
-    assert not psutil.pid_exists(server.pid)
+    assert (await ask(worker, "/predict", text=5))[0] == 422
+    assert "FAIL" not in (await worker.command("doctor")).stdout
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
+async def test_the_engine_ends_with_the_worker(worker, how):
+    edit_profile(worker, "python server.py {host}", "python \\\n    server.py \\\n    {host}")
+    port = int(worker.env["MODEL_SERVER_URL"].rpartition(":")[2])
+    worker.spawn()
+    await until(lambda: is_listening(port), 60)
+
+    worker.process.send_signal(how)
+
+    await until(lambda: not is_listening(port))
 
 
 async def test_init_overwrites_nothing(worker):

@@ -26,6 +26,14 @@ WITH_CHILDREN = """
         lifecycle=Life(),
     ).run()
 """
+WITH_AN_EXECUTOR = """
+    from concurrent.futures import ThreadPoolExecutor
+    (pool := ThreadPoolExecutor()).submit(print)
+"""
+IN_A_THREAD = """
+    import threading
+    threading.Timer(0.2, lambda: 1 / 0).start()
+"""
 
 
 def children_of(worker):
@@ -44,6 +52,18 @@ async def test_a_crash_is_reported_and_leaves_no_child_behind(make_worker, contr
     await until(control_plane.is_ready)
     assert children_of(worker) == [False, True]
     assert (await ask(worker, "/plain"))[0] == 200
+
+
+async def test_a_request_whose_parser_kills_the_file_is_not_told_to_try_again(make_worker):
+    code = """
+        deadly = HandlerConfig("/a", benchmark_config=SAMPLE, request_parser=lambda _: os._exit(3))
+        worker_of(deadly).run()
+    """
+    worker = await hosting(make_worker(), code).start()
+
+    status, reply = await ask(worker, "/a")
+
+    assert (status, reply["cause"]) == (500, "callback_failed")
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
@@ -94,7 +114,8 @@ async def test_a_slow_import_is_loading_and_no_error(make_worker, control_plane)
 @pytest.mark.parametrize(
     ("code", "error"),
     [
-        ("worker_of()", "worker.py has ended without calling run"),
+        (WITH_AN_EXECUTOR, "worker.py has ended without calling run"),
+        (IN_A_THREAD, "worker.py raised ZeroDivisionError"),
         ("from lib.backend import Backend", "imports lib.backend, as forks of the PyWorker did"),
         ("worker_of(model_server_port=None).run()", "give model_server_url as http://HOST, and"),
     ],

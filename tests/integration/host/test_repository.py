@@ -83,3 +83,12 @@ def test_a_wrong_name_is_named_without_its_password(fetch):
     with pytest.raises(SetupError, match="cannot fetch WORKER_REPO") as raised:
         fetch(WORKER_REPO="http://me:hidden@127.0.0.1:1/mine.git")
     assert "hidden" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("kind", "ref"), [("heads", "side"), ("tags", "v1")])
+def test_a_ref_that_is_gone_is_not_taken_from_an_earlier_fetch(fetch, origin, kind, ref):
+    fetch(WORKER_REF=ref)
+    run("git", "-C", origin, "update-ref", "-d", f"refs/{kind}/{ref}")
+
+    with pytest.raises(SetupError, match="no branch, tag or commit"):
+        fetch(WORKER_REF=ref)

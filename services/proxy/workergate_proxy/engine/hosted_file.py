@@ -13,7 +13,7 @@ from yarl import URL
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
 from workergate.http.refusals import Cause, Refusal, malformed
-from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
+from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.profiles.manifest import (
     CALLS_SOCKET,
     JOB_HEADER,
@@ -63,8 +63,10 @@ class HostedFile:
             if step.startswith("/parsed/"):
                 return await self._parse(step, memoryview(payload))
             return await self._hold(step, memoryview(body), client.request)
-        except UpstreamError as error:
+        except UnreachableError as error:
             raise Refusal(Cause.NOT_READY, f"the worker is not ready: {error}") from None
+        except UpstreamError as error:  # no 503: a retry would kill the next file too
+            raise Refusal(Cause.CALLBACK_FAILED, str(error)) from None
 
     async def _parse(self, step: str, payload: memoryview) -> EngineRequest:
         connection = await self.calls.request("POST", step, _JSON, payload)
