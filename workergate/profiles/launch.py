@@ -12,7 +12,7 @@ from workergate.runtime.files import read_user_text
 
 _PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
-_CONTINUED_LINE = re.compile(r"\\\r?\n|(?<=\s)\\ ")  # YAML may have folded it into one line
+_CONTINUED_LINE = re.compile(r"\\\r?\n|(?<=[^\\] )\\ (?=[-{])")  # or as YAML has folded it
 
 
 def own_launch(launch: Launch, place: Place) -> Launch:

@@ -32,7 +32,7 @@ _NULL = msgspec.Raw(b"null")
 _NO_MODEL = (_NULL, msgspec.Raw(b'""'))
 _LARGE_BYTES = 65_536
 _REPEATED_CALL_PAUSE_S = 0.25
-_INPUT_FIRST = re.compile(rb'\{\s*"input"\s*:\s*(?=\{)')
+_INPUT_FIRST = re.compile(rb'\{[ \t\r\n]*"input"[ \t\r\n]*:[ \t\r\n]*(?=\{)')
 
 InThread = Callable[[Callable[[], Reply]], Awaitable[Reply]]
 

@@ -23,7 +23,7 @@ Files = dict[str, Path | bytes]  # by their names in the context
 
 _PARTS = ("", "_bencher", "_cli", "_host", "_proxy", "_reporter", "_router")
 _LEFT_OUT = ["**/.*", "**/*.env", "**/__pycache__"]  # keys must not travel to a registry
-_MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock")  # a virtual environment; STATE_DIR
+_MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock", "router-api-key")  # environments, STATE_DIR
 
 
 def build_context(model: Files | None = None) -> IO[bytes]:
@@ -60,10 +60,6 @@ def model_files(profile: Path, launch: Launch) -> Files:
     if (ignore := folder / ".dockerignore").is_file():
         lines = map(str.strip, read_user_text(ignore).splitlines())
         left_out += [line for line in lines if line and not line.startswith("#")]
-    for mark in (found for name in _MARKS_OF_LOCAL_FOLDERS for found in folder.rglob(name)):
-        if mark.parent == folder:
-            raise SetupError(f"{folder} holds {mark.name}; give the model a folder of its own")
-        left_out.append(str(mark.parent.relative_to(folder)))
     return {
         "model-packages/install.sh": IMAGES_DIR / "install-packages.sh",
         "model-packages/requirements.txt": requirements_of(launch).encode(),
@@ -75,6 +71,12 @@ def model_files(profile: Path, launch: Launch) -> Files:
 
 def _files_under(folder: Path, place: str, *left_out: str) -> Files:
     names = exclude_paths(str(folder), [*left_out, *_LEFT_OUT])  # the last pattern wins
+    local = {Path(name).parent for name in names if Path(name).name in _MARKS_OF_LOCAL_FOLDERS}
+    if Path() in local:
+        raise SetupError(
+            f"{folder} is an environment or a STATE_DIR; give the model its own folder"
+        )
+    names = {name for name in names if local.isdisjoint(Path(name).parents)}
     for path in (folder / name for name in names):
         if path.is_symlink() and not path.is_file():
             raise SetupError(

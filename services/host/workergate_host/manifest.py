@@ -83,7 +83,7 @@ def describe(
 
 
 def _engine_url(url: str) -> str:
-    if not re.fullmatch(r"https?://(\[.+\]|[^:/]+):\d+", url, re.I):
+    if not re.fullmatch(r"https?://(\[.+\]|[^:/]+):\d+/?", url, re.I):
         raise UnsupportedError(
             f"its engine's address is {url!r}; give model_server_url as http://HOST, "
             "and model_server_port"

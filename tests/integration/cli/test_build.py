@@ -52,7 +52,7 @@ def test_the_context_is_the_same_each_time_and_holds_no_bytecode():
 
 def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores(tmp_path):
     names = ("m.yaml", "lib/a.py", ".env", "lib/.env", "venv/pyvenv.cfg", "big/a.bin", "needs.txt")
-    names += ("worker.env", "state/up.lock", "state/master-token")
+    names += ("worker.env", "state[1]/up.lock", "state[1]/master-token")
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("numpy")

@@ -36,6 +36,20 @@ def test_any_large_body_gives_its_own_payload_ticket_and_session():
     assert skimmed >= 10
 
 
+def test_another_field_that_looks_the_same_when_cut_is_not_taken_for_the_payload():
+    payload = {"a": FILE[: LONG_BYTES - len('{"x": {"a": "')] + "#"}
+
+    envelope, _ = PARSER.parse(json.dumps({"x": {"a": FILE}, "payload": payload}).encode())
+
+    assert json.loads(bytes(envelope.payload)) == payload
+
+
+def test_nothing_is_skimmed_up_to_an_escaped_quote_or_outside_a_string():
+    assert not Skimmed(json.dumps([FILE + '"']).encode()).text
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(Skimmed(f'[{" " * len(FILE)}"a"]'.encode()).text)
+
+
 def test_a_fault_inside_a_file_is_found_when_the_payload_is_read():
     envelope, _ = PARSER.parse(f'{{"payload": {{"image": "{FILE}\n{FILE}"}}}}'.encode())
 
