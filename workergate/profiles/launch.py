@@ -12,11 +12,12 @@ from workergate.runtime.files import read_user_text
 
 _PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
-_CONTINUED_LINE = re.compile(r"\\\r?\n|(?<=[^\\] )\\ (?=[-{])")  # or as YAML has folded it
+# A continued line, also as YAML has folded it. The group is what stays: escapes and quoted text.
+_CONTINUED_LINE = re.compile(r"""\\\r?\n|(?<=[^\\] )\\ |(\\.|'[^']*'|"(?:\\.|[^"\\])*")""")
 
 
 def own_launch(launch: Launch, place: Place) -> Launch:
-    command = _CONTINUED_LINE.sub("", launch.command)
+    command = _CONTINUED_LINE.sub(r"\1", launch.command)
     try:
         words = shlex.split(command)
     except ValueError as error:

@@ -47,12 +47,19 @@ async def test_requests_are_served_and_booked_while_a_service_is_killed(
 
 
 @pytest.mark.parametrize("name", ["reporter", "bencher", "redis-server"])
-async def test_requests_are_served_and_booked_while_a_service_is_frozen(make_worker, engine, name):
+async def test_requests_are_served_and_booked_while_a_service_is_frozen(
+    make_worker, engine, control_plane, name
+):
     worker = await make_worker(PROXY_SILENCE_SECONDS=4).start()
     long_request = worker.call_in_background(ticket := worker.ticket(), hold="long")
     async with Traffic(worker) as traffic:
+        # A reporter that sleeps through an acknowledgement until it times out repeats that report.
+        control_plane.fault = "down"
+        await until(lambda: control_plane.refused > 2)
         worker.service(name).suspend()
-        await traffic.more(400)  # longer than the proxy may be silent
+        await traffic.more()
+        control_plane.fault = None
+        await traffic.more(380)  # longer than the proxy may be silent
         worker.service(name).resume()
         await traffic.more(100)
     engine.release("long")
