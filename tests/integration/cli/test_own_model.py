@@ -50,7 +50,7 @@ async def test_the_two_files_are_served_and_restarted(worker, control_plane):
     assert "FAIL" not in (await worker.command("doctor")).stdout
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 async def test_the_engine_ends_with_the_worker(worker, how):
     edit_profile(worker, "python server.py {host}", "python \\\n    server.py \\\n    {host}")
     port = int(worker.env["MODEL_SERVER_URL"].rpartition(":")[2])
