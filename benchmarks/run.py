@@ -125,10 +125,14 @@ async def compare_modes(rounds):
     """At the same time on one core, because the host's speed changes by more than they differ."""
 
     async def side_by_side(measure, engine, load):
-        async with running("workergate", engine) as one, running("requested", engine) as other:
-            for process in (*one.processes(), *other.processes()):
-                process.cpu_affinity(process.cpu_affinity()[:1])
-            pairs = [await asyncio.gather(load(one), load(other)) for _ in range(rounds)]
+        pairs = []
+        for order in (1, -1):  # whichever is started first costs a little more
+            first, second = (running(name, engine) for name in ("workergate", "requested")[::order])
+            async with first as one, second as other:
+                for process in (*one.processes(), *other.processes()):
+                    process.cpu_affinity(process.cpu_affinity()[:1])
+                for _ in range(rounds // 2):
+                    pairs.append((await asyncio.gather(load(one), load(other)))[::order])
         _print_pairs(measure, pairs)
 
     print(f"{'':26}{'measured':>12}{'requested':>12}   quartiles of the ratio")
