@@ -28,7 +28,9 @@ async def test_first_benchmark_is_an_rq_job_whose_score_is_kept(bencher, engine,
 
     details = json.loads((bencher.directory / ".has_benchmark.json").read_text())
     assert float(bencher.indicator.read_text()) == details["score"] == ready.score
-    assert 0 < ready.score <= 1.1 * 2 / 0.0005
+    # The score adds the time of the prompts, which on this engine is only the machine's delay.
+    answer_rate = (details["confirmation"] or details["steps"][-1])["throughput"]
+    assert 0 < answer_rate <= 1.1 * 2 / 0.0005
     assert queue.finished_job_registry.get_job_ids() == [ready.benchmark.job_id]
     assert json.loads(ready.benchmark.report) == details
     assert len(set(engine.prompts())) == len(engine.calls)
