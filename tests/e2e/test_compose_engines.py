@@ -7,7 +7,7 @@ import pytest
 
 from scripts.cache import CHECKOUT
 from scripts.containers import TEST_IMAGE, Compose
-from tests.e2e.test_engine_images import FILES
+from tests.support.engine_base import FILES
 from tests.support.waiting import until
 from workergate.errors import SetupError
 from workergate.runtime.files import replace_file
