@@ -47,26 +47,25 @@ async def test_a_second_worker_joins_and_outlives_a_router_restart(start_bundle,
     first = await start_bundle(PROTOCOL_VERSION=OLD_PROTOCOL)
     token = (await first.command("key", "--master-token")).stdout.strip()
 
-    async def burst():
-        for _ in range(6):
-            url = f"{first.router_url}/v1/completions"
-            async with http.post(url, data=json.dumps(CHAT), headers=AUTHORIZED) as reply:
-                assert reply.status == 200, await reply.text()
+    async def reaches(engine):
+        served, url = len(engine.calls), f"{first.router_url}/v1/completions"
+        async with http.post(url, data=json.dumps(CHAT), headers=AUTHORIZED) as reply:
+            assert reply.status == 200, await reply.text()
+        return len(engine.calls) > served
 
     async with StandInEngine() as second_engine:
         make_worker(second_engine, REPORT_ADDR=first.router_url, MASTER_TOKEN=token).spawn()
         await until_ready(http, first.router_url, workers=2)
-        await burst()
-        assert first.engine.calls
-        assert second_engine.calls
+        await until(lambda: reaches(first.engine))
+        await until(lambda: reaches(second_engine))
 
         # The first worker takes only fully signed tickets, each once.
-        served, router = len(first.engine.calls), first.service("router")
+        router = first.service("router")
         router.send_signal(signal.SIGKILL)
         await until(lambda: first.service("router") not in (None, router))
         await until_ready(http, first.router_url, workers=2)
-        await burst()
-        assert len(first.engine.calls) > served
+        await until(lambda: reaches(first.engine))
+        await until(lambda: reaches(second_engine))
 
 
 async def test_ask_says_what_a_loading_worker_is_waiting_for(make_worker, engine):
