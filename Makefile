@@ -3,6 +3,8 @@ BIN := .venv/bin
 READY := .venv/.installed
 PROVIDE := $(BIN)/python -m scripts.provide
 MAKEFLAGS += --no-print-directory
+# With it, each of pytest's processes would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help up down logs test lint test-unit test-integration test-e2e test-engines images bench format lock
 
@@ -42,7 +44,7 @@ test-integration: $(READY) ## Test the services as processes
 
 # Three at once, because the fault tests mostly wait.
 test-e2e: $(READY) ## Test the containers, the real engine and the packages
-	@$(PROVIDE) redis-server -- pytest -n 3 --dist loadfile -rs tests/e2e $(ARGS)
+	@$(PROVIDE) redis-server -- pytest -n 3 --dist loadfile --no-loadscope-reorder -rs tests/e2e $(ARGS)
 
 test-engines: $(READY) ## Test real vLLM, and the ComfyUI wrapper at COMFYUI_WRAPPER_URL; not in CI
 	@$(PROVIDE) redis-server -- pytest -rsP --show-capture=stdout tests/engines $(ARGS)
