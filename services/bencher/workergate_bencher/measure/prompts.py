@@ -17,7 +17,8 @@ _MOST_OF_A_STEP = 0.75  # or an error here would swamp the cost of an answer
 
 
 class Prompts(NamedTuple):
-    token_s: float
+    token_s: float  # in the largest batch
+    least_token_s: float  # in any batch: on a CPU, short prompts can be far cheaper
     tokens_per_byte: float
 
 
@@ -42,7 +43,7 @@ async def time_prompts(
     words, count, longest = _FIRST_WORDS, 1, _MOST_WORDS
     if not empty or (first := await timed(words, count)) is None:
         return None
-    largest = [first]
+    largest, batches = [first], [first]
     while len(largest) < _REPEATS:
         growth = min(_SPARE * (deadline - now()) / largest[-1].seconds, _FASTEST_GROWTH)
         if growth < 1:
@@ -52,13 +53,16 @@ async def time_prompts(
         if batch := await timed(*size):
             largest = [*largest, batch] if size == (words, count) else [batch]
             words, count = size
+            batches.append(batch)
         elif size[0] > words:  # longer than the engine's context
             longest = words
         else:
             break
     best, base = min(largest), min(empty)
     token_s = max(best.seconds - base.seconds, 0) / max(best.tokens - base.tokens, 1)
-    return Prompts(token_s, best.tokens / best.bytes) if best.bytes else None
+    # Whole times, with the base left in, so that noise cannot make a small batch look free.
+    least_s = min(token_s, *(batch.seconds / max(batch.tokens, 1) for batch in batches))
+    return Prompts(token_s, least_s, best.tokens / best.bytes) if best.bytes else None
 
 
 def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
@@ -66,12 +70,13 @@ def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
     if prompts is None:
         return Costs(score=_rounded(top.throughput), saturating=saturating)
     read_per_s = top.throughput * (top.prompt_tokens_each or 0)
-    token_s = min(prompts.token_s, _MOST_OF_A_STEP / read_per_s) if read_per_s else prompts.token_s
-    score = top.throughput / (1 - read_per_s * token_s)
+    reading_share = read_per_s * prompts.least_token_s
+    excess = max(reading_share / _MOST_OF_A_STEP, 1)
+    score = top.throughput / (1 - reading_share / excess)
     return Costs(
         score=_rounded(score),
         saturating=saturating,
-        prompt_token=_rounded(token_s * score),
+        prompt_token=_rounded(prompts.token_s / excess * score),
         tokens_per_byte=_rounded(prompts.tokens_per_byte),
     )
 
