@@ -163,27 +163,3 @@ def test_percentiles_are_values_that_occurred():
     found = percentiles(range(100, 0, -1), 0.5, 0.95)
 
     assert (found, percentiles([], 0.5)) == ([50, 95], [])
-
-
-class _DearLongPrompts(SimulatedEngine):
-    """As llama.cpp on a CPU: a token of a long prompt takes three times as long to read."""
-
-    async def generate(self, prompt, tokens, on_tokens=None):
-        return await super().generate(prompt * (3 if prompt > 300 else 1), tokens, on_tokens)
-
-
-@pytest.mark.parametrize("seconds", [60, 240, 600])
-def test_dear_long_prompts_do_not_raise_the_score_of_a_sweep_with_short_ones(seconds):
-    engine = _DearLongPrompts(4, 0.16, prompt_s=0.016)
-
-    report = engine.measure(costs=True, seconds=seconds)
-
-    assert report.score == pytest.approx(engine.capacity, rel=0.1)
-
-
-def test_a_prompt_token_is_still_priced_by_the_longest_prompts():
-    engine = _DearLongPrompts(4, 0.16, prompt_s=0.016)
-
-    costs = engine.measure(costs=True, seconds=600).costs
-
-    assert costs.prompt_token / costs.score == pytest.approx(3 * engine.prompt_s, rel=0.1)

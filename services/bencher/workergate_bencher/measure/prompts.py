@@ -1,5 +1,6 @@
 """What a prompt token costs the engine, beside an answer token."""
 
+import math
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -18,8 +19,14 @@ _MOST_OF_A_STEP = 0.75  # or an error here would swamp the cost of an answer
 
 class Prompts(NamedTuple):
     token_s: float  # in the largest batch
-    least_token_s: float  # in any batch: on a CPU, short prompts can be far cheaper
     tokens_per_byte: float
+    # By a batch's tokens per prompt. Whole times, so that noise cannot make a small one look free.
+    most_token_s: dict[float, float]
+
+    def token_s_at(self, length: float) -> float:
+        """On a CPU, a token of a short prompt can cost far less than one of a long prompt."""
+        nearest = min(self.most_token_s, key=lambda timed: abs(math.log(timed / max(length, 1))))
+        return min(self.token_s, *(s for timed, s in self.most_token_s.items() if timed >= nearest))
 
 
 class _Batch(NamedTuple):
@@ -43,7 +50,7 @@ async def time_prompts(
     words, count, longest = _FIRST_WORDS, 1, _MOST_WORDS
     if not empty or (first := await timed(words, count)) is None:
         return None
-    largest, batches = [first], [first]
+    largest, batches = [first], {(words, count): first}
     while len(largest) < _REPEATS:
         growth = min(_SPARE * (deadline - now()) / largest[-1].seconds, _FASTEST_GROWTH)
         if growth < 1:
@@ -53,24 +60,24 @@ async def time_prompts(
         if batch := await timed(*size):
             largest = [*largest, batch] if size == (words, count) else [batch]
             words, count = size
-            batches.append(batch)
+            batches[size] = min(largest)
         elif size[0] > words:  # longer than the engine's context
             longest = words
         else:
             break
     best, base = min(largest), min(empty)
     token_s = max(best.seconds - base.seconds, 0) / max(best.tokens - base.tokens, 1)
-    # Whole times, with the base left in, so that noise cannot make a small batch look free.
-    least_s = min(token_s, *(batch.seconds / max(batch.tokens, 1) for batch in batches))
-    return Prompts(token_s, least_s, best.tokens / best.bytes) if best.bytes else None
+    most_s = {max(b.tokens / n, 1): b.seconds / max(b.tokens, 1) for (_, n), b in batches.items()}
+    return Prompts(token_s, best.tokens / best.bytes, most_s) if best.bytes else None
 
 
 def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
     """The score is the rate of `top`, had the engine spent no time on that step's prompts."""
     if prompts is None:
         return Costs(score=_rounded(top.throughput), saturating=saturating)
-    read_per_s = top.throughput * (top.prompt_tokens_each or 0)
-    reading_share = read_per_s * prompts.least_token_s
+    read_each = top.prompt_tokens_each or 0
+    length = read_each * top.load / top.concurrency
+    reading_share = top.throughput * read_each * prompts.token_s_at(length)
     excess = max(reading_share / _MOST_OF_A_STEP, 1)
     score = top.throughput / (1 - reading_share / excess)
     return Costs(
