@@ -15,14 +15,14 @@ class DearLongPrompts(SimulatedEngine):
 
 
 def step_of(prompt, answer, throughput):
-    each = prompt / answer
     return Step(
         concurrency=4,
         seconds=10,
         successes=4,
         throughput=throughput,
         load=4 * answer,
-        prompt_tokens_each=each,
+        prompt_tokens_each=prompt / answer,
+        prompt_length=prompt,
     )
 
 
@@ -36,7 +36,15 @@ def test_dear_long_prompts_set_the_price_and_leave_the_score_true(seconds):
     assert costs.prompt_token / costs.score == pytest.approx(3 * engine.prompt_s, rel=0.1)
 
 
-@pytest.mark.parametrize(("prompt", "token_s"), [(20, 0.01), (300, 0.01), (900, 0.04)])
+def test_answers_that_stop_early_do_not_make_the_sweeps_prompts_look_long():
+    engine = DearLongPrompts(4, 0.16, prompt_s=0.016, stops_early=0.05)
+
+    report = engine.measure(costs=True, seconds=3000, metrics=False)
+
+    assert report.costs.score == pytest.approx(engine.capacity, rel=0.2)
+
+
+@pytest.mark.parametrize(("prompt", "token_s"), [(0, 0), (20, 0.01), (300, 0.01), (900, 0.04)])
 def test_a_steps_prompts_are_charged_as_the_timed_ones_of_their_length(prompt, token_s):
     prompts = Prompts(0.04, 0.2, {32: 0.02, 256: 0.01, 1000: 0.041})
     throughput = 500 / (500 / 25 + prompt * token_s)

@@ -50,24 +50,24 @@ async def time_prompts(
     words, count, longest = _FIRST_WORDS, 1, _MOST_WORDS
     if not empty or (first := await timed(words, count)) is None:
         return None
-    largest, batches = [first], {(words, count): first}
-    while len(largest) < _REPEATS:
+    batches = {(words, count): [first]}
+    while len(largest := batches[words, count]) < _REPEATS:
         growth = min(_SPARE * (deadline - now()) / largest[-1].seconds, _FASTEST_GROWTH)
         if growth < 1:
             break
         total = round(words * count * growth)
         size = min(total, longest), min(max(total // longest, 1), most_at_once, _MOST_AT_ONCE)
         if batch := await timed(*size):
-            largest = [*largest, batch] if size == (words, count) else [batch]
+            batches.setdefault(size, []).append(batch)
             words, count = size
-            batches[size] = min(largest)
         elif size[0] > words:  # longer than the engine's context
             longest = words
         else:
             break
     best, base = min(largest), min(empty)
     token_s = max(best.seconds - base.seconds, 0) / max(best.tokens - base.tokens, 1)
-    most_s = {max(b.tokens / n, 1): b.seconds / max(b.tokens, 1) for (_, n), b in batches.items()}
+    fastest = [(n, min(tries)) for (_, n), tries in batches.items()]
+    most_s = {max(b.tokens / n, 1): b.seconds / max(b.tokens, 1) for n, b in fastest}
     return Prompts(token_s, best.tokens / best.bytes, most_s) if best.bytes else None
 
 
@@ -75,9 +75,8 @@ def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
     """The score is the rate of `top`, had the engine spent no time on that step's prompts."""
     if prompts is None:
         return Costs(score=_rounded(top.throughput), saturating=saturating)
-    read_each = top.prompt_tokens_each or 0
-    length = read_each * top.load / top.concurrency
-    reading_share = top.throughput * read_each * prompts.token_s_at(length)
+    token_s = prompts.token_s_at(top.prompt_length or 0)
+    reading_share = top.throughput * (top.prompt_tokens_each or 0) * token_s
     excess = max(reading_share / _MOST_OF_A_STEP, 1)
     score = top.throughput / (1 - reading_share / excess)
     return Costs(

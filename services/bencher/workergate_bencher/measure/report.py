@@ -24,6 +24,7 @@ class Step(Struct, frozen=True, kw_only=True):
     throughput: float  # workload a second
     load: float  # workload in flight
     prompt_tokens_each: float | None = None  # read for each unit of the throughput
+    prompt_length: float | None = None  # the tokens read for a request
     ttft_s: Percentiles | None = None
     between_tokens_s: Percentiles | None = None
     duration_s: Percentiles | None = None

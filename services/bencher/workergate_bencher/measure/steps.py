@@ -84,6 +84,7 @@ def summarize(
         throughput=throughput,
         load=concurrency * sum(call.workload for call in calls) / len(calls),
         prompt_tokens_each=read / sum(call.delivered for call in good) if read else None,
+        prompt_length=read / len(good) if read else None,
         ttft_s=_spread(call.first_byte_at - call.began_at for call in good),
         between_tokens_s=_spread(gap for call in good for gap in call.gaps_s),
         duration_s=_spread(call.ended_at - call.began_at for call in good),
