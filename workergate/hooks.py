@@ -4,6 +4,7 @@ parse(payload, settings)            -> the payload itself, another mapping, or a
 workload(payload, settings)         -> a number; from here on, `payload` is what parse returned
 response(reply, payload, settings)  -> a Reply
 cancel(payload, settings)           -> an EngineCall or None; or it yields calls and is sent Replies
+progress(payload, settings)         -> it yields calls likewise, and returns a mapping or None
 benchmark payload(sample, settings) -> a mapping, as a client would send it
 vary(payload, settings)             -> a benchmark payload given as data, with more placeholders
 likeness(payload, settings)         -> any text or tuple; jobs with the same take about as long

@@ -15,6 +15,7 @@ from workergate.settings.env_file import load_env_files
 _MODULES = {
     "up": "up",
     "ask": "ask",
+    "job": "job",
     "status": "status",
     "doctor": "doctor",
     "key": "key",

@@ -20,6 +20,7 @@ routes:
     likeness: workergate.engines.comfyui_likeness:job_likeness
     response: workergate.engines.comfyui:restore_id
     cancel: workergate.engines.comfyui:stop_job
+    progress: workergate.engines.comfyui:job_progress
     stops_on_disconnect: never
     benchmark:
       vary: workergate.engines.comfyui_seeds:vary_job

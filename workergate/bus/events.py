@@ -14,6 +14,7 @@ class Kind(enum.IntEnum):
     REQUEST = 0
     SESSION = 1
     IN_SESSION = 2
+    JOB = 3
 
 
 class Outcome(enum.IntEnum):

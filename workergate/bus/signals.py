@@ -88,6 +88,22 @@ class TokenCounts(Struct, frozen=True, kw_only=True, tag="tokens"):
     answer: float | None = None
 
 
+class JobLine(Struct, frozen=True, kw_only=True):
+    id: str
+    route: str
+    state: str
+    age_s: float  # since it was submitted
+    error: str = ""
+
+
+class JobCounts(Struct, frozen=True, kw_only=True):
+    queued: int
+    running: int
+    ended: int  # and not yet expired
+    stored_bytes: int
+    latest: tuple[JobLine, ...]  # some that run, the next few, and the last to have ended
+
+
 class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     """The proxy's heartbeat: when it starts or stops admitting, and each second."""
 
@@ -109,6 +125,7 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
     refusals: dict[str, int] = {}  # by cause, since its start
     offer: Offer | None = None
+    jobs: JobCounts | None = None  # None: it holds none
 
 
 class BootState(Struct, frozen=True, kw_only=True, tag="boot"):

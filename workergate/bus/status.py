@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from workergate.bus.signals import CurvePoint, Limits, Pressure
+from workergate.bus.signals import CurvePoint, JobCounts, Limits, Pressure
 
 
 class Heartbeat(Struct, kw_only=True):
@@ -53,3 +53,6 @@ class Status(Struct, kw_only=True):
     measured_score: float | None = None  # the benchmark's, which `score` corrects
     utilisation: float | None = None  # reported load over score, in the last minute
     tokens: Tokens | None = None  # since the reporter started
+    jobs: JobCounts | None = None
+    deliveries: int = 0  # uploads and webhooks that are still owed
+    has_tokens: bool = True  # False: none of the engine's routes reads or writes any

@@ -28,6 +28,7 @@ _BROKEN_WORKFLOW = re.compile(
 _MACHINES_FAULT = re.compile(
     r"OSError|Errno|MemoryError|out of memory|Accelerator|CUDA|CUDNN|CUBLAS|Triton|Safetensor", re.I
 )
+_PERCENT = re.compile(r"Progress: ([0-9]{1,3}(\.[0-9]+)?)%")
 _NO_REASON = "ComfyUI node errors: {}"
 _LOOKS_FOR_A_NEW_JOB = 20
 # How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
@@ -87,7 +88,7 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
 
     A job that is cancelled while it waits in the wrapper's queue ends the wrapper's only worker.
     """
-    look = EngineCall(f"/result/{quote(job.engine_id, safe='')}", method="GET")
+    look = _look_at(job)
     for _ in range(_LOOKS_FOR_A_NEW_JOB):
         reply = yield look
         if reply.status != 404 or "status" not in _result(reply):
@@ -103,6 +104,19 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
         patience_s = _STOPPING_S if timings else _STOPPING_UNSEEN_S
         if "completed_at_ms" in timings or time.monotonic() - cancelled_at > patience_s:
             return
+
+
+def job_progress(job: Job, _: Settings) -> Generator[EngineCall, Reply, dict[str, Any] | None]:
+    """The percentage is that of the node that runs now, such as a sampler's steps."""
+    result = _result((yield _look_at(job)))
+    if "status" not in result or not isinstance(message := result.get("message"), str):
+        return None
+    share = _PERCENT.match(message)
+    return {"message": message[:200]} | ({"percent": float(share[1])} if share else {})
+
+
+def _look_at(job: Job) -> EngineCall:
+    return EngineCall(f"/result/{quote(job.engine_id, safe='')}", method="GET")
 
 
 def _result(reply: Reply) -> Payload:

@@ -21,6 +21,10 @@ class Cause(enum.Enum):
     BAD_TOKEN = "bad_token", 401
     NO_SUCH_SESSION = "no_such_session", 400
     SESSION_GONE = "session_gone", 410
+    NO_SUCH_JOB = "no_such_job", 404
+    NO_RESULT = "no_result", 409
+    KEY_IN_USE = "key_in_use", 409
+    CANNOT_STORE = "cannot_store", 503
     NOT_READY = "not_ready", 503
     DRAINING = "draining", 503
     OUT_OF_BUFFER = "out_of_buffer", 503
@@ -32,6 +36,7 @@ class Cause(enum.Enum):
     KV_CACHE = "kv_cache", 429
     FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
+    TOO_MANY_JOBS = "too_many_jobs", 429
     CANNOT_WRITE = "cannot_write", 500
     CALLBACK_FAILED = "callback_failed", 500
     ENGINE_UNREACHABLE = "engine_unreachable", 502

@@ -3,6 +3,7 @@
 `workergate_host` writes the same fields by hand, because it cannot import this.
 """
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +29,10 @@ class FileRoute(Struct, frozen=True, kw_only=True):
     kind: Literal["plain", "parsed", "relayed", "open"]
     parallel: bool = False
     max_queue_time: float | None = None
+
+    @property
+    def paths(self) -> re.Pattern[str]:
+        return re.compile(self.pattern or re.escape(self.path))
 
 
 class FileBenchmark(Struct, frozen=True, kw_only=True):

@@ -35,6 +35,7 @@ _REPEATED_CALL_PAUSE_S = 0.25
 _INPUT_FIRST = re.compile(rb'\{[ \t\r\n]*"input"[ \t\r\n]*:[ \t\r\n]*(?=\{)')
 
 InThread = Callable[[Callable[[], Reply]], Awaitable[Reply]]
+Ask = Callable[[EngineCall], Awaitable[Reply]]
 
 
 class EngineRequest(msgspec.Struct, gc=False):
@@ -70,6 +71,7 @@ class LoadedRoute:
         self._response = load(route.response, "reply, payload", may_wait=True)
         self.prepares_at_once = not any(h and h.is_async for h in (self._parse, self._workload))
         self._cancel = load(route.cancel, "payload")
+        self._progress = load(route.progress, "payload")
         self._sample = load(route.benchmark and route.benchmark.payload, "sample")
         self._vary = load(route.benchmark and route.benchmark.vary, "payload")
         self._delivered = load(route.delivered, "body, payload")
@@ -130,6 +132,7 @@ class LoadedRoute:
         elif (
             self._response
             or self._cancel
+            or self._progress
             or self._sample_delivered
             or not isinstance(payload, Form)
         ):
@@ -154,18 +157,19 @@ class LoadedRoute:
             return self.spec.stops_on_disconnect == "always"
         return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
 
-    async def cancel(
-        self, request: EngineRequest, ask: Callable[[EngineCall], Awaitable[Reply]]
-    ) -> None:
+    async def cancel(self, request: EngineRequest, ask: Ask) -> None:
         """Makes the calls of the cancel hook, through `ask`. Raises PayloadError."""
-        if (hook := self._cancel) is None:
-            return
-        calls = hook(request.payload, read=_as_calls)
-        previous = reply = None
-        while call := hook.guarded(_resume, calls, reply, read=_as_call):
-            if call == previous:
-                await asyncio.sleep(_REPEATED_CALL_PAUSE_S)
-            previous, reply = call, await ask(call)
+        if hook := self._cancel:
+            await _make_calls(hook, hook(request.payload, read=_as_calls), ask)
+
+    async def progress(self, request: EngineRequest, ask: Ask) -> dict[str, Any] | None:
+        """What the progress hook finds out, through `ask`. Raises PayloadError."""
+        if (hook := self._progress) is None:
+            return None
+        found = hook(request.payload, read=lambda result: result)
+        if isinstance(found, Generator):
+            found = await _make_calls(hook, found, ask)
+        return None if found is None else hook.guarded(lambda: found, read=_as_plain_mapping)
 
     def sample_payload(self, sample: Sample) -> Mapping[str, Any]:
         """A new benchmark payload, as a client would send it. Raises SetupError."""
@@ -273,10 +277,23 @@ def _as_calls(result: Any) -> Generator[Any, Any, None]:
     return result if isinstance(result, Generator) else (call for call in [_as_call(result)])
 
 
-def _resume(calls: Generator[Any, Any, None], reply: Reply | None) -> Any:
-    with suppress(StopIteration):
-        return calls.send(reply)
-    return None
+async def _make_calls(hook: LoadedHook, calls: Generator[Any, Any, Any], ask: Ask) -> Any:
+    """Returns what the generator does."""
+    previous = reply = returned = None
+
+    def resume() -> Any:
+        nonlocal returned
+        try:
+            return calls.send(reply)
+        except StopIteration as end:
+            returned = end.value
+        return None
+
+    while call := hook.guarded(resume, read=_as_call):
+        if call == previous:
+            await asyncio.sleep(_REPEATED_CALL_PAUSE_S)
+        previous, reply = call, await ask(call)
+    return returned
 
 
 def _as_call(call: Any) -> EngineCall | None:

@@ -101,6 +101,7 @@ class Route(Struct, frozen=True, kw_only=True):
     parse_in_thread: Flag = False  # for a hook that decodes large uploads
     response: Hook | None = None
     cancel: Hook | None = None
+    progress: Hook | None = None  # asks the engine how far a running job is
     stops_on_disconnect: When = "always"
     stall_seconds: Positive | None = None  # raises the profile's while this route is served
     benchmark: Benchmark | None = None

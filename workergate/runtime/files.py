@@ -8,6 +8,8 @@ from pathlib import Path
 
 from workergate.errors import SetupError
 
+Pieces = tuple[bytes | memoryview, ...]
+
 
 def read_user_text(path: Path) -> str:
     try:
@@ -19,25 +21,25 @@ def read_user_text(path: Path) -> str:
 
 
 @contextmanager
-def _draft(path: Path, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
+def _draft(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
+            file.writelines(content if isinstance(content, tuple) else (content,))
             draft.chmod(mode)
             if durable:
                 file.flush()
                 os.fsync(descriptor)
         yield draft
         if durable:
-            _flush_folder(path.parent)
+            flush_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _flush_folder(path: Path) -> None:
+def flush_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -45,7 +47,9 @@ def _flush_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o644, *, durable: bool = True) -> None:
+def replace_file(
+    path: Path, content: bytes | Pieces, mode: int = 0o644, *, durable: bool = True
+) -> None:
     """A durable file survives a power cut, but writing it may wait behind a model's download."""
     with _draft(path, content, mode, durable) as draft:
         draft.replace(path)

@@ -1,5 +1,8 @@
 """What a worker and the bundled router tell each other beyond Vast's protocol."""
 
+import re
+import secrets
+
 from msgspec import Struct
 
 # Sent with a status when the bundled router must reach the worker at another address than `url`.
@@ -8,6 +11,16 @@ INNER_URL_HEADER = "X-Workergate-Inner-Url"
 ROUTER_HEADER = "X-Workergate-Router"
 # On a call of the gateway that it will make again if it is refused: that is no lost demand yet.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
+
+
+def new_job_id(worker_id: int) -> str:
+    """It names its worker, so that the gateway has nothing to remember."""
+    return f"{worker_id}-{secrets.token_hex(12)}"
+
+
+def worker_of_job(job_id: str) -> int | None:
+    found = re.fullmatch(r"([0-9]{1,16})-[0-9a-f]{24}", job_id)
+    return int(found[1]) if found else None
 
 
 class OfferedRoute(Struct, frozen=True):

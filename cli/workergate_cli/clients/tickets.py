@@ -15,10 +15,10 @@ import msgspec
 from yarl import URL
 
 from workergate.errors import SetupError
+from workergate.payloads.error_text import error_text
 from workergate.runtime.http_client import describe_failure
 from workergate.settings import Settings
 from workergate.settings.keys import router_api_key
-from workergate_router.gateway.error_text import error_text
 
 T = TypeVar("T")
 

@@ -41,7 +41,7 @@ def status(url: str | None, as_json: bool) -> None:
 def describe(status: Status, now: float) -> dict[str, str]:
     report, work_s = status.last_report, status.load / status.score if status.score else 0
     oldest = f", the longest for {status.longest_wait_s:.1f} s" if status.waiting else ""
-    share = status.utilisation
+    share, jobs = status.utilisation, status.jobs
     return {
         "Waiting for": status.waiting_for,
         "Error": status.error,
@@ -54,6 +54,10 @@ def describe(status: Status, now: float) -> dict[str, str]:
         "Note": status.workload_note,
         "Requests": f"{status.working} open, {status.waiting} waiting{oldest}",
         "Sessions": str(status.sessions or ""),
+        "Jobs": f"{jobs.running:,} running, {jobs.queued:,} queued, {jobs.ended:,} ended"
+        if jobs
+        else "",
+        "Deliveries": f"{status.deliveries:,} still owed" if status.deliveries else "",
         "Engine": _readings(msgspec.structs.asdict(status.engine))
         if status.engine
         else "no metrics",

@@ -27,7 +27,8 @@ from workergate.http.listener import Listeners
 from workergate.http.trail import Trails
 from workergate.http.upstream import Upstream
 from workergate.profiles.loader import load_profile
-from workergate.profiles.routes import load_routes
+from workergate.profiles.manifest import FileRoute
+from workergate.profiles.routes import LoadedRoute, load_routes
 from workergate.profiles.schema import Profile, Route
 from workergate.runtime.service import (
     poll_until,
@@ -35,6 +36,7 @@ from workergate.runtime.service import (
     stop_requested,
     wait_for_event,
 )
+from workergate.runtime.tasks import Tasks
 from workergate.settings import LOOPBACK, Settings
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
@@ -46,12 +48,19 @@ from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookTh
 from workergate_proxy.engine.hosted_file import HostedFile
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
+from workergate_proxy.jobs.attempt import Means
+from workergate_proxy.jobs.routes import JobRoutes
+from workergate_proxy.jobs.runner import Runner
+from workergate_proxy.jobs.shelf import Shelf
+from workergate_proxy.jobs.submission import Submissions
 from workergate_proxy.offer import offer_of
 from workergate_proxy.refusals import Refusals
 from workergate_proxy.server.dispatch import Handler, Pattern, dispatcher
+from workergate_proxy.sessions.notices import Notices
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health
+from workergate_proxy.steps import Steps
 from workergate_proxy.tickets.replay import UsedTickets
 from workergate_proxy.tickets.verifier import Verifier
 from workergate_proxy.weighing.meter import Meter
@@ -96,27 +105,46 @@ class Proxy:
         self._side_calls = SideCalls(self._side_engine)
         self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
         self._verifier = Verifier(settings, self._readiness, used)
+        self._tasks = Tasks()
         self._sessions = SessionRoutes(
-            profile, sessions, bodies, self._verifier, self._readiness, journal, self._side_calls
+            profile,
+            sessions,
+            bodies,
+            self._verifier,
+            self._readiness,
+            journal,
+            self._side_calls,
+            Notices(settings, self._tasks),
+        )
+        steps = Steps(
+            hooks=self._hooks,
+            file=file,
+            meter=self._meter,
+            readiness=self._readiness,
+            admission=self._admission,
+            exchanges=self._exchanges,
+            journal=journal,
         )
         self._gate = Gate(
             bodies=bodies,
             verifier=self._verifier,
             sessions=sessions,
             session_routes=self._sessions,
-            hooks=self._hooks,
-            file=file,
             meter=self._meter,
-            readiness=self._readiness,
-            admission=self._admission,
             queues=self._queues,
-            exchanges=self._exchanges,
-            journal=journal,
+            steps=steps,
         )
         # Without an engine, a ticketed ping is the one request that can be served.
         only_ping = {} if settings.hosts_a_file else {"/ping": Route()}
         served = replace(profile, routes=profile.routes or only_ping)
         self._routes = load_routes(served, replace(settings, workload_mode="requested"))
+        shelf = Shelf(settings)
+        means = Means(shelf, bodies, steps, self._meter, journal, self._side_calls, self._tasks)
+        self._jobs = Runner(means, self._routes, self._queues, self._readiness, settings)
+        self._job_routes = JobRoutes(means, self._jobs, self._verifier, self._readiness)
+        self._submissions = Submissions(
+            means, self._jobs, self._verifier, sessions, self._sessions, self._find_route, settings
+        )
 
     async def run(self) -> None:
         stop, subscribed = stop_requested(), asyncio.Event()
@@ -124,6 +152,7 @@ class Proxy:
         if not self._settings.unsecured:
             self._readiness.missing[_PUBLIC_KEY] = ""
         self._readiness.update()
+        self._jobs.restore()
         calls = self._file.calls if self._file else None
         engines = filter(None, (*self._working, self._side_engine, calls))
         try:
@@ -137,6 +166,8 @@ class Proxy:
                 self._listeners.enforce_deadlines(),
                 self._sessions.expire_sessions(),
                 self._follow_the_meter(),
+                self._jobs.run(),
+                self._tasks.watch(),
                 *(engine.close_idle_connections() for engine in engines),
             )
         finally:
@@ -154,9 +185,24 @@ class Proxy:
         }
         for path, route in self._routes.items():
             table.setdefault(("POST", path), functools.partial(self._gate.serve, route))
+        for path, handler in (self._submissions.routes() | self._job_routes.routes()).items():
+            if not self._find_file_route(path):  # the user's own routes come first
+                table.setdefault(("POST", path), handler)
         if self._profile.health.relay and (health := self._profile.health.route):
             table["GET", health] = functools.partial(relay_health, self._side_calls, health)
         return table
+
+    def _find_route(self, path: str) -> LoadedRoute | None:
+        """The one that takes a POST with a ticket."""
+        if path not in self._routes and (own := self._find_file_route(path)):
+            path = own.path
+        return self._routes.get(path)
+
+    def _find_file_route(self, path: str) -> FileRoute | None:
+        for route in self._profile.manifest.routes if self._profile.manifest else ():
+            if route.method in ("POST", "*") and route.paths.fullmatch(path):
+                return route
+        return None
 
     def _file_patterns(self) -> Iterator[Pattern]:
         """What a hosted file serves beside POST on plain paths."""
@@ -168,7 +214,7 @@ class Proxy:
             handler: Handler = self._file.pass_on
             if route.kind != "open":
                 handler = functools.partial(self._gate.serve, self._routes[route.path])
-            yield route.method, re.compile(route.pattern or re.escape(route.path)), handler
+            yield route.method, route.paths, handler
 
     async def _refuse_as_not_ready(self, _: object) -> NoReturn:
         raise self._readiness.refusal()
@@ -241,6 +287,7 @@ class Proxy:
             if not is_up:
                 self._queues.refuse_all(self._readiness.refusal)
             self._exchanges.wait_for_abandoned(is_up)
+            self._jobs.move()
 
     async def _follow_the_meter(self) -> None:
         while True:
@@ -288,6 +335,7 @@ class Proxy:
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),
             offer=offer_of(self._routes.values(), self._readiness.engine),
+            jobs=self._jobs.counts(),
         )
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:
@@ -301,22 +349,26 @@ class Proxy:
         cut = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, cut.set)
         await poll_until(
-            lambda: cut.is_set() or not (self._awaited() or self._side_calls.pending),
-            self._settings.drain_seconds - reserve_s,
+            lambda: cut.is_set() or self._has_drained(), self._settings.drain_seconds - reserve_s
         )
         self._listeners.stop_listening()
         if count := self._awaited():
             log.warning("the grace period is over; cutting %d requests", count)
+        self._jobs.stop()
         for connection in list(connections):
             connection.finish_or_cut()
         await poll_until(lambda: not connections and not journal.in_flight, 0.25)
         self._exchanges.wait_for_abandoned(False)
+        await poll_until(lambda: not self._tasks.running, reserve_s / 4)
         await poll_until(lambda: not journal.in_flight, 0.1)
         await self._outbox.flush(min(flush_by - time.monotonic(), _LONGEST_FLUSH_S))
         self._stopped = True
         self._readiness.changed.set()
         await asyncio.sleep(_LAST_HEARTBEAT_S)
 
+    def _has_drained(self) -> bool:
+        return not (self._awaited() or self._side_calls.pending or self._job_routes.are_wanted)
+
     def _awaited(self) -> int:
-        """The open requests that still have a client."""
-        return self._journal.in_flight - len(self._exchanges.abandoned)
+        """The open requests that still have a client, and the jobs that can run."""
+        return self._journal.in_flight - len(self._exchanges.abandoned) - self._jobs.held_up

@@ -14,6 +14,7 @@ from workergate.runtime.logs import Throttle
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings
 from workergate_reporter.accounting.ledger_store import LedgerStore
+from workergate_reporter.deliveries.courier import Courier
 from workergate_reporter.reports.control_plane import ControlPlane
 from workergate_reporter.reports.presence import Presence
 from workergate_reporter.reports.sending import Reports
@@ -46,6 +47,7 @@ class Reporter:
         self._stats = Stats()
         self._ledger_store = LedgerStore(self._store, settings, self._note_settled)
         self._reports = Reports(settings, self._ledger_store, self._presence, control_plane)
+        self._courier = Courier(settings)
         self._throttle = Throttle(log)
         self._keeps_unsaved = False
 
@@ -61,6 +63,7 @@ class Reporter:
                 self._send_statuses(),
                 self._reports.send_deletions(),
                 self._keep_history(),
+                self._courier.run(),
             )
         finally:
             if self._keeps_unsaved:  # only now has the ledger stopped changing
@@ -141,6 +144,7 @@ class Reporter:
             set_aside=self._ledger_store.set_aside,
             set_aside_key=self._store.keys.set_aside,
             stats=self._stats,
+            deliveries=self._courier.owed,
             last_report=self._reports.last,
             report_problem="; ".join(self._control_plane.problems.values()),
             now=time.monotonic(),
@@ -151,8 +155,9 @@ class Reporter:
         await asyncio.sleep(0.1)  # a proxy that got the same signal says so by then
         await poll_until(lambda: not self._proxy_is_draining(), self._settings.drain_seconds)
         self._reports.hurry()
+        allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
+        last_deliveries = asyncio.create_task(self._courier.finish(allowed_s))
         with contextlib.suppress(asyncio.TimeoutError):
-            allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
             await asyncio.wait_for(self._deliver_everything(), allowed_s)
         if not self._reports.all_delivered:
             log.warning("stopping with reports undelivered; the next start sends them")
@@ -160,6 +165,7 @@ class Reporter:
             await asyncio.wait_for(self._ledger_store.close(), _LAST_SAVE_S)
         except REDIS_ERRORS:
             self._keeps_unsaved = True
+        await last_deliveries
 
     def _proxy_is_draining(self) -> bool:
         proxy = self._presence.proxy
@@ -174,7 +180,7 @@ class Reporter:
                 if self._ledger_store.loaded and (
                     alone or not await self._ledger_store.has_unread_events()
                 ):
-                    if proxy and proxy.stopped:  # only sessions are open, and the worker is going
+                    if proxy and proxy.stopped:  # the worker is going, and its sessions with it
                         self._ledger_store.give_up(Outcome.SERVED)
                     if self._reports.all_delivered:
                         return

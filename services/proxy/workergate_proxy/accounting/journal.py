@@ -34,9 +34,12 @@ class Journal:
             self._begin_batch()
         return entry
 
-    def adopt(self, session: Opened) -> None:
-        """Take over a session that an earlier proxy opened."""
-        self._open[session.id] = session
+    def adopt(self, entry: Opened) -> None:
+        """Take over a session or a job that an earlier proxy opened."""
+        self._open[entry.id] = entry
+        if entry.kind is not Kind.SESSION:
+            self.in_flight += 1
+            self.load += entry.workload
 
     def reweigh(self, entry: Opened, workload: float) -> None:
         self.load += workload - entry.workload

@@ -29,10 +29,16 @@ class RequestQueue:
         self.at_engine += free
         return free
 
-    async def wait(self) -> None:
-        """Only after `take_if_free` has failed."""
+    def waiting_before(self, moment: float) -> int:
+        return sum(since < moment for since in self._waiting_since.values())
+
+    async def wait(self, since: float | None = None) -> None:
+        """Only after `take_if_free` has failed. With `since`, it goes before later arrivals."""
         turn = asyncio.get_running_loop().create_future()
-        self._waiting_since[turn] = time.monotonic()
+        self._waiting_since[turn] = time.monotonic() if since is None else since
+        if since is not None:
+            for later in [each for each, at in self._waiting_since.items() if at > since]:
+                self._waiting_since.move_to_end(later)
         try:
             await turn
         except asyncio.CancelledError:

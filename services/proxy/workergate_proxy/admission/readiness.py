@@ -29,6 +29,11 @@ class Readiness:
         self.error = ""
         self.changed = asyncio.Event()
 
+    @property
+    def engine_is_ready(self) -> bool:
+        """For what has been admitted already, which also runs while the worker drains."""
+        return bool(self.engine and self.engine.phase is Phase.READY and not self.own_error)
+
     def update(self) -> None:
         before = self.score, self.waiting_for, self.error
         self.cause, self.waiting_for = self._obstacle()

@@ -1,1 +1,1 @@
-"""The engine's side: connections to it, and one job from sending to its end."""
+"""The engine's side: connections to it, and one request from sending to its end."""

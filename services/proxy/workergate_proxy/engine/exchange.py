@@ -1,4 +1,4 @@
-"""One job at the engine: from sending it until the engine has let go and the reply is passed on."""
+"""One request at the engine, until the engine has let go and the reply is passed on."""
 
 import asyncio
 import collections
@@ -13,7 +13,7 @@ from workergate.bus.events import Outcome
 from workergate.errors import PayloadError
 from workergate.hooks import Reply
 from workergate.http.refusals import Cause, Refusal, malformed
-from workergate.http.upstream import Upstream, UpstreamConnection, UpstreamError
+from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark, holds_error, may_hold_errors
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
@@ -61,6 +61,7 @@ class Ending(Struct, gc=False):
     refusal: Refusal | None = None  # the recipient has been sent nothing, and is owed this
     left: bool = False
     engine_status: int = 0
+    unsent: bool = False  # the engine could not be reached, so it has not seen the request
 
 
 class Tally(Struct, gc=False):
@@ -73,7 +74,7 @@ class Tally(Struct, gc=False):
     first_piece: bytes = b""
 
 
-class RelayedJob(EngineRequest, kw_only=True, gc=False):
+class RelayedRequest(EngineRequest, kw_only=True, gc=False):
     """One that goes to a hosted file, in the engine's place."""
 
     upstream: Upstream
@@ -94,7 +95,7 @@ class Exchanges:
     async def run(
         self,
         route: LoadedRoute,
-        job: EngineRequest,
+        request: EngineRequest,
         recipient: Recipient,
         on_engine_free: Callable[[], None],
         headers: bytes = b"",
@@ -102,13 +103,13 @@ class Exchanges:
     ) -> Ending:
         """Calls `on_engine_free` once, whatever happens. `headers` are whole lines."""
         engine, path = self.engine, route.engine_path
-        if type(job) is RelayedJob:
-            engine, path, headers = job.upstream, job.path, job.headers + headers
+        if type(request) is RelayedRequest:
+            engine, path, headers = request.upstream, request.path, request.headers + headers
         if engine is None:
             on_engine_free()
             await recipient.send_whole(*_NO_ENGINE)
             return Ending(Outcome.SERVED)
-        exchange = _Exchange(self, engine, route, job, recipient, tally)
+        exchange = _Exchange(self, engine, route, request, recipient, tally)
         return await exchange.run(on_engine_free, path, headers)
 
     def wait_for_abandoned(self, wanted: bool) -> None:
@@ -120,7 +121,7 @@ class Exchanges:
 
 class _Exchange:
     __slots__ = (
-        *("_connection", "_engine", "_first_byte_at", "_job", "_last_pieces", "_recipient"),
+        *("_connection", "_engine", "_first_byte_at", "_request", "_last_pieces", "_recipient"),
         *("_route", "_shared", "_tally"),
     )
 
@@ -129,14 +130,14 @@ class _Exchange:
         shared: Exchanges,
         engine: Upstream,
         route: LoadedRoute,
-        job: EngineRequest,
+        request: EngineRequest,
         recipient: Recipient,
         tally: Tally | None,
     ) -> None:
         self._shared = shared
         self._engine = engine
         self._route = route
-        self._job = job
+        self._request = request
         self._recipient = recipient
         self._tally = tally
         self._connection: UpstreamConnection | None = None
@@ -178,16 +179,16 @@ class _Exchange:
                 outcome = self._recipient.outcome_of_leaving()
             return Ending(outcome, self._first_byte_at, left=True)
         except UpstreamError as error:
-            return self._broken(str(error))
+            return self._broken(error)
         except PayloadError as error:
             return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
         return Ending(outcome, self._first_byte_at, engine_status=status)
 
     async def _receive(self, path: str, headers: bytes) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""
-        job = self._job
+        request = self._request
         connection = await self._engine.request(
-            "POST", path, job.content_type, job.body, headers, self._note_connection
+            "POST", path, request.content_type, request.body, headers, self._note_connection
         )
         self._first_byte_at = time.monotonic()
         if not connection.complete and not self._route.rewrites_replies:
@@ -244,7 +245,7 @@ class _Exchange:
     ) -> Outcome:
         content_type = next((v for name, v in headers if name.lower() == "content-type"), "")
         given = Reply(status, body, content_type or "application/octet-stream")
-        reply = await self._route.rewrite_reply(given, self._job, self._shared.hooks.run)
+        reply = await self._route.rewrite_reply(given, self._request, self._shared.hooks.run)
         kept = [pair for pair in headers if not describes_the_body(pair[0])]
         await self._recipient.send_whole(
             reply.status, [*kept, ("Content-Type", reply.content_type)], reply.body
@@ -253,11 +254,12 @@ class _Exchange:
             outcome if reply is given else _outcome(reply.status, reply.content_type, [reply.body])
         )
 
-    def _broken(self, cause: str) -> Ending:
+    def _broken(self, error: UpstreamError) -> Ending:
         if self._last_pieces is None:
-            refusal = Refusal(Cause.ENGINE_UNREACHABLE, cause)
-            return Ending(Outcome.ERROR, self._first_byte_at, refusal)
-        self._shared.throttle.warn("cut", cause, self._recipient.request_idx)
+            refusal = Refusal(Cause.ENGINE_UNREACHABLE, str(error))
+            unsent = isinstance(error, UnreachableError)
+            return Ending(Outcome.ERROR, self._first_byte_at, refusal, unsent=unsent)
+        self._shared.throttle.warn("cut", str(error), self._recipient.request_idx)
         self._recipient.break_stream()
         return Ending(Outcome.ERROR, self._first_byte_at)
 
@@ -277,11 +279,11 @@ class _Exchange:
         return Ending(outcome, self._first_byte_at, left=True)
 
     async def _wait_until_stopped(self, connection: UpstreamConnection) -> None:
-        """The job keeps its slot and its load for as long as the engine works on it."""
+        """The request keeps its slot and its load for as long as the engine works on it."""
         shared, route, task = self._shared, self._route, asyncio.current_task()
         assert task
         connection.sink = lambda _: None
-        if route.stops_on_disconnect(self._job):
+        if route.stops_on_disconnect(self._request):
             connection.transport.abort()
             if not route.spec.cancel:
                 return
@@ -290,7 +292,7 @@ class _Exchange:
         impatience = not shared.waits_for_abandoned and task.get_loop().call_later(0.2, task.cancel)
         try:
             try:
-                await route.cancel(self._job, shared.side_calls.ask)
+                await route.cancel(self._request, shared.side_calls.ask)
             except (PayloadError, UpstreamError) as error:
                 cause = "the hook failed" if isinstance(error, PayloadError) else error
                 message = f"{route.path}: cannot cancel the job: {cause}"

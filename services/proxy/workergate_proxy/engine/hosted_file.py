@@ -23,7 +23,9 @@ from workergate.profiles.manifest import (
 )
 from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest
 from workergate.runtime.reply_headers import Headers, end_to_end
-from workergate_proxy.engine.exchange import RelayedJob
+from workergate_proxy.engine.exchange import RelayedRequest
+
+Origin = web.BaseRequest | str  # the client's own request or, for a job, the path that it names
 
 _JSON = "application/json"
 _WRITTEN_ANEW = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
@@ -55,14 +57,14 @@ class HostedFile:
         self._bodies = bodies
 
     async def prepare(
-        self, path: str, payload: msgspec.Raw, body: bytes | bytearray, client: Client
+        self, path: str, payload: msgspec.Raw, body: bytes | bytearray, origin: Origin
     ) -> EngineRequest:
         """For a verified request. Raises Refusal."""
         step = self.steps[path]
         try:
             if step.startswith("/parsed/"):
                 return await self._parse(step, memoryview(payload))
-            return await self._hold(step, memoryview(body), client.request)
+            return await self._hold(step, memoryview(body), origin)
         except UnreachableError as error:
             raise Refusal(Cause.NOT_READY, f"the worker is not ready: {error}") from None
         except UpstreamError as error:  # no 503: a retry would kill the next file too
@@ -78,24 +80,25 @@ class HostedFile:
             self.calls.release(connection)
         return EngineRequest(body, _JSON, workload, None, copied_bytes=len(body))
 
-    async def _hold(self, step: str, body: memoryview, request: web.BaseRequest) -> RelayedJob:
+    async def _hold(self, step: str, body: memoryview, origin: Origin) -> RelayedRequest:
         """The file keeps what it has parsed for as long as this connection stays open."""
         connection = await self.calls.request("POST", step, _JSON, body)
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: self.calls.release(connection))
         workload = await _workload(connection)
-        headers = [pair for pair in _passed_on(request) if pair[0].lower() != "content-type"]
+        given = [] if isinstance(origin, str) else _passed_on(origin)
+        headers = [pair for pair in given if pair[0].lower() != "content-type"]
         headers.append((JOB_HEADER, dict(connection.headers)[JOB_HEADER]))
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
-        return RelayedJob(
+        return RelayedRequest(
             body,
             _JSON,
             workload,
             None,
             copied_bytes=2 * len(body),  # in the file's process
             upstream=self.relay,
-            path=_target(request),
+            path=_target(origin),
             headers=lines.encode(errors="surrogateescape"),
         )
 
@@ -144,8 +147,9 @@ async def _workload(connection: UpstreamConnection) -> float:
     raise refusal
 
 
-def _target(request: web.BaseRequest) -> str:
-    return quote(request.rel_url.raw_path_qs, string.punctuation, errors="surrogateescape")
+def _target(origin: Origin) -> str:
+    target = origin if isinstance(origin, str) else origin.rel_url.raw_path_qs
+    return quote(target, string.punctuation, errors="surrogateescape")
 
 
 def _passed_on(request: web.BaseRequest) -> Headers:

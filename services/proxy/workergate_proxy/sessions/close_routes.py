@@ -11,6 +11,13 @@ from workergate.profiles.schema import Profile
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1", "0.0.0.0")
 
 
+def is_elsewhere(on_close_route: str, profile: Profile) -> bool:
+    """Whether it is a URL, and not the engine's. Raises ValueError."""
+    given, engine = urlsplit(on_close_route), urlsplit(profile.engine_url or "")
+    is_engines = given.hostname in (engine.hostname, *_THIS_MACHINE) and given.port == engine.port
+    return bool(given.scheme or given.netloc) and not is_engines
+
+
 def close_path(on_close_route: str, profile: Profile) -> str:
     """From a path, with or without its slash, or the engine's URL. Raises ValueError."""
     advice = ValueError("expected a path on the engine, such as /release")
@@ -20,7 +27,7 @@ def close_path(on_close_route: str, profile: Profile) -> str:
     given, engine = urlsplit(on_close_route), urlsplit(profile.engine_url or "")
     path = f"/{given.path.removeprefix('/')}"
     if given.scheme or given.netloc:
-        if given.hostname not in (engine.hostname, *_THIS_MACHINE) or given.port != engine.port:
+        if is_elsewhere(on_close_route, profile):
             raise advice
         path = path.removeprefix(engine.path)
     allowed = profile.on_close_routes

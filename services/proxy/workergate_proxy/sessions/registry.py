@@ -78,6 +78,9 @@ class Sessions:
     def enter(self, session: Session, client: Client) -> None:
         """A request extends its session, which does not expire under it."""
         self.in_use[client] = session.id
+        self.extend(session)
+
+    def extend(self, session: Session) -> None:
         session.expires_at += session.terms.lifetime
         self._deadlines[session.id] += session.terms.lifetime
         self._unsaved = True

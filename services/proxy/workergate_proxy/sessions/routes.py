@@ -18,7 +18,8 @@ from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.engine.side_calls import SideCalls
-from workergate_proxy.sessions.close_routes import close_path
+from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
+from workergate_proxy.sessions.notices import Notices
 from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
 from workergate_proxy.tickets.envelope import (
     MAX_FIELD_BYTES,
@@ -51,6 +52,7 @@ class SessionRoutes:
         readiness: Readiness,
         journal: Journal,
         side_calls: SideCalls,
+        notices: Notices,
     ) -> None:
         self.boot_began_at = 0.0  # the reporter knows
         self._profile = profile
@@ -60,6 +62,7 @@ class SessionRoutes:
         self._readiness = readiness
         self._journal = journal
         self._side_calls = side_calls
+        self._notices = notices
 
     async def create(self, client: Client) -> web.Response:
         with self._bodies.room() as room:
@@ -70,7 +73,7 @@ class SessionRoutes:
             terms = parse_object(envelope.payload, Terms, "payload.")
             given_ticket = whole_ticket(envelope.auth_data)
             mark = await self._verifier.verify(envelope, ticket, client)
-        self._check(terms)
+        await self._check(terms)
         self._verifier.spend(mark)
         if refusal := self._refusal():
             self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
@@ -131,11 +134,13 @@ class SessionRoutes:
                 if self._sessions.left_s(session) <= 0 and session.id not in in_use:
                     self._end(session)
 
-    def _check(self, terms: Terms) -> None:
+    async def _check(self, terms: Terms) -> None:
         if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
             raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
         try:
-            if terms.on_close_route:
+            if terms.on_close_route and is_elsewhere(terms.on_close_route, self._profile):
+                await self._notices.check(terms.on_close_route)
+            elif terms.on_close_route:
                 close_path(terms.on_close_route, self._profile)
         except ValueError as error:
             raise malformed({"payload.on_close_route": str(error)}) from None
@@ -161,10 +166,14 @@ class SessionRoutes:
 
     def _end(self, session: Session) -> "asyncio.Task[None] | None":
         self._sessions.end(session)
-        if not session.terms.on_close_route or not self._profile.engine_url:
+        if not (route := session.terms.on_close_route):
             return None
         try:
-            path = close_path(session.terms.on_close_route, self._profile)
+            if is_elsewhere(route, self._profile):
+                return self._notices.leave(session, route)
+            if not self._profile.engine_url:
+                return None
+            path = close_path(route, self._profile)
         except ValueError as error:  # it was stored under another profile or release
             log.warning("not calling a session's on_close_route: %s", error)
             return None

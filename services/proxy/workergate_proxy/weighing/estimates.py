@@ -56,24 +56,24 @@ class Estimates:
         self._counted_answer: Trend | None = None
         self._settled = _Settled(self._counts)
 
-    def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab:
-        size, tally = job.size, Tally(route.spec.delivered is not None)
+    def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab:
+        size, tally = request.size, Tally(route.spec.delivered is not None)
         if size is None or self._prompt_token is None:
-            trend = self._kinds.get((route, job.likeness)) or self._kinds.get((route, None))
-            workload = min(job.workload * (trend.value if trend else 1), MAX_WORKLOAD)
-            most = workload if job.likeness is None else MAX_WORKLOAD
-            return Tab(route, tally, 0.0, workload, most, job=job)
+            trend = self._kinds.get((route, request.likeness)) or self._kinds.get((route, None))
+            workload = min(request.workload * (trend.value if trend else 1), MAX_WORKLOAD)
+            most = workload if request.likeness is None else MAX_WORKLOAD
+            return Tab(route, tally, 0.0, workload, most, request=request)
         limit, answers = size.limit, size.answers
         # Limits within a factor of two predict each other's answers. Others are other clients'.
         kind = route, limit if limit == math.inf else math.frexp(limit)[1]
         trend = self._kinds.get(kind)
-        answer = trend.value if trend else min(job.workload, _FIRST_GUESS_TOKENS)
+        answer = trend.value if trend else min(request.workload, _FIRST_GUESS_TOKENS)
         writing = answers * (answer if answer < limit else limit)
         tokens = size.text_bytes * self._tokens_per_byte.value + size.pictures * _PICTURE_TOKENS
         reading = tokens * (1 - self._cached_share.value * _CACHE_SAVES) * self._prompt_token
         if (most := answers * limit) > MAX_WORKLOAD:
             most = MAX_WORKLOAD
-        kept = job if tally.keeps_whole else None
+        kept = request if tally.keeps_whole else None
         return Tab(route, tally, reading, writing, most, size, tokens, kind, kept)
 
     def settle_tokens(self, tab: Tab, usage: Usage, possible: float, *, whole: bool) -> Spent:
@@ -115,14 +115,14 @@ class Estimates:
 
     def learn_workload(self, tab: Tab, workload: float) -> None:
         """For a request that is not weighed in tokens."""
-        assert tab.job
-        if asked := tab.job.workload:
-            for kind in {(tab.route, tab.job.likeness), (tab.route, None)}:
+        assert tab.request
+        if asked := tab.request.workload:
+            for kind in {(tab.route, tab.request.likeness), (tab.route, None)}:
                 if trend := self._kinds.get(kind):
                     trend.add(workload / asked)
                 elif kind[1] is None:
                     self._new_kind(kind, 1.0, 0.01).add(workload / asked)
-                else:  # its first job says more than the formula or any other kind can
+                else:  # its first request says more than the formula or any other kind can
                     self._new_kind(kind, workload / asked, 0.01)
 
     def note_counts(self, counts: TokenCounts, open_now: int) -> None:

@@ -42,7 +42,8 @@ class Meter:
         self._estimates: Estimates
         self._capacity = Capacity()
         self._target: LatencyTarget | None = None
-        self._slots = 1
+        self.slots = 1
+        self.parked = 0.0  # the workload of the queued jobs that have no tab yet
         self._tabs: dict[int, Tab] = {}
         self._sample, self._sampled_at = Pressure(), -math.inf
         self._throttle = Throttle(log)
@@ -56,7 +57,7 @@ class Meter:
         if costs and costs != self._costs:
             self._estimates = Estimates(costs)
             self._capacity.calibrate(costs)
-            self._slots = costs.saturating
+            self.slots = costs.saturating
             self._note_running(slots)
             # Without tokens, the benchmark's limit on the load keeps the target.
             target_s = None if costs.prompt_token is None else self._slo_ttft_s
@@ -75,8 +76,8 @@ class Meter:
         if self._costs:
             self._estimates.note_counts(counts, len(self._tabs))
 
-    def weigh(self, route: LoadedRoute, job: EngineRequest) -> Tab | None:
-        return self._estimates.weigh(route, job) if self._costs else None
+    def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab | None:
+        return self._estimates.weigh(route, request) if self._costs else None
 
     def late_by_s(self, tab: Tab, now: float) -> float:
         """Above 0, admitting it would miss the latency target."""
@@ -84,7 +85,8 @@ class Meter:
             return 0
         self._capacity.advance(now)
         score = self._capacity.score
-        wait_s = work_ahead(self._tabs.values(), self._written, self._slots, score, now) / score
+        ahead = work_ahead(self._tabs.values(), self._written, self.slots, score, now)
+        wait_s = (ahead + self.parked) / score
         tab.due_at = now + wait_s + tab.reading / score
         return self._target.excess_s(wait_s, tab.reading / score, now)
 
@@ -129,14 +131,14 @@ class Meter:
                 spent.workload = workload
             work = spent.workload
         elif whole:
-            assert tab.job
+            assert tab.request
             spent = Spent(self._workload_of(tab, tab.share_s))
             # What is reckoned from the score cannot correct it.
-            work = spent.workload if tab.job.likeness is None else None
+            work = spent.workload if tab.request.likeness is None else None
         elif outcome is Outcome.CANCELLED:
             spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
             work = 0 if tab.size and tally.streams else None  # it was still waiting
-        capacity.note_end(work, self._slots, self._tabs)
+        capacity.note_end(work, self.slots, self._tabs)
         if self._target and tally.events:
             began_at = tab.admitted_at
             self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
@@ -155,7 +157,7 @@ class Meter:
                 self._journal.reweigh(tab.entry, tab.workload)
 
     def _note_running(self, running: float) -> None:
-        self._slots = int(min(max(self._slots, running), self._max_concurrency))
+        self.slots = int(min(max(self.slots, running), self._max_concurrency))
 
     def _written(self, tab: Tab) -> float:
         """So far: by its events, or else by its share of the engine's time."""
@@ -168,7 +170,7 @@ class Meter:
 
     def _workload_of(self, tab: Tab, share_s: float) -> float:
         workload = self._by_hook(tab) if tab.tally.keeps_whole else None
-        if workload is None and tab.job and tab.job.likeness is not None:
+        if workload is None and tab.request and tab.request.likeness is not None:
             workload = share_s * self._capacity.score
         if workload is None:
             return tab.workload
@@ -176,9 +178,9 @@ class Meter:
         return workload
 
     def _by_hook(self, tab: Tab) -> float | None:
-        assert tab.job
+        assert tab.request
         try:
-            return tab.route.delivered(tab.job, b"".join(tab.tally.pieces))
+            return tab.route.delivered(tab.request, b"".join(tab.tally.pieces))
         except PayloadError as error:
             self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
             return None

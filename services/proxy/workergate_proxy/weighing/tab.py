@@ -19,8 +19,8 @@ class Tab(Struct, gc=False):
     size: Size | None = None  # None: it is not weighed in tokens
     prompt_tokens: float = 0.0  # as guessed
     kind: Hashable = None  # of the requests whose answers foretell its own
-    # Only where settling needs it: a tab outlasts its request, and the job holds the body.
-    job: EngineRequest | None = None
+    # Only where settling needs it: a tab outlasts its exchange, and this holds the body.
+    request: EngineRequest | None = None
     entry: Opened | None = None
     admitted_at: float = 0.0
     # The engine's clock when it was sent there, and how far that moved until the engine let go.

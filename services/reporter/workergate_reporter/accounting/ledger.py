@@ -91,8 +91,9 @@ class Ledger(Struct):
         return settled
 
     def give_up(self, outcome: Outcome, now: float) -> list[Closed]:
-        """Settle all that is open, because the proxy no longer can."""
-        settled = [self._close_for_proxy(entry, outcome, now) for entry in list(self.open.values())]
+        """Settle what is open, because the proxy no longer can. Jobs wait for the next proxy."""
+        lost = [entry for entry in self.open.values() if entry.kind is not Kind.JOB]
+        settled = [self._close_for_proxy(entry, outcome, now) for entry in lost]
         self.given_up.update(end.id for end in settled)
         return settled
 

@@ -120,7 +120,7 @@ class LedgerStore:
         return bool(await self._redis.xlen(self._keys.events))
 
     def give_up(self, outcome: Outcome) -> int:
-        """Settle all that is open. A later proxy must not revive the sessions among it."""
+        """Settle all but jobs. A later proxy must not revive the sessions among it."""
         if settled := self.ledger.give_up(outcome, time.time()):
             self._changes.deleted_keys.append(self._keys.sessions)
             self._queue(settled)

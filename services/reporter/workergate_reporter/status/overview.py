@@ -24,6 +24,7 @@ def overview(
     set_aside: int,
     set_aside_key: str,
     stats: Stats,
+    deliveries: int,
     last_report: Report | None,
     report_problem: str,
     now: float,
@@ -66,7 +67,16 @@ def overview(
         measured_score=engine.costs.score if engine and engine.costs else None,
         utilisation=stats.utilisation,
         tokens=stats.tokens,
+        jobs=proxy.jobs,
+        deliveries=deliveries,
+        has_tokens=_has_tokens(presence, stats),
     )
+
+
+def _has_tokens(presence: Presence, stats: Stats) -> bool:
+    if presence.offer is None or (stats.tokens and stats.tokens.answer):
+        return True
+    return any(route.prompt for route in presence.offer.routes)
 
 
 def _heartbeat(presence: Presence, name: str, now: float) -> Heartbeat:

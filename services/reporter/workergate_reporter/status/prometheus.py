@@ -38,6 +38,10 @@ class _Snapshot(Collector):
         for name, heartbeat in status.services.items():
             alive.add_metric([name], heartbeat.alive)
         yield alive
+        jobs = GaugeMetricFamily("workergate_jobs", "Jobs that are held.", labels=["state"])
+        for state in ("queued", "running", "ended") if status.services["proxy"].alive else ():
+            jobs.add_metric([state], getattr(status.jobs, state, 0))
+        yield jobs
         for name, meaning, value in _gauges(status):
             if value is not None:  # a missing reading is not a zero
                 yield GaugeMetricFamily(f"workergate_{name}", meaning, value)
@@ -56,6 +60,8 @@ def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
         ("waiting_requests", "In the proxy's queue.", status.waiting),
         ("longest_wait_seconds", "Age of the first in the queue.", status.longest_wait_s),
         ("sessions", "Open sessions.", status.sessions),
+        ("job_bytes", "What jobs take on disk.", status.jobs.stored_bytes if status.jobs else 0),
+        ("owed_deliveries", "Uploads and webhooks still to be made.", status.deliveries),
         ("backlog_requests", "Ended and not acknowledged.", status.backlog),
         ("set_aside_items", "Stored items that could not be used.", status.set_aside),
         ("last_report_timestamp_seconds", "The last acknowledged status.", reported_at),

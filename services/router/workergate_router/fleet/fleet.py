@@ -90,6 +90,10 @@ class Fleet:
         self.advance(now)
         return sorted(self._workers.values(), key=lambda worker: worker.id)
 
+    def find(self, worker_id: int, now: float) -> Worker | None:
+        self.advance(now)
+        return self._workers.get(worker_id)
+
     def has(self, worker: Worker) -> bool:
         """False once it has been forgotten, even if it has joined again since."""
         return self._workers.get(worker.id) is worker

@@ -74,8 +74,13 @@ class Worker:
         self.pace.note_call()
 
     def end_call(self, request_idx: int) -> None:
-        self._calls_load -= self.calls.pop(request_idx)
+        self.drop_call(request_idx)
         self._ended.add(request_idx)
+
+    def drop_call(self, request_idx: int) -> float:
+        """Returns its load."""
+        self._calls_load -= (load := self.calls.pop(request_idx))
+        return load
 
     def route(self, path: str) -> OfferedRoute:
         for route in self.offer.routes:

@@ -4,7 +4,8 @@ import re
 
 import msgspec
 
-from workergate.payloads.bounded_json import decode_value, split_object
+from workergate.payloads.bounded_json import Json, decode_value, split_object
+from workergate.runtime.files import Pieces
 from workergate.vast.additions import OfferedRoute
 from workergate_router.fleet.worker import Worker
 from workergate_router.inbound import RefusalError
@@ -18,21 +19,17 @@ _LONGEST_NAME_BYTES = 2048
 
 class Call:
     __slots__ = (
-        *("body", "cost", "deadline", "fields", "follows", "marks", "model", "name", "path"),
-        *("refusal", "refused_by", "request_idx", "worker"),
+        *("body", "cost", "deadline", "fields", "follows", "holder_id", "marks", "model", "name"),
+        *("path", "refusal", "refused_by", "request_idx", "sent_to", "target", "worker"),
     )
 
-    def __init__(
-        self, path: str, body: bytes | bytearray, request_idx: int, deadline: float
-    ) -> None:
-        try:
-            # This also proves that it is one JSON object, and cannot break out of the envelope.
-            self.fields = fields = split_object(body)
-            self.name = _text(fields.get("model"))
-            self.follows = _text(fields.get("previous_response_id"))
-        except (ValueError, RecursionError) as error:
-            raise RefusalError(400, f"the body is not the JSON object expected: {error}") from None
+    def __init__(self, path: str, body: Json, request_idx: int, deadline: float) -> None:
+        # This also proves that it is one JSON object, and cannot break out of the envelope.
+        self.fields = fields = fields_of(body)
+        self.name = text_of(fields.get("model"))
+        self.follows = text_of(fields.get("previous_response_id"))
         self.path, self.body = path, body
+        self.target = path  # where it is sent on the worker
         self.request_idx = request_idx  # rises, so it is also the place in the line
         self.deadline = deadline
         self.cost = _DEFAULT_COST  # what the worker is charged until it reports
@@ -43,6 +40,8 @@ class Call:
         self.model = ""  # as the fleet names it
         self.marks: list[int] | None = None  # of its prompt; see `affinity`
         self.worker: Worker | None = None  # the one that is charged for it now
+        self.holder_id: int | None = None  # of the one that must get it, while it is in the fleet
+        self.sent_to: int | None = None  # the one that has it, or may have
         self.refused_by: list[int] = []
         self.refusal: tuple[int, str] | None = None  # its last one
 
@@ -54,18 +53,36 @@ class Call:
         """A profile names the conversation first, and a model reads it last."""
         return [self.fields[name] for name in reversed(route.prompt) if name in self.fields]
 
-    def envelope(self, ticket: object, route: OfferedRoute) -> tuple[bytes | memoryview, ...]:
+    def envelope(self, ticket: object, route: OfferedRoute) -> Pieces:
         """In pieces, so that the body is not copied."""
-        start, end = b'{"auth_data":%b,"payload":' % msgspec.json.encode(ticket), b"}"
+        return self._inside(
+            b'{"auth_data":%b,"payload":' % msgspec.json.encode(ticket), b"}", route
+        )
+
+    def _inside(self, start: bytes, end: bytes, route: OfferedRoute) -> Pieces:
         if route.unwrap != "never" and "input" in self.fields:
             first = memoryview(self.fields["input"])[0]
             # The worker would take it for the whole payload, so give it one more to take off.
             if first == ord("{") if route.unwrap == "object" else first != ord("n"):
-                start, end = start + b'{"input":', b"}}"
+                start, end = start + b'{"input":', b"}" + end
         return start, memoryview(self.body), end
 
 
-def _text(raw: msgspec.Raw | None) -> str | None:
+def fields_of(body: Json) -> dict[str, msgspec.Raw]:
+    try:
+        return split_object(body)
+    except (ValueError, RecursionError) as error:
+        raise _not_as_expected(error) from None
+
+
+def text_of(raw: msgspec.Raw | None, longest_bytes: float = _LONGEST_NAME_BYTES) -> str | None:
     if raw is None or memoryview(raw)[0] != ord('"'):
         return None
-    return "(too long)" if len(raw) > _LONGEST_NAME_BYTES else decode_value(raw) or None
+    try:
+        return "(too long)" if len(raw) > longest_bytes else decode_value(raw) or None
+    except ValueError as error:
+        raise _not_as_expected(error) from None
+
+
+def _not_as_expected(error: Exception) -> RefusalError:
+    return RefusalError(400, f"the body is not the JSON object expected: {error}")

@@ -22,6 +22,7 @@ from workergate_router.fleet.pool import Obstacle
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.call import Call
 from workergate_router.gateway.forms import form_as_json
+from workergate_router.gateway.jobs import JOB_ROUTES, SUBMIT, Jobs, Submission
 from workergate_router.gateway.line import Line
 from workergate_router.gateway.links import Links, failure_of
 from workergate_router.gateway.placement import Placement
@@ -67,6 +68,7 @@ class Gateway:
         self._issuer = issuer
         self._links = links
         self._usage = usage
+        self._jobs = Jobs(fleet, links)
         self._throttle = Throttle(log)
         self._log_each = log.isEnabledFor(logging.DEBUG)
 
@@ -74,21 +76,31 @@ class Gateway:
         """Until a worker is ready, nobody knows which routes it will bring."""
         fleet = self._fleet
         fleet.advance(time.monotonic())
-        if path in fleet.catalog.paths:
+        if path in fleet.catalog.paths or path in JOB_ROUTES:
             return True
         return path.startswith("/v1/") and path != "/v1/models" and not fleet.has_a_ready_worker
 
     async def serve(self, client: Client) -> web.StreamResponse:
         path, began_at = client.request.path, time.monotonic()
         key = self._keys.require(client.request).name
-        route = path if path in self._fleet.catalog.paths else ""
+        is_offered = path in self._fleet.catalog.paths  # a worker's own route comes first
+        job_route = None if is_offered else JOB_ROUTES.get(path)
+        route = path if is_offered or job_route else ""
         client.trail.begin("gateway", route)
         client.trail.note("key", key)
         call, status = None, _CLIENT_LEFT
         with self._bodies.room() as room:
             try:
-                call = await self._read(client, room)
-                status = await self._answer(call, client, key, began_at)
+                body = await self._read(client, room)
+                if job_route is None:
+                    call = Call(path, body, *self._take_place(client))
+                    status = await self._answer(call, client, key, began_at)
+                elif job_route == SUBMIT:
+                    call = Submission(body, key, *self._take_place(client))
+                    async with self._jobs.following_its_key(call):
+                        status = await self._answer(call, client, key, began_at)
+                else:
+                    status = await self._jobs.pass_on(job_route, body, client)
             except RefusalError as refusal:
                 status = refusal.status
                 raise
@@ -105,7 +117,7 @@ class Gateway:
                     log.debug("%s of key %s ended: %d", route, key, status, extra=about)
         return client.response
 
-    async def _read(self, client: Client, room: Room) -> Call:
+    async def _read(self, client: Client, room: Room) -> bytes | bytearray:
         request = client.request
         body = await room.read(request)
         content_type = request.headers.get("Content-Type", "")
@@ -115,9 +127,12 @@ class Gateway:
             body = await form_as_json(content_type, body)
         if not room.keep(len(body)):
             raise out_of_buffer()
+        return body
+
+    def _take_place(self, client: Client) -> tuple[int, float]:
+        """In the line, and until when it may wait there."""
         client.request_idx = self._issuer.new_request_idx()
-        deadline = time.monotonic() + self._settings.gateway_retry_seconds
-        return Call(request.path, body, client.request_idx, deadline)
+        return client.request_idx, time.monotonic() + self._settings.gateway_retry_seconds
 
     async def _answer(self, call: Call, client: Client, key: str, began_at: float) -> int:
         """The status to count, once the client has its reply. Raises RefusalError before that."""
@@ -137,7 +152,7 @@ class Gateway:
             relay.stop_pinging()
             self._placement.discharge(call, now := time.monotonic(), made_room=True)
             self._line.move()
-        if status < 300:
+        if status < 300 and call.target == call.path:
             first_byte_s = (relay.first_byte_at or now) - began_at
             self._usage.note_times(call.model, key, first_byte_s, now - began_at)
         elif status >= 500:
@@ -206,19 +221,21 @@ class Gateway:
         link, route = self._links.to(worker), worker.route(call.path)
         ticket = self._issuer.issue(worker.status, call.cost, call.request_idx)
         headers = client.trail.header_lines() + (b"" if is_last else _WILL_RETRY)
-        is_standard = call.path.startswith("/v1/")
+        is_job = call.target != call.path
+        is_standard = is_job or call.path.startswith("/v1/")
         sent: list[UpstreamConnection] = []
 
         def on_sent(connection: UpstreamConnection) -> None:
             sent.append(connection)
             link.open.add(connection)
-            if call.streams and is_standard and route.prompt:
+            call.sent_to = worker.id
+            if call.streams and is_standard and route.prompt and not is_job:
                 relay.expect_a_stream()
 
         try:
             reply = await link.request(
                 "POST",
-                call.path,
+                call.target,
                 "application/json",
                 call.envelope(ticket, route),
                 headers,
@@ -226,7 +243,11 @@ class Gateway:
             )
             is_ours = reply.status in (401, *NOT_STARTED)
             if is_ours or (reply.status >= 400 and is_standard):
+                call.sent_to = None
                 raise await read_error(reply)
+            if is_job:
+                self._placement.leave_with_worker(call)
+                return reply.status if await relay.pass_on(reply) else 502
             return await self._relay(reply, call, worker, route, client, relay, key)
         finally:
             relay.may_begin_early = False

@@ -30,7 +30,7 @@ class Placement:
         return soonest, obstacle
 
     def holder_of(self, call: Call) -> int | None:
-        return self._responses.get(hash(call.follows)) if call.follows else None
+        return self._responses.get(hash(call.follows)) if call.follows else call.holder_id
 
     def charge(self, call: Call, worker: Worker, now: float) -> None:
         call.worker = worker
@@ -45,6 +45,12 @@ class Placement:
             if made_room:
                 worker.pace.note_room()
             self._fleet.update(worker, now)
+
+    def leave_with_worker(self, call: Call) -> None:
+        """For a job, whose load outlasts its call."""
+        if worker := call.worker:
+            call.worker = None
+            worker.note_ticket(worker.drop_call(call.request_idx))
 
     def note_response(self, worker: Worker, first_piece: bytes) -> None:
         if name := affinity.response_id(first_piece):

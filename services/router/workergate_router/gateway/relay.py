@@ -54,7 +54,9 @@ class Relay:
         if self._pinger:
             self._pinger.cancel()
 
-    async def pass_on(self, reply: UpstreamConnection, on_first: Callable[[bytes], None]) -> bool:
+    async def pass_on(
+        self, reply: UpstreamConnection, on_first: Callable[[bytes], None] = lambda _: None
+    ) -> bool:
         """False if the reply broke, and the client's connection has been cut for it."""
         client, mark = self._client, event_mark(reply.content_type)
         self.may_begin_early = False

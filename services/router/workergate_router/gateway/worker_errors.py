@@ -5,8 +5,8 @@ import re
 from aiohttp import web
 
 from workergate.http.upstream import UpstreamConnection
+from workergate.payloads.error_text import error_text
 from workergate.runtime.reply_headers import describes_the_body
-from workergate_router.gateway.error_text import error_text
 from workergate_router.inbound import RefusalError, speaks_anthropic
 
 # OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.

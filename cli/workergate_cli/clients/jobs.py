@@ -1,0 +1,184 @@
+"""Submitting a job to the gateway, following it, and fetching its result.
+
+A job's name is its id and its token, joined by a colon.
+"""
+
+import asyncio
+import codecs
+import contextlib
+import sys
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import click
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from workergate.errors import SetupError
+from workergate.payloads.bounded_json import split_object
+from workergate.runtime.logs import printable
+from workergate.settings import Settings
+from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
+
+_POLL_S = 0.5
+_OUTAGE_S = 60  # a worker's or a router's restart is waited out
+_LONGEST_SHOWN_BYTES = 100_000
+
+
+class _Job(msgspec.Struct):
+    id: str
+    state: str
+    token: str = ""
+    error: str | None = None
+    position: int | None = None
+    progress: dict[str, Any] | None = None
+    result_status: int | None = None
+    result_bytes: int | None = None
+
+
+class _Gateway:
+    def __init__(self, session: aiohttp.ClientSession, plane: Plane) -> None:
+        self._session = session
+        self._plane = plane
+
+    @contextlib.asynccontextmanager
+    async def post(self, step: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+        router = self._plane.autoscaler_url
+        try:
+            async with self._session.post(
+                f"{router}/v1/jobs/{step}", data=msgspec.json.encode(body)
+            ) as reply:
+                if reply.status >= 300:
+                    said = excerpt(await reply.read())
+                    if reply.status == 401:
+                        said = f"the API key is wrong; {self._plane.if_key_refused}"
+                    raise ControlPlaneError(
+                        f"{router} answered {reply.status}: {said}", reply.status
+                    )
+                yield reply
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            message = f"no answer from {router}: {reason(error)}; {self._plane.if_unreachable}"
+            raise ControlPlaneError(message) from None
+
+    async def ask(self, step: str, body: dict[str, Any]) -> _Job:
+        async with self.post(step, body) as reply:
+            try:
+                return msgspec.json.decode(await reply.read(), type=_Job)
+            except ValueError:
+                raise SetupError(f"{reply.url} does not answer with a job") from None
+
+
+def read_payload(text: bytes) -> msgspec.Raw:
+    text = text.removeprefix(codecs.BOM_UTF8)
+    try:
+        split_object(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"the payload is not a JSON object: {error}") from None
+    return msgspec.Raw(text)
+
+
+async def run_job(
+    settings: Settings, terms: dict[str, Any], output: Path | None, *, detach: bool
+) -> None:
+    async with _connect(settings) as gateway:
+        job = await gateway.ask("submit", terms)
+        name = printable(f"{job.id}:{job.token}")
+        if detach:
+            click.echo(name)
+            return
+        click.echo(f"Submitted. If you leave, go on with: workergate job follow {name}", err=True)
+        await _follow(gateway, _claim(name), output)
+
+
+async def follow_job(settings: Settings, name: str, output: Path | None) -> None:
+    async with _connect(settings) as gateway:
+        await _follow(gateway, _claim(name), output)
+
+
+async def cancel_job(settings: Settings, name: str) -> None:
+    async with _connect(settings) as gateway:
+        job = await gateway.ask("cancel", _claim(name))
+    if job.state != "cancelled":
+        raise SetupError(f"the job had already {job.state}")
+    click.echo("cancelled", err=True)
+
+
+@contextlib.asynccontextmanager
+async def _connect(settings: Settings) -> AsyncIterator[_Gateway]:
+    plane = local_plane(settings)
+    async with aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(sock_connect=10),
+        headers={"Authorization": f"Bearer {plane.key}", "Content-Type": "application/json"},
+    ) as session:
+        yield _Gateway(session, plane)
+
+
+def _claim(name: str) -> dict[str, Any]:
+    job_id, _, token = name.strip().partition(":")
+    if not (job_id and token):
+        raise SetupError("a job's name is ID:TOKEN, as `workergate job run` prints it")
+    return {"id": job_id, "token": token}
+
+
+async def _follow(gateway: _Gateway, claim: dict[str, Any], output: Path | None) -> None:
+    job = await _watch(gateway, claim)
+    if job.state != "succeeded":
+        raise SetupError(f"the job failed: {job.error}" if job.error else "the job was cancelled")
+    async with gateway.post("result", claim) as reply:
+        if output or not sys.stdout.isatty():
+            await _save(reply, output)
+        elif (job.result_bytes or 0) > _LONGEST_SHOWN_BYTES or not _is_text(reply):
+            raise SetupError(
+                f"the result is {job.result_bytes:,} bytes of {reply.content_type}; "
+                "save it with `workergate job follow NAME --output FILE`"
+            )
+        else:
+            lines = (await reply.text(errors="replace")).splitlines()
+            click.echo("\n".join(map(printable, lines)))
+
+
+async def _watch(gateway: _Gateway, claim: dict[str, Any]) -> _Job:
+    console, shown = Console(stderr=True), ""
+    job, heard_at = await gateway.ask("get", claim), time.monotonic()
+    line = _describe(job)
+    with console.status("") as spinner:
+        while job.state in ("queued", "running"):
+            if console.is_terminal:
+                spinner.update(Text(line))
+            elif line != shown:
+                click.echo(shown := line, err=True)
+            await asyncio.sleep(_POLL_S)
+            try:
+                job, heard_at = await gateway.ask("get", claim), time.monotonic()
+                line = _describe(job)
+            except ControlPlaneError as error:
+                if not error.may_pass or time.monotonic() - heard_at > _OUTAGE_S:
+                    raise
+                line = "waiting for the router or the worker to come back"
+    return job
+
+
+def _describe(job: _Job) -> str:
+    if job.position:
+        return f"queued, number {job.position} in line"
+    details = (f"{name} {value}" for name, value in (job.progress or {}).items())
+    return printable(", ".join((job.state, *details)))[:200]
+
+
+def _is_text(reply: aiohttp.ClientResponse) -> bool:
+    return reply.content_type.startswith("text/") or reply.content_type.endswith("json")
+
+
+async def _save(reply: aiohttp.ClientResponse, output: Path | None) -> None:
+    try:
+        with click.open_file(str(output or "-"), "wb") as file:
+            async for piece in reply.content.iter_any():
+                file.write(piece)
+    except aiohttp.ClientError:
+        raise
+    except OSError as error:
+        raise SetupError(f"cannot write {output or 'the result'}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Requests that outlive their client's connection, and the proxy itself."""

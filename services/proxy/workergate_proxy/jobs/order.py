@@ -1,0 +1,81 @@
+"""The payload of /jobs/submit. Whatever is wrong with it is a 422 that names the field."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct
+
+from workergate.http.refusals import malformed
+from workergate.jobs.addresses import check_url
+from workergate.jobs.records import Delivery, Target
+from workergate.jobs.signing import signing_key
+from workergate.payloads.bounded_json import decode_value, split_object
+from workergate_proxy.tickets.envelope import parse_object
+
+_LARGEST_DECODED_BYTES = 262_144
+
+
+class Webhook(Struct, forbid_unknown_fields=True):
+    url: str
+    secret: Annotated[str, Meta(max_length=1024)] | None = None
+
+
+class Order(Struct):
+    route: Annotated[str, Meta(max_length=2048)]
+    payload: Raw
+    key: Annotated[str, Meta(min_length=1)] | None = None
+    webhook: Webhook | None = None
+    upload_url: str | None = None
+
+    def digests(self) -> tuple[str, str]:
+        """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
+        if self.key is None:
+            return "", ""
+        return _digest(self.key.encode()), _digest(self.route.encode(), _canonical(self.payload))
+
+    async def delivery(self, allowed_hosts: Collection[str]) -> Delivery | None:
+        delivery, field = Delivery(), ""
+        try:
+            if self.upload_url is not None:
+                field, delivery.upload = "upload_url", Target(self.upload_url.strip())
+                await check_url(delivery.upload.url, allowed_hosts)
+            if hook := self.webhook:
+                field, delivery.webhook = "webhook.url", Target(hook.url.strip(), hook.secret)
+                await check_url(delivery.webhook.url, allowed_hosts)
+            if hook and hook.secret is not None:
+                field = "webhook.secret"
+                signing_key(hook.secret)
+        except ValueError as error:
+            raise malformed({f"payload.{field}": str(error)}) from None
+        return delivery if delivery.next_target else None
+
+
+def read_order(payload: Raw) -> Order:
+    order = parse_object(payload, Order, "payload.")
+    # A misspelt `key` or `webhook` would otherwise be found out only when it is missed.
+    if unknown := sorted(split_object(payload).keys() - Order.__struct_fields__):
+        known = ", ".join(Order.__struct_fields__)
+        raise malformed({"payload": f"{unknown[0]!r:.50} is not one of its fields: {known}"})
+    if memoryview(order.payload)[0] != ord("{"):
+        raise malformed({"payload.payload": "expected an object"})
+    order.route = "/" + order.route.strip().removeprefix("/")
+    return order
+
+
+def _canonical(payload: Raw) -> bytes | Raw:
+    """The same for any order of fields and any spacing, unless it is too large to decode."""
+    if len(payload) > _LARGEST_DECODED_BYTES:
+        return payload
+    try:
+        return json.dumps(decode_value(payload), sort_keys=True).encode()
+    except (ValueError, RecursionError):
+        return payload
+
+
+def _digest(*parts: bytes | Raw) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,164 @@
+"""/jobs/get, /jobs/result and /jobs/cancel. A job's token opens them, and no ticket is needed."""
+
+import asyncio
+import codecs
+import hmac
+import time
+from typing import Any
+
+from aiohttp import web
+from msgspec import Raw, Struct
+
+from workergate.bus.events import Kind, Outcome
+from workergate.http.client import Client
+from workergate.http.refusals import Cause, Refusal
+from workergate.jobs.records import End, Target
+from workergate.runtime.http_server import json_response
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.jobs.attempt import Means
+from workergate_proxy.jobs.runner import Runner
+from workergate_proxy.jobs.shelf import Held
+from workergate_proxy.server.dispatch import Handler
+from workergate_proxy.tickets.envelope import AnyTicket, parse_object
+from workergate_proxy.tickets.verifier import Verifier
+
+_PIECE_BYTES = 2**18
+_TIME_TO_FETCH_S = 3  # a stop waits for so long after a job's end
+
+
+class _Claim(Struct):
+    id: str
+    token: str
+
+
+class _Wrapping(Struct):
+    payload: Raw = Raw()
+
+
+class JobRoutes:
+    def __init__(
+        self, means: Means, runner: Runner, verifier: Verifier, readiness: Readiness
+    ) -> None:
+        self._means = means
+        self._shelf = means.shelf
+        self._runner = runner
+        self._verifier = verifier
+        self._readiness = readiness
+        self._downloads = 0
+
+    @property
+    def are_wanted(self) -> bool:
+        """Whether a result is being fetched, or may be in a moment."""
+        is_fresh = time.monotonic() - self._runner.last_ended_at < _TIME_TO_FETCH_S
+        return is_fresh or self._downloads > 0
+
+    def routes(self) -> dict[str, Handler]:
+        return {"/jobs/get": self._get, "/jobs/result": self._result, "/jobs/cancel": self._cancel}
+
+    async def _get(self, client: Client) -> web.Response:
+        return await self._describe(await self._claimed(client))
+
+    async def _cancel(self, client: Client) -> web.Response:
+        held = await self._claimed(client)
+        self._runner.end(held, End("cancelled", time.time()))
+        if held.ending:
+            await asyncio.shield(held.ending)
+        return await self._describe(held)
+
+    async def _result(self, client: Client) -> web.StreamResponse:
+        job = (await self._claimed(client)).job
+        if not (job.end and job.end.reply):
+            when = "has no result" if job.end else "has no result yet"
+            refusal = Refusal(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
+            refusal.further_keys = {"state": job.state}
+            raise refusal
+        reply = job.end.reply
+        try:
+            file = await asyncio.to_thread(self._shelf.folder.result_path(job.id).open, "rb")
+        except OSError:
+            raise _no_such_job() from None
+        self._downloads += 1
+        try:
+            headers = [*reply.headers, ("Content-Length", str(reply.size))]
+            await client.begin_stream(reply.status, headers, None)
+            while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
+                await client.response.write(piece)
+            if file.tell() != reply.size:
+                raise OSError
+            await client.end_stream()
+        except OSError:
+            client.break_stream()
+        finally:
+            self._downloads -= 1
+            file.close()
+        return client.response
+
+    async def _describe(self, held: Held) -> web.Response:
+        job, progress = held.job, await self._runner.progress(held)
+        end, delivery = job.end, None
+        if end:
+            delivery = await asyncio.to_thread(self._shelf.folder.delivery_of, job.id)
+        reply = end.reply if end else None
+        return json_response(
+            {
+                **job.facts(),
+                "position": self._runner.position(held),
+                "progress": None if end else progress,
+                "expires_at": end and end.at + self._shelf.keep_s,
+                "result_status": reply and reply.status,
+                "result_bytes": reply and reply.size,
+                "upload": _progress_of(delivery.upload if delivery else None),
+                "webhook": _progress_of(delivery.webhook if delivery else None),
+            }
+        )
+
+    async def _claimed(self, client: Client) -> Held:
+        with self._means.bodies.room() as room:
+            body = (await room.read(client.request)).removeprefix(codecs.BOM_UTF8)
+            payload = parse_object(body, _Wrapping).payload
+            claim = parse_object(payload or body, _Claim, "payload." if payload else "")
+            ticket = await self._verified_ticket(body, client) if payload else None
+        held = self._shelf.by_id.get(claim.id.strip())
+        is_open = held and hmac.compare_digest(
+            claim.token.strip().encode(), held.job.token.encode()
+        )
+        if ticket and not self._readiness.backlog_full:
+            outcome = Outcome.SERVED if is_open else Outcome.CALLER_ERROR
+            settle_without_load(self._means.journal, ticket, held, outcome)
+        if not (held and is_open):
+            raise _no_such_job()
+        return held
+
+    async def _verified_ticket(self, body: bytes | bytearray, client: Client) -> AnyTicket | None:
+        """Vast's client takes a ticket for every call. A bad one is no obstacle, and no entry."""
+        try:
+            envelope, ticket = self._verifier.parse(body, client)
+            if envelope.session_id is not None:
+                return None
+            self._verifier.spend(await self._verifier.verify(envelope, ticket, client))
+        except Refusal as refusal:
+            if refusal.hold:
+                await refusal.hold()
+            return None
+        return ticket
+
+
+def settle_without_load(
+    journal: Journal, ticket: AnyTicket, held: Held | None, outcome: Outcome
+) -> None:
+    """Not the job's own ticket, which Vast's client shows again when it repeats a call."""
+    index = ticket.request_idx
+    if index is not None and not (held and held.job.entry.request_idx == index):
+        now = time.time()
+        journal.close(journal.open(Kind.REQUEST, index, 0.0, now), outcome, 0.0, 0.0, now)
+
+
+def _progress_of(target: Target | None) -> dict[str, Any] | None:
+    if target is None:
+        return None
+    return {"state": target.state, "tries": target.tries, "error": target.error}
+
+
+def _no_such_job() -> Refusal:
+    return Refusal(Cause.NO_SUCH_JOB, "no job has that id and token here; it may have expired")

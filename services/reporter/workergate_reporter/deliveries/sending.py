@@ -1,0 +1,76 @@
+"""One try at an upload or a webhook. Each returns the receiver's status, or raises SendError."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator, Collection
+from typing import BinaryIO
+
+import aiohttp
+
+from workergate import __version__
+from workergate.jobs.addresses import NOT_PUBLIC, are_public, is_listed, read_url
+from workergate.jobs.records import StoredReply, Target
+from workergate.jobs.signing import webhook_headers
+from workergate.runtime.http_client import describe_failure
+
+_CONNECT_S = 10
+_ANSWER_S = 30
+_SLOWEST_BYTES_A_SECOND = 100_000
+_PIECE_BYTES = 2**18
+
+
+class SendError(Exception):
+    """Its text is shown to the client and logged, so it holds nothing of a URL but the host."""
+
+
+async def post_webhook(
+    target: Target, name: str, body: bytes, allowed_hosts: Collection[str]
+) -> int:
+    headers = webhook_headers(name, body, target.secret, time.time())
+    headers["Content-Type"] = "application/json"
+    return await _send("POST", target.url, body, len(body), headers, allowed_hosts)
+
+
+async def put_result(
+    target: Target, reply: StoredReply, file: BinaryIO, allowed_hosts: Collection[str]
+) -> int:
+    async def pieces() -> AsyncIterator[bytes]:
+        while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
+            yield piece
+
+    names = "Content-Type", "Content-Encoding"
+    headers = {name: value for name in names if (value := reply.header(name.lower()))}
+    return await _send("PUT", target.url, pieces(), reply.size, headers, allowed_hosts)
+
+
+async def _send(
+    method: str,
+    address: str,
+    body: bytes | AsyncIterator[bytes],
+    size: int,
+    headers: dict[str, str],
+    allowed_hosts: Collection[str],
+) -> int:
+    url = read_url(address)
+    guard = None if is_listed(url, allowed_hosts) else _public_socket
+    headers |= {"Content-Length": str(size), "User-Agent": f"workergate/{__version__}"}
+    allowed_s = _ANSWER_S + size / _SLOWEST_BYTES_A_SECOND
+    timeout = aiohttp.ClientTimeout(allowed_s, connect=_CONNECT_S)
+    connector = aiohttp.TCPConnector(socket_factory=guard)
+    try:
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=timeout) as http,
+            http.request(method, url, data=body, headers=headers, allow_redirects=False) as reply,
+        ):
+            return reply.status
+    except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+        raise SendError(describe_failure(error)) from None
+
+
+def _public_socket(info: aiohttp.AddrInfoType) -> socket.socket:
+    """The check is on the very address that is connected to, whatever the name resolved to."""
+    family, kind, protocol, _, address = info
+    if not are_public([address[0]]):
+        raise OSError(0, NOT_PUBLIC)
+    return socket.socket(family, kind, protocol)

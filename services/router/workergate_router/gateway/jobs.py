@@ -1,0 +1,122 @@
+"""/v1/jobs. A submission is placed like any call, and the other calls go to the job's worker."""
+
+import asyncio
+import contextlib
+import json
+import math
+import time
+import weakref
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from workergate.http.client import Client
+from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.runtime.files import Pieces
+from workergate.vast.additions import OfferedRoute, worker_of_job
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.worker import Worker
+from workergate_router.gateway.affinity import Recent
+from workergate_router.gateway.call import Call, fields_of, text_of
+from workergate_router.gateway.links import Links, failure_of
+from workergate_router.gateway.relay import Relay
+from workergate_router.inbound import RefusalError
+
+SUBMIT = "/jobs/submit"
+# By the gateway's path, the worker's.
+JOB_ROUTES = {"/v1/jobs": SUBMIT} | {
+    f"/v1{path}": path for path in (SUBMIT, "/jobs/get", "/jobs/result", "/jobs/cancel")
+}
+
+_TRY_AGAIN = {"Retry-After": "1"}
+
+
+class Submission(Call):
+    """Its path and its fields are those of the request that the job will make."""
+
+    __slots__ = ("_terms", "key_mark")
+
+    def __init__(
+        self, body: bytes | bytearray, key_name: str, request_idx: int, deadline: float
+    ) -> None:
+        terms = fields_of(body)
+        route, payload = text_of(terms.get("route")), terms.pop("payload", None)
+        if route is None or payload is None or memoryview(payload)[0] != ord("{"):
+            raise RefusalError(
+                422, "give the job's `route` as text, and its `payload` as an object"
+            )
+        super().__init__("/" + route.strip().removeprefix("/"), payload, request_idx, deadline)
+        self.target = SUBMIT
+        self.key_mark: int | None = None
+        if key := text_of(terms.get("key"), math.inf):
+            # Two teams may both think of "order-17", and must not get each other's job.
+            key = json.dumps([key_name, key])
+            terms["key"], self.key_mark = msgspec.Raw(json.dumps(key)), hash(key)
+        self._terms = b"".join(
+            b"%b:%b," % (json.dumps(name).encode(), value) for name, value in terms.items()
+        )
+
+    def envelope(self, ticket: object, route: OfferedRoute) -> Pieces:
+        start = b'{"auth_data":%b,"payload":{%b"payload":'
+        return self._inside(start % (msgspec.json.encode(ticket), self._terms), b"}}", route)
+
+
+class Jobs:
+    def __init__(self, fleet: Fleet, links: Links) -> None:
+        self._fleet = fleet
+        self._links = links
+        self._holders = Recent()
+        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def following_its_key(self, call: Submission) -> AsyncIterator[None]:
+        """Only a worker knows its jobs' keys, so a repeat must go where the first one went."""
+        if (mark := call.key_mark) is None:
+            yield
+            return
+        async with self._turns.setdefault(mark, asyncio.Lock()):
+            call.holder_id = self._holders.get(mark)
+            try:
+                yield
+            finally:
+                if call.sent_to is not None:
+                    self._holders.note([mark], call.sent_to)
+
+    async def pass_on(self, path: str, body: bytes | bytearray, client: Client) -> int:
+        """Past the line, and to a worker in any state. Returns the status to count."""
+        fields = fields_of(body)
+        claim = {name: text_of(fields.get(name)) or "" for name in ("id", "token")}
+        if not all(claim.values()):
+            raise RefusalError(422, "give the job's `id` and `token`, as its submission got them")
+        worker = self._holder_of(claim["id"].strip())
+        client.trail.note("worker", worker.id)
+        link = self._links.to(worker)
+        with contextlib.ExitStack() as at_the_end:
+
+            def on_sent(connection: UpstreamConnection) -> None:
+                link.open.add(connection)
+                at_the_end.callback(link.release, connection)
+                at_the_end.callback(link.open.discard, connection)
+
+            headers, asked = client.trail.header_lines(), json.dumps(claim).encode()
+            try:
+                reply = await link.request(
+                    "POST", path, "application/json", asked, headers, on_sent
+                )
+            except UpstreamError as error:
+                if isinstance(error, UnreachableError):
+                    self._links.leave(link, failure_of(error))
+                raise RefusalError(503, failure_of(error), _TRY_AGAIN) from None
+            try:
+                return reply.status if await Relay(client, 0).pass_on(reply) else 502
+            except ConnectionError:
+                raise asyncio.CancelledError from None
+
+    def _holder_of(self, job_id: str) -> Worker:
+        if (worker_id := worker_of_job(job_id)) is not None:
+            if worker := self._fleet.find(worker_id, time.monotonic()):
+                return worker
+            if worker_id in self._fleet.memory.services:
+                message = f"worker {worker_id} has that job and is not reporting; it may come back"
+                raise RefusalError(503, message, _TRY_AGAIN)
+        raise RefusalError(404, "no worker of this router has a job with that id")

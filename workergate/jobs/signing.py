@@ -1,0 +1,25 @@
+"""A webhook's headers, as the Standard Webhooks specification has them. Pure."""
+
+import base64
+import hmac
+
+
+def signing_key(secret: str) -> bytes:
+    """Raises ValueError."""
+    encoded = secret.strip().removeprefix("whsec_").rstrip("=")
+    try:
+        key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except ValueError:
+        key = b""
+    if not key:
+        raise ValueError("expected whsec_ and then base64, as from `openssl rand -base64 32`")
+    return key
+
+
+def webhook_headers(name: str, body: bytes, secret: str | None, now: float) -> dict[str, str]:
+    headers = {"webhook-id": name, "webhook-timestamp": str(int(now))}
+    if secret is not None:
+        signed = f"{name}.{int(now)}.".encode() + body
+        signature = base64.b64encode(hmac.digest(signing_key(secret), signed, "sha256"))
+        headers["webhook-signature"] = f"v1,{signature.decode()}"
+    return headers
