@@ -72,6 +72,13 @@ async def test_vasts_client_gets_answers_whole_streamed_and_in_a_session(stack):
     assert worker.measured_perf > 0
 
 
+def test_a_job_is_left_and_fetched_from_the_terminal(stack):
+    job = ".venv/bin/workergate job"
+    name = stack.shell(f"echo '{json.dumps(CHAT)}' | {job} run --detach {ROUTE} -").strip()
+
+    assert "Paris" in stack.shell(f"{job} follow {name}")
+
+
 async def test_the_openai_client_is_served_through_the_gateway(stack):
     async with AsyncOpenAI(base_url=f"{stack.router_url}/v1", api_key=stack.key) as client:
         models = await client.models.list()

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.jobs import post, submit, until_job
 from tests.support.waiting import HOST, free_port, until
 
 WRAPPER = urlsplit(os.environ.get("COMFYUI_WRAPPER_URL", ""))
@@ -153,6 +154,27 @@ async def test_boot_benchmark_picture_cancellation_crash_and_restart(
     await wrapper.start()
     await until(control_plane.is_ready)
     assert (await generate(worker, blurred(1)))[0] == 200
+
+
+async def test_a_job_is_left_polled_and_fetched_and_the_one_before_it_is_cancelled(
+    make_worker, wrapper, control_plane
+):
+    worker = await worker_for(make_worker, wrapper).start()
+
+    async def submitted(workflow):
+        job = {"input": {"workflow_json": workflow, "return_outputs_as_base64": True}}
+        return await submit(worker, {"route": "/generate/sync", "payload": job})
+
+    long, short = await submitted(blurred(60)), await submitted(blurred(4))
+    assert (await until_job(worker, long, lambda job: job["progress"]))["progress"]["message"]
+    await until(lambda: control_plane.last["num_requests_working"] == 2)
+    await post(worker, "cancel", long)
+
+    await until_job(worker, short, "succeeded")
+    status, reply = await post(worker, "result", short)
+    assert (status, base64.b64decode(reply["output"][0]["data"])[:4]) == (200, b"\x89PNG")
+    await until(lambda: len(control_plane.deletions) == 2)
+    assert [each["status"] for each in control_plane.deletions] == ["Cancelled", "Success"]
 
 
 async def test_leaving_the_wrappers_own_queue_does_not_wedge_it(make_worker, wrapper):

@@ -19,7 +19,7 @@ class Engine(StandInEngine):
             return web.json_response({})
 
         async def state(_):
-            return web.json_response({"open": self.open})
+            return web.json_response({"open": self.open, "prompts": self.prompts()})
 
         return [web.post("/release/{name}", release), web.get("/state", state), *super().routes()]
 

@@ -3,7 +3,10 @@
 import shutil
 
 import pytest
+from aiohttp import web
 from playwright.async_api import async_playwright, expect
+
+from tests.support.jobs import submit
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\">"
 
@@ -29,6 +32,8 @@ async def test_the_page_follows_the_worker_and_shows_log_text_as_text(make_worke
     await page.goto(worker.status_url)
     await expect(page.locator("#state")).to_have_text("ready")
     await expect(page.locator("#throughput polyline")).to_have_count(1)
+    await expect(page.locator("#ttft")).to_be_visible()
+    await expect(page.locator("#jobs-card")).to_be_hidden()
     assert await worker.call() == 200
     await expect(page.locator("#outcomes tr", has_text="served")).to_have_text("served1")
     await expect(page.locator("#latency polyline")).to_have_count(3)
@@ -43,3 +48,24 @@ async def test_the_page_follows_the_worker_and_shows_log_text_as_text(make_worke
 
     assert errors == []
     assert all(url.startswith(worker.status_url) for url in requested)
+
+
+async def test_the_page_lists_jobs_and_has_no_token_chart_without_tokens(make_worker, engine, page):
+    async def refusal(_):
+        return web.Response(status=400, text=MARKUP)
+
+    engine.handlers["refusal"] = refusal
+    worker = make_worker(ENGINE_PROFILE="own.yaml")
+    profile = "{health: {route: /health}, score: 100, routes: {/draw: {}}, max_concurrency: 1}"
+    (worker.directory / "own.yaml").write_text(profile)
+    await worker.start()
+    for payload in ({"handler": "refusal"}, {"hold": "it"}, {}):
+        await submit(worker, {"route": "/draw"}, **payload)
+
+    await page.goto(worker.status_url)
+
+    rows = page.locator("#jobs tr")
+    await expect(rows).to_contain_text(["running", "queued", MARKUP])
+    await expect(rows.first).to_contain_text(" s old")
+    await expect(page.locator("#ttft")).to_be_hidden()
+    assert await page.locator("img").count() == 0

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -34,3 +35,16 @@ async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first)
     await asyncio.wait_for(staying, 5)
     turns.release()
     assert (turns.at_engine, turns.waiting) == (0, 0)
+
+
+async def test_a_job_joins_at_the_place_that_its_arrival_gives_it():
+    turns, (earlier,) = await full_queue(1)
+    arrived_at = time.monotonic()
+    later = asyncio.create_task(turns.wait())
+    job = asyncio.create_task(turns.wait(arrived_at))
+    await asyncio.sleep(0)
+    assert turns.waiting_before(arrived_at) == 1
+
+    for next_one in (earlier, job, later):
+        turns.release()
+        await asyncio.wait_for(next_one, 5)

@@ -147,3 +147,11 @@ def test_growth_is_booked_once_however_often_it_is_announced():
     ledger.apply((1, 9), Batch(closed=[settled(grown, 30)]), 5)
 
     assert ledger.begin_report(now=9).new_load == 30
+
+
+def test_a_job_outlasts_a_dead_proxy_and_is_settled_by_the_next():
+    job = opened(2, Kind.JOB)
+    ledger = ledger_after(Batch([opened(1), job]))
+
+    assert [end.id for end in ledger.give_up(Outcome.ERROR, now=6)] == [1]
+    assert [end.id for end in ledger.apply((2, 1), Batch(closed=[closed(job)]), now=7)] == [2]

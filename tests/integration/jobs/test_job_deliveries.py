@@ -1,0 +1,104 @@
+"""Uploads and webhooks, to receivers on loopback."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from standardwebhooks import Webhook
+
+from tests.support.jobs import SECRET, SERIAL, Receiver, post, submit, until_job
+from tests.support.waiting import HOST, until
+from workergate.jobs.records import Target
+from workergate_reporter.deliveries.sending import SendError, post_webhook
+
+
+async def test_the_upload_and_then_the_webhook_are_repeated_until_they_are_taken(make_worker):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver(503, 200, 500) as receiver:
+        signed = "/a%2Fb?signature=x%2By"
+        terms = {"webhook": receiver.webhook, "upload_url": receiver.url + signed}
+        claim = await submit(worker, terms)
+        await until_job(worker, claim, "succeeded")
+        job = await until_job(worker, claim, lambda job: job["webhook"]["state"] == "delivered")
+
+    assert [each.method for each in receiver.tries] == ["PUT", "PUT", "POST", "POST"]
+    assert {each.headers["webhook-id"] for each in receiver.tries[2:]} == {claim["id"]}
+    upload, hook = receiver.taken
+    said, result = Webhook(SECRET).verify(hook.body, hook.headers), json.loads(upload.body)
+    assert (upload.path, upload.headers["content-type"][:16]) == (signed, "application/json")
+    assert (said["id"], said["state"], said["error"]) == (claim["id"], "succeeded", None)
+    assert said["result"] == result == (await post(worker, "result", claim))[1]
+    assert job["upload"] == {"state": "delivered", "tries": 2, "error": None}
+    assert SECRET not in worker.output()
+
+
+async def test_a_redirect_is_not_followed_and_a_failure_is_not_uploaded(make_worker, engine):
+    async def refusal(_):
+        return web.Response(status=400, text="x" * 70_000)
+
+    engine.handlers["refusal"] = refusal
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver(307) as receiver:
+        terms = {"webhook": receiver.webhook, "upload_url": f"{receiver.url}/upload"}
+        await submit(worker, terms)
+        await until(receiver.hooks)
+        await submit(worker, terms, handler="refusal")
+        await until(lambda: len(receiver.hooks()) == 2)
+
+    redirected, failed = receiver.hooks()
+    assert [each.path for each in receiver.tries] == ["/upload", "/hook", "/hook"]
+    assert "redirects are not followed" in redirected["upload_error"]
+    assert (failed["state"], "result" in failed) == ("failed", False)
+
+
+@pytest.mark.parametrize("host", [HOST, "localhost"])
+async def test_the_address_is_checked_again_when_it_is_called(host):
+    async with Receiver() as receiver:
+        target = Target(f"http://{host}:{receiver.port}/hook")
+
+        with pytest.raises(SendError, match="not a public address"):
+            await post_webhook(target, "id", b"{}", allowed_hosts=())
+        assert receiver.tries == []
+        assert await post_webhook(target, "id", b"{}", allowed_hosts=[host]) == 200
+
+
+async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
+    make_worker, control_plane
+):
+    worker, held = (
+        await make_worker(**SERIAL | {"JOB_ALLOWED_HOSTS": f"{HOST}, LocalHost"}).start(),
+        [],
+    )
+    silent = await asyncio.start_server(lambda _, writer: held.append(writer), HOST)
+    hook = {"url": f"http://localhost:{silent.sockets[0].getsockname()[1]}"}
+    async with Receiver() as receiver:
+        for _ in range(80):
+            await submit(worker, {"webhook": hook})
+        await submit(worker, {"webhook": receiver.webhook})
+
+        await until(receiver.hooks, 20)
+    await until(lambda: len(control_plane.deletions) == 81 and not control_plane.last["cur_load"])
+    assert len(held) == 8
+    silent.close()
+    for writer in held:
+        writer.close()
+
+
+async def test_a_null_worker_tells_a_url_that_its_session_has_ended(make_worker, http):
+    async with Receiver(503) as receiver:
+        worker = await make_worker(
+            BACKEND="null", NULL_CONTROL_PORT=receiver.port + 1, **SERIAL
+        ).start()
+
+        async def create(url):
+            terms = {"on_close_route": url, "on_close_payload": {"order": 17}, "lifetime": 1}
+            envelope = {"auth_data": worker.ticket(), "payload": terms}
+            async with http.post(f"{worker.url}/session/create", json=envelope) as reply:
+                return reply.status, await reply.json()
+
+        assert (await create(f"http://localhost:{receiver.port}/closed"))[0] == 422
+        _, session = await create(f"{receiver.url}/closed")
+
+        assert await until(receiver.hooks) == [{"order": 17, "session_id": session["session_id"]}]
+        assert "authorization" not in receiver.taken[0].headers

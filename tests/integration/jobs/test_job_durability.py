@@ -1,0 +1,216 @@
+"""A 202 holds through crashes and stops, within limits on the disk and on memory."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+
+import pytest
+from aiohttp import web
+
+from tests.support.jobs import SERIAL, Receiver, offer, post, submit, until_job
+from tests.support.traffic import status_of
+from tests.support.waiting import until
+
+MB = 1_000_000
+
+
+def settlements(control_plane):
+    return sorted((each["request_idx"], each["status"]) for each in control_plane.deletions)
+
+
+@contextlib.asynccontextmanager
+async def memory_grows_less(worker, most_mb):
+    def used():
+        return sum(process.memory_info().rss for process in worker.processes())
+
+    async def watch():
+        while True:
+            samples.append(used())
+            await asyncio.sleep(0.05)
+
+    samples = [used()]
+    watching = asyncio.create_task(watch())
+    yield
+    watching.cancel()
+    grown_mb = (max(*samples, used()) - samples[0]) / MB
+    print(f"all processes together grew by {grown_mb:.0f} MB")
+    assert grown_mb < most_mb
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("killed", ["the proxy", "everything"])
+async def test_a_crash_fails_the_running_job_and_loses_no_other(
+    make_worker, engine, control_plane, killed
+):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver() as receiver:
+        receiver.status, terms = 503, {"webhook": receiver.webhook}
+        ended = await submit(worker, terms, prompt="ended")
+        running = await submit(worker, terms, prompt="running", hold="for ever")
+        queued = [await submit(worker, prompt=name) for name in "ab"]
+        await until(lambda: control_plane.deletions and control_plane.last["cur_load"] == 30)
+
+        if killed == "everything":
+            worker.kill()
+            await worker.start()
+        else:
+            await worker.restart_proxy()
+        receiver.status = 200
+
+        await until_job(worker, queued[1], "succeeded")
+        await until(lambda: len(receiver.hooks()) == 2)
+    assert "restarted" in (await until_job(worker, running, "failed"))["error"]
+    assert {hook["id"]: hook["state"] for hook in receiver.hooks()} == {
+        ended["id"]: "succeeded",
+        running["id"]: "failed",
+    }
+    assert (await post(worker, "result", ended))[0] == 200
+    assert engine.prompts() == ["ended", "running", "a", "b"]
+    await until(lambda: len(control_plane.deletions) == 4 and not control_plane.last["cur_load"])
+    assert settlements(control_plane) == [
+        (1, "Success"),
+        (2, "Error"),
+        (3, "Success"),
+        (4, "Success"),
+    ]
+    await until(lambda: control_plane.total("cur_perf") == 30)
+    assert control_plane.total("new_load") == 40
+
+
+async def test_a_stop_runs_what_it_can_says_what_it_cannot_and_keeps_the_rest(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(**SERIAL, DRAIN_SECONDS=8).start()
+    async with Receiver() as receiver:
+        terms = {"webhook": receiver.webhook}
+        in_time = await submit(worker, terms, prompt="in time", hold="in time")
+        await submit(worker, terms, prompt="too long", hold="for ever")
+        await submit(worker, terms, prompt="never")
+        kept = await submit(worker, prompt="kept")
+
+        worker.process.send_signal(signal.SIGTERM)
+        await until(lambda: not control_plane.is_ready())
+        engine.release("in time")
+        await until_job(worker, in_time, "succeeded")
+        assert (await post(worker, "result", in_time))[0] == 200
+        await until(lambda: worker.process.poll() is not None)
+
+    assert {hook["error"] for hook in receiver.hooks()} == {
+        None,
+        "the worker stopped while the job was running",
+        "the worker stopped before the job could run",
+    }
+    assert settlements(control_plane) == [(1, "Success"), (2, "Error"), (3, "Error")]
+    await worker.start()
+    await until_job(worker, kept, "succeeded")
+    assert engine.prompts() == ["in time", "too long", "kept"]
+    await until(lambda: settlements(control_plane)[3:] == [(4, "Success")])
+
+
+async def test_queued_jobs_wait_for_an_engine_that_is_away(make_worker, engine, control_plane):
+    worker = await make_worker(**SERIAL, PROBE_SECONDS=0.3).start()
+    running = await submit(worker, hold="for ever")
+    queued = [await submit(worker, prompt=name) for name in "abc"]
+    await until(lambda: engine.calls)
+
+    await engine.stop()
+    await until_job(worker, running, "failed")
+    await until(control_plane.error)
+    assert (await until_job(worker, queued[2], "queued"))["position"] == 3
+    await engine.start()
+
+    await until_job(worker, queued[2], "succeeded")
+    assert engine.prompts()[1:] == ["a", "b", "c"]
+
+
+async def test_jobs_are_taken_and_run_while_redis_is_frozen(worker, control_plane):
+    (redis := worker.service("redis-server")).suspend()
+    await until_job(worker, await submit(worker), "succeeded")
+    redis.resume()
+
+    await until(lambda: settlements(control_plane) == [(1, "Success")])
+
+
+async def test_what_the_disk_does_not_take_is_refused_or_fails(worker, engine, control_plane):
+    async def large(_):
+        return web.Response(body=bytes(2 * MB))
+
+    engine.handlers["large"] = large
+    worker.service("proxy").rlimit(resource.RLIMIT_FSIZE, (MB, MB))
+
+    status, refusal = await offer(worker, {"key": "it"}, prompt="a" * 2 * MB)
+    job = await until_job(worker, await submit(worker, {"key": "it"}, handler="large"), "failed")
+
+    assert (status, refusal["cause"]) == (503, "cannot_store")
+    assert "cannot be stored" in job["error"]
+    await until(lambda: settlements(control_plane) == [(1, "Rejected"), (2, "Error")])
+    assert [file.suffix for file in (worker.directory / "jobs.v1").iterdir()] == [".ended"]
+
+
+async def test_jobs_and_their_bytes_are_capped_until_they_expire(make_worker, engine):
+    async def large(_):
+        return web.Response(body=bytes(2 * MB))
+
+    engine.handlers["large"] = large
+    worker = await make_worker(MAX_JOBS=3, JOB_STORAGE_MB=1, JOB_KEEP_SECONDS=1).start()
+
+    assert (await offer(worker, prompt="a" * MB))[0] == 413
+    job = await until_job(worker, await submit(worker, handler="large"), "failed")
+    assert "JOB_STORAGE_MB" in job["error"]
+
+    async def has_none():
+        return (await status_of(worker))["jobs"] is None
+
+    await until(lambda: not list((worker.directory / "jobs.v1").iterdir()))
+    first = await submit(worker, {"key": "it"}, prompt="a" * 500_000, hold="all")
+    assert "JOB_STORAGE_MB" in (await offer(worker, prompt="a" * 500_000))[1]["error"]
+    for _ in range(2):
+        await submit(worker, hold="all")
+    status, refusal = await offer(worker)
+    assert (status, "MAX_JOBS" in refusal["error"]) == (429, True)
+    engine.release("all")
+
+    async def is_gone():
+        return (await post(worker, "get", first))[0] == 404
+
+    await until(is_gone)
+    await until(has_none)
+    assert await submit(worker, {"key": "it"}) != first
+
+
+async def test_ten_thousand_queued_jobs_add_under_50_mb(make_worker, control_plane):
+    worker = await make_worker(**SERIAL).start()
+
+    async def submit_many():
+        for _ in range(500):
+            claims.append(await submit(worker, prompt="a" * 10_000, hold="all"))
+
+    claims = []
+    async with memory_grows_less(worker, 50):
+        await asyncio.gather(*(submit_many() for _ in range(20)))
+        await until(lambda: control_plane.last["cur_load"] == 100_000)
+
+    last = await submit(worker)
+    await worker.restart_proxy()
+    await until_job(worker, last, lambda job: job["position"] == 9_999)
+
+
+async def test_a_result_of_300_mb_adds_under_50_mb_stored_fetched_and_uploaded(make_worker, engine):
+    async def huge(request):
+        await (reply := web.StreamResponse()).prepare(request)
+        for _ in range(300):
+            await reply.write(bytes(MB))
+        return reply
+
+    engine.handlers["huge"] = huge
+    worker, fetched = await make_worker(**SERIAL).start(), 0
+
+    async with Receiver() as receiver, memory_grows_less(worker, 50):
+        claim = await submit(worker, {"upload_url": receiver.url}, handler="huge")
+        await until(lambda: receiver.taken, 90)
+        async with worker.http.post(f"{worker.url}/jobs/result", json=claim) as reply:
+            async for piece in reply.content.iter_any():
+                fetched += len(piece)
+
+    assert fetched == len(receiver.taken[0].body) == 300 * MB
