@@ -66,10 +66,8 @@ async def test_the_address_is_checked_again_when_it_is_called(host):
 async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
     make_worker, control_plane
 ):
-    worker, held = (
-        await make_worker(**SERIAL | {"JOB_ALLOWED_HOSTS": f"{HOST}, LocalHost"}).start(),
-        [],
-    )
+    worker = await make_worker(MAX_CONCURRENCY=1, JOB_ALLOWED_HOSTS=f"{HOST}, LocalHost").start()
+    held = []
     silent = await asyncio.start_server(lambda _, writer: held.append(writer), HOST)
     hook = {"url": f"http://localhost:{silent.sockets[0].getsockname()[1]}"}
     async with Receiver() as receiver:

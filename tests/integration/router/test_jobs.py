@@ -64,18 +64,24 @@ async def test_a_repeat_follows_its_key_and_each_api_key_has_its_own(start_route
     (state_dir / "router-keys").write_text("team=the-teams-key\n")
     router = await start_router()
     full = await join(answers(429), to=router, serves=serving())
-    free = await join(*[ACCEPTED] * 3, to=router, serves=serving(), cur_load=1)
+    free = await join(*[ACCEPTED] * 1000, to=router, serves=serving(), cur_load=1)
     terms = CHAT | {"key": "order-17"}
 
     replies = await asyncio.gather(*(router.call("/v1/jobs", terms) for _ in range(2)))
     await router.hear(full.url, id=1, serves=serving())
     await router.hear(free.url, id=2, serves=serving(), cur_load=1e6)
+
+    async def is_preferred_again():
+        await router.chat()
+        return len(full.bodies) == 2
+
+    await until(is_preferred_again)
     replies.append(await router.call("/v1/jobs", terms))
     await router.call("/v1/jobs", terms, {"Authorization": "Bearer the-teams-key"})
 
     assert [status for status, _ in replies] == [202] * 3
-    (own,) = {payload["key"] for payload in free.payloads()}
-    assert [payload["key"] == own for payload in full.payloads()] == [True, False]
+    assert [each["key"] for each in free.payloads() if each] == [full.payloads()[0]["key"]] * 3
+    assert full.payloads()[-1]["key"] != full.payloads()[0]["key"]
 
 
 async def test_a_job_is_its_workers_load_before_that_is_reported(router, join):
