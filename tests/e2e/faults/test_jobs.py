@@ -12,6 +12,7 @@ from tests.support.jobs import order, post, until_job
 from tests.support.router import vast_client
 from tests.support.server import StandInServer
 from tests.support.waiting import until
+from workergate_router.control_plane.certificates import Authority
 
 pytestmark = pytest.mark.docker
 
@@ -22,35 +23,43 @@ WORKLOAD = 10
 class Autoscaler(StandInServer):
     """What Vast's client asks of the control plane, with the tickets of the bundle's own."""
 
-    def __init__(self, ticket, indexes):
+    def __init__(self, ticket, indexes, folder):
         super().__init__()
         self._ticket = ticket
         self._indexes = indexes
+        self._root = Authority(folder).root_pem
         self.issued = []
 
     def routes(self):
         async def endpoints(_):
             endpoint = {"id": 1, "endpoint_name": "test", "api_key": "key"}
-            return web.json_response({"results": [endpoint]})
+            return web.json_response({"results": [endpoint | {"user_id": 0, "created_at": 0}]})
 
         async def route(_):
             self.issued.append(index := next(self._indexes))
             return web.json_response(self._ticket | {"reqnum": index, "request_idx": index})
 
-        return [web.get("/api/v0/endptjobs/", endpoints), web.post("/route/", route)]
+        async def root(_):
+            return web.Response(body=self._root)
+
+        return [
+            web.get("/api/v0/endptjobs/", endpoints),
+            web.get("/static/jvastai_root.cer", root),
+            web.post("/route/", route),
+        ]
 
 
 @pytest.mark.parametrize(
     "killed", [("redis", "reporter", "bencher"), ("proxy",), ("engine",), SERVICES], ids="+".join
 )
-async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, killed):
+async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, tmp_path, killed):
     await traffic.assert_exact_books()
     earlier = len((await bundle.records())["statuses"])
     worker, name = SimpleNamespace(url=bundle.url, http=http), "+".join(killed)
     ticket = await fetch("GET", f"{bundle.records_url}/ticket?url={bundle.url}")
     jobs = []
     async with (
-        Autoscaler(ticket, bundle.request_indexes) as plane,
+        Autoscaler(ticket, bundle.request_indexes, tmp_path) as plane,
         vast_client(plane.url) as client,
     ):
         endpoint = await client.get_endpoint("test")
