@@ -109,7 +109,9 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
 def job_progress(job: Job, _: Settings) -> Generator[EngineCall, Reply, dict[str, Any] | None]:
     """The percentage is that of the node that runs now, such as a sampler's steps."""
     result = _result((yield _look_at(job)))
-    if "status" not in result or not isinstance(message := result.get("message"), str):
+    # The wrapper also says "failed" of a job that it has yet to read.
+    has_failed = result.get("status", "failed") == "failed"
+    if has_failed or not isinstance(message := result.get("message"), str):
         return None
     share = _PERCENT.match(message)
     return {"message": message[:200]} | ({"percent": float(share[1])} if share else {})

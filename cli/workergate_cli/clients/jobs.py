@@ -165,7 +165,8 @@ async def _watch(gateway: _Gateway, claim: dict[str, Any]) -> _Job:
 def _describe(job: _Job) -> str:
     if job.position:
         return f"queued, number {job.position} in line"
-    details = (f"{name} {value}" for name, value in (job.progress or {}).items())
+    progress = (job.progress or {}).items()
+    details = (value if isinstance(value, str) else f"{value} {name}" for name, value in progress)
     return printable(", ".join((job.state, *details)))[:200]
 
 

@@ -181,6 +181,9 @@ async def test_a_comfyui_job_shows_progress_and_is_cancelled_at_the_wrapper(make
         held = {"input": {"modifier": "Text2Image", "request_id": "mine", "hold": True}}
         claim = await submit(worker, {"route": "generate/sync", "payload": held})
         await until(lambda: wrapper.ids("generating"))
+        unread, wrapper.results = wrapper.results, {}
+        assert (await post(worker, "get", claim))[1]["progress"] is None
+        wrapper.results = unread
         wrapper.results["mine"]["message"] = "Progress: 35.0% (7/20)"
 
         job = await until_job(worker, claim, lambda job: (job["progress"] or {}).get("percent"))
