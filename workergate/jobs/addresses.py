@@ -13,6 +13,7 @@ from yarl import URL
 _LONGEST_URL = 8192
 _RESOLVE_S = 10
 _PUBLIC_IPV6 = ip_network("2000::/3")
+_PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons take it for public
 _NAT64 = ip_network("64:ff9b::/96")
 
 NOT_PUBLIC = "its host is not a public address; the worker's JOB_ALLOWED_HOSTS can allow it"
@@ -43,7 +44,7 @@ def are_public(addresses: Iterable[str]) -> bool:
 
 def _is_public(address: IPv4Address | IPv6Address) -> bool:
     if isinstance(address, IPv4Address):
-        return address.is_global and not address.is_multicast
+        return address.is_global and not (address.is_multicast or address in _PROTOCOL_ASSIGNMENTS)
     translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
     if carried := address.ipv4_mapped or address.sixtofour or translated:
         return _is_public(carried)

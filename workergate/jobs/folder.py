@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from workergate.jobs.records import Delivery, End, Job
 from workergate.runtime.files import Pieces, flush_folder, replace_file
+from workergate.vast.additions import worker_of_job
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ _UNREADABLE = "unreadable"
 
 class Found(NamedTuple):
     job: Job
-    was_running: bool
     size: int
 
 
@@ -59,6 +59,7 @@ class JobFolder:
         flush_folder(self.path)
 
     def mark_queued(self, job_id: str) -> None:
+        self.result_path(job_id).unlink(missing_ok=True)
         self._file(job_id, "running").replace(self._file(job_id, "queued"))
 
     def end(self, job: Job, end: End) -> End:
@@ -101,6 +102,12 @@ class JobFolder:
     def owe(self, name: str, delivery: Delivery) -> None:
         _write(self._owed_file(name), delivery)
 
+    def clear_owed_drafts(self) -> None:
+        """Those of a reporter that was killed while it wrote. They hold a webhook's secret."""
+        for draft in self._owed.glob("*.json.*"):
+            if worker_of_job(draft.name.partition(".")[0]) is not None:
+                draft.unlink()
+
     def owed_names(self) -> set[str]:
         return {file.stem for file in self._owed.glob("*.json")}
 
@@ -139,9 +146,11 @@ class JobFolder:
             log.warning("setting aside a stored job that cannot be read, as %s", kept)
             return None
         if job.end is None:
-            return Found(job, suffix == "running", file.stat().st_size)
+            stat = file.stat()
+            job.started_at = stat.st_ctime if suffix == "running" else None  # its renaming
+            return Found(job, stat.st_size)
         self._tidy(job_id, job.end)
-        return Found(job, False, job.end.reply.size if job.end.reply else 0)
+        return Found(job, job.end.reply.size if job.end.reply else 0)
 
     def _read(self, job_id: str, suffix: str) -> Job:
         with self._file(job_id, suffix).open("rb") as file:

@@ -343,14 +343,17 @@ class Proxy:
         journal, connections = self._journal, self._listeners.connections
         # The end of the grace period is left for the last events and the last reports.
         reserve_s = min(self._settings.drain_seconds / 4, 10)
-        flush_by = time.monotonic() + self._settings.drain_seconds - reserve_s / 2
+        cut_at = time.monotonic() + self._settings.drain_seconds - reserve_s
+        flush_by = cut_at + reserve_s / 2
         self._readiness.draining = True
         self._readiness.update()
         cut = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, cut.set)
-        await poll_until(
-            lambda: cut.is_set() or self._has_drained(), self._settings.drain_seconds - reserve_s
-        )
+        while not cut.is_set() and (left_s := cut_at - time.monotonic()) > 0:
+            self._jobs.prepare_to_stop(left_s)
+            if self._has_drained():
+                break
+            await asyncio.sleep(0.05)
         self._listeners.stop_listening()
         if count := self._awaited():
             log.warning("the grace period is over; cutting %d requests", count)

@@ -152,11 +152,13 @@ class Reporter:
 
     async def _finish_when_asked(self, stop: asyncio.Event) -> None:
         await stop.wait()
+        must_end_at = time.monotonic() + self._settings.drain_seconds - _LAST_SAVE_S
         await asyncio.sleep(0.1)  # a proxy that got the same signal says so by then
         await poll_until(lambda: not self._proxy_is_draining(), self._settings.drain_seconds)
         self._reports.hurry()
         allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
-        last_deliveries = asyncio.create_task(self._courier.finish(allowed_s))
+        left_s = max(must_end_at - time.monotonic(), _LAST_SAVE_S)
+        last_deliveries = asyncio.create_task(self._courier.finish(min(allowed_s, left_s)))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._deliver_everything(), allowed_s)
         if not self._reports.all_delivered:

@@ -63,6 +63,28 @@ async def test_the_address_is_checked_again_when_it_is_called(host):
         assert await post_webhook(target, "id", b"{}", allowed_hosts=[host]) == 200
 
 
+async def test_credentials_that_cannot_be_sent_are_a_failed_try():
+    async with Receiver() as receiver:
+        target = Target(receiver.url.replace("//", "//u:%E2%82%AC@"))
+        with pytest.raises(SendError, match="password"):
+            await post_webhook(target, "name", b"{}", [HOST])
+
+
+async def test_a_repeat_gets_its_job_whatever_its_addresses(worker):
+    first = await submit(worker, {"key": "it"})
+
+    assert await submit(worker, {"key": "it", "upload_url": worker.url}) == first
+
+
+async def test_a_killed_reporters_draft_is_cleared(make_worker):
+    worker = make_worker()
+    (draft := worker.directory / f"jobs.v1/owed/1-{'0' * 24}.json.abc").parent.mkdir(parents=True)
+    draft.write_text(SECRET)
+    await worker.start()
+
+    await until(lambda: not draft.exists())
+
+
 async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
     make_worker, control_plane
 ):

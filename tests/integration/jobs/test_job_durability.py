@@ -60,7 +60,9 @@ async def test_a_crash_fails_the_running_job_and_loses_no_other(
 
         await until_job(worker, queued[1], "succeeded")
         await until(lambda: len(receiver.hooks()) == 2)
-    assert "restarted" in (await until_job(worker, running, "failed"))["error"]
+    cut = await until_job(worker, running, "failed")
+    assert "restarted" in cut["error"]
+    assert cut["created_at"] - 1 < cut["started_at"] < cut["ended_at"]
     assert {hook["id"]: hook["state"] for hook in receiver.hooks()} == {
         ended["id"]: "succeeded",
         running["id"]: "failed",
@@ -122,6 +124,39 @@ async def test_queued_jobs_wait_for_an_engine_that_is_away(make_worker, engine, 
 
     await until_job(worker, queued[2], "succeeded")
     assert engine.prompts()[1:] == ["a", "b", "c"]
+
+
+async def test_a_job_that_the_engine_turns_away_is_queued_again(make_worker, engine, control_plane):
+    async def loading(_):
+        status = statuses.pop(0)
+        return web.json_response({"status": status}, status=status)
+
+    engine.handlers["loading"], statuses = loading, [503, 429, 200]
+    worker = await make_worker(**SERIAL).start()
+    claim = await submit(worker, handler="loading")
+
+    job = await until_job(worker, claim, "succeeded")
+
+    assert await post(worker, "result", claim) == (200, {"status": 200})
+    await until(lambda: settlements(control_plane) == [(1, "Success")])
+    assert (await status_of(worker))["jobs"]["stored_bytes"] == job["result_bytes"]
+
+
+async def test_a_stop_fails_the_end_of_a_long_queue_early_to_tell_every_webhook(make_worker):
+    worker = await make_worker(**SERIAL, DRAIN_SECONDS=16).start()
+    async with Receiver() as receiver:
+
+        async def submit_many():
+            for _ in range(50):
+                await submit(worker, {"webhook": receiver.webhook}, hold="for ever")
+
+        await asyncio.gather(*(submit_many() for _ in range(10)))
+        worker.process.send_signal(signal.SIGTERM)
+        await until(lambda: worker.process.poll() is not None, 60)
+
+    ends = {hook["id"]: hook["ended_at"] for hook in receiver.hooks()}
+    assert len(ends) == 500
+    assert max(ends.values()) - min(ends.values()) > 2
 
 
 async def test_jobs_are_taken_and_run_while_redis_is_frozen(worker, control_plane):

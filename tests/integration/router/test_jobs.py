@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 
+import pytest
 from aiohttp import web
 
 from tests.support.engine import StandInEngine
@@ -12,6 +13,7 @@ from tests.support.jobs import order
 from tests.support.router import AUTHORIZED, answers, serving, until_ready, vast_client
 from tests.support.waiting import until
 from tests.support.worker import WORKERGATE, clean_environment
+from workergate_router.fleet import fleet
 
 CHAT = {"route": "/v1/chat/completions", "payload": {}}
 ACCEPTED = answers(202, {"state": "queued"})
@@ -82,6 +84,39 @@ async def test_a_repeat_follows_its_key_and_each_api_key_has_its_own(start_route
     assert [status for status, _ in replies] == [202] * 3
     assert [each["key"] for each in free.payloads() if each] == [full.payloads()[0]["key"]] * 3
     assert full.payloads()[-1]["key"] != full.payloads()[0]["key"]
+
+
+async def test_a_repeat_goes_nowhere_else_while_its_worker_is_silent(router, join, monkeypatch):
+    monkeypatch.setattr(fleet, "SILENCE_S", 1)
+    holder, terms = await join(ACCEPTED, serves=serving()), CHAT | {"key": "it"}
+    assert (await router.call("/v1/jobs", terms))[0] == 202
+    await holder.stop()
+
+    async def is_forgotten():
+        return (await router.call("/health"))[1]["ready_workers"] == 0
+
+    await until(is_forgotten)
+    other = await join(ACCEPTED, serves=serving())
+    status, refusal = await router.call("/v1/jobs", terms)
+
+    assert (status, other.bodies) == (503, [])
+    assert "may come back" in refusal["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(429, "too_many_jobs"), (503, "cannot_store"), (404, "unknown_route")]
+)
+async def test_a_worker_that_takes_no_job_is_passed_over_and_still_gets_requests(
+    router, join, status, cause
+):
+    no_job = answers(status, {"error": "no", "cause": cause}, {"Retry-After": "3600"})
+    full = await join(no_job, no_job, serves=serving())
+    assert (await router.call("/v1/jobs", CHAT))[0] == status
+    other = await join(ACCEPTED, serves=serving(), cur_load=1e6)
+
+    assert (await router.call("/v1/jobs", CHAT))[0] == 202
+    assert (await router.chat())[0] == 200
+    assert (len(full.bodies), len(other.bodies)) == (3, 1)
 
 
 async def test_a_job_is_its_workers_load_before_that_is_reported(router, join):

@@ -50,7 +50,7 @@ def test_a_crash_at_any_step_leaves_a_job_that_never_goes_back(tmp_path, monkeyp
                 seen.add(promised[-1])
 
         found = next(iter(list(folder.load())), None)
-        state = found and ("running" if found.was_running else found.job.state)
+        state = found and found.job.state
         assert states.index(state) - states.index(promised[-1]) in (0, 1)
         assert folder.owed_names() == ({"1-a"} if state == "succeeded" else set())
         assert state or not list(folder.path.glob("*.*"))
@@ -74,7 +74,7 @@ def test_the_jobs_of_format_1_open_whole(tmp_path):
 
     ended, running, queued = sorted(folder.load(), key=lambda found: found.job.entry.id)
 
-    assert (running.was_running, queued.was_running, queued.job.state) == (True, False, "queued")
+    assert (running.job.state, queued.job.state) == ("running", "queued")
     assert (queued.job.entry.workload, len(queued.job.key)) == (10, 32)
     assert b'"prompt": "queued"' in folder.request_of(queued.job.id)
     assert folder.delivery_of(queued.job.id).webhook.secret.startswith("whsec_")

@@ -1,4 +1,4 @@
-"""One job's way from its file to the engine. It is tried again only if the engine never saw it."""
+"""One job's way from its file to the engine. It is tried again only if it surely did not start."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,8 @@ from workergate_proxy.weighing.tab import Tab
 
 _throttle = Throttle(logging.getLogger(__name__))
 
+_NOT_STARTED = (429, 503)
+_MOST_REFUSALS = 30  # a second apart, which gives the health probes time to find the engine away
 _LONGEST_ERROR = 500
 _PROGRESS_IS_FRESH_S = 1
 _PROGRESS_PATIENCE_S = 2
@@ -165,11 +167,15 @@ class Attempt:
         self._on_start()
         exchange = partial(means.steps.exchange, self._route, request, self.tab, self._queue)
         self.ending = ending = await exchange(result, b"", self.started_at)
-        if ending.unsent:
+        reply = result.reply
+        is_refused = reply is not None and reply.status in _NOT_STARTED
+        self.held.refusals += is_refused
+        if ending.unsent or (is_refused and self.held.refusals < _MOST_REFUSALS):
             await asyncio.to_thread(means.shelf.folder.mark_queued, job.id)
+            means.shelf.grow(self.held, -reply.size if reply else 0)
             job.started_at = None
             return None
-        if (reply := result.reply) is None:
+        if reply is None:
             return failure(str(ending.refusal or "the engine broke off its reply"))
         if ending.outcome is Outcome.SERVED:
             return End("succeeded", time.time(), None, reply)

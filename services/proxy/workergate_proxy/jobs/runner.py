@@ -29,6 +29,7 @@ _TICK_S = 1
 # Of one queue's jobs. An engine that takes any number would otherwise get all of them at once.
 _FEWEST_AT_ONCE, _AT_ONCE_A_SLOT = 64, 2
 _FAILED_ENGINE_PATIENCE_S = 60  # no client will leave, so a hung engine would keep a job for ever
+_TOLD_A_SECOND = 100  # jobs that a stop can fail on a slow disk, and tell their webhooks
 _LISTED = 8  # of each state
 
 
@@ -61,12 +62,12 @@ class Runner:
     def restore(self) -> None:
         """Before the journal says what is open, or the reporter would close these."""
         ended = []
-        for held, was_running in self._means.shelf.load():
+        for held in self._means.shelf.load():
             if held.job.end:
                 ended.append(held)
                 continue
             self._means.journal.adopt(held.job.entry)
-            if was_running:
+            if held.job.state == "running":
                 self.end(held, failure("the worker restarted while the job was running"))
             else:
                 self.add(held)
@@ -99,14 +100,19 @@ class Runner:
             attempt.task.cancel()
         self._means.tasks.start(self._settle(held, attempt))
 
+    def prepare_to_stop(self, in_s: float) -> None:
+        """Fails the last queued jobs that a webhook awaits, while there is time to say so."""
+        if not self._may_be_replaced:
+            kept = int(in_s * _TOLD_A_SECOND) if self._may_run() else 0
+            for held in [held for held in self._queued() if held.job.has_webhook][kept:]:
+                self.end(held, failure("the worker stopped before the job could run"))
+
     def stop(self) -> None:
         """Fails what runs. Of the queued jobs, those that no webhook awaits stay for a restart."""
         self._has_stopped = True
         for held in self._running():
             self.end(held, failure("the worker stopped while the job was running"))
-        for held in () if self._may_be_replaced else self._queued():
-            if held.job.has_webhook:
-                self.end(held, failure("the worker stopped before the job could run"))
+        self.prepare_to_stop(0)
         if self.held_up:
             log.warning("%d queued jobs stay on disk for the next start", self.held_up)
 

@@ -25,6 +25,7 @@ class Held(Struct, eq=False):
     job: Job
     size: int  # on disk: its request until it ends, and its result
     arrived_at: float  # monotonic
+    refusals: int = 0  # by the engine
     storing: "asyncio.Task[Refusal | None] | None" = None  # only until it is on disk
     ending: "asyncio.Task[None] | None" = None  # from its end until that is on disk
 
@@ -49,15 +50,15 @@ class Shelf:
     def ended(self) -> int:
         return len(self._expiries)
 
-    def load(self) -> Iterator[tuple[Held, bool]]:
-        """What earlier proxies have left, oldest first, and whether each was running. It blocks."""
+    def load(self) -> Iterator[Held]:
+        """What earlier proxies have left, oldest first. It blocks."""
         now, steady_now = time.time(), time.monotonic()
-        for job, was_running, size in sorted(self.folder.load(), key=lambda f: f.job.entry.id):
+        for job, size in sorted(self.folder.load(), key=lambda f: f.job.entry.id):
             held = Held(job, size, steady_now - max(now - job.entry.entered_at, 0))
             self.put(held)
             if job.end:
                 heapq.heappush(self._expiries, (job.end.at + self.keep_s, job.id))
-            yield held, was_running
+            yield held
 
     def refusal(self, size: int) -> Refusal | None:
         """For a new job of that many bytes."""
@@ -89,7 +90,7 @@ class Shelf:
 
     def grow(self, held: Held, size: int) -> bool:
         """False if there is no room for that much more of its result."""
-        fits = self.stored_bytes + size <= self._most_bytes
+        fits = size <= max(self._most_bytes - self.stored_bytes, 0)
         if fits:
             self._resize(held, held.size + size)
         return fits

@@ -67,6 +67,10 @@ class Submissions:
             order = read_order(envelope.payload)
             route = self._route(order.route)
             client.trail.begin("worker", route.path)
+            key, contents = order.digests()
+            if held := means.shelf.by_key.get(key):  # whatever has become of its addresses
+                self._verifier.spend(mark)
+                return await self._repeat(held, contents, ticket)
             delivery = await order.delivery(self._settings.job_allowed_hosts)
 
             # Weigh. The stored request is the envelope of an ordinary one, and says its path.
@@ -82,7 +86,6 @@ class Submissions:
             if session and not self._sessions.get(session.id):
                 raise session_gone()
             self._verifier.spend(mark)
-            key, contents = order.digests()
             if held := means.shelf.by_key.get(key):
                 return await self._repeat(held, contents, ticket)
             request = means.shelf.refusal(size) or request

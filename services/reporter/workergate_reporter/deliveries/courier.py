@@ -47,15 +47,17 @@ class Courier:
         return len(self._waiting) + self._calling.total()
 
     async def run(self) -> None:
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(self._folder.clear_owed_drafts)
         await run_until_first_ends(self._tasks.watch(), self._look_for_new(), self._start_due())
 
     async def finish(self, seconds: float) -> None:
-        """While `run` still runs. Each gets a try at once, and more if the time allows."""
+        """While `run` still runs. Each gets a try at once, and more in the first half."""
         began = time.monotonic()
         self._waiting = {name: due._replace(at=0) for name, due in self._waiting.items()}
 
         def is_done() -> bool:
-            is_due = any(due.at < began + seconds for due in self._waiting.values())
+            is_due = any(due.at < began + seconds / 2 for due in self._waiting.values())
             return self._looked_at > began and not is_due and not self._calling.total()
 
         await poll_until(is_done, seconds)

@@ -66,6 +66,8 @@ async def _send(
             return reply.status
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
         raise SendError(describe_failure(error)) from None
+    except ValueError:
+        raise SendError("the URL's user name or password cannot be sent") from None
 
 
 def _public_socket(info: aiohttp.AddrInfoType) -> socket.socket:

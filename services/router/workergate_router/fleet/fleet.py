@@ -98,6 +98,10 @@ class Fleet:
         """False once it has been forgotten, even if it has joined again since."""
         return self._workers.get(worker.id) is worker
 
+    def is_missing(self, worker_id: int) -> bool:
+        """It has fallen silent, but is still remembered."""
+        return worker_id in self.memory.services and worker_id not in self._workers
+
     def count_ready(self, now: float) -> int:
         self.advance(now)
         return sum(worker.ready and not worker.away for worker in self._workers.values())
@@ -109,6 +113,12 @@ class Fleet:
             rank = pool.first()
             if best is None or rank < best:
                 best = rank
+        return (self._workers[best[-1]], best[0]) if best else (None, Obstacle.NOT_READY)
+
+    def first_but(self, pools: list[Pool], ids: tuple[int, ...]) -> tuple[Worker | None, Obstacle]:
+        """Unlike `first`, it looks at every worker."""
+        ranks = (rank for pool in pools for rank in pool.ranks.values() if rank[-1] not in ids)
+        best = min(ranks, default=None)
         return (self._workers[best[-1]], best[0]) if best else (None, Obstacle.NOT_READY)
 
     def member(self, worker_id: int, pools: list[Pool]) -> tuple[Worker | None, Obstacle]:

@@ -20,7 +20,8 @@ _LONGEST_NAME_BYTES = 2048
 class Call:
     __slots__ = (
         *("body", "cost", "deadline", "fields", "follows", "holder_id", "marks", "model", "name"),
-        *("path", "refusal", "refused_by", "request_idx", "sent_to", "target", "worker"),
+        *("passed_over", "path", "refusal", "refused_by", "request_idx", "sent_to", "target"),
+        "worker",
     )
 
     def __init__(self, path: str, body: Json, request_idx: int, deadline: float) -> None:
@@ -40,7 +41,8 @@ class Call:
         self.model = ""  # as the fleet names it
         self.marks: list[int] | None = None  # of its prompt; see `affinity`
         self.worker: Worker | None = None  # the one that is charged for it now
-        self.holder_id: int | None = None  # of the one that must get it, while it is in the fleet
+        self.holder_id: int | None = None  # of the one that must get it
+        self.passed_over: tuple[int, ...] = ()  # those that take requests, but not this one
         self.sent_to: int | None = None  # the one that has it, or may have
         self.refused_by: list[int] = []
         self.refusal: tuple[int, str] | None = None  # its last one

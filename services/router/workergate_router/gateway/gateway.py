@@ -172,6 +172,12 @@ class Gateway:
                 self._links.leave(self._links.to(worker), failure_of(error))
                 pause_s = 0.0
             except WorkerError as error:
+                if call.target == SUBMIT and (error.has_no_room_for_jobs or error.status == 404):
+                    call.passed_over += (worker.id,)
+                    self._placement.discharge(call, time.monotonic())
+                    if is_last or self._placement.best(call)[1] > Obstacle.RESTING:
+                        raise
+                    continue
                 if error.status not in NOT_STARTED:
                     raise
                 pause_s = self._note_refusal(call, worker, error)

@@ -19,6 +19,7 @@ from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.affinity import Recent
 from workergate_router.gateway.call import Call, fields_of, text_of
 from workergate_router.gateway.links import Links, failure_of
+from workergate_router.gateway.placement import require_present
 from workergate_router.gateway.relay import Relay
 from workergate_router.inbound import RefusalError
 
@@ -116,7 +117,5 @@ class Jobs:
         if (worker_id := worker_of_job(job_id)) is not None:
             if worker := self._fleet.find(worker_id, time.monotonic()):
                 return worker
-            if worker_id in self._fleet.memory.services:
-                message = f"worker {worker_id} has that job and is not reporting; it may come back"
-                raise RefusalError(503, message, _TRY_AGAIN)
+            require_present(self._fleet, worker_id)
         raise RefusalError(404, "no worker of this router has a job with that id")

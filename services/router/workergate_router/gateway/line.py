@@ -14,7 +14,7 @@ from workergate_router.gateway.placement import Placement
 from workergate_router.inbound import RefusalError
 
 # Calls that want the same can go to the same workers, so only the oldest need be tried.
-Want = tuple[str, str | None, int | None]
+Want = tuple[str, str | None, int | None, tuple[int, ...]]
 Waiter = tuple[int, Call, asyncio.Future[None]]
 
 
@@ -40,7 +40,7 @@ class Line:
             return
         if self._closed.is_set():
             return
-        want = call.path, call.name, self._placement.holder_of(call)
+        want = call.path, call.name, self._placement.holder_of(call), call.passed_over
         waiter = call.request_idx, call, self._loop.create_future()
         bisect.insort(self._waiters.setdefault(want, []), waiter)
         deadline = self._loop.call_later(call.deadline - now, self._dismiss, want, waiter)

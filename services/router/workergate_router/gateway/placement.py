@@ -10,6 +10,12 @@ from workergate_router.gateway.call import Call
 from workergate_router.inbound import RefusalError
 
 
+def require_present(fleet: Fleet, holder_id: int) -> None:
+    if fleet.is_missing(holder_id):
+        message = f"worker {holder_id} has that job and is not reporting; it may come back"
+        raise RefusalError(503, message, {"Retry-After": "1"})
+
+
 class Placement:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -17,9 +23,13 @@ class Placement:
         self._responses = affinity.Recent()
 
     def best(self, call: Call) -> tuple[Worker | None, Obstacle]:
-        """Raises RefusalError if the fleet has no such model."""
+        """Raises RefusalError if the fleet has no such model, or the call's job is out of reach."""
         fleet = self._fleet
         call.model, pools = fleet.catalog.choose(call.path, call.name)
+        if call.passed_over:
+            return fleet.first_but(pools, call.passed_over)
+        if call.holder_id is not None:
+            require_present(fleet, call.holder_id)
         if (holder_id := self.holder_of(call)) is not None:
             holder, obstacle = fleet.member(holder_id, pools)
             if holder:

@@ -16,7 +16,8 @@ NOT_STARTED = (429, 503)
 _MOST_BYTES = 65_536
 _SHORTEST_REST_S = 0.25
 _LONGEST_REST_S = 60
-_PROXYS_OWN = re.compile(rb'"cause": ?"\w+"')
+_PROXYS_OWN = re.compile(rb'"cause": ?"(\w+)"')
+_NO_ROOM_FOR_JOBS = (b"too_many_jobs", b"cannot_store")
 
 
 class WorkerError(RefusalError):
@@ -31,7 +32,9 @@ class WorkerError(RefusalError):
         elif status >= 500 and status not in NOT_STARTED:
             headers |= DO_NOT_REPEAT
         super().__init__(status, message, headers)
-        self.is_the_engines = not _PROXYS_OWN.search(body)
+        cause = _PROXYS_OWN.search(body)
+        self.is_the_engines = cause is None
+        self.has_no_room_for_jobs = cause is not None and cause[1] in _NO_ROOM_FOR_JOBS
         asked = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         asked_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", asked.strip()) else 0
         self.rest_s = min(max(asked_s, _SHORTEST_REST_S), _LONGEST_REST_S)
