@@ -6,7 +6,7 @@ MAKEFLAGS += --no-print-directory
 # With it, each of pytest's processes would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help up down logs test lint test-unit test-integration test-e2e test-engines images bench format lock
+.PHONY: help up down logs test lint test-unit test-integration test-e2e test-engines test-kubernetes images bench format lock
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-18s%s\n", $$1, $$2}'
@@ -48,6 +48,9 @@ test-e2e: $(READY) ## Test the containers, the real engine and the packages
 
 test-engines: $(READY) ## Test real vLLM, and the ComfyUI wrapper at COMFYUI_WRAPPER_URL; not in CI
 	@$(PROVIDE) redis-server -- pytest -rsP --show-capture=stdout tests/engines $(ARGS)
+
+test-kubernetes: $(READY) ## Test the Helm chart in a cluster of its own, or that of KUBECONFIG; not in CI
+	@$(BIN)/pytest --exitfirst --verbose --capture=no tests/kubernetes $(ARGS)
 
 images: $(READY) ## Fetch or build what the container tests start from
 	@$(BIN)/python -m scripts.stack images

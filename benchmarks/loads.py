@@ -85,6 +85,8 @@ async def added_latency_s(subject, engine_url, url=None, body=None):
 def _handled_by(handler, subject, **fields):
     """The handler is named on the envelope too, because nginx does not take that off."""
     named = {"handler": handler}
+    if subject.url == subject.worker.router_url:
+        return json.dumps(PAYLOAD | named | fields).encode()
     return json.dumps(envelope(subject) | named | {"payload": PAYLOAD | named | fields}).encode()
 
 
@@ -92,7 +94,7 @@ async def _post_each(subject, bodies, connections, reply_bytes=1):
     async def client(queue):
         for body in queue:
             url = f"{subject.url}/v1/completions"
-            headers = {"Content-Type": "application/json"}
+            headers = {"Content-Type": "application/json", "Authorization": "Bearer bench"}
             async with subject.worker.http.post(url, data=body, headers=headers) as reply:
                 reply.raise_for_status()
                 if len(await reply.read()) < reply_bytes:

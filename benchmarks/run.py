@@ -6,6 +6,7 @@ CPU is summed over all of a subject's processes, with tickets checked and accoun
 import argparse
 import asyncio
 import collections
+import contextlib
 import os
 import platform
 import statistics
@@ -18,7 +19,7 @@ from redis.asyncio import Redis
 
 from benchmarks import loads, routing
 from benchmarks.conversations import compare_conversations
-from benchmarks.subjects import INSTANT_ENGINE, PEER, running
+from benchmarks.subjects import INSTANT_ENGINE, PEER, Subject, running
 from tests.support.engine import StandInEngine
 from tests.support.nginx import nginx
 from tests.support.waiting import until
@@ -88,6 +89,28 @@ async def compare_gateway(rounds):
         ("choosing for a ticket, µs", routing.ticket_choice_s),
     ):
         _print_pairs(measure, [(choice_s(1000), choice_s(10)) for _ in range(rounds)])
+
+
+async def router_capacity(rounds):
+    """The router's own process, which can use one core."""
+
+    @contextlib.asynccontextmanager
+    async def router(engine):
+        async with running("workergate", engine, ROUTER_API_KEY="bench", REPORT_ADDR=None) as both:
+            yield Subject(both.worker.router_url, both.worker.service("router"), both.worker)
+
+    def show(unit, costs):
+        cost = statistics.median(costs)
+        spread = f"{1e6 * min(costs):.0f} to {1e6 * max(costs):.0f}"
+        print(f"{unit}: {1e6 * cost:.0f} µs ({spread}), so {1 / cost:,.0f} a second", flush=True)
+
+    async with nginx(INSTANT_ENGINE) as engine, router(engine) as it:
+        load = partial(loads.small_requests, it, body=loads.PAYLOAD)
+        show("a request", [await load() for _ in range(rounds)])
+    async with StandInEngine() as engine, router(engine) as it:
+        load = partial(loads.stream_chunks, it, engine, streams=1000, chunks=100, seconds=20)
+        show("a chunk, with 1,000 streams", [await load() for _ in range(rounds)])
+        print(f"memory after that: {it.memory_mb():.0f} MB")
 
 
 async def compare_hosted(rounds):
@@ -189,6 +212,7 @@ def main():
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
     parser.add_argument("--modes", action="store_true", help="compare the two WORKLOAD_MODEs")
     parser.add_argument("--gateway", action="store_true", help="compare it with a worker alone")
+    parser.add_argument("--router", action="store_true", help="measure what one router carries")
     parser.add_argument("--hosted", action="store_true", help="measure only a hosted worker.py")
     parser.add_argument("--cache", action="store_true", help="time conversations on llama.cpp")
     options = parser.parse_args()
@@ -198,6 +222,8 @@ def main():
         asyncio.run(compare_modes(4 * options.rounds))
     elif options.gateway:
         asyncio.run(compare_gateway(4 * options.rounds))
+    elif options.router:
+        asyncio.run(router_capacity(options.rounds))
     elif options.cache:
         asyncio.run(compare_conversations(options.rounds))
     elif options.soak:

@@ -95,6 +95,10 @@ def redis_image() -> str:
     )
 
 
+def promtool_image() -> str:
+    return derived_image("promtool", debian_image(), _APT_INSTALL.format("prometheus"))
+
+
 def llama_image() -> str:
     """For `llama.cpp:server`, with the real engine. Like upstream's, it has no Python."""
     prefix = conda_environment(LLAMA_CPP)

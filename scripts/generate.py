@@ -130,6 +130,23 @@ def compose_engines() -> str:
     return _heading("each profile's `launch`", about) + text
 
 
+def chart_engines() -> str:
+    """Only what Helm must know. A pod reads the rest of the launch from the profile itself."""
+    engines = {}
+    for profile in _profiles():
+        launch = profile.launch
+        images = {"image": launch.image, "cpuImage": launch.cpu_image}
+        engine = {
+            **({} if "{python}" in launch.command else images),
+            "user": int(launch.compose.get("user", "0").partition(":")[0]),
+            "needsModel": bool(launch.model_variable),
+            "launches": bool(launch.command),
+        }
+        for name in (profile.name, *profile.aliases):
+            engines[name] = {key: value for key, value in engine.items() if value}
+    return _heading("each profile's `launch`") + yaml.safe_dump(engines, sort_keys=False)
+
+
 def compose_settings() -> str:
     models = (profile.launch.model_variable for profile in _profiles())
     names = sorted(filter(None, {*READERS, *models, *_OTHER_VARIABLES}))
@@ -153,6 +170,7 @@ def outdated() -> dict[str, str]:
     texts = {
         "compose/engines.yaml": compose_engines(),
         "compose/settings.env": compose_settings(),
+        "deploy/workergate/files/engines.yaml": chart_engines(),
         "requirements.txt": requirements(),
     }
     return {name: text for name, text in texts.items() if (CHECKOUT / name).read_text() != text}

@@ -10,6 +10,7 @@ from dotenv.variables import parse_variables
 
 from workergate.errors import SetupError
 from workergate.runtime.files import read_user_text
+from workergate.settings.variables import is_unset
 
 # The first wins. `make up` writes it, so that commands find the stack that it started.
 _DEFAULT_FILES = (Path(".stack.env"), Path(".env"))
@@ -20,7 +21,7 @@ def load_env_files(given: Path | None) -> None:
     """Into the environment, whose own values win."""
     for path in [given] if given else filter(Path.is_file, _DEFAULT_FILES):
         for name, value in read_env_file(path).items():
-            if not os.environ.get(name, "").strip():
+            if is_unset(name, os.environ.get(name, "")):
                 os.environ[name] = value
 
 

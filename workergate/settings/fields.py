@@ -58,6 +58,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     benchmark_test_width: Annotated[int, var.whole(1)] = 512
     benchmark_test_height: Annotated[int, var.whole(1)] = 512
     benchmark_test_steps: Annotated[int, var.whole(1)] = 20
+    score_group: Annotated[str, str.lower] = ""
 
     # Admission
     max_queue_time: Annotated[float | None, var.not_negative] = None
@@ -75,6 +76,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     # The control plane
     report_addr: Annotated[tuple[str, ...], var.commas(var.url)]
+    report_to_all: Annotated[bool, var.flag] = False
     container_id: Annotated[int, var.whole(0)]
     master_token: Annotated[str, var.secret] = ""
     protocol_version: Annotated[str, var.choice("1.1.0", "0.2.0")] = "1.1.0"
@@ -101,6 +103,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     router_api_key: Annotated[str, var.secret] = ""
     router_keys_file: Annotated[Path | None, var.path] = None
     router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
+    router_models: Annotated[tuple[str, ...], var.commas(str)] = ()
+    target_utilisation: Annotated[float, var.share] = 0.7
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
     stream_ping_seconds: Annotated[float, var.not_negative] = 0
 
@@ -108,6 +112,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     state_dir: Annotated[Path, var.path]
     redis_url: Annotated[str, var.redis_url]
     drain_seconds: Annotated[float, var.positive]
+    handover_seconds: Annotated[float, var.not_negative] = 0
     proxy_silence_seconds: Annotated[float, var.positive] = 10
     log_level: Annotated[str, var.log_level] = "info"
     log_format: Annotated[str, var.choice("text", "json")] = "text"

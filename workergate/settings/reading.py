@@ -1,5 +1,6 @@
 """From the environment to `Settings`: reading each variable, the defaults, and the checks."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ def read_variable(
 ) -> Any:
     """The variable's value, or None if it is unset or empty."""
     text = environ.get(name, "").strip()
-    if not text:
+    if var.is_unset(name, text):
         return None
     if _COMMENT.match(text) and READERS.get(name) is not var.lines:  # a marker may be any text
         raise SetupError(
@@ -46,6 +47,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     if not values["bundled_redis"]:
         place = "" if on_instance else f"@{values['public_ipaddr']}"
         values["redis_namespace"] = f"{values['container_id']}{place}"
+    if not (on_instance or values["bundled_router"]) and "KUBERNETES_SERVICE_HOST" in environ:
+        values["container_id"] = _id_of_pod(values["worker_url"])
     values.setdefault("drain_seconds", 8 if on_instance else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
@@ -79,6 +82,11 @@ def http_url(host: str, port: int, *, tls: bool = False) -> str:
 def local_url(host: str, port: int, *, tls: bool = False) -> str:
     """Where this machine reaches a listener that is bound to `host`."""
     return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, tls=tls)
+
+
+def _id_of_pod(worker_url: str) -> int:
+    """Pods all have the same port. One that inherits an address takes its last owner's place."""
+    return int.from_bytes(hashlib.blake2s(worker_url.encode(), digest_size=5).digest(), "big")
 
 
 def _is_vast(address: str) -> bool:
@@ -144,6 +152,9 @@ def _check_together(settings: Settings) -> None:
         raise SetupError("WORKER_PORT is 65535, which leaves no next port; set WORKER_HTTP_PORT")
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
         raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
+    for name in ("report_to_all", "score_group"):
+        if getattr(settings, name) and any(map(_is_vast, settings.report_addr)):
+            raise SetupError(f"{name.upper()} is for workergate's own routers, not Vast; unset it")
     if settings.worker_file and settings.worker_repo:
         raise SetupError("WORKER_FILE and WORKER_REPO each name a worker to run; set only one")
     if settings.worker_ref and not settings.worker_repo:

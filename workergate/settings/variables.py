@@ -16,6 +16,11 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 
 
+def is_unset(name: str, text: str) -> bool:
+    """For a Service named "router", Kubernetes gives every pod ROUTER_PORT=tcp://10.0.0.1:8080."""
+    return not text.strip() or (name.endswith("_PORT") and text.startswith(("tcp://", "udp://")))
+
+
 def flag(text: str) -> bool:
     if text.lower() not in _TRUTH:
         raise ValueError("true or false")

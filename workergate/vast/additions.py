@@ -23,6 +23,14 @@ def worker_of_job(job_id: str) -> int | None:
     return int(found[1]) if found else None
 
 
+class SharedScore(Struct, frozen=True, kw_only=True):
+    """What is posted to /scores/, beside the `mtoken`, and what that answers."""
+
+    likeness: str  # equal for workers that would measure the same
+    measured_at: float = 0
+    report: str = ""  # the text of `.has_benchmark.json`; empty: there is none yet
+
+
 class OfferedRoute(Struct, frozen=True):
     path: str
     unwrap: str = "never"

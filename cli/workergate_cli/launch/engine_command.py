@@ -74,7 +74,9 @@ def engine_command(
         for name, value in launch.environment.items()
         if not environ.get(name, "").strip() and (text := filled(value, places))
     }
-    return EngineCommand(words, {**environ, **defaults})
+    # Kubernetes sets VLLM_PORT to an address if a Service is named "vllm", and vLLM then fails.
+    kept = {name: text for name, text in environ.items() if not (text and var.is_unset(name, text))}
+    return EngineCommand(words, kept | defaults)
 
 
 def _is_here(address: SplitResult) -> bool:

@@ -31,6 +31,7 @@ async def _run(settings: Settings) -> None:
     state = State(settings, profile, report)
     watchers = Watchers(state)
     store = Store(settings)
+    runner = Runner(state, store)
     await watchers.look_first()
     await run_until_first_ends(
         state.publish_forever(store),
@@ -39,5 +40,6 @@ async def _run(settings: Settings) -> None:
         watchers.watch_log(),
         watchers.watch_file(),
         watchers.watch_metrics(store),
-        Runner(state, store).run_forever(),
+        runner.run_forever(),
+        runner.share_forever(),
     )

@@ -13,8 +13,10 @@ from workergate.bus.signals import BenchmarkRun, Phase
 from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.runtime.children import die_with_parent, python_command
 from workergate_bencher.engine.lifecycle import Fault
+from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import save_report
 from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
+from workergate_bencher.score.sharing import exchange_score
 from workergate_bencher.state import State
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ _TICK_S = 0.1
 _QUEUE_POLL_S = 1
 _LONGEST_RETRY_S = 300
 _JOB_EXIT_S = 2
+_SHARE_S = 8
 _LONGEST_MESSAGE_BYTES = 2**22
 
 _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
@@ -46,13 +49,37 @@ class Runner:
                 if self._lifecycle.measurable and (
                     not faults or retry_due or await self._queued_job()
                 ):
-                    await self._measure("first")
+                    await self._get_first_score()
             elif self._lifecycle.phase is Phase.READY and retry_due and await self._queued_job():
                 await self._measure("queued")
             elif faults == {Fault.STALL} and retry_due and not self._state.stall.open_requests:
                 await self._check_stalled_engine()
             self._save()
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
+
+    async def share_forever(self) -> NoReturn:
+        """Again and again, because a router forgets the score when it restarts."""
+        while True:
+            if self._state.report and self._lifecycle.phase is Phase.READY:
+                await self._exchange_score()
+                await asyncio.sleep(_SHARE_S)
+            await asyncio.sleep(_QUEUE_POLL_S)
+
+    async def _exchange_score(self) -> Report | None:
+        state = self._state
+        if not state.settings.score_group:
+            return None
+        return await exchange_score(state.report, state.model, state.profile, state.settings)
+
+    async def _get_first_score(self) -> None:
+        # A benchmark that has failed here shows that this engine is not like the others.
+        if not self._lifecycle.faults and (report := await self._exchange_score()):
+            log.info("taking the score that a worker like this one has measured")
+            self._accept(Outcome(report=report))
+            self._lifecycle.score_wanted = False
+            self._show("")
+        else:
+            await self._measure("first")
 
     async def _queued_job(self) -> str:
         """Its id, if there is one."""

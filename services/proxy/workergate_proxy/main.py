@@ -349,9 +349,11 @@ class Proxy:
         self._readiness.update()
         cut = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, cut.set)
-        while not cut.is_set() and (left_s := cut_at - time.monotonic()) > 0:
-            self._jobs.prepare_to_stop(left_s)
-            if self._has_drained():
+        # Until the routers have heard, a request could meet a connection that is just closing.
+        not_before = time.monotonic() + self._settings.handover_seconds
+        while not cut.is_set() and (now := time.monotonic()) < cut_at:
+            self._jobs.prepare_to_stop(cut_at - now)
+            if self._has_drained() and now >= not_before:
                 break
             await asyncio.sleep(0.05)
         self._listeners.stop_listening()

@@ -21,6 +21,7 @@ from workergate_router.gateway.gateway import Gateway
 from workergate_router.gateway.line import Line
 from workergate_router.gateway.links import Links
 from workergate_router.gateway.placement import Placement
+from workergate_router.gateway.scaling import Scaling
 from workergate_router.gateway.small_routes import SmallRoutes
 from workergate_router.gateway.usage import Usage
 from workergate_router.identity import router_master_token
@@ -30,6 +31,7 @@ from workergate_router.server.dispatch import Dispatcher
 log = logging.getLogger(__name__)
 
 _LARGEST_REPORT_MB = 2  # ten times a full post of deletions
+_QUIET_S = 1  # a reply that began before the stop leaves its connection open for one more request
 
 
 async def serve(settings: Settings) -> None:
@@ -48,7 +50,8 @@ class Router:
         self._trails = Trails("router")
         self._keys = keys = Keys(settings)
         master_token = router_master_token(settings)
-        fleet, issuer = Fleet(settings.model_name), TicketIssuer(settings.state_dir)
+        fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
+        issuer = TicketIssuer(settings.state_dir)
         self._served = ServedFile(settings.state_dir, fleet)
         placement = Placement(fleet)
         self._line = line = Line(fleet, placement)
@@ -61,7 +64,8 @@ class Router:
             {
                 "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
                 "waiting_requests": ("Requests in the line", line.__len__),
-            }
+            },
+            Scaling(fleet, line, settings.target_utilisation),
         )
         control_plane = ControlPlane(
             fleet=fleet,
@@ -113,15 +117,29 @@ class Router:
         await stop.wait()
         dispatcher, connections = self._dispatcher, self._listeners.connections
         ends_at = time.monotonic() + self._settings.drain_seconds
+        if self._settings.handover_seconds:
+            await self._hand_over()
         self._listeners.stop_listening()
         dispatcher.stopping = True
         self._line.close()
-        await poll_until(lambda: not dispatcher.open_requests, self._settings.drain_seconds)
+        await poll_until(lambda: not dispatcher.open_requests, ends_at - time.monotonic())
         if dispatcher.open_requests:
             log.warning("the grace period is over; cutting %d requests", dispatcher.open_requests)
         for connection in list(connections):
             connection.finish_or_cut()
         await poll_until(lambda: not connections, max(ends_at - time.monotonic(), 0.25))
+
+    async def _hand_over(self) -> None:
+        """Goes on serving, but has each client connect anew, which takes it to another router."""
+        dispatcher = self._dispatcher
+        not_before = time.monotonic() + self._settings.handover_seconds
+        dispatcher.handing_over = True
+
+        def all_have_left() -> bool:
+            quiet_at = max(not_before, dispatcher.last_call_at + _QUIET_S)
+            return not dispatcher.open_calls and time.monotonic() >= quiet_at
+
+        await poll_until(all_have_left, self._settings.drain_seconds)
 
 
 def _ready(fleet: Fleet) -> int:

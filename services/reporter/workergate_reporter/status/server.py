@@ -1,4 +1,4 @@
-"""/status, /metrics, /history and the live page, on STATUS_PORT."""
+"""/status, /metrics, /history, the probes and the live page, on STATUS_PORT."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +28,15 @@ async def start_status_server(
     async def status(_: web.Request) -> web.Response:
         return json_response(current())
 
+    async def ready(_: web.Request) -> web.Response:
+        now = current()
+        said = {"ready": now.ready, "state": now.state, "waiting_for": now.waiting_for}
+        return json_response(said, 200 if now.ready else 503)
+
+    async def live(_: web.Request) -> web.Response:
+        """Whatever the engine's state: a restart would only begin its loading again."""
+        return json_response({"live": True})
+
     async def history(_: web.Request) -> web.Response:
         return json_response(list(stats.history))
 
@@ -37,6 +46,7 @@ async def start_status_server(
 
     app = web.Application()
     handlers = {"/": page, "/status": status, "/history": history, "/metrics": metrics}
+    handlers |= {"/ready": ready, "/live": live}
     app.add_routes([web.get(path, handler) for path, handler in handlers.items()])
     runner = web.AppRunner(app, access_log=None, logger=server_log(), shutdown_timeout=0.1)
     await runner.setup()

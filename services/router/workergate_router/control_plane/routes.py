@@ -16,7 +16,8 @@ from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import Throttle
 from workergate.settings import variables as var
 from workergate.vast import wire
-from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER
+from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, SharedScore
+from workergate_router.control_plane.scores import Scores
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker, describe
@@ -70,6 +71,7 @@ class ControlPlane:
         self._master_token = master_token
         self._bodies = bodies
         self._on_status = on_status
+        self._scores = Scores()
         self._throttle = Throttle(log)
         self._created_at = time.time()
 
@@ -78,6 +80,7 @@ class ControlPlane:
             ("GET", "/pubkey"): self._public_key,
             ("POST", "/worker_status"): self._worker_status,
             ("POST", "/delete_requests"): self._delete_requests,
+            ("POST", "/scores"): self._exchange_score,
             ("POST", "/route"): self._route,
             ("POST", "/get_endpoint_workers"): self._endpoint_workers,
             ("GET", "/api/v0/endptjobs"): self._endpoints,
@@ -118,6 +121,9 @@ class ControlPlane:
         await self._from_worker(client, wire.DeleteRequests)
         return json_response({"success": True})
 
+    async def _exchange_score(self, client: Client) -> web.Response:
+        return json_response(self._scores.exchange(await self._from_worker(client, SharedScore)))
+
     async def _route(self, client: Client) -> web.Response:
         query = await self._from_client(client, _RouteQuery)
         _check_endpoint(query.endpoint, query.endpoint_id)
@@ -125,6 +131,8 @@ class ControlPlane:
         now = time.monotonic()
         if worker := self._fleet.route(query.cost, now, query.model or None):
             return json_response(self._issuer.issue(worker.status, query.cost, request_idx))
+        model = self._fleet.catalog.choose(None, query.model or None).model
+        self._fleet.note_unserved(model, now, requests=0 if query.request_idx else 1)
         why = self._fleet.why_not_ready(now, query.model or "")
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 

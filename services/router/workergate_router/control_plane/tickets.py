@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import random
 import re
 import time
 from pathlib import Path
@@ -61,7 +62,8 @@ class TicketIssuer:
         self._sign = functools.partial(sign, key)
         self.public_key_pem = key.public_key().export_key() + b"\n"
         self._reqnums = Reqnums(state_dir, time.time())
-        self._request_idxs = itertools.count(1)
+        # Apart from those of another router, or each would take the other's requests for its own.
+        self._request_idxs = itertools.count(random.randrange(10**6) * 10**6 + 1)
         self._sign_url = functools.lru_cache(maxsize=1024)(
             lambda url: self._sign(wire.url_message(url))
         )

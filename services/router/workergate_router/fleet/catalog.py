@@ -16,47 +16,67 @@ class Choice(NamedTuple):
 class Catalog:
     """Made anew whenever a pool comes or goes."""
 
-    def __init__(self, pools: Iterable[Pool], gone: Iterable[Service], given_name: str) -> None:
+    def __init__(
+        self,
+        pools: Iterable[Pool],
+        gone: Iterable[Service],
+        given_name: str,
+        expected: Iterable[str],
+    ) -> None:
         self._pools, self._gone = list(pools), list(gone)
         named = [pool.service.models for pool in self._pools if pool.service.models]
         own_names = {models[0] for models in named}
         only = next(iter(own_names)) if len(own_names) == 1 else ""
         self._presumed = given_name or only or ENDPOINT_NAME
-        served = [self._models_of(pool) for pool in self._pools]
+        served = [self.models_of(pool) for pool in self._pools]
+        present = {name for models in served for name in models}
+        self.absent = sorted(set(expected) - present)
+        served += [(name,) for name in self.absent]
         self._is_one_model = len({models[0] for models in served if models}) <= 1
-        self.models = sorted({name for models in served for name in models})
+        self.models = sorted({*present, *self.absent})
         self.listed = self.models or [self._presumed]
         self.paths = {path for pool in self._pools for path in pool.service.paths}
         self.paths.update(*(service.paths for service in self._gone))
-        self._known = {*self.models, *(name for gone in self._gone for name in gone.models)}
+        # By each name that is known, the model that it is or is an adapter of
+        everyone = (*(gone.models for gone in self._gone), *served)
+        self.own_names = {name: models[0] for models in everyone for name in models}
         self._choices: dict[tuple[str | None, str | None], Choice] = {}
+
+    def own_name(self, name: str) -> str:
+        return self.own_names.get(name, name)
 
     def choose(self, path: str | None, name: str | None) -> Choice:
         """`path` is None for a ticket, which is good for any route. Raises RefusalError."""
-        if self._is_one_model and name not in self._known:
+        if self._is_one_model and name not in self.own_names:
             name = None
         if (choice := self._choices.get((path, name))) is None:
             choice = self._choose(path, name)
-            if choice.pools and (name is None or name in self._known):  # not whatever clients send
+            if choice.pools and (name is None or name in self.own_names):  # not what clients invent
                 self._choices[path, name] = choice
         return choice
 
     def _choose(self, path: str | None, name: str | None) -> Choice:
         pools = [pool for pool in self._pools if path is None or path in pool.service.paths]
         if name is not None:
-            if named := [pool for pool in pools if name in self._models_of(pool)]:
+            if named := [pool for pool in pools if name in self.models_of(pool)]:
                 return Choice(name, named)
-            if any(name in gone.models and path in (None, *gone.paths) for gone in self._gone):
+            was_served = (
+                name in gone.models and path in (None, *gone.paths) for gone in self._gone
+            )
+            if name in self.absent or any(was_served):
                 return Choice(name, [])
-        own_names = {models[0] for pool in pools if (models := self._models_of(pool))}
+        own_names = {models[0] for pool in pools if (models := self.models_of(pool))}
+        listed = {name for pool in pools for name in self.models_of(pool)}.union(self.absent)
+        if not any(pool.service.paths for pool in pools):  # who will bring this route is not known
+            own_names.update(self.absent)
         if not own_names or (name is None and (len(own_names) == 1 or path is None)):
             return Choice(own_names.pop() if len(own_names) == 1 else "", pools)
-        listed = ", ".join(sorted({name for pool in pools for name in self._models_of(pool)}))
+        names = ", ".join(sorted(listed))
         if name is None:
-            raise RefusalError(400, f"give `model`; the models are: {listed}")
-        where = f" at {path}" if name in self._known else ""
-        message = f"no worker serves the model {name!r:.200}{where}; the models are: {listed}"
+            raise RefusalError(400, f"give `model`; the models are: {names}")
+        where = f" at {path}" if name in self.own_names else ""
+        message = f"no worker serves the model {name!r:.200}{where}; the models are: {names}"
         raise RefusalError(404, message, code="model_not_found")
 
-    def _models_of(self, pool: Pool) -> tuple[str, ...]:
+    def models_of(self, pool: Pool) -> tuple[str, ...]:
         return (self._presumed,) if pool.service.lacks_a_name else pool.service.models

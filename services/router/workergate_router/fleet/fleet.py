@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from workergate.profiles.routes import MAX_WORKLOAD
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.catalog import Catalog
+from workergate_router.fleet.demand import Demand
 from workergate_router.fleet.memory import KEPT_S, Memory
 from workergate_router.fleet.pool import Obstacle, Pool, Service
 from workergate_router.fleet.worker import Worker, describe
@@ -23,8 +24,13 @@ _MOST_DESCRIBED = 10
 
 
 class Fleet:
-    def __init__(self, model_name: str = "") -> None:
+    def __init__(
+        self, model_name: str = "", expected: tuple[str, ...] = (), now: float = 0
+    ) -> None:
+        """`expected` are models whose requests wait for a worker even if none has been seen."""
         self.memory = Memory()
+        self.demand = Demand(now)
+        self._expected = expected
         self._model_name = model_name
         self._workers: OrderedDict[int, Worker] = OrderedDict()  # the longest silent first
         self._pools: dict[Service, Pool] = {}
@@ -37,7 +43,9 @@ class Fleet:
     def hear(self, status: WorkerStatus, inner_url: str, now: float) -> Worker | None:
         """Record a status. Returns the worker if it is new, or its readiness or error changed."""
         self.advance(now)
+        requests = 0
         if worker := self._workers.get(status.id):
+            requests = max(status.num_requests_recieved - worker.status.num_requests_recieved, 0)
             before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
             said = worker.says_what_it_serves
             worker.away &= inner_url == worker.inner_url
@@ -54,7 +62,16 @@ class Fleet:
                 worker.pace.rest(now + _UNTIL_IT_SAYS_S)
         self._join(worker, self._service_of(worker, now))
         self.update(worker, now)
+        if status.max_perf > 0 and (requests or status.new_load or status.rej_load):
+            work_s = (status.new_load + status.rej_load) / status.max_perf
+            self.demand.note_work(self.model_of(worker), work_s, requests, now)
         return worker if is_news else None
+
+    def model_of(self, worker: Worker) -> str:
+        return next(iter(self.catalog.models_of(self._pool_of[worker.id])), "")
+
+    def note_unserved(self, name: str, now: float, requests: int = 1) -> None:
+        self.demand.note_unserved(self.catalog.own_name(name), now, requests)
 
     def advance(self, now: float) -> None:
         while now > self._first_silent_at:
@@ -80,7 +97,7 @@ class Fleet:
     def catalog(self) -> Catalog:
         if self._catalog is None:
             gone = set(self.memory.services.values()) - self._pools.keys()
-            self._catalog = Catalog(self._pools.values(), gone, self._model_name)
+            self._catalog = Catalog(self._pools.values(), gone, self._model_name, self._expected)
         return self._catalog
 
     def __len__(self) -> int:

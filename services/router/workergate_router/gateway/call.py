@@ -19,9 +19,9 @@ _LONGEST_NAME_BYTES = 2048
 
 class Call:
     __slots__ = (
-        *("body", "cost", "deadline", "fields", "follows", "holder_id", "marks", "model", "name"),
-        *("passed_over", "path", "refusal", "refused_by", "request_idx", "sent_to", "target"),
-        "worker",
+        *("body", "cost", "deadline", "fields", "follows", "holder_id", "is_reported", "marks"),
+        *("model", "name", "passed_over", "path", "refusal", "refused_by", "request_idx"),
+        *("sent_to", "target", "worker"),
     )
 
     def __init__(self, path: str, body: Json, request_idx: int, deadline: float) -> None:
@@ -44,6 +44,7 @@ class Call:
         self.holder_id: int | None = None  # of the one that must get it
         self.passed_over: tuple[int, ...] = ()  # those that take requests, but not this one
         self.sent_to: int | None = None  # the one that has it, or may have
+        self.is_reported = False  # as refused, by the worker that had its last try
         self.refused_by: list[int] = []
         self.refusal: tuple[int, str] | None = None  # its last one
 

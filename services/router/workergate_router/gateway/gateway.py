@@ -43,6 +43,7 @@ _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
 _RESPONSES = "/v1/responses"
 _COPIES_OF_A_FORM = 4
 _CLIENT_LEFT = 499  # nginx's number for it
+_UNSERVED = (*NOT_STARTED, _CLIENT_LEFT)
 
 
 class Gateway:
@@ -73,12 +74,15 @@ class Gateway:
         self._log_each = log.isEnabledFor(logging.DEBUG)
 
     def takes(self, path: str) -> bool:
-        """Until a worker is ready, nobody knows which routes it will bring."""
+        """Until a model has a worker, nobody knows which routes it will bring."""
         fleet = self._fleet
         fleet.advance(time.monotonic())
         if path in fleet.catalog.paths or path in JOB_ROUTES:
             return True
-        return path.startswith("/v1/") and path != "/v1/models" and not fleet.has_a_ready_worker
+        may_come = fleet.catalog.absent or (
+            path.startswith("/v1/") and not fleet.has_a_ready_worker
+        )
+        return bool(may_come) and not path.startswith("/v1/models")
 
     async def serve(self, client: Client) -> web.StreamResponse:
         path, began_at = client.request.path, time.monotonic()
@@ -111,6 +115,8 @@ class Gateway:
                 model = call.model if call else ""
                 route = route or (path if path in self._fleet.catalog.paths else "")
                 self._usage.note_request(model, key, route, status)
+                if call and status in _UNSERVED and call.sent_to is None and not call.is_reported:
+                    self._fleet.note_unserved(model, time.monotonic())
                 client.trail.note("model", model)
                 if self._log_each:
                     about = {"request_idx": client.request_idx}
@@ -182,6 +188,7 @@ class Gateway:
                     raise
                 pause_s = self._note_refusal(call, worker, error)
                 if is_last:
+                    call.is_reported = True
                     self._placement.discharge(call, time.monotonic())
                     raise
             except UpstreamError as error:

@@ -30,6 +30,10 @@ class Line:
     def __len__(self) -> int:
         return sum(map(len, self._waiters.values()))
 
+    def models(self) -> list[str]:
+        """Of each waiting call."""
+        return [call.model for waiters in self._waiters.values() for _, call, _ in waiters]
+
     async def wait(self, call: Call) -> None:
         """Until a worker is charged with the call, or its deadline. Raises RefusalError."""
         now = time.monotonic()

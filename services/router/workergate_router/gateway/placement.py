@@ -69,7 +69,9 @@ class Placement:
     def why_not(self, call: Call, now: float) -> RefusalError:
         """For a call whose wait is over."""
         worker, obstacle = self.best(call)
-        if call.path not in self._fleet.catalog.paths and self._fleet.has_a_ready_worker:
+        catalog = self._fleet.catalog
+        may_come = call.path in catalog.paths or call.model in catalog.absent
+        if not may_come and self._fleet.has_a_ready_worker:
             return RefusalError(404, f"no worker serves {call.path:.100}")
         if worker is None or obstacle is Obstacle.NOT_READY:
             why = self._fleet.why_not_ready(now, call.model)

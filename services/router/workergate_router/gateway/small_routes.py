@@ -13,6 +13,8 @@ from workergate_router.gateway.usage import Usage
 from workergate_router.inbound import RefusalError, RouteTable
 from workergate_router.keys import Keys
 
+_BETWEEN_REPORTS_S = 10  # at most
+
 
 class SmallRoutes:
     def __init__(self, fleet: Fleet, keys: Keys, usage: Usage) -> None:
@@ -20,9 +22,11 @@ class SmallRoutes:
         self._keys = keys
         self._usage = usage
         self._created = int(time.time())
+        self._has_heard_all_at = time.monotonic() + _BETWEEN_REPORTS_S
 
     def monitoring(self) -> RouteTable:
-        return {("GET", "/health"): self._health, ("GET", "/metrics"): self._metrics}
+        handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
+        return {("GET", path): handler for path, handler in handlers.items()}
 
     def listing(self) -> RouteTable:
         return {("GET", "/v1/models"): self._models, ("GET", "/v1/models/*"): self._one_model}
@@ -31,6 +35,11 @@ class SmallRoutes:
         """200 even without a worker, because workers must reach the router to join it."""
         ready = self._fleet.count_ready(time.monotonic())
         return json_response({"status": "ok", "ready_workers": ready})
+
+    async def _ready(self, _: Client) -> web.Response:
+        """Whether it should get clients that another router could serve."""
+        is_ready = time.monotonic() >= self._has_heard_all_at
+        return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
     async def _metrics(self, client: Client) -> web.Response:
         self._keys.require(client.request)

@@ -14,6 +14,7 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.registry import Collector
 
 from workergate.payloads.usage import read_usage
 from workergate.profiles.tokens import measure_prompt
@@ -27,9 +28,12 @@ _PREFIX = "workergate_gateway_"
 
 
 class Usage:
-    def __init__(self, gauges: dict[str, tuple[str, Callable[[], float]]]) -> None:
+    def __init__(
+        self, gauges: dict[str, tuple[str, Callable[[], float]]], scaling: Collector
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
+        registry.register(scaling)
         for name, (meaning, read) in gauges.items():
             Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
 

@@ -1,5 +1,6 @@
 """Which handler a request goes to."""
 
+import time
 from collections.abc import Callable, Collection
 
 from aiohttp import web
@@ -30,13 +31,17 @@ class Dispatcher:
         self._trails = trails
         self._origins = origins
         self.open_requests = 0
-        self.stopping = False
+        self.open_calls = 0  # those of the gateway's clients
+        self.last_call_at = 0.0  # its end
+        self.handing_over = self.stopping = False
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         client = Client(request)
         client.connection.begin_request()
         self.open_requests += 1
         closes = client.connection.surplus
+        if self.handing_over:
+            client.own_headers["Connection"] = "close"
         try:
             try:
                 response = await self._serve(client)
@@ -69,8 +74,15 @@ class Dispatcher:
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the router has too many connections")
             if self.stopping:
                 raise Refusal(Cause.DRAINING, "the router is stopping")
-        if handler:
+        if handler and handler in self._control:
             return await handler(client)
+        if handler:
+            self.open_calls += 1
+            try:
+                return await handler(client)
+            finally:
+                self.open_calls -= 1
+                self.last_call_at = time.monotonic()
         if allowed := next((other for other in ("GET", "POST") if self._find(other, path)), None):
             raise RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
         raise RefusalError(

@@ -1,0 +1,81 @@
+{{- $labels := include "workergate.labels" (list . "router") }}
+{{- $secret := include "workergate.secret" . }}
+{{- $names := list }}
+{{- range include "workergate.models" . | fromJson }}{{ $names = append $names .servedName }}{{ end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ .Release.Name }}-router
+spec:
+  replicas: {{ .Values.router.replicas }}
+  serviceName: {{ .Release.Name }}-gateway
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      {{- include "workergate.pod" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- $labels | nindent 14 }}
+      containers:
+        - name: router
+          image: {{ .Values.image | quote }}
+          command: [workergate, router]
+          {{- include "workergate.confined" . | nindent 10 }}
+          ports: [{name: gateway, containerPort: 8080}]
+          readinessProbe: {httpGet: {port: 8080, path: /ready}, periodSeconds: 2, timeoutSeconds: 5}
+          {{- include "workergate.liveness" (list 8080 "/health") | nindent 10 }}
+          env:
+            - {name: ROUTER_API_KEY, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: api-key}}}
+            - {name: MASTER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: master-token}}}
+            {{- $ours := dict "STATE_DIR" "/state" "ROUTER_HOST" "0.0.0.0" "ROUTER_PORT" 8080
+                  "ROUTER_KEYS_FILE" "/keys/named-keys" "ROUTER_MODELS" (join "," $names)
+                  "TARGET_UTILISATION" .Values.router.targetUtilisation
+                  "DRAIN_SECONDS" .Values.drainSeconds "HANDOVER_SECONDS" 5 }}
+            {{- include "workergate.env" (list $ours .Values.router.env) | trim | nindent 12 }}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+            - {name: keys, mountPath: /state/router-signing-key.pem, subPath: signing-key}
+            - {name: keys, mountPath: /keys}
+      volumes:
+        - {name: state, emptyDir: {}}
+        - {name: keys, secret: {secretName: {{ $secret }}}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Release.Name }}-router
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+---
+# For clients. Each stays with one router, which remembers its conversations and job keys.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-gateway
+spec:
+  type: {{ .Values.router.serviceType }}
+  sessionAffinity: ClientIP
+  ports: [{name: http, port: 8080}]
+  selector: {{- $labels | nindent 4 }}
+{{- range until (int .Values.router.replicas) }}
+---
+# For the workers, which report to each router, and do so before it is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $.Release.Name }}-router-{{ . }}
+spec:
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8080}]
+  selector:
+    statefulset.kubernetes.io/pod-name: {{ $.Release.Name }}-router-{{ . }}
+{{- end }}

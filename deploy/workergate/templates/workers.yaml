@@ -1,0 +1,145 @@
+{{- $engines := .Files.Get "files/engines.yaml" | fromYaml }}
+{{- $routers := list }}
+{{- range until (int .Values.router.replicas) }}
+{{- $routers = append $routers (printf "http://%s-router-%d:8080" $.Release.Name .) }}
+{{- end }}
+
+{{- range $name, $model := include "workergate.models" . | fromJson }}
+{{- $fullName := printf "%s-worker-%s" $.Release.Name $name }}
+{{- $labels := printf "%s\nworkergate/model: %q" (include "workergate.labels" (list $ "worker")) $name }}
+{{- $engine := get $engines $model.backend | default (dict "launches" true) }}
+{{- if not (or (hasKey $engines $model.backend) (and $model.profile (not $model.backend))) }}
+{{- fail (printf "models.%s: give a profile, or one of these as backend: %s" $name (keys $engines | sortAlpha | join ", ")) }}
+{{- else if and $engine.needsModel (not $model.model) }}
+{{- fail (printf "models.%s: give the model that %s should serve" $name $model.backend) }}
+{{- end }}
+{{- /* A profile that `workergate build` has packed is only in its image, so the services run there too. */}}
+{{- $ourImage := hasPrefix "/" $model.profile | ternary $model.image "" | default $.Values.image }}
+{{- $engineImage := $model.image | default (and (not $model.gpus) $engine.cpuImage) | default $engine.image | default $.Values.image }}
+{{- $likeness := omit $model "replicas" "autoscaling" "maxUnavailable" | toJson | print $engineImage | sha256sum | trunc 16 }}
+{{- $ours := dict "BACKEND" $model.backend "ENGINE_PROFILE" $model.profile "MODEL_NAME" $model.servedName
+      "GPU_COUNT" $model.gpus "MODEL_LOG" "/var/log/engine/model.log" "STATE_DIR" "/state"
+      "WORKER_PORT" 3000 "STATUS_HOST" "0.0.0.0" "STATUS_PORT" 9300 "USE_SSL" false
+      "REPORT_ADDR" (join "," $routers) "REPORT_TO_ALL" true "SCORE_GROUP" $likeness
+      "DRAIN_SECONDS" $.Values.drainSeconds "HANDOVER_SECONDS" 2 }}
+{{- $secrets := list }}
+{{- range $model.secretEnv }}{{ $secrets = append $secrets (dict "secretRef" (dict "name" .)) }}{{ end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $fullName }}
+spec:
+  {{- if not $model.autoscaling.enabled }}
+  replicas: {{ $model.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: 3900
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: {{ $model.maxUnavailable }}}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations:
+        workergate/model-name: {{ $model.servedName | quote }}
+    spec:
+      {{- include "workergate.pod" $ | nindent 6 }}
+      securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      nodeSelector: {{ toJson $model.nodeSelector }}
+      tolerations: {{ toJson $model.tolerations }}
+      {{- with $model.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      # A stop goes backwards: the proxy drains while all the others still run, and Redis is last.
+      initContainers:
+        - name: prepare
+          image: {{ quote $ourImage }}
+          command: [/opt/workergate/venv/bin/python, -m, workergate_cli.launch.pod, /launch]
+          workingDir: /app
+          {{- include "workergate.confined" $ | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          envFrom: {{ toJson $secrets }}
+          env: {{- include "workergate.env" (list $ours $model.env) | trim | nindent 12 }}
+          volumeMounts:
+            - {name: launch, mountPath: /launch}
+            - {name: files, mountPath: /app/local}
+        - name: redis
+          restartPolicy: Always
+          image: {{ quote $.Values.redisImage }}
+          command: [sh, /launch/start-redis.sh, /state, --port, "0", --unixsocket, /state/redis.sock]
+          {{- include "workergate.confined" $ | nindent 10 }}
+          volumeMounts:
+            - {name: launch, mountPath: /launch, readOnly: true}
+            - {name: state, mountPath: /state}
+        {{- $service := dict "root" $ "image" $ourImage "secrets" $secrets "env" (list $ours $model.env) }}
+        - {{- include "workergate.service" (set $service "name" "reporter") | nindent 10 }}
+          restartPolicy: Always
+          ports: [{name: status, containerPort: 9300}]
+          {{- include "workergate.liveness" (list 9300 "/live") | nindent 10 }}
+        {{- if $engine.launches }}
+        # It listens on loopback. It has no probe, so it is restarted only if it exits.
+        - name: engine
+          restartPolicy: Always
+          image: {{ quote $engineImage }}
+          command: [sh, /launch/start.sh]
+          securityContext:
+            allowPrivilegeEscalation: false
+            {{- with $engine.user }}
+            runAsUser: {{ int . }}
+            runAsGroup: {{ int . }}
+            {{- end }}
+          {{- $gpus := $model.gpus | empty | ternary dict (dict "limits" (dict "nvidia.com/gpu" $model.gpus)) }}
+          resources: {{ merge $gpus $model.resources | toJson }}
+          envFrom: {{ toJson $secrets }}
+          {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/workspace/workergate") }}
+          {{- $theirs := deepCopy $model.env | mergeOverwrite (dict "HOME" "/workspace") }}
+          env: {{- include "workergate.env" (list $its $theirs) | trim | nindent 12 }}
+          volumeMounts:
+            - {name: launch, mountPath: /launch, readOnly: true}
+            - {name: files, mountPath: /app/local}
+            - {name: model-log, mountPath: /var/log/engine}
+            - {name: workspace, mountPath: /workspace}
+            - {name: shared-memory, mountPath: /dev/shm}
+        {{- end }}
+        - {{- include "workergate.service" (set $service "name" "bencher") | nindent 10 }}
+          restartPolicy: Always
+      containers:
+        - {{- include "workergate.service" (set $service "name" "proxy") | nindent 10 }}
+          ports: [{name: worker, containerPort: 3000}]
+          readinessProbe: {httpGet: {port: 9300, path: /ready}, periodSeconds: 2, timeoutSeconds: 5}
+          {{- include "workergate.liveness" (list 3000 "/ping") | nindent 10 }}
+      volumes:
+        - {name: launch, emptyDir: {}}
+        - {name: state, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}
+        - {name: model-log, emptyDir: {}}
+        - {name: shared-memory, emptyDir: {medium: Memory}}
+        - {name: files, configMap: {name: {{ $fullName }}}}
+        - {{ $model.workspace | default (dict "emptyDir" dict) | merge (dict "name" "workspace") | toJson }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $fullName }}
+data: {{ toJson $model.files }}
+{{- end }}
+
+{{- define "workergate.service" -}}
+name: {{ .name }}
+image: {{ quote .image }}
+command: [/opt/workergate/venv/bin/workergate, {{ .name }}]
+workingDir: /app
+{{ include "workergate.confined" .root }}
+envFrom: {{ toJson .secrets }}
+env:
+  - {name: PUBLIC_IPADDR, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  - {name: MASTER_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "workergate.secret" .root }}, key: master-token}}}
+  {{- include "workergate.env" .env | trim | nindent 2 }}
+volumeMounts:
+  - {name: state, mountPath: /state}
+  - {name: tmp, mountPath: /tmp}
+  - {name: files, mountPath: /app/local}
+  - {name: model-log, mountPath: /var/log/engine, readOnly: true}
+  - {name: workspace, mountPath: /workspace, readOnly: true}
+{{- end }}

@@ -1,0 +1,61 @@
+# docs/kubernetes.md explains the chart.
+
+# The image of the proxy, the reporter, the bencher and the router. Build it and push it yourself.
+image: ""
+redisImage: redis:7.4.7-bookworm
+imagePullSecrets: []
+
+# One Deployment for each entry. Each takes the keys of `defaults`.
+models: {}
+#   qwen:
+#     backend: vllm
+#     model: Qwen/Qwen3-8B
+#     gpus: 1
+
+defaults:
+  backend: ""       # a built-in profile, as for BACKEND
+  profile: ""       # or the path of your own, as for ENGINE_PROFILE
+  files: {}         # by name, the text of files that every container finds in local/
+  model: ""         # MODEL_NAME, which clients ask for; if empty, the entry's name
+  image: ""         # the engine's; if empty, the profile's
+  replicas: 1
+  gpus: 0
+  env: {}           # settings of the worker, and variables of the engine
+  secretEnv: []     # names of Secrets with more of those, such as HF_TOKEN
+  resources: {}     # the engine's, beside its GPUs
+  workspace: {}     # the volume that models are downloaded to; if empty, the pod's own
+  nodeSelector: {}
+  tolerations: []
+  runtimeClassName: ""
+  maxUnavailable: 0 # an update first adds a pod. Without a spare GPU, use 1
+  autoscaling:      # with KEDA
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+
+router:
+  replicas: 2
+  serviceType: ClusterIP
+  targetUtilisation: 0.7
+  env: {}
+
+# For each of our own containers
+resources:
+  requests: {cpu: 50m, memory: 80Mi}
+drainSeconds: 120
+
+keys:
+  named: {}           # further API keys, by name
+  existingSecret: ""  # in place of the one that the chart makes
+
+networkPolicy:
+  enabled: true
+  monitoring:         # who may read the workers' status and metrics
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+  ticketClients: []   # who may call workers directly, as Vast's client does
+
+monitoring:
+  enabled: false      # PodMonitors and alert rules for the Prometheus Operator, and a dashboard
+  labels: {}          # by which your Prometheus selects them
+  prometheusUrl: ""   # where KEDA asks

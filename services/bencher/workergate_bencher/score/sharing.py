@@ -1,0 +1,43 @@
+"""Asking the routers for the score of a worker like this one, and leaving ours with them."""
+
+import asyncio
+import hashlib
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from workergate.profiles.schema import Profile
+from workergate.settings import Settings
+from workergate.settings.keys import master_token
+from workergate.vast.additions import SharedScore
+from workergate_bencher.measure.fingerprint import fingerprint
+from workergate_bencher.measure.report import FORMAT_VERSION, Report
+
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+async def exchange_score(
+    own: Report | None, model: str, profile: Profile, settings: Settings
+) -> Report | None:
+    """The newest that any router knows for this worker's group and fingerprint."""
+    marks = replace(fingerprint(profile, settings), model=model)
+    alike = FORMAT_VERSION, settings.score_group, settings.workload_mode, marks
+    offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(alike)).hexdigest())
+    if own and own.fingerprint:  # without one, it may be a number that someone has written
+        offer = replace(
+            offer, measured_at=own.measured_at, report=msgspec.json.encode(own).decode()
+        )
+    body = msgspec.structs.asdict(offer) | {"mtoken": master_token(settings)}
+
+    async def ask(address: str) -> Report | None:
+        try:
+            async with http.post(f"{address}/scores/", json=body, allow_redirects=False) as reply:
+                known = msgspec.json.decode(await reply.read(), type=SharedScore)
+            return msgspec.json.decode(known.report, type=Report)
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError):
+            return None  # the reporter says when a router is away, and measuring always works
+
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as http:
+        reports = await asyncio.gather(*map(ask, settings.report_addr))
+    return max(filter(None, reports), key=lambda report: report.measured_at, default=None)

@@ -1,0 +1,68 @@
+"""How many workers each model's traffic would keep busy. The time is passed in."""
+
+import collections
+import math
+from dataclasses import dataclass, field
+
+WINDOW_S = 60
+_SHORTEST_SPAN_S = 10
+_REMEMBERED_REQUESTS = 1000
+
+
+@dataclass
+class _Second:
+    at: int
+    work_s: float = 0.0
+    unserved: int = 0
+
+
+@dataclass
+class _Traffic:
+    seconds: collections.deque[_Second] = field(default_factory=collections.deque)
+    # Of recent requests, however long ago: they say what one costs that no worker has weighed.
+    work_s: float = 0.0
+    requests: float = 0.0
+
+    def forget_old(self, now: float) -> None:
+        while self.seconds and self.seconds[0].at <= now - WINDOW_S:
+            self.seconds.popleft()
+
+    def this_second(self, now: float) -> _Second:
+        if not self.seconds or self.seconds[-1].at != math.ceil(now):
+            self.forget_old(now)
+            self.seconds.append(_Second(math.ceil(now)))
+        return self.seconds[-1]
+
+
+class Demand:
+    def __init__(self, now: float) -> None:
+        self._began_at = now
+        self._traffic: dict[str, _Traffic] = collections.defaultdict(_Traffic)
+
+    def note_work(self, model: str, work_s: float, requests: int, now: float) -> None:
+        """What a worker has admitted or refused, in seconds of its own time."""
+        traffic = self._traffic[model]
+        if work_s > 0:
+            traffic.this_second(now).work_s += work_s
+        kept = 0.5 if traffic.requests > _REMEMBERED_REQUESTS else 1
+        traffic.work_s = kept * traffic.work_s + work_s
+        traffic.requests = kept * traffic.requests + requests
+
+    def note_unserved(self, model: str, now: float, requests: int = 1) -> None:
+        """Requests that no worker will report. With 0, a client that was counted still waits."""
+        self._traffic[model].this_second(now).unserved += requests
+
+    def wanted_models(self, now: float) -> set[str]:
+        for traffic in self._traffic.values():
+            traffic.forget_old(now)
+        return {model for model, traffic in self._traffic.items() if traffic.seconds}
+
+    def busy_workers(self, model: str, waiting: int, backlogs_s: list[float], now: float) -> float:
+        """`backlogs_s` is each worker's open work, which keeps it busy without new arrivals."""
+        traffic = self._traffic[model]
+        traffic.forget_old(now)
+        unweighed = waiting + sum(second.unserved for second in traffic.seconds)
+        work_s = sum(second.work_s for second in traffic.seconds)
+        work_s += unweighed * traffic.work_s / traffic.requests if traffic.requests else 0
+        span_s = min(max(now - self._began_at, _SHORTEST_SPAN_S), WINDOW_S)
+        return max(work_s / span_s, sum(min(each / WINDOW_S, 1) for each in backlogs_s))

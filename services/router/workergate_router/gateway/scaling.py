@@ -1,0 +1,44 @@
+"""For each model, the workers that it has and needs, as metrics for an autoscaler."""
+
+import collections
+import math
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.worker import Worker
+from workergate_router.gateway.line import Line
+
+
+class Scaling(Collector):
+    def __init__(self, fleet: Fleet, line: Line, target_utilisation: float) -> None:
+        self._fleet = fleet
+        self._line = line
+        self._target = target_utilisation
+
+    def collect(self) -> Iterator[Metric]:
+        ready, busy, needed = (
+            GaugeMetricFamily(f"workergate_gateway_{name}", meaning, labels=["model"])
+            for name, meaning in (
+                ("workers", "Workers that take the model's requests"),
+                ("demand_workers", "Workers that its last minute's demand would keep fully busy"),
+                ("workers_needed", "Workers that this demand needs at TARGET_UTILISATION"),
+            )
+        )
+        fleet, now = self._fleet, time.monotonic()
+        workers: dict[str, list[Worker]] = collections.defaultdict(list)
+        for worker in fleet.workers(now):
+            if worker.ready and not worker.away:
+                workers[fleet.model_of(worker)].append(worker)
+        waiting = collections.Counter(fleet.catalog.own_name(each) for each in self._line.models())
+        wanted = fleet.demand.wanted_models(now) | waiting.keys()
+        for model in sorted(wanted | workers.keys() | set(fleet.catalog.own_names.values())):
+            backlogs_s = [each.status.cur_load / each.status.max_perf for each in workers[model]]
+            demand = fleet.demand.busy_workers(model, waiting[model], backlogs_s, now)
+            ready.add_metric([model], len(workers[model]))
+            busy.add_metric([model], demand)
+            needed.add_metric([model], max(math.ceil(demand / self._target), int(model in wanted)))
+        yield from (ready, busy, needed)

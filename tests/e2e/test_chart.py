@@ -1,0 +1,222 @@
+"""The Helm chart as it is rendered. `make test-kubernetes` runs it."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from scripts.base_images import promtool_image
+from scripts.cache import run
+from tests.support.chart import CHART, program, render
+from workergate import __version__
+from workergate.errors import SetupError
+from workergate.profiles.loader import built_in_names, read_built_in
+from workergate.settings import read_settings
+from workergate_cli.launch.pod import start_script
+
+QWEN = {"backend": " vLLM", "model": "Qwen/Qwen3-8B", "gpus": 2}
+EVERYTHING = {
+    "image": "ours:1",
+    "defaults": {"env": {"MAX_QUEUE_TIME": 2.5}, "secretEnv": ["hub"]},
+    "monitoring": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},
+    "models": {
+        "qwen": QWEN | {"autoscaling": {"enabled": True, "minReplicas": 0}},
+        "small": {"backend": "llama", "model": 'a "b": $(HOME)', "replicas": 0},
+        "packed": {"profile": "/opt/model/mine.yaml", "image": "mine:1"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    return render(EVERYTHING)
+
+
+def pod_of(rendered, name):
+    kind = "StatefulSet" if name == "router" else "Deployment"
+    return rendered[kind, f"wg-{name}"]["spec"]["template"]["spec"]
+
+
+def containers_of(rendered, name):
+    pod = pod_of(rendered, name)
+    return {each["name"]: each for each in (*pod.get("initContainers", ()), *pod["containers"])}
+
+
+def environment_of(container):
+    given = {each["name"]: each.get("value", "10.0.0.7") for each in container["env"]}
+    return {name: text.replace("$$", "$") for name, text in given.items()}
+
+
+def test_helm_finds_no_fault_and_the_version_is_the_packages():
+    run(program("helm"), "lint", "--strict", CHART, "--values", "-", input=json.dumps(EVERYTHING))
+
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_a_pod_stops_in_the_order_of_compose_and_only_the_engine_is_unconfined(rendered):
+    containers = containers_of(rendered, "worker-qwen")
+    stopping = [name for name in reversed(containers) if name != "prepare"]
+    engine = containers.pop("engine")
+
+    assert stopping == ["proxy", "bencher", "engine", "reporter", "redis"]
+    for each in (*containers.values(), *containers_of(rendered, "router").values()):
+        confinement = each["securityContext"]
+        assert (confinement["runAsNonRoot"], confinement["readOnlyRootFilesystem"]) == (True, True)
+    assert not [key for key in engine if key.endswith("Probe")]
+    assert "state" not in [mount["name"] for mount in engine["volumeMounts"]]
+    assert "wg-keys" not in json.dumps(engine)
+
+
+def test_each_model_has_its_own_image_gpus_and_replicas(rendered):
+    qwen, small = (
+        containers_of(rendered, f"worker-{name}")["engine"] for name in ("qwen", "small")
+    )
+
+    assert (qwen["image"], qwen["resources"]) == (
+        read_built_in("vllm").launch.image,
+        {"limits": {"nvidia.com/gpu": 2}},
+    )
+    assert (small["image"], small["resources"]) == (read_built_in("llama").launch.cpu_image, {})
+    assert containers_of(rendered, "worker-packed")["proxy"]["image"] == "mine:1"
+    replicas = [
+        rendered["Deployment", f"wg-worker-{n}"]["spec"].get("replicas")
+        for n in EVERYTHING["models"]
+    ]
+    assert replicas == [None, 0, 1]
+
+
+def test_the_services_can_read_their_settings_and_text_stays_text(rendered):
+    worker = read_settings(environment_of(containers_of(rendered, "worker-small")["proxy"]))
+    router = read_settings(environment_of(containers_of(rendered, "router")["router"]))
+
+    assert (worker.model_name, worker.max_queue_time) == ('a "b": $(HOME)', 2.5)
+    assert set(router.router_models) == {"Qwen/Qwen3-8B", worker.model_name, "packed"}
+    for number, address in enumerate(worker.report_addr):
+        assert address == f"http://wg-router-{number}:8080"
+        assert rendered["Service", f"wg-router-{number}"]["spec"]["publishNotReadyAddresses"]
+
+
+@pytest.mark.parametrize("backend", built_in_names())
+def test_every_built_in_engine_is_launched_as_its_profile_says(backend, tmp_path):
+    model = {"backend": backend, "model": "it's one", "env": {"COMFY_MODEL": "sd3"}}
+    containers = containers_of(render({"image": "ours:1", "models": {"m": model}}), "worker-m")
+    launch = read_built_in(backend).launch
+
+    script = start_script(tmp_path, environment_of(containers["prepare"]))
+
+    assert ("engine" in containers) is bool(launch.command)
+    if launch.command:
+        (tmp_path / "run-engine.sh").write_text('printf "%s\\n" "$@"')
+        words = run("sh", "-c", script).splitlines()
+        assert any(word.endswith("it's one") for word in words) is bool(launch.model_variable)
+        assert not [word for word in words if "0.0.0.0" in word or "{" in word]
+
+
+def test_a_score_is_shared_only_among_pods_that_would_measure_the_same():
+    def group(**changes):
+        rendered = render({"image": "ours:1", "models": {"m": QWEN | changes}})
+        return environment_of(containers_of(rendered, "worker-m")["bencher"])["SCORE_GROUP"]
+
+    others = {"gpus": 4}, {"image": "newer"}, {"env": {"VLLM_ARGS": "--enforce-eager"}}
+
+    assert group(replicas=5) == group()
+    assert len({group(), *(group(**changes) for changes in others)}) == 4
+
+
+def test_only_routers_reach_a_worker_and_no_empty_list_opens_a_port(rendered):
+    def rules(rendered):
+        ingress = rendered["NetworkPolicy", "wg-workers"]["spec"]["ingress"]
+        return {rule["ports"][0]["port"]: rule["from"] for rule in ingress}
+
+    routers = rendered["StatefulSet", "wg-router"]["spec"]["selector"]
+
+    assert rules(rendered).keys() == {3000, 9300}
+    closed = render(EVERYTHING | {"networkPolicy": {"monitoring": []}})
+    assert rules(closed) == {3000: [{"podSelector": routers}]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"image": ""}, "image"),
+        ({"models": {}}, "models"),
+        ({"models": {"Qwen_3": QWEN}}, "Qwen_3"),
+        ({"models": {"m": QWEN | {"gpu": 1}}}, "gpu"),
+        ({"models": {"m": QWEN | {"backend": "vlm"}}}, "models.m: .* vllm"),
+        ({"models": {"m": {"backend": "vllm"}}}, "give the model"),
+        ({"models": {"m": QWEN | {"env": {"REPORT_ADDR": "x"}}}}, "cannot set REPORT_ADDR"),
+        ({"models": {"m": QWEN | {"autoscaling": {"enabled": True}}}}, "prometheusUrl"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(changes, named):
+    with pytest.raises(SetupError, match=f"(?s)failed:.*{named}"):
+        render({"image": "ours:1", "models": {"m": QWEN}} | changes)
+
+
+def test_the_manuals_values_render():
+    manual = (CHART.parents[1] / "docs/kubernetes.md").read_text()
+    first, *others = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", manual, re.S))
+
+    for values in ({}, *others):
+        assert ("Service", "wg-gateway") in render(first | values)
+
+
+@pytest.mark.docker
+def test_each_alert_fires_for_its_fault_and_not_without_it(rendered, tmp_path):
+    def fault(name, series):
+        labels = {
+            "namespace": "team",
+            "model": "bad",
+            **({"pod": "bad"} if "Ready" in name else {}),
+        }
+        rule = next(rule for rule in rules["groups"][0]["rules"] if rule["alert"] == name)
+        firing = f'ALERTS{{alertname="{name}", alertstate="firing"}}'
+        kept = ", ".join(f'{key}="{value}"' for key, value in labels.items())
+        return {
+            "input_series": [
+                {
+                    "series": f"workergate_{metric}{{{kept.replace('bad', model)}{more}}}",
+                    "values": values,
+                }
+                for metric, more, *both in series
+                for model, values in zip(("bad", "good"), both, strict=True)
+            ],
+            "promql_expr_test": [
+                {
+                    "expr": f"count by (model, severity) ({firing})",
+                    "eval_time": "35m",
+                    "exp_samples": [
+                        {
+                            "labels": f'{{model="bad", severity="{rule["labels"]["severity"]}"}}',
+                            "value": 1,
+                        }
+                    ],
+                }
+            ],
+        }
+
+    rules, never, once = rendered["PrometheusRule", "wg-alerts"]["spec"], "0+0x40", "1+0x40"
+    faults = {
+        "WorkergateModelHasNoWorker": [
+            ("gateway_workers_needed", "", once, never),
+            ("gateway_workers", "", never, never),
+        ],
+        "WorkergateModelOverloaded": [
+            ("gateway_demand_workers", "", once, once),
+            ("gateway_workers", "", once, "2+0x40"),
+        ],
+        "WorkergateRequestsFail": [
+            ("gateway_requests_total", ', status="502"', "0+10x40", "0+1x40"),
+            ("gateway_requests_total", ', status="200"', "0+90x40", "0+99x40"),
+        ],
+        "WorkergateWorkerNotReady": [("ready", "", never, once)],
+    }
+    tests = [fault(name, series) | {"interval": "1m"} for name, series in faults.items()]
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    (tmp_path / "tests.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
+
+    docker = "docker", "run", "--rm", "--network=none", "--volume", f"{tmp_path}:/it:ro"
+    promtool = *docker, promtool_image(), "promtool"
+    assert f"{len(faults)} rules" in run(*promtool, "check", "rules", "/it/rules.json")
+    assert "SUCCESS" in run(*promtool, "test", "rules", "/it/tests.json")
