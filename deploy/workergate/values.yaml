@@ -35,6 +35,7 @@ defaults:
 
 router:
   replicas: 2
+  maxReplicas: 4    # workers report to so many addresses, and a change replaces them all
   serviceType: ClusterIP
   targetUtilisation: 0.7
   env: {}

@@ -13,9 +13,10 @@ from workergate import __version__
 from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
 from workergate.settings import read_settings
-from workergate_cli.launch.pod import start_script
+from workergate_cli.launch.pod import Image, start_script
 
 QWEN = {"backend": " vLLM", "model": "Qwen/Qwen3-8B", "gpus": 2}
+SCALED = {"defaults": {"autoscaling": {"enabled": True}}, "monitoring": {"prometheusUrl": "any"}}
 EVERYTHING = {
     "image": "ours:1",
     "defaults": {"env": {"MAX_QUEUE_TIME": 2.5}, "secretEnv": ["hub"]},
@@ -46,6 +47,15 @@ def containers_of(rendered, name):
 def environment_of(container):
     given = {each["name"]: each.get("value", "10.0.0.7") for each in container["env"]}
     return {name: text.replace("$$", "$") for name, text in given.items()}
+
+
+def containers_for(model):
+    return containers_of(render({"image": "ours:1", "models": {"m": model}}), "worker-m")
+
+
+def script_of(containers, folder):
+    prepare = containers["prepare"]
+    return start_script(folder, Image(prepare["command"][-1]), environment_of(prepare))
 
 
 def test_helm_finds_no_fault_and_the_version_is_the_packages():
@@ -99,11 +109,10 @@ def test_the_services_can_read_their_settings_and_text_stays_text(rendered):
 
 @pytest.mark.parametrize("backend", built_in_names())
 def test_every_built_in_engine_is_launched_as_its_profile_says(backend, tmp_path):
-    model = {"backend": backend, "model": "it's one", "env": {"COMFY_MODEL": "sd3"}}
-    containers = containers_of(render({"image": "ours:1", "models": {"m": model}}), "worker-m")
-    launch = read_built_in(backend).launch
+    model = {"backend": backend, "model": "it's one", "gpus": 1, "env": {"COMFY_MODEL": "sd3"}}
+    containers, launch = containers_for(model), read_built_in(backend).launch
 
-    script = start_script(tmp_path, environment_of(containers["prepare"]))
+    script = script_of(containers, tmp_path)
 
     assert ("engine" in containers) is bool(launch.command)
     if launch.command:
@@ -111,6 +120,58 @@ def test_every_built_in_engine_is_launched_as_its_profile_says(backend, tmp_path
         words = run("sh", "-c", script).splitlines()
         assert any(word.endswith("it's one") for word in words) is bool(launch.model_variable)
         assert not [word for word in words if "0.0.0.0" in word or "{" in word]
+
+
+def test_tgi_downloads_to_the_workspace(tmp_path):
+    script = script_of(containers_for(QWEN | {"backend": "tgi"}), tmp_path)
+
+    assert "export HF_HOME=/workspace/.hf_home\n" in script
+
+
+def test_a_profiles_own_launch_runs_in_the_engines_image_or_is_refused(tmp_path, monkeypatch):
+    def script(model, launch):
+        (tmp_path / "mine.yaml").write_text(f"extends: vllm\nlaunch: {launch}")
+        containers = containers_for(model | {"profile": "mine.yaml"})
+        return script_of(containers, tmp_path)
+
+    monkeypatch.chdir(tmp_path)
+    plain = script(QWEN, "{environment: {A: b}}")
+
+    assert ("export A=b\n" in plain, "vllm serve" in plain, "python" in plain) == (
+        True,
+        True,
+        False,
+    )
+    with pytest.raises(SetupError, match="need workergate"):
+        script(QWEN, "{packages: [six]}")
+    with pytest.raises(SetupError, match="image of its own"):
+        script({"model": "any"}, "{environment: {A: b}}")
+
+
+def test_values_mean_what_their_writer_meant():
+    defaults = {"workspace": {"hostPath": {"path": "/m"}}, "nodeSelector": {"a": True, "b": 8}}
+    slice_of_a_gpu = {"limits": {"nvidia.com/mig-1g.10gb": 1}}
+    models = {
+        "own": QWEN | {"workspace": {"emptyDir": {}}, "nodeSelector": {}},
+        "slice": {"backend": "llama", "model": "m", "resources": slice_of_a_gpu},
+        "none": {"backend": None, "env": {"https_proxy": "http://proxy"}},
+    }
+    rendered = render({"image": "ours:1", "defaults": defaults, "models": models})
+    own, none = pod_of(rendered, "worker-own"), pod_of(rendered, "worker-none")
+
+    assert (own["volumes"][-1], own["nodeSelector"]) == ({"name": "workspace", "emptyDir": {}}, {})
+    assert none["nodeSelector"] == {"a": "true", "b": "8"}
+    assert environment_of(none["containers"][0])["BACKEND"] == "null"
+    engine = containers_of(rendered, "worker-slice")["engine"]
+    assert engine["image"] == read_built_in("llama").launch.image
+    assert "NVIDIA_VISIBLE_DEVICES" not in environment_of(engine)
+
+
+def test_workers_already_report_to_a_router_that_is_added(rendered):
+    more = render(EVERYTHING | {"router": {"replicas": 3}})
+
+    assert pod_of(more, "worker-qwen") == pod_of(rendered, "worker-qwen")
+    assert "wg-router-2:" in json.dumps(pod_of(more, "worker-qwen"))
 
 
 def test_a_score_is_shared_only_among_pods_that_would_measure_the_same():
@@ -147,6 +208,10 @@ def test_only_routers_reach_a_worker_and_no_empty_list_opens_a_port(rendered):
         ({"models": {"m": {"backend": "vllm"}}}, "give the model"),
         ({"models": {"m": QWEN | {"env": {"REPORT_ADDR": "x"}}}}, "cannot set REPORT_ADDR"),
         ({"models": {"m": QWEN | {"autoscaling": {"enabled": True}}}}, "prometheusUrl"),
+        ({"models": {"m": QWEN | {"gpus": 0}}}, "give its gpus"),
+        ({"router": {"replicas": 5}}, "maxReplicas"),
+        (SCALED | {"models": {"a": QWEN, "b": QWEN}}, "autoscale only one"),
+        (SCALED | {"models": {"m": QWEN | {"autoscaling": {"minReplicas": 5}}}}, "minReplicas"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(changes, named):

@@ -143,6 +143,15 @@ def test_without_traffic_it_scales_back_to_one(release):
     assert "Paris" in run(*release.in_client(ASK))
 
 
+def test_the_manuals_commands_work_in_a_pod(release):
+    def workergate(container, command):
+        pod = name_of(release.workers("smol")[0])
+        return release.cluster.kubectl("exec", pod, "-c", container, "--", "workergate", command)
+
+    assert "ready" in workergate("reporter", "status")
+    assert "score" in workergate("bencher", "bench").lower()
+
+
 def test_a_request_wakes_a_model_that_has_no_worker(release):
     with subprocess.Popen(
         release.in_client(ECHO), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE

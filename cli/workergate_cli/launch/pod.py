@@ -1,9 +1,10 @@
-"""`python -m workergate_cli.launch.pod FOLDER`: the first step of a Kubernetes pod.
+"""`python -m workergate_cli.launch.pod FOLDER IMAGE`: the first step of a Kubernetes pod.
 
 The containers of the engine and of Redis have nothing of ours. They are given our scripts in
-FOLDER, with `start.sh`, which starts the engine as its profile says.
+FOLDER, with `start.sh`, which starts the engine as its profile says. IMAGE is the engine's kind.
 """
 
+import enum
 import os
 import shlex
 import shutil
@@ -13,33 +14,58 @@ from pathlib import Path
 
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
+from workergate.profiles.schema import Launch
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import read_settings
 from workergate_cli.launch.engine_command import engine_command, own_engine
 
 
-def start_script(folder: Path, environ: Mapping[str, str]) -> str:
-    """`environ` is the engine's too. Its values are not copied, since they may be secret."""
+class Image(enum.Enum):
+    SERVICES = "services"  # ours, with no engine in it
+    PACKED = "packed"  # by `workergate build`
+    OTHER = "other"
+
+
+def start_script(folder: Path, image: Image, environ: Mapping[str, str]) -> str:
+    """`environ` is the engine's too."""
     settings = read_settings(environ)
     if settings.hosts_a_file:
         raise SetupError("the chart cannot host a worker.py; give the model a profile instead")
     profile = load_profile(settings)
-    if not (profile.launch.command and profile.engine_url):
+    launch, steps = profile.launch, []
+    if not (launch.command and profile.engine_url):
         return "echo 'Error: the profile starts no engine; give it a `launch` section'; exit 1\n"
-    added: dict[str, str] = {}
-    if (command := own_engine(profile, settings)) is None:
-        command = engine_command(profile.launch, profile.engine_url, environ, images=str(folder))
-        added = {
-            name: text for name, text in command.environment.items() if text != environ.get(name)
-        }
-    exports = [f"export {shlex.quote(f'{name}={text}')}\n" for name, text in added.items()]
-    words = ["sh", str(folder / "run-engine.sh"), *command.words]
-    return "".join(exports) + f"exec {shlex.join(words)}\n"
+    _check_image(launch, image)
+    if image is Image.OTHER or (command := own_engine(profile, settings)) is None:
+        command = engine_command(launch, profile.engine_url, environ, images=str(folder))
+        of_a_container = launch.compose.get("environment", {})
+        steps = [
+            ["export", f"{name}={text}"]
+            for name, text in (of_a_container | command.environment).items()
+            if text != environ.get(name)
+        ]
+        steps += [["cd", launch.folder]] if launch.folder else []
+    steps.append(["exec", "sh", str(folder / "run-engine.sh"), *command.words])
+    return "".join(f"{shlex.join(words)}\n" for words in steps)
 
 
-def main(folder: Path) -> None:
+def _check_image(launch: Launch, image: Image) -> None:
+    runs_our_python = "{python}" in launch.command.lower()
+    if image is Image.OTHER and (launch.packages or runs_our_python):
+        raise SetupError(
+            "the profile's `packages` or {python} need workergate in the engine's image; "
+            "leave out the model's `backend` and `image`, or pack it with `workergate build`"
+        )
+    is_example = runs_our_python and not launch.folder
+    if image is Image.SERVICES and launch.needs_own_image and not is_example:
+        raise SetupError(
+            "the profile's engine needs an image of its own; give the model a `backend` or `image`"
+        )
+
+
+def main(folder: Path, image: Image) -> None:
     try:
-        (folder / "start.sh").write_text(start_script(folder, os.environ))
+        (folder / "start.sh").write_text(start_script(folder, image, os.environ))
     except SetupError as error:
         sys.exit(f"Error: {error}")
     for file in filter(Path.is_file, (*IMAGES_DIR.iterdir(), *CONFIG_DIR.glob("*redis*"))):
@@ -47,4 +73,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), Image(sys.argv[2]))

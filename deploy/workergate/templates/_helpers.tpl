@@ -14,11 +14,23 @@ app.kubernetes.io/component: {{ last . }}
 {{- $models := dict }}
 {{- range $name, $given := .Values.models }}
 {{- $model := mergeOverwrite (deepCopy $.Values.defaults) (deepCopy $given) }}
-{{- $_ := set $model "backend" ($model.backend | trim | lower) }}
+{{- /* Half of one volume and half of another would be neither. */}}
+{{- range $key, $whole := pick $given "workspace" "nodeSelector" }}{{ $_ := set $model $key $whole }}{{ end }}
+{{- $isNull := and (hasKey $given "backend") (kindIs "invalid" $given.backend) }}
+{{- $_ := set $model "backend" ($isNull | ternary "null" $model.backend | trim | lower) }}
 {{- $_ := set $model "servedName" ($model.model | trim | default $name) }}
 {{- $_ := set $models $name $model }}
 {{- end }}
 {{- toJson $models }}
+{{- end }}
+
+{{/* Labels as JSON. Kubernetes wants text where YAML sees `true` or 8. */}}
+{{- define "workergate.texts" -}}
+{{- $texts := dict }}
+{{- range $name, $value := . }}
+{{- $_ := set $texts $name (kindIs "string" $value | ternary $value (toJson $value)) }}
+{{- end }}
+{{- toJson $texts }}
 {{- end }}
 
 {{/* For (list OURS THEIRS), the entries of a container's `env`. */}}
@@ -28,10 +40,10 @@ app.kubernetes.io/component: {{ last . }}
 {{- fail (printf "env cannot set %s, because the chart does; values.yaml lists what you can set" $name) }}
 {{- end }}
 {{- end }}
-{{- range $name, $value := mergeOverwrite (deepCopy (last .)) (first .) }}
+{{- range $name, $text := mergeOverwrite (deepCopy (last .)) (first .) | include "workergate.texts" | fromJson }}
 {{- /* Doubled, because Kubernetes would expand $(NAME). */}}
 - name: {{ $name | quote }}
-  value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | quote }}
+  value: {{ $text | replace "$" "$$" | quote }}
 {{- end }}
 {{- end }}
 
@@ -48,11 +60,32 @@ securityContext:
 resources: {{ toJson .Values.resources }}
 {{- end }}
 
+{{/* For (list $ LABELS) */}}
 {{- define "workergate.pod" -}}
+{{- $values := (first .).Values -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+terminationGracePeriodSeconds: {{ add $values.drainSeconds 20 }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- last . | nindent 8 }}
+{{- end }}
+
+{{/* For (list NAME LABELS). Emptying a node takes one of these pods at a time. */}}
+{{- define "workergate.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ first . }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- last . | nindent 6 }}
 {{- end }}
 
 {{/* For (list PORT PATH). It takes a minute without an answer to restart a container. */}}

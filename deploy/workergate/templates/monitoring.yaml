@@ -3,7 +3,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ .Release.Name }}-routers
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ include "workergate.texts" .Values.monitoring.labels }}
 spec:
   selector:
     matchLabels: {{- include "workergate.labels" (list . "router") | nindent 6 }}
@@ -17,7 +17,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ .Release.Name }}-workers
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ include "workergate.texts" .Values.monitoring.labels }}
 spec:
   selector:
     matchLabels: {{- include "workergate.labels" (list . "worker") | nindent 6 }}
@@ -32,7 +32,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ .Release.Name }}-alerts
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ include "workergate.texts" .Values.monitoring.labels }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 ---
 apiVersion: v1

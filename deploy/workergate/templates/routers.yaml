@@ -2,6 +2,9 @@
 {{- $secret := include "workergate.secret" . }}
 {{- $names := list }}
 {{- range include "workergate.models" . | fromJson }}{{ $names = append $names .servedName }}{{ end }}
+{{- if gt (int .Values.router.replicas) (int .Values.router.maxReplicas) }}
+{{- fail "router.replicas is above router.maxReplicas; raise that first, and let the workers roll" }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -16,13 +19,7 @@ spec:
     metadata:
       labels: {{- $labels | nindent 8 }}
     spec:
-      {{- include "workergate.pod" . | nindent 6 }}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- $labels | nindent 14 }}
+      {{- include "workergate.pod" (list . $labels) | nindent 6 }}
       containers:
         - name: router
           image: {{ .Values.image | quote }}
@@ -47,14 +44,7 @@ spec:
         - {name: state, emptyDir: {}}
         - {name: keys, secret: {secretName: {{ $secret }}}}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ .Release.Name }}-router
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {{- $labels | nindent 6 }}
+{{ include "workergate.budget" (list (print .Release.Name "-router") $labels) }}
 ---
 # For clients. Each stays with one router, which remembers its conversations and job keys.
 apiVersion: v1
@@ -66,7 +56,7 @@ spec:
   sessionAffinity: ClientIP
   ports: [{name: http, port: 8080}]
   selector: {{- $labels | nindent 4 }}
-{{- range until (int .Values.router.replicas) }}
+{{- range until (int .Values.router.maxReplicas) }}
 ---
 # For the workers, which report to each router, and do so before it is ready.
 apiVersion: v1

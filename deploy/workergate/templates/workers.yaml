@@ -1,6 +1,6 @@
 {{- $engines := .Files.Get "files/engines.yaml" | fromYaml }}
 {{- $routers := list }}
-{{- range until (int .Values.router.replicas) }}
+{{- range until (int .Values.router.maxReplicas) }}
 {{- $routers = append $routers (printf "http://%s-router-%d:8080" $.Release.Name .) }}
 {{- end }}
 
@@ -8,20 +8,24 @@
 {{- $fullName := printf "%s-worker-%s" $.Release.Name $name }}
 {{- $labels := printf "%s\nworkergate/model: %q" (include "workergate.labels" (list $ "worker")) $name }}
 {{- $engine := get $engines $model.backend | default (dict "launches" true) }}
+{{- $hasGpu := or $model.gpus (contains "/" (toJson ($model.resources.limits | default dict))) }}
 {{- if not (or (hasKey $engines $model.backend) (and $model.profile (not $model.backend))) }}
 {{- fail (printf "models.%s: give a profile, or one of these as backend: %s" $name (keys $engines | sortAlpha | join ", ")) }}
 {{- else if and $engine.needsModel (not $model.model) }}
 {{- fail (printf "models.%s: give the model that %s should serve" $name $model.backend) }}
+{{- else if and $engine.launches $engine.image (not (or $hasGpu $engine.cpuImage $model.image)) }}
+{{- fail (printf "models.%s: give its gpus, or an image of %s that needs none" $name $model.backend) }}
 {{- end }}
 {{- /* A profile that `workergate build` has packed is only in its image, so the services run there too. */}}
 {{- $ourImage := hasPrefix "/" $model.profile | ternary $model.image "" | default $.Values.image }}
-{{- $engineImage := $model.image | default (and (not $model.gpus) $engine.cpuImage) | default $engine.image | default $.Values.image }}
+{{- $engineImage := $model.image | default (and (not $hasGpu) $engine.cpuImage) | default $engine.image | default $.Values.image }}
+{{- $imageKind := ne $engineImage $ourImage | ternary "other" (eq $ourImage $.Values.image | ternary "services" "packed") }}
 {{- $likeness := omit $model "replicas" "autoscaling" "maxUnavailable" | toJson | print $engineImage | sha256sum | trunc 16 }}
 {{- $ours := dict "BACKEND" $model.backend "ENGINE_PROFILE" $model.profile "MODEL_NAME" $model.servedName
       "GPU_COUNT" $model.gpus "MODEL_LOG" "/var/log/engine/model.log" "STATE_DIR" "/state"
       "WORKER_PORT" 3000 "STATUS_HOST" "0.0.0.0" "STATUS_PORT" 9300 "USE_SSL" false
       "REPORT_ADDR" (join "," $routers) "REPORT_TO_ALL" true "SCORE_GROUP" $likeness
-      "DRAIN_SECONDS" $.Values.drainSeconds "HANDOVER_SECONDS" 2 }}
+      "DRAIN_SECONDS" $.Values.drainSeconds "HANDOVER_SECONDS" 2 "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- $secrets := list }}
 {{- range $model.secretEnv }}{{ $secrets = append $secrets (dict "secretRef" (dict "name" .)) }}{{ end }}
 ---
@@ -44,9 +48,9 @@ spec:
       annotations:
         workergate/model-name: {{ $model.servedName | quote }}
     spec:
-      {{- include "workergate.pod" $ | nindent 6 }}
+      {{- include "workergate.pod" (list $ $labels) | nindent 6 }}
       securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
-      nodeSelector: {{ toJson $model.nodeSelector }}
+      nodeSelector: {{ include "workergate.texts" $model.nodeSelector }}
       tolerations: {{ toJson $model.tolerations }}
       {{- with $model.runtimeClassName }}
       runtimeClassName: {{ quote . }}
@@ -55,7 +59,7 @@ spec:
       initContainers:
         - name: prepare
           image: {{ quote $ourImage }}
-          command: [/opt/workergate/venv/bin/python, -m, workergate_cli.launch.pod, /launch]
+          command: [/opt/workergate/venv/bin/python, -m, workergate_cli.launch.pod, /launch, {{ $imageKind }}]
           workingDir: /app
           {{- include "workergate.confined" $ | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
@@ -93,6 +97,7 @@ spec:
           resources: {{ merge $gpus $model.resources | toJson }}
           envFrom: {{ toJson $secrets }}
           {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/workspace/workergate") }}
+          {{- if not $hasGpu }}{{ $_ := set $its "NVIDIA_VISIBLE_DEVICES" "void" }}{{ end }}
           {{- $theirs := deepCopy $model.env | mergeOverwrite (dict "HOME" "/workspace") }}
           env: {{- include "workergate.env" (list $its $theirs) | trim | nindent 12 }}
           volumeMounts:
@@ -123,6 +128,8 @@ kind: ConfigMap
 metadata:
   name: {{ $fullName }}
 data: {{ toJson $model.files }}
+---
+{{ include "workergate.budget" (list $fullName $labels) }}
 {{- end }}
 
 {{- define "workergate.service" -}}

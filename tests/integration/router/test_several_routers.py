@@ -10,6 +10,11 @@ import pytest
 from tests.support.engine import StandInEngine, sse, start_stream
 from tests.support.router import AUTHORIZED, Router, answers, serving, until_ready
 from tests.support.waiting import HOST, is_listening, until
+from workergate.profiles.loader import load_profile
+from workergate.settings import read_settings
+from workergate_bencher.measure.fingerprint import fingerprint
+from workergate_bencher.measure.report import Report
+from workergate_bencher.score.files import is_as_measured, load_report, save_report
 
 
 async def status_at(http, url):
@@ -124,17 +129,49 @@ async def test_a_new_worker_takes_the_score_of_one_like_it(
     assert (await router.call("/scores/", {"likeness": "any", "mtoken": "wrong"}))[0] == 401
 
 
+def test_a_score_that_was_edited_is_not_one_to_share(tmp_path):
+    settings = read_settings({"BACKEND": "vllm", "STATE_DIR": str(tmp_path)})
+    profile = load_profile(settings)
+    save_report(tmp_path, Report(score=7919, fingerprint=fingerprint(profile, settings)))
+    assert is_as_measured(load_report(profile, settings), tmp_path)
+
+    (tmp_path / ".has_benchmark").write_text("7")
+
+    assert not is_as_measured(load_report(profile, settings), tmp_path)
+
+
 async def test_the_figure_follows_admitted_and_refused_load_by_model(start_router, join):
     router = await start_router(TARGET_UTILISATION=0.5)
     busy = await join(to=router, serves=serving("big", "adapter"))
     await join(to=router, serves=serving("small"))
     assert await figures(router, "big") == await figures(router, "small") == (1, 0)
 
-    await router.hear(busy.url, serves=serving("big", "adapter"), new_load=700, rej_load=700)
+    load = {"new_load": 700, "rej_load": 700, "num_requests_recieved": 14}
+    await router.hear(busy.url, serves=serving("big", "adapter"), **load)
 
     assert await figures(router, "big") == (1, 3)  # 14 s of work in the first 10 s
     assert await figures(router, "small") == (1, 0)
     assert ("workers", "adapter") not in await router.metrics()
+
+
+async def test_a_long_request_needs_one_worker_and_two_need_two(router, join):
+    worker = await join(serves=serving("video"))
+
+    for count in (1, 2):
+        counts = {"num_requests_recieved": count, "num_requests_working": count}
+        load = {"new_load": 30_000, "cur_load": 30_000 * count}
+        await router.hear(worker.url, serves=serving("video"), **counts, **load)
+
+        assert await figures(router, "video") == (1, count)
+
+
+async def test_a_ticket_that_names_none_of_several_models_wakes_none(start_router):
+    router = await start_router(ROUTER_MODELS="one, other")
+
+    await router.ticket()
+
+    needed = {key[1]: n for key, n in (await router.metrics()).items() if "workers_needed" in key}
+    assert needed == {"one": 0, "other": 0}
 
 
 async def test_a_model_without_workers_is_wanted_while_its_request_waits(start_router, join):

@@ -45,6 +45,13 @@ def report_for_model(report: Report, model: str, state_dir: Path) -> Report | No
     return replace(report, fingerprint=named)
 
 
+def is_as_measured(report: Report, state_dir: Path) -> bool:
+    """False for a number that someone has written."""
+    with contextlib.suppress(SetupError, ValueError):
+        return report.fingerprint is not None and report.score == _read_details(state_dir).score
+    return False
+
+
 def score_in(folder: Path, state_dir: Path) -> float | None:
     """One that a hosted file has in its working directory, where Vast's worker looks for it."""
     with contextlib.suppress(SetupError, ValueError):

@@ -13,6 +13,7 @@ from workergate.settings.keys import master_token
 from workergate.vast.additions import SharedScore
 from workergate_bencher.measure.fingerprint import fingerprint
 from workergate_bencher.measure.report import FORMAT_VERSION, Report
+from workergate_bencher.score.files import is_as_measured
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
@@ -24,7 +25,7 @@ async def exchange_score(
     marks = replace(fingerprint(profile, settings), model=model)
     alike = FORMAT_VERSION, settings.score_group, settings.workload_mode, marks
     offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(alike)).hexdigest())
-    if own and own.fingerprint:  # without one, it may be a number that someone has written
+    if own and is_as_measured(own, settings.state_dir):
         offer = replace(
             offer, measured_at=own.measured_at, report=msgspec.json.encode(own).decode()
         )

@@ -14,6 +14,7 @@ class _Second:
     at: int
     work_s: float = 0.0
     unserved: int = 0
+    ended: int = 0
 
 
 @dataclass
@@ -47,6 +48,15 @@ class Demand:
         kept = 0.5 if traffic.requests > _REMEMBERED_REQUESTS else 1
         traffic.work_s = kept * traffic.work_s + work_s
         traffic.requests = kept * traffic.requests + requests
+
+    def note_ended(self, model: str, requests: int, now: float) -> None:
+        self._traffic[model].this_second(now).ended += requests
+
+    def past_requests(self, model: str, now: float) -> int:
+        """Those of the last minute that are neither open nor waiting."""
+        traffic = self._traffic[model]
+        traffic.forget_old(now)
+        return sum(second.ended + second.unserved for second in traffic.seconds)
 
     def note_unserved(self, model: str, now: float, requests: int = 1) -> None:
         """Requests that no worker will report. With 0, a client that was counted still waits."""

@@ -43,9 +43,10 @@ class Fleet:
     def hear(self, status: WorkerStatus, inner_url: str, now: float) -> Worker | None:
         """Record a status. Returns the worker if it is new, or its readiness or error changed."""
         self.advance(now)
-        requests = 0
+        requests = ended = 0
         if worker := self._workers.get(status.id):
             requests = max(status.num_requests_recieved - worker.status.num_requests_recieved, 0)
+            ended = requests + worker.status.num_requests_working - status.num_requests_working
             before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
             said = worker.says_what_it_serves
             worker.away &= inner_url == worker.inner_url
@@ -65,13 +66,16 @@ class Fleet:
         if status.max_perf > 0 and (requests or status.new_load or status.rej_load):
             work_s = (status.new_load + status.rej_load) / status.max_perf
             self.demand.note_work(self.model_of(worker), work_s, requests, now)
+        if ended > 0:
+            self.demand.note_ended(self.model_of(worker), ended, now)
         return worker if is_news else None
 
     def model_of(self, worker: Worker) -> str:
         return next(iter(self.catalog.models_of(self._pool_of[worker.id])), "")
 
     def note_unserved(self, name: str, now: float, requests: int = 1) -> None:
-        self.demand.note_unserved(self.catalog.own_name(name), now, requests)
+        if name or not self.catalog.models:  # or it is not known which of them is wanted
+            self.demand.note_unserved(self.catalog.own_name(name), now, requests)
 
     def advance(self, now: float) -> None:
         while now > self._first_silent_at:

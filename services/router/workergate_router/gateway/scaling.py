@@ -30,15 +30,22 @@ class Scaling(Collector):
         )
         fleet, now = self._fleet, time.monotonic()
         workers: dict[str, list[Worker]] = collections.defaultdict(list)
+        working: collections.Counter[str] = collections.Counter()
         for worker in fleet.workers(now):
+            working[fleet.model_of(worker)] += worker.status.num_requests_working
             if worker.ready and not worker.away:
                 workers[fleet.model_of(worker)].append(worker)
         waiting = collections.Counter(fleet.catalog.own_name(each) for each in self._line.models())
+        if fleet.catalog.models:
+            del waiting[""]
         wanted = fleet.demand.wanted_models(now) | waiting.keys()
         for model in sorted(wanted | workers.keys() | set(fleet.catalog.own_names.values())):
             backlogs_s = [each.status.cur_load / each.status.max_perf for each in workers[model]]
             demand = fleet.demand.busy_workers(model, waiting[model], backlogs_s, now)
+            # However long a request is, it can use only one worker.
+            most = working[model] + waiting[model] + fleet.demand.past_requests(model, now)
+            at_target = min(math.ceil(demand / self._target), most)
             ready.add_metric([model], len(workers[model]))
-            busy.add_metric([model], demand)
-            needed.add_metric([model], max(math.ceil(demand / self._target), int(model in wanted)))
+            busy.add_metric([model], min(demand, most))
+            needed.add_metric([model], max(at_target, int(model in wanted)))
         yield from (ready, busy, needed)
