@@ -144,12 +144,12 @@ def test_without_traffic_it_scales_back_to_one(release):
 
 
 def test_the_manuals_commands_work_in_a_pod(release):
-    def workergate(container, command):
+    def workergate(container, *words):
         pod = name_of(release.workers("smol")[0])
-        return release.cluster.kubectl("exec", pod, "-c", container, "--", "workergate", command)
+        return release.cluster.kubectl("exec", pod, "-c", container, "--", "workergate", *words)
 
     assert "ready" in workergate("reporter", "status")
-    assert "score" in workergate("bencher", "bench").lower()
+    assert "score" in workergate("bencher", "bench", "--output", "/tmp").lower()
 
 
 def test_a_request_wakes_a_model_that_has_no_worker(release):
