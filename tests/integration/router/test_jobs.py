@@ -190,6 +190,8 @@ async def test_the_command_runs_leaves_follows_and_cancels(start_bundle, engine)
         env=clean_environment(worker.env),
         cwd=worker.directory,
         stderr=subprocess.PIPE,
+        # Tests that a shell has put in the background would pass on that Ctrl-C is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     name = (await left.stderr.readline()).split()[-1].decode()
     await left.stderr.readuntil(b"running\n")
