@@ -78,11 +78,14 @@ class Worker:
         """Spawn it and wait until the stand-in control plane hears that it is ready."""
         heard = len(self.control_plane.statuses)
         self.spawn()
-        await until(lambda: is_listening(self.port), 60)
-        self.log(READY_LINE)
-        await until(
-            lambda: len(self.control_plane.statuses) > heard and self.control_plane.is_ready(), 60
-        )
+        plane = self.control_plane
+        try:
+            await until(lambda: is_listening(self.port), 60)
+            self.log(READY_LINE)
+            await until(lambda: len(plane.statuses) > heard and plane.is_ready(), 60)
+        except AssertionError:
+            print(self.output())  # after a fixture's failure, pytest hides what teardown prints
+            raise
         return self
 
     async def command(self, *arguments, **env):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 
@@ -22,11 +22,21 @@ async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        # Again and again: before Python 3.12, a timeout that fires at once can swallow a cancel.
-        while running := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(running, timeout=1)
+        await cancel_until_ended(tasks)
     for task in done:
         task.result()
+
+
+async def cancel_until_ended(tasks: Collection["asyncio.Task[Any]"], again_s: float = 1) -> None:
+    """Again and again: before Python 3.12, a timeout that fires at once can swallow a cancel."""
+    own_cancel = None
+    while running := [task for task in tasks if task.cancel()]:
+        try:
+            await asyncio.wait(running, timeout=again_s)
+        except asyncio.CancelledError as error:  # a task left behind would keep the process alive
+            own_cancel = error
+    if own_cancel:
+        raise own_cancel
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:

@@ -13,6 +13,7 @@ from rq.exceptions import InvalidJobOperation, NoSuchJobError
 
 from workergate.bus.signals import EngineState, Signal
 from workergate.bus.store import REDIS_ERRORS, Keys, Store
+from workergate.runtime.service import cancel_until_ended
 from workergate.settings import Settings
 from workergate_bencher.measure.benchmark import NO_METRICS_ADVICE, MetricsUse
 from workergate_bencher.measure.report import Report
@@ -57,7 +58,7 @@ async def benchmark_worker(
         except _JOB_ERRORS as error:
             raise BenchmarkError(f"Redis lost or refused the benchmark job: {error}") from None
         finally:
-            listener.cancel()
+            await cancel_until_ended([listener])
 
 
 async def _of_the_running_worker(settings: Settings) -> Settings:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from workergate.runtime.service import cancel_until_ended
 from workergate_bencher.measure.report import Step
 from workergate_bencher.measure.steps import Call, Readings, rate_between, summarize
 
@@ -65,9 +66,8 @@ class Pool:
         )
 
     async def stop(self) -> None:
-        # Again and again: a caller that took its cancel for a failed request would go on for ever.
-        while running := [caller for caller in self._callers if caller.cancel()]:
-            await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)
+        # A caller that took its cancel for a failed request would go on for ever.
+        await cancel_until_ended(self._callers, _CANCEL_AGAIN_S)
         self._callers, self._began_at = [], {}
 
     async def _outlive(self, moment: float) -> float:
