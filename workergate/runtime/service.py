@@ -30,7 +30,8 @@ async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None
 async def cancel_until_ended(tasks: Collection["asyncio.Task[Any]"], again_s: float = 1) -> None:
     """Again and again: before Python 3.12, a timeout that fires at once can swallow a cancel."""
     own_cancel = None
-    while running := [task for task in tasks if task.cancel()]:
+    # To cancel a task that has ended would keep asyncio from logging its unread exception.
+    while running := [task for task in tasks if not task.done() and task.cancel()]:
         try:
             await asyncio.wait(running, timeout=again_s)
         except asyncio.CancelledError as error:  # a task left behind would keep the process alive

@@ -7,7 +7,7 @@ from time import perf_counter as clock  # the loop's own may tick in whole milli
 
 import aiohttp
 
-from workergate.runtime.service import run_until_first_ends
+from workergate.runtime.service import cancel_until_ended, run_until_first_ends
 from workergate_cli.clients.tickets import (
     ControlPlaneError,
     NoWorkerError,
@@ -50,9 +50,7 @@ class LoadTest:
         try:
             await run_until_first_ends(self._send_all(), self._watch_workers(), stop.wait())
         finally:
-            for task in self._open:
-                task.cancel()
-            await asyncio.gather(*self._open, return_exceptions=True)
+            await cancel_until_ended(self._open)
         return Results(
             started_at=started_at,
             plan=self._plan,

@@ -142,7 +142,7 @@ async def test_a_job_that_the_engine_turns_away_is_queued_again(make_worker, eng
     assert (await status_of(worker))["jobs"]["stored_bytes"] == job["result_bytes"]
 
 
-async def test_a_stop_fails_the_end_of_a_long_queue_early_to_tell_every_webhook(make_worker):
+async def test_a_stop_fails_the_end_of_a_long_queue_early_and_loses_no_webhook(make_worker):
     worker = await make_worker(**SERIAL, DRAIN_SECONDS=16).start()
     async with Receiver() as receiver:
 
@@ -153,11 +153,13 @@ async def test_a_stop_fails_the_end_of_a_long_queue_early_to_tell_every_webhook(
         await asyncio.gather(*(submit_many() for _ in range(10)))
         worker.process.send_signal(signal.SIGTERM)
         await until(lambda: worker.process.poll() is not None, 60)
-        ends = [hook["ended_at"] for hook in receiver.hooks()]
+        assert receiver.hooks()
         await worker.start()  # on a busy machine, the last few are still owed
         await until(lambda: len({hook["id"] for hook in receiver.hooks()}) == 500, 60)
 
-    assert max(ends) - min(ends) > 1
+    ends = [hook["ended_at"] for hook in receiver.hooks()]
+    assert max(ends) - min(ends) > 2
+    assert all("the worker stopped" in hook["error"] for hook in receiver.hooks())
 
 
 async def test_jobs_are_taken_and_run_while_redis_is_frozen(worker, control_plane):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 
 from workergate.runtime.service import run_until_first_ends
 
@@ -32,3 +33,17 @@ async def test_a_cancel_that_comes_while_the_rest_are_ending_is_not_lost():
     await asyncio.wait([service])
 
     assert (service.cancelled(), second.is_set()) == (True, True)
+
+
+async def test_a_fault_during_the_stop_is_logged(caplog):
+    async def fail_to_clean_up():
+        try:
+            await asyncio.Future()
+        finally:
+            raise OSError("no room")
+
+    await run_until_first_ends(asyncio.sleep(0), fail_to_clean_up())
+    await asyncio.sleep(0)
+    gc.collect()
+
+    assert "no room" in caplog.text
