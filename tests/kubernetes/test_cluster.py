@@ -106,9 +106,9 @@ def test_a_killed_pod_costs_only_its_open_requests(release, victim):
     pod = name_of(release.workers("smol")[0]) if victim == "a worker" else victim
 
     with release.streaming(4, tokens=300) as outcomes:  # too long to end in the pod's last seconds
-        wait_until(
-            lambda: any(values_of(release.cluster, "workergate_working_requests")), 60, "it is busy"
-        )
+        metric = "workergate_working_requests"
+        is_open = f"{metric} > 0 and timestamp({metric}) > {time.time()}"
+        wait_until(lambda: values_of(release.cluster, is_open), 60, "these requests are open")
         release.cluster.kubectl("delete", "pod", pod, "--grace-period", "1")
         wait_until(lambda: len(release.pods()) == 5, 60, "another is made")
         release.cluster.kubectl(
