@@ -18,6 +18,7 @@ from tests.support.jobs import post, submit, until_job
 from tests.support.waiting import HOST, free_port, until
 
 WRAPPER = urlsplit(os.environ.get("COMFYUI_WRAPPER_URL", ""))
+LONG = 240  # blurs that outlast the 5 s in which the wrapper notices a cancellation
 pytestmark = [
     pytest.mark.timeout(900),
     pytest.mark.skipif(not WRAPPER.hostname, reason="COMFYUI_WRAPPER_URL is not set"),
@@ -83,7 +84,7 @@ async def result_of(worker, job_id):
 async def begin(worker, status, ticket=None):
     """A long job, once the wrapper has it in that state."""
     job_id = f"job-{random.random()}"
-    task = asyncio.create_task(generate(worker, blurred(60), ticket, request_id=job_id))
+    task = asyncio.create_task(generate(worker, blurred(LONG), ticket, request_id=job_id))
 
     async def reached():
         return (await result_of(worker, job_id))["status"] == status
@@ -165,7 +166,7 @@ async def test_a_job_is_left_polled_and_fetched_and_the_one_before_it_is_cancell
         job = {"input": {"workflow_json": workflow, "return_outputs_as_base64": True}}
         return await submit(worker, {"route": "/generate/sync", "payload": job})
 
-    long, short = await submitted(blurred(60)), await submitted(blurred(4))
+    long, short = await submitted(blurred(LONG)), await submitted(blurred(4))
     assert (await until_job(worker, long, lambda job: job["progress"]))["progress"]["message"]
     await until(lambda: control_plane.last["num_requests_working"] == 2)
     await post(worker, "cancel", long)
