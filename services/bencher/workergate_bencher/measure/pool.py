@@ -24,9 +24,7 @@ async def at_once(send: Callable[[], Awaitable[Call]], count: int) -> tuple[list
     try:
         return await asyncio.gather(*sends), max(now() - began_at, 1e-3)
     finally:
-        for each in sends:
-            each.cancel()
-        await asyncio.gather(*sends, return_exceptions=True)
+        await cancel_until_ended(sends, _CANCEL_AGAIN_S)
 
 
 class Pool:
