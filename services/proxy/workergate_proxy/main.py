@@ -49,6 +49,7 @@ from workergate_proxy.engine.hosted_file import HostedFile
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.gate import Gate
 from workergate_proxy.jobs.attempt import Means
+from workergate_proxy.jobs.doubt import Doubt
 from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.runner import Runner
 from workergate_proxy.jobs.shelf import Shelf
@@ -140,7 +141,8 @@ class Proxy:
         self._routes = load_routes(served, replace(settings, workload_mode="requested"))
         shelf = Shelf(settings)
         means = Means(shelf, bodies, steps, self._meter, journal, self._side_calls, self._tasks)
-        self._jobs = Runner(means, self._routes, self._queues, self._readiness, settings)
+        doubt = Doubt(self._side_calls, profile.health.route)
+        self._jobs = Runner(means, self._routes, self._queues, self._readiness, doubt, settings)
         self._job_routes = JobRoutes(means, self._jobs, self._verifier, self._readiness)
         self._submissions = Submissions(
             means, self._jobs, self._verifier, sessions, self._sessions, self._find_route, settings
@@ -185,7 +187,9 @@ class Proxy:
         }
         for path, route in self._routes.items():
             table.setdefault(("POST", path), functools.partial(self._gate.serve, route))
-        for path, handler in (self._submissions.routes() | self._job_routes.routes()).items():
+        # Until a hosted file has given its routes, a submission gets the 503 that a request does.
+        submit = self._submissions.routes() if self._routes else {}
+        for path, handler in (submit | self._job_routes.routes()).items():
             if not self._find_file_route(path):  # the user's own routes come first
                 table.setdefault(("POST", path), handler)
         if self._profile.health.relay and (health := self._profile.health.route):

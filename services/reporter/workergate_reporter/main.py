@@ -158,7 +158,9 @@ class Reporter:
         self._reports.hurry()
         allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
         left_s = max(must_end_at - time.monotonic(), _LAST_SAVE_S)
-        last_deliveries = asyncio.create_task(self._courier.finish(min(allowed_s, left_s)))
+        if self._stops_alone():
+            left_s = min(allowed_s, left_s)
+        last_deliveries = asyncio.create_task(self._courier.finish(left_s))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._deliver_everything(), allowed_s)
         if not self._reports.all_delivered:
@@ -173,14 +175,17 @@ class Reporter:
         proxy = self._presence.proxy
         return proxy is not None and proxy.draining and not proxy.stopped
 
+    def _stops_alone(self) -> bool:
+        """Under a live proxy the work has no end, and the next reporter takes over."""
+        proxy = self._presence.proxy
+        return proxy is not None and not proxy.draining
+
     async def _deliver_everything(self) -> None:
         while not (self._ledger_store.redis_refuses_writes and self._reports.status_delivered):
             with contextlib.suppress(*REDIS_ERRORS):
                 proxy = self._presence.proxy
-                # Under a live proxy the stream has no end, and the next reporter takes over.
-                alone = proxy is not None and not proxy.draining
                 if self._ledger_store.loaded and (
-                    alone or not await self._ledger_store.has_unread_events()
+                    self._stops_alone() or not await self._ledger_store.has_unread_events()
                 ):
                     if proxy and proxy.stopped:  # the worker is going, and its sessions with it
                         self._ledger_store.give_up(Outcome.SERVED)

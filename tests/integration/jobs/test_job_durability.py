@@ -8,6 +8,7 @@ import signal
 import pytest
 from aiohttp import web
 
+from tests.support.hosting import hosting
 from tests.support.jobs import SERIAL, Receiver, offer, post, submit, until_job
 from tests.support.traffic import status_of
 from tests.support.waiting import until
@@ -140,6 +141,68 @@ async def test_a_job_that_the_engine_turns_away_is_queued_again(make_worker, eng
     assert await post(worker, "result", claim) == (200, {"status": 200})
     await until(lambda: settlements(control_plane) == [(1, "Success")])
     assert (await status_of(worker))["jobs"]["stored_bytes"] == job["result_bytes"]
+
+
+@pytest.mark.parametrize("refuser", ["a hook", "a hosted file"])
+async def test_a_job_that_has_run_is_not_repeated_for_a_503_of_the_users_code(
+    make_worker, engine, tmp_path, refuser
+):
+    code = """
+        async def store(request, from_engine):
+            return web.Response(status=503)
+
+        worker_of(
+            HandlerConfig("/v1/completions", benchmark_config=SAMPLE, response_generator=store)
+        ).run()
+    """
+    hook = "from workergate.hooks import Reply\nstore = lambda *_: Reply(503, b'', 'text/plain')"
+    (tmp_path / "mine.py").write_text(hook)
+    profile = tmp_path / "mine.yaml"
+    profile.write_text("extends: vllm\nroutes: {/v1/completions: {response: 'mine:store'}}")
+    by_hook = refuser == "a hook"
+    worker = make_worker(ENGINE_PROFILE=profile) if by_hook else hosting(make_worker(), code)
+    await worker.start()
+
+    job = await until_job(worker, await submit(worker), "failed")
+
+    assert (job["result_status"], len(engine.calls)) == (503, 1)
+
+
+async def test_a_wrapper_that_has_lost_its_engine_does_not_fail_the_queue(make_worker, engine):
+    async def wrapper(_):
+        return web.json_response({}, status=200 if engine.healthy else 502)
+
+    engine.handlers["wrapper"] = wrapper
+    worker = await make_worker(**SERIAL, PROBE_SECONDS=600).start()
+    await submit(worker, hold="first")
+    queued = [await submit(worker, handler="wrapper") for _ in range(20)]
+
+    engine.healthy = False
+    engine.release("first")
+    await until_job(worker, queued[0], "failed")
+    await asyncio.sleep(2)  # in which all the others could fail
+    engine.healthy = True
+
+    ends = [await until_job(worker, each, lambda job: job["ended_at"]) for each in queued]
+    assert [job["state"] for job in ends[3:]] == ["succeeded"] * 17
+
+
+async def test_a_stop_waits_for_a_slow_upload_and_then_sends_its_webhook(make_worker):
+    class Slow(Receiver):
+        async def _take(self, request):
+            await asyncio.sleep(14 if request.method == "PUT" else 0)  # more than the reports get
+            return await super()._take(request)
+
+    worker = await make_worker(**SERIAL, DRAIN_SECONDS=120).start()
+    async with Slow() as receiver:
+        claim = await submit(worker, {"webhook": receiver.webhook, "upload_url": receiver.url})
+        await until_job(worker, claim, "succeeded")
+        assert (await post(worker, "result", claim))[0] == 200
+
+        worker.process.send_signal(signal.SIGTERM)
+        await until(lambda: worker.process.poll() is not None, 60)
+
+    assert [each.method for each in receiver.taken] == ["PUT", "POST"]
 
 
 async def test_a_stop_fails_the_end_of_a_long_queue_early_and_loses_no_webhook(make_worker):

@@ -10,7 +10,7 @@ from tests.support.hosting import hosting
 from tests.support.jobs import SERIAL, offer, order, post, submit, until_job
 from tests.support.stand_in_engines import STAND_INS
 from tests.support.traffic import status_of
-from tests.support.waiting import until
+from tests.support.waiting import is_listening, until
 
 
 async def result_of(worker, claim):
@@ -212,3 +212,13 @@ async def test_a_hosted_file_gets_jobs_and_keeps_a_route_of_the_same_name(make_w
     assert json.loads((await result_of(worker, claim))[2]) == ["/speak", {"text": "hi"}]
     assert await worker.call(route="/jobs/cancel", prompt="own") == 200
     assert engine.prompts() == ["HI", "own"]
+
+
+async def test_a_hosted_file_that_is_still_loading_has_a_submission_tried_again(make_worker):
+    worker = hosting(make_worker(UNSECURED="true"), "import time; time.sleep(600)")
+    worker.spawn()
+    await until(lambda: is_listening(worker.port), 60)
+
+    status, refusal = await offer(worker, {"route": "/plain"})
+
+    assert (status, refusal["cause"]) == (503, "not_ready")

@@ -103,6 +103,21 @@ async def test_a_repeat_goes_nowhere_else_while_its_worker_is_silent(router, joi
     assert "may come back" in refusal["error"]["message"]
 
 
+@pytest.mark.parametrize("models", [(), ("m",)])
+async def test_a_repeat_goes_nowhere_else_while_its_worker_restarts(router, join, models):
+    terms = CHAT | {"key": "it"}
+    holder = await join(ACCEPTED, ACCEPTED, serves=serving(*models))
+    assert (await router.call("/v1/jobs", terms))[0] == 202
+    other = await join(ACCEPTED, serves=serving(*models))
+
+    await router.hear(holder.url, max_perf=0, serves=serving(routes=[]))
+    assert (await router.call("/v1/jobs", terms))[0] == 503
+    await router.hear(holder.url, serves=serving(*models))
+
+    assert (await router.call("/v1/jobs", terms))[0] == 202
+    assert (len(holder.bodies), other.bodies) == (2, [])
+
+
 @pytest.mark.parametrize(
     ("status", "cause"), [(429, "too_many_jobs"), (503, "cannot_store"), (404, "unknown_route")]
 )

@@ -23,7 +23,7 @@ from workergate.runtime.logs import Throttle
 from workergate.runtime.tasks import Tasks
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
-from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.engine.exchange import Ending, RelayedRequest
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.jobs.result import ResultWriter
 from workergate_proxy.jobs.shelf import Held, Shelf
@@ -33,7 +33,7 @@ from workergate_proxy.weighing.tab import Tab
 
 _throttle = Throttle(logging.getLogger(__name__))
 
-_NOT_STARTED = (429, 503)
+_NOT_STARTED = {429, 503}
 _MOST_REFUSALS = 30  # a second apart, which gives the health probes time to find the engine away
 _LONGEST_ERROR = 500
 _PROGRESS_IS_FRESH_S = 1
@@ -168,7 +168,9 @@ class Attempt:
         exchange = partial(means.steps.exchange, self._route, request, self.tab, self._queue)
         self.ending = ending = await exchange(result, b"", self.started_at)
         reply = result.reply
-        is_refused = reply is not None and reply.status in _NOT_STARTED
+        # A hook or a hosted file may answer so after the work is done, and only a hook shows that.
+        statuses = {ending.engine_status, reply and reply.status}
+        is_refused = statuses <= _NOT_STARTED and not isinstance(request, RelayedRequest)
         self.held.refusals += is_refused
         if ending.unsent or (is_refused and self.held.refusals < _MOST_REFUSALS):
             await asyncio.to_thread(means.shelf.folder.mark_queued, job.id)

@@ -20,6 +20,7 @@ from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.engine.exchange import Ending
 from workergate_proxy.jobs.attempt import Attempt, Means, failure
+from workergate_proxy.jobs.doubt import Doubt
 from workergate_proxy.jobs.line import Line
 from workergate_proxy.jobs.shelf import Held
 
@@ -40,6 +41,7 @@ class Runner:
         routes: Mapping[str, LoadedRoute],
         queues: Queues,
         readiness: Readiness,
+        doubt: Doubt,
         settings: Settings,
     ) -> None:
         self.last_ended_at = -math.inf  # monotonic
@@ -47,6 +49,7 @@ class Runner:
         self._routes = routes
         self._queues = queues.of
         self._readiness = readiness
+        self._doubt = doubt
         self._lines = {queue: Line(queue) for queue in queues.of.values()}
         self._attempts: dict[Held, Attempt] = {}
         self._latest_ended: collections.deque[Held] = collections.deque(maxlen=_LISTED)
@@ -74,7 +77,7 @@ class Runner:
         self._latest_ended.extend(ended)
 
     async def run(self) -> None:
-        await run_until_first_ends(self._tick(), self._expire())
+        await run_until_first_ends(self._tick(), self._expire(), self._doubt.run(self.move))
 
     def add(self, held: Held) -> None:
         self._line_of(held).add(held)
@@ -82,7 +85,7 @@ class Runner:
 
     def move(self) -> None:
         """To be called whenever a job may have become able to start."""
-        if self._may_run() and not self._is_resting:
+        if self._may_start() and not self._is_resting:
             self._may_be_replaced = False
             most = max(_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT * self._means.meter.slots)
             for line in self._lines.values():
@@ -141,6 +144,9 @@ class Runner:
     def _may_run(self) -> bool:
         return self._readiness.engine_is_ready and bool(self._routes) and not self._has_stopped
 
+    def _may_start(self) -> bool:
+        return self._may_run() and not self._doubt.holds
+
     def _line_of(self, held: Held) -> Line:
         route = self._routes.get(held.job.route)
         return self._lines[self._queues[route.spec.parallel if route else None]]
@@ -169,7 +175,7 @@ class Runner:
             held,
             route,
             line.queue,
-            may_run=self._may_run,
+            may_run=self._may_start,
             on_start=on_start,
             end_early=partial(self.end, held),
         )
@@ -180,6 +186,8 @@ class Runner:
         if not (held.is_over or task.cancelled() or task.exception()):
             if end := task.result():
                 self.end(held, end)
+                if attempt.ending.outcome is Outcome.ERROR:
+                    self._doubt.begin()
             else:
                 self._queue_again(attempt, line)
         del self._attempts[held]

@@ -20,6 +20,7 @@ from workergate_reporter.deliveries.sending import SendError, post_webhook, put_
 log = logging.getLogger(__name__)
 
 _LOOK_S = 0.25
+_REPEATS_AT_A_STOP_S = 5
 _AT_ONCE = 64
 _AT_ONCE_A_HOST = 8  # so that one silent receiver does not hold up the others
 
@@ -52,12 +53,13 @@ class Courier:
         await run_until_first_ends(self._tasks.watch(), self._look_for_new(), self._start_due())
 
     async def finish(self, seconds: float) -> None:
-        """While `run` still runs. Each gets a try at once, and more in the first half."""
+        """While `run` still runs. Each gets a try at once, but only the first failures another."""
         began = time.monotonic()
+        repeats_until = began + min(seconds / 2, _REPEATS_AT_A_STOP_S)
         self._waiting = {name: due._replace(at=0) for name, due in self._waiting.items()}
 
         def is_done() -> bool:
-            is_due = any(due.at < began + seconds / 2 for due in self._waiting.values())
+            is_due = any(due.at < repeats_until for due in self._waiting.values())
             return self._looked_at > began and not is_due and not self._calling.total()
 
         await poll_until(is_done, seconds)
@@ -106,8 +108,8 @@ class Courier:
             self._throttle.warn("unreadable", f"giving up the delivery {name}: {error}")
             target = None
         if target:
-            wait_s = pause_s(target.tries) if target.tries else 0
-            self._waiting[name] = _Due(time.monotonic() + wait_s, _host_of(target))
+            due_at = time.monotonic() + pause_s(target.tries) if target.tries else 0
+            self._waiting[name] = _Due(due_at, _host_of(target))
         else:
             await self._close(name)
         self._calling -= collections.Counter([host])

@@ -123,6 +123,13 @@ class Fleet:
         """It has fallen silent, but is still remembered."""
         return worker_id in self.memory.services and worker_id not in self._workers
 
+    def has_yet_to_offer(self, worker_id: int, path: str) -> bool:
+        """One that has restarted may report before it knows its routes."""
+        worker = self._workers.get(worker_id)
+        if worker is None or (worker.ready and worker.says_what_it_serves):
+            return False
+        return path not in self._pool_of[worker_id].service.paths
+
     def count_ready(self, now: float) -> int:
         self.advance(now)
         return sum(worker.ready and not worker.away for worker in self._workers.values())

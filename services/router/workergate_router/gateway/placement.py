@@ -25,6 +25,9 @@ class Placement:
     def best(self, call: Call) -> tuple[Worker | None, Obstacle]:
         """Raises RefusalError if the fleet has no such model, or the call's job is out of reach."""
         fleet = self._fleet
+        if call.holder_id is not None and fleet.has_yet_to_offer(call.holder_id, call.path):
+            message = f"worker {call.holder_id} has that job and is not ready"
+            raise RefusalError(503, message, {"Retry-After": "1"})
         call.model, pools = fleet.catalog.choose(call.path, call.name)
         if call.passed_over:
             return fleet.first_but(pools, call.passed_over)

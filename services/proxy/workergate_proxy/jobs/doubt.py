@@ -1,0 +1,48 @@
+"""Holding jobs back after one has failed, while the engine's health route fails too.
+
+A wrapper can outlive its engine, and would fail a whole queue before the next probe.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import NoReturn
+
+from workergate.hooks import EngineCall
+from workergate.http.upstream import UpstreamError
+from workergate_proxy.engine.side_calls import SideCalls
+
+_LONGEST_S = 30  # by then the probes have found the engine away, or the route is wrong
+_ASK_AGAIN_S = 1
+
+
+class Doubt:
+    def __init__(self, side_calls: SideCalls, health_route: str | None) -> None:
+        self._side_calls = side_calls
+        self._route = health_route or ""
+        self._begun = asyncio.Event()
+
+    @property
+    def holds(self) -> bool:
+        return self._begun.is_set()
+
+    def begin(self) -> None:
+        if self._route.startswith("/"):  # the proxy calls no server but the engine
+            self._begun.set()
+
+    async def run(self, on_end: Callable[[], None]) -> NoReturn:
+        while True:
+            await self._begun.wait()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ask_until_well(), _LONGEST_S)
+            self._begun.clear()
+            on_end()
+
+    async def _ask_until_well(self) -> None:
+        while True:
+            with contextlib.suppress(UpstreamError):
+                if (
+                    await self._side_calls.ask(EngineCall(self._route, method="GET"))
+                ).status == 200:
+                    return
+            await asyncio.sleep(_ASK_AGAIN_S)
