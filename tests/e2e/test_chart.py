@@ -78,6 +78,20 @@ def test_a_pod_stops_in_the_order_of_compose_and_only_the_engine_is_unconfined(r
     assert "wg-keys" not in json.dumps(engine)
 
 
+def test_a_running_pod_shares_neither_its_files_nor_its_packages(rendered):
+    volumes = {each["name"]: each for each in pod_of(rendered, "worker-qwen")["volumes"]}
+    containers = containers_of(rendered, "worker-qwen")
+
+    def volume_at(container, path):
+        (name,) = (m["name"] for m in container["volumeMounts"] if m["mountPath"] == path)
+        return volumes[name]
+
+    engine = containers["engine"]
+    assert "emptyDir" in volume_at(engine, environment_of(engine)["STATE_DIR"])
+    for name in ("engine", "proxy", "reporter", "bencher"):
+        assert "emptyDir" in volume_at(containers[name], "/app/local")
+
+
 def test_each_model_has_its_own_image_gpus_and_replicas(rendered):
     qwen, small = (
         containers_of(rendered, f"worker-{name}")["engine"] for name in ("qwen", "small")
@@ -209,6 +223,7 @@ def test_only_routers_reach_a_worker_and_no_empty_list_opens_a_port(rendered):
         ({"models": {"m": QWEN | {"env": {"REPORT_ADDR": "x"}}}}, "cannot set REPORT_ADDR"),
         ({"models": {"m": QWEN | {"autoscaling": {"enabled": True}}}}, "prometheusUrl"),
         ({"models": {"m": QWEN | {"gpus": 0}}}, "give its gpus"),
+        ({"keys": {"existingSecret": "wg-keys"}}, "Helm would delete"),
         ({"router": {"replicas": 5}}, "maxReplicas"),
         (SCALED | {"models": {"a": QWEN, "b": QWEN}}, "autoscale only one"),
         (SCALED | {"models": {"m": QWEN | {"autoscaling": {"minReplicas": 5}}}}, "minReplicas"),

@@ -1,7 +1,9 @@
-"""`python -m workergate_cli.launch.pod FOLDER IMAGE`: the first step of a Kubernetes pod.
+"""`python -m workergate_cli.launch.pod FOLDER FILES IMAGE`: the first step of a Kubernetes pod.
 
 The containers of the engine and of Redis have nothing of ours. They are given our scripts in
 FOLDER, with `start.sh`, which starts the engine as its profile says. IMAGE is the engine's kind.
+
+FILES are copied to local/, because an upgrade changes a ConfigMap under the pods that still serve.
 """
 
 import enum
@@ -9,7 +11,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from workergate.errors import SetupError
@@ -63,14 +65,19 @@ def _check_image(launch: Launch, image: Image) -> None:
         )
 
 
-def main(folder: Path, image: Image) -> None:
+def main(folder: Path, files: Path, image: Image) -> None:
+    _copy(files.iterdir(), Path("local"))
     try:
         (folder / "start.sh").write_text(start_script(folder, image, os.environ))
     except SetupError as error:
         sys.exit(f"Error: {error}")
-    for file in filter(Path.is_file, (*IMAGES_DIR.iterdir(), *CONFIG_DIR.glob("*redis*"))):
+    _copy((*IMAGES_DIR.iterdir(), *CONFIG_DIR.glob("*redis*")), folder)
+
+
+def _copy(paths: Iterable[Path], folder: Path) -> None:
+    for file in filter(Path.is_file, paths):
         shutil.copyfile(file, folder / file.name)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Image(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), Image(sys.argv[3]))

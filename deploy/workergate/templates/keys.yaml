@@ -14,6 +14,8 @@ data:
   master-token: {{ get $kept "master-token" | default (randAlphaNum 48 | b64enc) }}
   signing-key: {{ or (get $kept "signing-key") (genPrivateKey "rsa" | b64enc) }}
   named-keys: {{ b64enc $lines | quote }}
+{{- else if eq .Values.keys.existingSecret (print .Release.Name "-keys") }}
+{{- fail "keys.existingSecret names the chart's own Secret, which Helm would delete; copy it under another name" }}
 {{- else if .Values.keys.named }}
 {{- fail "with keys.existingSecret, put the named keys into that Secret's named-keys" }}
 {{- end }}

@@ -59,7 +59,7 @@ spec:
       initContainers:
         - name: prepare
           image: {{ quote $ourImage }}
-          command: [/opt/workergate/venv/bin/python, -m, workergate_cli.launch.pod, /launch, {{ $imageKind }}]
+          command: [/opt/workergate/venv/bin/python, -m, workergate_cli.launch.pod, /launch, /files, {{ $imageKind }}]
           workingDir: /app
           {{- include "workergate.confined" $ | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
@@ -67,7 +67,8 @@ spec:
           env: {{- include "workergate.env" (list $ours $model.env) | trim | nindent 12 }}
           volumeMounts:
             - {name: launch, mountPath: /launch}
-            - {name: files, mountPath: /app/local}
+            - {name: files, mountPath: /files}
+            - {name: local, mountPath: /app/local}
         - name: redis
           restartPolicy: Always
           image: {{ quote $.Values.redisImage }}
@@ -96,13 +97,14 @@ spec:
           {{- $gpus := $model.gpus | empty | ternary dict (dict "limits" (dict "nvidia.com/gpu" $model.gpus)) }}
           resources: {{ merge $gpus $model.resources | toJson }}
           envFrom: {{ toJson $secrets }}
-          {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/workspace/workergate") }}
+          {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/engine-state") }}
           {{- if not $hasGpu }}{{ $_ := set $its "NVIDIA_VISIBLE_DEVICES" "void" }}{{ end }}
           {{- $theirs := deepCopy $model.env | mergeOverwrite (dict "HOME" "/workspace") }}
           env: {{- include "workergate.env" (list $its $theirs) | trim | nindent 12 }}
           volumeMounts:
             - {name: launch, mountPath: /launch, readOnly: true}
-            - {name: files, mountPath: /app/local}
+            - {name: local, mountPath: /app/local, readOnly: true}
+            - {name: engine-state, mountPath: /engine-state}
             - {name: model-log, mountPath: /var/log/engine}
             - {name: workspace, mountPath: /workspace}
             - {name: shared-memory, mountPath: /dev/shm}
@@ -116,7 +118,9 @@ spec:
           {{- include "workergate.liveness" (list 3000 "/ping") | nindent 10 }}
       volumes:
         - {name: launch, emptyDir: {}}
+        - {name: local, emptyDir: {}}
         - {name: state, emptyDir: {}}
+        - {name: engine-state, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         - {name: model-log, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
@@ -146,7 +150,7 @@ env:
 volumeMounts:
   - {name: state, mountPath: /state}
   - {name: tmp, mountPath: /tmp}
-  - {name: files, mountPath: /app/local}
+  - {name: local, mountPath: /app/local, readOnly: true}
   - {name: model-log, mountPath: /var/log/engine, readOnly: true}
   - {name: workspace, mountPath: /workspace, readOnly: true}
 {{- end }}

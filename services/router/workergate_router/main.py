@@ -87,7 +87,7 @@ class Router:
             links=self._links,
             usage=usage,
         )
-        small_routes = SmallRoutes(fleet, keys, usage)
+        self._small_routes = small_routes = SmallRoutes(fleet, keys, usage)
         self._dispatcher = Dispatcher(
             control=control_plane.routes() | trust.routes() | small_routes.monitoring(),
             listing=small_routes.listing(),
@@ -134,6 +134,7 @@ class Router:
         dispatcher = self._dispatcher
         not_before = time.monotonic() + self._settings.handover_seconds
         dispatcher.handing_over = True
+        self._small_routes.withdraw()
 
         def all_have_left() -> bool:
             quiet_at = max(not_before, dispatcher.last_call_at + _QUIET_S)

@@ -211,6 +211,8 @@ async def test_connections_past_the_limit_are_told_so(make_worker, send):
 
     async with worker.post() as reply:
         assert (reply.status, (await reply.json())["cause"]) == (503, "too_many_connections")
+    async with worker.http.get(f"{worker.url}/ping", headers={"Connection": "close"}) as reply:
+        assert reply.status == 200
     holders[0].writer.close()
 
     async def served():

@@ -62,6 +62,11 @@ async def test_a_stopping_router_serves_kept_connections_and_sends_their_clients
     process = await router.spawn("router")
     await until(lambda: is_listening(router.port))
     assert await status_at(http, f"{router.url}/ready") == 503  # it has yet to hear every worker
+
+    async def is_ready():
+        return await status_at(http, f"{router.url}/ready") == 200
+
+    await until(is_ready)
     await join(slow, to=router)
 
     async def closes():
@@ -74,6 +79,7 @@ async def test_a_stopping_router_serves_kept_connections_and_sends_their_clients
         async with kept.post(url, json={"stream": True}) as stream:
             process.send_signal(signal.SIGTERM)
             await until(closes)
+            assert not await is_ready()
             finish.set()
             assert (await stream.read()).endswith(b"[DONE]\n\n")
         async with kept.post(url, json={"stream": True}) as reply:
@@ -181,6 +187,10 @@ async def test_a_model_without_workers_is_wanted_while_its_request_waits(start_r
     asking = asyncio.create_task(router.call("/own/route", {"model": "asleep"}))
     await router.until_waiting(1)
     assert (await figures(router, "asleep"), await figures(router, "unasked")) == ((0, 1), (0, 0))
+    assert {key[1] for key in await router.metrics() if "demand_workers" in key} == {
+        "awake",
+        "unasked",
+    }
     assert (await router.chat(model="misspelt"))[0] == 404
     assert (await router.call("/own/route", {}))[0] == 400
     assert "url" not in await router.ticket(model="unasked")

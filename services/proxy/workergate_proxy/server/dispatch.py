@@ -25,7 +25,8 @@ def dispatcher(
         connection.begin_request()
         client.follow(trails.of(request.headers))
         try:
-            if connection.surplus:
+            # A liveness probe must not take a full worker for a dead one.
+            if connection.surplus and (request.method, request.raw_path) != ("GET", "/ping"):
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
             # Most requests name their route exactly, which spares parsing the URL.
             handler = table.get((request.method, request.raw_path)) or _find(

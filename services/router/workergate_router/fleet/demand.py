@@ -67,6 +67,9 @@ class Demand:
             traffic.forget_old(now)
         return {model for model, traffic in self._traffic.items() if traffic.seconds}
 
+    def knows_cost_of(self, model: str) -> bool:
+        return bool(self._traffic[model].requests)
+
     def busy_workers(self, model: str, waiting: int, backlogs_s: list[float], now: float) -> float:
         """`backlogs_s` is each worker's open work, which keeps it busy without new arrivals."""
         traffic = self._traffic[model]

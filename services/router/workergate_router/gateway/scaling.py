@@ -46,6 +46,7 @@ class Scaling(Collector):
             most = working[model] + waiting[model] + fleet.demand.past_requests(model, now)
             at_target = min(math.ceil(demand / self._target), most)
             ready.add_metric([model], len(workers[model]))
-            busy.add_metric([model], min(demand, most))
+            if demand or model not in wanted or fleet.demand.knows_cost_of(model):
+                busy.add_metric([model], min(demand, most))
             needed.add_metric([model], max(at_target, int(model in wanted)))
         yield from (ready, busy, needed)

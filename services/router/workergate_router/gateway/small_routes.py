@@ -1,5 +1,6 @@
 """What the gateway answers by itself: the models, its health and its metrics."""
 
+import math
 import time
 from typing import Any
 
@@ -22,7 +23,10 @@ class SmallRoutes:
         self._keys = keys
         self._usage = usage
         self._created = int(time.time())
-        self._has_heard_all_at = time.monotonic() + _BETWEEN_REPORTS_S
+        self._ready_at = time.monotonic() + _BETWEEN_REPORTS_S
+
+    def withdraw(self) -> None:
+        self._ready_at = math.inf
 
     def monitoring(self) -> RouteTable:
         handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
@@ -38,7 +42,7 @@ class SmallRoutes:
 
     async def _ready(self, _: Client) -> web.Response:
         """Whether it should get clients that another router could serve."""
-        is_ready = time.monotonic() >= self._has_heard_all_at
+        is_ready = time.monotonic() >= self._ready_at
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
     async def _metrics(self, client: Client) -> web.Response:
