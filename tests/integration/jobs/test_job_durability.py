@@ -140,7 +140,11 @@ async def test_a_job_that_the_engine_turns_away_is_queued_again(make_worker, eng
 
     assert await post(worker, "result", claim) == (200, {"status": 200})
     await until(lambda: settlements(control_plane) == [(1, "Success")])
-    assert (await status_of(worker))["jobs"]["stored_bytes"] == job["result_bytes"]
+
+    async def keeps_only_the_result():
+        return ((await status_of(worker))["jobs"] or {}).get("stored_bytes") == job["result_bytes"]
+
+    await until(keeps_only_the_result)
 
 
 @pytest.mark.parametrize("refuser", ["a hook", "a hosted file"])

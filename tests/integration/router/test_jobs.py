@@ -226,4 +226,8 @@ async def test_the_command_runs_leaves_follows_and_cancels(start_bundle, engine)
     failed = await worker.command(*run(handler="refusal"))
     assert (failed.returncode, failed.stdout, "\x1b" in failed.stderr) == (1, "", False)
     assert "the engine answered 400: too" in failed.stderr
-    assert "4 ended" in (await worker.command("status")).stdout
+
+    async def counts_them():
+        return "4 ended" in (await worker.command("status")).stdout
+
+    await until(counts_them)
