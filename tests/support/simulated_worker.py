@@ -71,23 +71,23 @@ class SimulatedWorker:
             journal.close(entry, Outcome.REJECTED, 0, 0, 0)
             return None
         meter.open(tab, entry, began_at)
-        meter.start(tab, began_at)
-        tab.tally.streams = self._rng.random() < 0.7 or bool(patience_s)
+        meter.start(tab)
+        tab.streams = self._rng.random() < 0.7 or bool(patience_s)
 
         def count(tokens):
-            tab.tally.events += tokens * tab.tally.streams
+            tab.events += tokens * tab.streams
 
         generating = asyncio.create_task(self.engine.generate(prompt, answer, count))
         await asyncio.wait([generating], timeout=patience_s)
-        if patience_s and not tab.tally.events:
+        if patience_s and not tab.events:
             generating.cancel()
         await asyncio.wait([generating])
         left = generating.cancelled()
         outcome = Outcome.CANCELLED if left else Outcome.SERVED
         first_at = now() if left else generating.result()
-        if not tab.tally.streams:
+        if not tab.streams:
             usage = {"prompt_tokens": prompt, "completion_tokens": answer}
-            tab.tally.pieces = [json.dumps({"usage": usage}).encode()]
+            tab.pieces = [json.dumps({"usage": usage}).encode()]
         meter.stop(tab, now())
         spent = meter.settle(tab, Ending(outcome, first_at), now())
         journal.close(entry, outcome, began_at, first_at, now(), lambda: spent)

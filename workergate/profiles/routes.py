@@ -115,16 +115,18 @@ class LoadedRoute:
     def _request(
         self, original: object, payload: Any, body: Any, content_type: str, workload: float | None
     ) -> EngineRequest:
-        formula, asked = self.spec.workload, None
+        formula, asked, fields = self.spec.workload, None, None
         if isinstance(formula, FirstOf):
-            asked = first_number(_as_payload(payload), formula.first_of)
+            asked = first_number(fields := _as_payload(payload), formula.first_of)
             workload = min(formula.default if asked is None else asked, MAX_WORKLOAD)
         elif workload is None:
             workload = _as_workload(formula)
         request = EngineRequest(body, content_type, workload, payload)
         if self._measures:
             if self.tokens:
-                request.size = self.tokens.size_of(_as_payload(payload), asked)
+                request.size = self.tokens.size_of(
+                    _as_payload(payload) if fields is None else fields, asked
+                )
             if self._likeness:
                 request.likeness = self._likeness(payload, read=_as_likeness)
         if isinstance(payload, Payload):

@@ -89,9 +89,7 @@ class Gate:
                 # Exchange
                 trail.step("engine")
                 started_at, headers = time.monotonic(), trail.header_lines()
-                ending = await steps.exchange(
-                    route, request, tab, queue, client, headers, started_at
-                )
+                ending = await steps.exchange(route, request, tab, queue, client, headers)
             except Refusal as refusal:  # the engine failed while the request waited
                 ending = Ending(Outcome.REJECTED, refusal=refusal)
             except asyncio.CancelledError:

@@ -3,12 +3,11 @@
 import logging
 import time
 from collections.abc import Awaitable
-from functools import partial
 from typing import NoReturn
 
 from msgspec import Raw
 
-from workergate.bus.events import Kind, Opened
+from workergate.bus.events import Closed, Kind, Opened
 from workergate.errors import PayloadError
 from workergate.http.bodies import Room, out_of_buffer
 from workergate.http.client import Client
@@ -51,6 +50,8 @@ class Steps:
         self._admission = admission
         self._exchanges = exchanges
         self._journal = journal
+        self._unmeasured: list[tuple[Closed, Tab, Ending, float]] = []
+        journal.before_taking = self._measure
         self._log_each = log.isEnabledFor(logging.DEBUG)
 
     async def prepare(
@@ -96,7 +97,7 @@ class Steps:
         if not room.keep(request.keeps_original * room.body_bytes + request.copied_bytes):
             self._refuse(out_of_buffer(), client, kind, index, workload)
         now = time.monotonic()
-        late_by_s = self._meter.late_by_s(tab, now) if tab else 0
+        late_by_s = self._meter.late_by_s(tab, now) if tab and self._meter.target else 0
         if refusal := self._admission.refusal(
             workload, journal.in_flight, journal.load, score, now, late_by_s, route.max_queue_time
         ):
@@ -118,7 +119,6 @@ class Steps:
         queue: RequestQueue,
         recipient: Recipient,
         headers: bytes,
-        now: float,
     ) -> Awaitable[Ending]:
         """For one that has its place in `queue`, which this gives back."""
         if tab is None:
@@ -128,8 +128,8 @@ class Steps:
             self._meter.stop(tab, time.monotonic())
             queue.release()
 
-        self._meter.start(tab, now)
-        return self._exchanges.run(route, request, recipient, on_engine_free, headers, tab.tally)
+        self._meter.start(tab)
+        return self._exchanges.run(route, request, recipient, on_engine_free, headers, tab)
 
     def settle(
         self,
@@ -142,14 +142,21 @@ class Steps:
     ) -> None:
         # The accounts hold epoch times, but durations must not change when the clock is set.
         epoch, now = entry.entered_at - entered_at, time.monotonic()
-        self._journal.close(
+        end = self._journal.close(
             entry,
             ending.outcome,
             started_at and max(epoch + started_at, entry.entered_at),
             ending.first_byte_at and epoch + ending.first_byte_at,
             epoch + now,
-            partial(self._meter.settle, tab, ending, now) if tab else None,
         )
+        if tab:
+            self._unmeasured.append((end, tab, ending, now))
         if self._log_each:
             about = {"request_idx": entry.request_idx}
             log.debug("%s ended: %s", path, ending.outcome.name.lower(), extra=about)
+
+    def _measure(self) -> None:
+        """A batch at a time, which is far cheaper than one by one."""
+        unmeasured, self._unmeasured = self._unmeasured, []
+        for end, tab, ending, now in unmeasured:
+            end.spent = self._meter.settle(tab, ending, now)

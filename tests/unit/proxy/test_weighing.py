@@ -40,8 +40,8 @@ class Scales:
     ):
         tab = self.weigh(route, **payload)
         self.meter.open(tab, self.journal.open(Kind.REQUEST, 1, tab.workload, 0), self.now)
-        self.meter.start(tab, self.now)
-        tab.tally.pieces, tab.tally.events, tab.tally.streams = [reply], events, bool(events)
+        self.meter.start(tab)
+        tab.pieces, tab.events, tab.streams = [reply], events, bool(events)
         self.now += seconds
         self.meter.stop(tab, self.now)
         return self.meter.settle(tab, Ending(outcome), self.now)

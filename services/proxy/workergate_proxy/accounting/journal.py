@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome, Spent
+from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
 from workergate.http.refusals import Cause, Refusal
 
 
@@ -14,6 +14,7 @@ class Journal:
 
     def __init__(self, first_id: int) -> None:
         self.on_first_event: Callable[[], None] = lambda: None  # when a new batch begins
+        self.before_taking: Callable[[], None] = lambda: None  # may still fill in its ends
         # Requests only: a session's own cost must not lock its requests out.
         self.in_flight = 0
         self.load = 0.0
@@ -21,7 +22,6 @@ class Journal:
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}
         self._closed: list[Closed] = []
-        self._unmeasured: list[tuple[Closed, Callable[[], Spent | None]]] = []
         self._batch_begun = False
 
     def open(self, kind: Kind, request_idx: int | None, workload: float, now: float) -> Opened:
@@ -55,19 +55,16 @@ class Journal:
         started_at: float,
         first_byte_at: float,
         now: float,
-        measure: Callable[[], Spent | None] | None = None,
-    ) -> None:
-        """`measure` is called with the rest of its batch, which is far cheaper than one by one."""
+    ) -> Closed:
         del self._open[entry.id]
         self._newly_opened.pop(entry.id, None)
         if entry.kind is not Kind.SESSION:
             self.in_flight -= 1
             self.load = self.load - entry.workload if self.in_flight else 0.0  # no rounding residue
         self._closed.append(end := entry.closed(outcome, started_at, first_byte_at, now))
-        if measure:
-            self._unmeasured.append((end, measure))
         if not self._batch_begun:
             self._begin_batch()
+        return end
 
     def refuse(
         self, refusal: Refusal, kind: Kind, request_idx: int | None, workload: float
@@ -78,9 +75,7 @@ class Journal:
         raise refusal
 
     def take_batch(self, *, complete: bool = False) -> Batch:
-        unmeasured, self._unmeasured = self._unmeasured, []
-        for end, measure in unmeasured:
-            end.spent = measure()
+        self.before_taking()
         opened = self._open if complete else self._newly_opened
         batch = Batch(list(opened.values()), self._closed, complete)
         self._newly_opened, self._closed, self._batch_begun = {}, [], False

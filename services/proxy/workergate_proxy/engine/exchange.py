@@ -64,7 +64,7 @@ class Ending(Struct, gc=False):
     unsent: bool = False  # the engine could not be reached, so it has not seen the request
 
 
-class Tally(Struct, gc=False):
+class Tally(Struct, kw_only=True, gc=False):
     """What the engine has delivered so far, for whoever weighs the request."""
 
     keeps_whole: bool = False
@@ -72,6 +72,13 @@ class Tally(Struct, gc=False):
     events: int = 0
     pieces: Iterable[bytes] = ()  # the reply; of a stream its end, unless `keeps_whole`
     first_piece: bytes = b""
+    whole_type: str = ""  # the content type of a reply that came all at once
+
+    def count_whole(self) -> None:
+        """That reply may have been a stream. This waits until it is settled, which is cheaper."""
+        if mark := event_mark(self.whole_type):
+            (self.first_piece,) = self.pieces
+            self.events = self.first_piece.count(mark)
 
 
 class RelayedRequest(EngineRequest, kw_only=True, gc=False):
@@ -156,10 +163,7 @@ class _Exchange:
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
                 if self._tally and self._last_pieces is None:
-                    self._tally.pieces = (body,)
-                    if mark := event_mark(connection.content_type):  # all came at once
-                        self._tally.first_piece = body
-                        self._tally.events = body.count(mark)
+                    self._tally.pieces, self._tally.whole_type = (body,), connection.content_type
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
             except (asyncio.CancelledError, ConnectionError):

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -165,8 +164,8 @@ class Attempt:
         means, job, result = self._means, self.held.job, self._result
         self._request, self.started_at, job.started_at = request, time.monotonic(), time.time()
         self._on_start()
-        exchange = partial(means.steps.exchange, self._route, request, self.tab, self._queue)
-        self.ending = ending = await exchange(result, b"", self.started_at)
+        exchange = means.steps.exchange(self._route, request, self.tab, self._queue, result, b"")
+        self.ending = ending = await exchange
         reply = result.reply
         # A hook or a hosted file may answer so after the work is done, and only a hook shows that.
         statuses = {ending.engine_status, reply and reply.status}

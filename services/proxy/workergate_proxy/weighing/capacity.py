@@ -29,7 +29,7 @@ class Capacity:
         # Runs at one request's share of the engine: slower, the more of them there are.
         self.share_s = 0.0
         self._saturating = 1
-        self._at = 0.0
+        self._at = self.next_step_at = 0.0
         self._heat_s = 0.0
         self.round: set[int] = set()  # ran when the window began, and still do
         self._in_window = False
@@ -40,9 +40,9 @@ class Capacity:
         self._saturating, self._in_window = costs.saturating, False
 
     def advance(self, now: float) -> None:
-        if (passed_s := now - self._at) < _SHORTEST_STEP_S:
+        if now < self.next_step_at:
             return
-        self._at = now
+        passed_s, self._at, self.next_step_at = now - self._at, now, now + _SHORTEST_STEP_S
         at_engine, full = self.at_engine, self._saturating
         if self.open > 1 and (self.open >= full or self.engine_queues):
             self.share_s += passed_s / (at_engine or 1)

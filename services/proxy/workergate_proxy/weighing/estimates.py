@@ -13,7 +13,6 @@ from workergate.bus.signals import Costs, TokenCounts
 from workergate.payloads.usage import Usage
 from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest, LoadedRoute
 from workergate.profiles.tokens import Size
-from workergate_proxy.engine.exchange import Tally
 from workergate_proxy.weighing.tab import Tab
 from workergate_proxy.weighing.trend import Trend
 
@@ -57,12 +56,14 @@ class Estimates:
         self._settled = _Settled(self._counts)
 
     def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab:
-        size, tally = request.size, Tally(route.spec.delivered is not None)
+        size, keeps_whole = request.size, route.spec.delivered is not None
         if size is None or self._prompt_token is None:
             trend = self._kinds.get((route, request.likeness)) or self._kinds.get((route, None))
             workload = min(request.workload * (trend.value if trend else 1), MAX_WORKLOAD)
             most = workload if request.likeness is None else MAX_WORKLOAD
-            return Tab(route, tally, 0.0, workload, most, request=request)
+            return Tab(
+                route, workload, 0.0, workload, most, request=request, keeps_whole=keeps_whole
+            )
         limit, answers = size.limit, size.answers
         # Limits within a factor of two predict each other's answers. Others are other clients'.
         kind = route, limit if limit == math.inf else math.frexp(limit)[1]
@@ -73,8 +74,10 @@ class Estimates:
         reading = tokens * (1 - self._cached_share.value * _CACHE_SAVES) * self._prompt_token
         if (most := answers * limit) > MAX_WORKLOAD:
             most = MAX_WORKLOAD
-        kept = request if tally.keeps_whole else None
-        return Tab(route, tally, reading, writing, most, size, tokens, kind, kept)
+        tab = Tab(route, reading + writing, reading, writing, most, size, tokens, kind)
+        if keeps_whole:
+            tab.request, tab.keeps_whole = request, True
+        return tab
 
     def settle_tokens(self, tab: Tab, usage: Usage, possible: float, *, whole: bool) -> Spent:
         """`possible` is more than the engine can have done in the time. A count above it is none.
@@ -104,7 +107,7 @@ class Estimates:
             self.lessons_left -= 1
             if stated:
                 self._learn_prompt(size, stated, usage.cached)
-            if is_counted and (events := tab.tally.events) >= _TELLING_EVENTS:
+            if is_counted and (events := tab.events) >= _TELLING_EVENTS:
                 self.tokens_per_event.add(answer / events, min(events / 100, 1))
             if whole and size.answers:
                 trend = self._kinds.get(tab.kind)
@@ -155,7 +158,7 @@ class Estimates:
         self._counted_answer.add(answer / settled.answers, weight)
 
     def _guess_answer(self, tab: Tab, size: Size, usage: Usage) -> float:
-        if events := tab.tally.events:
+        if events := tab.events:
             answer = min(events * self.tokens_per_event.value, tab.most_writing)
             self._settled.by_events += answer
             return answer

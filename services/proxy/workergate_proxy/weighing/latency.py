@@ -45,9 +45,9 @@ def work_ahead(
     free_after: list[float] = []  # for each slot, in tokens that every slot writes meanwhile
     for tab in tabs:
         done = 0.0
-        if tab.tally.events or (not tab.tally.streams and now >= tab.due_at):
+        if tab.events or (not tab.streams and now >= tab.due_at):
             done = written(tab)
-        elif tab.tally.streams:
+        elif tab.streams:
             unread += tab.reading / 2 if being_read else tab.reading
             being_read = False
         else:  # it will not say when its prompt has been read, so the forecast has to do

@@ -41,7 +41,7 @@ class Meter:
         self._costs: Costs | None = None
         self._estimates: Estimates
         self._capacity = Capacity()
-        self._target: LatencyTarget | None = None
+        self.target: LatencyTarget | None = None
         self.slots = 1
         self.parked = 0.0  # the workload of the queued jobs that have no tab yet
         self._tabs: dict[int, Tab] = {}
@@ -61,7 +61,7 @@ class Meter:
             self._note_running(slots)
             # Without tokens, the benchmark's limit on the load keeps the target.
             target_s = None if costs.prompt_token is None else self._slo_ttft_s
-            self._target = LatencyTarget(target_s) if target_s else None
+            self.target = LatencyTarget(target_s) if target_s else None
         self._costs = costs
 
     def note_sample(self, sample: Pressure, now: float) -> None:
@@ -81,24 +81,25 @@ class Meter:
 
     def late_by_s(self, tab: Tab, now: float) -> float:
         """Above 0, admitting it would miss the latency target."""
-        if self._target is None:
+        if self.target is None:
             return 0
         self._capacity.advance(now)
         score = self._capacity.score
         ahead = work_ahead(self._tabs.values(), self._written, self.slots, score, now)
         wait_s = (ahead + self.parked) / score
         tab.due_at = now + wait_s + tab.reading / score
-        return self._target.excess_s(wait_s, tab.reading / score, now)
+        return self.target.excess_s(wait_s, tab.reading / score, now)
 
     def open(self, tab: Tab, entry: Opened, now: float) -> None:
         capacity = self._capacity
-        capacity.advance(now)
+        if now >= capacity.next_step_at:
+            capacity.advance(now)
         capacity.open += 1
         self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
 
-    def start(self, tab: Tab, now: float) -> None:
+    def start(self, tab: Tab) -> None:
+        """This follows its own `open` or another's `stop`, so the clock is current."""
         capacity = self._capacity
-        capacity.advance(now)
         capacity.at_engine += 1
         tab.began_at_share_s = capacity.share_s
 
@@ -106,9 +107,11 @@ class Meter:
         """The engine has let go of it, or it has left the queue."""
         capacity, entry = self._capacity, tab.entry
         assert entry
-        capacity.advance(now)
+        if now >= capacity.next_step_at:
+            capacity.advance(now)
         capacity.open -= 1
-        capacity.round.discard(entry.id)
+        if capacity.round:
+            capacity.round.discard(entry.id)
         del self._tabs[entry.id]
         if tab.began_at_share_s is not None:
             capacity.at_engine -= 1
@@ -116,18 +119,19 @@ class Meter:
 
     def settle(self, tab: Tab, ending: Ending, now: float) -> Spent | None:
         """None for a request that the worker failed or refused: its estimate stays demand."""
-        outcome, tally, capacity = ending.outcome, tab.tally, self._capacity
+        outcome, capacity = ending.outcome, self._capacity
         if tab.share_s is None:
             self.stop(tab, now)
             return _NOTHING if outcome is Outcome.CANCELLED else None
         if outcome is _CALLER_ERROR:
             return _NOTHING
+        tab.count_whole()
         spent, work, whole = None, None, outcome is _SERVED
-        if tab.size and (whole or (outcome is Outcome.CANCELLED and tally.events)):
+        if tab.size and (whole or (outcome is Outcome.CANCELLED and tab.events)):
             possible = _FASTEST * capacity.measured * (now - tab.admitted_at + _LEAST_TIME_S)
-            usage = read_usage(b"".join(tally.pieces), tally.first_piece)
+            usage = read_usage(b"".join(tab.pieces), tab.first_piece)
             spent = self._estimates.settle_tokens(tab, usage, possible, whole=whole)
-            if tally.keeps_whole and whole and (workload := self._by_hook(tab)) is not None:
+            if tab.keeps_whole and whole and (workload := self._by_hook(tab)) is not None:
                 spent.workload = workload
             work = spent.workload
         elif whole:
@@ -137,11 +141,11 @@ class Meter:
             work = spent.workload if tab.request.likeness is None else None
         elif outcome is Outcome.CANCELLED:
             spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
-            work = 0 if tab.size and tally.streams else None  # it was still waiting
+            work = 0 if tab.size and tab.streams else None  # it was still waiting
         capacity.note_end(work, self.slots, self._tabs)
-        if self._target and tally.events:
+        if self.target and tab.events:
             began_at = tab.admitted_at
-            self._target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
+            self.target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
         return spent
 
     def tick(self, now: float) -> None:
@@ -154,6 +158,7 @@ class Meter:
             if tab.writing < tab.most_writing and (written := self._written(tab)) > tab.writing:
                 assert tab.entry
                 tab.writing = min(_HEADROOM * written, tab.most_writing)
+                tab.workload = tab.reading + tab.writing
                 self._journal.reweigh(tab.entry, tab.workload)
 
     def _note_running(self, running: float) -> None:
@@ -161,15 +166,15 @@ class Meter:
 
     def _written(self, tab: Tab) -> float:
         """So far: by its events, or else by its share of the engine's time."""
-        if tab.size and tab.tally.streams:
-            return tab.tally.events * self._estimates.tokens_per_event.value
+        if tab.size and tab.streams:
+            return tab.events * self._estimates.tokens_per_event.value
         if tab.began_at_share_s is None:
             return 0
         share_s = self._capacity.share_s - tab.began_at_share_s
         return max(share_s * self._capacity.score - tab.reading, 0)
 
     def _workload_of(self, tab: Tab, share_s: float) -> float:
-        workload = self._by_hook(tab) if tab.tally.keeps_whole else None
+        workload = self._by_hook(tab) if tab.keeps_whole else None
         if workload is None and tab.request and tab.request.likeness is not None:
             workload = share_s * self._capacity.score
         if workload is None:
@@ -180,7 +185,7 @@ class Meter:
     def _by_hook(self, tab: Tab) -> float | None:
         assert tab.request
         try:
-            return tab.route.delivered(tab.request, b"".join(tab.tally.pieces))
+            return tab.route.delivered(tab.request, b"".join(tab.pieces))
         except PayloadError as error:
             self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
             return None

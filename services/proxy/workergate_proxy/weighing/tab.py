@@ -2,17 +2,15 @@
 
 from collections.abc import Hashable
 
-from msgspec import Struct
-
 from workergate.bus.events import Opened
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.profiles.tokens import Size
 from workergate_proxy.engine.exchange import Tally
 
 
-class Tab(Struct, gc=False):
+class Tab(Tally, gc=False):
     route: LoadedRoute
-    tally: Tally
+    workload: float  # the sum of the next two
     reading: float  # the work of its prompt
     writing: float  # all the rest, as far as it is foreseen now
     most_writing: float
@@ -27,7 +25,3 @@ class Tab(Struct, gc=False):
     began_at_share_s: float | None = None
     share_s: float | None = None
     due_at: float = 0.0  # under a latency target, when its first token was foreseen
-
-    @property
-    def workload(self) -> float:
-        return self.reading + self.writing
