@@ -90,7 +90,7 @@ class SimulatedWorker:
             tab.pieces = [json.dumps({"usage": usage}).encode()]
         meter.stop(tab, now())
         spent = meter.settle(tab, Ending(outcome, first_at), now())
-        journal.close(entry, outcome, began_at, first_at, now(), lambda: spent)
+        journal.close(entry, outcome, began_at, first_at, now()).spent = spent
         return first_at - began_at
 
     async def _report_forever(self):
