@@ -142,6 +142,8 @@ async def test_boot_benchmark_picture_cancellation_crash_and_restart(
     result = await result_of(worker, job_id)
     assert ("completed_at_ms" in result["timings"], result["output"]) == (True, [])
     assert (await generate(worker, blurred(1)))[0] == 200
+    # For 10 s after that id, the log would be blamed for a closed port.
+    await asyncio.sleep(12)
     assert not any(status["error_msg"] for status in control_plane.statuses)
 
     # The wrapper goes away under a job, and comes back
