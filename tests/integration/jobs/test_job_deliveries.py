@@ -9,7 +9,11 @@ from standardwebhooks import Webhook
 
 from tests.support.jobs import SECRET, SERIAL, Receiver, post, submit, until_job
 from tests.support.waiting import HOST, until
-from workergate.jobs.records import Target
+from workergate.jobs.folder import JobFolder
+from workergate.jobs.records import Delivery, Target
+from workergate.runtime.service import run_until_first_ends
+from workergate.settings import read_settings
+from workergate_reporter.deliveries.courier import Courier
 from workergate_reporter.deliveries.sending import SendError, post_webhook
 
 
@@ -103,6 +107,24 @@ async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
     silent.close()
     for writer in held:
         writer.close()
+
+
+async def test_a_stop_does_not_go_on_repeating_while_it_waits_for_a_slow_receiver(tmp_path):
+    class Slow(Receiver):
+        async def _take(self, request):
+            await asyncio.sleep(9)
+            return await super()._take(request)
+
+    settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
+    async with Slow() as slow, Receiver(*[500] * 10) as failing:
+        for name, receiver in (("slow", slow), ("failing", failing)):
+            JobFolder(tmp_path).owe(name, Delivery(webhook=Target(url=receiver.url), notice="{}"))
+        courier = Courier(settings)
+
+        await run_until_first_ends(courier.run(), courier.finish(120))
+
+    assert len(slow.taken) == 1
+    assert 1 <= len(failing.tries) <= 3  # a fourth would be due after 7 s
 
 
 async def test_a_null_worker_tells_a_url_that_its_session_has_ended(make_worker, http):

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import time
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class Courier:
         self._unwritten: dict[str, Delivery] = {}  # further on than a full disk says
         self._calling: collections.Counter[str] = collections.Counter()
         self._looked_at = 0.0
+        self._repeats_until = math.inf
         self._wake = asyncio.Event()
         self._throttle = Throttle(log)
 
@@ -55,11 +57,11 @@ class Courier:
     async def finish(self, seconds: float) -> None:
         """While `run` still runs. Each gets a try at once, but only the first failures another."""
         began = time.monotonic()
-        repeats_until = began + min(seconds / 2, _REPEATS_AT_A_STOP_S)
+        self._repeats_until = began + min(seconds / 2, _REPEATS_AT_A_STOP_S)
         self._waiting = {name: due._replace(at=0) for name, due in self._waiting.items()}
 
         def is_done() -> bool:
-            is_due = any(due.at < repeats_until for due in self._waiting.values())
+            is_due = any(due.at <= self._repeats_until for due in self._waiting.values())
             return self._looked_at > began and not is_due and not self._calling.total()
 
         await poll_until(is_done, seconds)
@@ -89,8 +91,8 @@ class Courier:
     async def _start_due(self) -> None:
         while True:
             await wait_for_event(self._wake, 60)
-            now, calling = time.monotonic(), self._calling
-            for name, due in [each for each in self._waiting.items() if each[1].at <= now]:
+            due_by, calling = min(time.monotonic(), self._repeats_until), self._calling
+            for name, due in [each for each in self._waiting.items() if each[1].at <= due_by]:
                 if calling[due.host] < _AT_ONCE_A_HOST and calling.total() < _AT_ONCE:
                     del self._waiting[name]
                     calling[due.host] += 1
