@@ -16,9 +16,11 @@ routes:
   # While it is busy, it notices a closed connection only when it writes to it.
   /v1/completions:
     workload: {first_of: [n_predict, max_tokens]}
+    tokens: {usage_of_one: true}
     stops_on_disconnect: streaming
   /v1/chat/completions:
     workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}
+    tokens: {usage_of_one: true}
     stops_on_disconnect: streaming
   /v1/responses: {stops_on_disconnect: streaming}
   /v1/messages: {stops_on_disconnect: streaming}

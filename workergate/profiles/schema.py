@@ -72,6 +72,7 @@ class Tokens(Struct, frozen=True, kw_only=True):
     limit: tuple[Text, ...] | None = None  # of each answer; None: the workload formula's fields
     copies: tuple[Text, ...] = ()  # how many answers each prompt gets
     answers: Flag = True  # false: it only reads, as for embeddings
+    usage_of_one: Flag = False  # a reply with several answers gives the counts of only one
 
 
 class Benchmark(Struct, frozen=True, kw_only=True):

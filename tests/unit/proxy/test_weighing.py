@@ -1,8 +1,10 @@
 """One request's estimate and settlement."""
 
 import base64
+import collections
 import json
 import math
+import random
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,56 @@ def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
     spent = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
 
     assert spent.workload == pytest.approx(workload)
+
+
+@pytest.mark.parametrize(("backend", "answers"), [("llama", 8 * 200), ("vllm", 200)])
+def test_only_llamas_usage_is_of_one_answer_among_several(backend, answers):
+    route = routes_of(BACKEND=backend)["/v1/completions"]
+
+    spent = Scales().settle(usage(1000, 200), route=route, prompt=PROMPT, n=8, max_tokens=200)
+
+    assert spent.workload == pytest.approx(100 + answers)
+
+
+@pytest.mark.parametrize(("seconds", "workload"), [(0.05, 50), (1, 100)])
+def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
+    scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
+
+    spent = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
+
+    assert spent.workload == pytest.approx(workload)
+
+
+def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
+    """Over the benchmark's, after 600 s with all of 128 slots taken."""
+    scales = Scales(Costs(score=6400, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
+    meter, request, rng = scales.meter, prepare(route, payload), random.Random(1)
+    running = collections.deque()
+    for number in range(int(600 / seconds_each * 128)):
+        now = number * seconds_each / 128
+        if len(running) == 128:
+            meter.stop(ended := running.popleft(), now)
+            outcome = Outcome.CANCELLED if rng.random() < leaving else Outcome.SERVED
+            ended.pieces = [reply]
+        running.append(tab := meter.weigh(route, request))
+        meter.open(tab, scales.journal.open(Kind.REQUEST, 1, tab.workload, 0), now)
+        meter.start(tab)
+        if number >= 128:
+            meter.settle(ended, Ending(outcome), now)
+    return meter.score / 6400
+
+
+@pytest.mark.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
+def test_the_score_follows_although_some_clients_leave_without_a_stream(seconds_each, share):
+    found = score_after_saturation(COMPLETIONS, {"prompt": ""}, usage(1, 500), seconds_each, 0.1)
+
+    assert found == pytest.approx(share, rel=0.1)
+
+
+def test_requests_that_run_no_model_do_not_move_the_score():
+    tokenize = routes_of(BACKEND="llama")["/tokenize"]
+
+    assert score_after_saturation(tokenize, {"content": "x"}, b"{}", 5) == 1
 
 
 def test_the_engines_counters_stand_in_for_what_replies_leave_out():

@@ -1,6 +1,7 @@
 """The score, corrected by the work that a saturated engine completes. Pure: `now` is passed in."""
 
 import itertools
+import math
 from collections.abc import Iterable
 
 from workergate.bus.signals import Costs
@@ -11,6 +12,7 @@ _FOLLOWS_IN_S = 20
 _LARGEST_STEP = 0.5
 _SHORTEST_WINDOW_S = 5
 _FEWEST_REQUESTS = 4
+_LEAST_KNOWN = 0.5  # the share of a window's time that must be accounted for to lower the score
 _STRAGGLERS = 0.1  # the share of a round that a window does not wait for
 # Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
 _SUSTAINED_S = 3
@@ -33,7 +35,12 @@ class Capacity:
         self._heat_s = 0.0
         self.round: set[int] = set()  # ran when the window began, and still do
         self._in_window = False
-        self._work = self._busy_s = self._ended = 0.0
+        self._work = self._busy_s = self._unknown_s = self._ended = 0.0
+
+    @property
+    def spare_factor(self) -> float:
+        """Times its share that one more prompt gets, since reading takes all that is spare."""
+        return 1 if self.engine_queues else max(self._saturating / (self.at_engine + 1), 1)
 
     def calibrate(self, costs: Costs) -> None:
         self.score = self.measured = costs.score
@@ -56,17 +63,22 @@ class Capacity:
         if self.score < self.measured:
             self.score += (self.measured - self.score) * min(passed_s / _RECOVERS_IN_S, 1)
 
-    def note_end(self, work: float | None, slots: int, open_ids: Iterable[int]) -> None:
+    def note_end(
+        self, work: float | None, share_s: float, slots: int, open_ids: Iterable[int]
+    ) -> None:
         """None: nobody knows how much the engine did for that request. The ids are oldest first.
 
         Work is seen only when a request ends. So a window runs from one end until the whole round
         of requests that were running then has ended too, the long ones as well as the short.
         """
-        if work is None or self._heat_s < _SUSTAINED_S:
+        if self._heat_s < _SUSTAINED_S:
             self._in_window = False
             return
         if self._in_window:
-            self._work += work
+            if work is None:
+                self._unknown_s += share_s
+            else:
+                self._work += work
             self._ended += 1
             if (
                 len(self.round) > _STRAGGLERS * slots
@@ -74,9 +86,15 @@ class Capacity:
                 or self._busy_s < _SHORTEST_WINDOW_S
             ):
                 return
-            self._follow(self._work / self._busy_s)
+            self._follow(self._nearest_possible_rate())
         self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
-        self._work = self._busy_s = self._ended = 0.0
+        self._work = self._busy_s = self._unknown_s = self._ended = 0.0
+
+    def _nearest_possible_rate(self) -> float:
+        """The unknown requests may have had none of the engine's time, or all of their share."""
+        known_s = self._busy_s - self._unknown_s
+        highest = self._work / known_s if known_s > _LEAST_KNOWN * self._busy_s else math.inf
+        return min(max(self.score, self._work / self._busy_s), highest)
 
     def _follow(self, rate: float) -> None:
         rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)

@@ -86,6 +86,8 @@ class Estimates:
         """
         size, settled = tab.size, self._settled
         assert size
+        if size.answers > 1 and (spec := tab.route.spec.tokens) and spec.usage_of_one:
+            usage = Usage(answer=usage.answer and int(usage.answer * size.answers))
         stated = usage.prompt
         if stated and stated <= size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
             prompt: float = stated
@@ -115,6 +117,12 @@ class Estimates:
                 trend.add(answer / size.answers)
         workload = (prompt - cached * _CACHE_SAVES) * (self._prompt_token or 0) + answer
         return Spent(workload if workload < possible else possible, int(prompt), int(answer))
+
+    def is_in_the_scores_unit(self, tab: Tab) -> bool:
+        """For a request that is not weighed in tokens. A bare formula may be in any unit."""
+        if tab.request and tab.request.likeness is not None:  # it is reckoned from the score
+            return False
+        return tab.keeps_whole or (self._prompt_token is None and bool(tab.route.spec.benchmark))
 
     def learn_workload(self, tab: Tab, workload: float) -> None:
         """For a request that is not weighed in tokens."""

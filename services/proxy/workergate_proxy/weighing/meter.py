@@ -135,14 +135,14 @@ class Meter:
                 spent.workload = workload
             work = spent.workload
         elif whole:
-            assert tab.request
             spent = Spent(self._workload_of(tab, tab.share_s))
-            # What is reckoned from the score cannot correct it.
-            work = spent.workload if tab.request.likeness is None else None
+            work = spent.workload if self._estimates.is_in_the_scores_unit(tab) else None
         elif outcome is Outcome.CANCELLED:
-            spent = Spent(min(tab.share_s * self.score, tab.reading + tab.most_writing))
+            share = tab.share_s * self.score
+            read = min(share * capacity.spare_factor, tab.reading)
+            spent = Spent(max(read, min(share, tab.reading + tab.most_writing)))
             work = 0 if tab.size and tab.streams else None  # it was still waiting
-        capacity.note_end(work, self.slots, self._tabs)
+        capacity.note_end(work, tab.share_s, self.slots, self._tabs)
         if self.target and tab.events:
             began_at = tab.admitted_at
             self.target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
