@@ -30,6 +30,7 @@ class Size(msgspec.Struct, gc=False):
     pictures: int
     answers: float  # how many the engine has to write
     limit: float  # the most tokens in each; infinite if the payload names none
+    prompts: int = 1
 
 
 class TokenFields:
@@ -57,12 +58,13 @@ class TokenFields:
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)
-        answers: float = prompts or 1
+        answers: float = (prompts := prompts or 1)
         if not self._holding_copies.isdisjoint(fields):
             answers *= max(1, *(first_number(payload, (path,)) or 1 for path in spec.copies))
         if answers > _MOST_ANSWERS:
             answers = _MOST_ANSWERS
-        return Size(text_bytes, pictures, answers, limit or math.inf)  # to Ollama, 0 is no limit
+        # To Ollama, 0 is no limit.
+        return Size(text_bytes, pictures, answers, limit or math.inf, prompts)
 
     def rewritten(
         self, sample: Mapping[str, Any], prompt: str, limit: int, **beside_limit: Any

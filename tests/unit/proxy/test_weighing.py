@@ -58,9 +58,9 @@ def usage(prompt, answer, **more):
     ("route", "payload", "size"),
     [
         (COMPLETIONS, {"prompt": PROMPT, "max_tokens": 9}, Size(4000, 0, 1, 9)),
-        (COMPLETIONS, {"prompt": ["a", "b", "c"], "n": 2}, Size(13, 0, 6, math.inf)),
+        (COMPLETIONS, {"prompt": ["a", "b", "c"], "n": 2}, Size(13, 0, 6, math.inf, 3)),
         (COMPLETIONS, {"prompt": [1, 2, 3], "n": -1, "max_tokens": -1}, Size(7, 0, 1, math.inf)),
-        (COMPLETIONS, {"prompt": [[1], [2]], "n": 1e99}, Size(9, 0, 4096, math.inf)),
+        (COMPLETIONS, {"prompt": [[1], [2]], "n": 1e99}, Size(9, 0, 4096, math.inf, 2)),
         (CHAT, {"messages": [{"url": PICTURE}, {"url": PICTURE}]}, Size(21, 2, 1, math.inf)),
         (CHAT, {"messages": [{}], "tools": PROMPT}, Size(4004, 0, 1, math.inf)),
         (EMBEDDINGS, {"input": PROMPT}, Size(4000, 0, 0, 0)),
@@ -127,13 +127,24 @@ def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
     assert spent.workload == pytest.approx(workload)
 
 
-@pytest.mark.parametrize(("backend", "answers"), [("llama", 8 * 200), ("vllm", 200)])
-def test_only_llamas_usage_is_of_one_answer_among_several(backend, answers):
-    route = routes_of(BACKEND=backend)["/v1/completions"]
+@pytest.mark.parametrize(
+    ("backend", "request_", "workload"),
+    [
+        ("vllm", {"prompt": PROMPT, "n": 8}, 4 + 200),
+        ("llama", {"prompt": PROMPT, "n": 8}, 4 + 8 * 200),
+        ("llama", {"prompt": [PROMPT] * 3}, 300 + 3 * 200),
+        ("llama", {"prompt": PROMPT, "n": 8, "events": 500}, 100 + 500),
+    ],
+)
+def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, workload):
+    route, reply = (
+        routes_of(BACKEND=backend)["/v1/completions"],
+        usage(2000, 200, cached_tokens=2000),
+    )
 
-    spent = Scales().settle(usage(1000, 200), route=route, prompt=PROMPT, n=8, max_tokens=200)
+    spent = Scales().settle(reply, route=route, max_tokens=200, **request_)
 
-    assert spent.workload == pytest.approx(100 + answers)
+    assert spent.workload == pytest.approx(workload, abs=1)
 
 
 @pytest.mark.parametrize(("seconds", "workload"), [(0.05, 50), (1, 100)])
@@ -143,6 +154,37 @@ def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(
     spent = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
 
     assert spent.workload == pytest.approx(workload)
+
+
+def open_together(scales, count, route, **payload):
+    tabs = [scales.weigh(route, **payload) for _ in range(count)]
+    for tab in tabs:
+        scales.meter.open(tab, scales.journal.open(Kind.REQUEST, 1, tab.workload, 0), 0)
+        scales.meter.start(tab)
+    return tabs
+
+
+def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_do():
+    scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
+    tabs = open_together(scales, 32, CHAT, messages=PROMPT * 10)
+    for tab in tabs:
+        scales.meter.stop(tab, 3)
+
+    spent = [scales.meter.settle(tab, Ending(Outcome.CANCELLED), 3) for tab in tabs]
+
+    assert sum(each.workload for each in spent) == pytest.approx(3000)
+
+
+@pytest.mark.parametrize("left_one_in", [1, 3])
+def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score(left_one_in):
+    scales = Scales(Costs(score=1000, saturating=4, prompt_token=0.1, tokens_per_byte=0.25))
+    for number, tab in enumerate(open_together(scales, 100, COMPLETIONS, prompt=""), 1):
+        tab.pieces = [usage(1, 500)]
+        scales.meter.stop(tab, now := number / 2)
+        outcome = Outcome.SERVED if number % left_one_in else Outcome.CANCELLED
+        scales.meter.settle(tab, Ending(outcome), now)
+
+        assert scales.meter.score == pytest.approx(1000, rel=0.05)
 
 
 def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):

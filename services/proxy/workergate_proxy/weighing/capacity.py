@@ -30,17 +30,13 @@ class Capacity:
         self.engine_queues = False  # by its own metrics
         # Runs at one request's share of the engine: slower, the more of them there are.
         self.share_s = 0.0
+        self.reading_share_s = 0.0  # the same for a prompt, which also takes all that is spare
         self._saturating = 1
         self._at = self.next_step_at = 0.0
         self._heat_s = 0.0
         self.round: set[int] = set()  # ran when the window began, and still do
         self._in_window = False
-        self._work = self._busy_s = self._unknown_s = self._ended = 0.0
-
-    @property
-    def spare_factor(self) -> float:
-        """Times its share that one more prompt gets, since reading takes all that is spare."""
-        return 1 if self.engine_queues else max(self._saturating / (self.at_engine + 1), 1)
+        self._work = self._busy_s = self._ended = self._unknown = self._unknown_s = 0.0
 
     def calibrate(self, costs: Costs) -> None:
         self.score = self.measured = costs.score
@@ -51,6 +47,7 @@ class Capacity:
             return
         passed_s, self._at, self.next_step_at = now - self._at, now, now + _SHORTEST_STEP_S
         at_engine, full = self.at_engine, self._saturating
+        self.reading_share_s += passed_s / (at_engine or 1)
         if self.open > 1 and (self.open >= full or self.engine_queues):
             self.share_s += passed_s / (at_engine or 1)
             self._busy_s += passed_s
@@ -76,6 +73,7 @@ class Capacity:
             return
         if self._in_window:
             if work is None:
+                self._unknown += 1
                 self._unknown_s += share_s
             else:
                 self._work += work
@@ -88,11 +86,12 @@ class Capacity:
                 return
             self._follow(self._nearest_possible_rate())
         self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
-        self._work = self._busy_s = self._unknown_s = self._ended = 0.0
+        self._work = self._busy_s = self._ended = self._unknown = self._unknown_s = 0.0
 
     def _nearest_possible_rate(self) -> float:
         """The unknown requests may have had none of the engine's time, or all of their share."""
-        known_s = self._busy_s - self._unknown_s
+        # By their number too: beside a long queue, a request gets far more than its share.
+        known_s = self._busy_s - max(self._unknown_s, self._busy_s * self._unknown / self._ended)
         highest = self._work / known_s if known_s > _LEAST_KNOWN * self._busy_s else math.inf
         return min(max(self.score, self._work / self._busy_s), highest)
 

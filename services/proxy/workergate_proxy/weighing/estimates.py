@@ -87,7 +87,8 @@ class Estimates:
         size, settled = tab.size, self._settled
         assert size
         if size.answers > 1 and (spec := tab.route.spec.tokens) and spec.usage_of_one:
-            usage = Usage(answer=usage.answer and int(usage.answer * size.answers))
+            # A stream's events are of all its answers.
+            usage = Usage() if tab.events else _for_all(usage, size)
         stated = usage.prompt
         if stated and stated <= size.text_bytes + (size.pictures + 1) * _MOST_UNSEEN_TOKENS:
             prompt: float = stated
@@ -187,6 +188,11 @@ class Estimates:
             del self._kinds[next(iter(self._kinds))]
         trend = self._kinds[kind] = Trend(value, slack)
         return trend
+
+
+def _for_all(of_one: Usage, size: Size) -> Usage:
+    answer = of_one.answer and int(of_one.answer * size.answers)
+    return Usage(answer=answer) if size.prompts > 1 else Usage(of_one.prompt, of_one.cached, answer)
 
 
 def _rise(before: float | None, now: float | None) -> float | None:

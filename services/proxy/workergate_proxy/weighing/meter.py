@@ -102,6 +102,7 @@ class Meter:
         capacity = self._capacity
         capacity.at_engine += 1
         tab.began_at_share_s = capacity.share_s
+        tab.reading_share_s -= capacity.reading_share_s
 
     def stop(self, tab: Tab, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
@@ -116,6 +117,7 @@ class Meter:
         if tab.began_at_share_s is not None:
             capacity.at_engine -= 1
             tab.share_s = capacity.share_s - tab.began_at_share_s
+            tab.reading_share_s += capacity.reading_share_s
 
     def settle(self, tab: Tab, ending: Ending, now: float) -> Spent | None:
         """None for a request that the worker failed or refused: its estimate stays demand."""
@@ -138,9 +140,8 @@ class Meter:
             spent = Spent(self._workload_of(tab, tab.share_s))
             work = spent.workload if self._estimates.is_in_the_scores_unit(tab) else None
         elif outcome is Outcome.CANCELLED:
-            share = tab.share_s * self.score
-            read = min(share * capacity.spare_factor, tab.reading)
-            spent = Spent(max(read, min(share, tab.reading + tab.most_writing)))
+            read = min(tab.reading_share_s * self.score, tab.reading)
+            spent = Spent(max(read, min(tab.share_s * self.score, tab.reading + tab.most_writing)))
             work = 0 if tab.size and tab.streams else None  # it was still waiting
         capacity.note_end(work, tab.share_s, self.slots, self._tabs)
         if self.target and tab.events:

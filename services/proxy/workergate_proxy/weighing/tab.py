@@ -24,4 +24,5 @@ class Tab(Tally, gc=False):
     # The engine's clock when it was sent there, and how far that moved until the engine let go.
     began_at_share_s: float | None = None
     share_s: float | None = None
+    reading_share_s: float = 0.0  # how far its clock for prompts moved
     due_at: float = 0.0  # under a latency target, when its first token was foreseen
