@@ -1,5 +1,6 @@
 """Calling a worker's job routes, and a receiver of what it delivers."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -61,8 +62,9 @@ class Arrival:
 class Receiver(StandInServer):
     """Answers with the statuses in `script`, in order, and then with `status`."""
 
-    def __init__(self, *script):
+    def __init__(self, *script, delays_s=None):
         super().__init__()
+        self.delays_s = delays_s or {}  # by method
         self.script = list(script)
         self.status = 200
         self.tries = []
@@ -76,6 +78,8 @@ class Receiver(StandInServer):
         return [json.loads(each.body) for each in self.taken if each.method == "POST"]
 
     async def _take(self, request):
+        if delay_s := self.delays_s.get(request.method):
+            await asyncio.sleep(delay_s)
         headers = {name.lower(): value for name, value in request.headers.items()}
         arrival = Arrival(request.method, request.raw_path, headers, await request.read())
         self.tries.append(arrival)

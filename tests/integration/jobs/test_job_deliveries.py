@@ -110,13 +110,8 @@ async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
 
 
 async def test_a_stop_does_not_go_on_repeating_while_it_waits_for_a_slow_receiver(tmp_path):
-    class Slow(Receiver):
-        async def _take(self, request):
-            await asyncio.sleep(9)
-            return await super()._take(request)
-
     settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
-    async with Slow() as slow, Receiver(*[500] * 10) as failing:
+    async with Receiver(delays_s={"POST": 9}) as slow, Receiver(*[500] * 10) as failing:
         for name, receiver in (("slow", slow), ("failing", failing)):
             JobFolder(tmp_path).owe(name, Delivery(webhook=Target(url=receiver.url), notice="{}"))
         courier = Courier(settings)

@@ -192,13 +192,8 @@ async def test_a_wrapper_that_has_lost_its_engine_does_not_fail_the_queue(make_w
 
 
 async def test_a_stop_waits_for_a_slow_upload_and_then_sends_its_webhook(make_worker):
-    class Slow(Receiver):
-        async def _take(self, request):
-            await asyncio.sleep(14 if request.method == "PUT" else 0)  # more than the reports get
-            return await super()._take(request)
-
     worker = await make_worker(**SERIAL, DRAIN_SECONDS=120).start()
-    async with Slow() as receiver:
+    async with Receiver(delays_s={"PUT": 14}) as receiver:  # more than the reports get
         claim = await submit(worker, {"webhook": receiver.webhook, "upload_url": receiver.url})
         await until_job(worker, claim, "succeeded")
         assert (await post(worker, "result", claim))[0] == 200
