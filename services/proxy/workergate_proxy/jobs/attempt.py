@@ -167,7 +167,7 @@ class Attempt:
         exchange = means.steps.exchange(self._route, request, self.tab, self._queue, result, b"")
         self.ending = ending = await exchange
         reply = result.reply
-        # A hook or a hosted file may answer so after the work is done, and only a hook shows that.
+        # The user's code may refuse after the work is done. Behind a hosted file, nobody can tell.
         statuses = {ending.engine_status, reply and reply.status}
         is_refused = statuses <= _NOT_STARTED and not isinstance(request, RelayedRequest)
         self.held.refusals += is_refused

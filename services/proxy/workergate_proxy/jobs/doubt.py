@@ -41,8 +41,7 @@ class Doubt:
     async def _ask_until_well(self) -> None:
         while True:
             with contextlib.suppress(UpstreamError):
-                if (
-                    await self._side_calls.ask(EngineCall(self._route, method="GET"))
-                ).status == 200:
+                reply = await self._side_calls.ask(EngineCall(self._route, method="GET"))
+                if reply.status == 200:
                     return
             await asyncio.sleep(_ASK_AGAIN_S)

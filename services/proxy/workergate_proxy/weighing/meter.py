@@ -92,7 +92,7 @@ class Meter:
 
     def open(self, tab: Tab, entry: Opened, now: float) -> None:
         capacity = self._capacity
-        if now >= capacity.next_step_at:
+        if now >= capacity.next_step_at:  # `advance` checks too, but most requests spare the call
             capacity.advance(now)
         capacity.open += 1
         self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now

@@ -55,7 +55,7 @@ class Courier:
         await run_until_first_ends(self._tasks.watch(), self._look_for_new(), self._start_due())
 
     async def finish(self, seconds: float) -> None:
-        """While `run` still runs. Each gets a try at once, but only the first failures another."""
+        """While `run` still runs. Each gets a try at once, and repeats only for a short while."""
         began = time.monotonic()
         self._repeats_until = began + min(seconds / 2, _REPEATS_AT_A_STOP_S)
         self._waiting = {name: due._replace(at=0) for name, due in self._waiting.items()}
