@@ -98,7 +98,7 @@ class Reporter:
         await self._ledger_store.has_unread_events()  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
         await self._ledger_store.load([self._started_at, *self._presence.starts])
-        self._presence.note_stream_read(0, time.monotonic())
+        self._presence.note_stream_read(self._ledger_store.ledger.last_entry, 0, time.monotonic())
 
     async def _fold(self) -> None:
         began = time.monotonic()
@@ -106,7 +106,8 @@ class Reporter:
             return
         now = time.monotonic()
         # Capped: time in which this process or Redis stood still is not the proxy's silence.
-        self._presence.note_stream_read(min(now - began, _READ_S) + _BETWEEN_FOLDS_S, now)
+        took_s = min(now - began, _READ_S) + _BETWEEN_FOLDS_S
+        self._presence.note_stream_read(self._ledger_store.ledger.last_entry, took_s, now)
         if self._presence.proxy_is_gone:
             self._reports.note_presence_changed()
             if count := self._ledger_store.give_up(Outcome.ERROR):

@@ -108,6 +108,24 @@ async def test_a_frozen_proxys_requests_are_settled_once(make_worker, engine, co
     assert (len(control_plane.deletions), control_plane.total("new_load")) == (2, 20)
 
 
+async def test_a_proxy_whose_events_return_before_its_heartbeat_keeps_its_new_requests(
+    make_worker, engine, control_plane
+):
+    """After a cut in the network, the heartbeat may still be waiting on a dead connection."""
+    worker = await make_worker(PROXY_SILENCE_SECONDS=4).start()
+    async with redis_of(worker) as redis:
+        await redis.execute_command("ACL SETUSER default -publish")
+        await until(lambda: control_plane.last["max_perf"] == 0)
+
+        call = worker.call_in_background(ticket := worker.ticket(), hold="new")
+        await until(lambda: control_plane.last["cur_load"] or control_plane.deletions)
+        await redis.execute_command("ACL SETUSER default +publish")
+    engine.release("new")
+
+    assert await call == 200
+    assert (await control_plane.deletion_of(ticket))["status"] == "Success"
+
+
 @pytest.mark.parametrize("reporter_too", [False, True])
 async def test_open_requests_are_announced_again_when_redis_has_lost_its_data(
     worker, engine, control_plane, reporter_too

@@ -1,6 +1,8 @@
 from workergate.bus.signals import EngineState, Phase, ProxyState
 from workergate_reporter.reports.presence import Presence, Verdict
 
+NO_EVENTS = (0, 0)
+
 
 def hearing(*signals):
     presence = Presence(proxy_silence_s=10)
@@ -25,9 +27,9 @@ def test_the_engines_error_takes_the_score_away_at_once():
 def test_an_outage_of_redis_is_not_the_proxys_silence():
     presence = hearing(ProxyState(started_at=0, score=50))
 
-    presence.note_stream_read(9, now=9)
+    presence.note_stream_read(NO_EVENTS, 9, now=9)
     presence.note_redis_away(running_for_s=499)
-    presence.note_stream_read(9, now=500)
+    presence.note_stream_read(NO_EVENTS, 9, now=500)
 
     assert presence.verdict == Verdict(50, "")
 
@@ -39,14 +41,24 @@ def test_a_redis_that_never_answers_becomes_an_error():
     assert presence.verdict == Verdict(0, "")
     presence.note_redis_away(running_for_s=60)
     assert "Redis has not answered" in presence.verdict.error
-    presence.note_stream_read(0, now=61)
+    presence.note_stream_read(NO_EVENTS, 0, now=61)
     assert presence.verdict == Verdict(0, "")
 
 
 def test_a_silent_proxy_is_first_not_ready_and_later_an_error():
     presence = hearing(ProxyState(started_at=0, score=50))
 
-    presence.note_stream_read(10, now=10)
+    presence.note_stream_read(NO_EVENTS, 10, now=10)
     assert (presence.proxy_is_gone, presence.verdict) == (True, Verdict(0, ""))
-    presence.note_stream_read(50, now=60)
+    presence.note_stream_read(NO_EVENTS, 50, now=60)
     assert presence.verdict == Verdict(0, "the proxy is not running")
+
+
+def test_an_event_ends_the_proxys_silence_but_only_a_heartbeat_makes_it_ready():
+    presence = hearing(ProxyState(started_at=0, score=50))
+    presence.note_stream_read(NO_EVENTS, 60, now=60)
+
+    presence.note_stream_read((1, 1), 1, now=61)
+    assert (presence.proxy_is_gone, presence.verdict) == (False, Verdict(0, ""))
+    presence.note_stream_read((1, 1), 10, now=71)
+    assert presence.proxy_is_gone

@@ -24,6 +24,7 @@ class Presence:
         self._proxy_silence_s = proxy_silence_s
         # Counts only while Redis answers, so that an outage is never taken for the proxy's death.
         self._proxy_silent_s = 0.0
+        self._last_entry = (0, 0)
         self._redis_never_answered = False
 
     def hear(self, signal: Signal, now: float) -> None:
@@ -35,9 +36,13 @@ class Presence:
         elif isinstance(signal, Pressure):
             self.pressure, self.heard_at["metrics"] = signal, now
 
-    def note_stream_read(self, took_s: float, now: float) -> None:
+    def note_stream_read(self, last_entry: tuple[int, int], took_s: float, now: float) -> None:
         self.heard_at["redis"], self._redis_never_answered = now, False
-        self._proxy_silent_s += took_s
+        # Events are a sign of life too: after a cut they may return seconds before the heartbeat.
+        if last_entry != self._last_entry:
+            self._last_entry, self._proxy_silent_s = last_entry, 0.0
+        else:
+            self._proxy_silent_s += took_s
         if self.proxy_is_gone:
             self.proxy = None
 
