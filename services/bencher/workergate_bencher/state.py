@@ -10,6 +10,7 @@ from workergate.bus.store import RETRY_S, Store
 from workergate.profiles.schema import Profile
 from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
+from workergate_bencher.engine.contact import Contact
 from workergate_bencher.engine.lifecycle import Fault, Lifecycle
 from workergate_bencher.engine.stall import StallWatch
 from workergate_bencher.measure.report import Report
@@ -39,7 +40,8 @@ class State:
         self.lifecycle.score_wanted = report is None
         self.stall = StallWatch(profile.stall_seconds, time.monotonic())
         self.proxy: ProxyState | None = None
-        self._heard_at = self._proxy_silent_since = time.monotonic()
+        self.last_probe_began_at = self._proxy_heard_at = time.monotonic()
+        self._contact = Contact(time.monotonic())
         self.benchmark_activity = ""
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
@@ -71,12 +73,10 @@ class State:
 
     def hear(self, signal: Signal) -> None:
         now = time.monotonic()
-        if now - self._heard_at > 2 * _HEARTBEAT_S:
-            self._proxy_silent_since = now  # Redis was away, so its silence until now says nothing
-        self._heard_at = now
+        self._contact.hear(now)
         if not isinstance(signal, ProxyState):
             return
-        before, self.proxy, self._proxy_silent_since = self.proxy, signal, now
+        before, self.proxy, self._proxy_heard_at = self.proxy, signal, now
         if before is None or before.started_at != signal.started_at:
             self._due.set()
         elif signal.at_engine and signal.last_byte_at != before.last_byte_at:
@@ -108,11 +108,14 @@ class State:
             log.info("the engine is %s: %s", now.phase.value, detail)
 
     async def publish_forever(self, store: Store) -> NoReturn:
+        said = None
         while True:
             self.changed()
             assert self._signal
             self._due.clear()
-            heard = await store.publish(self._signal)
+            if said is None or not self._may_blame_wrongly():
+                said = self._signal
+            heard = await store.publish(said)
             await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
 
     def why_not_idle(self) -> str:
@@ -122,7 +125,8 @@ class State:
             return ""
         # We hear our own signals too, so the channel is known to work while the proxy is silent.
         patience_s = self.settings.proxy_silence_seconds if proxy else 1.5 * _HEARTBEAT_S
-        if self._heard_at - self._proxy_silent_since > patience_s:
+        silent_since = max(self._proxy_heard_at, self._contact.regained_at)
+        if self._contact.heard_at - silent_since > patience_s:
             return ""
         if proxy is None:
             return "word from the proxy, through Redis, that the engine is idle"
@@ -133,6 +137,12 @@ class State:
         limits, settings = self._limits(), self.settings
         given = (settings.target_waiting, settings.kv_ceiling, limits.waiting, limits.kv_usage)
         return any(limit is not None for limit in given)
+
+    def _may_blame_wrongly(self) -> bool:
+        """A bencher that has lost Redis may have lost its way to a healthy engine too."""
+        return Fault.HEALTH in self.lifecycle.faults and not self._contact.vouches_for(
+            self.last_probe_began_at, time.monotonic()
+        )
 
     def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""

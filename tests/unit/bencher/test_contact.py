@@ -1,0 +1,59 @@
+"""What the bencher publishes of failed probes around a cut in its own network."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from workergate.bus.signals import Phase
+from workergate.profiles.schema import Health, Profile
+from workergate.settings import read_settings
+from workergate_bencher import state as state_module
+from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.measure.report import Report
+
+
+async def phases_published(monkeypatch, engine, redis):
+    """One character a second: `+` is reachable. In the result, `!` is failed and `.` is ready."""
+    clock, published = SimpleNamespace(now=0), []
+
+    def probe(passes):
+        state.lifecycle.saw_probe(Probe(Answer.PASSED if passes else Answer.FAILED), clock.now)
+        state.last_probe_began_at = clock.now
+
+    async def publish(signal):
+        reachable = redis[clock.now] == "+"
+        published.append({Phase.READY: ".", Phase.FAILED: "!"}[signal.phase] if reachable else " ")
+        if reachable:
+            state.hear(signal)
+        return reachable
+
+    async def next_second(*_):
+        clock.now += 1
+        if clock.now == len(engine):
+            raise asyncio.CancelledError
+        probe(engine[clock.now] == "+")
+
+    fake_time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
+    monkeypatch.setattr(state_module, "time", fake_time)
+    monkeypatch.setattr(state_module, "wait_for_event", next_second)
+    profile = Profile(engine_url="http://engine", health=Health(route="/health"))
+    state = state_module.State(read_settings({}), profile, Report(score=1))
+    probe(passes=True)
+    with pytest.raises(asyncio.CancelledError):
+        await state.publish_forever(SimpleNamespace(publish=publish))
+    return "".join(published)
+
+
+@pytest.mark.parametrize(
+    ("engine", "redis", "published"),
+    [
+        ("+------+++", "++++++++++", "...!!!!..."),
+        ("+------+++", "+----+++++", ".    ....."),
+        ("+----------", "+----++++++", ".    ....!!"),
+        ("+----------", "++++---++++", "...!   !!!!"),
+    ],
+    ids=["no cut", "the cut was ours", "the engine is away too", "it had failed before"],
+)
+async def test_failed_probes_count_once_redis_is_heard_again(monkeypatch, engine, redis, published):
+    assert await phases_published(monkeypatch, engine, redis) == published
