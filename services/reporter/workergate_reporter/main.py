@@ -108,10 +108,10 @@ class Reporter:
         # Capped: time in which this process or Redis stood still is not the proxy's silence.
         took_s = min(now - began, _READ_S) + _BETWEEN_FOLDS_S
         self._presence.note_stream_read(self._ledger_store.ledger.last_entry, took_s, now)
-        if self._presence.proxy_is_gone:
+        if self._presence.proxy is None:
             self._reports.note_presence_changed()
-            if count := self._ledger_store.give_up(Outcome.ERROR):
-                log.warning("the proxy has fallen silent; closing its %d open requests", count)
+        if self._presence.proxy_is_gone and (count := self._ledger_store.give_up(Outcome.ERROR)):
+            log.warning("the proxy has fallen silent; closing its %d open requests", count)
         await asyncio.sleep(_BETWEEN_FOLDS_S)
 
     async def _send_statuses(self) -> NoReturn:

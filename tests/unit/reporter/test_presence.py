@@ -54,11 +54,11 @@ def test_a_silent_proxy_is_first_not_ready_and_later_an_error():
     assert presence.verdict == Verdict(0, "the proxy is not running")
 
 
-def test_an_event_ends_the_proxys_silence_but_only_a_heartbeat_makes_it_ready():
+def test_events_keep_a_proxys_requests_open_but_only_heartbeats_keep_its_score():
     presence = hearing(ProxyState(started_at=0, score=50))
-    presence.note_stream_read(NO_EVENTS, 60, now=60)
 
-    presence.note_stream_read((1, 1), 1, now=61)
+    for second in range(1, 11):
+        presence.note_stream_read((1, second), 1, now=second)
     assert (presence.proxy_is_gone, presence.verdict) == (False, Verdict(0, ""))
-    presence.note_stream_read((1, 1), 10, now=71)
+    presence.note_stream_read((1, 10), 10, now=20)
     assert presence.proxy_is_gone

@@ -22,14 +22,14 @@ class Presence:
         self.offer: Offer | None = None  # outlives the proxy
         self.heard_at: dict[str, float] = {}
         self._proxy_silence_s = proxy_silence_s
-        # Counts only while Redis answers, so that an outage is never taken for the proxy's death.
-        self._proxy_silent_s = 0.0
+        # They count only while Redis answers, so that no outage is taken for the proxy's death.
+        self._no_heartbeat_s = self._no_event_s = 0.0
         self._last_entry = (0, 0)
         self._redis_never_answered = False
 
     def hear(self, signal: Signal, now: float) -> None:
         if isinstance(signal, ProxyState):
-            self.proxy, self.heard_at["proxy"], self._proxy_silent_s = signal, now, 0.0
+            self.proxy, self.heard_at["proxy"], self._no_heartbeat_s = signal, now, 0.0
             self.offer = signal.offer
         elif isinstance(signal, EngineState):
             self.engine, self.heard_at["bencher"] = signal, now
@@ -38,23 +38,23 @@ class Presence:
 
     def note_stream_read(self, last_entry: tuple[int, int], took_s: float, now: float) -> None:
         self.heard_at["redis"], self._redis_never_answered = now, False
-        # Events are a sign of life too: after a cut they may return seconds before the heartbeat.
-        if last_entry != self._last_entry:
-            self._last_entry, self._proxy_silent_s = last_entry, 0.0
-        else:
-            self._proxy_silent_s += took_s
-        if self.proxy_is_gone:
+        self._no_heartbeat_s += took_s
+        self._no_event_s = self._no_event_s + took_s if last_entry == self._last_entry else 0.0
+        self._last_entry = last_entry
+        if self._no_heartbeat_s >= self._proxy_silence_s:
             self.proxy = None
 
     def note_redis_away(self, running_for_s: float) -> None:
         never = "redis" not in self.heard_at
         self._redis_never_answered = never and running_for_s >= _MISSING_IS_AN_ERROR_S
-        if not self.proxy_is_gone:
-            self._proxy_silent_s = 0.0
+        self._no_event_s = 0.0
+        if self._no_heartbeat_s < self._proxy_silence_s:
+            self._no_heartbeat_s = 0.0
 
     @property
     def proxy_is_gone(self) -> bool:
-        return self._proxy_silent_s >= self._proxy_silence_s
+        """Events are a sign of life too: after a cut they may return before the heartbeat."""
+        return min(self._no_heartbeat_s, self._no_event_s) >= self._proxy_silence_s
 
     @property
     def starts(self) -> list[float]:
@@ -66,7 +66,7 @@ class Presence:
         error = next(
             (state.error for state in (self.engine, self.proxy) if state and state.error), ""
         )
-        if not error and self._proxy_silent_s >= _MISSING_IS_AN_ERROR_S:
+        if not error and self._no_heartbeat_s >= _MISSING_IS_AN_ERROR_S:
             error = "the proxy is not running"
         if self._redis_never_answered:
             error = "Redis has not answered since the worker started"
