@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from typing import NoReturn
 
@@ -10,7 +11,6 @@ from workergate.bus.store import RETRY_S, Store
 from workergate.profiles.schema import Profile
 from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
-from workergate_bencher.engine.contact import Contact
 from workergate_bencher.engine.lifecycle import Fault, Lifecycle
 from workergate_bencher.engine.stall import StallWatch
 from workergate_bencher.measure.report import Report
@@ -19,6 +19,7 @@ from workergate_bencher.score.files import report_for_model
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
+_SECOND_LOOK_S = 5  # a container's networks come back one at a time
 _RESULT_SHOWN_S = 15
 _KV_NEARLY_FULL = 0.95
 _UNREACHABLE = "engine_unreachable"
@@ -40,8 +41,7 @@ class State:
         self.lifecycle.score_wanted = report is None
         self.stall = StallWatch(profile.stall_seconds, time.monotonic())
         self.proxy: ProxyState | None = None
-        self.last_probe_began_at = self._proxy_heard_at = time.monotonic()
-        self._contact = Contact(time.monotonic())
+        self._heard_at = self._proxy_silent_since = time.monotonic()
         self.benchmark_activity = ""
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
@@ -73,10 +73,12 @@ class State:
 
     def hear(self, signal: Signal) -> None:
         now = time.monotonic()
-        self._contact.hear(now)
+        if now - self._heard_at > 2 * _HEARTBEAT_S:
+            self._proxy_silent_since = now  # Redis was away, so its silence until now says nothing
+        self._heard_at = now
         if not isinstance(signal, ProxyState):
             return
-        before, self.proxy, self._proxy_heard_at = self.proxy, signal, now
+        before, self.proxy, self._proxy_silent_since = self.proxy, signal, now
         if before is None or before.started_at != signal.started_at:
             self._due.set()
         elif signal.at_engine and signal.last_byte_at != before.last_byte_at:
@@ -108,14 +110,19 @@ class State:
             log.info("the engine is %s: %s", now.phase.value, detail)
 
     async def publish_forever(self, store: Store) -> NoReturn:
-        said = None
+        said, cut_off_at = None, -math.inf
         while True:
             self.changed()
             assert self._signal
             self._due.clear()
-            if said is None or not self._may_blame_wrongly():
-                said = self._signal
-            heard = await store.publish(said)
+            # A bencher that has lost Redis may have lost its way to a healthy engine too.
+            was_cut_off = time.monotonic() - cut_off_at < _SECOND_LOOK_S
+            in_doubt = was_cut_off and Fault.HEALTH in self.lifecycle.faults
+            signal: EngineState = said if said and in_doubt else self._signal
+            if heard := await store.publish(signal):
+                said = signal
+            else:
+                cut_off_at = time.monotonic()
             await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
 
     def why_not_idle(self) -> str:
@@ -125,8 +132,7 @@ class State:
             return ""
         # We hear our own signals too, so the channel is known to work while the proxy is silent.
         patience_s = self.settings.proxy_silence_seconds if proxy else 1.5 * _HEARTBEAT_S
-        silent_since = max(self._proxy_heard_at, self._contact.regained_at)
-        if self._contact.heard_at - silent_since > patience_s:
+        if self._heard_at - self._proxy_silent_since > patience_s:
             return ""
         if proxy is None:
             return "word from the proxy, through Redis, that the engine is idle"
@@ -137,12 +143,6 @@ class State:
         limits, settings = self._limits(), self.settings
         given = (settings.target_waiting, settings.kv_ceiling, limits.waiting, limits.kv_usage)
         return any(limit is not None for limit in given)
-
-    def _may_blame_wrongly(self) -> bool:
-        """A bencher that has lost Redis may have lost its way to a healthy engine too."""
-        return Fault.HEALTH in self.lifecycle.faults and not self._contact.vouches_for(
-            self.last_probe_began_at, time.monotonic()
-        )
 
     def _limits(self) -> Limits:
         """Without a latency target the measured limits are only suggestions."""

@@ -72,7 +72,6 @@ class Watchers:
             if urgent or time.monotonic() - probed_at >= state.settings.probe_seconds:
                 probed_at, state.probe_now = time.monotonic(), False
                 self._lifecycle.saw_probe(await self._probe(), time.monotonic())
-                state.last_probe_began_at = probed_at
                 state.changed()
 
     async def watch_log(self) -> None:

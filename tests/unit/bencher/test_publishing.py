@@ -19,13 +19,10 @@ async def phases_published(monkeypatch, engine, redis):
 
     def probe(passes):
         state.lifecycle.saw_probe(Probe(Answer.PASSED if passes else Answer.FAILED), clock.now)
-        state.last_probe_began_at = clock.now
 
     async def publish(signal):
         reachable = redis[clock.now] == "+"
         published.append({Phase.READY: ".", Phase.FAILED: "!"}[signal.phase] if reachable else " ")
-        if reachable:
-            state.hear(signal)
         return reachable
 
     async def next_second(*_):
@@ -45,15 +42,15 @@ async def phases_published(monkeypatch, engine, redis):
     return "".join(published)
 
 
-@pytest.mark.parametrize(
-    ("engine", "redis", "published"),
-    [
-        ("+------+++", "++++++++++", "...!!!!..."),
-        ("+------+++", "+----+++++", ".    ....."),
-        ("+----------", "+----++++++", ".    ....!!"),
-        ("+----------", "++++---++++", "...!   !!!!"),
-    ],
-    ids=["no cut", "the cut was ours", "the engine is away too", "it had failed before"],
-)
-async def test_failed_probes_count_once_redis_is_heard_again(monkeypatch, engine, redis, published):
+STORIES = {
+    "no cut": ("+------+++", "++++++++++", "...!!!!..."),
+    "the cut was ours": ("+------+++", "+----+++++", ".    ....."),
+    "the probes failed at once": ("+--------+", "+++----+++", "...    ..."),
+    "the engine is away too": ("+---------", "+----+++++", ".    ....!"),
+    "it had failed before": ("+---------", "++++---+++", "...!   !!!"),
+}
+
+
+@pytest.mark.parametrize(("engine", "redis", "published"), STORIES.values(), ids=STORIES)
+async def test_failed_probes_count_once_redis_has_been_back(monkeypatch, engine, redis, published):
     assert await phases_published(monkeypatch, engine, redis) == published
