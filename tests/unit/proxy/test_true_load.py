@@ -123,6 +123,25 @@ def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients):
     assert 0.8 < min(shares) < max(shares) < 1.2
 
 
+@pytest.mark.parametrize("mix", [long_prompts, full_length, mixed])
+@pytest.mark.parametrize(("slots", "clients"), [(8, 9), (16, 16), (8, 24)])
+def test_the_end_of_a_burst_does_not_raise_the_score(mix, slots, clients):
+    """Its last requests end close together, but their work was done earlier."""
+    worker = SimulatedWorker(slots=slots, token_s=0.04, crowding=0.05, prompt_s=0.0008, jitter=0.1)
+    rng = random.Random(1)
+
+    async def client():
+        while now() < 90:
+            await worker.send(*mix(rng))
+
+    async def story():
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    worker.run(story)
+
+    assert worker.meter.score == pytest.approx(worker.engine.capacity, rel=0.12)
+
+
 def test_a_burst_that_was_overestimated_does_not_hide_later_traffic():
     worker = SimulatedWorker(**ENGINE)
 

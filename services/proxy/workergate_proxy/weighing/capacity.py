@@ -36,7 +36,7 @@ class Capacity:
         self._heat_s = 0.0
         self.round: set[int] = set()  # ran when the window began, and still do
         self._in_window = False
-        self._work = self._busy_s = self._ended = self._unknown = self._unknown_s = 0.0
+        self._clear_window()
 
     def calibrate(self, costs: Costs) -> None:
         self.score = self.measured = costs.score
@@ -78,6 +78,7 @@ class Capacity:
             else:
                 self._work += work
             self._ended += 1
+            self._ended_s += share_s
             if (
                 len(self.round) > _STRAGGLERS * slots
                 or self._ended < max(slots, _FEWEST_REQUESTS)
@@ -86,14 +87,20 @@ class Capacity:
                 return
             self._follow(self._nearest_possible_rate())
         self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
-        self._work = self._busy_s = self._ended = self._unknown = self._unknown_s = 0.0
+        self._clear_window()
+
+    def _clear_window(self) -> None:
+        self._work = self._busy_s = 0.0
+        self._ended = self._ended_s = self._unknown = self._unknown_s = 0.0
 
     def _nearest_possible_rate(self) -> float:
         """The unknown requests may have had none of the engine's time, or all of their share."""
         # By their number too: beside a long queue, a request gets far more than its share.
         known_s = self._busy_s - max(self._unknown_s, self._busy_s * self._unknown / self._ended)
         highest = self._work / known_s if known_s > _LEAST_KNOWN * self._busy_s else math.inf
-        return min(max(self.score, self._work / self._busy_s), highest)
+        # As a burst ends, so do requests that had most of their share before the window began.
+        lowest = self._work / max(self._busy_s, self._ended_s)
+        return min(max(self.score, lowest), highest)
 
     def _follow(self, rate: float) -> None:
         rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)
