@@ -110,17 +110,17 @@ class State:
             log.info("the engine is %s: %s", now.phase.value, detail)
 
     async def publish_forever(self, store: Store) -> NoReturn:
-        said, cut_off_at = None, -math.inf
+        said, cut_off_at, repeating_since = None, -math.inf, math.inf
         while True:
             self.changed()
             assert self._signal
             self._due.clear()
             # A bencher that has lost Redis may have lost its way to a healthy engine too.
-            was_cut_off = time.monotonic() - cut_off_at < _SECOND_LOOK_S
-            in_doubt = was_cut_off and Fault.HEALTH in self.lifecycle.faults
+            failing, now = Fault.HEALTH in self.lifecycle.faults, time.monotonic()
+            in_doubt = failing and now - min(cut_off_at, repeating_since) < _SECOND_LOOK_S
             signal: EngineState = said if said and in_doubt else self._signal
             if heard := await store.publish(signal):
-                said = signal
+                said, repeating_since = signal, min(repeating_since, now) if failing else math.inf
             else:
                 cut_off_at = time.monotonic()
             await wait_for_event(self._due, _HEARTBEAT_S if heard else RETRY_S)
