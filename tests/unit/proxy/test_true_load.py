@@ -106,12 +106,14 @@ def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdo
     assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
 
 
+@pytest.mark.parametrize("slowdown", [1, 2])
 @pytest.mark.parametrize("long_clients", [15, 8])
-def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients):
+def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients, slowdown):
     worker, rng, shares = SimulatedWorker(**ENGINE), random.Random(1), []
+    worker.engine = SimulatedEngine(**ENGINE | {"token_s": ENGINE["token_s"] * slowdown})
 
     async def client(is_long):
-        while now() < 600:
+        while now() < 600 * slowdown:
             await worker.send(20, rng.randint(2000, 8000) if is_long else 20, 8192)
             shares.append(worker.meter.score / worker.report.score)
 
@@ -120,26 +122,43 @@ def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients):
 
     worker.run(story)
 
-    assert 0.8 < min(shares) < max(shares) < 1.2
+    assert 0.9 / slowdown < min(shares) <= max(shares) < 1.1
+    assert shares[-1] == pytest.approx(1 / slowdown, rel=0.15)
 
 
-@pytest.mark.parametrize("mix", [long_prompts, full_length, mixed])
-@pytest.mark.parametrize(("slots", "clients"), [(8, 9), (16, 16), (8, 24)])
-def test_the_end_of_a_burst_does_not_raise_the_score(mix, slots, clients):
-    """Its last requests end close together, but their work was done earlier."""
+def score_over_truth_after(mix, slots, clients, seconds, seed=1):
+    """Each client sends one request after another to a slow engine."""
     worker = SimulatedWorker(slots=slots, token_s=0.04, crowding=0.05, prompt_s=0.0008, jitter=0.1)
-    rng = random.Random(1)
+    rng = random.Random(seed)
 
     async def client():
-        while now() < 90:
+        while now() <= seconds:
             await worker.send(*mix(rng))
 
     async def story():
         await asyncio.gather(*(client() for _ in range(clients)))
 
     worker.run(story)
+    return worker.meter.score / worker.engine.capacity
 
-    assert worker.meter.score == pytest.approx(worker.engine.capacity, rel=0.12)
+
+@pytest.mark.parametrize("mix", [long_prompts, full_length, mixed])
+@pytest.mark.parametrize(("slots", "clients"), [(8, 9), (16, 16), (8, 24)])
+def test_the_end_of_a_burst_does_not_raise_the_score(mix, slots, clients):
+    """Its last requests end close together, but their work was done earlier."""
+    assert score_over_truth_after(mix, slots, clients, 90) == pytest.approx(1, abs=0.12)
+
+
+def test_one_batch_of_requests_leaves_the_score_near_the_truth():
+    shares = [score_over_truth_after(mixed, 8, 24, 0, seed) for seed in range(12)]
+
+    assert shares == [pytest.approx(1, abs=0.12)] * 12
+
+
+def test_requests_that_end_in_clumps_do_not_wear_the_score_down():
+    shares = [score_over_truth_after(mixed, 8, 24, 400, seed) for seed in range(4)]
+
+    assert sum(shares) / len(shares) == pytest.approx(1, abs=0.03)
 
 
 def test_a_burst_that_was_overestimated_does_not_hide_later_traffic():

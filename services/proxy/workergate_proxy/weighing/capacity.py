@@ -14,6 +14,7 @@ _SHORTEST_WINDOW_S = 5
 _FEWEST_REQUESTS = 4
 _LEAST_KNOWN = 0.5  # the share of a window's time that must be accounted for to lower the score
 _STRAGGLERS = 0.1  # the share of a round that a window does not wait for
+_DRAINED, _GROWN = 0.7, 1.1  # times the requests that were open when the window began
 # Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
 _SUSTAINED_S = 3
 _COOLING = 4
@@ -90,17 +91,32 @@ class Capacity:
         self._clear_window()
 
     def _clear_window(self) -> None:
-        self._work = self._busy_s = 0.0
+        self._open_before, self._work, self._busy_s = self.open, 0.0, 0.0
         self._ended = self._ended_s = self._unknown = self._unknown_s = 0.0
 
     def _nearest_possible_rate(self) -> float:
-        """The unknown requests may have had none of the engine's time, or all of their share."""
+        """Requests end in clumps, so a window may hold more or less than was done in it.
+
+        The shares of those that ended are a second measure of their time, and the score moves only
+        as far as both agree.
+        """
+        return min(max(self.score, self._lowest_rate()), self._highest_rate())
+
+    def _lowest_rate(self) -> float:
+        if self.open < _DRAINED * self._open_before:  # much of the work was done before the window
+            return 0
+        return self._work / max(self._busy_s, self._ended_s)
+
+    def _highest_rate(self) -> float:
+        """The unknown requests may have had all of their share of the engine's time."""
         # By their number too: beside a long queue, a request gets far more than its share.
         known_s = self._busy_s - max(self._unknown_s, self._busy_s * self._unknown / self._ended)
-        highest = self._work / known_s if known_s > _LEAST_KNOWN * self._busy_s else math.inf
-        # As a burst ends, so do requests that had most of their share before the window began.
-        lowest = self._work / max(self._busy_s, self._ended_s)
-        return min(max(self.score, lowest), highest)
+        if known_s <= _LEAST_KNOWN * self._busy_s:
+            return math.inf
+        # A growing queue holds shares that nobody has worked for, so then only the clock counts.
+        if self.open <= _GROWN * self._open_before + 1:
+            known_s *= min(self._ended_s / self._busy_s, 1)
+        return self._work / known_s if known_s else math.inf
 
     def _follow(self, rate: float) -> None:
         rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)
