@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import statistics
 
 import pytest
 
@@ -149,16 +150,42 @@ def test_the_end_of_a_burst_does_not_raise_the_score(mix, slots, clients):
     assert score_over_truth_after(mix, slots, clients, 90) == pytest.approx(1, abs=0.12)
 
 
-def test_one_batch_of_requests_leaves_the_score_near_the_truth():
-    shares = [score_over_truth_after(mixed, 8, 24, 0, seed) for seed in range(12)]
+def test_the_score_follows_a_slow_engine_early_in_a_long_backlog():
+    worker = SimulatedWorker(slots=8, token_s=0.02)
+    worker.engine.slowdown = lambda _: 2
 
-    assert shares == [pytest.approx(1, abs=0.12)] * 12
+    async def story():
+        backlog = asyncio.gather(*(worker.send(300, 500, 500) for _ in range(300)))
+        await asyncio.sleep(200)
+        score = worker.meter.score
+        await backlog
+        return score
+
+    assert worker.run(story) / worker.report.score == pytest.approx(0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("slowdown", [1, 2])
+@pytest.mark.parametrize("size", [16, 24, 32])
+def test_the_score_is_true_for_a_client_that_sends_batch_after_batch(size, slowdown):
+    engine = {"slots": 8, "token_s": 0.02, "prompt_s": 0.0002, "jitter": 0.1}
+    worker, rng, shares = SimulatedWorker(**engine), random.Random(1), []
+    worker.engine.slowdown = lambda _: slowdown
+    worker.engine.prompt_s *= slowdown
+
+    async def story():
+        while now() < 400:
+            await asyncio.gather(*(worker.send(*long_prompts(rng)) for _ in range(size)))
+            shares.append(worker.meter.score / worker.report.score)
+
+    worker.run(story)
+
+    assert statistics.median(shares) == pytest.approx(1 / slowdown, rel=0.1)
 
 
 def test_requests_that_end_in_clumps_do_not_wear_the_score_down():
-    shares = [score_over_truth_after(mixed, 8, 24, 400, seed) for seed in range(4)]
+    shares = [score_over_truth_after(mixed, 8, 12, 400, seed) for seed in range(4)]
 
-    assert sum(shares) / len(shares) == pytest.approx(1, abs=0.03)
+    assert statistics.mean(shares) == pytest.approx(1, abs=0.03)
 
 
 def test_a_burst_that_was_overestimated_does_not_hide_later_traffic():

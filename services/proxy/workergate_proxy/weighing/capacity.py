@@ -14,7 +14,8 @@ _SHORTEST_WINDOW_S = 5
 _FEWEST_REQUESTS = 4
 _LEAST_KNOWN = 0.5  # the share of a window's time that must be accounted for to lower the score
 _STRAGGLERS = 0.1  # the share of a round that a window does not wait for
-_DRAINED, _GROWN = 0.7, 1.1  # times the requests that were open when the window began
+_DRAINED = 0.7  # times the requests that were open when the window began
+_SHORT_QUEUE = 2  # open requests for each slot
 # Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
 _SUSTAINED_S = 3
 _COOLING = 4
@@ -86,7 +87,7 @@ class Capacity:
                 or self._busy_s < _SHORTEST_WINDOW_S
             ):
                 return
-            self._follow(self._nearest_possible_rate())
+            self._follow(self._nearest_possible_rate(slots))
         self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
         self._clear_window()
 
@@ -94,29 +95,23 @@ class Capacity:
         self._open_before, self._work, self._busy_s = self.open, 0.0, 0.0
         self._ended = self._ended_s = self._unknown = self._unknown_s = 0.0
 
-    def _nearest_possible_rate(self) -> float:
+    def _nearest_possible_rate(self, slots: int) -> float:
         """Requests end in clumps, so a window may hold more or less than was done in it.
 
         The shares of those that ended are a second measure of their time, and the score moves only
-        as far as both agree.
+        as far as both agree. In a long queue, requests hold shares that nobody has worked for.
         """
-        return min(max(self.score, self._lowest_rate()), self._highest_rate())
-
-    def _lowest_rate(self) -> float:
-        if self.open < _DRAINED * self._open_before:  # much of the work was done before the window
-            return 0
-        return self._work / max(self._busy_s, self._ended_s)
-
-    def _highest_rate(self) -> float:
-        """The unknown requests may have had all of their share of the engine's time."""
+        busy_s = self._busy_s
+        queue_is_short = max(self.open, self._open_before) <= _SHORT_QUEUE * slots
+        ended_s = self._ended_s if queue_is_short and self._ended_s else busy_s
+        lowest = self._work / max(busy_s, ended_s)
+        # While a queue drains, the clock already flatters the engine.
+        shortest_s = busy_s if self.open < _DRAINED * self._open_before else min(busy_s, ended_s)
+        # The unknown requests may have had none of the engine's time, or all of their share.
         # By their number too: beside a long queue, a request gets far more than its share.
-        known_s = self._busy_s - max(self._unknown_s, self._busy_s * self._unknown / self._ended)
-        if known_s <= _LEAST_KNOWN * self._busy_s:
-            return math.inf
-        # A growing queue holds shares that nobody has worked for, so then only the clock counts.
-        if self.open <= _GROWN * self._open_before + 1:
-            known_s *= min(self._ended_s / self._busy_s, 1)
-        return self._work / known_s if known_s else math.inf
+        known = 1 - max(self._unknown_s / busy_s, self._unknown / self._ended)
+        highest = self._work / (known * shortest_s) if known > _LEAST_KNOWN else math.inf
+        return min(max(self.score, lowest), highest)
 
     def _follow(self, rate: float) -> None:
         rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)
