@@ -58,7 +58,7 @@ class Router:
         # Apart from the gateway's, so that a router full of uploads still hears its workers.
         small = replace(settings, max_body_mb=_LARGEST_REPORT_MB, max_unverified_mb=32)
         reports = Bodies(replace(small, max_buffered_mb=32), "the limit in MB")
-        trust = Trust(settings.state_dir, master_token, fleet, reports)
+        trust = Trust(settings, master_token, fleet, reports)
         self._links = Links(settings, fleet, lambda: trust.client_context, line.move)
         usage = Usage(
             {

@@ -143,13 +143,12 @@ async def test_an_unset_master_token_is_not_an_empty_one(state_dir, http):
         ("/nowhere", None, 404, "/v1"),
         (SIGN, b"not a CSR", 400, "PEM"),
         (SIGN, b"x" * 2_100_000, 413, "limit"),
-        (SIGN, csr_for("192.0.2.1"), 401, "master token"),
         ("/api/v0/sign_cert/", csr_for("0.0.0.0"), 400, "instance_id"),
     ],
     ids=lambda value: "body" if isinstance(value, bytes) else None,
 )
 async def test_bad_input_is_named(router, path, body, status, named):
-    headers = {} if "sign_cert" in path else {"Authorization": f"Bearer {API_KEY}"}
+    headers = {"Authorization": f"Bearer {MASTER_TOKEN if 'sign_cert' in path else API_KEY}"}
 
     answered, reply = await router.call(path, body, headers)
 
@@ -189,7 +188,8 @@ async def test_malformed_http_leaves_no_key_or_traceback_in_the_log(router, capl
     ("asked", "token", "valid_for"),
     [("0.0.0.0", None, HOST), ("0.0.0.0", MASTER_TOKEN, "192.0.2.7"), ("::1", MASTER_TOKEN, "::1")],
 )
-async def test_a_certificate_verifies_for_the_real_address(router, asked, token, valid_for):
+async def test_a_certificate_verifies_for_the_real_address(start_router, asked, token, valid_for):
+    router = await start_router(ROUTER_SIGNS_WITHOUT_TOKEN=not token)
     await router.hear("https://192.0.2.7:3000")
     headers = token and {"Authorization": f"Bearer {token}"}
 
@@ -202,8 +202,9 @@ async def test_a_certificate_verifies_for_the_real_address(router, asked, token,
     assert not leaf.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
 
 
-async def test_a_wrong_token_gets_no_certificate(router):
-    assert (await router.call(SIGN, csr_for("0.0.0.0")))[0] == 401
+@pytest.mark.parametrize("headers", [{}, {"Authorization": f"Bearer {API_KEY}"}])
+async def test_a_caller_without_the_master_token_gets_no_certificate(router, headers):
+    assert (await router.call(SIGN, csr_for("0.0.0.0"), headers))[0] == 401
 
 
 async def test_vasts_client_finds_the_endpoint_and_its_workers(router):

@@ -3,7 +3,6 @@
 import functools
 import ssl
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ from aiohttp import web
 from workergate.errors import SetupError
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
+from workergate.settings import Settings
 from workergate.settings import variables as var
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.inbound import RefusalError, RouteTable, bearer, matches, read_small_body
@@ -39,9 +39,10 @@ def hosts_to_certify(
 
 
 class Trust:
-    def __init__(self, state_dir: Path, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
+    def __init__(self, settings: Settings, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
         self._bodies = bodies
-        self._state_dir = state_dir
+        self._state_dir = settings.state_dir
+        self._signs_without_token = settings.router_signs_without_token
         self._master_token = master_token
         self._fleet = fleet
 
@@ -74,9 +75,11 @@ class Trust:
     async def _sign(self, client: Client) -> web.Response:
         request = client.request
         token = bearer(request)
-        if token and not matches(token, self._master_token):
+        if (token or not self._signs_without_token) and not matches(token, self._master_token):
             raise RefusalError(
-                401, "the master token is wrong; `workergate key --master-token` prints it"
+                401,
+                f"the master token is {'wrong' if token else 'missing'}; send what "
+                "`workergate key --master-token` prints, as `Authorization: Bearer TOKEN`",
             )
         try:
             instance_id = var.whole(0)(request.query.get("instance_id", ""))
