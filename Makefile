@@ -40,7 +40,7 @@ test-unit: $(READY) ## Test the rules
 	@$(PROVIDE) redis-server -- pytest tests/unit $(ARGS)
 
 test-integration: $(READY) ## Test the services as processes
-	@$(PROVIDE) redis-server chromium nginx -- pytest -n 4 tests/integration $(ARGS)
+	@$(PROVIDE) redis-server chromium nginx minio -- pytest -n 4 tests/integration $(ARGS)
 
 # Three at once, because the fault tests mostly wait.
 test-e2e: $(READY) ## Test the containers, the real engine and the packages

@@ -14,6 +14,7 @@ LLAMA_CPP = "llama.cpp=9222=cpu*"
 _COMPOSE = "docker-compose=2.40.1"
 # Where the package manager is not ours to use, these come from conda-forge instead.
 _CONDA_SPECS = {"redis-server": "redis-server", "nginx": "nginx"}
+_NOT_IN_DEBIAN = {"minio": "minio-server=2025.01.20.14.49.07"}
 
 
 def conda_environment(*specs: str) -> Path:
@@ -40,7 +41,9 @@ def _conda_installer() -> str | None:
 
 
 def system_program(name: str) -> Path:
-    """A program whose Debian package has the same name."""
+    """Return a program from the Debian package of the same name, or from conda-forge."""
+    if name in _NOT_IN_DEBIAN:
+        return Path(_which(name) or conda_environment(_NOT_IN_DEBIAN[name]) / "bin" / name)
     if not _which(name) and os.geteuid() == 0 and shutil.which("apt-get"):
         with locked("apt"):
             if not _which(name):
