@@ -9,6 +9,7 @@ from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.call import Call
 from workergate_router.gateway.placement import Placement
+from workergate_router.keys.file import Key
 
 _PATH = "/v1/completions"
 _OPEN_PER_WORKER = 4
@@ -28,7 +29,8 @@ def gateway_choice_s(workers, requests=30_000):
     rng = random.Random(1)
     placement = Placement(_fleet_of(workers, rng))
     payloads = ({"model": "m", "prompt": rng.randbytes(600).hex()} for _ in range(requests))
-    calls = [Call(_PATH, json.dumps(each).encode(), n, 0) for n, each in enumerate(payloads)]
+    key = Key("default", "")
+    calls = [Call(_PATH, json.dumps(each).encode(), key, n, 0) for n, each in enumerate(payloads)]
     began = time.process_time()
     for number, call in enumerate(calls):
         placement.charge(call, placement.best(call)[0], now=0)

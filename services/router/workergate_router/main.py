@@ -25,7 +25,7 @@ from workergate_router.gateway.scaling import Scaling
 from workergate_router.gateway.small_routes import SmallRoutes
 from workergate_router.gateway.usage import Usage
 from workergate_router.identity import router_master_token
-from workergate_router.keys import Keys
+from workergate_router.keys.registry import Keys
 from workergate_router.server.dispatch import Dispatcher
 
 log = logging.getLogger(__name__)

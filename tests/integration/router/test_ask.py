@@ -68,7 +68,7 @@ async def test_an_unreachable_worker_is_named(router):
 
 async def test_wait_outlasts_a_loading_worker(router, join, monkeypatch):
     turned_away = []
-    monkeypatch.setattr(Fleet, "why_not_ready", lambda *_: turned_away.append(1) or "loading")
+    monkeypatch.setattr(Fleet, "why_not_ready", lambda *_, **__: turned_away.append(1) or "loading")
     asking = asyncio.create_task(router.command("ask", "--wait", "60", "hello"))
     await until(lambda: len(turned_away) >= 2 or asking.done())
     assert not asking.done()

@@ -24,16 +24,34 @@ async def test_keys_come_and_go_with_their_file(router, state_dir, caplog):
     file.write_text("search=key-of-search\nbilling=key-of-billing\n")
     await until_status(router, "key-of-search", 200)
 
-    file.write_text("search=key-of-search\nkey-without-a-name\n")
-    await until(lambda: "line 2" in caplog.text)
-    await until_status(router, "key-of-billing", 200)
-    assert "key-without" not in caplog.text
-
-    file.write_text("search=key-of-search\n")
+    file.write_text("search=key-of-searchnew=key-of-new\n")
     await until_status(router, "key-of-billing", 401)
+    await until_status(router, "key-of-search", 200)
+    assert "line 1" in caplog.text
+    assert "key-of" not in caplog.text
+
     file.unlink()
     await until_status(router, "key-of-search", 401)
     await until_status(router, API_KEY, 200)
+
+
+async def test_a_router_starts_with_the_right_lines_of_a_file(start_router, state_dir, caplog):
+    saved = "\ufeffsearch=key-of-search\r\n".encode() + "# café\r\nno key\r\n".encode("cp1252")
+    (state_dir / "router-keys").write_bytes(saved)
+
+    await until_status(await start_router(), "key-of-search", 200)
+
+    assert "line 3" in caplog.text
+
+
+async def test_a_file_in_utf_16_is_named_and_changes_no_key(start_router, state_dir, caplog):
+    (file := state_dir / "router-keys").write_text("search=key-of-search")
+    router = await start_router()
+
+    file.write_text("search=key-of-search", encoding="utf-16")
+
+    await until(lambda: "save it as UTF-8" in caplog.text)
+    await until_status(router, "key-of-search", 200)
 
 
 async def test_a_named_file_must_exist(start_router, state_dir):
@@ -48,6 +66,28 @@ async def test_a_named_key_never_learns_another(start_router, state_dir):
     _, reply = await router.call("/api/v0/endptjobs/?api_key=key-of-search", headers={})
 
     assert reply["results"][0]["api_key"] == "key-of-search"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/route/", {"endpoint": "local"}),
+        ("/get_endpoint_workers/", {"id": 1}),
+        (CHAT, {}),
+        ("/v1/jobs", {"route": CHAT, "payload": {}}),
+    ],
+)
+async def test_only_the_operator_is_told_why_a_worker_failed(start_router, state_dir, path, body):
+    (state_dir / "router-keys").write_text("search=key-of-search")
+    router = await start_router(GATEWAY_RETRY_SECONDS=0)
+    await router.hear("http://worker.invalid", error_msg="cannot encode 'a salary'", max_perf=0)
+
+    _, for_team = await router.call(path, body, {"x-api-key": "key-of-search"})
+    _, for_operator = await router.call(path, body)
+
+    assert "the router's log has the cause" in str(for_team)
+    assert "salary" not in str(for_team)
+    assert "salary" in str(for_operator)
 
 
 async def test_health_is_open_and_metrics_are_not(router, join):

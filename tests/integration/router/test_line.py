@@ -130,7 +130,7 @@ async def test_a_caller_is_not_given_what_the_engine_said_to_another(start_route
 
     messages = [(await router.chat())[1]["error"]["message"] for _ in range(2)]
 
-    assert messages == ["team a's file", "the engine of worker 1 refuses requests"]
+    assert messages == ["team a's file", "worker 1 refuses requests"]
 
 
 async def test_a_route_that_the_first_worker_does_not_bring_is_a_404(start_router, join):

@@ -86,8 +86,8 @@ def test_loading_and_failed_workers_are_explained_and_not_routed_to():
     hear(fleet, 2, error_msg="out of memory")
 
     assert fleet.route(1, now=0) is None
-    assert "worker 1 is loading" in fleet.why_not_ready(now=0)
-    assert "worker 2 failed: out of memory" in fleet.why_not_ready(now=0)
+    assert "worker 1 is loading" in fleet.why_not_ready(now=0, for_operator=True)
+    assert "worker 2 failed: out of memory" in fleet.why_not_ready(now=0, for_operator=True)
 
 
 def test_a_silent_worker_is_forgotten_until_it_reports_again():

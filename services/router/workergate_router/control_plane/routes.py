@@ -20,7 +20,7 @@ from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, SharedSco
 from workergate_router.control_plane.scores import Scores
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.fleet.worker import Worker, describe
+from workergate_router.fleet.worker import Worker, describe, error_of
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
 from workergate_router.inbound import (
     RefusalError,
@@ -29,7 +29,8 @@ from workergate_router.inbound import (
     matches,
     read_small_body,
 )
-from workergate_router.keys import Keys
+from workergate_router.keys.file import Key
+from workergate_router.keys.registry import Keys
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +96,10 @@ class ControlPlane:
             raise RefusalError(401, f"the worker's mtoken is wrong; {advice}")
         return decode_body(body, shape)
 
-    async def _from_client(self, client: Client, shape: type[T]) -> T:
+    async def _from_client(self, client: Client, shape: type[T]) -> tuple[Key, T]:
         body = await read_small_body(client.request, self._bodies)
-        self._keys.require(client.request, decode_body(body, _Credentials).api_key or "")
-        return decode_body(body, shape)
+        key = self._keys.require(client.request, decode_body(body, _Credentials).api_key or "")
+        return key, decode_body(body, shape)
 
     async def _public_key(self, _: Client) -> web.Response:
         return web.Response(body=self._issuer.public_key_pem, content_type="text/plain")
@@ -112,7 +113,7 @@ class ControlPlane:
         inner = client.request.headers.get(INNER_URL_HEADER)
         inner_url = _address(INNER_URL_HEADER, inner) if inner else url
         if changed := self._fleet.hear(status, inner_url, time.monotonic()):
-            log.info("%s", describe(changed))
+            log.info("%s", describe(changed, for_operator=True))
         self._on_status()
         return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
 
@@ -125,7 +126,7 @@ class ControlPlane:
         return json_response(self._scores.exchange(await self._from_worker(client, SharedScore)))
 
     async def _route(self, client: Client) -> web.Response:
-        query = await self._from_client(client, _RouteQuery)
+        key, query = await self._from_client(client, _RouteQuery)
         _check_endpoint(query.endpoint, query.endpoint_id)
         request_idx = query.request_idx or self._issuer.new_request_idx()
         now = time.monotonic()
@@ -133,12 +134,13 @@ class ControlPlane:
             return json_response(self._issuer.issue(worker.status, query.cost, request_idx))
         model = self._fleet.catalog.choose(None, query.model or None).model
         self._fleet.note_unserved(model, now, requests=0 if query.request_idx else 1)
-        why = self._fleet.why_not_ready(now, query.model or "")
+        why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operators)
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 
     async def _endpoint_workers(self, client: Client) -> web.Response:
-        _check_endpoint(None, (await self._from_client(client, _WorkersQuery)).id)
-        return json_response([_listed(worker) for worker in self._fleet.workers(time.monotonic())])
+        key, query = await self._from_client(client, _WorkersQuery)
+        _check_endpoint(None, query.id)
+        return json_response([_listed(each, key) for each in self._fleet.workers(time.monotonic())])
 
     async def _endpoints(self, client: Client) -> web.Response:
         return json_response({"success": True, "results": [self._endpoint(client)]})
@@ -197,14 +199,14 @@ def _address(place: str, text: str) -> str:
         raise RefusalError(400, f"{place} is {text!r:.100}; use {advice}") from None
 
 
-def _listed(worker: Worker) -> dict[str, Any]:
+def _listed(worker: Worker, key: Key) -> dict[str, Any]:
     status = worker.status
     not_ready = "ERROR" if status.error_msg else "MODEL_LOADING"
     return {
         "id": status.id,
         "status": "IDLE" if worker.ready else not_ready,  # Vast's word for "routable"
         "url": status.url,
-        "error_msg": status.error_msg,
+        "error_msg": error_of(worker, for_operator=key.is_operators),
         "cur_load": status.cur_load,
         "new_load": status.new_load,
         "cur_perf": status.cur_perf,

@@ -189,9 +189,10 @@ class Fleet:
             heapq.heappush(self._wakes, (at, worker.id))
         self._pool_of[worker.id].place(worker, obstacle)
 
-    def why_not_ready(self, now: float, model: str = "") -> str:
+    def why_not_ready(self, now: float, model: str = "", *, for_operator: bool) -> str:
         unready = [worker for worker in self.workers(now) if not worker.ready]
-        reasons = "; ".join(map(describe, unready[:_MOST_DESCRIBED]))
+        described = unready[:_MOST_DESCRIBED]
+        reasons = "; ".join(describe(each, for_operator=for_operator) for each in described)
         which = ""
         if len(unready) < len(self._workers):
             which = f"with the model {model} " if model else "with this route "

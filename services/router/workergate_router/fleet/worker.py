@@ -89,9 +89,15 @@ class Worker:
         return OfferedRoute(path)
 
 
-def describe(worker: Worker) -> str:
-    if worker.status.error_msg:
-        return f"worker {worker.id} failed: {worker.status.error_msg}"
+def error_of(worker: Worker, *, for_operator: bool) -> str:
+    """The cause of a failure may quote the engine's log, and so another team's prompt."""
+    cause = worker.status.error_msg
+    return cause if for_operator or not cause else "the router's log has the cause"
+
+
+def describe(worker: Worker, *, for_operator: bool) -> str:
+    if error := error_of(worker, for_operator=for_operator):
+        return f"worker {worker.id} failed: {error}"
     if worker.ready:
         return f"worker {worker.id} is ready at {worker.status.url}"
     return f"worker {worker.id} is loading, benchmarking or stopping"

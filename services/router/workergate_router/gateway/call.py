@@ -9,6 +9,7 @@ from workergate.runtime.files import Pieces
 from workergate.vast.additions import OfferedRoute
 from workergate_router.fleet.worker import Worker
 from workergate_router.inbound import RefusalError
+from workergate_router.keys.file import Key
 
 _DEFAULT_COST = 500.0
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -19,17 +20,17 @@ _LONGEST_NAME_BYTES = 2048
 
 class Call:
     __slots__ = (
-        *("body", "cost", "deadline", "fields", "follows", "holder_id", "is_reported", "marks"),
-        *("model", "name", "passed_over", "path", "refusal", "refused_by", "request_idx"),
+        *("body", "cost", "deadline", "fields", "follows", "holder_id", "is_reported", "key"),
+        *("marks", "model", "name", "passed_over", "path", "refusal", "refused_by", "request_idx"),
         *("sent_to", "target", "worker"),
     )
 
-    def __init__(self, path: str, body: Json, request_idx: int, deadline: float) -> None:
+    def __init__(self, path: str, body: Json, key: Key, request_idx: int, deadline: float) -> None:
         # This also proves that it is one JSON object, and cannot break out of the envelope.
         self.fields = fields = fields_of(body)
         self.name = text_of(fields.get("model"))
         self.follows = text_of(fields.get("previous_response_id"))
-        self.path, self.body = path, body
+        self.path, self.body, self.key = path, body, key
         self.target = path  # where it is sent on the worker
         self.request_idx = request_idx  # rises, so it is also the place in the line
         self.deadline = deadline

@@ -35,7 +35,7 @@ from workergate_router.gateway.worker_errors import (
     read_error,
 )
 from workergate_router.inbound import RefusalError
-from workergate_router.keys import Keys
+from workergate_router.keys.registry import Keys
 
 log = logging.getLogger(__name__)
 
@@ -86,23 +86,23 @@ class Gateway:
 
     async def serve(self, client: Client) -> web.StreamResponse:
         path, began_at = client.request.path, time.monotonic()
-        key = self._keys.require(client.request).name
+        key = self._keys.require(client.request)
         is_offered = path in self._fleet.catalog.paths  # a worker's own route comes first
         job_route = None if is_offered else JOB_ROUTES.get(path)
         route = path if is_offered or job_route else ""
         client.trail.begin("gateway", route)
-        client.trail.note("key", key)
+        client.trail.note("key", key.name)
         call, status = None, _CLIENT_LEFT
         with self._bodies.room() as room:
             try:
                 body = await self._read(client, room)
                 if job_route is None:
-                    call = Call(path, body, *self._take_place(client))
-                    status = await self._answer(call, client, key, began_at)
+                    call = Call(path, body, key, *self._take_place(client))
+                    status = await self._answer(call, client, began_at)
                 elif job_route == SUBMIT:
                     call = Submission(body, key, *self._take_place(client))
                     async with self._jobs.following_its_key(call):
-                        status = await self._answer(call, client, key, began_at)
+                        status = await self._answer(call, client, began_at)
                 else:
                     status = await self._jobs.pass_on(job_route, body, client)
             except RefusalError as refusal:
@@ -114,13 +114,13 @@ class Gateway:
             finally:
                 model = call.model if call else ""
                 route = route or (path if path in self._fleet.catalog.paths else "")
-                self._usage.note_request(model, key, route, status)
+                self._usage.note_request(model, key.name, route, status)
                 if call and status in _UNSERVED and call.sent_to is None and not call.is_reported:
                     self._fleet.note_unserved(model, time.monotonic())
                 client.trail.note("model", model)
                 if self._log_each:
                     about = {"request_idx": client.request_idx}
-                    log.debug("%s of key %s ended: %d", route, key, status, extra=about)
+                    log.debug("%s of key %s ended: %d", route, key.name, status, extra=about)
         return client.response
 
     async def _read(self, client: Client, room: Room) -> bytes | bytearray:
@@ -140,11 +140,11 @@ class Gateway:
         client.request_idx = self._issuer.new_request_idx()
         return client.request_idx, time.monotonic() + self._settings.gateway_retry_seconds
 
-    async def _answer(self, call: Call, client: Client, key: str, began_at: float) -> int:
+    async def _answer(self, call: Call, client: Client, began_at: float) -> int:
         """The status to count, once the client has its reply. Raises RefusalError before that."""
         relay = Relay(client, self._settings.stream_ping_seconds)
         try:
-            status = await self._try_workers(call, client, relay, key)
+            status = await self._try_workers(call, client, relay)
         except RefusalError as refusal:
             if not relay.has_begun:
                 raise
@@ -160,12 +160,12 @@ class Gateway:
             self._line.move()
         if status < 300 and call.target == call.path:
             first_byte_s = (relay.first_byte_at or now) - began_at
-            self._usage.note_times(call.model, key, first_byte_s, now - began_at)
+            self._usage.note_times(call.model, call.key.name, first_byte_s, now - began_at)
         elif status >= 500:
             client.trail.note_failure()
         return status
 
-    async def _try_workers(self, call: Call, client: Client, relay: Relay, key: str) -> int:
+    async def _try_workers(self, call: Call, client: Client, relay: Relay) -> int:
         while True:
             client.trail.step("queue")
             await self._line.wait(call)
@@ -173,7 +173,7 @@ class Gateway:
             client.trail.step("call")
             client.trail.note("worker", worker.id)
             try:
-                return await self._call(call, worker, client, relay, key, is_last=is_last)
+                return await self._call(call, worker, client, relay, is_last=is_last)
             except UnreachableError as error:
                 self._links.leave(self._links.to(worker), failure_of(error))
                 pause_s = 0.0
@@ -216,12 +216,12 @@ class Gateway:
 
     def _note_refusal(self, call: Call, worker: Worker, refusal: WorkerError) -> float:
         """For how long the call steps out of the line."""
-        call.refusal = worker.refusal = refusal.status, str(refusal)
+        call.refusal = refusal.status, str(refusal)
+        # A refusal's words may quote the request, and the next caller may be of another team.
+        worker.refusal = refusal.status, f"worker {worker.id} refuses requests"
         worker.pace.rest(time.monotonic() + refusal.rest_s)
         if not refusal.is_the_engines:
             return 0
-        # An engine's words may quote the request, and the next caller may be of another team.
-        worker.refusal = refusal.status, f"the engine of worker {worker.id} refuses requests"
         # Unless the engine is merely busy, the cause may be the request, which blocks the others.
         is_busy = refusal.status == 429 and len(worker.calls) > 1
         times = min(call.refused_by.count(worker.id), 10)
@@ -229,7 +229,7 @@ class Gateway:
         return refusal.rest_s * 2.0**times if steps_out else 0
 
     async def _call(
-        self, call: Call, worker: Worker, client: Client, relay: Relay, key: str, *, is_last: bool
+        self, call: Call, worker: Worker, client: Client, relay: Relay, *, is_last: bool
     ) -> int:
         link, route = self._links.to(worker), worker.route(call.path)
         ticket = self._issuer.issue(worker.status, call.cost, call.request_idx)
@@ -261,7 +261,7 @@ class Gateway:
             if is_job:
                 self._placement.leave_with_worker(call)
                 return reply.status if await relay.pass_on(reply) else 502
-            return await self._relay(reply, call, worker, route, client, relay, key)
+            return await self._relay(reply, call, worker, route, client, relay)
         finally:
             relay.may_begin_early = False
             for connection in sent:  # if the client has left, this is what tells the worker
@@ -276,7 +276,6 @@ class Gateway:
         route: OfferedRoute,
         client: Client,
         relay: Relay,
-        key: str,
     ) -> int:
         if relay.has_begun and not reply.content_type.startswith("text/event-stream"):
             raise RefusalError(502, f"worker {worker.id} did not answer with a stream")
@@ -292,6 +291,6 @@ class Gateway:
                 return reply.status
         finally:
             if reply.status < 300:
-                self._usage.note_tokens(key, call, route, relay)
+                self._usage.note_tokens(call, route, relay)
         self._throttle.warn("cut", f"worker {worker.id} broke off its reply", call.request_idx)
         return 502

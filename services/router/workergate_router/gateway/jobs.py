@@ -22,6 +22,7 @@ from workergate_router.gateway.links import Links, failure_of
 from workergate_router.gateway.placement import require_present
 from workergate_router.gateway.relay import Relay
 from workergate_router.inbound import RefusalError
+from workergate_router.keys.file import Key
 
 SUBMIT = "/jobs/submit"
 # By the gateway's path, the worker's.
@@ -38,7 +39,7 @@ class Submission(Call):
     __slots__ = ("_terms", "key_mark")
 
     def __init__(
-        self, body: bytes | bytearray, key_name: str, request_idx: int, deadline: float
+        self, body: bytes | bytearray, api_key: Key, request_idx: int, deadline: float
     ) -> None:
         terms = fields_of(body)
         route, payload = text_of(terms.get("route")), terms.pop("payload", None)
@@ -46,12 +47,14 @@ class Submission(Call):
             raise RefusalError(
                 422, "give the job's `route` as text, and its `payload` as an object"
             )
-        super().__init__("/" + route.strip().removeprefix("/"), payload, request_idx, deadline)
+        super().__init__(
+            "/" + route.strip().removeprefix("/"), payload, api_key, request_idx, deadline
+        )
         self.target = SUBMIT
         self.key_mark: int | None = None
         if key := text_of(terms.get("key"), math.inf):
             # Two teams may both think of "order-17", and must not get each other's job.
-            key = json.dumps([key_name, key])
+            key = json.dumps([api_key.name, key])
             terms["key"], self.key_mark = msgspec.Raw(json.dumps(key)), hash(key)
         self._terms = b"".join(
             b"%b:%b," % (json.dumps(name).encode(), value) for name, value in terms.items()

@@ -77,7 +77,7 @@ class Placement:
         if not may_come and self._fleet.has_a_ready_worker:
             return RefusalError(404, f"no worker serves {call.path:.100}")
         if worker is None or obstacle is Obstacle.NOT_READY:
-            why = self._fleet.why_not_ready(now, call.model)
+            why = self._fleet.why_not_ready(now, call.model, for_operator=call.key.is_operators)
             return RefusalError(503, why, {"Retry-After": "1"})
         wait_s = math.ceil(max(worker.pace.rests_until - now, 1))
         own = call.refusal if obstacle is not Obstacle.AWAY else None

@@ -12,7 +12,7 @@ from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.usage import Usage
 from workergate_router.inbound import RefusalError, RouteTable
-from workergate_router.keys import Keys
+from workergate_router.keys.registry import Keys
 
 _BETWEEN_REPORTS_S = 10  # at most
 

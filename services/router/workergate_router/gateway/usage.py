@@ -61,12 +61,12 @@ class Usage:
         self._first_byte(model, key).observe(first_byte_s)
         self._duration(model, key).observe(whole_s)
 
-    def note_tokens(self, key: str, call: Call, route: OfferedRoute, relay: Relay) -> None:
+    def note_tokens(self, call: Call, route: OfferedRoute, relay: Relay) -> None:
         """A stream has its counts only if it was asked for them, and only at its end."""
         tail = b"".join(relay.last_pieces)
         if not route.prompt and b'"usage"' not in tail:  # it may have counted tokens, not used them
             return
-        usage, tokens = read_usage(tail, relay.first_piece), self._tokens
+        usage, tokens, key = read_usage(tail, relay.first_piece), self._tokens, call.key.name
         if usage.prompt:
             tokens(call.model, key, "prompt", "engine").inc(usage.prompt)
         elif relay.events:
