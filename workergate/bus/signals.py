@@ -62,6 +62,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     warning: str = ""
     model: str = ""  # MODEL_NAME, or else the engine's own word
     models: tuple[str, ...] = ()  # every name that clients can ask for
+    context_lengths: dict[str, int] = {}  # in tokens, for those names where the engine says
     score: float = 0
     score_is_given: bool = False  # by hand or by the profile, so it is never corrected
     costs: Costs | None = None  # None: requests are weighed by what they ask for

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -170,6 +171,7 @@ class Runner:
         child = await asyncio.create_subprocess_exec(
             *_JOB_COMMAND,
             *arguments,
+            env={**os.environ, "MODEL_NAME": self._state.model},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             preexec_fn=die_with_parent,

@@ -12,6 +12,7 @@ from workergate.profiles.schema import Profile
 from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
 from workergate_bencher.engine.lifecycle import Fault, Lifecycle
+from workergate_bencher.engine.models import ListedModel, offered_models
 from workergate_bencher.engine.stall import StallWatch
 from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import report_for_model
@@ -32,7 +33,8 @@ class State:
         self.settings = settings
         self.profile = profile
         self.report = report
-        self.models: tuple[str, ...] = (settings.model_name,) if settings.model_name else ()
+        # The names that the worker offers, its own first, with their context lengths.
+        self.models = offered_models([], settings.model_name) if settings.model_name else {}
         self.probe_now = False
         self.metrics_problem = ""
         self._benchmark: BenchmarkRun | None = None
@@ -50,7 +52,7 @@ class State:
 
     @property
     def model(self) -> str:
-        return self.models[0] if self.models else ""
+        return next(iter(self.models), "")
 
     def warn(self, subject: str, message: str) -> None:
         """Show one warning about the subject, until an empty message takes it back."""
@@ -61,14 +63,20 @@ class State:
     def note_benchmark(self, run: BenchmarkRun) -> None:
         self._benchmark, self._benchmark_noted_at = run, time.monotonic()
 
-    def note_models(self, listed: tuple[str, ...]) -> None:
-        """An engine that does not list MODEL_NAME has its own word, such as a path, for it."""
+    def note_models(self, listing: list[ListedModel]) -> None:
         if given := self.settings.model_name:
-            self.models = tuple(dict.fromkeys([given, *(listed if given in listed else ())]))
+            self.models = offered_models(listing, given)
             return
-        self.models = listed
+        # Ollama lists its newest download first, so a worker keeps its model while that is listed.
+        marks = self.report and self.report.fingerprint
+        known = self.model or (marks.model if marks else "")
+        name = known if any(model.id == known for model in listing) else listing[0].id
+        self.models = offered_models(listing, name)
+        has_others = any(model.id not in self.models for model in listing)
+        choice = f"the engine lists several models; set MODEL_NAME to offer another than {name!r}"
+        self.warn("models", choice if has_others else "")
         if self.report:
-            self.report = report_for_model(self.report, listed[0], self.settings.state_dir)
+            self.report = report_for_model(self.report, name, self.settings.state_dir)
             self.lifecycle.score_wanted |= self.report is None
 
     def hear(self, signal: Signal) -> None:
@@ -166,7 +174,8 @@ class State:
             error=self.lifecycle.error,
             warning="; ".join(filter(None, self._warnings.values())),
             model=self.model,
-            models=self.models,
+            models=tuple(self.models),
+            context_lengths={name: length for name, length in self.models.items() if length},
             score=score,
             score_is_given=bool(self.profile.score or (costs and costs.score != score)),
             costs=costs,

@@ -2,6 +2,8 @@ import os
 import re
 from pathlib import Path
 
+from aiohttp import web
+
 from tests.support.engine import READY_LINE
 from tests.support.waiting import until
 from workergate.bus.signals import Pressure
@@ -156,3 +158,26 @@ async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher, engine):
     await bencher.reaches("failed", seconds=150)
 
     assert peak_mb() - before_mb < 20
+
+
+async def test_model_that_is_downloaded_later_is_neither_offered_nor_measured(bencher, engine):
+    listed = [{"id": "stand-in", "max_model_len": 4096}, {"id": "lora", "parent": "stand-in"}]
+
+    async def models(_):
+        return web.json_response({"data": listed})
+
+    await engine.stop()
+    engine._models = models
+    await engine.start()
+    bencher.proxy = {"at_engine": 1}  # so the benchmark waits
+    bencher.start(MODEL_NAME=None, BENCHMARK_SECONDS=1)
+    await bencher.reaches("benchmarking")
+    listed.insert(0, {"id": "b:70b"})
+    await until(lambda: "set MODEL_NAME" in bencher.states[-1].warning)
+    bencher.proxy = {}
+
+    state = await bencher.reaches("ready")
+
+    assert state.models == ("stand-in", "lora")
+    assert state.context_lengths == {"stand-in": 4096, "lora": 4096}
+    assert {call.payload["model"] for call in engine.calls} == {"stand-in"}

@@ -5,11 +5,12 @@ import enum
 import socket
 from urllib.parse import urlsplit
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from workergate.profiles.schema import Profile
 from workergate.runtime.blocking_http import get, no_answer
 from workergate.settings import Settings
+from workergate_bencher.engine.models import ListedModel, parse_listing
 
 
 class Answer(enum.Enum):
@@ -47,11 +48,10 @@ def probe_engine(profile: Profile, settings: Settings, timeout_s: float) -> Prob
     return Probe(Answer.FAILED, f"{url} answers {status}{advice}")
 
 
-def ask_models(profile: Profile, settings: Settings, timeout_s: float) -> tuple[str, ...]:
-    """The names that the engine lists; adapters come after the model. Empty if it does not say."""
+def ask_models(profile: Profile, settings: Settings, timeout_s: float) -> list[ListedModel]:
+    """Return what the engine lists, which is nothing if it does not say."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if profile.models_route:
             url = f"{profile.engine_url}{profile.models_route}"
-            listed = json.decode(get(url, settings.engine_api_key, timeout_s)[1])["data"]
-            return tuple(name for model in listed if isinstance(name := model["id"], str) and name)
-    return ()
+            return parse_listing(get(url, settings.engine_api_key, timeout_s)[1])
+    return []

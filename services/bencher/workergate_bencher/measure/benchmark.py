@@ -97,7 +97,7 @@ async def _with_model_name(profile: Profile, settings: Settings) -> Settings:
     if settings.model_name:
         return settings
     models = await in_thread(lambda: ask_models(profile, settings, _MODEL_NAME_S))
-    return replace(settings, model_name=next(iter(models), ""))
+    return replace(settings, model_name=models[0].id if models else "")
 
 
 async def _sample(
