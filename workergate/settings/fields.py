@@ -104,7 +104,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     router_keys_file: Annotated[Path | None, var.path] = None
     router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
     router_models: Annotated[tuple[str, ...], var.commas(str)] = ()
-    router_signs_without_token: Annotated[bool, var.flag] = False
+    router_open_signing: Annotated[bool, var.flag] = False
     target_utilisation: Annotated[float, var.share] = 0.7
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
     stream_ping_seconds: Annotated[float, var.not_negative] = 0

@@ -189,7 +189,7 @@ async def test_malformed_http_leaves_no_key_or_traceback_in_the_log(router, capl
     [("0.0.0.0", None, HOST), ("0.0.0.0", MASTER_TOKEN, "192.0.2.7"), ("::1", MASTER_TOKEN, "::1")],
 )
 async def test_a_certificate_verifies_for_the_real_address(start_router, asked, token, valid_for):
-    router = await start_router(ROUTER_SIGNS_WITHOUT_TOKEN=not token)
+    router = await start_router(ROUTER_OPEN_SIGNING=not token)
     await router.hear("https://192.0.2.7:3000")
     headers = token and {"Authorization": f"Bearer {token}"}
 

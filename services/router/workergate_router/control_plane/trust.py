@@ -42,7 +42,7 @@ class Trust:
     def __init__(self, settings: Settings, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
         self._bodies = bodies
         self._state_dir = settings.state_dir
-        self._signs_without_token = settings.router_signs_without_token
+        self._open_signing = settings.router_open_signing
         self._master_token = master_token
         self._fleet = fleet
 
@@ -75,7 +75,7 @@ class Trust:
     async def _sign(self, client: Client) -> web.Response:
         request = client.request
         token = bearer(request)
-        if (token or not self._signs_without_token) and not matches(token, self._master_token):
+        if (token or not self._open_signing) and not matches(token, self._master_token):
             raise RefusalError(
                 401,
                 f"the master token is {'wrong' if token else 'missing'}; send what "
