@@ -1,0 +1,31 @@
+"""Values of a `.env` file that Compose and workergate read alike. Tests hold both to this table."""
+
+KNOWN = "A=one\nEMPTY=\nDOLLAR='x$A'\n"
+AS_COMPOSE = [
+    ("$A", "one"),
+    ("${A}", "one"),
+    ("<$A-${A}s>", "<one-ones>"),
+    ("$DOLLAR", "x$A"),
+    ("$EMPTY", ""),
+    ("${NO}", ""),
+    ("${NO:-x y}", "x y"),
+    ("${EMPTY:-x}", "x"),
+    ("a${EMPTY-x}", "a"),
+    ("${NO-x}", "x"),
+    ("${A:-$NO}", "one"),
+    ("${A:+x}${NO:+y}${EMPTY:+z}${EMPTY+w}", "xw"),
+    ("${A:?why}", "one"),
+    ("${NO:-${NEITHER:-$A}}!", "one!"),
+    ("${NO:-a}-${NO:-b}", "a-b"),
+    ('${NO:-{"a": 1}}', '{"a": 1}'),
+    ("pa$$A", "pa$A"),
+    ("$$$A", "$one"),
+    ("$${A}", "${A}"),
+    ("5$ $1 $-x $", "5$ $1 $-x $"),
+    ("a\\$A", "a\\one"),
+    ("$A # why $NO", "one"),
+    ('"$A # b"', "one # b"),
+    ('"\\$A \\\\$A \\"a\\tb\\" \\d"', '$A \\one "a\tb" \\d'),
+    ('"a\n$A"', "a\none"),
+    ("'$A ${A} $$'", "$A ${A} $$"),
+]
