@@ -14,7 +14,12 @@ from rich.progress import DownloadColumn, Progress, TaskID
 from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS
 from workergate.profiles.schema import Profile
-from workergate_cli.images.context import build_context, model_files
+from workergate_cli.images.context import (
+    OWN_DOCKERFILE,
+    build_context,
+    dockerfile_context,
+    model_files,
+)
 
 DEFAULT_BASE = "python:3.12-slim-bookworm"
 
@@ -28,12 +33,14 @@ def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> 
     launch = profile.launch
     if path and profile.routes and not launch.command:
         raise SetupError(f"{path} does not say how its engine starts; add launch.command")
+    model = model_files(path, launch) if path else None
     api = _connect()
-    if launch.dockerfile and not base:
+    if path and launch.dockerfile and not base:
         base, dockerfile = f"{tag}-base", Path(launch.folder, launch.dockerfile)
         if not dockerfile.is_file():
             raise SetupError(f"launch.dockerfile is {dockerfile}, but there is no such file")
-        _build(api, base, str(dockerfile), path=launch.folder, dockerfile=str(dockerfile))
+        with dockerfile_context(path, dockerfile) as context:
+            _build(api, base, str(dockerfile), fileobj=context, dockerfile=OWN_DOCKERFILE)
     base = base or launch.image or DEFAULT_BASE
     try:
         _pull_if_missing(api, base)
@@ -43,14 +50,17 @@ def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> 
             "`docker login`, or give --base an image that this machine has"
         ) from None
     arguments = {"BASE": base, "ENGINE": OWN_BACKENDS[0] if path else profile.name}
-    with build_context(model_files(path, launch) if path else None) as context:
+    with build_context(model) as context:
         arguments |= {"PROFILE": path.name} if path else {}
-        _build(api, tag, base, fileobj=context, custom_context=True, buildargs=arguments)
+        _build(api, tag, base, fileobj=context, buildargs=arguments)
 
 
 def _build(api: docker.APIClient, tag: str, source: str, **context: Any) -> None:
     try:
-        for event in _checked(api.build(tag=tag, rm=True, forcerm=True, decode=True, **context)):
+        events = api.build(
+            tag=tag, custom_context=True, rm=True, forcerm=True, decode=True, **context
+        )
+        for event in _checked(events):
             click.echo(event.get("stream", ""), nl=False, err=True)
     except (DockerException, OSError, _FailedStepError) as error:
         raise SetupError(f"cannot build {tag} on {source}: {_cause(error)}") from None

@@ -6,6 +6,7 @@ Ours are taken from the running packages, so a checkout and an installed wheel b
 import importlib.resources
 import io
 import os
+import re
 import tarfile
 import tempfile
 from pathlib import Path
@@ -22,12 +23,24 @@ from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 Files = dict[str, Path | bytes]  # by their names in the context
 
 _PARTS = ("", "_bencher", "_cli", "_host", "_proxy", "_reporter", "_router")
-_LEFT_OUT = ["**/.*", "**/*.env", "**/__pycache__"]  # keys must not travel to a registry
+OWN_DOCKERFILE = ".dockerfile"
+# Keys must not travel to a registry.
+_HIDDEN = ["**/.*", "**/__pycache__"]
+_ASKS_FOR_HIDDEN = re.compile(r"!(.*/)?\.[^/]")
+_NEVER_PACKED = ["**/*.env", "**/.env.*", "**/router-keys"]
 _MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock", "router-api-key")  # environments, STATE_DIR
+_PRIVATE_KEY = re.compile(
+    # PEM and its relatives, also inside JSON. Code that only names the first line has no body.
+    rb"""-BEGIN [A-Z\d ]*PRIVATE KEY(?: BLOCK)?-[-\s\\\w:,.()"'+]{0,200}?[A-Za-z\d+/]{40}"""
+    rb"|\APuTTY-User-Key-File-"
+    # The binary forms: DER and PKCS #12 begin with a sequence and its version.
+    rb"|\A\x30(?:\x82..|\x81.|.)\x02\x01[\x00\x01\x03][\x02\x04\x30]",
+    re.DOTALL,
+)
+_SEARCHED_BYTES = 1_000_000  # of each file, because the folder may hold the model's weights
 
 
 def build_context(model: Files | None = None) -> IO[bytes]:
-    """In a temporary file, because a model's folder may hold its weights."""
     parts = ("engine", "model") if model else ("engine",)
     dockerfile = b"\n".join((IMAGES_DIR / f"{part}.Dockerfile").read_bytes() for part in parts)
     files: Files = {"Dockerfile": dockerfile, **(model or {})}
@@ -36,7 +49,18 @@ def build_context(model: Files | None = None) -> IO[bytes]:
         files |= _files_under(Path(str(importlib.resources.files(package))), f"packages/{package}")
     files |= _files_under(CONFIG_DIR, "packages/workergate/config")
     files |= _files_under(IMAGES_DIR, "packages/workergate/images")
+    return _archive(files)
 
+
+def dockerfile_context(profile: Path, dockerfile: Path) -> IO[bytes]:
+    """Return the context for the user's own Dockerfile: the files that the model's image gets."""
+    # Docker drops the two after reading them, so that `COPY . .` does not bring them along.
+    ignored = f"{OWN_DOCKERFILE}\n.dockerignore\n".encode()
+    return _archive({**_users_files(profile), OWN_DOCKERFILE: dockerfile, ".dockerignore": ignored})
+
+
+def _archive(files: Files) -> IO[bytes]:
+    """Return a temporary file, because a model's folder may hold its weights."""
     context = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
     try:
         with tarfile.open(fileobj=context, mode="w") as archive:
@@ -55,22 +79,41 @@ def build_context(model: Files | None = None) -> IO[bytes]:
 
 
 def model_files(profile: Path, launch: Launch) -> Files:
-    """A user's folder, without what belongs to this machine and what `.dockerignore` names."""
-    folder, left_out = profile.parent, []
-    if (ignore := folder / ".dockerignore").is_file():
-        lines = map(str.strip, read_user_text(ignore).splitlines())
-        left_out += [line for line in lines if line and not line.startswith("#")]
     return {
         "model-packages/install.sh": IMAGES_DIR / "install-packages.sh",
         "model-packages/requirements.txt": requirements_of(launch).encode(),
         "model-packages/system.txt": " ".join(launch.system_packages).encode(),
-        f"model/{profile.name}": profile,
-        **_files_under(folder, "model", *left_out),
+        **{f"model/{name}": path for name, path in _users_files(profile).items()},
     }
 
 
-def _files_under(folder: Path, place: str, *left_out: str) -> Files:
-    names = exclude_paths(str(folder), [*left_out, *_LEFT_OUT])  # the last pattern wins
+def _users_files(profile: Path) -> dict[str, Path]:
+    """Return the profile's folder without keys, local state and what `.dockerignore` names."""
+    folder, patterns = profile.parent, []
+    if (ignore := folder / ".dockerignore").is_file():
+        lines = map(str.strip, read_user_text(ignore).splitlines())
+        patterns += [line for line in lines if line and not line.startswith("#")]
+    files = {profile.name: profile} | _files_under(folder, "", *patterns)
+    for path in files.values():
+        try:
+            with path.open("rb") as file:
+                beginning = file.read(_SEARCHED_BYTES)
+        except OSError as error:
+            raise SetupError(f"cannot pack {path}: {error.strerror}") from None
+        if _PRIVATE_KEY.search(beginning):
+            raise SetupError(
+                f"{path} holds a private key, which anyone with the image could read; "
+                "move it out of the folder, or list it in .dockerignore"
+            )
+    return files
+
+
+def _files_under(folder: Path, place: str, *patterns: str) -> dict[str, Path]:
+    # The last pattern wins, so a hidden file is packed only if `!NAME` asks for that very file.
+    asked = [
+        p for p in patterns if _ASKS_FOR_HIDDEN.match(p) and (folder / p.lstrip("!/")).is_file()
+    ]
+    names = exclude_paths(str(folder), [*patterns, *_HIDDEN, *asked, *_NEVER_PACKED])
     local = {Path(name).parent for name in names if Path(name).name in _MARKS_OF_LOCAL_FOLDERS}
     if Path() in local:
         raise SetupError(
@@ -82,4 +125,4 @@ def _files_under(folder: Path, place: str, *left_out: str) -> Files:
             raise SetupError(
                 f"{path} is a link, but to no file; copy it, or list it in .dockerignore"
             )
-    return {f"{place}/{name}": folder / name for name in names if (folder / name).is_file()}
+    return {str(Path(place, name)): folder / name for name in names if (folder / name).is_file()}
