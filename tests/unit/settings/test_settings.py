@@ -8,6 +8,7 @@ from workergate.errors import SetupError
 from workergate.settings import READERS, read_settings
 from workergate.settings.env_file import read_env_file
 from workergate.settings.keys import kept_secret, master_token
+from workergate.settings.redaction import is_secret, without_secrets
 from workergate_cli.launch.boot_error import boot_error_addresses, boot_error_status
 
 VAST = {"CONTAINER_ID": "77", "PUBLIC_IPADDR": "203.0.113.7", "VAST_TCP_PORT_3000": "40123"}
@@ -215,3 +216,11 @@ def test_no_secret_is_in_the_settings_repr():
 
     assert "hush" not in f"{settings!r} {settings} {settings.__rich_repr__()}"
     assert "worker_port=3000" in repr(settings)
+
+
+def test_every_setting_that_is_named_like_a_secret_is_text_and_is_hidden():
+    for name in filter(is_secret, READERS):
+        settings = read_settings({name: "redis://hush"})
+
+        assert without_secrets("at redis://hush.", settings) == "at <key>.", name
+    assert without_secrets("True False None 0 1", read_settings({})) == "True False None 0 1"
