@@ -22,10 +22,6 @@ x-health: &health
   retries: 3
   start_period: 30s
 
-x-env-files: &env-files
-  - {path: "${WORKERGATE_ENV_FILE:-.env}", required: false}
-  - compose/settings.env
-
 x-service: &service
   <<: [*container, *confined]
   image: ${SERVICES_IMAGE:-workergate-services}
@@ -34,9 +30,12 @@ x-service: &service
   tmpfs: [/tmp]
   networks: [default, accounting]
   stop_grace_period: ${DRAIN_SECONDS:-120}s2s
-  env_file: *env-files
+  env_file:
+    - {path: "${WORKERGATE_ENV_FILE:-.env}", required: false}
+    - compose/settings.env
   # Outside a container, the three hosts say where a port is published, and STATE_DIR what is mounted.
   environment:
+    PUBLISHED_HOST: ${WORKER_HOST:-}
     WORKER_HOST: 0.0.0.0
     ROUTER_HOST: 0.0.0.0
     STATUS_HOST: 0.0.0.0
@@ -60,12 +59,19 @@ services:
     <<: *container
     extends: {file: compose/engines.yaml, service: "${BACKEND:-llama}"}
     entrypoint: [sh, /opt/workergate/images/run-engine.sh]
-    env_file: *env-files
+    env_file:
+      - {path: "${ENGINE_ENV_FILE:-${WORKERGATE_ENV_FILE:-.env}}", required: false}
+      - compose/settings.env
     environment:
       MODEL_LOG: *model-log
+      MODEL_LOG_MODE: "644" # the bencher is another user
+      # The worker's secrets
       MASTER_TOKEN: ""
+      PYWORKER_REPO: ""
       REDIS_URL: ""
       ROUTER_API_KEY: ""
+      VAST_API_KEY: ""
+      WORKER_REPO: ""
     volumes:
       - model-log:/var/log/engine
       - workspace:/workspace
@@ -132,7 +138,7 @@ services:
     <<: *service
     extends:
       file: compose/control-plane.yaml
-      service: proxy${REPORT_ADDR:+-remote}${CONTAINER_ID:+-vast}
+      service: proxy${PUBLIC_IPADDR:+${REPORT_ADDR:+-remote}${CONTAINER_ID:+-vast}}
     command: [proxy]
     depends_on:
       bencher: {condition: service_started}

@@ -1,5 +1,6 @@
 # What depends on the control plane. Compose has no "else", so compose.yaml picks a service here by
-# a name that ends in "-remote" if REPORT_ADDR is set, and in "-vast" if CONTAINER_ID is.
+# a name that ends in "-remote" if REPORT_ADDR is set, and in "-vast" if CONTAINER_ID is. The proxy's
+# name has these endings only if PUBLIC_IPADDR is set too, because tickets otherwise name loopback.
 services:
   proxy:
     ports: ["${WORKER_HOST:-127.0.0.1}:${WORKER_PORT:-3000}:${WORKER_PORT:-3000}"]

@@ -15,11 +15,13 @@ if [[ ${WORKER_FILE:-}${WORKER_REPO:-} =~ [^[:space:]] ]]; then
     exit 1
 fi
 
-scheme=http
-if [[ ${USE_SSL:-} =~ ^[[:space:]]*([Tt]|[Yy]|[Oo][Nn]|1) ]]; then
-    scheme=https
-fi
+shopt -s nocasematch
+loopback='^[[:space:]]*(127\.[0-9.]+|localhost\.?|\[?::1\]?)[[:space:]]*$'
 if [[ -z ${REPORT_ADDR:-}${CONTAINER_ID:-} ]]; then
-    export WORKER_INNER_URL=${WORKER_INNER_URL:-$scheme://proxy:${WORKER_PORT:-3000}}
+    export WORKER_INNER_URL=${WORKER_INNER_URL:-http://proxy:${WORKER_PORT:-3000}}
+elif [[ -z ${PUBLISHED_HOST-set} && ${PUBLIC_IPADDR:-} =~ $loopback ]]; then
+    # Compose can tell only that the variable is set, and has published the port on every address.
+    echo "Error: PUBLIC_IPADDR is $PUBLIC_IPADDR; unset it, or set WORKER_HOST to it too" >&2
+    exit 1
 fi
 exec workergate "$@"

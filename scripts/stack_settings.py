@@ -12,6 +12,7 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.settings import LOOPBACK, READERS, Settings, read_settings
 from workergate.settings.env_file import read_env_file
+from workergate.settings.variables import is_loopback
 
 _MODEL_VARIABLES = ("LLAMA_MODEL", "MODEL_NAME")
 _FILE_VARIABLES = ("ENGINE_PROFILE", "BENCHMARK_JSON_PATH", "TLS_CERT_FILE", "TLS_KEY_FILE")
@@ -22,7 +23,7 @@ def given_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """What `.env` sets, and the settings in the environment, which win. Empty is unset."""
     named = environ.get("WORKERGATE_ENV_FILE", "").strip()
     path = Path(named) if named else CHECKOUT / ".env"
-    in_file = read_env_file(path) if named or path.is_file() else {}
+    in_file = read_env_file(path, environ) if named or path.is_file() else {}
     passed_on = dotenv_values(CHECKOUT / "compose/settings.env")
     names = {*in_file, *passed_on, "COMPOSE_PROJECT_NAME"}
     values = {
@@ -40,6 +41,8 @@ def checked(variables: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
     elif settings.hosts_a_file and "BACKEND" not in variables:
         del plain["BACKEND"]
     settings = read_settings(plain)
+    if "PUBLIC_IPADDR" in plain and is_loopback(settings.public_ipaddr):
+        plain.setdefault("WORKER_HOST", settings.worker_host)  # Compose cannot tell it is loopback
     for name in plain.keys() & READERS.keys():
         value = getattr(settings, name.lower())
         if name.endswith("_HOST") and ":" in value:

@@ -52,6 +52,7 @@ class Instance:
             "VAST_TCP_PORT_3000": "40123",
             "REPORT_ADDR": self.address_of(self.control_plane),
             "MASTER_TOKEN": MASTER_TOKEN,
+            "USE_SSL": "false",  # the stand-in signs no certificate
             "BENCHMARK_MODE": "fixed",
             "BENCHMARK_SECONDS": "2",
         } | dict(env)

@@ -1,6 +1,7 @@
 """From the environment to `Settings`: reading each variable, the defaults, and the checks."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -41,15 +42,15 @@ def read_variable(
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
     values = _read_given(environ)
-    on_instance = "container_id" in values
+    has_id = "container_id" in values
     _default_addresses(values, environ)
     _default_state(values, environ)
     if not values["bundled_redis"]:
-        place = "" if on_instance else f"@{values['public_ipaddr']}"
+        place = "" if has_id else f"@{values['public_ipaddr']}"
         values["redis_namespace"] = f"{values['container_id']}{place}"
-    if not (on_instance or values["bundled_router"]) and "KUBERNETES_SERVICE_HOST" in environ:
-        values["container_id"] = _id_of_pod(values["worker_url"])
-    values.setdefault("drain_seconds", 8 if on_instance else 120)  # Vast kills after 10 s
+    if not (has_id or values["bundled_router"]):
+        values["container_id"] = _id_from_urls(values) or values["container_id"]
+    values.setdefault("drain_seconds", 8 if _on_vast(environ) else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
     values.setdefault("model_name", next(filter(None, models), ""))
@@ -84,13 +85,41 @@ def local_url(host: str, port: int, *, tls: bool = False) -> str:
     return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, tls=tls)
 
 
-def _id_of_pod(worker_url: str) -> int:
-    """Pods all have the same port. One that inherits an address takes its last owner's place."""
-    return int.from_bytes(hashlib.blake2s(worker_url.encode(), digest_size=5).digest(), "big")
+def _id_from_urls(values: Mapping[str, Any]) -> int | None:
+    """Return an id that tells apart hosts with the same port, or None for a worker at 127.0.0.1.
+
+    The scheme is left out, so that switching TLS on keeps the id.
+    """
+    urls = [urlsplit(url) for url in (values["worker_url"], values.get("worker_inner_url")) if url]
+    if all(url.hostname == LOOPBACK for url in urls):
+        return None
+    text = " ".join(url._replace(scheme="http").geturl() for url in urls)
+    return int.from_bytes(hashlib.blake2s(text.encode(), digest_size=5).digest(), "big")
 
 
 def _is_vast(address: str) -> bool:
     return f".{urlsplit(address).hostname}".endswith(".vast.ai")
+
+
+def _on_vast(environ: Mapping[str, str]) -> bool:
+    """Return whether the control plane is Vast's."""
+    if addresses := read_variable(environ, "REPORT_ADDR"):
+        return any(map(_is_vast, addresses))
+    return read_variable(environ, "CONTAINER_ID") is not None
+
+
+def _in_image(environ: Mapping[str, str]) -> bool:
+    return "WORKERGATE_IMAGE" in environ  # set by images/engine.Dockerfile
+
+
+def _default_worker_host(public_ipaddr: str | None, environ: Mapping[str, str]) -> str:
+    """Return loopback if tickets name it. Any other address may be translated on its way here."""
+    if public_ipaddr is None:
+        return LOOPBACK
+    # In a container, a loopback address that the user gives is the host's, with a published port.
+    if var.is_loopback(public_ipaddr) and not _in_image(environ):
+        return public_ipaddr
+    return "::" if ":" in public_ipaddr else "0.0.0.0"
 
 
 def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> None:
@@ -100,7 +129,7 @@ def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> No
     addresses = values.setdefault(
         "report_addr", (values["router_url"] if bundled else VAST_CONTROL_PLANE,)
     )
-    on_vast = any(map(_is_vast, addresses))
+    on_vast = _on_vast(environ)
     port = values.setdefault("worker_port", 3000)
     mapped_port = read_variable(environ, f"VAST_TCP_PORT_{port}", var.port)
     if on_vast:
@@ -111,13 +140,13 @@ def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> No
                     f"{name} is not set, and Vast's control plane needs it; "
                     f"run on a Vast instance that opens port {port}, or set it yourself"
                 )
-    # Without a public address, tickets name loopback, and nobody else could use the port.
-    everywhere = "::" if ":" in values.get("public_ipaddr", "") else "0.0.0.0"
-    values.setdefault("worker_host", everywhere if "public_ipaddr" in values else LOOPBACK)
+    values.setdefault("worker_host", _default_worker_host(values.get("public_ipaddr"), environ))
     values.setdefault("public_ipaddr", LOOPBACK)
     values.setdefault("container_id", mapped_port or port)  # unique among one host's workers
     values.setdefault("worker_http_port", port + 1)
-    values.setdefault("use_ssl", on_vast)
+    values.setdefault("use_ssl", on_vast or not var.is_loopback(values["public_ipaddr"]))
+    if values["use_ssl"] and "worker_inner_url" in values:  # it leads to the same port
+        values["worker_inner_url"] = re.sub("^http:", "https:", values["worker_inner_url"])
     signer = VAST_CONSOLE if on_vast else addresses[0]
     values.setdefault("sign_cert_url", f"{signer}/api/v0/sign_cert")
     values["worker_url"] = http_url(
@@ -129,7 +158,15 @@ def read_state_dir(environ: Mapping[str, str]) -> Path:
     state_dir: Path | None = read_variable(environ, "STATE_DIR")
     if state_dir:
         return state_dir
-    if environ.get("CONTAINER_ID", "").strip():
+    # Stored data stays where it is, and earlier releases chose the folder by CONTAINER_ID alone.
+    earlier = _state_dir(environ, in_workspace=bool(environ.get("CONTAINER_ID", "").strip()))
+    if os.path.isdir(earlier):  # noqa: PTH112 - never raises
+        return earlier
+    return _state_dir(environ, in_workspace=_in_image(environ) or _on_vast(environ))
+
+
+def _state_dir(environ: Mapping[str, str], *, in_workspace: bool) -> Path:
+    if in_workspace:
         parent = read_variable(environ, "WORKSPACE_DIR", var.path) or "/workspace"
     else:
         parent = read_variable(environ, "XDG_STATE_HOME", var.path) or Path.home() / ".local/state"

@@ -3,6 +3,7 @@
 A reader takes stripped, non-empty text and raises ValueError saying what to use instead.
 """
 
+import ipaddress
 import math
 import re
 from collections.abc import Callable
@@ -19,6 +20,13 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 def is_unset(name: str, text: str) -> bool:
     """For a Service named "router", Kubernetes gives every pod ROUTER_PORT=tcp://10.0.0.1:8080."""
     return not text.strip() or (name.endswith("_PORT") and text.startswith(("tcp://", "udp://")))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.rstrip(".") == "localhost"
 
 
 def flag(text: str) -> bool:

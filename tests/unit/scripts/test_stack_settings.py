@@ -35,6 +35,13 @@ def test_compose_gets_a_value_in_its_plainest_spelling(name, typed, plain):
     assert checked({name: typed})[0][name] == plain
 
 
+def test_a_loopback_address_is_published_on_loopback():
+    remote = {"REPORT_ADDR": "http://router"}
+
+    assert checked(remote | {"PUBLIC_IPADDR": "localhost"})[0]["WORKER_HOST"] == "127.0.0.1"
+    assert "WORKER_HOST" not in checked(remote | {"PUBLIC_IPADDR": "192.0.2.7"})[0]
+
+
 def test_an_unknown_engine_is_refused_with_the_choices():
     with pytest.raises(SetupError, match=r"BACKEND is 'vlm'.*vllm"):
         checked({"BACKEND": "vlm"})

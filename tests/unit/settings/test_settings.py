@@ -206,10 +206,6 @@ def test_single_quotes_keep_a_value_as_it_is_typed(tmp_path):
     }
 
 
-def test_an_ipv6_public_address_is_listened_on():
-    assert read_settings({"PUBLIC_IPADDR": "2001:db8::7"}).worker_host == "::"
-
-
 def test_no_secret_is_in_the_settings_repr():
     names = ("ENGINE_API_KEY", "ENGINE_METRICS_KEY", "MASTER_TOKEN", "ROUTER_API_KEY")
     settings = read_settings(dict.fromkeys(names, "hush") | {"REDIS_URL": "redis://:hush@host"})
