@@ -22,7 +22,9 @@ VAST_KEY = Path("/etc/instance.key")
 
 def run(*command: "str | Path") -> str:
     """Why the command failed, or nothing if it did not."""
-    quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    from workergate.runtime.children import without_worker_secrets
+
+    quiet = without_worker_secrets(os.environ) | {"DEBIAN_FRONTEND": "noninteractive"}
     try:
         done = subprocess.run(
             command,
@@ -105,8 +107,9 @@ def adopt_score(state_dir: Path) -> None:
     if theirs.is_file() and not seen.exists():
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not ours.exists():
+            ours.touch(0o600)
             shutil.copyfile(theirs, ours)
-        seen.touch()
+        seen.touch(0o600)
 
 
 def prepare() -> str:

@@ -7,6 +7,10 @@ config=$(cd "$(dirname "$0")" && pwd)/redis.conf
 cd "$1" || exit
 shift
 
+# The data holds the tickets of sessions, and DATA_DIR may be open to every user.
+umask 077
+chmod -f go= appendonlydir appendonly.aof damaged-redis-data
+
 mend() {
     command -v redis-check-aof >/dev/null || return
     # The tool "repairs" a manifest that it does not recognise by emptying it.

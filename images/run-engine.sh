@@ -1,6 +1,7 @@
 #!/bin/sh
 # run-engine.sh CMD...: runs an engine with its output going to the console and a fresh $MODEL_LOG.
 # The bencher knows two lines written here: the start, and an exit that nobody asked for.
+# The log may quote prompts, so it is private unless $MODEL_LOG_MODE opens it to another container.
 set -u
 
 LOG_LIMIT_BYTES=64000000
@@ -38,8 +39,11 @@ finish_copying() {
 mkdir -p -- "$(dirname -- "$MODEL_LOG")"
 [ ! -f "$MODEL_LOG" ] || mv -f -- "$MODEL_LOG" "$MODEL_LOG.old"
 pipe=$MODEL_LOG.pipe
-{ rm -f -- "$pipe" && true >"$MODEL_LOG" && mkfifo -- "$pipe"; } ||
+(umask 077 && rm -f -- "$pipe" && true >"$MODEL_LOG" && mkfifo -- "$pipe") ||
     fail "cannot write $MODEL_LOG; make its folder writable for user $(id -u), or change MODEL_LOG"
+for file in "$MODEL_LOG" "$MODEL_LOG.old"; do
+    [ ! -f "$file" ] || chmod -- "${MODEL_LOG_MODE:-600}" "$file"
+done
 
 # The engine writes to a pipe, not to the file, so that a full disk does not stop it.
 (trap '' TERM && exec tee -a -- "$MODEL_LOG") <"$pipe" &

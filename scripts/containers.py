@@ -12,6 +12,7 @@ from scripts.cache import CACHE_DIR, CHECKOUT, locked, run, say
 from scripts.programs import compose_command
 from workergate.errors import SetupError
 from workergate.profiles.loader import read_profile
+from workergate.runtime.children import without_worker_secrets
 from workergate.runtime.files import replace_file
 from workergate.settings import READERS
 from workergate_cli.images.builder import DEFAULT_BASE, build_image
@@ -90,11 +91,18 @@ class Compose:
         return [*compose_command(), "--env-file", os.devnull, *self._files, *arguments]
 
     def _environment(self) -> dict[str, str]:
-        # The values travel in the environment, so no second parser can read them differently.
-        names = CACHE_DIR / f"{self.project}.env"
-        replace_file(names, "".join(f"{name}\n" for name in self.variables).encode())
         inherited = {name: value for name, value in os.environ.items() if name not in READERS}
-        return inherited | self.variables | {"WORKERGATE_ENV_FILE": str(names)}
+        files = {
+            "WORKERGATE_ENV_FILE": self._names_file("env", self.variables),
+            "ENGINE_ENV_FILE": self._names_file("engine", without_worker_secrets(self.variables)),
+        }
+        return inherited | self.variables | files
+
+    def _names_file(self, suffix: str, variables: Mapping[str, str]) -> str:
+        """The values travel in the environment, so no second parser can read them differently."""
+        path = CACHE_DIR / f"{self.project}.{suffix}"
+        replace_file(path, "".join(f"{name}\n" for name in variables).encode())
+        return str(path)
 
 
 def _available(variable: str, image: str) -> str:
@@ -115,7 +123,7 @@ def _available(variable: str, image: str) -> str:
 def own_state_dir(path: Path) -> dict[str, str]:
     """The variables under which the services can write to a folder of the host."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
         if path.stat().st_uid == 0:  # the services never run as root
             os.chown(path, SERVICES_UID, SERVICES_UID)
     except OSError as error:

@@ -17,6 +17,7 @@ from scripts.programs import llama_server
 from scripts.provide import path_with
 from workergate.errors import SetupError
 from workergate.profiles.loader import read_built_in
+from workergate.runtime.children import without_worker_secrets
 from workergate.runtime.paths import IMAGES_DIR
 from workergate.settings import LOOPBACK, Settings, http_url
 from workergate_cli.launch.engine_command import EngineCommand, model_name
@@ -56,6 +57,7 @@ def start(variables: Mapping[str, str], settings: Settings) -> None:
     stop()
     OUTPUT.parent.mkdir(exist_ok=True)
     with OUTPUT.open("wb") as output:
+        OUTPUT.chmod(0o600)  # the engine's lines may quote prompts
         process = subprocess.Popen(
             [*_COMMAND, *engine],
             env=environ,
@@ -91,8 +93,8 @@ def stop() -> None:
 
 
 if __name__ == "__main__":
-    engine_command = EngineCommand(sys.argv[1:], dict(os.environ)) if sys.argv[1:] else None
+    engine_command = EngineCommand(sys.argv[1:], without_worker_secrets(os.environ))
     try:
-        run_worker(engine_command)
+        run_worker(engine_command if engine_command.words else None)
     except (SetupError, click.ClickException) as error:
         sys.exit(f"Error: {error}")

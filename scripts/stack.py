@@ -16,6 +16,7 @@ from scripts.readiness import wait_until_ready
 from scripts.stack_settings import checked, container_paths, given_variables, llama_model_file
 from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
+from workergate.runtime.children import without_worker_secrets
 from workergate.runtime.files import replace_file
 from workergate.settings import LOOPBACK, Settings, local_url
 from workergate.settings.keys import master_token, router_api_key
@@ -38,7 +39,10 @@ def stack() -> None:
 def up() -> None:
     generate.write_all()
     given = given_variables(os.environ)
-    os.environ.update(given)  # where a profile looks for the variables that it requires
+    # A profile looks here for the variables that it requires, and every installer inherits them.
+    environ = without_worker_secrets(os.environ | given)
+    os.environ.clear()
+    os.environ.update(environ)
     variables, settings = checked(given)
     engine_host = urlsplit(settings.model_server_url or "").hostname
     if settings.hosts_a_file:

@@ -8,7 +8,10 @@ import pytest
 from scripts.cache import CHECKOUT, run
 from scripts.containers import Compose
 from scripts.programs import compose_command
+from scripts.stack_settings import checked, given_variables
+from tests.support.env_files import AS_COMPOSE, KNOWN
 from workergate.profiles.loader import built_in_names, read_built_in
+from workergate.runtime.children import WORKER_SECRETS
 
 pytestmark = pytest.mark.docker
 
@@ -66,11 +69,11 @@ def test_an_engines_arguments_are_split_and_never_run():
         {"REPORT_ADDR": "https://control-plane.example", "CONTAINER_ID": "7"},
     ],
 )
-def test_a_remote_control_plane_publishes_the_proxy_and_nothing_else(remote):
-    assert published_hosts(Compose(remote).services()) == {
-        "proxy": "any",
-        "reporter": "127.0.0.1",
-    }
+@pytest.mark.parametrize(("address", "proxy"), [("192.0.2.7", "any"), ("", "127.0.0.1")])
+def test_a_remote_control_plane_publishes_the_proxy_as_its_tickets_need(remote, address, proxy):
+    services = Compose(remote | {"PUBLIC_IPADDR": address}).services()
+
+    assert published_hosts(services) == {"proxy": proxy, "reporter": "127.0.0.1"}
 
 
 def plain_compose(env_file, **shell):
@@ -93,3 +96,30 @@ def test_plain_compose_reads_a_file_from_windows_and_lets_the_shell_win(tmp_path
 
 def test_the_example_changes_nothing_until_a_line_is_uncommented():
     assert plain_compose(CHECKOUT / "config/example.env") == plain_compose(os.devnull)
+
+
+def as_make_up(env_file):
+    variables, _ = checked(given_variables({"WORKERGATE_ENV_FILE": str(env_file)}))
+    return Compose(variables).services()
+
+
+def test_make_up_and_plain_compose_expand_references_alike(tmp_path):
+    lines = [f"KEY_{number}={typed}" for number, (typed, _) in enumerate(AS_COMPOSE)]
+    (tmp_path / ".env").write_text(KNOWN + "\n".join([*lines, "ROUTER_API_KEY=$A$$\n"]))
+    expected = {f"KEY_{number}": value for number, (_, value) in enumerate(AS_COMPOSE)}
+    expected["ROUTER_API_KEY"] = "one$"
+
+    for services in (plain_compose(tmp_path / ".env"), as_make_up(tmp_path / ".env")):
+        printed = services["router"]["environment"]  # with each $ doubled
+        assert {name: printed.get(name, "").replace("$$", "$") for name in expected} == expected
+
+
+def test_the_engines_container_has_none_of_the_workers_secrets(tmp_path):
+    lines = [f"{name}=redis://the-workers-secret" for name in WORKER_SECRETS]
+    (tmp_path / ".env").write_text("\n".join([*lines, "HF_TOKEN=hub", "OWN=mine\n"]))
+    copied = {"ROUTER_API_KEY": "the-workers-secret", "SHARED_KEY": "the-workers-secret"}
+
+    plain = plain_compose(tmp_path / ".env")["engine"]
+
+    assert {"HF_TOKEN": "hub", "OWN": "mine"}.items() <= plain["environment"].items()
+    assert "the-workers-secret" not in json.dumps([plain, Compose(copied).services()["engine"]])

@@ -51,6 +51,27 @@ async def test_a_profile_of_ones_own_runs_with_tls_and_a_state_folder(tmp_path, 
 
 
 @pytest.mark.docker
+async def test_an_address_beyond_loopback_gets_tls_and_the_gateway_still_serves(tmp_path, http):
+    settings = {"BACKEND": "hello_world", "PUBLIC_IPADDR": "192.0.2.7", "BENCHMARK_SECONDS": 2}
+    settings |= {"SHARED_KEY": "sk-shared-0123456789", "ROUTER_API_KEY": "$SHARED_KEY"}
+    with stack_in(tmp_path, settings) as stack:
+        stack.make("up")
+
+        async with http.get(f"http://{HOST}:{stack.ports['STATUS_PORT']}/status") as reply:
+            assert (await reply.json())["url"].startswith("https://192.0.2.7:")
+        async with http.post(
+            f"{stack.router_url}/generate",
+            json={"prompt": "one two", "max_response_tokens": 5},
+            headers={"Authorization": "Bearer sk-shared-0123456789"},
+        ) as reply:
+            assert (await reply.json())["text"] == "two one"
+        assert "sk-shared" not in stack.compose("exec", "engine", "env")
+        for service, folder in (("reporter", "/state"), ("redis", "/data")):
+            open_files = ("find", folder, "-mindepth", "1", "-perm", "/077")
+            assert stack.compose("exec", service, *open_files) == ""
+
+
+@pytest.mark.docker
 def test_an_engine_that_cannot_load_is_reported_instead_of_awaited(tmp_path):
     with stack_in(tmp_path, {"LLAMA_MODEL": "local/broken.gguf"}) as stack:
         (tmp_path / "local/broken.gguf").write_text("not a model")

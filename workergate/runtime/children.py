@@ -5,7 +5,15 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+
+# compose.yaml and the chart's workers.yaml blank the same names in the engine's container.
+WORKER_SECRETS = (
+    *("MASTER_TOKEN", "ROUTER_API_KEY", "VAST_API_KEY"),
+    *("REDIS_URL", "WORKER_REPO", "PYWORKER_REPO"),  # a URL may hold a password
+)
+_SHORTEST_UNIQUE_KEY = 12  # a shorter one may be another variable's value by chance
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -16,6 +24,22 @@ def python_command(module: str) -> list[str]:
     """Runs its `main()`. Unlike with `-m`, a `queue.py` in the current folder shadows nothing."""
     run = f"from {module} import main; main()"
     return [sys.executable, "-c", f"import sys; sys.path = [p for p in sys.path if p]; {run}"]
+
+
+def without_worker_secrets(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment for a child that is not one of the worker's services.
+
+    Copies of the router's two keys go too, as `ROUTER_API_KEY=$SHARED_KEY` leaves one, unless the
+    user has given the engine that same key.
+    """
+    keys = {environ.get(name, "").strip() for name in ("MASTER_TOKEN", "ROUTER_API_KEY")}
+    keys -= {environ.get("ENGINE_API_KEY", "").strip()}
+    return {
+        name: text
+        for name, text in environ.items()
+        if name.upper() not in WORKER_SECRETS
+        and not any(len(key) >= _SHORTEST_UNIQUE_KEY and key in text.split() for key in keys)
+    }
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

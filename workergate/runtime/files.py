@@ -1,4 +1,4 @@
-"""Reading the user's files, and writing ours so that a crash never leaves half of one."""
+"""Reading the user's files, and writing ours: private, and never left half written by a crash."""
 
 import os
 import tempfile
@@ -22,7 +22,7 @@ def read_user_text(path: Path) -> str:
 
 @contextmanager
 def _draft(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
     draft = Path(name)
     try:
@@ -39,6 +39,16 @@ def _draft(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Ite
         draft.unlink(missing_ok=True)
 
 
+def make_private_folder(path: Path) -> None:
+    """Create or close a folder, which hides whatever another program writes into it."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, exist_ok=True)
+        path.chmod(0o700)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}; check STATE_DIR") from None
+
+
 def flush_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -48,7 +58,7 @@ def flush_folder(path: Path) -> None:
 
 
 def replace_file(
-    path: Path, content: bytes | Pieces, mode: int = 0o644, *, durable: bool = True
+    path: Path, content: bytes | Pieces, mode: int = 0o600, *, durable: bool = True
 ) -> None:
     """A durable file survives a power cut, but writing it may wait behind a model's download."""
     with _draft(path, content, mode, durable) as draft:

@@ -15,6 +15,7 @@ def _command(name: str, summary: str) -> click.Command:
         # By default uvloop looks up two names at once. Those of a Redis that is gone can hang
         # for many seconds, and each new connection to the engine would wait behind them.
         os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
+        os.umask(0o077)  # a service writes only into STATE_DIR, which may be open to every user
         with starting(name) as settings:
             uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
 

@@ -9,13 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from workergate.errors import SetupError
+from workergate.runtime.children import without_worker_secrets
+from workergate.runtime.files import make_private_folder
 
 _SHOWN_CHARACTERS = 400
 
 
 def users_environment() -> dict[str, str]:
-    """Without the folders that our own `worker.py` has put on PYTHONPATH."""
-    environ = dict(os.environ)
+    """Return our environment without the worker's secrets, or `worker.py`'s PYTHONPATH folders."""
+    environ = without_worker_secrets(os.environ)
     ours = environ.pop("WORKERGATE_OWN_PATH", "").split(os.pathsep)
     if theirs := [p for p in environ.pop("PYTHONPATH", "").split(os.pathsep) if p not in ours]:
         environ["PYTHONPATH"] = os.pathsep.join(theirs)
@@ -34,6 +36,7 @@ def activated(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
 def create_environment(folder: Path, base_python: str = sys.executable, *options: str) -> Path:
     """Its Python. One that was made the same way is kept, with its packages."""
     python, recipe, made_by = folder / "bin/python", folder / "recipe", repr((base_python, options))
+    make_private_folder(folder)
     with contextlib.suppress(OSError):
         can_install = shutil.which("uv") or (folder / "bin/pip").exists()
         if recipe.read_text() == made_by and python.exists() and can_install:
@@ -41,6 +44,7 @@ def create_environment(folder: Path, base_python: str = sys.executable, *options
     by_uv = ["uv", "venv", "--python", base_python]
     create = by_uv if shutil.which("uv") else [base_python, "-m", "venv"]
     shutil.rmtree(folder, ignore_errors=True)
+    make_private_folder(folder)
     run_step(f"create {folder}", *create, *options, folder)
     recipe.write_text(made_by)
     return python
@@ -53,9 +57,9 @@ def install(python: Path, *requirements: str | Path, cwd: Path | None = None) ->
     run_step(f"install {named}", *command, *requirements, cwd=cwd)
 
 
-def run_step(purpose: str, *command: str | Path, cwd: Path | None = None) -> str:
+def run_step(purpose: str, *command: str | Path, cwd: Path | None = None, **variables: str) -> str:
     """Its output. Raises SetupError with the end of what it said."""
-    environ = users_environment() | {"GIT_TERMINAL_PROMPT": "0"}
+    environ = users_environment() | {"GIT_TERMINAL_PROMPT": "0"} | variables
     try:
         done = subprocess.run(
             command, cwd=cwd, env=environ, capture_output=True, text=True, errors="replace"

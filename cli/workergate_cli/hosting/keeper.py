@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -80,6 +81,10 @@ def _stop(*_: object) -> None:
 
 def _run(settings: Settings, record: _Record) -> None:
     environ = _as_on_vast(settings) | users_environment()
+    if settings.master_token:
+        # The file needs no token. But if it found none, a default of its own would replace the
+        # worker's, and a route that it guards with the token would be open.
+        environ["MASTER_TOKEN"] = secrets.token_hex(24)
     python = settings.worker_python or sys.executable
     repository, folder, file = None, None, settings.worker_file
     if file is None:

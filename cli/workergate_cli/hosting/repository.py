@@ -6,14 +6,18 @@ import os
 import re
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
 from workergate.errors import SetupError
 from workergate.profiles.manifest import REPOSITORY_STAMP
+from workergate.runtime.files import make_private_folder
 from workergate.settings import Settings, read_variable
 from workergate.settings import variables as var
 from workergate_cli.hosting.environment import create_environment, install, run_step
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_HTTP_LOGIN = re.compile(r"(https?://)([^/:]*)(?::([^/]*))?@([^/]+)(.*)", re.IGNORECASE)
+_CREDENTIAL_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$LOGIN" "$PASSWORD"; }; f'
 
 
 class Repository:
@@ -31,8 +35,9 @@ class Repository:
         sees_system = read_variable(os.environ, "USE_SYSTEM_PYTHON", var.flag)
         options = ["--system-site-packages"] if sees_system else []
         python = create_environment(environment, base, *options)
+        make_private_folder(self.folder)
         with contextlib.suppress(OSError):
-            if self._stamp_file.read_text() == self._stamp and self.folder.is_dir():
+            if self._stamp_file.read_text() == self._stamp and any(self.folder.iterdir()):
                 return str(python)
         self._stamp_file.unlink(missing_ok=True)
         try:
@@ -71,7 +76,9 @@ class Repository:
         git = ("git", "-C", self.folder)
         named = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
         refs = ["+HEAD:refs/fetched/HEAD"] if ref == "HEAD" else named
-        run_step("fetch WORKER_REPO", *git, "fetch", "--prune", "--", source, *refs)
+        source, options, login = _split_login(source)
+        fetch = (*options, "fetch", "--prune", "--", source, *refs)
+        run_step("fetch WORKER_REPO", *git, *fetch, cwd=None, **login)
         for name in (f"refs/fetched/{ref}", f"refs/remotes/origin/{ref}", ref):
             find = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
             with contextlib.suppress(SetupError):
@@ -80,3 +87,17 @@ class Repository:
         else:
             raise SetupError(f"WORKER_REF is {ref!r}, which is no branch, tag or commit there")
         run_step("check out WORKER_REF", *git, "checkout", "--force", "--detach", commit)
+
+
+def _split_login(source: str) -> tuple[str, list[str], dict[str, str]]:
+    """Return the URL without its login, and the options and variables that give git that login.
+
+    Every user can list a process's arguments, but not its environment.
+    """
+    if not (found := _HTTP_LOGIN.fullmatch(source)):
+        return source, [], {}
+    scheme, login, password, host, path = found.groups("")
+    # A name alone may be a token, or a user whose password one of git's own helpers knows.
+    options = ["-c", "credential.helper="] if password else []
+    options += ["-c", f"credential.{scheme}{host}.helper={_CREDENTIAL_HELPER}"]
+    return scheme + host + path, options, {"LOGIN": unquote(login), "PASSWORD": unquote(password)}

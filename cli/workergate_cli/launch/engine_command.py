@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, urlsplit
 from workergate.errors import SetupError
 from workergate.profiles.launch import filled
 from workergate.profiles.schema import Launch, Profile
-from workergate.runtime.children import python_command
+from workergate.runtime.children import python_command, without_worker_secrets
 from workergate.runtime.files import read_user_text
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import LOOPBACK, Settings, read_variable
@@ -49,12 +49,14 @@ def own_engine(profile: Profile, settings: Settings) -> EngineCommand | None:
         return None
     launch = ["launch", str(settings.engine_profile), "--port", str(address.port or 80)]
     words = [*python_command("workergate_cli.main"), "--env-file", os.devnull, *launch]
-    return EngineCommand(words, {**os.environ, "MODEL_LOG": str(profile.model_log)})
+    environ = without_worker_secrets(os.environ)
+    return EngineCommand(words, environ | {"MODEL_LOG": str(profile.model_log)})
 
 
 def engine_command(
     launch: Launch, engine_url: str, environ: Mapping[str, str], **other_places: str
 ) -> EngineCommand:
+    environ = without_worker_secrets(environ)
     places: dict[str, object] = {
         "model": model_name(launch, environ),
         "host": LOOPBACK,

@@ -17,9 +17,16 @@ from pathlib import Path
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.profiles.schema import Launch
+from workergate.runtime.files import replace_file
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import read_settings
 from workergate_cli.launch.engine_command import engine_command, own_engine
+
+# The script holds no key: it reads the engine's from its environment, stripped as settings are.
+_KEY_MARK = "\0"
+_READ_KEY = (
+    """key=$(printf %s "${ENGINE_API_KEY:-}" | tr -d '\\t\\r\\n' | sed 's/^ *//; s/ *$//')\n"""
+)
 
 
 class Image(enum.Enum):
@@ -39,7 +46,8 @@ def start_script(folder: Path, image: Image, environ: Mapping[str, str]) -> str:
         return "echo 'Error: the profile starts no engine; give it a `launch` section'; exit 1\n"
     _check_image(launch, image)
     if image is Image.OTHER or (command := own_engine(profile, settings)) is None:
-        command = engine_command(launch, profile.engine_url, environ, images=str(folder))
+        key = _KEY_MARK if settings.engine_api_key else ""
+        command = engine_command(launch, profile.engine_url, environ, images=str(folder), key=key)
         of_a_container = launch.compose.get("environment", {})
         steps = [
             ["export", f"{name}={text}"]
@@ -48,7 +56,8 @@ def start_script(folder: Path, image: Image, environ: Mapping[str, str]) -> str:
         ]
         steps += [["cd", launch.folder]] if launch.folder else []
     steps.append(["exec", "sh", str(folder / "run-engine.sh"), *command.words])
-    return "".join(f"{shlex.join(words)}\n" for words in steps)
+    script = "".join(f"{shlex.join(words)}\n" for words in steps)
+    return _READ_KEY + script.replace(_KEY_MARK, "'\"$key\"'")
 
 
 def _check_image(launch: Launch, image: Image) -> None:
@@ -68,7 +77,8 @@ def _check_image(launch: Launch, image: Image) -> None:
 def main(folder: Path, files: Path, image: Image) -> None:
     _copy(files.iterdir(), Path("local"))
     try:
-        (folder / "start.sh").write_text(start_script(folder, image, os.environ))
+        # The user's arguments may be private. The engine reads them through the pod's `fsGroup`.
+        replace_file(folder / "start.sh", start_script(folder, image, os.environ).encode(), 0o640)
     except SetupError as error:
         sys.exit(f"Error: {error}")
     _copy((*IMAGES_DIR.iterdir(), *CONFIG_DIR.glob("*redis*")), folder)

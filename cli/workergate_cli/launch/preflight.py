@@ -76,8 +76,10 @@ def check_engine_port(profile: Profile) -> None:
 def rotate_model_log(path: Path) -> None:
     """In place, because the engine may have it open already."""
     try:
-        with path.open("r+b") as log, Path(f"{path}.old").open("ab") as old:
-            shutil.copyfileobj(log, old)
+        with path.open("r+b") as log:
+            (copy := Path(f"{path}.old")).touch(path.stat().st_mode & 0o777)
+            with copy.open("ab") as old:
+                shutil.copyfileobj(log, old)
             log.truncate(0)
     except FileNotFoundError:
         pass

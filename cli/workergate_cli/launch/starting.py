@@ -33,7 +33,9 @@ def starting(command: str) -> Iterator[Settings]:
 def _lock(state_dir: Path, command: str) -> IO[str]:
     try:
         state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-        lock = (state_dir / f"{command}.lock").open("a")
+        path = state_dir / f"{command}.lock"
+        path.touch(0o600)  # whoever can open it can take the lock
+        lock = path.open("a")
     except OSError as error:
         raise SetupError(
             f"STATE_DIR is {state_dir}, which cannot be used: {error.strerror}"

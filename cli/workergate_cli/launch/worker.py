@@ -9,7 +9,7 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.profiles.manifest import FileState, Manifest, read_file_state, write_file_state
 from workergate.profiles.routes import load_routes
-from workergate.runtime.children import python_command
+from workergate.runtime.children import python_command, without_worker_secrets
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import REDIS_SOCKET, Settings, local_url, read_settings
 from workergate.settings.variables import path
@@ -113,7 +113,8 @@ def _redis(settings: Settings) -> Child:
     preflight.check_redis_server()
     script = ["sh", str(CONFIG_DIR / "start-redis.sh"), str(settings.state_dir)]
     socket = ["--unixsocket", str(settings.state_dir / REDIS_SOCKET), "--unixsocketperm", "600"]
-    return Child("redis-server", [*script, "--port", "0", *socket], relay_output=True)
+    command, environ = [*script, "--port", "0", *socket], without_worker_secrets(os.environ)
+    return Child("redis-server", command, relay_output=True, environment=environ)
 
 
 def _engine(command: EngineCommand) -> Child:

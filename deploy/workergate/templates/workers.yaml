@@ -21,6 +21,7 @@
 {{- $engineImage := $model.image | default (and (not $hasGpu) $engine.cpuImage) | default $engine.image | default $.Values.image }}
 {{- $imageKind := ne $engineImage $ourImage | ternary "other" (eq $ourImage $.Values.image | ternary "services" "packed") }}
 {{- $likeness := omit $model "replicas" "autoscaling" "maxUnavailable" | toJson | print $engineImage | sha256sum | trunc 16 }}
+{{- /* USE_SSL is off: each router has a root certificate of its own, and the same requests reach the routers as plain HTTP. */}}
 {{- $ours := dict "BACKEND" $model.backend "ENGINE_PROFILE" $model.profile "MODEL_NAME" $model.servedName
       "GPU_COUNT" $model.gpus "MODEL_LOG" "/var/log/engine/model.log" "STATE_DIR" "/state"
       "WORKER_PORT" 3000 "STATUS_HOST" "0.0.0.0" "STATUS_PORT" 9300 "USE_SSL" false
@@ -97,9 +98,13 @@ spec:
           {{- $gpus := $model.gpus | empty | ternary dict (dict "limits" (dict "nvidia.com/gpu" $model.gpus)) }}
           resources: {{ merge $gpus $model.resources | toJson }}
           envFrom: {{ toJson $secrets }}
-          {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/engine-state") }}
+          {{- $its := pick $ours "MODEL_NAME" "MODEL_LOG" "GPU_COUNT" | merge (dict "STATE_DIR" "/engine-state" "MODEL_LOG_MODE" "644") }}
           {{- if not $hasGpu }}{{ $_ := set $its "NVIDIA_VISIBLE_DEVICES" "void" }}{{ end }}
           {{- $theirs := deepCopy $model.env | mergeOverwrite (dict "HOME" "/workspace") }}
+          {{- /* A Secret in `secretEnv` may hold the worker's secrets too. An empty value here wins over it. */}}
+          {{- range list "MASTER_TOKEN" "PYWORKER_REPO" "REDIS_URL" "ROUTER_API_KEY" "VAST_API_KEY" "WORKER_REPO" }}
+          {{- $_ := set $its . "" }}{{ $_ := unset $theirs . }}
+          {{- end }}
           env: {{- include "workergate.env" (list $its $theirs) | trim | nindent 12 }}
           volumeMounts:
             - {name: launch, mountPath: /launch, readOnly: true}

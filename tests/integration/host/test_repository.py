@@ -1,6 +1,12 @@
 """WORKER_REPO: which commit is taken, and which file. tests/e2e installs and runs one."""
 
+import asyncio
+import base64
+
+import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from scripts.cache import run
 from tests.support.checkout import commit
@@ -92,3 +98,30 @@ def test_a_ref_that_is_gone_is_not_taken_from_an_earlier_fetch(fetch, origin, ki
 
     with pytest.raises(SetupError, match="no branch, tag or commit"):
         fetch(WORKER_REF=ref)
+
+
+@pytest.mark.parametrize(
+    ("typed", "login"),
+    [("me:hidden%40%24x", b"me:hidden@$x"), ("hidden", b"hidden:")],
+)
+async def test_a_login_reaches_the_server_but_no_processs_arguments(fetch, origin, typed, login):
+    arguments = []
+
+    async def serve(request):
+        arguments.extend(p.info["cmdline"] or () for p in psutil.process_iter(["cmdline"]))
+        if request.headers.get("Authorization") != f"Basic {base64.b64encode(login).decode()}":
+            return web.Response(status=401, headers={"WWW-Authenticate": 'Basic realm="git"'})
+        return web.FileResponse(origin / ".git" / request.match_info["path"])
+
+    run("git", "-C", origin, "update-server-info")
+    application = web.Application()
+    application.router.add_get("/{path:.*}", serve)
+    async with TestServer(application) as server:
+        address = f"{server.host}:{server.port}"
+        repository = await asyncio.to_thread(fetch, WORKER_REPO=f"http://{typed}@{address}/")
+
+    of_git = [" ".join(words) for words in arguments if address in " ".join(words)]
+    assert repository.worker_file().read_text() == "newest"
+    assert of_git
+    assert not [line for line in of_git if "hidden" in line]
+    assert repository.folder.stat().st_mode & 0o077 == 0
