@@ -12,7 +12,7 @@ services:
             count: all
             capabilities: [gpu]
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true /opt/instance-tools/bin/entrypoint.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188'}
@@ -36,7 +36,7 @@ services:
           devices:
           - *id001
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true /opt/instance-tools/bin/entrypoint.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188'}
@@ -134,7 +134,7 @@ services:
           devices:
           - *id001
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true /opt/instance-tools/bin/entrypoint.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188'}

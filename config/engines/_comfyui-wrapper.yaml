@@ -30,7 +30,7 @@ routes:
 # fetches the models of PROVISIONING_SCRIPT, so that entrypoint is run as the engine.
 launch:
   image: vastai/comfy:v0.35.0-cuda-13.2-py312
-  command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true /opt/instance-tools/bin/entrypoint.sh
+  command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh {images}/serve-comfyui.sh
   environment:
     COMFYUI_API_BASE: http://127.0.0.1:18188
   loopback_ports: [18288, 18188]

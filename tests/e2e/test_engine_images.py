@@ -100,6 +100,37 @@ async def test_the_image_of_ones_own_model_has_its_dockerfile_and_restarts_it(va
     assert await vast.answer("/predict", {"text": "abc"}) == {"text": "cba"}
     assert await vast.open_ports() <= {3000, 3001}
     await vast.shell("test -x /usr/local/bin/stand-in")  # which only that base has
+    await vast.shell("test -f /workspace/workergate/.has_benchmark")
+
+
+def test_a_dockerfile_that_copies_everything_gets_no_key(base, tmp_path):
+    (tmp_path / "m.yaml").write_text("launch: {dockerfile: Dockerfile, command: x}\nscore: 1")
+    (tmp_path / "Dockerfile").write_text(
+        f"FROM {base}\nCOPY . /it\nRUN echo = $(ls -A /it) =; false"
+    )
+    (tmp_path / ".env").write_text("HF_TOKEN=private")
+
+    assert "= Dockerfile m.yaml =" in run_build(tmp_path / "m.yaml").stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cpu_max", "threads"),
+    [
+        (["--cpus=1.5"], "", "1"),
+        (["--tmpfs=/sys/fs/cgroup"], "400000 100000", "4"),
+        (["--tmpfs=/sys/fs/cgroup"], "50000 100000", "1"),
+        (["--tmpfs=/sys/fs/cgroup"], "max 100000", "32"),
+    ],
+)
+def test_llama_has_no_more_threads_than_its_cpu_quota(options, cpu_max, threads):
+    script = f"""
+        [ -z '{cpu_max}' ] || echo '{cpu_max}' >/sys/fs/cgroup/cpu.max
+        printf '#!/bin/sh\\necho $LLAMA_ARG_THREADS' >/server && chmod +x /server
+        OMP_NUM_THREADS=64 LEAVE_HALF_THE_CORES=yes sh /images/serve-llama.sh /server m
+    """  # `nproc` prints OMP_NUM_THREADS
+    docker = "docker", "run", "--rm", "--network=none", f"--volume={CHECKOUT}/images:/images:ro"
+
+    assert run(*docker, *options, python_image(), "sh", "-ec", script).strip() == threads
 
 
 def test_a_base_that_cannot_be_pulled_is_named():

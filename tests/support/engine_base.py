@@ -12,7 +12,7 @@ PROGRAMS = {
     "tgi-entrypoint.sh": '[ "$MODEL_ID $JSON_OUTPUT" = "stand-in true" ] && '
     'exec stand-in tgi --host "$HOSTNAME" --port "$PORT"',
     "opt/instance-tools/bin/entrypoint.sh": '[ "$SUPERVISOR_SKIP_PYWORKER" = true ] && '
-    'exec stand-in "$BACKEND" --port 18288',
+    '[ "$*" = --no-cert-gen ] && exec stand-in "$BACKEND" --port 18288',
     "usr/local/bin/init.sh": '[ "$SERVERLESS" = false ] && exec stand-in comfyui --port 38188',
 }
 FILES = {path: f"#!/bin/sh\n{line}\n" for path, line in PROGRAMS.items()} | {

@@ -73,6 +73,19 @@ def test_the_previous_log_is_kept_apart(run_engine, log):
     assert has(log.with_name("engine.log.old"), "first")
 
 
+def test_the_log_and_the_one_before_are_private_but_the_engines_own_files_are_not(run_engine, log):
+    log.parent.mkdir()
+    log.write_text("a prompt")
+    log.chmod(0o644)
+    (usual := log.parent.parent / "usual").touch()
+
+    run_engine("touch", log.with_name("output")).wait(30)
+
+    modes = {path.name: path.stat().st_mode & 0o777 for path in log.parent.iterdir()}
+    assert modes.pop("output") == usual.stat().st_mode & 0o777
+    assert modes == {"engine.log": 0o600, "engine.log.old": 0o600}
+
+
 def test_a_missing_program_is_an_exit(run_engine, log):
     assert run_engine("no-such-engine").wait(30) == 127
     assert has(log, f"{EXITED} 127")
@@ -189,7 +202,7 @@ def test_llama_gets_the_key_and_leaves_cores_only_when_asked(tmp_path):
     server = tmp_path / "server"
     server.write_text('#!/bin/sh\necho "$LLAMA_API_KEY,$LLAMA_ARG_THREADS"')
     server.chmod(0o755)
-    half = (len(os.sched_getaffinity(0)) + 1) // 2
+    one_core = {"OMP_NUM_THREADS": "1"}  # for `nproc`, so that no quota of this machine counts
 
-    assert output_of("serve-llama.sh", server, "m", ENGINE_API_KEY="k") == "k,"
-    assert output_of("serve-llama.sh", server, "m", LEAVE_HALF_THE_CORES="yes") == f",{half}"
+    assert output_of("serve-llama.sh", server, "m", ENGINE_API_KEY="k", **one_core) == "k,"
+    assert output_of("serve-llama.sh", server, "m", LEAVE_HALF_THE_CORES="y", **one_core) == ",1"
