@@ -37,6 +37,8 @@ router:
   replicas: 2
   maxReplicas: 4    # workers report to so many addresses, and a change replaces them all
   serviceType: ClusterIP
+  serviceAnnotations: {}  # such as your cloud's for an internal load balancer
+  sessionAffinity: ""     # ClientIP or None; if empty, None for a LoadBalancer, which AWS requires
   targetUtilisation: 0.7
   env: {}
 

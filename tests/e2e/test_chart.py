@@ -1,6 +1,7 @@
 """The Helm chart as it is rendered. `make test-kubernetes` runs it."""
 
 import json
+import os
 import re
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.chart import CHART, program, render
 from workergate import __version__
 from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
+from workergate.runtime.children import WORKER_SECRETS
 from workergate.settings import read_settings
 from workergate_cli.launch.pod import Image, start_script
 
@@ -115,6 +117,7 @@ def test_the_services_can_read_their_settings_and_text_stays_text(rendered):
     router = read_settings(environment_of(containers_of(rendered, "router")["router"]))
 
     assert (worker.model_name, worker.max_queue_time) == ('a "b": $(HOME)', 2.5)
+    assert worker.worker_url == "http://10.0.0.7:3000"  # the routers share no root certificate
     assert set(router.router_models) == {"Qwen/Qwen3-8B", worker.model_name, "packed"}
     for number, address in enumerate(worker.report_addr):
         assert address == f"http://wg-router-{number}:8080"
@@ -134,6 +137,34 @@ def test_every_built_in_engine_is_launched_as_its_profile_says(backend, tmp_path
         words = run("sh", "-c", script).splitlines()
         assert any(word.endswith("it's one") for word in words) is bool(launch.model_variable)
         assert not [word for word in words if "0.0.0.0" in word or "{" in word]
+
+
+def test_the_engine_has_its_key_but_no_secret_of_the_workers_and_the_script_neither(tmp_path):
+    env = {"ENGINE_API_KEY": " it's $ecret\n", "VAST_API_KEY": "the-account's"}
+    containers = containers_for(QWEN | {"env": env, "secretEnv": ["more"]})
+    engine, script = environment_of(containers["engine"]), script_of(containers, tmp_path)
+    (tmp_path / "run-engine.sh").write_text('printf %s "$VLLM_API_KEY"')
+
+    assert "ecret" not in script
+    assert run("sh", "-c", script, env=engine | {"PATH": os.environ["PATH"]}) == "it's $ecret"
+    assert [engine[name] for name in WORKER_SECRETS] == [""] * len(WORKER_SECRETS)
+
+
+@pytest.mark.parametrize(
+    ("router", "affinity"),
+    [
+        ({}, "ClientIP"),
+        ({"serviceType": "LoadBalancer"}, "None"),
+        ({"serviceType": "LoadBalancer", "sessionAffinity": "ClientIP"}, "ClientIP"),
+    ],
+)
+def test_a_load_balancer_has_no_affinity_unless_asked_and_takes_annotations(router, affinity):
+    values = EVERYTHING | {"router": router | {"serviceAnnotations": {"cloud/internal": True}}}
+
+    service = render(values)["Service", "wg-gateway"]
+
+    assert service["spec"]["sessionAffinity"] == affinity
+    assert service["metadata"]["annotations"] == {"cloud/internal": "true"}
 
 
 def test_tgi_downloads_to_the_workspace(tmp_path):

@@ -46,14 +46,16 @@ spec:
 ---
 {{ include "workergate.budget" (list (print .Release.Name "-router") $labels) }}
 ---
-# For clients. Each stays with one router, which remembers its conversations and job keys.
+# For clients. With ClientIP each stays with one router, which remembers its conversations and job
+# keys. AWS gives no address to a load balancer that has any affinity.
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ .Release.Name }}-gateway
+  annotations: {{ include "workergate.texts" .Values.router.serviceAnnotations }}
 spec:
   type: {{ .Values.router.serviceType }}
-  sessionAffinity: ClientIP
+  sessionAffinity: {{ .Values.router.sessionAffinity | default (eq .Values.router.serviceType "LoadBalancer" | ternary "None" "ClientIP") }}
   ports: [{name: http, port: 8080}]
   selector: {{- $labels | nindent 4 }}
 {{- range until (int .Values.router.maxReplicas) }}
