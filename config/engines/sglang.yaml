@@ -24,6 +24,7 @@ routes:
   /v1/completions:
     workload: {default: 16}
   /tokenize: {workload: 1}
+  /detokenize: {workload: 1}
 launch:
   image: lmsysorg/sglang:v0.5.10.post1
   model_variable: SGLANG_MODEL

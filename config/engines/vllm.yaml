@@ -21,6 +21,17 @@ routes:
   /v1/completions:
     workload: {default: 16}
   /tokenize: {workload: 1}
+  /detokenize: {workload: 1}
+  /score: &pairs {unwrap: always, workload: workergate.engines.openai:pairs_workload}
+  /rerank: *pairs
+  /v2/rerank: *pairs
+  /generative_scoring: *pairs
+  /pooling: &reading
+    unwrap: object
+    workload: workergate.engines.openai:embeddings_workload
+    tokens: {prompt: [input, messages, texts, inputs], answers: false}
+  /classify: *reading
+  /v2/embed: *reading
 launch:
   image: vllm/vllm-openai:v0.26.0
   model_variable: VLLM_MODEL

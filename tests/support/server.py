@@ -23,6 +23,10 @@ class StandInServer:
         await self._runner.setup()
         await web.TCPSite(self._runner, host, self.port, backlog=4096).start()
 
+    async def stop_listening(self):
+        for site in self._runner.sites:
+            await site.stop()
+
     async def stop(self):
         if self._runner:
             runner, self._runner = self._runner, None

@@ -39,6 +39,7 @@ class Keys:
         self.events = f"{prefix}:events"
         self.sessions = f"{prefix}:sessions"
         self.used_tickets = f"{prefix}:used-tickets"
+        self.response_owners = f"{prefix}:response-owners"
         self.not_empty = f"{prefix}:not-empty"
         self.ledger = f"{prefix}:ledger"
         self.deletions = f"{prefix}:deletions"

@@ -62,8 +62,9 @@ def embeddings_workload(payload: Payload, settings: Settings) -> float:
             return len(item)
         return _CHARS_PER_TOKEN * (len(item) if isinstance(item, list) else 1)
 
-    if (size := len(payload.fields.get("input", b""))) <= _HUGE_BYTES:
-        size = sum(map(chars, as_list(payload.get("input"))))
+    name = "texts" if "texts" in payload else "input"  # Cohere's word, or OpenAI's
+    if (size := len(payload.fields.get(name, b""))) <= _HUGE_BYTES:
+        size = sum(map(chars, as_list(payload.get(name))))
     return in_reference_units(size, settings.benchmark_embed_chars, settings)
 
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from aiohttp import web
+
 _MAX_RETRY_AFTER_S = 3600
 
 
@@ -16,16 +18,20 @@ class Cause(enum.Enum):
     SLOW_BODY = "slow_body", 408
     TOO_LARGE = "too_large", 413
     UNKNOWN_ENCODING = "unknown_encoding", 415
+    WEBSOCKET = "websocket", 426
     MALFORMED = "malformed", 422
     BAD_TICKET = "bad_ticket", 401
     BAD_TOKEN = "bad_token", 401
     NO_SUCH_SESSION = "no_such_session", 400
     SESSION_GONE = "session_gone", 410
     NO_SUCH_JOB = "no_such_job", 404
+    NO_SUCH_RESPONSE = "no_such_response", 404
+    UNSUPPORTED = "unsupported", 400
     NO_RESULT = "no_result", 409
     KEY_IN_USE = "key_in_use", 409
     CANNOT_STORE = "cannot_store", 503
     NOT_READY = "not_ready", 503
+    WRONG_MODEL = "wrong_model", 503
     DRAINING = "draining", 503
     OUT_OF_BUFFER = "out_of_buffer", 503
     BACKLOG_FULL = "books_full", 503
@@ -40,13 +46,14 @@ class Cause(enum.Enum):
     CANNOT_WRITE = "cannot_write", 500
     CALLBACK_FAILED = "callback_failed", 500
     ENGINE_UNREACHABLE = "engine_unreachable", 502
+    ENGINE_NOT_LISTENING = "engine_unreachable", 503  # so it has not seen the request
 
     def __init__(self, label: str, status: int) -> None:
         self.label = label
         self.status = status
 
 
-ENDS_THE_CONNECTION = (Cause.DRAINING, Cause.TOO_MANY_CONNECTIONS, Cause.SLOW_BODY)
+ENDS_THE_CONNECTION = (Cause.DRAINING, Cause.TOO_MANY_CONNECTIONS, Cause.SLOW_BODY, Cause.WEBSOCKET)
 
 
 class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
@@ -69,6 +76,12 @@ class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
 def malformed(fields: dict[str, str]) -> Refusal:
     message = "; ".join(f"{name}: {problem}" for name, problem in fields.items())
     return Refusal(Cause.MALFORMED, message, fields=fields)
+
+
+def refuse_websocket(request: web.BaseRequest) -> None:
+    """Clients that try a WebSocket first turn to HTTP on 426, and try again on any other status."""
+    if request.headers.get("Upgrade", "").strip().lower() == "websocket":
+        raise Refusal(Cause.WEBSOCKET, "WebSockets are not served; send the request over HTTP")
 
 
 def busy(cause: Cause, message: str, until_room_s: float) -> Refusal:

@@ -1,5 +1,6 @@
 """A request's steps as OpenTelemetry spans. The SDK reads OTEL_*, and exports from a thread."""
 
+from aiohttp import web
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,6 +14,7 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from yarl import URL
 
 from workergate import __version__
 from workergate.http.trail import Trail
@@ -46,16 +48,32 @@ class _TracedTrail(Trail):
         _W3C.inject(self._context, set_span_in_context(self._step))
         return super().header_lines()
 
-    def begin(self, name: str, route: str) -> None:
+    def begin(self, name: str, route: str, request: web.BaseRequest) -> None:
+        attributes = {
+            "http.request.method": request.method,
+            "http.route": route,
+            "url.path": request.path,
+            "url.scheme": request.scheme,
+        }
         parent = _W3C.extract(self._context)
-        self._whole = self._tracer.start_span(name, parent, SpanKind.SERVER, {"http.route": route})
+        self._whole = self._tracer.start_span(name, parent, SpanKind.SERVER, attributes)
         if self.request_id:
             self.note("request_id", self.request_id)
 
-    def step(self, name: str) -> None:
+    def step(self, name: str, server_url: str = "", path: str = "") -> None:
         self._step.end()
-        kind = SpanKind.INTERNAL if name == "queue" else SpanKind.CLIENT
+        kind = SpanKind.CLIENT if server_url else SpanKind.INTERNAL
         self._step = self._tracer.start_span(name, set_span_in_context(self._whole), kind)
+        if server_url:
+            server = URL(server_url)
+            self._step.set_attributes(
+                {
+                    "http.request.method": "POST",
+                    "server.address": server.host or "",
+                    "server.port": server.port or 0,
+                    "url.full": server_url + path,
+                }
+            )
 
     def note(self, name: str, value: str | int) -> None:
         self._whole.set_attribute(f"workergate.{name}", value)

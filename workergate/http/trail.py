@@ -1,6 +1,6 @@
 """Following one request from the gateway to the engine, by its id and its trace context.
 
-These are the only headers of a client that are passed on, and only in a form that is known.
+These headers of a client are passed on only in a form that is known.
 """
 
 import asyncio
@@ -9,8 +9,11 @@ import logging
 import os
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
+from aiohttp import web
+
+from workergate.http.trace_context import read_trace_context
 from workergate.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
@@ -18,8 +21,6 @@ log = logging.getLogger(__name__)
 REQUEST_ID_HEADER = "X-Request-Id"
 
 _is_request_id = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII).fullmatch
-_is_traceparent = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
-_is_tracestate = re.compile(r"[ -~]{1,512}").fullmatch
 _LAST_EXPORT_S = 1
 
 
@@ -39,11 +40,11 @@ class Trail:
             lines += f"{name}: {value}\r\n"
         return lines.encode()
 
-    def begin(self, name: str, route: str) -> None:
+    def begin(self, name: str, route: str, request: web.BaseRequest) -> None:
         """Only once the caller is known, or strangers could fill the collector."""
 
-    def step(self, name: str) -> None:
-        """Ends the step before it."""
+    def step(self, name: str, server_url: str = "", path: str = "") -> None:
+        """End the step before it. A step with a `server_url` is a POST to that server."""
 
     def note(self, name: str, value: str | int) -> None: ...
 
@@ -75,15 +76,14 @@ class Trails:
             return
         self._traced, self._flush = exporter.trail, exporter.flush
 
-    def of(self, headers: Mapping[str, str], *, make_id: bool = False) -> Trail:
-        request_id, parent = headers.get(REQUEST_ID_HEADER), headers.get("traceparent")
+    def of(self, request: web.BaseRequest, *, make_id: bool = False) -> Trail:
+        headers = request.headers
+        request_id = headers.get(REQUEST_ID_HEADER)
         if not (request_id and _is_request_id(request_id)):
             request_id = f"{random.getrandbits(128):032x}" if make_id else ""
         context = {}
-        if parent and _is_traceparent(parent := parent.lower()):
-            context["traceparent"] = parent
-            if _is_tracestate(state := headers.get("tracestate", "")):
-                context["tracestate"] = state
+        if parents := headers.getall("traceparent", None):
+            context = read_trace_context(parents, headers.getall("tracestate", []))
         if self._traced:
             return self._traced(request_id, context)
         return Trail(request_id, context) if request_id or context else NO_TRAIL

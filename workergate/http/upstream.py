@@ -5,6 +5,7 @@ piece of a stream. This one sends a prebuilt head, and hands pieces straight to 
 """
 
 import asyncio
+import contextlib
 import enum
 import functools
 import ssl
@@ -211,8 +212,8 @@ class Upstream:
         pieces = body if isinstance(body, tuple) else (body,)
         head = b"%b%d\r\n%b\r\n" % (start, sum(map(len, pieces)), headers)
         kept = self._take_idle()
+        connection = kept or await self._connect()
         while True:
-            connection = kept or await self._connect()
             sent_at = time.monotonic()
             connection.send(head, pieces)
             if on_sent:
@@ -227,9 +228,19 @@ class Upstream:
                 return connection
             at_once = time.monotonic() - sent_at <= _CLOSED_AT_ONCE_S
             was_closing = kept and connection.state is UNANSWERED and at_once
-            if not (was_closing and self.closes_unannounced):
-                raise UpstreamError(f"{self.name} closed the connection without an answer")
-            kept = None
+            if was_closing and self.closes_unannounced:
+                # If the server is gone now, this very request may have brought it down.
+                with contextlib.suppress(UnreachableError):
+                    kept, connection = None, await self._connect()
+                    continue
+            raise UpstreamError(f"{self.name} closed the connection without an answer")
+
+    async def takes_connections(self) -> bool:
+        try:
+            (await self._connect()).transport.close()
+        except UnreachableError:
+            return False
+        return True
 
     def release(self, connection: UpstreamConnection) -> None:
         """Keep it if its exchange ended cleanly. Closing it is what stops an unfinished job."""

@@ -9,7 +9,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct, field
 
 from workergate.profiles.manifest import Manifest
+from workergate.runtime.reply_headers import NOT_PASSED
 from workergate.settings import variables as var
+
+_OWN_HEADERS = re.compile(
+    r"(Proxy-)?Authorization|(X-)?Api-Key|Cookie|Host|Expect|Content-.*|Accept-Encoding"
+    r"|X-Request-Id|Trace(parent|state)|X-Workergate-.*"
+)
 
 
 def _hook(text: str) -> str:
@@ -23,6 +29,15 @@ def _url_path(text: str) -> str:
     if "://" in text or not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a path such as /generate")
     return "/" + text.lstrip("/")
+
+
+def _header_name(text: str) -> str:
+    name = text.title()
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("a header's name, such as X-Language")
+    if _OWN_HEADERS.fullmatch(name) or name.lower() in NOT_PASSED:
+        raise ValueError("another header, because this one is a credential or the worker's own")
+    return name
 
 
 def _file_path(text: str) -> str:
@@ -43,6 +58,7 @@ NotNegative = Annotated[float, var.not_negative]
 Hook = Annotated[str, _hook]
 UrlPath = Annotated[str, _url_path]
 Url = Annotated[str, var.url]
+HeaderName = Annotated[str, _header_name]
 Marker = Annotated[str, _marker]
 Unwrap = Annotated[Literal["never", "always", "object"], var.choice("never", "always", "object")]
 When = Annotated[
@@ -90,6 +106,7 @@ class Route(Struct, frozen=True, kw_only=True):
     # Replace the payload with its `input`: whenever that is set, or only if it is an object.
     unwrap: Unwrap = "never"
     needs_model: Flag = False
+    headers: tuple[HeaderName, ...] = ()  # the client's that go on, beside the usual ones
     # true: it never waits in a queue. false: all such routes take turns. None: `max_concurrency`.
     parallel: Flag | None = None
     max_queue_time: NotNegative | None = None  # None: the profile's

@@ -7,10 +7,15 @@ from msgspec import Struct
 
 # Sent with a status when the bundled router must reach the worker at another address than `url`.
 INNER_URL_HEADER = "X-Workergate-Inner-Url"
-# On the router's answer to a status. Only an address that has sent it is told the worker's offer.
+# On the router's public key, and on its answer to a status. Only an address that has sent it is
+# told the worker's offer, and a key that comes with it verifies no URL-signed ticket.
 ROUTER_HEADER = "X-Workergate-Router"
+# On each status. It tells the router that this worker takes tickets that name a team.
+WORKER_HEADER = "X-Workergate-Worker"
 # On a call of the gateway that it will make again if it is refused: that is no lost demand yet.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
+# In a ticket's `models`, in place of a list that would be too long: the fleet may have any name.
+EVERY_MODEL = "*"
 
 
 def new_job_id(worker_id: int) -> str:
@@ -31,10 +36,22 @@ class SharedScore(Struct, frozen=True, kw_only=True):
     report: str = ""  # the text of `.has_benchmark.json`; empty: there is none yet
 
 
+class ValidKeys(Struct, frozen=True, kw_only=True):
+    """What /valid_keys/ answers: the ids of the router's API keys, as of a moment."""
+
+    ids: frozenset[str]
+    reqnum: int  # every ticket that was issued by then has at most this one
+
+    def lack(self, key_id: str, reqnum: int) -> bool:
+        """Whether a ticket's key has been removed. A newer ticket's key may be new too."""
+        return bool(key_id) and key_id not in self.ids and reqnum <= self.reqnum
+
+
 class OfferedRoute(Struct, frozen=True):
     path: str
     unwrap: str = "never"
     prompt: tuple[str, ...] = ()  # the payload's fields that hold it
+    headers: tuple[str, ...] = ()  # the client's that it passes on, beside the usual ones
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -44,3 +61,5 @@ class Offer(Struct, frozen=True, kw_only=True):
     routes: tuple[OfferedRoute, ...] = ()
     prompt_byte: float | None = None  # the workload of reading one
     slots: int = 1  # requests that the engine works on at once
+    context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
+    former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name

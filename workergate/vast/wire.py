@@ -19,6 +19,11 @@ def url_message(url: str) -> bytes:
     return full_message({"url": url})
 
 
+def gateway_message(url: str) -> bytes:
+    """What the tickets of our gateway's own calls are signed over. No client ever gets one."""
+    return full_message({"gateway": True, "url": url})
+
+
 def full_message(ticket: Mapping[str, Any]) -> bytes:
     """What a fully signed ticket is signed over."""
     signed = {name: value for name, value in ticket.items() if name not in _UNSIGNED_FIELDS}

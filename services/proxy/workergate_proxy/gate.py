@@ -12,14 +12,16 @@ from aiohttp import web
 from workergate.bus.events import Kind, Outcome
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
+from workergate.http.forwarding import header_lines, with_query
 from workergate.http.refusals import Refusal
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.vast.additions import WILL_RETRY_HEADER
 from workergate_proxy.admission.queue import Queues
-from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.engine.exchange import Ending, Onward
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes, session_gone
 from workergate_proxy.steps import Steps
+from workergate_proxy.tickets.permissions import Permissions
 from workergate_proxy.tickets.verifier import Verifier
 from workergate_proxy.weighing.meter import Meter
 
@@ -30,19 +32,23 @@ class Gate:
         *,
         bodies: Bodies,
         verifier: Verifier,
+        permissions: Permissions,
         sessions: Sessions,
         session_routes: SessionRoutes,
         meter: Meter,
         queues: Queues,
         steps: Steps,
+        engine_url: str,
     ) -> None:
         self._bodies = bodies
         self._verifier = verifier
+        self._permissions = permissions
         self._sessions = sessions
         self._session_routes = session_routes
         self._meter = meter
         self._queues = queues.of
         self._steps = steps
+        self._engine_url = engine_url
 
     async def serve(self, route: LoadedRoute, client: Client) -> web.StreamResponse:
         steps = self._steps
@@ -59,7 +65,8 @@ class Gate:
                 session = await self._session_routes.session_of(envelope, ticket, client)
 
             trail = client.trail
-            trail.begin("worker", route.path)
+            trail.begin("worker", route.path, client.request)
+            self._permissions.check(route.path, envelope.payload, ticket)
 
             # Weigh
             request = await steps.prepare(route, envelope.payload, body, room, client.request)
@@ -87,9 +94,15 @@ class Gate:
                     await queue.wait()
 
                 # Exchange
-                trail.step("engine")
-                started_at, headers = time.monotonic(), trail.header_lines()
-                ending = await steps.exchange(route, request, tab, queue, client, headers)
+                trail.step("engine", self._engine_url, route.engine_path)
+                onward = Onward(
+                    with_query(route.engine_path, client.request),
+                    trail.header_lines(),
+                    header_lines(client.request, route.spec.headers),
+                    self._permissions.reply_watcher(route.path, ticket.team),
+                )
+                started_at = time.monotonic()
+                ending = await steps.exchange(route, request, tab, queue, client, onward)
             except Refusal as refusal:  # the engine failed while the request waited
                 ending = Ending(Outcome.REJECTED, refusal=refusal)
             except asyncio.CancelledError:

@@ -38,8 +38,10 @@ from workergate.runtime.service import (
 )
 from workergate.runtime.tasks import Tasks
 from workergate.settings import LOOPBACK, Settings
+from workergate.vast.additions import worker_of_job
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
+from workergate_proxy.admission.absence import Absence
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
@@ -62,7 +64,9 @@ from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
 from workergate_proxy.small_routes import flag_update, ping, relay_health
 from workergate_proxy.steps import Steps
+from workergate_proxy.tickets.permissions import Permissions
 from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.response_owners import ResponseOwners
 from workergate_proxy.tickets.verifier import Verifier
 from workergate_proxy.weighing.meter import Meter
 
@@ -93,7 +97,10 @@ class Proxy:
         self._hooks = HookThreads()
         self._journal = journal = Journal(time.time_ns())
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
-        self._outbox = Outbox(self._store, settings, journal, (used, sessions), self._note_outbox)
+        owners = ResponseOwners()
+        permissions = Permissions(self._readiness, owners)
+        remembered = used, sessions, owners
+        self._outbox = Outbox(self._store, settings, journal, remembered, self._note_outbox)
         self._admission = Admission(settings.target_waiting, settings.kv_ceiling)
         self._meter = Meter(journal, settings.slo_ttft_seconds, profile.benchmark_concurrency)
         url = profile.engine_url
@@ -104,7 +111,8 @@ class Proxy:
         self._file = file = HostedFile(manifest, settings.state_dir, bodies) if manifest else None
         self._working = [each for each in (self._engine, file.relay if file else None) if each]
         self._side_calls = SideCalls(self._side_engine)
-        self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks)
+        self._absence = absence = Absence(self._readiness, self._queues)
+        self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks, absence.begin)
         self._verifier = Verifier(settings, self._readiness, used)
         self._tasks = Tasks()
         self._sessions = SessionRoutes(
@@ -129,18 +137,23 @@ class Proxy:
         self._gate = Gate(
             bodies=bodies,
             verifier=self._verifier,
+            permissions=permissions,
             sessions=sessions,
             session_routes=self._sessions,
             meter=self._meter,
             queues=self._queues,
             steps=steps,
+            engine_url=url or "",
         )
         # Without an engine, a ticketed ping is the one request that can be served.
         only_ping = {} if settings.hosts_a_file else {"/ping": Route()}
         served = replace(profile, routes=profile.routes or only_ping)
         self._routes = load_routes(served, replace(settings, workload_mode="requested"))
-        shelf = Shelf(settings)
-        means = Means(shelf, bodies, steps, self._meter, journal, self._side_calls, self._tasks)
+        self._shelf = shelf = Shelf(settings)
+        self._former_ids: tuple[int, ...] = ()
+        means = Means(
+            shelf, bodies, steps, self._meter, journal, self._side_calls, self._tasks, permissions
+        )
         doubt = Doubt(self._side_calls, profile.health.route)
         self._jobs = Runner(means, self._routes, self._queues, self._readiness, doubt, settings)
         self._job_routes = JobRoutes(means, self._jobs, self._verifier, self._readiness)
@@ -155,6 +168,8 @@ class Proxy:
             self._readiness.missing[_PUBLIC_KEY] = ""
         self._readiness.update()
         self._jobs.restore()
+        ids = filter(None, map(worker_of_job, self._shelf.by_id))
+        self._former_ids = tuple(set(ids) - {self._settings.container_id})
         calls = self._file.calls if self._file else None
         engines = filter(None, (*self._working, self._side_engine, calls))
         try:
@@ -162,6 +177,8 @@ class Proxy:
                 self._drain_when_asked(stop),
                 self._listen(),
                 self._fetch_public_key(),
+                self._verifier.follow_valid_keys(),
+                self._absence.run(self._jobs.move),
                 self._outbox.run(),
                 self._beat(subscribed),
                 self._store.listen(self._hear, subscribed),
@@ -338,7 +355,7 @@ class Proxy:
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),
-            offer=offer_of(self._routes.values(), self._readiness.engine),
+            offer=offer_of(self._routes.values(), self._readiness.engine, self._former_ids),
             jobs=self._jobs.counts(),
         )
 

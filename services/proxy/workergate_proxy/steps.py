@@ -18,7 +18,7 @@ from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
-from workergate_proxy.engine.exchange import Ending, Exchanges, Recipient
+from workergate_proxy.engine.exchange import Ending, Exchanges, Onward, Recipient
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.hosted_file import HostedFile, Origin
 from workergate_proxy.tickets.envelope import AnyTicket, cost_of
@@ -98,8 +98,11 @@ class Steps:
             self._refuse(out_of_buffer(), client, kind, index, workload)
         now = time.monotonic()
         late_by_s = self._meter.late_by_s(tab, now) if tab and self._meter.target else 0
+        max_queue_s = route.max_queue_time
+        if journal.in_flight and kind is not Kind.JOB:
+            max_queue_s = self._admission.longest_queue_s(max_queue_s, workload, score)
         if refusal := self._admission.refusal(
-            workload, journal.in_flight, journal.load, score, now, late_by_s, route.max_queue_time
+            workload, journal.in_flight, journal.load, score, now, late_by_s, max_queue_s
         ):
             self._refuse(refusal, client, kind, index, workload)
         return request, journal.open(kind, index, workload, time.time())
@@ -118,18 +121,18 @@ class Steps:
         tab: Tab | None,
         queue: RequestQueue,
         recipient: Recipient,
-        headers: bytes,
+        onward: Onward,
     ) -> Awaitable[Ending]:
         """For one that has its place in `queue`, which this gives back."""
         if tab is None:
-            return self._exchanges.run(route, request, recipient, queue.release, headers)
+            return self._exchanges.run(route, request, recipient, queue.release, onward)
 
         def on_engine_free() -> None:
             self._meter.stop(tab, time.monotonic())
             queue.release()
 
         self._meter.start(tab)
-        return self._exchanges.run(route, request, recipient, on_engine_free, headers, tab)
+        return self._exchanges.run(route, request, recipient, on_engine_free, onward, tab)
 
     def settle(
         self,

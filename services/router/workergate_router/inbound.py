@@ -18,6 +18,9 @@ Handler = Callable[[Client], Awaitable[web.StreamResponse]]
 # By method and path. A path that ends in /* takes anything there.
 RouteTable = dict[tuple[str, str], Handler]
 
+# OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
+DO_NOT_REPEAT = {"X-Should-Retry": "false"}
+
 _OPENAI_CODES = {
     401: "invalid_api_key",
     404: "not_found",
@@ -70,7 +73,7 @@ class RefusalError(Exception):
             kind = "api_error" if ours else "invalid_request_error"
             kind = _ANTHROPIC_TYPES.get(self.status, kind)
             return {"type": "error", "error": {"type": kind, "message": str(self)}}
-        if not request.path.startswith("/v1/"):
+        if not f"{request.path}/".startswith("/v1/"):
             return {"error": str(self)}
         kind = "server_error" if ours else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind

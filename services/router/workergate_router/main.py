@@ -13,13 +13,14 @@ from workergate.http.trail import Trails
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings, http_url
 from workergate_router.control_plane.routes import ControlPlane
-from workergate_router.control_plane.served import ServedFile
+from workergate_router.control_plane.served import ServedFiles
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.control_plane.trust import Trust
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.gateway import Gateway
 from workergate_router.gateway.line import Line
 from workergate_router.gateway.links import Links
+from workergate_router.gateway.models import ModelRoutes
 from workergate_router.gateway.placement import Placement
 from workergate_router.gateway.scaling import Scaling
 from workergate_router.gateway.small_routes import SmallRoutes
@@ -52,7 +53,7 @@ class Router:
         master_token = router_master_token(settings)
         fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
         issuer = TicketIssuer(settings.state_dir)
-        self._served = ServedFile(settings.state_dir, fleet)
+        self._served = ServedFiles(settings.state_dir, fleet)
         placement = Placement(fleet)
         self._line = line = Line(fleet, placement)
         # Apart from the gateway's, so that a router full of uploads still hears its workers.
@@ -90,9 +91,10 @@ class Router:
         self._small_routes = small_routes = SmallRoutes(fleet, keys, usage)
         self._dispatcher = Dispatcher(
             control=control_plane.routes() | trust.routes() | small_routes.monitoring(),
-            listing=small_routes.listing(),
+            listing=ModelRoutes(fleet, keys).routes(),
             forward=gateway.serve,
             is_forwarded=gateway.takes,
+            served_paths=lambda: fleet.catalog.paths,
             trails=self._trails,
             origins=settings.router_cors_origins,
         )

@@ -29,8 +29,57 @@ async def test_only_the_payload_reaches_the_engine_and_byte_for_byte(make_worker
 
     (call,) = engine.calls
     assert (call.path, call.body) == ("/v1/completions", payload)
-    assert set(call.headers) == {"Host", "Authorization", "Content-Type", "Content-Length"}
+    assert set(call.headers) == {
+        "Host",
+        "Accept",
+        "Authorization",
+        "Content-Type",
+        "Content-Length",
+    }
     assert call.headers["Authorization"] == "Bearer engine-key"
+
+
+async def test_the_query_and_a_routes_own_headers_reach_the_engine(
+    make_worker, engine, http, tmp_path
+):
+    profile = tmp_path / "mine.yaml"
+    profile.write_text("extends: vllm\nroutes: {/v1/completions: {headers: [x-language, accept]}}")
+    worker = await make_worker(ENGINE_PROFILE=profile).start()
+    body = {"auth_data": worker.ticket(), "payload": {}}
+    headers = {"X-Language": "de", "X-Other": "1"}
+
+    async with http.post(f"{worker.url}/v1/completions?to=a%20b", json=body, headers=headers):
+        (call,) = engine.calls
+
+    assert (call.path, call.headers["X-Language"]) == ("/v1/completions?to=a%20b", "de")
+    assert "X-Other" not in call.headers
+
+
+async def test_a_worker_takes_no_work_while_its_engine_takes_no_connection(
+    worker, engine, control_plane
+):
+    worker.service("bencher").suspend()  # so that only the proxy can notice
+    await engine.stop()
+
+    assert await worker.call(ticket := worker.ticket()) == 503
+    assert (await control_plane.deletion_of(ticket))["status"] == "Rejected"
+    await until(lambda: not control_plane.is_ready())
+
+    await engine.start()
+    await until(control_plane.is_ready)
+    assert await worker.call() == 200
+
+
+async def test_a_request_that_brings_its_engine_down_is_not_offered_again(worker, engine):
+    async def dies(request):
+        await engine.stop_listening()
+        request.transport.abort()
+        return web.Response()
+
+    engine.handlers["dies"] = dies
+    assert await worker.call() == 200  # leaves a kept connection
+
+    assert await worker.call(handler="dies") == 502
 
 
 async def test_a_stream_arrives_while_it_is_being_made(worker, engine, control_plane):

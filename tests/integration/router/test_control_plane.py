@@ -140,7 +140,7 @@ async def test_an_unset_master_token_is_not_an_empty_one(state_dir, http):
         ("/get_endpoint_workers/", {"id": 9}, 400, "id 1"),
         ("/api/v0/endptjobs/x/", None, 404, "id 1"),
         ("/route/", None, 405, "POST"),
-        ("/nowhere", None, 404, "/v1"),
+        ("/chat/completions", None, 404, "base URL"),
         (SIGN, b"not a CSR", 400, "PEM"),
         (SIGN, b"x" * 2_100_000, 413, "limit"),
         ("/api/v0/sign_cert/", csr_for("0.0.0.0"), 400, "instance_id"),
@@ -162,6 +162,17 @@ async def test_an_unusable_status_is_refused(router, fields):
 
     assert status == 400
     assert reply["error"].startswith(next(iter(fields)))
+
+
+async def test_a_worker_may_move_but_two_may_not_share_an_id(router):
+    first, second, third = (f"http://{name}.invalid" for name in ("first", "second", "third"))
+
+    statuses = [(await router.hear(url))[0] for url in (first, second, first, second, first)]
+    assert statuses == [200, 200, 200, 409, 200]
+    assert (await router.ticket())["url"] == first
+
+    await router.hear(third)
+    assert (await router.ticket())["url"] == third
 
 
 async def test_a_boot_error_without_an_address_reaches_clients(router):

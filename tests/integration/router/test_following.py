@@ -77,4 +77,7 @@ async def test_spans_form_one_trace_from_the_caller_to_the_engine(start_bundle, 
     assert receiver.lineage(engines_parent) == [CALLER, "gateway", "call", "worker", "engine"]
     assert {span.trace_id.hex() for span in receiver.spans.values()} == {trace} == {TRACE}
     assert [span.name for span in receiver.spans.values()].count("queue") == 2
+    keys = {span.name: {each.key for each in span.attributes} for span in receiver.spans.values()}
+    assert keys["gateway"] & keys["worker"] >= {"http.request.method", "url.path", "url.scheme"}
+    assert keys["call"] & keys["engine"] >= {"http.request.method", "server.address", "url.full"}
     assert await send(worker, FOLLOWED) == ["team-a-1"]  # with the receiver gone

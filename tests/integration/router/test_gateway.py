@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import openai
 import pytest
 from aiohttp import web
@@ -19,6 +20,7 @@ from tests.support.router import (
 )
 from tests.support.waiting import HOST, free_port, is_listening, until
 from workergate.vast.additions import INNER_URL_HEADER
+from workergate_router.fleet.fleet import Fleet
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}]}
 
@@ -116,6 +118,22 @@ async def test_a_bad_body_is_refused_in_openais_shape(router, join, body, status
 
     assert (answered, reply["error"]["type"]) == (status, "invalid_request_error")
     assert worker.bodies == []
+
+
+async def test_a_websocket_try_is_told_to_use_http(router, http):
+    with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
+        await http.ws_connect(f"{router.url}/v1/responses")
+
+    assert refusal.value.status == 426
+
+
+async def test_a_fault_of_the_router_has_openais_shape(client, monkeypatch):
+    monkeypatch.setattr(Fleet, "workers", lambda *_: 1 / 0)
+
+    with pytest.raises(openai.InternalServerError) as failure:
+        await client.models.list()
+
+    assert failure.value.type == "server_error"
 
 
 async def test_a_chunked_body_is_bounded_too(router):

@@ -46,7 +46,9 @@ async def test_each_job_is_found_on_its_own_worker_even_after_a_router_restart(
         first.service("router").kill()
         await asyncio.sleep(0.2)
         await until_ready(http, first.router_url, workers=2)
-        assert (await call(first, "/result", jobs[0]))[0] == 409
+        status, early = await call(first, "/result", jobs[0])
+        assert (status, early["state"], early["cause"]) == (409, "running", "no_result")
+        assert "no result yet" in early["error"]["message"]
         assert (await call(first, "/cancel", jobs[0]))[1]["state"] == "cancelled"
         engine.release("all")
         other.release("all")
@@ -83,7 +85,7 @@ async def test_a_repeat_follows_its_key_and_each_api_key_has_its_own(start_route
 
     assert [status for status, _ in replies] == [202] * 3
     assert [each["key"] for each in free.payloads() if each] == [full.payloads()[0]["key"]] * 3
-    assert full.payloads()[-1]["key"] != full.payloads()[0]["key"]
+    assert len(full.bodies) == 3  # the other team's key leads to no worker yet
 
 
 async def test_a_repeat_goes_nowhere_else_while_its_worker_is_silent(router, join, monkeypatch):
@@ -153,6 +155,7 @@ async def test_what_no_worker_could_take_is_answered_by_the_gateway(start_router
         ("submit", b"[]", 400),
         ("submit", {"route": "/v1/chat/completions"}, 422),
         ("submit", CHAT | {"route": "/nowhere"}, 404),
+        ("submit", CHAT | {"key": "é" * 300_000}, 422),
         ("get", {"id": claim["id"]}, 422),
         ("get", claim | {"id": "1-../x"}, 404),
         ("get", claim | {"id": f"2-{'0' * 24}"}, 404),
@@ -161,6 +164,16 @@ async def test_what_no_worker_could_take_is_answered_by_the_gateway(start_router
     assert worker.bodies == []
     await worker.stop()
     assert (await router.call("/v1/jobs/get", claim))[0] == 503
+
+
+async def test_a_job_is_found_after_its_workers_id_has_changed(router, join):
+    no_such_job = answers(404, {"error": "no job has that id", "cause": "no_such_job"})
+    await join(no_such_job, serves=serving(former_ids=[3000]))
+    await join(answers(400, {"detail": "the engine's"}), serves=serving(former_ids=[3000]))
+
+    reply = await router.call("/v1/jobs/result", {"id": f"3000-{'0' * 24}", "token": "any"})
+
+    assert reply == (400, {"detail": "the engine's"})
 
 
 async def test_a_workers_own_route_of_that_name_comes_first(router, join):

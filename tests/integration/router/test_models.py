@@ -54,6 +54,52 @@ async def test_a_request_waits_for_its_model_across_a_restart_of_the_router(stat
     assert (first.payloads(), second.payloads()) == ([{"model": "a"}], [{"model": "b"}])
 
 
+async def test_a_model_is_known_across_restarts_until_the_operator_removes_it(
+    state_dir, http, join
+):
+    (state_dir / "router-keys").write_text("team=the-teams-key")
+    async with Router(state_dir, http) as first:
+        worker = await join(serves=serving("old"), to=first)
+        await first.hear(worker.url, serves=serving("new"))
+
+    async with (
+        Router(state_dir, http, GATEWAY_RETRY_SECONDS=0) as router,
+        openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key=API_KEY) as client,
+    ):
+        assert [model.id async for model in client.models.list()] == ["new", "old"]
+        await router.hear(worker.url, serves=serving("new"))
+        assert [(await router.chat(model=name))[0] for name in ("old", "local")] == [503, 200]
+        with pytest.raises(openai.PermissionDeniedError):
+            await client.with_options(api_key="the-teams-key").models.delete("old")
+        with pytest.raises(openai.ConflictError):
+            await client.with_options(max_retries=0).models.delete("new")
+        assert (await client.models.delete("old")).deleted
+
+    async with Router(state_dir, http) as last:
+        assert [model["id"] for model in (await last.call("/v1/models"))[1]["data"]] == ["new"]
+
+
+async def test_a_model_is_listed_with_its_shortest_context(router, join, claude):
+    await join(serves=serving("a", context_lengths={"a": 4096}))
+    await join(serves=serving("a", "a-lora", context_lengths={"a": 8192, "a-lora": 8192}))
+    await join(serves=serving("b"))
+
+    listed = (await router.call("/v1/models"))[1]["data"]
+
+    assert [model.get("max_model_len") for model in listed] == [4096, 8192, None]
+    assert (await claude.models.retrieve("a")).lifecycle == "active"
+
+
+async def test_anthropics_client_reads_the_request_id(claude, join):
+    await join(answers(200, {"type": "message"}), answers(400), serves=serving("a"))
+
+    assert (await claude.messages.create(model="a", **HELLO))._request_id
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        await claude.messages.create(model="a", **HELLO)
+
+    assert refusal.value.request_id == refusal.value.response.headers["X-Request-Id"]
+
+
 async def test_a_route_goes_only_to_the_workers_that_serve_it(router, join):
     chat = await join(serves=serving("a"))
     own = await join(answers(418, {"mine": 1}), serves=serving(routes=["/paint"]))

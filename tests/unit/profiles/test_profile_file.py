@@ -91,6 +91,9 @@ def test_a_loosely_saved_profile_equals_the_clean_one(write, clean, loose):
         ("{Steps: 20}", "{a: !!bool perhaps}", "line 13: payload .* JSON can hold"),
         ("log:", "benchmark_route: /walk\nlog:", "line 6: the route '/walk' .* use one of /run"),
         ("log:", "extends: vlm\nlog:", "line 6: extends is 'vlm'; use one of ace, .* vllm"),
+        ("unwrap: object", "headers: [authorization]", "line 10: headers .* a credential"),
+        ("unwrap: object", "headers: [Transfer-Encoding]", "line 10: headers .* the worker's own"),
+        ("unwrap: object", "headers: ['a: b']", "line 10: headers .* a header's name"),
         (CLEAN, "", "line 1: a profile is made of keys"),
         (CLEAN, "- vllm", "line 1: a profile is made of keys"),
         (CLEAN, "description: mine", "serves no route"),
@@ -111,11 +114,11 @@ def test_a_profile_in_another_encoding_asks_for_utf8(write, encoding):
 
 
 def test_extending_changes_only_what_is_named_and_serves_a_new_route(write):
-    path = write("extends: vLLM\nlog: {ready: Up}\nroutes:\n  /classify:\n")
+    path = write("extends: vLLM\nlog: {ready: Up}\nroutes:\n  /mine:\n")
     mine, vllm = profile_of(ENGINE_PROFILE=path, BACKEND="llama"), profile_of(BACKEND="vllm")
 
     assert mine.log == msgspec.structs.replace(vllm.log, ready=("Up",))
-    assert list(mine.routes) == [*vllm.routes, "/classify"]
+    assert list(mine.routes) == [*vllm.routes, "/mine"]
     assert (mine.name, mine.metrics) == ("mine", vllm.metrics)
 
 

@@ -74,3 +74,22 @@ def test_settings_override_the_calibration():
 
     assert verdict(calibrated, 1) == (Cause.ENGINE_QUEUE, 3)
     assert verdict(overridden, 1) is None
+
+
+@pytest.mark.parametrize(
+    ("max_queue_s", "workload", "expected"),
+    [
+        (600, 100, 476),  # four slots share the score, so it runs for 4 s
+        (600, 10**6, 240),
+        (30, 10**6, 30),
+        (601, 100, 601),
+        (None, 100, None),
+    ],
+)
+def test_a_request_waits_no_longer_than_lets_it_end_before_its_client_sends_it_again(
+    max_queue_s, workload, expected
+):
+    admission = Admission()
+    admission.calibrate(Limits(slots=4))
+
+    assert admission.longest_queue_s(max_queue_s, workload, score=100) == expected

@@ -6,7 +6,7 @@ from tests.support.engine import StandInEngine
 from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Outcome
 from workergate.http.upstream import Upstream
-from workergate_proxy.engine.exchange import Exchanges, Tally
+from workergate_proxy.engine.exchange import Exchanges, Onward, Tally
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
 
@@ -37,9 +37,14 @@ async def test_a_stream_goes_to_any_recipient_with_extra_headers_and_is_tallied(
     )
     job = prepare(route, payload := {"prompt": "hi", "max_tokens": 4, "stream": True})
     async with StandInEngine(token_s=0.02) as engine:
-        exchanges = Exchanges(Upstream(engine.url, ""), SideCalls(None), HookThreads())
+        exchanges = Exchanges(Upstream(engine.url, ""), SideCalls(None), HookThreads(), print)
         ending = await exchanges.run(
-            route, job, recipient, lambda: freed.append(1), b"X-Trace: 7\r\n", tally
+            route,
+            job,
+            recipient,
+            lambda: freed.append(1),
+            Onward("/v1/completions", b"X-Trace: 7\r\n"),
+            tally,
         )
 
     assert (ending.outcome, recipient.status, freed) == (Outcome.SERVED, 200, [1])

@@ -5,6 +5,7 @@ import json
 from types import SimpleNamespace
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from tests.support.control_plane import StandInControlPlane
 from tests.support.waiting import until
@@ -24,7 +25,7 @@ def request(ticket, address, connection=None):
     )
     body = json.dumps({"auth_data": ticket, "payload": {}}).encode()
     return SimpleNamespace(
-        headers={},
+        headers=CIMultiDict(),
         method="POST",
         raw_path="/",
         remote=address,

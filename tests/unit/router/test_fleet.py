@@ -6,11 +6,12 @@ import pytest
 
 from workergate.vast.additions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
-from workergate_router.control_plane.served import ServedFile
-from workergate_router.fleet.fleet import SILENCE_S, Fleet
+from workergate_router.control_plane.served import ServedFiles
+from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.memory import KEPT_S
 from workergate_router.fleet.pace import Pace
 from workergate_router.fleet.pool import Service
+from workergate_router.fleet.worker import SILENCE_S
 from workergate_router.inbound import RefusalError
 
 CHAT, AUDIO = "/v1/chat/completions", "/v1/audio/transcriptions"
@@ -28,7 +29,7 @@ def chosen(fleet, name, path=CHAT):
         return refusal.status
 
 
-def hear(fleet, worker_id, now=0, error_msg="", max_perf=100, **fields):
+def hear(fleet, worker_id, now=0, error_msg="", max_perf=100, is_ours=False, **fields):
     url = f"http://127.0.0.1:{worker_id}"
     status = WorkerStatus(
         id=worker_id,
@@ -39,7 +40,17 @@ def hear(fleet, worker_id, now=0, error_msg="", max_perf=100, **fields):
         max_perf=max_perf,
         **fields,
     )
-    return fleet.hear(status, url, now)
+    return fleet.hear(status, url, now, is_ours=is_ours)
+
+
+def test_our_worker_gets_nothing_until_it_has_named_its_model():
+    fleet = Fleet()
+    hear(fleet, 1, is_ours=True, serves=offer("small"), max_perf=0)
+    hear(fleet, 2, is_ours=True)
+    assert fleet.route(1, 0, "small") is None
+
+    hear(fleet, 2, is_ours=True, serves=offer("large"))
+    assert fleet.route(1, 0, "large").id == 2
 
 
 def test_least_wait_wins_over_least_load():
@@ -171,25 +182,48 @@ def test_which_workers_may_get_a_request(offers, name, path, expected):
     assert chosen(fleet, name, path) == expected
 
 
-def test_a_model_whose_worker_is_gone_is_waited_for_and_at_last_forgotten():
+def test_a_model_whose_worker_is_gone_is_waited_for_until_it_is_removed():
     fleet = Fleet()
-    hear(fleet, 2, serves=offer("b"))
-    hear(fleet, 1, now=60, serves=offer("a"))
-    assert (fleet.catalog.listed, chosen(fleet, "b"), chosen(fleet, "c")) == (["a"], set(), {1})
+    hear(fleet, 2, serves=offer("b", "b-lora"))
+    hear(fleet, 1, now=60, serves=offer("c"))
+    assert fleet.catalog.listed == ["c", "b", "b-lora"]
+    assert (chosen(fleet, "b"), chosen(fleet, "local")) == (set(), {1})
 
     hear(fleet, 2, now=61, max_perf=0, serves=offer())  # loading, so it has no name for it yet
     assert chosen(fleet, "b") == {2}
 
-    hear(fleet, 1, now=KEPT_S + 62, serves=offer("a"))
+    hear(fleet, 1, now=KEPT_S + 62, serves=offer("c"))
     fleet.forget_old_services(KEPT_S + 62)
-    assert chosen(fleet, "b") == {1}
+    assert (chosen(fleet, "b"), chosen(fleet, "b-lora")) == (set(), set())
+
+    fleet.forget_model("b")
+    assert (fleet.catalog.listed, chosen(fleet, "b")) == (["c"], {1})
+
+
+def test_a_worker_that_changes_its_model_does_not_answer_for_the_old_one():
+    fleet = Fleet()
+    hear(fleet, 1, serves=offer("a"))
+    hear(fleet, 1, serves=offer("b"))
+
+    assert [chosen(fleet, name) for name in ("a", "b", "local", None)] == [set(), {1}, {1}, {1}]
+
+
+def test_a_retry_without_a_model_reaches_even_the_busier_model():
+    fleet = Fleet()
+    hear(fleet, 1, serves=offer("idle"))
+    hear(fleet, 2, cur_load=1e9, serves=offer("busy"))
+    hear(fleet, 3, max_perf=0, serves=offer("loading"))
+
+    assert {fleet.route(1, now=0).id for _ in range(64)} == {1}
+    assert {fleet.route(1, now=0, is_retry=True).id for _ in range(64)} == {1, 2}
 
 
 def test_the_stored_services_open():
     fleet = Fleet()
-    ServedFile(pathlib.Path(__file__).parents[2] / "samples/router", fleet)
+    ServedFiles(pathlib.Path(__file__).parents[2] / "samples/router", fleet)
 
     assert fleet.memory.services == {3000: (("a", "a-lora"), {CHAT})}
+    assert fleet.catalog.own_names == {"a": "a", "a-lora": "a", "gone": "gone"}
 
 
 @pytest.mark.parametrize("score", [0, 100])

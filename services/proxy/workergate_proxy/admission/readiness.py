@@ -19,6 +19,7 @@ class Readiness:
         self.missing: dict[str, str] = {}  # what has not been had yet: its error, if it is one
         self.corrected_score = 0.0  # takes the place of the engine's, if there is one
         self.own_error = ""
+        self.engine_is_away = False  # it has refused a connection
         self.restored = False
         self.backlog_full = False
         self.draining = False
@@ -32,7 +33,8 @@ class Readiness:
     @property
     def engine_is_ready(self) -> bool:
         """For what has been admitted already, which also runs while the worker drains."""
-        return bool(self.engine and self.engine.phase is Phase.READY and not self.own_error)
+        is_ready = self.engine is not None and self.engine.phase is Phase.READY
+        return is_ready and not (self.own_error or self.engine_is_away)
 
     def update(self) -> None:
         before = self.score, self.waiting_for, self.error
@@ -63,4 +65,6 @@ class Readiness:
             return Cause.NOT_READY, "the bencher"
         if self.engine.phase is not Phase.READY:
             return Cause.NOT_READY, self.engine.waiting_for or "the engine"
+        if self.engine_is_away:
+            return Cause.NOT_READY, "the engine to take connections"
         return Cause.NOT_READY, next(iter(self.missing), self.own_error and "its hooks to return")

@@ -7,6 +7,10 @@ from workergate.http.refusals import Cause, Refusal, busy
 
 MAX_SAMPLE_AGE_S = 3.0
 
+# Vast's, OpenAI's and Anthropic's clients all give up after this long, and send the request again.
+_CLIENT_PATIENCE_S = 600
+_MUST_END_WITHIN_S = 0.8 * _CLIENT_PATIENCE_S  # the rest is for errors in the estimates
+
 
 class Admission:
     def __init__(
@@ -32,6 +36,19 @@ class Admission:
         self._sample, self._sampled_at, self._at_engine_when_sampled = sample, now, at_engine
         self._slots = max(self._slots, sample.running or 0)
 
+    def longest_queue_s(
+        self, max_queue_s: float | None, workload: float, score: float
+    ) -> float | None:
+        """Leave a waiting client's request time to run, or it would run twice.
+
+        A limit beyond the clients' usual patience, or none, says that these clients wait longer.
+        """
+        if max_queue_s is None or max_queue_s > _CLIENT_PATIENCE_S:
+            return max_queue_s
+        own_s = workload * max(self._slots, 1) / score
+        # Most requests end far below the workload that they ask for.
+        return min(max_queue_s, _MUST_END_WITHIN_S - min(own_s, _MUST_END_WITHIN_S / 2))
+
     def refusal(
         self,
         workload: float,
@@ -47,7 +64,7 @@ class Admission:
             return None
         queued_s = load / score
         if max_queue_s is not None and queued_s > max_queue_s:
-            message = f"{queued_s:.1f} s of work is queued, over the limit of {max_queue_s:g} s"
+            message = f"{queued_s:.1f} s of work is queued, over the limit of {max_queue_s:.4g} s"
             return busy(Cause.QUEUE_TIME, message, queued_s - max_queue_s)
         if late_by_s > 0:
             message = f"the first token would come {late_by_s:.1f} s too late for the target"

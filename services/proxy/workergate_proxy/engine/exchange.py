@@ -89,8 +89,24 @@ class RelayedRequest(EngineRequest, kw_only=True, gc=False):
     headers: bytes
 
 
+class Onward(Struct, gc=False):
+    """Where a request goes, and what its client adds to it."""
+
+    target: str  # the path, with any query
+    trail_headers: bytes = b""  # whole lines
+    client_headers: bytes = b""
+    watch: Callable[[bytes], None] | None = None  # sees the reply before the recipient does
+
+
 class Exchanges:
-    def __init__(self, engine: Upstream | None, side_calls: SideCalls, hooks: HookThreads) -> None:
+    def __init__(
+        self,
+        engine: Upstream | None,
+        side_calls: SideCalls,
+        hooks: HookThreads,
+        on_unreachable: Callable[[Upstream], None],
+    ) -> None:
+        self.on_unreachable = on_unreachable
         self.engine = engine
         self.side_calls = side_calls
         self.hooks = hooks
@@ -105,19 +121,20 @@ class Exchanges:
         request: EngineRequest,
         recipient: Recipient,
         on_engine_free: Callable[[], None],
-        headers: bytes = b"",
+        onward: Onward,
         tally: Tally | None = None,
     ) -> Ending:
-        """Calls `on_engine_free` once, whatever happens. `headers` are whole lines."""
-        engine, path = self.engine, route.engine_path
+        """Calls `on_engine_free` once, whatever happens."""
+        engine = self.engine
         if type(request) is RelayedRequest:
-            engine, path, headers = request.upstream, request.path, request.headers + headers
+            engine = request.upstream
+            onward.target, onward.client_headers = request.path, request.headers
         if engine is None:
             on_engine_free()
             await recipient.send_whole(*_NO_ENGINE)
             return Ending(Outcome.SERVED)
         exchange = _Exchange(self, engine, route, request, recipient, tally)
-        return await exchange.run(on_engine_free, path, headers)
+        return await exchange.run(on_engine_free, onward)
 
     def wait_for_abandoned(self, wanted: bool) -> None:
         """A failed engine may never end them, and a stopping worker has no use for their slots."""
@@ -151,11 +168,11 @@ class _Exchange:
         self._first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
 
-    async def run(self, on_engine_free: Callable[[], None], path: str, headers: bytes) -> Ending:
+    async def run(self, on_engine_free: Callable[[], None], onward: Onward) -> Ending:
         outcome = None
         try:
             try:
-                connection = await self._receive(path, headers)
+                connection = await self._receive(onward)
                 status, reply_headers, body = (
                     connection.status,
                     connection.headers,
@@ -166,8 +183,14 @@ class _Exchange:
                     self._tally.pieces, self._tally.whole_type = (body,), connection.content_type
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
+                if onward.watch and status < 300:
+                    onward.watch(body)
             except (asyncio.CancelledError, ConnectionError):
                 return await self._go_on_alone()
+            except UnreachableError as error:
+                self._shared.on_unreachable(self._engine)  # before the next in line gets its turn
+                refusal = Refusal(Cause.ENGINE_NOT_LISTENING, str(error))
+                return Ending(Outcome.REJECTED, refusal=refusal, unsent=True)
             finally:  # the engine need not wait for a hook, or for a slow client's last bytes
                 if self._connection:
                     self._engine.release(self._connection)
@@ -188,15 +211,20 @@ class _Exchange:
             return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
         return Ending(outcome, self._first_byte_at, engine_status=status)
 
-    async def _receive(self, path: str, headers: bytes) -> UpstreamConnection:
+    async def _receive(self, onward: Onward) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""
-        request = self._request
+        request, headers = self._request, onward.client_headers + onward.trail_headers
         connection = await self._engine.request(
-            "POST", path, request.content_type, request.body, headers, self._note_connection
+            "POST",
+            onward.target,
+            request.content_type,
+            request.body,
+            headers,
+            self._note_connection,
         )
         self._first_byte_at = time.monotonic()
         if not connection.complete and not self._route.rewrites_replies:
-            await self._relay(connection)
+            await self._relay(connection, onward.watch if connection.status < 300 else None)
         if not connection.complete:
             await connection.read_to_end()
         return connection
@@ -204,7 +232,9 @@ class _Exchange:
     def _note_connection(self, connection: UpstreamConnection) -> None:
         self._connection = connection
 
-    async def _relay(self, connection: UpstreamConnection) -> None:
+    async def _relay(
+        self, connection: UpstreamConnection, watch: Callable[[bytes], None] | None
+    ) -> None:
         """Passes the body on as it comes, without waking this task."""
         recipient = self._recipient
         write = await recipient.begin_stream(
@@ -232,6 +262,8 @@ class _Exchange:
                 if tally:
                     tally.first_piece = piece
             last_pieces.append(piece)
+            if watch is not None:
+                watch(piece)
             write(piece)
             if counting is not None:
                 counting.events += piece.count(mark)
@@ -261,8 +293,7 @@ class _Exchange:
     def _broken(self, error: UpstreamError) -> Ending:
         if self._last_pieces is None:
             refusal = Refusal(Cause.ENGINE_UNREACHABLE, str(error))
-            unsent = isinstance(error, UnreachableError)
-            return Ending(Outcome.ERROR, self._first_byte_at, refusal, unsent=unsent)
+            return Ending(Outcome.ERROR, self._first_byte_at, refusal)
         self._shared.throttle.warn("cut", str(error), self._recipient.request_idx)
         self._recipient.break_stream()
         return Ending(Outcome.ERROR, self._first_byte_at)

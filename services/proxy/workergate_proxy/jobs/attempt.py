@@ -22,11 +22,13 @@ from workergate.runtime.logs import Throttle
 from workergate.runtime.tasks import Tasks
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
-from workergate_proxy.engine.exchange import Ending, RelayedRequest
+from workergate_proxy.engine.exchange import Ending, Onward, RelayedRequest
 from workergate_proxy.engine.side_calls import SideCalls
 from workergate_proxy.jobs.result import ResultWriter
 from workergate_proxy.jobs.shelf import Held, Shelf
 from workergate_proxy.steps import Steps
+from workergate_proxy.tickets.envelope import team_in
+from workergate_proxy.tickets.permissions import Permissions
 from workergate_proxy.weighing.meter import Meter
 from workergate_proxy.weighing.tab import Tab
 
@@ -49,6 +51,7 @@ class Means(NamedTuple):
     journal: Journal
     side_calls: SideCalls
     tasks: Tasks
+    permissions: Permissions
 
 
 def failure(error: str, reply: StoredReply | None = None) -> End:
@@ -79,6 +82,7 @@ class Attempt:
         self._may_run = may_run
         self._on_start = on_start
         self._request: EngineRequest | None = None
+        self._team = ""
         self._result = ResultWriter(
             means.shelf.folder.result_path(held.job.id),
             held.job.entry.request_idx,
@@ -133,6 +137,7 @@ class Attempt:
         try:
             fields = split_object(stored)
             path, payload = msgspec.json.decode(fields["route"], type=str), fields["payload"]
+            self._team = team_in(fields["auth_data"])
         except (ValueError, KeyError, RecursionError):
             raise OSError(0, "it is damaged") from None
         request = await means.steps.prepare(self._route, payload, stored, room, path)
@@ -164,7 +169,9 @@ class Attempt:
         means, job, result = self._means, self.held.job, self._result
         self._request, self.started_at, job.started_at = request, time.monotonic(), time.time()
         self._on_start()
-        exchange = means.steps.exchange(self._route, request, self.tab, self._queue, result, b"")
+        watch = means.permissions.reply_watcher(job.route, self._team)
+        onward = Onward(self._route.engine_path, watch=watch)
+        exchange = means.steps.exchange(self._route, request, self.tab, self._queue, result, onward)
         self.ending = ending = await exchange
         reply = result.reply
         # The user's code may refuse after the work is done. Behind a hosted file, nobody can tell.

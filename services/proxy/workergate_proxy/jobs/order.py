@@ -29,11 +29,13 @@ class Order(Struct):
     webhook: Webhook | None = None
     upload_url: str | None = None
 
-    def digests(self) -> tuple[str, str]:
+    def digests(self, team: str) -> tuple[str, str]:
         """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
         if self.key is None:
             return "", ""
-        return _digest(self.key.encode()), _digest(self.route.encode(), _canonical(self.payload))
+        # Two teams may both think of "order-17", and must not get each other's job.
+        key = json.dumps([team, self.key]) if team else self.key
+        return _digest(key.encode()), _digest(self.route.encode(), _canonical(self.payload))
 
     async def delivery(self, allowed_hosts: Collection[str]) -> Delivery | None:
         delivery, field = Delivery(), ""

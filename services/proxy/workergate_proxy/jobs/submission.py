@@ -66,11 +66,12 @@ class Submissions:
                 ticket = replace(ticket, request_idx=None)  # the session's end settles it
             order = read_order(envelope.payload)
             route = self._route(order.route)
-            client.trail.begin("worker", route.path)
-            key, contents = order.digests()
+            client.trail.begin("worker", route.path, client.request)
+            key, contents = order.digests(ticket.team)
             if held := means.shelf.by_key.get(key):  # whatever has become of its addresses
                 self._verifier.spend(mark)
                 return await self._repeat(held, contents, ticket)
+            means.permissions.check(route.path, order.payload, ticket)
             delivery = await order.delivery(self._settings.job_allowed_hosts)
 
             # Weigh. The stored request is the envelope of an ordinary one, and says its path.

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from workergate.http.client import Client
 from workergate.http.listener import RequestHandler
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.refusals import Cause, Refusal, refuse_websocket
 from workergate.http.trail import Trails
 from workergate_proxy.refusals import Refusals
 
@@ -23,7 +23,7 @@ def dispatcher(
         client = Client(request)
         connection = client.connection
         connection.begin_request()
-        client.follow(trails.of(request.headers))
+        client.follow(trails.of(request))
         try:
             # A liveness probe must not take a full worker for a dead one.
             if connection.surplus and (request.method, request.raw_path) != ("GET", "/ping"):
@@ -52,6 +52,7 @@ def _find(table: RouteTable, patterns: Sequence[Pattern], request: web.BaseReque
     for method, pattern, handler in patterns:
         if method in (request.method, "*") and pattern.fullmatch(request.rel_url.path_safe):
             return handler
+    refuse_websocket(request)
     if methods := [method for method, known in table if known == path]:
         raise Refusal(Cause.WRONG_METHOD, f"{path} takes {' or '.join(methods)}")
     served = ", ".join(sorted({known for _, known in table}))

@@ -131,7 +131,8 @@ class SessionRoutes:
                 self._end(session)
             in_use = set(self._sessions.in_use.values())
             for session in self._sessions.all():
-                if self._sessions.left_s(session) <= 0 and session.id not in in_use:
+                has_expired = self._sessions.left_s(session) <= 0 and session.id not in in_use
+                if has_expired or self._verifier.has_lost_its_key(session.ticket):
                     self._end(session)
 
     async def _check(self, terms: Terms) -> None:

@@ -24,7 +24,16 @@ _NULL = Raw(b"null")
 _UNREADABLE = (ValueError, RecursionError)
 
 
-class Ticket(Struct, gc=False):
+class _Claims(Struct, kw_only=True, gc=False):
+    """The fields that only the tickets of our own router have."""
+
+    gateway: bool = False  # the gateway's own, and not a client's
+    team: str = ""
+    key_id: str = ""
+    models: tuple[str, ...] = ()  # every name that the fleet lists
+
+
+class Ticket(_Claims, gc=False):
     url: str
     signature: str
     cost: float | str | None
@@ -32,7 +41,7 @@ class Ticket(Struct, gc=False):
     request_idx: Index
 
 
-class UncheckedTicket(Struct, gc=False):
+class UncheckedTicket(_Claims, gc=False):
     """Under UNSECURED, where a client may send part of a ticket, or none."""
 
     cost: float | str | None = None
@@ -53,6 +62,13 @@ class Envelope(Struct, gc=False):
 
 def cost_of(ticket: AnyTicket) -> float:
     return _DEFAULT_COST if ticket.cost is None else min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
+
+
+def team_in(stored_ticket: Raw) -> str:
+    try:
+        return msgspec.json.decode(stored_ticket, type=_Claims).team
+    except _UNREADABLE:
+        return ""
 
 
 def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:

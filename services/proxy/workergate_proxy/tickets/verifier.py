@@ -2,9 +2,10 @@
 
 import functools
 import time
+from typing import Any
 
 from workergate.http.client import Client
-from workergate.http.refusals import Cause, busy
+from workergate.http.refusals import Cause, Refusal, busy
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
@@ -28,10 +29,11 @@ class Verifier:
         self._tickets = TicketChecker(
             settings.worker_url, used, accept_url_form=settings.protocol_version != OLD_PROTOCOL
         )
-        self._public_key = PublicKeySource(settings.report_addr, self._tickets.set_key)
+        self._public_key = PublicKeySource(settings, self._tickets.set_key)
         self._readiness = readiness
         self._brake = ForgeryBrake()
         self.fetch_public_key = self._public_key.fetch_until_it_works
+        self.follow_valid_keys = self._public_key.follow_valid_keys
         self.spend = self._tickets.spend
 
     def parse(self, body: bytes | bytearray, client: Client) -> tuple[Envelope, AnyTicket]:
@@ -49,6 +51,8 @@ class Verifier:
             return None
         if not client.has_shown_a_ticket and self._brake.rests(client.address):
             raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
+        if ticket.team and not self._public_key.is_routers:
+            await self._public_key.refetch()  # the control plane may have been upgraded
         key = self._tickets.key
         try:
             return self._check(envelope, ticket, client)
@@ -57,6 +61,12 @@ class Verifier:
             if self._tickets.key is key:
                 raise
         return self._check(envelope, ticket, client)
+
+    def has_lost_its_key(self, stored_ticket: Any) -> bool:
+        match stored_ticket:
+            case {"key_id": str(key_id), "reqnum": int(reqnum)}:
+                return self._public_key.valid_keys.lack(key_id, reqnum)
+        return False
 
     def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
         began, client.has_shown_a_ticket = time.thread_time(), False
@@ -67,4 +77,6 @@ class Verifier:
             error.hold = functools.partial(self._brake.hold_answer, client.address, check_s)
             raise
         client.has_shown_a_ticket = True
+        if self._public_key.valid_keys.lack(ticket.key_id, ticket.reqnum):
+            raise Refusal(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
         return mark

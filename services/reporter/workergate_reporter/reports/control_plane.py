@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from workergate.runtime.http_client import describe_failure
 from workergate.runtime.logs import Throttle
 from workergate.settings import Settings
-from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, Offer
+from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, WORKER_HEADER, Offer
 from workergate.vast.wire import DeleteRequests, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class ControlPlane:
         inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
         self._http = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=10, connect=3),
-            headers={"Content-Type": "application/json"} | inner,
+            headers={"Content-Type": "application/json", WORKER_HEADER: "1"} | inner,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

@@ -16,7 +16,13 @@ from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import Throttle
 from workergate.settings import variables as var
 from workergate.vast import wire
-from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, SharedScore
+from workergate.vast.additions import (
+    INNER_URL_HEADER,
+    ROUTER_HEADER,
+    WORKER_HEADER,
+    SharedScore,
+    ValidKeys,
+)
 from workergate_router.control_plane.scores import Scores
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.fleet.fleet import Fleet
@@ -82,6 +88,7 @@ class ControlPlane:
             ("POST", "/worker_status"): self._worker_status,
             ("POST", "/delete_requests"): self._delete_requests,
             ("POST", "/scores"): self._exchange_score,
+            ("POST", "/valid_keys"): self._valid_keys,
             ("POST", "/route"): self._route,
             ("POST", "/get_endpoint_workers"): self._endpoint_workers,
             ("GET", "/api/v0/endptjobs"): self._endpoints,
@@ -102,7 +109,13 @@ class ControlPlane:
         return key, decode_body(body, shape)
 
     async def _public_key(self, _: Client) -> web.Response:
-        return web.Response(body=self._issuer.public_key_pem, content_type="text/plain")
+        pem = self._issuer.public_key_pem
+        return web.Response(body=pem, content_type="text/plain", headers={ROUTER_HEADER: "1"})
+
+    async def _valid_keys(self, client: Client) -> web.Response:
+        await self._from_worker(client, _Credentials)
+        reqnum = self._issuer.reqnums.latest(time.time())
+        return json_response(ValidKeys(ids=self._keys.ids, reqnum=reqnum))
 
     async def _worker_status(self, client: Client) -> web.Response:
         status = await self._from_worker(client, wire.WorkerStatus)
@@ -112,7 +125,13 @@ class ControlPlane:
         url = _address("url", status.url) if status.url or not status.error_msg else ""
         inner = client.request.headers.get(INNER_URL_HEADER)
         inner_url = _address(INNER_URL_HEADER, inner) if inner else url
-        if changed := self._fleet.hear(status, inner_url, time.monotonic()):
+        is_ours = WORKER_HEADER in client.request.headers
+        try:
+            changed = self._fleet.hear(status, inner_url, time.monotonic(), is_ours=is_ours)
+        except RefusalError as refusal:
+            self._throttle.warn("id", str(refusal))
+            raise
+        if changed:
             log.info("%s", describe(changed, for_operator=True))
         self._on_status()
         return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
@@ -130,10 +149,13 @@ class ControlPlane:
         _check_endpoint(query.endpoint, query.endpoint_id)
         request_idx = query.request_idx or self._issuer.new_request_idx()
         now = time.monotonic()
-        if worker := self._fleet.route(query.cost, now, query.model or None):
-            return json_response(self._issuer.issue(worker.status, query.cost, request_idx))
+        is_retry = bool(query.request_idx)
+        if worker := self._fleet.route(query.cost, now, query.model or None, is_retry=is_retry):
+            models = self._fleet.catalog.listed
+            ticket = self._issuer.for_client(worker, query.cost, request_idx, key, models)
+            return json_response(ticket)
         model = self._fleet.catalog.choose(None, query.model or None).model
-        self._fleet.note_unserved(model, now, requests=0 if query.request_idx else 1)
+        self._fleet.note_unserved(model, now, requests=0 if is_retry else 1)
         why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operators)
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 

@@ -1,32 +1,36 @@
 """Keeping what the workers serve across a restart, after which they report one by one."""
 
 import asyncio
-import contextlib
+import functools
 import logging
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
 from workergate.runtime.files import replace_file
 from workergate.runtime.threads import in_thread
-from workergate_router.fleet.fleet import SILENCE_S, Fleet
+from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Service
+from workergate_router.fleet.worker import SILENCE_S
 
 log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1
 
 
-class ServedFile:
+class ServedFiles:
     def __init__(self, state_dir: Path, fleet: Fleet) -> None:
-        self._path = state_dir / "router-served.v1.json"
         self._fleet = fleet
-        self._stored: dict[int, Service] = {}
-        with contextlib.suppress(OSError, ValueError):  # the workers will say it all again
-            self._stored = msgspec.json.decode(self._path.read_bytes(), type=dict[int, Service])
-        for worker_id, service in self._stored.items():
+        self._by_worker = state_dir / "router-served.v1.json"
+        self._by_model = state_dir / "router-models.v1.json"
+        self._stored = {
+            self._by_worker: _read(self._by_worker, dict[int, Service]),
+            self._by_model: _read(self._by_model, dict[str, Service]),
+        }
+        fleet.memory.models.update(self._stored[self._by_model])
+        for worker_id, service in self._stored[self._by_worker].items():
             fleet.memory.note(worker_id, service, time.monotonic() + 2 * SILENCE_S)
 
     async def keep_current(self) -> NoReturn:
@@ -36,11 +40,22 @@ class ServedFile:
             await self.save()
 
     async def save(self) -> None:
-        if self._fleet.memory.services == self._stored:
+        await self._write(self._by_worker, self._fleet.memory.services)
+        await self._write(self._by_model, self._fleet.memory.models)
+
+    async def _write(self, path: Path, services: dict[Any, Service]) -> None:
+        if services == self._stored[path]:
             return
-        self._stored = dict(self._fleet.memory.services)
-        content = msgspec.json.encode(self._stored)
+        self._stored[path] = dict(services)
+        content = msgspec.json.encode(services)
         try:
-            await in_thread(lambda: replace_file(self._path, content, durable=False))
+            await in_thread(functools.partial(replace_file, path, content, durable=False))
         except OSError as error:
-            log.warning("cannot write %s: %s", self._path, error.strerror)
+            log.warning("cannot write %s: %s", path, error.strerror)
+
+
+def _read(path: Path, shape: Any) -> Any:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=shape)
+    except (OSError, ValueError):  # the workers will say it all again
+        return {}

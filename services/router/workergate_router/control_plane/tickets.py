@@ -9,37 +9,47 @@ import time
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from workergate.runtime.files import replace_file
 from workergate.settings.keys import damaged, kept_secret
 from workergate.vast import wire
+from workergate.vast.additions import EVERY_MODEL
 from workergate.vast.signatures import new_private_pem, parse_key, sign
+from workergate_router.fleet.worker import Worker
 from workergate_router.identity import ENDPOINT_NAME
+from workergate_router.keys.file import Key
 
 log = logging.getLogger(__name__)
 
-RESERVED_REQNUMS = 1_000_000
+RESERVED_REQNUMS = 60_000_000
 
 _FIRST_URL_ONLY_VERSION = (1, 1)
+_MOST_MODEL_BYTES = 4000  # half of what a worker allows a ticket
 
 
 class Reqnums:
-    """Rising numbers that begin above both the stored reservation and the clock in microseconds.
+    """Rising numbers that stay above both the stored reservation and the clock in microseconds.
 
-    Either alone is enough: the file covers a clock set back, the clock a lost file or a full disk.
+    The file covers a clock that is set back, and the clock covers a lost file or a full disk. The
+    clock also keeps several routers' numbers close, for a worker remembers only the highest.
     """
 
-    def __init__(self, state_dir: Path, now: float) -> None:
+    def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "router-reqnum.v1"
         try:
             stored = int(self._path.read_text())
         except (OSError, ValueError):
             stored = 0
-        self._last = self._reserved = max(stored, int(now * 1e6))
+        self._last = self._reserved = stored
 
-    def take(self) -> int:
-        self._last += 1
+    def latest(self, now: float) -> int:
+        return max(self._last, int(now * 1e6))
+
+    def take(self, now: float) -> int:
+        self._last = self.latest(now) + 1
         if self._last > self._reserved:
-            self._reserved += RESERVED_REQNUMS
+            self._reserved = self._last + RESERVED_REQNUMS
             try:
                 replace_file(self._path, b"%d\n" % self._reserved)
             except OSError as error:
@@ -61,28 +71,52 @@ class TicketIssuer:
             raise damaged(path)
         self._sign = functools.partial(sign, key)
         self.public_key_pem = key.public_key().export_key() + b"\n"
-        self._reqnums = Reqnums(state_dir, time.time())
+        self.reqnums = Reqnums(state_dir)
         # Apart from those of another router, or each would take the other's requests for its own.
         self._request_idxs = itertools.count(random.randrange(10**6) * 10**6 + 1)
-        self._sign_url = functools.lru_cache(maxsize=1024)(
-            lambda url: self._sign(wire.url_message(url))
+        self._sign_url = functools.lru_cache(maxsize=4096)(
+            lambda message_of, url: self._sign(message_of(url))
         )
 
     def new_request_idx(self) -> int:
         return next(self._request_idxs)
 
-    def issue(self, worker: wire.WorkerStatus, cost: float, request_idx: int) -> dict[str, Any]:
-        reqnum = self._reqnums.take()
-        ticket: dict[str, Any] = {
-            "cost": cost,
-            "endpoint": ENDPOINT_NAME,
-            "reqnum": reqnum,
-            "request_idx": request_idx,
-            "url": worker.url,
-            "__request_id": f"{reqnum:x}",
-        }
-        if signs_url_alone(worker.version):
-            ticket["signature"] = self._sign_url(worker.url)
-        else:
-            ticket["signature"] = self._sign(wire.full_message(ticket))
+    def for_client(
+        self, worker: Worker, cost: float, request_idx: int, key: Key, models: list[str]
+    ) -> dict[str, Any]:
+        """A ticket that works once, and names its team and the fleet's `models`."""
+        ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
+        if not worker.takes_team_tickets:
+            return self._as_vast_signs(ticket, worker)
+        if len(msgspec.json.encode(models)) > _MOST_MODEL_BYTES:
+            models = [EVERY_MODEL]
+        ticket |= {"team": key.name, "key_id": key.id, "models": models}
+        return ticket | {"signature": self._sign(wire.full_message(ticket))}
+
+    def for_gateway(
+        self, worker: Worker, cost: float, request_idx: int, key: Key
+    ) -> dict[str, Any]:
+        """A ticket that only the worker sees, so that one signature can serve all its calls."""
+        if not worker.takes_team_tickets:
+            ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
+            return self._as_vast_signs(ticket, worker)
+        ticket = _unsigned(worker, cost, request_idx, request_idx)
+        ticket["gateway"], ticket["team"] = True, key.name
+        ticket["signature"] = self._sign_url(wire.gateway_message, worker.status.url)
         return ticket
+
+    def _as_vast_signs(self, ticket: dict[str, Any], worker: Worker) -> dict[str, Any]:
+        if signs_url_alone(worker.status.version):
+            return ticket | {"signature": self._sign_url(wire.url_message, worker.status.url)}
+        return ticket | {"signature": self._sign(wire.full_message(ticket))}
+
+
+def _unsigned(worker: Worker, cost: float, request_idx: int, reqnum: int) -> dict[str, Any]:
+    return {
+        "cost": cost,
+        "endpoint": ENDPOINT_NAME,
+        "reqnum": reqnum,
+        "request_idx": request_idx,
+        "url": worker.status.url,
+        "__request_id": f"{reqnum:x}",
+    }

@@ -34,12 +34,14 @@ class Catalog:
         served += [(name,) for name in self.absent]
         self._is_one_model = len({models[0] for models in served if models}) <= 1
         self.models = sorted({*present, *self.absent})
-        self.listed = self.models or [self._presumed]
         self.paths = {path for pool in self._pools for path in pool.service.paths}
         self.paths.update(*(service.paths for service in self._gone))
         # By each name that is known, the model that it is or is an adapter of
         everyone = (*(gone.models for gone in self._gone), *served)
         self.own_names = {name: models[0] for models in everyone for name in models}
+        # Those that are served come first, because many clients take the first.
+        self.listed = sorted(self.own_names, key=lambda name: (name not in present, name))
+        self.listed = self.listed or [self._presumed]
         self._choices: dict[tuple[str | None, str | None], Choice] = {}
 
     def own_name(self, name: str) -> str:

@@ -3,8 +3,11 @@
 import heapq
 import itertools
 import math
+import random
 from collections import OrderedDict
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from workergate.profiles.routes import MAX_WORKLOAD
 from workergate.vast.wire import WorkerStatus
@@ -12,13 +15,8 @@ from workergate_router.fleet.catalog import Catalog
 from workergate_router.fleet.demand import Demand
 from workergate_router.fleet.memory import KEPT_S, Memory
 from workergate_router.fleet.pool import Obstacle, Pool, Service
-from workergate_router.fleet.worker import Worker, describe
+from workergate_router.fleet.worker import SILENCE_S, Worker, describe
 
-# A worker reports at least every 10 s, so this forgives one lost report and a late one.
-SILENCE_S = 25.0
-
-# A worker says what it serves in the status that it sends right after its first.
-_UNTIL_IT_SAYS_S = 0.5
 _NOTHING = Service((), frozenset())
 _MOST_DESCRIBED = 10
 
@@ -40,27 +38,35 @@ class Fleet:
         self._turns = itertools.count(1)
         self._first_silent_at = math.inf
 
-    def hear(self, status: WorkerStatus, inner_url: str, now: float) -> Worker | None:
-        """Record a status. Returns the worker if it is new, or its readiness or error changed."""
+    def hear(
+        self, status: WorkerStatus, inner_url: str, now: float, *, is_ours: bool = False
+    ) -> Worker | None:
+        """Record a status. Returns the worker if it is new, or its readiness or error changed.
+
+        Raises RefusalError for a second worker that has the id of another.
+        """
         self.advance(now)
+        if (
+            is_ours and status.serves is None
+        ):  # its next report names its model, and follows at once
+            status = replace(status, max_perf=0)
         requests = ended = 0
         if worker := self._workers.get(status.id):
+            worker.check_address(status, now)
             requests = max(status.num_requests_recieved - worker.status.num_requests_recieved, 0)
             ended = requests + worker.status.num_requests_working - status.num_requests_working
             before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
-            said = worker.says_what_it_serves
             worker.away &= inner_url == worker.inner_url
             worker.hear(status, inner_url, now)
             is_news = before != (worker.ready, status.error_msg)
-            if is_news or said != worker.says_what_it_serves or (had_load and not status.cur_load):
+            if is_news or (had_load and not status.cur_load):
                 worker.pace.rest(min(worker.pace.rests_until, now))
             self._workers.move_to_end(worker.id)
         else:
             worker, is_news = Worker(status, inner_url, now), True
             self._workers[worker.id] = worker
             self._first_silent_at = min(self._first_silent_at, now + SILENCE_S)
-            if self.memory.services and not worker.says_what_it_serves:
-                worker.pace.rest(now + _UNTIL_IT_SAYS_S)
+        worker.takes_team_tickets = is_ours
         self._join(worker, self._service_of(worker, now))
         self.update(worker, now)
         if status.max_perf > 0 and (requests or status.new_load or status.rej_load):
@@ -93,6 +99,10 @@ class Fleet:
         if self.memory.forget_old(now):
             self._catalog = None
 
+    def forget_model(self, name: str) -> None:
+        self.memory.forget_model(name)
+        self._catalog = None
+
     @property
     def next_wake_at(self) -> float:
         return self._wakes[0][0] if self._wakes else math.inf
@@ -100,7 +110,8 @@ class Fleet:
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            gone = set(self.memory.services.values()) - self._pools.keys()
+            known = {*self.memory.services.values(), *self.memory.models.values()}
+            gone = known - self._pools.keys()
             self._catalog = Catalog(self._pools.values(), gone, self._model_name, self._expected)
         return self._catalog
 
@@ -114,6 +125,12 @@ class Fleet:
     def find(self, worker_id: int, now: float) -> Worker | None:
         self.advance(now)
         return self._workers.get(worker_id)
+
+    def holders_of_jobs(self, worker_id: int, now: float) -> list[Worker]:
+        """The workers that may hold a job whose id names `worker_id`."""
+        current = self.find(worker_id, now)
+        renamed = (each for each in self._workers.values() if worker_id in each.offer.former_ids)
+        return [*filter(None, [current]), *renamed]
 
     def has(self, worker: Worker) -> bool:
         """False once it has been forgotten, even if it has joined again since."""
@@ -159,10 +176,17 @@ class Fleet:
     def has_a_ready_worker(self) -> bool:
         return self.first(self._pools.values())[1] < Obstacle.NOT_READY
 
-    def route(self, cost: float, now: float, model: str | None = None) -> Worker | None:
+    def route(
+        self, cost: float, now: float, model: str | None = None, *, is_retry: bool = False
+    ) -> Worker | None:
         """For a ticket, whose holder may reach a worker that the gateway cannot."""
         self.advance(now)
-        worker, obstacle = self.first(self.catalog.choose(None, model).pools)
+        pools = self.catalog.choose(None, model).pools
+        if is_retry and model is None:
+            # Vast's client names no model, so its last worker may have had the wrong one.
+            ready = [pool for pool in pools if pool.first()[0] < Obstacle.NOT_READY]
+            pools = random.sample(ready, min(len(ready), 1))
+        worker, obstacle = self.first(pools)
         if worker is None or obstacle is Obstacle.NOT_READY:
             return None
         worker.note_ticket(min(cost, MAX_WORKLOAD))

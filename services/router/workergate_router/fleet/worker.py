@@ -5,6 +5,10 @@ import math
 from workergate.vast.additions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.pace import Pace
+from workergate_router.inbound import RefusalError
+
+# A worker reports at least every 10 s, so this forgives one lost report and a late one.
+SILENCE_S = 25.0
 
 # What a worker is taken to serve if it does not say.
 PRESUMED_OFFER = Offer(
@@ -20,7 +24,7 @@ class Worker:
     __slots__ = (
         *("_calls_load", "_ended", "_ended_before", "_other_load", "away", "calls", "demand_s"),
         *("heard_at", "id", "inner_url", "last_turn", "offer", "pace", "ready", "refusal"),
-        "status",
+        *("status", "takes_team_tickets", "_last_move", "_rival_url"),
     )
 
     def __init__(self, status: WorkerStatus, inner_url: str, now: float) -> None:
@@ -32,9 +36,27 @@ class Worker:
         self.refusal = 503, f"worker {self.id} has only just joined"  # its last one
         self._ended: set[int] = set()  # since its last status
         self._ended_before: set[int] = set()
+        self.takes_team_tickets = False  # workergate's workers do, and Vast's PyWorker does not
+        self._last_move = "", -math.inf  # the URL that it left, and when
+        self._rival_url: str | None = None
         self.demand_s = 0.0  # all the load that it has reported, in seconds of its own work
         self.hear(status, inner_url, now)
         self.demand_s = 0.0
+
+    def check_address(self, status: WorkerStatus, now: float) -> None:
+        """A worker may move. If it seems to move back at once, two workers have its id."""
+        if status.url == self.status.url or not (self.ready and status.max_perf > 0):
+            return
+        if status.url == self._rival_url:
+            raise RefusalError(
+                409,
+                f"the worker at {status.url} has the id {self.id}, as the one at "
+                f"{self.status.url} does; give each its own CONTAINER_ID, or none",
+            )
+        left_url, left_at = self._last_move
+        if status.url == left_url and now - left_at < SILENCE_S:
+            self._rival_url = self.status.url
+        self._last_move = self.status.url, now
 
     def hear(self, status: WorkerStatus, inner_url: str, now: float) -> None:
         self.status, self.heard_at = status, now

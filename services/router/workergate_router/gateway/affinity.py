@@ -3,7 +3,6 @@
 A prompt is remembered by marks: checksums of its first bytes, at lengths that grow by 9% each.
 """
 
-import re
 import zlib
 from collections.abc import Iterable
 
@@ -14,8 +13,6 @@ from workergate_router.fleet.worker import Worker
 _LENGTHS = [round(128 * 2 ** (step / 8)) for step in range(97)]  # up to 512 KB
 _GENERATION = 100_000
 _USUAL_PROMPT_BYTE = 0.02  # the workload of reading one, for a worker that has not measured it
-_RESPONSE_ID = re.compile(rb'"id": ?"([\w.:=/+@-]{1,256})"')
-_ID_WITHIN_BYTES = 2048
 
 
 class Recent:
@@ -64,8 +61,3 @@ def _delay_s(worker: Worker) -> float:
     """With a slot free, a request starts at once, and only shares the engine with the others."""
     slots = worker.offer.slots
     return worker.wait_s / slots if len(worker.calls) < slots else worker.wait_s
-
-
-def response_id(first_piece: bytes) -> str | None:
-    found = _RESPONSE_ID.search(first_piece, 0, _ID_WITHIN_BYTES)
-    return found[1].decode() if found else None

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from workergate.http.bodies import Bodies, Room, out_of_buffer
 from workergate.http.client import Client
+from workergate.http.forwarding import header_lines, with_query
 from workergate.http.refusals import Refusal
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
 from workergate.runtime.logs import Throttle
@@ -29,12 +30,11 @@ from workergate_router.gateway.placement import Placement
 from workergate_router.gateway.relay import Relay
 from workergate_router.gateway.usage import Usage
 from workergate_router.gateway.worker_errors import (
-    DO_NOT_REPEAT,
     NOT_STARTED,
     WorkerError,
     read_error,
 )
-from workergate_router.inbound import RefusalError
+from workergate_router.inbound import DO_NOT_REPEAT, RefusalError
 from workergate_router.keys.registry import Keys
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Gateway:
         is_offered = path in self._fleet.catalog.paths  # a worker's own route comes first
         job_route = None if is_offered else JOB_ROUTES.get(path)
         route = path if is_offered or job_route else ""
-        client.trail.begin("gateway", route)
+        client.trail.begin("gateway", route, client.request)
         client.trail.note("key", key.name)
         call, status = None, _CLIENT_LEFT
         with self._bodies.room() as room:
@@ -170,7 +170,7 @@ class Gateway:
             client.trail.step("queue")
             await self._line.wait(call)
             worker, is_last = self._worker_for(call)
-            client.trail.step("call")
+            client.trail.step("call", worker.inner_url, call.target)
             client.trail.note("worker", worker.id)
             try:
                 return await self._call(call, worker, client, relay, is_last=is_last)
@@ -232,9 +232,13 @@ class Gateway:
         self, call: Call, worker: Worker, client: Client, relay: Relay, *, is_last: bool
     ) -> int:
         link, route = self._links.to(worker), worker.route(call.path)
-        ticket = self._issuer.issue(worker.status, call.cost, call.request_idx)
+        ticket = self._issuer.for_gateway(worker, call.cost, call.request_idx, call.key)
         headers = client.trail.header_lines() + (b"" if is_last else _WILL_RETRY)
         is_job = call.target != call.path
+        target = call.target
+        if not is_job:
+            target = with_query(target, client.request)
+            headers += header_lines(client.request, route.headers)
         is_standard = is_job or call.path.startswith("/v1/")
         sent: list[UpstreamConnection] = []
 
@@ -248,7 +252,7 @@ class Gateway:
         try:
             reply = await link.request(
                 "POST",
-                call.target,
+                target,
                 "application/json",
                 call.envelope(ticket, route),
                 headers,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import math
 import time
 import weakref
 from collections.abc import AsyncIterator
@@ -21,6 +20,7 @@ from workergate_router.gateway.call import Call, fields_of, text_of
 from workergate_router.gateway.links import Links, failure_of
 from workergate_router.gateway.placement import require_present
 from workergate_router.gateway.relay import Relay
+from workergate_router.gateway.worker_errors import read_error
 from workergate_router.inbound import RefusalError
 from workergate_router.keys.file import Key
 
@@ -31,6 +31,7 @@ JOB_ROUTES = {"/v1/jobs": SUBMIT} | {
 }
 
 _TRY_AGAIN = {"Retry-After": "1"}
+_MOST_TERMS_BYTES = 262_144
 
 
 class Submission(Call):
@@ -47,15 +48,14 @@ class Submission(Call):
             raise RefusalError(
                 422, "give the job's `route` as text, and its `payload` as an object"
             )
-        super().__init__(
-            "/" + route.strip().removeprefix("/"), payload, api_key, request_idx, deadline
-        )
+        if len(body) - len(payload) > _MOST_TERMS_BYTES:
+            message = f"the job's fields beside `payload` have over {_MOST_TERMS_BYTES} bytes"
+            raise RefusalError(422, message)
+        path = "/" + route.strip().removeprefix("/")
+        super().__init__(path, payload, api_key, request_idx, deadline)
         self.target = SUBMIT
-        self.key_mark: int | None = None
-        if key := text_of(terms.get("key"), math.inf):
-            # Two teams may both think of "order-17", and must not get each other's job.
-            key = json.dumps([api_key.name, key])
-            terms["key"], self.key_mark = msgspec.Raw(json.dumps(key)), hash(key)
+        key = text_of(terms.get("key"), _MOST_TERMS_BYTES)
+        self.key_mark = hash((api_key.name, key)) if key else None  # each team has its own keys
         self._terms = b"".join(
             b"%b:%b," % (json.dumps(name).encode(), value) for name, value in terms.items()
         )
@@ -92,7 +92,14 @@ class Jobs:
         claim = {name: text_of(fields.get(name)) or "" for name in ("id", "token")}
         if not all(claim.values()):
             raise RefusalError(422, "give the job's `id` and `token`, as its submission got them")
-        worker = self._holder_of(claim["id"].strip())
+        *others, last = self._holders_of(claim["id"].strip())
+        asked = json.dumps(claim).encode()
+        for worker in others:
+            with contextlib.suppress(RefusalError):  # the next one may have the job
+                return await self._ask(worker, path, asked, client)
+        return await self._ask(last, path, asked, client)
+
+    async def _ask(self, worker: Worker, path: str, claim: bytes, client: Client) -> int:
         client.trail.note("worker", worker.id)
         link = self._links.to(worker)
         with contextlib.ExitStack() as at_the_end:
@@ -102,23 +109,26 @@ class Jobs:
                 at_the_end.callback(link.release, connection)
                 at_the_end.callback(link.open.discard, connection)
 
-            headers, asked = client.trail.header_lines(), json.dumps(claim).encode()
+            headers = client.trail.header_lines()
             try:
                 reply = await link.request(
-                    "POST", path, "application/json", asked, headers, on_sent
+                    "POST", path, "application/json", claim, headers, on_sent
                 )
             except UpstreamError as error:
                 if isinstance(error, UnreachableError):
                     self._links.leave(link, failure_of(error))
                 raise RefusalError(503, failure_of(error), _TRY_AGAIN) from None
+            # An engine's error is the job's result, and passes as it is.
+            if reply.status >= 400 and not (refusal := await read_error(reply)).is_the_engines:
+                raise refusal
             try:
                 return reply.status if await Relay(client, 0).pass_on(reply) else 502
             except ConnectionError:
                 raise asyncio.CancelledError from None
 
-    def _holder_of(self, job_id: str) -> Worker:
+    def _holders_of(self, job_id: str) -> list[Worker]:
         if (worker_id := worker_of_job(job_id)) is not None:
-            if worker := self._fleet.find(worker_id, time.monotonic()):
-                return worker
+            if workers := self._fleet.holders_of_jobs(worker_id, time.monotonic()):
+                return workers
             require_present(self._fleet, worker_id)
         raise RefusalError(404, "no worker of this router has a job with that id")

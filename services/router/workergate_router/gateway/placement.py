@@ -2,6 +2,7 @@
 
 import math
 
+from workergate.payloads.response_ids import response_id
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Obstacle, Pool
 from workergate_router.fleet.worker import Worker
@@ -66,7 +67,7 @@ class Placement:
             worker.note_ticket(worker.drop_call(call.request_idx))
 
     def note_response(self, worker: Worker, first_piece: bytes) -> None:
-        if name := affinity.response_id(first_piece):
+        if name := response_id(first_piece):
             self._responses.note([hash(name)], worker.id)
 
     def why_not(self, call: Call, now: float) -> RefusalError:

@@ -1,8 +1,7 @@
-"""What the gateway answers by itself: the models, its health and its metrics."""
+"""What the gateway answers by itself: its health and its metrics."""
 
 import math
 import time
-from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,7 +10,7 @@ from workergate.http.client import Client
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.usage import Usage
-from workergate_router.inbound import RefusalError, RouteTable
+from workergate_router.inbound import RouteTable
 from workergate_router.keys.registry import Keys
 
 _BETWEEN_REPORTS_S = 10  # at most
@@ -22,7 +21,6 @@ class SmallRoutes:
         self._fleet = fleet
         self._keys = keys
         self._usage = usage
-        self._created = int(time.time())
         self._ready_at = time.monotonic() + _BETWEEN_REPORTS_S
 
     def withdraw(self) -> None:
@@ -31,9 +29,6 @@ class SmallRoutes:
     def monitoring(self) -> RouteTable:
         handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
         return {("GET", path): handler for path, handler in handlers.items()}
-
-    def listing(self) -> RouteTable:
-        return {("GET", "/v1/models"): self._models, ("GET", "/v1/models/*"): self._one_model}
 
     async def _health(self, _: Client) -> web.Response:
         """200 even without a worker, because workers must reach the router to join it."""
@@ -50,33 +45,3 @@ class SmallRoutes:
         return web.Response(
             body=self._usage.render(), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )
-
-    async def _models(self, client: Client) -> web.Response:
-        names = self._names(client)
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return json_response({"object": "list", "data": list(map(self._entry, names)), **page})
-
-    async def _one_model(self, client: Client) -> web.Response:
-        names, name = self._names(client), client.request.path.removeprefix("/v1/models/")
-        if name not in names:
-            message = f"no such model; this router serves {', '.join(map(repr, names))}"
-            raise RefusalError(404, message, code="model_not_found")
-        return json_response(self._entry(name))
-
-    def _names(self, client: Client) -> list[str]:
-        self._keys.require(client.request)
-        self._fleet.advance(time.monotonic())
-        return self._fleet.catalog.listed
-
-    def _entry(self, name: str) -> dict[str, Any]:
-        """With the fields of OpenAI's client, and then those of Anthropic's."""
-        created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "workergate",
-            "type": "model",
-            "display_name": name,
-            "created_at": created_at,
-        }

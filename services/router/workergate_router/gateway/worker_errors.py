@@ -2,15 +2,14 @@
 
 import re
 
+import msgspec
 from aiohttp import web
 
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.error_text import error_text
 from workergate.runtime.reply_headers import describes_the_body
-from workergate_router.inbound import RefusalError, speaks_anthropic
+from workergate_router.inbound import DO_NOT_REPEAT, RefusalError, speaks_anthropic
 
-# OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
-DO_NOT_REPEAT = {"X-Should-Retry": "false"}
 NOT_STARTED = (429, 503)
 
 _MOST_BYTES = 65_536
@@ -34,6 +33,8 @@ class WorkerError(RefusalError):
         super().__init__(status, message, headers)
         cause = _PROXYS_OWN.search(body)
         self.is_the_engines = cause is None
+        # Such as a job's `state`, which its client reads beside the message
+        self._details = {} if cause is None else _details_of(body)
         self.has_no_room_for_jobs = cause is not None and cause[1] in _NO_ROOM_FOR_JOBS
         asked = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         asked_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", asked.strip()) else 0
@@ -44,10 +45,18 @@ class WorkerError(RefusalError):
         given = self._document
         if given and speaks_anthropic(request) == (given.get("type") == "error"):
             return given
-        return super().document(request)
+        return self._details | super().document(request)
+
+
+def _details_of(body: bytes) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(body, type=dict[str, object])
+    except (ValueError, RecursionError):
+        return {}
 
 
 async def read_error(reply: UpstreamConnection) -> WorkerError:
+    """The reply keeps what was read, so it can still be passed on."""
     while not (reply.complete or reply.broken) and sum(map(len, reply.pieces)) < _MOST_BYTES:
         await reply.progress()
-    return WorkerError(reply, reply.take_body()[:_MOST_BYTES])
+    return WorkerError(reply, b"".join(reply.pieces)[:_MOST_BYTES])

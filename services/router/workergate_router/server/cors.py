@@ -7,7 +7,7 @@ from aiohttp import web
 from workergate.http.client import Client
 from workergate_router.inbound import RefusalError
 
-_EXPOSED = "X-Request-Id, Retry-After, X-Should-Retry"
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
 _PREFLIGHT_KEPT_S = "600"
 
 

@@ -1,15 +1,19 @@
 """Which handler a request goes to."""
 
+import logging
 import time
 from collections.abc import Callable, Collection
 
 from aiohttp import web
 
 from workergate.http.client import Client
-from workergate.http.refusals import ENDS_THE_CONNECTION, Cause, Refusal
+from workergate.http.refusals import ENDS_THE_CONNECTION, Cause, Refusal, refuse_websocket
 from workergate.http.trail import Trails
-from workergate_router.inbound import Handler, RefusalError, RouteTable
+from workergate_router.inbound import DO_NOT_REPEAT, Handler, RefusalError, RouteTable
 from workergate_router.server.cors import apply_cors
+from workergate_router.server.not_found import why_not_found
+
+log = logging.getLogger(__name__)
 
 
 class Dispatcher:
@@ -20,6 +24,7 @@ class Dispatcher:
         listing: RouteTable,
         forward: Handler,
         is_forwarded: Callable[[str], bool],
+        served_paths: Callable[[], Collection[str]],
         trails: Trails,
         origins: Collection[str],
     ) -> None:
@@ -28,6 +33,7 @@ class Dispatcher:
         self._control = frozenset(control.values())
         self._forward = forward
         self._is_forwarded = is_forwarded
+        self._served_paths = served_paths
         self._trails = trails
         self._origins = origins
         self.open_requests = 0
@@ -52,6 +58,12 @@ class Dispatcher:
                 response = RefusalError.of(refusal).reply(request)
                 refusal.__traceback__ = None
                 closes |= refusal.cause in ENDS_THE_CONNECTION
+            except Exception:
+                if request.writer.output_size:  # too late for a reply, so aiohttp cuts it
+                    raise
+                log.exception("a request has failed")
+                fault = RefusalError(500, "the router has failed; its log says why", DO_NOT_REPEAT)
+                response, closes = fault.reply(request), True
             if closes:
                 response.force_close()
             return client.finish(response)
@@ -69,7 +81,10 @@ class Dispatcher:
         ) is not None:
             return preflight
         if handler not in self._control:
-            client.follow(self._trails.of(request.headers, make_id=True))
+            client.follow(self._trails.of(request, make_id=True))
+            client.own_headers["Request-Id"] = client.trail.request_id  # Anthropic's name for it
+            if method == "GET":
+                refuse_websocket(request)
             if client.connection.surplus:
                 raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the router has too many connections")
             if self.stopping:
@@ -85,11 +100,7 @@ class Dispatcher:
                 self.last_call_at = time.monotonic()
         if allowed := next((other for other in ("GET", "POST") if self._find(other, path)), None):
             raise RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
-        raise RefusalError(
-            404,
-            f"no worker serves {request.path:.100}; Vast's clients call /route/, OpenAI's need a "
-            "base URL that ends in /v1, and Anthropic's one that does not",
-        )
+        raise RefusalError(404, why_not_found(path, self._served_paths()))
 
     def _find(self, method: str, path: str) -> Handler | None:
         # Vast's paths end in a slash, which people leave out.

@@ -1,0 +1,37 @@
+"""Taking no work from the moment an engine refuses a connection, until it takes one again.
+
+The bencher's probes need seconds to notice, and until then the idle worker would attract requests.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
+
+from workergate.http.upstream import Upstream
+from workergate_proxy.admission.queue import Queues
+from workergate_proxy.admission.readiness import Readiness
+
+_ASK_AGAIN_S = 0.2
+
+
+class Absence:
+    def __init__(self, readiness: Readiness, queues: Queues) -> None:
+        self._readiness = readiness
+        self._queues = queues
+        self._absent: asyncio.Queue[Upstream] = asyncio.Queue()
+
+    def begin(self, engine: Upstream) -> None:
+        if not self._readiness.engine_is_away:
+            self._readiness.engine_is_away = True
+            self._readiness.update()
+            self._queues.refuse_all(self._readiness.refusal)
+            self._absent.put_nowait(engine)
+
+    async def run(self, on_end: Callable[[], None]) -> NoReturn:
+        while True:
+            engine = await self._absent.get()
+            while not await engine.takes_connections():  # noqa: ASYNC110 - it cannot tell us
+                await asyncio.sleep(_ASK_AGAIN_S)
+            self._readiness.engine_is_away = False
+            self._readiness.update()
+            on_end()

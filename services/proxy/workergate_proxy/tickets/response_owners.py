@@ -1,0 +1,62 @@
+"""Which team got each response that the engine may have stored."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from redis.asyncio.client import Pipeline
+
+from workergate.bus.store import Store
+from workergate.payloads.response_ids import ID_WITHIN_BYTES, response_id
+
+WINDOW = 100_000
+
+
+class ResponseOwners:
+    """It holds the newest `window` responses. Nobody may continue an older one."""
+
+    def __init__(self, window: int = WINDOW) -> None:
+        self._window = window
+        self._teams: OrderedDict[str, str] = OrderedDict()
+        self._unsaved: list[tuple[str, str]] = []
+
+    def team_of(self, response: str) -> str | None:
+        return self._teams.get(response)
+
+    def recorder(self, team: str) -> Callable[[bytes], None]:
+        """Return a function that finds the response's id in a reply's pieces, and records it."""
+        beginning: bytes | None = b""
+
+        def read(piece: bytes) -> None:
+            nonlocal beginning
+            if beginning is not None:
+                beginning += piece[:ID_WITHIN_BYTES]
+                response = response_id(beginning)
+                if response or len(beginning) >= ID_WITHIN_BYTES:
+                    beginning = None
+                if response and self._add(response, team):
+                    self._unsaved.append((response, team))
+
+        return read
+
+    async def restore(self, store: Store) -> None:
+        stored: Any = await store.redis.lrange(store.keys.response_owners, 0, -1)
+        for item in stored:
+            response, _, team = item.decode(errors="replace").partition(" ")
+            self._add(response, team)
+
+    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+        key = store.keys.response_owners
+        owners, self._unsaved = list(self._teams.items()) if everything else self._unsaved, []
+        if owners:
+            write.rpush(key, *map(" ".join, owners))
+            write.ltrim(key, -self._window, -1)
+
+    def _add(self, response: str, team: str) -> bool:
+        """The first team keeps it, because vLLM lets a client choose a response's id."""
+        if response in self._teams:
+            return False
+        self._teams[response] = team
+        if len(self._teams) > self._window:
+            self._teams.popitem(last=False)
+        return True

@@ -1,0 +1,75 @@
+"""/v1/models: the names that clients can ask for, and removing one that is gone for good."""
+
+import time
+from typing import Any
+
+from aiohttp import web
+
+from workergate.http.client import Client
+from workergate.runtime.http_server import json_response
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.inbound import RefusalError, RouteTable
+from workergate_router.keys.registry import Keys
+
+
+class ModelRoutes:
+    def __init__(self, fleet: Fleet, keys: Keys) -> None:
+        self._fleet = fleet
+        self._keys = keys
+        self._created = int(time.time())
+
+    def routes(self) -> RouteTable:
+        return {
+            ("GET", "/v1/models"): self._list,
+            ("GET", "/v1/models/*"): self._retrieve,
+            ("DELETE", "/v1/models/*"): self._delete,
+        }
+
+    async def _list(self, client: Client) -> web.Response:
+        self._keys.require(client.request)
+        entries = list(self._entries().values())
+        page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
+        return json_response({"object": "list", "data": entries, **page})
+
+    async def _retrieve(self, client: Client) -> web.Response:
+        self._keys.require(client.request)
+        return json_response(self._named_entry(client))
+
+    async def _delete(self, client: Client) -> web.Response:
+        if not self._keys.require(client.request).is_operators:
+            raise RefusalError(403, "only the key named default may remove a model")
+        name = self._named_entry(client)["id"]
+        if name in self._fleet.catalog.models:
+            raise RefusalError(409, f"{name} has a worker or is in ROUTER_MODELS, so it stays")
+        self._fleet.forget_model(name)
+        return json_response({"id": name, "object": "model", "deleted": True})
+
+    def _named_entry(self, client: Client) -> dict[str, Any]:
+        entries, name = self._entries(), client.request.path.removeprefix("/v1/models/")
+        if name not in entries:
+            message = f"no such model; this router serves {', '.join(map(repr, entries))}"
+            raise RefusalError(404, message, code="model_not_found")
+        return entries[name]
+
+    def _entries(self) -> dict[str, dict[str, Any]]:
+        workers = self._fleet.workers(time.monotonic())
+        entries = {name: self._entry(name) for name in self._fleet.catalog.listed}
+        for worker in workers:
+            for name, length in worker.offer.context_lengths.items():
+                if entry := entries.get(name):
+                    # The shortest, because a request may go to any of the model's workers.
+                    entry["max_model_len"] = min(length, entry.get("max_model_len", length))
+        return entries
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        """It has the fields of OpenAI's client, and then those of Anthropic's."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "workergate",
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
+            "lifecycle": "active",
+        }
