@@ -35,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     openai_routes: Annotated[tuple[str, ...] | None, var.commas(var.route)] = None
     comfy_model: Annotated[str | None, var.choice("sd3", "flux")] = None
     comfyui_api_base: Annotated[str, var.url] = "http://127.0.0.1:18188"
+    s3_bucket_name: Annotated[str, str] = ""
     null_control_port: Annotated[int | None, var.port] = None
     backend_health_url: Annotated[str | None, var.url] = None
     loading_seconds: Annotated[float | None, var.positive] = None
@@ -135,6 +136,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     worker_url: str
     bundled_router: bool
     bundled_redis: bool
+    in_a_pod: bool = False  # as one of a fleet, whose disk goes with it
     redis_namespace: str = ""  # tells apart the workers that share a Redis
     warnings: tuple[str, ...] = ()
 

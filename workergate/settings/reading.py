@@ -50,6 +50,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         values["redis_namespace"] = f"{values['container_id']}{place}"
     if not (has_id or values["bundled_router"]):
         values["container_id"] = _id_from_urls(values) or values["container_id"]
+        values["in_a_pod"] = "KUBERNETES_SERVICE_HOST" in environ
     values.setdefault("drain_seconds", 8 if _on_vast(environ) else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)

@@ -27,6 +27,7 @@ def test_each_pod_has_an_id_of_its_own_and_keeps_its_keys_in_redis():
     pods = [settings_of(**POD, PUBLIC_IPADDR=f"10.244.{n // 250}.{n % 250}") for n in range(1000)]
 
     assert len({pod.container_id for pod in pods}) == 1000
+    assert (pods[0].in_a_pod, settings_of(REPORT_ADDR=POD["REPORT_ADDR"]).in_a_pod) == (True, False)
     assert settings_of(**POD, CONTAINER_ID=7).container_id == 7
     shared = settings_of(**POD, PUBLIC_IPADDR="10.244.0.1", REDIS_URL="redis://redis")
     assert (shared.container_id, shared.redis_namespace) == (
