@@ -84,7 +84,7 @@ services:
           devices:
           - *id001
     shm_size: 16gb
-    command: sh /opt/workergate/images/use-all-gpus.sh --tensor-parallel-size python3 -m sglang.launch_server --model-path "${SGLANG_MODEL:-${MODEL_NAME:-}}" --enable-metrics ${SGLANG_ARGS:-} --host 0.0.0.0 --port 18000
+    command: sh /opt/workergate/images/use-all-gpus.sh --tensor-parallel-size python3 /opt/workergate/images/serve-sglang.py --model-path "${SGLANG_MODEL:-${MODEL_NAME:-}}" --enable-metrics ${SGLANG_ARGS:-} --host 0.0.0.0 --port 18000
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
     environment: {HF_HOME: /workspace/.hf_home, SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: '${SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION:-0}'}

@@ -31,7 +31,7 @@ launch:
   arguments_variable: SGLANG_ARGS
   arguments_file: /etc/sglang-args.conf
   command: sh {images}/use-all-gpus.sh --tensor-parallel-size
-    python3 -m sglang.launch_server --model-path {model} --enable-metrics {arguments}
+    python3 {images}/serve-sglang.py --model-path {model} --enable-metrics {arguments}
     --host {host} --port {port}
   environment:
     HF_HOME: "{workspace}/.hf_home"

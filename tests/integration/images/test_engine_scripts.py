@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -206,3 +207,18 @@ def test_llama_gets_the_key_and_leaves_cores_only_when_asked(tmp_path):
 
     assert output_of("serve-llama.sh", server, "m", ENGINE_API_KEY="k", **one_core) == "k,"
     assert output_of("serve-llama.sh", server, "m", LEAVE_HALF_THE_CORES="y", **one_core) == ",1"
+
+
+def test_sglang_gets_the_key_outside_its_processs_arguments(tmp_path):
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang/launch_server.py").write_text(
+        "import sys\nif __name__ == '__main__':\n"
+        "    print(*sys.argv[1:], 'hunter2' in open('/proc/self/cmdline').read())"
+    )
+    command = [sys.executable, IMAGES_DIR / "serve-sglang.py", "--port", "1"]
+
+    printed = subprocess.check_output(
+        command, env={"PYTHONPATH": str(tmp_path), "ENGINE_API_KEY": "hunter2"}, text=True
+    )
+
+    assert printed == "--api-key=hunter2 --port 1 False\n"
