@@ -7,7 +7,7 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(rf"\$(?:\$|({_NAME})|\{{)")
 _BRACED = re.compile(rf"({_NAME})(?:(:?)([-+?])(.*))?", re.DOTALL)
 _COMMAND = re.compile(r"\$\(.*\)|`.*`")
-_KEY_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASS|^REDIS_URL$|_REPO$", re.IGNORECASE)
+_KEY_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASS|PASSWORD|^REDIS_URL|_REPO)$", re.IGNORECASE)
 _ADVICE = "put the value in single quotes to keep it as it is typed"
 
 

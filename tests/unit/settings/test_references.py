@@ -40,6 +40,7 @@ def test_a_dollar_inside_a_key_that_names_no_variable_stays(read, name, key):
         "ROUTER_API_KEY=${EMPTY:?}",
         "ROUTER_API_KEY=$(cat hush)",
         "MODEL_LOG=$hush/model.log",
+        "ROUTER_KEYS_FILE=$hush/keys",
     ],
 )
 def test_a_reference_that_has_no_value_is_refused_with_its_line(read, line):
