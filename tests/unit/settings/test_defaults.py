@@ -52,6 +52,13 @@ def test_hosts_with_the_same_port_have_their_own_ids_whether_or_not_they_use_tls
     assert read_settings({"PUBLIC_IPADDR": "10.0.0.1"}).container_id == 3000
 
 
+def test_a_derived_id_leaves_the_keys_in_redis_where_the_first_release_put_them():
+    settings = read_settings(REMOTE | {"PUBLIC_IPADDR": "10.0.0.1", "REDIS_URL": "redis://redis"})
+
+    assert settings.container_id != 3000
+    assert settings.redis_namespace == "3000@10.0.0.1"
+
+
 @pytest.fixture
 def folders(state_dir):
     return {
