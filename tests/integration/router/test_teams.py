@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support.engine import StandInEngine, sse, start_stream
 from tests.support.router import API_KEY, until_ready, vast_client
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 from workergate.vast.signatures import parse_key, sign
 from workergate.vast.wire import url_message
 
@@ -208,7 +208,7 @@ async def test_a_job_is_still_found_after_its_worker_has_got_a_new_id(teams, htt
     _, job = await teams.gateway("red", "/v1/jobs", {"route": COMPLETIONS, "payload": {}})
 
     worker.kill()
-    worker.env["CONTAINER_ID"] = "8"
+    worker.env["WORKER_PORT"] = free_port()
     worker.spawn()
     await until_ready(http, worker.router_url, workers=1)
 

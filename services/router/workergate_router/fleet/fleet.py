@@ -46,9 +46,7 @@ class Fleet:
         Raises RefusalError for a second worker that has the id of another.
         """
         self.advance(now)
-        if (
-            is_ours and status.serves is None
-        ):  # its next report names its model, and follows at once
+        if is_ours and not status.serves:  # its next report follows at once, and names its model
             status = replace(status, max_perf=0)
         requests = ended = 0
         if worker := self._workers.get(status.id):
