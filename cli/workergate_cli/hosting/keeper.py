@@ -83,8 +83,9 @@ def _run(settings: Settings, record: _Record) -> None:
     environ = _as_on_vast(settings) | users_environment()
     if settings.master_token:
         # The file needs no token. But if it found none, a default of its own would replace the
-        # worker's, and a route that it guards with the token would be open.
-        environ["MASTER_TOKEN"] = secrets.token_hex(24)
+        # worker's, and a route that it guards with the token would be open. It goes into our
+        # own environment too, so that `without_secrets` hides it in the file's errors.
+        environ["MASTER_TOKEN"] = os.environ["MASTER_TOKEN"] = secrets.token_hex(24)
     python = settings.worker_python or sys.executable
     repository, folder, file = None, None, settings.worker_file
     if file is None:
