@@ -71,6 +71,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     measurable: bool = False  # it is loaded, and at most its benchmark has failed
     metrics_problem: str = ""
     benchmark: BenchmarkRun | None = None
+    wanted_turn: float = 0  # above 0, it names a test request that needs a place in the queue
 
 
 class Pressure(Struct, frozen=True, kw_only=True, tag="pressure"):
@@ -127,6 +128,8 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     refusals: dict[str, int] = {}  # by cause, since its start
     offer: Offer | None = None
     jobs: JobCounts | None = None  # None: it holds none
+    given_turn: float = 0  # the bencher's `wanted_turn`, while that has its place
+    file_hangs: bool = False  # a hosted worker.py does
 
 
 class BootState(Struct, frozen=True, kw_only=True, tag="boot"):

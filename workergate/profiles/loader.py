@@ -78,7 +78,7 @@ def _hosted(settings: Settings) -> Profile:
     profile = profile_of(read_file_state(settings.state_dir).manifest)
     return replace(
         profile,
-        log=_with_last_words(profile.log, has_health=bool(profile.health.route)),
+        log=_with_last_words(profile.log),
         loading_seconds=settings.loading_seconds or profile.loading_seconds,
         stall_seconds=settings.stall_seconds,
     )
@@ -165,7 +165,7 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         routes=routes,
         benchmark_route=benchmark_route,
         health=health,
-        log=_with_last_words(_markers(profile.log, settings), has_health=bool(health.route)),
+        log=_with_last_words(_markers(profile.log, settings)),
         **{key: value for key, value in overrides.items() if value is not None},
     )
 
@@ -219,10 +219,8 @@ def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
     )
 
 
-def _with_last_words(log: LogMarkers, *, has_health: bool) -> LogMarkers:
-    # Without a health route, no probe could ever agree with a fatal line.
-    certain = log.certain if has_health else (*log.certain, *log.fatal)
-    return replace(log, fatal=(*log.fatal, ENGINE_EXIT_MARKER), certain=certain)
+def _with_last_words(log: LogMarkers) -> LogMarkers:
+    return replace(log, fatal=(*log.fatal, ENGINE_EXIT_MARKER))
 
 
 def _check_complete(profile: Profile, settings: Settings, path: Path) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import msgspec
 from workergate.bus.signals import BenchmarkRun, Phase
 from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.runtime.children import die_with_parent, python_command
+from workergate.runtime.service import poll_until
 from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import save_report
@@ -46,15 +48,18 @@ class Runner:
         while True:
             faults = self._lifecycle.faults.keys()
             retry_due = time.monotonic() >= self._retry_at
-            if self._state.report is None:
+            test_due = self._lifecycle.owes_an_answer and retry_due
+            if test_due and self._lifecycle.phase is Phase.READY:
+                await self._test_in_turn()
+            elif test_due and faults and not self._state.stall.open_requests:
+                await self._test_engine()
+            elif self._state.report is None:
                 if self._lifecycle.measurable and (
                     not faults or retry_due or await self._queued_job()
                 ):
                     await self._get_first_score()
             elif self._lifecycle.phase is Phase.READY and retry_due and await self._queued_job():
                 await self._measure("queued")
-            elif faults == {Fault.STALL} and retry_due and not self._state.stall.open_requests:
-                await self._check_stalled_engine()
             self._save()
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
 
@@ -120,7 +125,9 @@ class Runner:
         if outcome.report:
             state.report, self._unsaved = outcome.report, True
             state.warn("benchmark", "; ".join(outcome.report.notes))
-            self._recovered_from(Fault.BENCHMARK)
+            self._lifecycle.faults.pop(Fault.BENCHMARK, None)
+            self._lifecycle.saw_answer("", time.monotonic())
+            self._retry_s = state.settings.probe_seconds
             self._save()
         elif outcome.error and state.report:
             state.warn(
@@ -132,23 +139,38 @@ class Runner:
         elif state.report:
             self._back_off()  # or a job that Redis cannot hand over would keep the worker closed
 
-    async def _check_stalled_engine(self) -> None:
-        """A failed worker gets no requests, so nothing else would show that it has thawed."""
-        if self._state.profile.benchmark_route:
-            outcome = await self._run_job(["check"], lambda: Fault.STALL in self._lifecycle.faults)
-            if outcome.error:
-                self._back_off()
-                return
-        self._recovered_from(Fault.STALL)
-        self._show("")
+    async def _test_engine(self) -> None:
+        """Send one request, because no client's may come to show whether the engine works."""
+        state, lifecycle = self._state, self._lifecycle
+        failure = ""
+        if state.profile.benchmark_route:
+            failure = (await self._run_job(["check"], lambda: lifecycle.owes_an_answer)).error
+        if lifecycle.owes_an_answer:
+            lifecycle.saw_answer(failure, time.monotonic())
+        if failure:
+            self._back_off()
+        else:
+            self._retry_s = state.settings.probe_seconds
+        state.changed()
+
+    async def _test_in_turn(self) -> None:
+        """The worker goes on serving, and a request that succeeds first makes the test needless."""
+        state, lifecycle = self._state, self._lifecycle
+
+        def is_owed() -> bool:
+            return lifecycle.owes_an_answer and lifecycle.phase is Phase.READY
+
+        state.wanted_turn = time.time()
+        state.changed()
+        await poll_until(lambda: state.has_turn or not is_owed(), math.inf)
+        if is_owed():
+            await self._test_engine()
+        state.wanted_turn = 0
+        state.changed()
 
     def _back_off(self) -> None:
         self._retry_at = time.monotonic() + self._retry_s
         self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
-
-    def _recovered_from(self, fault: Fault) -> None:
-        self._lifecycle.faults.pop(fault, None)
-        self._retry_s = self._state.settings.probe_seconds
 
     def _save(self) -> None:
         if not (self._unsaved and self._state.report):

@@ -45,6 +45,7 @@ class State:
         self.proxy: ProxyState | None = None
         self._heard_at = self._proxy_silent_since = time.monotonic()
         self.benchmark_activity = ""
+        self.wanted_turn = 0.0
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
         self._due = asyncio.Event()
@@ -138,13 +139,23 @@ class State:
         proxy = self.proxy
         if proxy and not (proxy.score or proxy.at_engine or proxy.waiting):
             return ""
-        # We hear our own signals too, so the channel is known to work while the proxy is silent.
-        patience_s = self.settings.proxy_silence_seconds if proxy else 1.5 * _HEARTBEAT_S
-        if self._heard_at - self._proxy_silent_since > patience_s:
+        if self._proxy_is_gone:
             return ""
         if proxy is None:
             return "word from the proxy, through Redis, that the engine is idle"
         return f"an idle worker to benchmark (open requests: {proxy.at_engine + proxy.waiting})"
+
+    @property
+    def has_turn(self) -> bool:
+        """Whether a test request would stay within the number that the engine may get at once."""
+        given = self.proxy is not None and self.proxy.given_turn == self.wanted_turn
+        return given or self._proxy_is_gone
+
+    @property
+    def _proxy_is_gone(self) -> bool:
+        # We hear our own signals too, so the channel is known to work while the proxy is silent.
+        patience_s = self.settings.proxy_silence_seconds if self.proxy else 1.5 * _HEARTBEAT_S
+        return self._heard_at - self._proxy_silent_since > patience_s
 
     @property
     def admission_reads_metrics(self) -> bool:
@@ -182,6 +193,7 @@ class State:
             measurable=self.lifecycle.measurable,
             metrics_problem=self.metrics_problem,
             benchmark=None if is_old else run,
+            wanted_turn=self.wanted_turn,
             limits=self._limits(),
             curve=self.report.curve() if self.report else (),
         )

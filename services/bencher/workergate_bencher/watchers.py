@@ -58,7 +58,11 @@ class Watchers:
         self._lifecycle.saw_probe(await self._probe(), time.monotonic())
         certain = any(line.mark is Mark.CERTAIN for line in history.bad_news)
         if certain or not self._lifecycle.looks_loaded:  # or it has got over what the log says
-            self._lifecycle.clients_can_write = history.was_serving
+            # A file lists lines as fatal that any bad request causes, so its engine is asked.
+            is_up = probe.answer is Answer.PASSED and not certain
+            asked = is_up and history.was_ready and self._state.settings.hosts_a_file
+            self._lifecycle.ready_line_seen |= asked
+            self._lifecycle.clients_can_write = history.was_serving or asked
             for line in history.bad_news:
                 self._lifecycle.saw_line(line, time.monotonic())
         self._log.save(self._lifecycle.ready_line_seen, urgent=True)

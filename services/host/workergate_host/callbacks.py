@@ -43,7 +43,12 @@ class Callbacks:
             calls.router.add_post(f"/parsed/{number}", self._parse)
             calls.router.add_post(f"/relayed/{number}", self._hold)
         calls.router.add_post("/sample", self._sample)
+        calls.router.add_post("/alive", self._alive)
         return calls
+
+    async def _alive(self, _: web.Request) -> web.Response:
+        """Answers unless a callback holds the loop."""
+        return web.Response()
 
     async def _parse(self, request: web.Request) -> web.Response:
         """From a client's payload to the engine's, which the proxy sends itself."""

@@ -42,6 +42,7 @@ from workergate.vast.additions import worker_of_job
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.absence import Absence
+from workergate_proxy.admission.bencher_turn import BencherTurn
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
@@ -95,6 +96,8 @@ class Proxy:
         self._listeners = Listeners(settings)
         self._queues = Queues(profile.max_concurrency)
         self._hooks = HookThreads()
+        tested = profile.routes.get(profile.benchmark_route or "", Route())
+        self._turn = BencherTurn(self._queues.of[tested.parallel], self._readiness.changed)
         self._journal = journal = Journal(time.time_ns())
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
         owners = ResponseOwners()
@@ -108,7 +111,11 @@ class Proxy:
             Upstream(url, settings.engine_api_key) if url else None for _ in range(2)
         )
         manifest = profile.manifest
-        self._file = file = HostedFile(manifest, settings.state_dir, bodies) if manifest else None
+        self._file = file = (
+            HostedFile(manifest, settings.state_dir, bodies, profile.stall_seconds)
+            if manifest
+            else None
+        )
         self._working = [each for each in (self._engine, file.relay if file else None) if each]
         self._side_calls = SideCalls(self._side_engine)
         self._absence = absence = Absence(self._readiness, self._queues)
@@ -187,6 +194,8 @@ class Proxy:
                 self._follow_the_meter(),
                 self._jobs.run(),
                 self._tasks.watch(),
+                self._turn.run(),
+                *([self._file.watch()] if self._file else []),
                 *(engine.close_idle_connections() for engine in engines),
             )
         finally:
@@ -300,6 +309,7 @@ class Proxy:
             self._admission.calibrate(heard.limits)
             self._meter.calibrate(heard.costs, heard.limits.slots)
             self._readiness.engine = heard
+            self._turn.hear(heard.wanted_turn)
             self._correct_score()
             for route in self._routes.values():
                 route.model = heard.model or route.model
@@ -338,6 +348,11 @@ class Proxy:
         hung, served_at = self._hooks.hung(), self._exchanges.served_at
         warning = f"{hung} calls of the profile's hooks have run for over {HUNG_AFTER_S} s"
         self._readiness.own_error = f"{MOST_HUNG} hooks hang" if hung >= MOST_HUNG else ""
+        if file := self._file:
+            engine = self._readiness.engine
+            serving = engine is not None and engine.phase is Phase.READY
+            file.check(serving=serving, is_tested=bool(self._turn.given))
+            self._readiness.own_error = file.hang  # a hosted file has no hooks
         self._readiness.update()
         return ProxyState(
             started_at=self._started_at,
@@ -357,6 +372,8 @@ class Proxy:
             refusals=dict(self._refusals.counts),
             offer=offer_of(self._routes.values(), self._readiness.engine, self._former_ids),
             jobs=self._jobs.counts(),
+            given_turn=self._turn.given,
+            file_hangs=bool(file and file.hang),
         )
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:

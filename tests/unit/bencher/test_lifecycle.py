@@ -19,13 +19,14 @@ PROBES = {
 }
 
 
-def live_through(story, **health):
-    """Each word is a probe's answer, a kind of log line, `work`, or `+N` seconds."""
+def live_through(story, route="/health", **health):
+    """Each word is a probe's answer, a kind of log line, `work`, a test's end or `+N` seconds."""
     profile = Profile(
         engine_url="http://engine",
         model_log="model.log",
         loading_seconds=100,
-        health=Health(route="/health", **health),
+        health=Health(route=route, **health),
+        benchmark_route="/work",
         log=LogMarkers(ready=("is up",)),
     )
     lifecycle, now = Lifecycle(profile, 0), 0
@@ -37,6 +38,8 @@ def live_through(story, **health):
             now += int(word)
         elif word == "work":
             lifecycle.saw_work(now)
+        elif word in ("answers", "fails"):
+            lifecycle.saw_answer("it answered 500" if word == "fails" else "", now)
         else:
             lifecycle.saw_line(Line(Mark[word.upper()], f"a line of kind {word}"), now)
         lifecycle.update_phase(now)
@@ -144,6 +147,31 @@ def test_an_engine_that_is_known_to_pause_gets_that_time(story, phase):
 )
 def test_the_log_supplies_the_cause(story, words):
     assert live_through(story).error.endswith(words)
+
+
+@pytest.mark.parametrize(
+    ("story", "phase", "is_asked"),
+    [
+        ("200 fatal 200", "ready", True),
+        ("200 fatal +11 200", "ready", True),
+        ("200 fatal answers", "ready", False),
+        ("200 fatal work", "ready", False),
+        ("200 work fatal", "ready", True),
+        ("200 fatal fails 200", "failed", True),
+        ("200 fatal fails answers", "ready", False),
+        ("200 fatal fails work", "ready", False),
+        ("200 fatal answers fatal", "ready", False),  # the test's own line
+        ("200 fatal answers +2 fatal", "ready", True),
+        ("200 fatal +599 200", "ready", True),
+        ("200 fatal +300 fatal +301 200", "failed", True),
+        ("200 fatal refused", "failed", False),
+        ("200 fatal fails refused 200", "ready", False),
+    ],
+)
+def test_without_a_health_route_a_request_decides_on_a_fatal_line(story, phase, is_asked):
+    lifecycle = live_through(story, route=None)
+
+    assert (lifecycle.phase.value, lifecycle.owes_an_answer) == (phase, is_asked)
 
 
 def test_engine_without_a_score_benchmarks_before_it_is_ready():

@@ -115,13 +115,14 @@ def test_no_marker_that_a_client_gets_into_the_log_stops_a_healthy_engine(backen
         assert lifecycle.phase == "ready", marker
 
 
-def test_without_a_health_route_a_profiles_own_fatal_line_is_enough(tmp_path):
+def test_without_a_health_route_a_profiles_fatal_line_has_the_engine_asked(tmp_path):
     profile = tmp_path / "mine.yaml"
     profile.write_text("extends: vllm\nhealth: {route: null}\nlog: {fatal: ['exited: gpu']}")
     serving = ("", log("vllm-startup"), PASSED)
 
-    assert not after(*serving, b"workergate: the engine exited\n", ENGINE_PROFILE=profile).error
-    assert after(*serving, b"WARN exited: gpu\n", PASSED, ENGINE_PROFILE=profile).error
+    lifecycle = after(*serving, b"WARN exited: gpu\n", PASSED, ENGINE_PROFILE=profile)
+
+    assert (lifecycle.error, lifecycle.owes_an_answer) == ("", True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ The engine is failed exactly while a fault stands, and each kind of fault has it
 
 Engines log what clients send them, line breaks included. So from the moment that clients can reach
 an engine until its port is seen closed, a line only raises a suspicion, which a probe must confirm.
+An open port proves little, so an engine without a health route must also answer a request.
 """
 
 import enum
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 from workergate.bus.signals import Phase
 from workergate.profiles.schema import Profile
+from workergate.vast.patience import CLIENT_PATIENCE_S
 from workergate_bencher.engine.causes import Causes
 from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.probe import Answer, Probe
@@ -22,6 +24,7 @@ _WORK_OUTWEIGHS_S = 1.25  # a little more than the time between the proxy's hear
 _RECENT_S = 30
 _DYING_S = 5  # an engine that was well this long after a line had got over it
 _CAUSE_AWAITED_S = 1  # a traceback's last line may come a moment after the line that convicts
+_LOG_LAG_S = 1  # a line is read this long after it was written, at most
 
 
 class Fault(enum.Enum):
@@ -29,6 +32,7 @@ class Fault(enum.Enum):
     LOG = enum.auto()
     DEADLINE = enum.auto()
     HEALTH = enum.auto()
+    ANSWER = enum.auto()
     STALL = enum.auto()
     BENCHMARK = enum.auto()
 
@@ -95,6 +99,8 @@ class Lifecycle:
         self._causes = Causes()
         self._suspicion: _Suspicion | None = None
         self._pending_fault: _PendingFault | None = None
+        self._questioned_at: float | None = None  # by a fatal line, with no success since
+        self._answered_at = -math.inf
         self._probe = Probe(Answer.FAILED, "not probed yet")
         self._failed_probes = 0  # since one passed, or the engine was seen to work
         self._well_at = now
@@ -119,6 +125,12 @@ class Lifecycle:
         return self.loaded and self.faults.keys() <= {Fault.BENCHMARK}
 
     @property
+    def owes_an_answer(self) -> bool:
+        """Whether only a request can show that the engine works."""
+        doubted = self._questioned_at is not None or Fault.STALL in self.faults
+        return doubted and self.faults.keys() <= {Fault.ANSWER, Fault.STALL, Fault.BENCHMARK}
+
+    @property
     def in_doubt(self) -> bool:
         """Whether the next probe should not wait its turn."""
         return self._suspicion is not None or self._probe.answer is Answer.REFUSED
@@ -136,7 +148,7 @@ class Lifecycle:
             return f"the engine to {'recover' if self.loaded else 'load'}: {self._probe.detail}"
         if not self.looks_loaded:
             return self._ready_signs
-        return "the engine to answer a request" if Fault.STALL in self.faults else ""
+        return "the engine to answer a request" if self.owes_an_answer else ""
 
     def saw_line(self, line: Line, now: float) -> None:
         if line.mark is Mark.READY:
@@ -162,6 +174,7 @@ class Lifecycle:
         else:
             self.faults.pop(Fault.FILE, None)
         if waiting_for:
+            self._went_down = True
             self._on(Event.RESTARTED)
 
     def saw_work(self, at: float) -> None:
@@ -169,9 +182,20 @@ class Lifecycle:
         if at > self._worked_at and self._probe.answer is not Answer.REFUSED:
             self._worked_at, self._well_at = at, max(at, self._well_at)
             self._failed_probes = 0
+            if self._questioned_at is not None and at > self._questioned_at:
+                self._drop_question()
             if Fault.HEALTH in self.faults and at > self._failed_at:
                 del self.faults[Fault.HEALTH]
                 self._probe = Probe(Answer.PASSED)
+
+    def saw_answer(self, failure: str, now: float) -> None:
+        """Note how a request of the bencher's own has ended."""
+        if not failure:
+            self._answered_at = now
+            self._drop_question()
+            self.faults.pop(Fault.STALL, None)
+        elif self._questioned_at is not None:
+            self._fail_answer(f"the engine fails a test request: {failure}")
 
     def saw_probe(self, probe: Probe, now: float) -> None:
         self._probe = probe
@@ -180,6 +204,7 @@ class Lifecycle:
             self.faults.pop(Fault.HEALTH, None)
             if self._went_down:  # a new run of the engine, even if its log does not say so
                 self._went_down = False
+                self._drop_question()
                 self.faults.pop(Fault.STALL, None)
             if self._suspicion and now > self._suspicion.until:
                 self._suspicion = None
@@ -202,6 +227,10 @@ class Lifecycle:
     def update_phase(self, now: float) -> None:
         if self._pending_fault and now >= self._pending_fault.due_at:
             self._raise_log_fault(now)
+        if self.phase is Phase.READY and self._questioned_at is not None:
+            limit_s = self._profile.stall_seconds or CLIENT_PATIENCE_S
+            if now - self._questioned_at > limit_s:
+                self._fail_answer(f"the engine has answered no request for {limit_s:g} s")
         if self.looks_loaded:
             self._pending_fault = None
             self.faults.pop(Fault.LOG, None)
@@ -229,6 +258,7 @@ class Lifecycle:
         if self.clients_can_write:
             if line.mark is Mark.FATAL:
                 self._suspect(now).fatal = line
+                self._question(now)
             return
         if line.mark is not Mark.EXCEPTION:
             self._pending_fault = self._pending_fault or _PendingFault(line, now + _CAUSE_AWAITED_S)
@@ -237,6 +267,21 @@ class Lifecycle:
                 self.ready_line_seen = False
         if self._pending_fault and names_cause:
             self._pending_fault.due_at = now
+
+    def _question(self, now: float) -> None:
+        can_ask = self._profile.benchmark_route and not self._profile.health.route
+        # A test request that succeeds may cause such a line too, and must not lead to the next.
+        if can_ask and self._questioned_at is None and now - self._answered_at > _LOG_LAG_S:
+            self._questioned_at = now
+
+    def _drop_question(self) -> None:
+        self._questioned_at = None
+        self.faults.pop(Fault.ANSWER, None)
+
+    def _fail_answer(self, error: str) -> None:
+        assert self._questioned_at is not None
+        since = self._questioned_at - _DYING_S
+        self.faults.setdefault(Fault.ANSWER, self._with_cause(error, since))
 
     def _suspect(self, now: float) -> _Suspicion:
         suspicion = self._suspicion = self._suspicion or _Suspicion(now)

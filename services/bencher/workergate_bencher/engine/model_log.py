@@ -40,12 +40,13 @@ class History:
     def __init__(self, ready_line_seen: bool) -> None:
         self.ready_line_seen = ready_line_seen
         self.was_serving = ready_line_seen  # so clients may have written any of these lines
+        self.was_ready = False  # whatever it has logged since, short of a new start
         # Since the engine last started or was ready.
         self.bad_news: collections.deque[Line] = collections.deque(maxlen=20)
 
     def add(self, line: Line) -> None:
         if line.mark in (Mark.START, Mark.READY):
-            self.ready_line_seen = line.mark is Mark.READY
+            self.ready_line_seen = self.was_ready = line.mark is Mark.READY
             self.bad_news.clear()
         elif line.mark in (Mark.CERTAIN, Mark.FATAL):
             self.ready_line_seen = False

@@ -1,8 +1,12 @@
 """The proxy's side of a hosted worker.py: asking its callbacks, and passing requests on to it."""
 
 import asyncio
+import contextlib
+import math
 import string
+import time
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import quote
 
 import aiohttp
@@ -24,10 +28,13 @@ from workergate.profiles.manifest import (
 from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest
 from workergate.runtime.reply_headers import Headers, end_to_end
 from workergate_proxy.engine.exchange import RelayedRequest
+from workergate_proxy.engine.file_hang import HangWatch
 
 Origin = web.BaseRequest | str  # the client's own request or, for a job, the path that it names
 
 _JSON = "application/json"
+_ASK_EVERY_S = 1
+_NO_ANSWER = "the worker's file does not answer"
 _WRITTEN_ANEW = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
 
 
@@ -44,7 +51,10 @@ class _Socket(Upstream):
 
 
 class HostedFile:
-    def __init__(self, manifest: Manifest, state_dir: Path, bodies: Bodies) -> None:
+    def __init__(
+        self, manifest: Manifest, state_dir: Path, bodies: Bodies, stall_s: float | None
+    ) -> None:
+        self.hang = ""  # the error, while a callback hangs
         self.calls = _Socket(state_dir / CALLS_SOCKET)
         self.relay = _Socket(state_dir / ROUTES_SOCKET)
         # The paths of the routes that have callbacks, and where those are asked.
@@ -55,6 +65,30 @@ class HostedFile:
         }
         self._routes_socket = str(state_dir / ROUTES_SOCKET)
         self._bodies = bodies
+        self._watch = HangWatch(stall_s)
+        self._held = 0  # requests that the file has parsed, and is to answer itself
+        self._unanswered: dict[UpstreamConnection, float] = {}  # calls, and when they were sent
+        self._held_up: set[UpstreamConnection] = set()  # by another request's callback
+
+    async def watch(self) -> NoReturn:
+        """Keep asking the file's event loop whether it runs."""
+        while True:
+            self._watch.asked_at = time.monotonic()
+            with contextlib.suppress(UpstreamError):  # its keeper reports a file that has ended
+                self.calls.release(await self.calls.request("POST", "/alive", _JSON, b""))
+            self._watch.asked_at = math.inf
+            await asyncio.sleep(_ASK_EVERY_S)
+
+    def check(self, *, serving: bool, is_tested: bool) -> None:
+        """Bring `hang` up to date, and send away the requests that wait for a hanging file."""
+        at_work = is_tested or self._held > 0
+        self.hang = self._watch.verdict(time.monotonic(), serving=serving, at_work=at_work)
+        if self.hang:
+            for place, (connection, sent_at) in enumerate(self._unanswered.items()):
+                # The first may be the cause, and would hang the next worker if it were sent again.
+                if place or sent_at > self._watch.asked_at:
+                    self._held_up.add(connection)
+                connection.transport.abort()
 
     async def prepare(
         self, path: str, payload: msgspec.Raw, body: bytes | bytearray, origin: Origin
@@ -70,8 +104,28 @@ class HostedFile:
         except UpstreamError as error:  # no 503: a retry would kill the next file too
             raise Refusal(Cause.CALLBACK_FAILED, str(error)) from None
 
+    async def _call(self, step: str, body: memoryview) -> UpstreamConnection:
+        sent: list[UpstreamConnection] = []
+
+        def note_sent(connection: UpstreamConnection) -> None:
+            sent.append(connection)
+            self._unanswered[connection] = time.monotonic()
+
+        try:
+            return await self.calls.request("POST", step, _JSON, body, on_sent=note_sent)
+        except BaseException as error:
+            for connection in sent:
+                connection.transport.abort()
+            if isinstance(error, UpstreamError) and self._held_up.intersection(sent):
+                raise Refusal(Cause.NOT_READY, _NO_ANSWER) from None
+            raise
+        finally:
+            for connection in sent:
+                del self._unanswered[connection]
+                self._held_up.discard(connection)
+
     async def _parse(self, step: str, payload: memoryview) -> EngineRequest:
-        connection = await self.calls.request("POST", step, _JSON, payload)
+        connection = await self._call(step, payload)
         try:
             workload = await _workload(connection)
             await connection.read_to_end()
@@ -82,10 +136,11 @@ class HostedFile:
 
     async def _hold(self, step: str, body: memoryview, origin: Origin) -> RelayedRequest:
         """The file keeps what it has parsed for as long as this connection stays open."""
-        connection = await self.calls.request("POST", step, _JSON, body)
+        connection = await self._call(step, body)
         task = asyncio.current_task()
         assert task
-        task.add_done_callback(lambda _: self.calls.release(connection))
+        self._held += 1
+        task.add_done_callback(lambda _: self._let_go(connection))
         workload = await _workload(connection)
         given = [] if isinstance(origin, str) else _passed_on(origin)
         headers = [pair for pair in given if pair[0].lower() != "content-type"]
@@ -102,8 +157,14 @@ class HostedFile:
             headers=lines.encode(errors="surrogateescape"),
         )
 
+    def _let_go(self, connection: UpstreamConnection) -> None:
+        self._held -= 1
+        self.calls.release(connection)
+
     async def pass_on(self, client: Client) -> web.StreamResponse:
         """To a route that the file has appended, which takes no ticket and is not accounted."""
+        if self.hang:
+            raise Refusal(Cause.NOT_READY, _NO_ANSWER)
         request, connector = client.request, aiohttp.UnixConnector(self._routes_socket)
         own_session = aiohttp.ClientSession(
             connector=connector,
@@ -122,7 +183,7 @@ class HostedFile:
                         allow_redirects=False,
                     )
             except aiohttp.ClientError:
-                raise Refusal(Cause.NOT_READY, "the worker's file does not answer") from None
+                raise Refusal(Cause.NOT_READY, _NO_ANSWER) from None
             async with reply:
                 await client.begin_stream(reply.status, end_to_end(reply.headers.items(), ""), None)
                 try:
