@@ -36,6 +36,7 @@ x-service: &service
   # Outside a container, the three hosts say where a port is published, and STATE_DIR what is mounted.
   environment:
     PUBLISHED_HOST: ${WORKER_HOST:-}
+    STATUS_PUBLISHED_HOST: ${STATUS_HOST:-127.0.0.1}
     WORKER_HOST: 0.0.0.0
     ROUTER_HOST: 0.0.0.0
     STATUS_HOST: 0.0.0.0

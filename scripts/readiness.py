@@ -13,8 +13,10 @@ _POLL_S = 0.25
 _CRASH_CHECK_S = 2
 
 
-def wait_until_ready(status_url: str, crash: Callable[[], str]) -> None:
-    """`crash` returns the last words of a service that cannot start, if there is one.
+def wait_until_ready(status_url: str, key: Callable[[], str], crash: Callable[[], str]) -> None:
+    """`key` returns the status key, once the status port answers.
+
+    `crash` returns the last words of a service that cannot start, if there is one.
 
     There is no deadline here, because the worker fails by itself after LOADING_SECONDS.
     """
@@ -22,7 +24,8 @@ def wait_until_ready(status_url: str, crash: Callable[[], str]) -> None:
     while not (status := _status(status_url)).get("ready"):
         if status.get("state") == "failed":
             advice = "It keeps trying. `make logs` shows more, and `make down` stops it."
-            raise SetupError(f"the worker has failed: {status['error']}\n{advice}")
+            error = _status(status_url, key()).get("error") or status["error"]
+            raise SetupError(f"the worker has failed: {error}\n{advice}")
         if time.monotonic() - checked_at > _CRASH_CHECK_S:
             checked_at = time.monotonic()
             if last_words := crash():
@@ -34,9 +37,9 @@ def wait_until_ready(status_url: str, crash: Callable[[], str]) -> None:
         time.sleep(_POLL_S)
 
 
-def _status(status_url: str) -> dict[str, Any]:
+def _status(status_url: str, key: str = "") -> dict[str, Any]:
     try:
-        status: dict[str, Any] = json.loads(get(f"{status_url}/status", "", 5)[1])
+        status: dict[str, Any] = json.loads(get(f"{status_url}/status", key, 5)[1])
     except (OSError, ValueError):
         return {}
     return status

@@ -17,9 +17,10 @@ from scripts.stack_settings import checked, container_paths, given_variables, ll
 from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.runtime.children import without_worker_secrets
-from workergate.runtime.files import replace_file
+from workergate.runtime.files import read_user_text, replace_file
 from workergate.settings import LOOPBACK, Settings, local_url
-from workergate.settings.keys import master_token, router_api_key
+from workergate.settings.keys import STATUS_KEY_FILE, master_token, router_api_key
+from workergate_cli.clients.status import page_link
 
 # Read by the `workergate` command, so that it finds this stack from the checkout.
 STACK_FILE = CHECKOUT / ".stack.env"
@@ -47,16 +48,16 @@ def up() -> None:
     engine_host = urlsplit(settings.model_server_url or "").hostname
     if settings.hosts_a_file:
         say("Compose cannot host a worker.py, so the worker runs as local processes")
-        _up_as_processes(variables, settings)
+        key = _up_as_processes(variables, settings)
     elif engine_host in (LOOPBACK, "localhost", "::1"):
         say("No container can reach an engine on loopback, so the worker runs as local processes")
-        _up_as_processes(variables, settings)
+        key = _up_as_processes(variables, settings)
     elif not docker_runs():
         say("No Docker engine answers, so the same stack runs as local processes")
-        _up_as_processes(variables, settings)
+        key = _up_as_processes(variables, settings)
     else:
-        _up_as_containers(variables, settings)
-    say(f"The worker is ready. Its status page is {_status_url(settings)}")
+        key = _up_as_containers(variables, settings)
+    say(f"The worker is ready. Its status page is {page_link(_status_url(settings), key)}")
     if settings.bundled_router and load_profile(settings).routes.get("/v1/chat/completions"):
         command = 'ask "What is the capital of France?"'
         say("Try it with this, and stop it with `make down`:\n")
@@ -66,7 +67,8 @@ def up() -> None:
     print(f"    .venv/bin/workergate {command}\n")
 
 
-def _up_as_processes(variables: dict[str, str], settings: Settings) -> None:
+def _up_as_processes(variables: dict[str, str], settings: Settings) -> str:
+    """Return the status key."""
     starts_itself = settings.hosts_a_file or settings.backend in ("null", *OWN_BACKENDS)
     if not settings.model_server_url and not starts_itself:
         if settings.backend != "llama":
@@ -83,10 +85,16 @@ def _up_as_processes(variables: dict[str, str], settings: Settings) -> None:
         variables["ROUTER_API_KEY"] = router_api_key(settings)
         variables["MASTER_TOKEN"] = master_token(settings)
     _remember(variables)
-    wait_until_ready(_status_url(settings), processes.last_words)
+
+    def status_key() -> str:
+        return read_user_text(settings.state_dir / STATUS_KEY_FILE)
+
+    wait_until_ready(_status_url(settings), status_key, processes.last_words)
+    return status_key()
 
 
-def _up_as_containers(variables: dict[str, str], settings: Settings) -> None:
+def _up_as_containers(variables: dict[str, str], settings: Settings) -> str:
+    """Return the status key."""
     compose = Compose(variables | container_paths(settings))
     if "STATE_DIR" in variables:
         compose.variables |= own_state_dir(settings.state_dir)
@@ -106,7 +114,12 @@ def _up_as_containers(variables: dict[str, str], settings: Settings) -> None:
         variables["ROUTER_API_KEY"] = compose.output(*key).strip()
         variables["MASTER_TOKEN"] = compose.output(*key, "--master-token").strip()
     _remember(variables | {"WORKERGATE_CONTAINER": f"{compose.project}-reporter-1"})
-    wait_until_ready(_status_url(settings), compose.last_words)
+
+    def status_key() -> str:
+        return compose.output("exec", "--no-TTY", "reporter", "cat", f"/state/{STATUS_KEY_FILE}")
+
+    wait_until_ready(_status_url(settings), status_key, compose.last_words)
+    return status_key()
 
 
 def _status_url(settings: Settings) -> str:

@@ -38,7 +38,9 @@ class Traffic:
 
 
 async def status_of(worker):
-    async with worker.http.get(f"{worker.status_url}/status") as reply:
+    """As the operator sees it."""
+    key = {"Authorization": f"Bearer {(worker.directory / 'status-key').read_text()}"}
+    async with worker.http.get(f"{worker.status_url}/status", headers=key) as reply:
         return await reply.json()
 
 

@@ -56,3 +56,4 @@ class Status(Struct, kw_only=True):
     jobs: JobCounts | None = None
     deliveries: int = 0  # uploads and webhooks that are still owed
     has_tokens: bool = True  # False: none of the engine's routes reads or writes any
+    is_complete: bool = True  # False: asked without the key, so others' text is withheld

@@ -95,6 +95,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_cert_file: Annotated[Path | None, var.path] = None
     tls_key_file: Annotated[Path | None, var.path] = None
     status_host: Annotated[str, var.host] = LOOPBACK
+    status_published_host: Annotated[str, var.host] = ""  # empty: it is STATUS_HOST
     status_port: Annotated[int, var.port] = 9300
 
     # The bundled router

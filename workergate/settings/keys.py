@@ -1,6 +1,7 @@
 """Secrets that are made once and kept in STATE_DIR, where the bundled router finds them too."""
 
 import contextlib
+import hmac
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from workergate.errors import SetupError
 from workergate.runtime.files import create_private_file, read_user_text
 from workergate.settings import Settings
+
+STATUS_KEY_FILE = "status-key"
 
 
 def kept_secret(path: Path, make: Callable[[], str] = lambda: secrets.token_hex(24)) -> str:
@@ -37,3 +40,8 @@ def master_token(settings: Settings) -> str:
     if settings.master_token or not settings.bundled_router:
         return settings.master_token
     return kept_secret(settings.state_dir / "master-token")
+
+
+def status_key_of(token: str) -> str:
+    """Return the status port's key for a master token. It opens nothing else."""
+    return hmac.new(token.encode(errors="surrogateescape"), b"status", "sha256").hexdigest()[:32]

@@ -10,7 +10,7 @@ from workergate.bus.status import Heartbeat, Status
 from workergate.runtime.logs import printable
 from workergate.settings import read_settings
 from workergate.settings import variables as var
-from workergate_cli.clients.status import fetch_status, status_url
+from workergate_cli.clients.status import fetch_complete_status, page_link, status_url
 
 _EXAMPLES = """\b
 Examples:
@@ -26,7 +26,9 @@ _COLOURS = {"ready": "green", "failed": "red", "unavailable": "red"}
 @click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
 def status(url: str | None, as_json: bool) -> None:
     """Show a running worker's state, load and services. Exits with 1 unless it is ready."""
-    current = fetch_status(url or status_url(read_settings(os.environ)))
+    settings = read_settings(os.environ)
+    url = url or status_url(settings)
+    current, key = fetch_complete_status(url, settings)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(current)))
     else:
@@ -35,6 +37,8 @@ def status(url: str | None, as_json: bool) -> None:
         for name, text in describe(current, time.time()).items():
             if text:
                 click.echo(f"{name:13}{printable(text)}")
+        if key:
+            click.echo(f"{'Page':13}{page_link(url, key)}")
     raise SystemExit(0 if current.ready else 1)
 
 

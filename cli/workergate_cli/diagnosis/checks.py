@@ -20,7 +20,7 @@ from workergate.settings import Settings, read_settings
 from workergate.vast.signatures import parse_key
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.probe import Answer, probe_engine
-from workergate_cli.clients.status import fetch_status, status_url
+from workergate_cli.clients.status import fetch_complete_status, status_url
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import own_engine
 
@@ -48,7 +48,7 @@ def run_checks(environ: Mapping[str, str]) -> Iterator[tuple[str, Finding]]:
         return
     yield "settings", _settings(settings)
     try:
-        running = fetch_status(status_url(settings))
+        running = fetch_complete_status(status_url(settings), settings)[0]
     except SetupError:
         running = None
     try:

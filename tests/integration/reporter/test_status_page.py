@@ -22,6 +22,10 @@ async def page():
         await browser.close()
 
 
+async def link_to_the_page(worker):
+    return (await worker.command("status")).stdout.split()[-1]
+
+
 async def test_the_page_follows_the_worker_and_shows_log_text_as_text(make_worker, engine, page):
     engine.token_s = 0.0002
     worker = await make_worker(score=None, BENCHMARK_SECONDS=4, MAX_CONCURRENCY=4).start()
@@ -40,7 +44,12 @@ async def test_the_page_follows_the_worker_and_shows_log_text_as_text(make_worke
     await expect(page.locator("#load polyline")).to_have_count(1)
     worker.engine.healthy = False
     worker.log(f"RuntimeError: Engine {MARKUP}")
+    await expect(page.locator("#error")).to_contain_text("workergate status")
+    await page.goto(await link_to_the_page(worker))
     await expect(page.locator("#error")).to_contain_text(MARKUP)
+    await page.reload()
+    await expect(page.locator("#error")).to_contain_text(MARKUP)
+    assert "key" not in page.url
     await expect(page).to_have_title("failed · workergate")
     assert await page.locator("img").count() == 0
     worker.kill()
@@ -62,7 +71,7 @@ async def test_the_page_lists_jobs_and_has_no_token_chart_without_tokens(make_wo
     for payload in ({"handler": "refusal"}, {"hold": "it"}, {}):
         await submit(worker, {"route": "/draw"}, **payload)
 
-    await page.goto(worker.status_url)
+    await page.goto(await link_to_the_page(worker))
 
     rows = page.locator("#jobs tr")
     await expect(rows).to_contain_text(["running", "queued", MARKUP])

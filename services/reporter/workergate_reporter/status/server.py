@@ -4,11 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from workergate.bus.status import Status
 from workergate.runtime.http_server import json_response, server_log
 from workergate.runtime.sockets import listening_sockets
 from workergate.settings import Settings
+from workergate.settings.variables import is_loopback
+from workergate_reporter.status.access import has_key, is_foreign, status_key, without_others_text
 from workergate_reporter.status.prometheus import render_metrics
 from workergate_reporter.status.stats import Stats
 
@@ -19,14 +22,24 @@ _SELF_CONTAINED = (
 )
 
 
+@web.middleware
+async def _refuse_foreign_names(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if is_foreign(request.headers.get("Host", "")):
+        raise web.HTTPForbidden(text="ask for this page as 127.0.0.1 or localhost\n")
+    return await handler(request)
+
+
 async def start_status_server(
     settings: Settings, current: Callable[[], Status], stats: Stats
 ) -> web.AppRunner:
+    key = status_key(settings)
+
     async def page(_: web.Request) -> web.FileResponse:
         return web.FileResponse(_PAGE, headers={"Content-Security-Policy": _SELF_CONTAINED})
 
-    async def status(_: web.Request) -> web.Response:
-        return json_response(current())
+    async def status(request: web.Request) -> web.Response:
+        is_operator = has_key(request.headers.get("Authorization", ""), key)
+        return json_response(current() if is_operator else without_others_text(current()))
 
     async def ready(_: web.Request) -> web.Response:
         now = current()
@@ -44,7 +57,8 @@ async def start_status_server(
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=render_metrics(current(), stats), headers=headers)
 
-    app = web.Application()
+    on_loopback = is_loopback(settings.status_published_host or settings.status_host)
+    app = web.Application(middlewares=[_refuse_foreign_names] if on_loopback else [])
     handlers = {"/": page, "/status": status, "/history": history, "/metrics": metrics}
     handlers |= {"/ready": ready, "/live": live}
     app.add_routes([web.get(path, handler) for path, handler in handlers.items()])
