@@ -71,6 +71,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     measurable: bool = False  # it is loaded, and at most its benchmark has failed
     metrics_problem: str = ""
     benchmark: BenchmarkRun | None = None
+    measures_further: bool = False  # it loads the ready engine, until it hears of a request
     wanted_turn: float = 0  # above 0, it names a test request that needs a place in the queue
 
 

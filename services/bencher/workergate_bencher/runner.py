@@ -14,10 +14,10 @@ import msgspec
 from workergate.bus.signals import BenchmarkRun, Phase
 from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.runtime.children import die_with_parent, python_command
-from workergate.runtime.service import poll_until
+from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
-from workergate_bencher.measure.report import Report
-from workergate_bencher.score.files import save_report
+from workergate_bencher.measure.report import FURTHER_BUDGETS, Report
+from workergate_bencher.score.files import is_as_measured, save_report
 from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
 from workergate_bencher.score.sharing import exchange_score
 from workergate_bencher.state import State
@@ -30,6 +30,8 @@ _QUEUE_POLL_S = 1
 _LONGEST_RETRY_S = 300
 _JOB_EXIT_S = 2
 _SHARE_S = 8
+_IDLE_ENOUGH_S = 20
+_SETTLING_S = 1  # for the engine to drop the requests of a measurement that was called off
 _LONGEST_MESSAGE_BYTES = 2**22
 
 _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
@@ -43,6 +45,8 @@ class Runner:
         self._retry_at = 0.0
         self._retry_s = state.settings.probe_seconds
         self._unsaved = False
+        self._further_budgets = list(FURTHER_BUDGETS)
+        self._idle_enough_s = _IDLE_ENOUGH_S
 
     async def run_forever(self) -> NoReturn:
         while True:
@@ -60,6 +64,8 @@ class Runner:
                     await self._get_first_score()
             elif self._lifecycle.phase is Phase.READY and retry_due and await self._queued_job():
                 await self._measure("queued")
+            elif self._should_measure_further(self._state.report):
+                await self._measure_further()
             self._save()
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
 
@@ -111,6 +117,44 @@ class Runner:
         self._show(
             "the next try of the benchmark" if Fault.BENCHMARK in self._lifecycle.faults else ""
         )
+
+    def _should_measure_further(self, report: Report) -> bool:
+        state = self._state
+        if not (report.ran_out_of_time and self._further_budgets):
+            return False
+        is_idle = self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
+        return is_idle and is_as_measured(report, state.settings.state_dir)
+
+    async def _measure_further(self) -> None:
+        """The worker stays ready, and the first request or `workergate bench` calls this off."""
+        state, outcome = self._state, Outcome()
+
+        def is_undisturbed() -> bool:
+            return self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
+
+        async def measure() -> None:
+            nonlocal outcome
+            outcome = await self._run_job(["further", str(budgets)], is_undisturbed)
+
+        async def until_queued() -> None:
+            while not await self._queued_job():  # noqa: ASYNC110 - RQ announces nothing
+                await asyncio.sleep(_QUEUE_POLL_S)
+
+        budgets = self._further_budgets.pop(0)
+        log.info("measuring further while no request comes")
+        state.measures_further = True
+        state.changed()
+        await run_until_first_ends(measure(), until_queued())
+        if outcome.report or outcome.error:
+            self._accept(outcome)
+        if outcome.error or self._lifecycle.faults:  # the load may have been too much for it
+            self._further_budgets.clear()
+        elif not outcome.report:
+            self._further_budgets.insert(0, budgets)
+            self._idle_enough_s *= 2
+        await asyncio.sleep(_SETTLING_S)
+        state.measures_further = False
+        self._show("")
 
     async def _wait_until_idle(self, *, withdrawable: bool) -> bool:
         while busy_with := self._state.why_not_idle():

@@ -20,6 +20,7 @@ from workergate_bencher.score.files import report_for_model
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
+_LATE_S = 2.5 * _HEARTBEAT_S
 _SECOND_LOOK_S = 5  # a container's networks come back one at a time
 _RESULT_SHOWN_S = 15
 _KV_NEARLY_FULL = 0.95
@@ -46,6 +47,8 @@ class State:
         self._heard_at = self._proxy_silent_since = time.monotonic()
         self.benchmark_activity = ""
         self.wanted_turn = 0.0
+        self.measures_further = False
+        self._proxy_heard_at = self._proxy_busy_at = time.monotonic()
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
         self._due = asyncio.Event()
@@ -88,6 +91,10 @@ class State:
         if not isinstance(signal, ProxyState):
             return
         before, self.proxy, self._proxy_silent_since = self.proxy, signal, now
+        was_deaf, self._proxy_heard_at = now - self._proxy_heard_at > _LATE_S, now
+        moved = before is None or before.last_byte_at != signal.last_byte_at
+        if was_deaf or moved or signal.at_engine or signal.waiting or not signal.score:
+            self._proxy_busy_at = now
         if before is None or before.started_at != signal.started_at:
             self._due.set()
         elif signal.at_engine and signal.last_byte_at != before.last_byte_at:
@@ -146,6 +153,12 @@ class State:
         return f"an idle worker to benchmark (open requests: {proxy.at_engine + proxy.waiting})"
 
     @property
+    def idle_s(self) -> float:
+        """For how long the worker is known to have been open to requests, and to have had none."""
+        is_heard = time.monotonic() - self._proxy_heard_at <= _LATE_S
+        return self._proxy_heard_at - self._proxy_busy_at if is_heard else 0
+
+    @property
     def has_turn(self) -> bool:
         """Whether a test request would stay within the number that the engine may get at once."""
         given = self.proxy is not None and self.proxy.given_turn == self.wanted_turn
@@ -193,6 +206,7 @@ class State:
             measurable=self.lifecycle.measurable,
             metrics_problem=self.metrics_problem,
             benchmark=None if is_old else run,
+            measures_further=self.measures_further,
             wanted_turn=self.wanted_turn,
             limits=self._limits(),
             curve=self.report.curve() if self.report else (),

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from workergate.bus.signals import Phase, Pressure
+from workergate.bus.signals import Phase, Pressure, TokenCounts
 from workergate.bus.store import Store
 from workergate.errors import PayloadError
 from workergate.profiles.manifest import read_file_state
@@ -177,6 +177,10 @@ class Watchers:
         if state.stall.read_metrics(reading, self._sampled_at):
             self._lifecycle.faults.pop(Fault.STALL, None)
             self._lifecycle.saw_work(before)  # the earliest that it can have been
+        if state.measures_further:
+            # This load must neither turn a client away, nor be taken for a client's tokens.
+            await store.publish(TokenCounts())
+            return True
         pressure = Pressure(
             waiting=reading.waiting, running=reading.running, kv_usage=reading.kv_usage
         )

@@ -77,6 +77,7 @@ _PUBLIC_KEY = "the control plane's public key"
 _LISTENER = "the proxy's certificate"
 _LONGEST_FLUSH_S = 10
 _LAST_HEARTBEAT_S = 0.5
+_HASTY_HEARTBEAT_S = 0.05  # so that the bencher takes its load away as soon as a request comes
 
 
 async def serve(settings: Settings) -> None:
@@ -342,7 +343,9 @@ class Proxy:
             heard = await self._store.publish(state)
             if heard and state.stopped:
                 return
-            await wait_for_event(self._readiness.changed, 1 if heard else RETRY_S)
+            engine = self._readiness.engine
+            pause_s = _HASTY_HEARTBEAT_S if engine and engine.measures_further else 1
+            await wait_for_event(self._readiness.changed, pause_s if heard else RETRY_S)
 
     def _state(self) -> ProxyState:
         hung, served_at = self._hooks.hung(), self._exchanges.served_at

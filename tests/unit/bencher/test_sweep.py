@@ -101,6 +101,17 @@ def test_sweep_cut_short_by_its_budget_says_so():
     report = SimulatedEngine(256, 0.2).measure(seconds=10)
 
     assert "still growing" in report.notes[0]
+    assert report.ran_out_of_time
+
+
+def test_more_budgets_let_a_sweep_that_ran_out_of_time_reach_the_top():
+    engine = SimulatedEngine(256, 0.2)
+
+    first, further = (engine.measure(seconds=10, budgets=budgets) for budgets in (1, 16))
+
+    assert first.score < engine.capacity / 2
+    assert further.score == pytest.approx(engine.capacity, rel=0.1)
+    assert not further.ran_out_of_time
 
 
 @pytest.mark.parametrize("metrics", [True, False])

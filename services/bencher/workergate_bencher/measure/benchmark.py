@@ -39,6 +39,7 @@ async def run_benchmark(
     seconds: float | None,
     metrics: MetricsUse,
     tell: Callable[[str], None],
+    budgets: int = 1,
 ) -> Report:
     """Raises BenchmarkError or SetupError. `tell` is given each stage as it begins."""
     if profile.score:
@@ -60,6 +61,7 @@ async def run_benchmark(
         most = profile.benchmark_concurrency or MOST_CONCURRENCY
         plan = Plan(
             seconds=seconds,
+            budgets=budgets,
             sweep=settings.benchmark_mode == "sweep",
             costs=settings.workload_mode == "measured",
             concurrency=method.concurrency,

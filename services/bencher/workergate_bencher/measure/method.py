@@ -9,7 +9,7 @@ from msgspec import Struct
 from workergate_bencher.measure.calibration import calibrate, choose_step
 from workergate_bencher.measure.pool import Pool, at_once, now
 from workergate_bencher.measure.prompts import costs_of, time_prompts
-from workergate_bencher.measure.report import Report, Step
+from workergate_bencher.measure.report import FURTHER_BUDGETS, OUT_OF_TIME, Report, Step
 from workergate_bencher.measure.search import (
     MOST_CONCURRENCY,
     Search,
@@ -45,6 +45,7 @@ class Sender(Protocol):
 
 class Plan(Struct, frozen=True, kw_only=True):
     seconds: float
+    budgets: int = 1  # it may take this many times as long, with requests that are no longer
     sweep: bool = True
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # and runs: of the fixed method
@@ -64,7 +65,7 @@ class Measurement:
         self._tell = tell
         self._most = plan.max_concurrency or MOST_CONCURRENCY
         self._sweeps = plan.sweep and self._most > 1
-        self._deadline = now() + plan.seconds
+        self._deadline = now() + plan.seconds * plan.budgets
 
     async def run(self) -> Report:
         """Raises BenchmarkError. The first timed request or run is awaited whatever the budget."""
@@ -92,7 +93,7 @@ class Measurement:
         costs = costs_of(top, int(min(knee(steps).concurrency, slots or self._most)), prompts)
         return Report(
             score=costs.score,
-            seconds=plan.seconds - self._left_s(),
+            seconds=plan.seconds * plan.budgets - self._left_s(),
             steps=tuple(steps),
             confirmation=confirmation,
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
@@ -171,9 +172,11 @@ class Measurement:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
         notes = []
         if self._sweeps and still_growing(steps) and last.concurrency < self._most:
+            goes_on = self._plan.budgets < FURTHER_BUDGETS[-1]
             notes.append(
-                f"the time ran out at {last.concurrency} at once while throughput was still "
-                "growing, so the score may be low; raise BENCHMARK_SECONDS"
+                f"{OUT_OF_TIME} at {last.concurrency} at once while throughput was still "
+                "growing, so the score may be low; "
+                + ("a worker measures further when idle" if goes_on else "raise BENCHMARK_SECONDS")
             )
         if slo_ttft_s and last_on_target(steps, slo_ttft_s) is None:
             notes.append(

@@ -5,6 +5,8 @@ from msgspec import Struct, field
 from workergate.bus.signals import Costs, CurvePoint, Limits
 
 FORMAT_VERSION = 1
+FURTHER_BUDGETS = (4, 16)  # for a sweep that ran out of time: times BENCHMARK_SECONDS, in turn
+OUT_OF_TIME = "the time ran out"  # stored notes begin with these words
 
 
 class Percentiles(Struct, frozen=True):
@@ -62,6 +64,10 @@ class Report(Struct, frozen=True, kw_only=True):
     @property
     def slo_ttft_s(self) -> float | None:
         return self.fingerprint.slo_ttft_s if self.fingerprint else None
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        return any(note.startswith(OUT_OF_TIME) for note in self.notes)
 
     def chosen_step(self) -> Step:
         return next(step for step in self.steps if step.concurrency == self.chosen)

@@ -97,6 +97,7 @@ class Search:
         for concurrency in wanted:
             if _seconds_for(concurrency, steps) <= left_s:
                 return Trial(concurrency, self._scale, window_s)
+        left_s = min(left_s, self._budget_s)  # any time beyond it is only for the climb
         return self._longer_requests(left_s) or self._second_look(left_s)
 
     def _longer_requests(self, left_s: float) -> Trial | None:

@@ -45,7 +45,9 @@ class _Parent:
         cls.pipe.flush()
 
 
-def benchmark(seconds: float | None = None, metrics: MetricsUse = "optional") -> None:
+def benchmark(
+    seconds: float | None = None, metrics: MetricsUse = "optional", budgets: int = 1
+) -> None:
     """The RQ job."""
     settings = read_settings(os.environ)
     measuring = run_benchmark(
@@ -53,13 +55,14 @@ def benchmark(seconds: float | None = None, metrics: MetricsUse = "optional") ->
         settings,
         seconds=seconds,
         metrics=metrics,
+        budgets=budgets,
         tell=lambda text: _Parent.tell(Stage(text)),
     )
     uvloop.run(_answer(measuring))
 
 
 def main() -> None:
-    """Arguments: `first JOB_ID` (queue the benchmark and run it), `queued`, or `check`."""
+    """Arguments: `first JOB_ID` (queue it and run it), `queued`, `further BUDGETS`, or `check`."""
     _Parent.pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a hook may print
     settings = read_settings(os.environ)
@@ -67,6 +70,9 @@ def main() -> None:
     task_name = sys.argv[1]
     if task_name == "check":
         uvloop.run(_answer(check_engine(load_profile(settings), settings)))
+        return
+    if task_name == "further":
+        benchmark(budgets=int(sys.argv[2]))
         return
     with contextlib.suppress(*REDIS_ERRORS):
         queue = open_queue(settings)
