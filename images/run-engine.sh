@@ -2,10 +2,12 @@
 # run-engine.sh CMD...: runs an engine with its output going to the console and a fresh $MODEL_LOG.
 # The bencher knows two lines written here: the start, and an exit that nobody asked for.
 # The log may quote prompts, so it is private unless $MODEL_LOG_MODE opens it to another container.
+# A line written to the pipe $MODEL_LOG.restart ends the engine, so that it is started again.
 set -u
 
 LOG_LIMIT_BYTES=64000000
 LOG_CHECK_SECONDS=5
+STOP_SECONDS=10
 
 fail() {
     printf 'run-engine.sh: %s\n' "$1" >&2
@@ -25,6 +27,15 @@ keep_log_bounded() {
     done
 }
 
+end_engine_when_asked() {
+    read -r _ <>"$restart_pipe" || return
+    kill -TERM "$engine"
+    sleep "$STOP_SECONDS" &
+    trap 'kill "$!" 2>/dev/null; exit' TERM
+    wait "$!"
+    kill -KILL "$engine"
+}
+
 # The engine's last words come before ours, but a child that it left behind may never close the pipe.
 finish_copying() {
     tenths=20
@@ -39,11 +50,14 @@ finish_copying() {
 mkdir -p -- "$(dirname -- "$MODEL_LOG")"
 [ ! -f "$MODEL_LOG" ] || mv -f -- "$MODEL_LOG" "$MODEL_LOG.old"
 pipe=$MODEL_LOG.pipe
-(umask 077 && rm -f -- "$pipe" && true >"$MODEL_LOG" && mkfifo -- "$pipe") ||
+restart_pipe=$MODEL_LOG.restart
+rm -f -- "$pipe" "$restart_pipe"
+(umask 077 && true >"$MODEL_LOG" && mkfifo -- "$pipe" "$restart_pipe") ||
     fail "cannot write $MODEL_LOG; make its folder writable for user $(id -u), or change MODEL_LOG"
 for file in "$MODEL_LOG" "$MODEL_LOG.old"; do
     [ ! -f "$file" ] || chmod -- "${MODEL_LOG_MODE:-600}" "$file"
 done
+[ "${MODEL_LOG_MODE:-600}" = 600 ] || chmod -- 622 "$restart_pipe"
 
 # The engine writes to a pipe, not to the file, so that a full disk does not stop it.
 (trap '' TERM && exec tee -a -- "$MODEL_LOG") <"$pipe" &
@@ -62,6 +76,8 @@ exec 3>&-
 ! "$stop_requested" || kill -TERM "$engine"
 keep_log_bounded >/dev/null 2>&1 &
 keeper=$!
+end_engine_when_asked >/dev/null 2>&1 &
+listener=$!
 
 # A signal ends `wait` early, with the signal's status instead of the engine's.
 while
@@ -71,7 +87,8 @@ while
     "$signalled" && [ "$status" -gt 128 ]
 do :; done
 
-kill "$keeper" 2>/dev/null
+kill "$keeper" "$listener" 2>/dev/null
+rm -f -- "$restart_pipe"
 finish_copying
 "$stop_requested" ||
     printf '\nworkergate: the engine exited with status %s\n' "$status" | tee -a -- "$MODEL_LOG"

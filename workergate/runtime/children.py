@@ -15,6 +15,7 @@ WORKER_SECRETS = (
 )
 _SHORTEST_UNIQUE_KEY = 12  # a shorter one may be another variable's value by chance
 
+_PARENT, _SESSION = 1, 3  # fields of /proc/PID/stat, after the name
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -57,17 +58,24 @@ def adopt_orphans() -> None:
 
 def kill_descendants() -> None:
     """After `adopt_orphans`: a generation at a time, until none is left."""
-    while children := _children():
+    while children := _processes_with(_PARENT, os.getpid()):
         for pid in children:
             os.kill(pid, signal.SIGKILL)
         for pid in children:
             os.waitpid(pid, 0)
 
 
-def _children() -> list[int]:
+def kill_session(leader: int) -> None:
+    """Its process group is not enough: supervisord gives each of its programs another."""
+    for target in (-leader, *_processes_with(_SESSION, leader)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(target, signal.SIGKILL)
+
+
+def _processes_with(field: int, value: int) -> list[int]:
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if int(stat.read_bytes().rpartition(b")")[2].split()[field]) == value:
                 found.append(int(stat.parent.name))
     return found

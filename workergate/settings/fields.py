@@ -40,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     backend_health_url: Annotated[str | None, var.url] = None
     loading_seconds: Annotated[float | None, var.positive] = None
     stall_seconds: Annotated[float | None, var.positive] = None
+    restart_seconds: Annotated[float, var.not_negative] = 120
     probe_seconds: Annotated[float, var.positive] = 5
 
     # A worker.py of the vastai package, in place of a profile

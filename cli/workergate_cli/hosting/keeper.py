@@ -26,6 +26,7 @@ from workergate.profiles.manifest import (
     write_file_state,
 )
 from workergate.runtime.children import adopt_orphans, die_with_parent, kill_descendants
+from workergate.runtime.restart_pipe import file_pipe, wait_until_asked
 from workergate.runtime.sockets import raise_descriptor_limit
 from workergate.settings import Settings, read_settings
 from workergate.settings.redaction import without_secrets
@@ -34,6 +35,7 @@ from workergate_cli.hosting.repository import Repository
 
 _STOP_S = 2  # for the file's own clean-up
 _LONGEST_ERROR = 1000
+_NEXT_START = "the worker's file to be started again"
 
 
 class _Record:
@@ -45,7 +47,7 @@ class _Record:
     def note(self, **news: Any) -> None:
         if error := news.get("error"):
             news["error"] = without_secrets(error, self._settings)[:_LONGEST_ERROR]
-            news["waiting_for"], self.said_why = "the worker's file to be started again", True
+            news["waiting_for"], self.said_why = _NEXT_START, True
         self.state = msgspec.convert(msgspec.to_builtins(self.state) | news, FileState)
         write_file_state(self._settings.state_dir, self.state)
 
@@ -110,12 +112,20 @@ def _run(settings: Settings, record: _Record) -> None:
     os.close(theirs)
     reader = threading.Thread(target=record.follow, args=[os.fdopen(ours, "rb"), repository])
     reader.start()
+    threading.Thread(target=_end_when_asked, args=[settings, record], daemon=True).start()
     status = _wait_for(child)
     kill_descendants()  # one of them may hold the pipe open
     reader.join()
     if not record.said_why:
         how = f"with status {status}" if status >= 0 else f"on signal {-status}"
         record.note(error=f"{file.name} has ended {how}")
+
+
+def _end_when_asked(settings: Settings, record: _Record) -> None:
+    wait_until_asked(file_pipe(settings.state_dir))
+    with contextlib.suppress(OSError):  # a full disk
+        record.note(waiting_for=_NEXT_START)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _as_on_vast(settings: Settings) -> dict[str, str]:

@@ -4,7 +4,6 @@ Each child has a session of its own, so a signal to our process group reaches on
 parent-death signal, so that none outlives us.
 """
 
-import contextlib
 import logging
 import math
 import os
@@ -16,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from workergate.runtime.children import die_with_parent
+from workergate.runtime.children import die_with_parent, kill_session
 
 log = logging.getLogger("workergate.up")
 
@@ -64,8 +63,7 @@ class Child:
     def kill(self) -> None:
         """With all that it has started, which would keep a port or the GPU's memory."""
         if self.process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            kill_session(self.process.pid)
             self.process.wait()
 
     def _postpone(self, now: float) -> None:

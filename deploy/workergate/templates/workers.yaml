@@ -84,7 +84,7 @@ spec:
           ports: [{name: status, containerPort: 9300}]
           {{- include "workergate.liveness" (list 9300 "/live") | nindent 10 }}
         {{- if $engine.launches }}
-        # It listens on loopback. It has no probe, so it is restarted only if it exits.
+        # It listens on loopback. It needs no probe, because the bencher ends it after a lasting failure.
         - name: engine
           restartPolicy: Always
           image: {{ quote $engineImage }}

@@ -40,6 +40,7 @@ async def _run(settings: Settings) -> None:
         watchers.watch_log(),
         watchers.watch_file(),
         watchers.watch_metrics(store),
+        watchers.restart_what_stays_failed(),
         runner.run_forever(),
         runner.share_forever(),
     )

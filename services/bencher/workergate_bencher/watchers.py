@@ -14,6 +14,7 @@ from workergate.profiles.manifest import read_file_state
 from workergate.profiles.routes import load_ready_check
 from workergate.runtime.blocking_http import get
 from workergate.runtime.logs import Throttle
+from workergate.runtime.restart_pipe import ask_for_restart, engine_pipe, file_pipe
 from workergate.runtime.service import wait_for_event
 from workergate.runtime.threads import in_thread
 from workergate_bencher.engine.lifecycle import Fault
@@ -21,6 +22,7 @@ from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.model_log import ModelLog
 from workergate_bencher.engine.probe import Answer, Probe, ask_models, probe_engine
+from workergate_bencher.engine.restarts import RestartWatch
 from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import score_in
 from workergate_bencher.state import State
@@ -111,6 +113,26 @@ class Watchers:
             state.warn("file", "; ".join(manifest.warnings))
             if score := score_in(Path(manifest.folder), state.settings.state_dir):
                 state.report, self._lifecycle.score_wanted = Report(score=score), False
+
+    async def restart_what_stays_failed(self) -> NoReturn:
+        state, settings = self._state, self._state.settings
+        watch = RestartWatch(state.profile, settings.restart_seconds, time.monotonic())
+        while True:
+            await asyncio.sleep(_TICK_S)
+            hangs, now = bool(state.proxy and state.proxy.file_hangs), time.monotonic()
+            busy = state.stall.open_requests
+            if watch.is_due(self._lifecycle, now, open_requests=busy, file_hangs=hangs):
+                watch.note_restart(now)
+                self._restart(only_the_file=hangs or bool(self._lifecycle.file_awaited))
+
+    def _restart(self, *, only_the_file: bool) -> None:
+        """An engine that our wrapper does not run may be the hosted file's, and goes with that."""
+        settings = self._state.settings
+        model_log = settings.model_log if settings.hosts_a_file else self._state.profile.model_log
+        if model_log and not only_the_file and ask_for_restart(engine_pipe(model_log)):
+            log.warning("the failure lasts, so the engine is restarted")
+        elif settings.hosts_a_file and ask_for_restart(file_pipe(settings.state_dir)):
+            log.warning("the failure lasts, so the worker's file is restarted")
 
     async def watch_metrics(self, store: Store) -> NoReturn:
         state, read_at, failures = self._state, -math.inf, 0

@@ -17,7 +17,7 @@ SERVICES = ("proxy", "bencher", "reporter", "redis", "engine")
 
 
 class Bundle:
-    def __init__(self):
+    def __init__(self, **settings):
         names = ("WORKER_PORT", "STATUS_PORT", "ENGINE_PORT", "RECORDS_PORT")
         ports = {name: str(free_port()) for name in names}
         urls = (f"http://{HOST}:{port}" for port in ports.values())
@@ -35,7 +35,7 @@ class Bundle:
             "PROXY_SILENCE_SECONDS": "6",
         }
         files = [CHECKOUT / "compose.yaml", Path(__file__).with_name("compose.yaml")]
-        self.compose = Compose(variables, files)
+        self.compose = Compose(variables | settings, files)
         self.request_indexes = itertools.count(1)
         self._docker = docker.from_env()
 

@@ -9,6 +9,7 @@ from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.engine.model_log import History
 from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.engine.restarts import RestartWatch
 from workergate_bencher.engine.stall import StallWatch
 
 PROBES = {
@@ -19,7 +20,7 @@ PROBES = {
 }
 
 
-def live_through(story, route="/health", **health):
+def live_through(story, route="/health", observe=lambda *_: None, **health):
     """Each word is a probe's answer, a kind of log line, `work`, a test's end or `+N` seconds."""
     profile = Profile(
         engine_url="http://engine",
@@ -43,6 +44,7 @@ def live_through(story, route="/health", **health):
         else:
             lifecycle.saw_line(Line(Mark[word.upper()], f"a line of kind {word}"), now)
         lifecycle.update_phase(now)
+        observe(lifecycle, now)
     return lifecycle
 
 
@@ -172,6 +174,49 @@ def test_without_a_health_route_a_request_decides_on_a_fatal_line(story, phase, 
     lifecycle = live_through(story, route=None)
 
     assert (lifecycle.phase.value, lifecycle.owes_an_answer) == (phase, is_asked)
+
+
+DEAD = "200 503 503 503"
+
+
+@pytest.mark.parametrize(
+    ("story", "situation", "restarts"),
+    [
+        ("200 +500", {}, 0),
+        (f"{DEAD} +9", {}, 0),
+        (f"{DEAD} +11", {}, 1),
+        (f"{DEAD} +11", {"restart_s": 0}, 0),
+        (f"{DEAD} +9 200 503 503 503 +9", {}, 0),
+        ("200 fatal refused +11", {}, 1),
+        ("200 certain +11", {}, 1),
+        ("200 +11", {"file_hangs": True, "open_requests": 1}, 1),
+        # A restart that has not helped doubles the wait, and one that has does not.
+        (f"{DEAD} +11 +19", {}, 1),
+        (f"{DEAD} +11 +21", {}, 2),
+        (f"{DEAD} +11 {DEAD} +11", {}, 2),
+        # It may be at a long job.
+        (f"{DEAD} +109", {"open_requests": 1}, 0),
+        (f"{DEAD} +111", {"open_requests": 1}, 1),
+        # It may be loading, which has 100 s here.
+        ("503 error +199", {}, 0),
+        ("503 error +201", {}, 1),
+        ("200 fatal refused start 503 +199", {}, 0),
+        ("200 fatal start refused 503 +199", {}, 0),
+        (f"{DEAD} +11 fatal refused start 503 +399", {}, 1),
+    ],
+)
+def test_only_a_lasting_failure_leads_to_a_restart(story, situation, restarts):
+    situation = {"restart_s": 10, "open_requests": 0, "file_hangs": False} | situation
+    watch, times = RestartWatch(Profile(loading_seconds=100), situation.pop("restart_s"), 0), []
+
+    def observe(lifecycle, now):
+        if watch.is_due(lifecycle, now, **situation):
+            watch.note_restart(now)
+            times.append(now)
+
+    live_through(story, observe=observe)
+
+    assert len(times) == restarts
 
 
 def test_engine_without_a_score_benchmarks_before_it_is_ready():

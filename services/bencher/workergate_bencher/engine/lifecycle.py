@@ -95,7 +95,7 @@ class Lifecycle:
         signs = (self._ready_line, check and f"{check.route} to show that the engine is ready")
         self._ready_signs = ", or ".join(sign for sign in signs if sign)
         self._needs_ready_line = profile.health.needs_ready_line and bool(self._ready_signs)
-        self._file_awaited = ""
+        self.file_awaited = ""
         self._causes = Causes()
         self._suspicion: _Suspicion | None = None
         self._pending_fault: _PendingFault | None = None
@@ -106,8 +106,9 @@ class Lifecycle:
         self._well_at = now
         self._worked_at = self._failed_at = -math.inf
         self._went_down = False
+        self._was_loaded = False  # and nothing says that it has been started again
         self._certainly_dead = False  # until it shows that it has started again
-        self._loading_since = now
+        self.loading_since = now
 
     @property
     def error(self) -> str:
@@ -116,13 +117,18 @@ class Lifecycle:
     @property
     def looks_loaded(self) -> bool:
         passed = self._probe.answer is Answer.PASSED and not self._certainly_dead
-        if self._file_awaited:
+        if self.file_awaited:
             return False
         return passed and (self.ready_line_seen or not self._needs_ready_line)
 
     @property
     def measurable(self) -> bool:
         return self.loaded and self.faults.keys() <= {Fault.BENCHMARK}
+
+    @property
+    def has_served(self) -> bool:
+        """Whether a failure is that of a run which had loaded, even if that run has died since."""
+        return (self.loaded or self._was_loaded) and not self.file_awaited
 
     @property
     def owes_an_answer(self) -> bool:
@@ -138,8 +144,8 @@ class Lifecycle:
     @property
     def waiting_for(self) -> str:
         """What the engine has yet to do. Empty if it is up to the benchmark, or ready."""
-        if self._file_awaited:
-            return self._file_awaited
+        if self.file_awaited:
+            return self.file_awaited
         if Fault.LOG in self.faults:
             return "the engine to restart and load"
         if self.phase in (Phase.READY, Phase.BENCHMARKING):
@@ -160,7 +166,7 @@ class Lifecycle:
             self._raise_log_fault(now)
             self._causes.forget()
             self._begin_loading(now)
-            self.ready_line_seen = False
+            self.ready_line_seen = self._was_loaded = False
         elif line.mark is Mark.START:
             self._suspect(now).restarted = True
         elif line.mark is not Mark.INFO:
@@ -168,13 +174,13 @@ class Lifecycle:
 
     def saw_file(self, waiting_for: str, error: str) -> None:
         """A hosted worker.py, without which the engine counts as not loaded."""
-        self._file_awaited = waiting_for
+        self.file_awaited = waiting_for
         if error:
             self.faults[Fault.FILE] = error
         else:
             self.faults.pop(Fault.FILE, None)
         if waiting_for:
-            self._went_down = True
+            self._went_down, self._was_loaded = True, False
             self._on(Event.RESTARTED)
 
     def saw_work(self, at: float) -> None:
@@ -210,7 +216,7 @@ class Lifecycle:
                 self._suspicion = None
             return
         refused = probe.answer is Answer.REFUSED
-        if refused and self.loaded and self._file_awaited:  # the engine has gone with its file
+        if refused and self.loaded and self.file_awaited:  # the engine has gone with its file
             self._begin_loading(now)
             self.ready_line_seen = self.clients_can_write = False
         self._went_down |= refused
@@ -235,7 +241,7 @@ class Lifecycle:
             self._pending_fault = None
             self.faults.pop(Fault.LOG, None)
             self.faults.pop(Fault.DEADLINE, None)
-        elif not self.loaded and now - self._loading_since > self._profile.loading_seconds:
+        elif not self.loaded and now - self.loading_since > self._profile.loading_seconds:
             late = (
                 f"the engine did not load within {self._profile.loading_seconds:g} s "
                 f"(LOADING_SECONDS); still waiting for {self.waiting_for}"
@@ -243,7 +249,7 @@ class Lifecycle:
             self.faults.setdefault(Fault.DEADLINE, self._with_cause(late, -math.inf))
         self._on(Event.FAULT if self.faults else Event.CLEARED)
         if self.looks_loaded and self.phase is Phase.LOADING:
-            self.loaded = self.clients_can_write = True
+            self.loaded = self._was_loaded = self.clients_can_write = True
             self._causes.forget()
             self._on(Event.LOADED)
         self._on(Event.SCORE_WANTED if self.score_wanted else Event.SCORE_KNOWN)
@@ -295,6 +301,7 @@ class Lifecycle:
         # One that has started again would answer that it loads. Silence is a frozen engine's.
         restarts = suspicion.restarted and not (suspicion.ready_again or self._probe.timed_out)
         if gone or restarts:
+            self._was_loaded &= not suspicion.restarted
             self._begin_loading(now)
         if gone:
             self.clients_can_write, self._suspicion = False, None
@@ -328,7 +335,7 @@ class Lifecycle:
         if self.loaded or self._probe.answer is Answer.PASSED:
             self._probe = Probe(Answer.FAILED, "it has stopped")
         if self.loaded or not self.clients_can_write:
-            self._loading_since = now
+            self.loading_since = now
         self.loaded, self._went_down = False, True
         self.faults.pop(Fault.BENCHMARK, None)
         self._on(Event.RESTARTED)

@@ -4,12 +4,11 @@ import math
 
 from workergate.bus.signals import Limits, Pressure
 from workergate.http.refusals import Cause, Refusal, busy
+from workergate.vast.patience import CLIENT_PATIENCE_S
 
 MAX_SAMPLE_AGE_S = 3.0
 
-# Vast's, OpenAI's and Anthropic's clients all give up after this long, and send the request again.
-_CLIENT_PATIENCE_S = 600
-_MUST_END_WITHIN_S = 0.8 * _CLIENT_PATIENCE_S  # the rest is for errors in the estimates
+_MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the estimates
 
 
 class Admission:
@@ -43,7 +42,7 @@ class Admission:
 
         A limit beyond the clients' usual patience, or none, says that these clients wait longer.
         """
-        if max_queue_s is None or max_queue_s > _CLIENT_PATIENCE_S:
+        if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S:
             return max_queue_s
         own_s = workload * max(self._slots, 1) / score
         # Most requests end far below the workload that they ask for.

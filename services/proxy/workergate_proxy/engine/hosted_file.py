@@ -76,6 +76,8 @@ class HostedFile:
             self._watch.asked_at = time.monotonic()
             with contextlib.suppress(UpstreamError):  # its keeper reports a file that has ended
                 self.calls.release(await self.calls.request("POST", "/alive", _JSON, b""))
+            if self.hang:  # its restart may have ended the wait, and the bencher has yet to say so
+                await asyncio.sleep(_ASK_EVERY_S)
             self._watch.asked_at = math.inf
             await asyncio.sleep(_ASK_EVERY_S)
 
@@ -118,6 +120,8 @@ class HostedFile:
                 connection.transport.abort()
             if isinstance(error, UpstreamError) and self._held_up.intersection(sent):
                 raise Refusal(Cause.NOT_READY, _NO_ANSWER) from None
+            if isinstance(error, UpstreamError) and sent and self.hang:
+                raise Refusal(Cause.CALLBACK_FAILED, "a callback has not returned") from None
             raise
         finally:
             for connection in sent:
