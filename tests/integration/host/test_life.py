@@ -77,7 +77,8 @@ async def test_a_stop_leaves_the_lifecycle_and_no_child(make_worker, how):
 
 
 async def test_a_failed_import_is_reported_until_the_file_is_mended(make_worker, control_plane):
-    worker = hosting(make_worker(), "raise KeyError(os.environ['MASTER_TOKEN'])")
+    worker = make_worker(ENGINE_API_KEY="engine-secret")
+    hosting(worker, "raise KeyError(os.environ['ENGINE_API_KEY'])")
     worker.spawn()
 
     line = OPENING.count("\n") + 1
