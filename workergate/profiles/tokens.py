@@ -45,7 +45,7 @@ class TokenFields:
     def size_of(self, payload: Payload, asked: float | None) -> Size:
         """`asked` is the number that the workload formula found."""
         spec, fields = self._spec, payload.fields
-        text_bytes = pictures = prompts = 0
+        text_bytes, pictures, prompts = 0, 0, 1
         for name in spec.prompt:
             if (raw := fields.get(name)) is None:
                 continue
@@ -54,11 +54,12 @@ class TokenFields:
                 continue
             text, files = measure_prompt(raw)
             text_bytes, pictures = text_bytes + text, pictures + files
-            prompts = prompts or _count_prompts(raw)
+            if name == spec.prompt[0]:  # a list in a later field, such as `images`, belongs to it
+                prompts = _count_prompts(raw)
         if not spec.answers:
             return Size(text_bytes, pictures, 0, 0)
         limit = asked if spec.limit is None else first_number(payload, spec.limit)
-        answers: float = (prompts := prompts or 1)
+        answers: float = prompts
         if not self._holding_copies.isdisjoint(fields):
             answers *= max(1, *(first_number(payload, (path,)) or 1 for path in spec.copies))
         if answers > _MOST_ANSWERS:

@@ -84,6 +84,13 @@ def test_max_tokens_counts_if_it_is_a_usable_number(max_tokens, workload):
     assert prepare(COMPLETIONS, b'{"max_tokens":%b}' % max_tokens).workload == workload
 
 
+@pytest.mark.parametrize("prompt", [{"prompt": "What are these?"}, {}])
+def test_ollamas_pictures_belong_to_one_prompt(prompt):
+    size = prepare(OLLAMA["/api/generate"], prompt | {"images": ["A" * 2000] * 4}).size
+
+    assert (size.prompts, size.answers, size.pictures) == (1, 1, 4)
+
+
 def test_chat_prefers_max_completion_tokens():
     assert prepare(CHAT, {"max_tokens": 1, "max_completion_tokens": 2}).workload == 2
     assert prepare(CHAT, {"max_tokens": 1, "max_completion_tokens": None}).workload == 1
