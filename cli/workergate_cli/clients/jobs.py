@@ -4,7 +4,6 @@ A job's name is its id and its token, joined by a colon.
 """
 
 import asyncio
-import codecs
 import contextlib
 import sys
 import time
@@ -19,9 +18,10 @@ from rich.console import Console
 from rich.text import Text
 
 from workergate.errors import SetupError
-from workergate.payloads.bounded_json import split_object
+from workergate.runtime.files import read_user_text
 from workergate.runtime.logs import printable
 from workergate.settings import Settings
+from workergate_cli.clients.payload_files import only_payload_in
 from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
 
 _POLL_S = 0.5
@@ -72,13 +72,16 @@ class _Gateway:
                 raise SetupError(f"{reply.url} does not answer with a job") from None
 
 
-def read_payload(text: bytes) -> msgspec.Raw:
-    text = text.removeprefix(codecs.BOM_UTF8)
+def read_payload(path: Path) -> msgspec.Raw:
+    """The path `-` stands for the standard input."""
+    if str(path) != "-":
+        return msgspec.Raw(only_payload_in(read_user_text(path), str(path)))
     try:
-        split_object(text)
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"the payload is not a JSON object: {error}") from None
-    return msgspec.Raw(text)
+        return msgspec.Raw(
+            only_payload_in(sys.stdin.buffer.read().decode("utf-8-sig"), "the input")
+        )
+    except UnicodeDecodeError:
+        raise SetupError("the input is not UTF-8 text") from None
 
 
 async def run_job(

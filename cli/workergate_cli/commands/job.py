@@ -1,14 +1,12 @@
 """`workergate job`: a job from the terminal, by way of the router's gateway."""
 
 import os
-import sys
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 import click
 
-from workergate.runtime.files import read_user_text
 from workergate.settings import read_settings
 from workergate_cli.commands.options import ROUTE
 
@@ -44,8 +42,7 @@ def run(route: str, payload: Path, key: str | None, detach: bool, output: Path |
 
     if detach and output:
         raise click.UsageError("--detach fetches nothing; give --output to `workergate job follow`")
-    text = sys.stdin.buffer.read() if str(payload) == "-" else read_user_text(payload).encode()
-    terms = {"route": route, "payload": read_payload(text), "key": key}
+    terms = {"route": route, "payload": read_payload(payload), "key": key}
     _run(run_job(read_settings(os.environ), terms, output, detach=detach))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import os
 import random
 from collections.abc import Iterator, Mapping
@@ -14,11 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
-from workergate.hooks import Sample
+from workergate.hooks import Sample, encode_json
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import LoadedRoute, load_routes
 from workergate.runtime.files import read_user_text
 from workergate.settings import Settings
+from workergate_cli.clients.payload_files import payloads_in
 
 _DEFAULT_COST = 100.0  # as in Vast's client
 
@@ -61,7 +61,8 @@ def plan_traffic(
     if file and mix != "full-length":
         raise SetupError("--mix shapes generated payloads; give either that or --payload")
     if file:
-        bodies = [msgspec.json.encode(_streamed(each, stream)) for each in _read_payloads(file)]
+        written = payloads_in(read_user_text(file), str(file))
+        bodies = [encode_json(_streamed(each.value, stream)) for each in written]
         costs = [_cost(routes.get(route), body) for body in bodies]
         return Traffic(route, itertools.cycle(zip(bodies, costs, strict=True)))
     loaded, sample = routes[route], Sample(random.Random(), scale, stream is not False)
@@ -85,19 +86,6 @@ def _generate(route: LoadedRoute, sample: Sample, mix: str) -> Mapping[str, Any]
     if not (shaped := route.tokens and route.tokens.rewritten(payload, prompt, limit, **ending)):
         raise SetupError(f"--mix {mix} needs a route that generates text, and {route.path} is none")
     return shaped
-
-
-def _read_payloads(file: Path) -> list[dict[str, Any]]:
-    advice = "use one JSON object, or an array of them"
-    try:
-        document = json.loads(read_user_text(file))
-        msgspec.json.encode(document)
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{file}: {error}; {advice}") from None
-    payloads = document if isinstance(document, list) else [document]
-    if not payloads or not all(isinstance(payload, dict) for payload in payloads):
-        raise SetupError(f"{file} holds no payloads; {advice}")
-    return payloads
 
 
 def _streamed(payload: dict[str, Any], stream: bool | None) -> dict[str, Any]:
