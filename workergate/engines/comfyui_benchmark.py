@@ -11,7 +11,8 @@ from workergate.engines import prompts
 from workergate.engines.comfyui_seeds import vary_job
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Sample, Settings
-from workergate.profiles.placeholders import fill_placeholders, random_int
+from workergate.profiles.placeholders import fill_placeholders, places_of_placeholders, random_int
+from workergate.profiles.schema import Place
 from workergate.runtime.files import read_user_text
 from workergate.runtime.paths import CONFIG_DIR
 
@@ -25,11 +26,11 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
     path = settings.benchmark_json_path or next(filter(os.path.isfile, USUAL_PLACES), None)
     if path is not None:
         try:
-            job = {"input": {"workflow_json": _read_workflow(path)}}
+            workflow, places = _read_workflow(path)
+            job = {"input": {"workflow_json": workflow}}
             # A worker that has a score starts even with a workflow that cannot be measured.
-            return dict(
-                fill_placeholders(job if sample.dry_run else vary_job(job, settings), sample)
-            )
+            varied = job if sample.dry_run else vary_job(job, settings)
+            return dict(fill_placeholders(varied, sample, places))
         except (PayloadError, SetupError) as error:
             where = "BENCHMARK_JSON_PATH" if settings.benchmark_json_path else "benchmark.json"
             raise SetupError(f"{where}: {error}") from None
@@ -44,7 +45,7 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 
 
 @functools.cache
-def _read_workflow(path: Path) -> dict[str, Any]:
+def _read_workflow(path: Path) -> tuple[dict[str, Any], dict[str, Place]]:
     text = read_user_text(path)
     try:
         workflow = json.loads(text)
@@ -56,4 +57,4 @@ def _read_workflow(path: Path) -> dict[str, Any]:
     nodes = workflow.values() if isinstance(workflow, dict) else ()
     if not any(isinstance(node, dict) and "class_type" in node for node in nodes):
         raise SetupError(f"{path} is not a workflow in API format; in ComfyUI, use Export (API)")
-    return dict(workflow)
+    return dict(workflow), places_of_placeholders(text, path)

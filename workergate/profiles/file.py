@@ -13,10 +13,11 @@ import yaml
 from msgspec import Struct, structs
 
 from workergate.errors import SetupError
+from workergate.profiles.placeholders import places_of_placeholders
 from workergate.profiles.schema import Hook, Marker, Place, Profile, Text
 from workergate.runtime.files import read_user_text
 
-_NOT_KEYS = ("name", "hook_places", "manifest", "folder")
+_NOT_KEYS = ("name", "places", "manifest", "folder")
 _NULL = "tag:yaml.org,2002:null"
 _BLANKS = "\t\N{NO-BREAK SPACE}"
 _INDENT = re.compile(f"^[ {_BLANKS}]+", re.M)
@@ -57,10 +58,10 @@ class Section:
 
 
 def read_profile_file(path: Path) -> Section:
-    """The file's keys, `extends` included, and `hook_places`."""
+    """The file's keys, `extends` included, and `places`."""
     reader = _Reader(path)
     try:
-        loader = _Loader(_with_spaces(read_user_text(path), path))
+        loader = _Loader(text := _with_spaces(read_user_text(path), path))
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise SetupError(f"{path}, line 1: a profile is made of keys, such as `extends: vllm`")
@@ -76,7 +77,8 @@ def read_profile_file(path: Path) -> Section:
         ) from None
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply, or an alias contains itself") from None
-    section.values["hook_places"] = Section(dict, section.place, reader.hook_places)
+    places = reader.hook_places | places_of_placeholders(text, path)
+    section.values["places"] = Section(dict, section.place, places)
     return section
 
 

@@ -31,7 +31,7 @@ class LoadedHook:
     ) -> None:
         self.name = name
         self.settings = settings
-        place = profile.hook_places.get(name)
+        place = profile.places.get(name)
         try:
             self._function = _import(name, place)
             self.is_async = inspect.iscoroutinefunction(self._function)

@@ -1,10 +1,13 @@
 """Filling in a benchmark payload that is given as data."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from workergate.errors import SetupError
 from workergate.hooks import Sample
+from workergate.profiles.schema import Place
 
 RANDOM_INT = "__RANDOM_INT__"
 
@@ -17,32 +20,39 @@ def random_int(sample: Sample) -> int:
     return sample.rng.getrandbits(32)
 
 
-def fill_placeholders(value: Any, sample: Sample) -> Any:
+def places_of_placeholders(text: str, path: Path) -> dict[str, Place]:
+    """Return the line on which each placeholder first stands in a file's text."""
+    lines = reversed(list(enumerate(text.upper().split("\n"), 1)))
+    return {name: Place(str(path), n) for n, line in lines for name in _PLACEHOLDER.findall(line)}
+
+
+def fill_placeholders(value: Any, sample: Sample, places: Mapping[str, Place]) -> Any:
     """A copy with new values. A random integer is a number where it is a whole string."""
     if isinstance(value, dict):
-        return {key: fill_placeholders(item, sample) for key, item in value.items()}
+        return {key: fill_placeholders(item, sample, places) for key, item in value.items()}
     if isinstance(value, list):
-        return [fill_placeholders(item, sample) for item in value]
+        return [fill_placeholders(item, sample, places) for item in value]
     if not isinstance(value, str):
         return value
     if _INT.fullmatch(value.upper()):
-        return _value_for(value.upper(), sample)
-    return _PLACEHOLDER.sub(lambda match: str(_value_for(match[0].upper(), sample)), value)
+        return _value_for(value.upper(), sample, places)
+    return _PLACEHOLDER.sub(lambda match: str(_value_for(match[0].upper(), sample, places)), value)
 
 
 def holds_placeholder(value: Any) -> bool:
     return bool(_PLACEHOLDER.search(str(value)))
 
 
-def _value_for(placeholder: str, sample: Sample) -> int | str:
+def _value_for(placeholder: str, sample: Sample, places: Mapping[str, Place]) -> int | str:
     if placeholder == RANDOM_INT:
         return random_int(sample)
     if (span := _INT.fullmatch(placeholder)) and int(span[1]) < int(span[2]):
         return sample.rng.randint(int(span[1]), int(span[2]))
     if words := _WORDS.fullmatch(placeholder):
         return sample.words(int(words[1]))
+    where = f"{places[placeholder]}: " if placeholder in places else ""
     raise SetupError(
-        f"the benchmark payload holds {placeholder}; use {RANDOM_INT}, "
+        f"{where}the benchmark payload holds {placeholder}; use {RANDOM_INT}, "
         "__RANDOM_INT_1_100__ with a lowest and a higher number, "
         "or __RANDOM_WORDS_50__ with any number of words"
     )

@@ -65,6 +65,7 @@ class LoadedRoute:
         self.max_queue_time = profile.max_queue_time if own_limit is None else own_limit
         self.rewrites_replies = route.response is not None
         self.model = settings.model_name  # the engine's own word for it may come later
+        self._places = profile.places
         self._parse = load(route.parse, "payload", may_wait=True)
         self._workload = load(route.workload, "payload", may_wait=True)
         self._likeness = load(route.likeness, "payload")
@@ -183,7 +184,7 @@ class LoadedRoute:
             payload = self.spec.benchmark.payload
             if self._vary and not sample.dry_run:
                 payload = self._vary(payload, read=_as_plain_mapping)
-            return dict(fill_placeholders(payload, sample))
+            return dict(fill_placeholders(payload, sample, self._places))
         except PayloadError as error:
             raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
 

@@ -217,7 +217,7 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     # Not keys of the file
     name: str = ""
-    hook_places: dict[str, Place] = field(default_factory=dict)  # where the user's hooks are named
+    places: dict[str, Place] = field(default_factory=dict)  # of the user's hooks and placeholders
     manifest: Manifest | None = None  # of a hosted worker.py, once it has called `run`
 
     @property

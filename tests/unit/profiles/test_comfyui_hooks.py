@@ -127,6 +127,7 @@ def test_a_workflow_with_a_fixed_seed_is_not_answered_from_the_cache(tmp_path, s
         ('{\n"3": {},\n}', r"line \d: not valid JSON"),
         ('{"nodes": [], "links": []}', r"not a workflow in API format; in ComfyUI, use Export"),
         ("[]", "not a workflow in API format"),
+        ('{"3": {"class_type": "A",\n"inputs": {"a": "__RANDOM_X__"}}}', "benchmark.json, line 2"),
     ],
 )
 def test_a_bad_benchmark_json_stops_the_start(tmp_path, text, message):

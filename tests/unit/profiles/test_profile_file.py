@@ -152,8 +152,8 @@ def test_placeholders_are_new_in_each_sample(write):
 
 
 def test_an_unknown_placeholder_stops_the_start(write):
-    with pytest.raises(SetupError, match="holds __RANDOM_TEXT__; use __RANDOM_INT__"):
-        routes_of(ENGINE_PROFILE=write(CLEAN.replace("Steps: 20", "a: __RANDOM_TEXT__")))
+    with pytest.raises(SetupError, match=r"mine.yaml, line 13: .* holds __RANDOM_TEXT__; use __R"):
+        routes_of(ENGINE_PROFILE=write(CLEAN.replace("Steps: 20", "a: __random_text__")))
 
 
 def test_the_documented_profiles_load(write):
