@@ -1,25 +1,34 @@
-"""Decoding a client's JSON in bounded memory. The functions raise ValueError or RecursionError.
+"""Reading a client's JSON in bounded memory. The functions raise ValueError or RecursionError.
 
-Millions of tiny values take over twenty times their size as Python objects, so they are counted
-first. Python's `json` also writes NaN, Infinity and half an emoji, which engines accept and msgspec
-does not; those take a slower path, tried only after the fast one has failed.
+Decoded JSON can take far more than its own size: one emoji makes Python store four bytes for every
+character of a string, and tiny values grow over twentyfold. So large JSON is split into views of
+the client's bytes, and a long string is decoded in pieces.
+
+Python's `json` also writes NaN, Infinity and half an emoji, which engines accept and msgspec does
+not; those take a slower path, tried only after the fast one has failed.
 """
 
+import codecs
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 MAX_FIELDS = 10_000
+MAX_NAMES_BYTES = 1_000_000  # of all the fields of an object
 MAX_VALUES = 2_000_000
+SMALL_BYTES = 500_000  # JSON below this size is harmless to decode, whatever it holds
+PIECE_BYTES = 2**16
 
 Json = msgspec.Raw | bytes | bytearray | memoryview
 
-_SMALL_BYTES = 500_000
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_skip = msgspec.json.Decoder(msgspec.Raw).decode
 # Each has the length of what it hides, and is valid both inside a string and as a value.
 _MASKS = {
     b"NaN": b"[ ]",
@@ -28,65 +37,125 @@ _MASKS = {
     rb"\ud": rb"\u0",
     rb"\uD": rb"\u0",
 }
-_NAME = re.compile(rb'\s*[{,]\s*("[^"\\]*(?:\\.[^"\\]*){0,1000}")\s*:\s*')
+_SPACE = b" \t\r\n"
+_SPACES = re.compile(rb"[ \t\r\n]*")
+_ERROR_PLACE = re.compile(r"(.*) \(byte (\d+)\)")
+_ESCAPE_BYTES = len(rb"\u0000")
 
 
 class NonFinite(float):
     """A client's NaN or Infinity. msgspec would write a plain float of that value as null."""
 
 
-class _Name(str):
-    """Unknown to msgspec, which therefore calls us for each one."""
-
-
 def split_object(raw: Json) -> dict[str, msgspec.Raw]:
-    """The fields, as views of `raw`. One scan."""
+    """Return the fields as views of `raw`, in one scan."""
     try:
-        return _split_strictly(raw)
+        return _decode_fields(raw) if len(raw) < SMALL_BYTES else dict(_fields(raw, raw))
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        masked = bytes(raw)
-        for odd, mask in _MASKS.items():
-            masked = masked.replace(odd, mask)
-    return _unmasked(_split_strictly(masked), masked, memoryview(raw))
-
-
-def _split_strictly(raw: Json) -> dict[str, msgspec.Raw]:
-    if len(raw) < _SMALL_BYTES:
-        return _decode_fields(raw)
-    seen = itertools.count(1)
-
-    def count(_: type, name: str) -> _Name:
-        if next(seen) > MAX_FIELDS:
-            raise OverflowError  # msgspec would report a ValueError as a wrong type
-        return _Name(name)
-
-    try:
-        fields = msgspec.json.decode(raw, type=dict[_Name, msgspec.Raw], dec_hook=count)
-    except OverflowError:
-        raise ValueError(f"it has more than {MAX_FIELDS:,} fields") from None
-    return {str(name): value for name, value in fields.items()}
-
-
-def _unmasked(
-    fields: dict[str, msgspec.Raw], masked: bytes, original: memoryview
-) -> dict[str, msgspec.Raw]:
-    """The same stretches of the original."""
-    found, end = {}, 0
-    for value in fields.values():
-        name = _NAME.match(masked, end)
-        if name is None or not masked.startswith(value, name.end()):
-            break
-        end = name.end() + len(value)
-        spelling = bytes(original[name.start(1) : name.end(1)])
-        found[json.loads(spelling)] = msgspec.Raw(original[name.end() : end])
-    if len(found) < len(fields) or _NAME.match(masked, end):
+        listed = list(_fields(raw, _masked(raw)))
+    if len(fields := dict(listed)) < len(listed):
         raise ValueError("it repeats a field")
-    return found
+    return fields
+
+
+def split_array(raw: Json, most: int) -> list[msgspec.Raw]:
+    """Return the first `most` items as views of `raw`, which must begin with its bracket."""
+    try:
+        if len(raw) < PIECE_BYTES:
+            return _decode_items(raw)[:most]
+        return list(itertools.islice(_members(raw, raw, 0, b",", b"]"), most))
+    except msgspec.DecodeError:
+        return list(itertools.islice(_members(raw, _masked(raw), 0, b",", b"]"), most))
+
+
+def _fields(raw: Json, scanned: Json) -> Iterator[tuple[str, msgspec.Raw]]:
+    """Names are measured before they are decoded, which msgspec's own splitting cannot do."""
+    scan = memoryview(scanned)
+    start, names_bytes = _after_space(scan, 0), 0
+    if _byte(scan, start) != b"{":
+        _decode_fields(scan)  # raises, and says what is there instead
+    members = _members(raw, scan, start, b":,", b"}")
+    for count, (name, value) in enumerate(zip(members, members, strict=True), 1):
+        names_bytes += len(name)
+        if count > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS:,} fields")
+        if names_bytes > MAX_NAMES_BYTES:
+            raise ValueError(f"the names of its fields take more than {MAX_NAMES_BYTES:,} bytes")
+        yield decode_value(name), value
+
+
+def _members(
+    raw: Json, scanned: Json, opening: int, separators: bytes, closing: bytes
+) -> Iterator[msgspec.Raw]:
+    """Yield an array's items, or an object's names and values in turn.
+
+    They are found in `scanned`, which may be a masked copy, and cut from `raw`.
+    """
+    view, scan = memoryview(raw), memoryview(scanned)
+    start = end = _after_space(scan, opening + 1)
+    for separator in itertools.cycle(separators if _byte(scan, end) != closing else ()):
+        is_name = separator == ord(":")
+        if is_name and _byte(scan, start) != b'"':
+            raise _malformed("object keys must be strings", start)
+        end = _after_value(scan, start)
+        size = len(_skip(scan[start:end])) if scan[end - 1] in _SPACE else end - start
+        yield msgspec.Raw(view[start : start + size])
+        if not is_name and _byte(scan, end) == closing:
+            break
+        if scan[end] != separator:
+            raise _malformed(f"expected '{separator:c}'", end)
+        start = _after_space(scan, end + 1)
+    if (rest := _after_space(scan, end + 1)) < len(scan):
+        raise _malformed("trailing characters", rest)
+
+
+def _after_value(scan: memoryview, start: int) -> int:
+    """Return the place of the comma, colon or bracket that follows the value at `start`.
+
+    msgspec cannot decode a prefix, but its error names the byte after the first one left over.
+    """
+    try:
+        _skip(scan[start:])
+    except msgspec.DecodeError as error:
+        if (found := _ERROR_PLACE.fullmatch(str(error))) is None:
+            raise
+        problem, place = found[1], start + int(found[2])
+        if problem.endswith("trailing characters"):
+            return place - 1
+        raise msgspec.DecodeError(f"{problem} (byte {place})") from None
+    raise msgspec.DecodeError("Input data was truncated")
+
+
+def _after_space(scan: memoryview, start: int) -> int:
+    found = _SPACES.match(scan, start)
+    assert found
+    return found.end()
+
+
+def _byte(scan: memoryview, place: int) -> bytes:
+    return bytes(scan[place : place + 1])
+
+
+def _malformed(problem: str, place: int) -> msgspec.DecodeError:
+    return msgspec.DecodeError(f"JSON is malformed: {problem} (byte {place})")
+
+
+def _masked(raw: Json) -> bytearray:
+    """Return one copy, in which msgspec finds the same values at the same places."""
+    masked, overlap = bytearray(raw), max(map(len, _MASKS))
+    for start in range(0, len(masked), PIECE_BYTES):
+        piece = masked[start : start + PIECE_BYTES + overlap]
+        for odd, mask in _MASKS.items():
+            if odd[-1] in piece:  # a search for one byte is many times faster
+                piece = piece.replace(odd, mask)
+        masked[start : start + len(piece)] = piece
+    return masked
 
 
 def decode_value(raw: Json) -> Any:
+    """Decode it whole. Code that takes any client's text must check its size first."""
     is_large_container = len(raw) > MAX_VALUES and memoryview(raw)[0] in b"[{"
     if is_large_container and sum(map(bytes(raw).count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ValueError(f"it holds more than {MAX_VALUES:,} values")
@@ -95,7 +164,30 @@ def decode_value(raw: Json) -> Any:
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        return json.loads(bytes(raw), parse_constant=NonFinite)
+        return json.loads(str(memoryview(raw), "utf-8"), parse_constant=NonFinite)
+
+
+def text_pieces(raw: Json) -> Iterator[str]:
+    """Yield the text of a JSON string, decoding no more than PIECE_BYTES of it at a time."""
+    rest = memoryview(raw)[1:-1]
+    while len(rest) > PIECE_BYTES:
+        piece = _without_cut_end(bytes(rest[:PIECE_BYTES]))
+        text, size = decode_value(b'"%b"' % piece), len(piece)
+        if "\ud800" <= text[-1] <= "\udbff":  # the emoji's other half comes next
+            text, size = text[:-1], size - _ESCAPE_BYTES
+        yield text
+        rest = rest[size:]
+    yield decode_value(b'"%b"' % bytes(rest))
+
+
+def _without_cut_end(piece: bytes) -> bytes:
+    """Drop an escape or a character that the end of the piece may have cut in two."""
+    if (last := piece.rfind(b"\\", -_ESCAPE_BYTES)) >= 0:
+        backslashes = last + 1 - len(piece[:last].rstrip(b"\\"))
+        return piece[: last if backslashes % 2 else last + 1]
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    decoder.decode(piece[-3:])
+    return piece[: len(piece) - len(decoder.getstate()[0])]
 
 
 def is_deeper_than(value: Any, levels: int) -> bool:

@@ -7,8 +7,18 @@ from typing import Any
 import msgspec
 
 from workergate.errors import PayloadError
-from workergate.payloads.bounded_json import NonFinite, decode_value, split_object
+from workergate.payloads.bounded_json import (
+    SMALL_BYTES,
+    NonFinite,
+    decode_value,
+    split_array,
+    split_object,
+    text_pieces,
+)
 
+_SHORT_BYTES = 65_536
+_NULL = msgspec.Raw(b"null")
+_EMPTY_TEXT = msgspec.Raw(b'""')
 # Not strict, because engines take "100" for 100.
 _decode_number = msgspec.json.Decoder(float, strict=False).decode
 
@@ -25,7 +35,7 @@ class Payload(Mapping[str, Any]):
         except msgspec.ValidationError:
             raise PayloadError(f"{name} must be a JSON object") from None
         except (ValueError, RecursionError) as error:
-            raise PayloadError(f"{name} cannot be read: {error}") from None
+            raise _unreadable(name, error) from None
 
     @property
     def raw(self) -> msgspec.Raw | memoryview:
@@ -36,16 +46,25 @@ class Payload(Mapping[str, Any]):
 
     def with_fields(self, **changes: Any) -> "Payload":
         """A copy with these fields set. The others are neither decoded nor encoded again."""
+        encoded = {
+            name: value if isinstance(value, msgspec.Raw) else msgspec.Raw(encode_json(value))
+            for name, value in changes.items()
+        }
         changed = object.__new__(Payload)
-        changed._raw = None
-        changed.fields = self.fields | {k: msgspec.Raw(encode_json(v)) for k, v in changes.items()}
+        changed._raw, changed.fields = None, self.fields | encoded
+        if sum(map(len, encoded.values())) > SMALL_BYTES:
+            return Payload(changed.raw)  # or a large change would stay in memory twice
         return changed
+
+    def value(self, name: str) -> "Value":
+        """Return a field without decoding it. A missing one is null."""
+        return Value(name, self.fields.get(name, _NULL))
 
     def __getitem__(self, name: str) -> Any:
         try:
             return decode_value(self.fields[name])
         except (ValueError, RecursionError) as error:
-            raise PayloadError(f"{name} cannot be read: {error}") from None
+            raise _unreadable(name, error) from None
 
     def __contains__(self, name: object) -> bool:
         return name in self.fields
@@ -55,6 +74,66 @@ class Payload(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+
+class Value(msgspec.Struct, frozen=True):
+    """A client's value, read only in ways that take little memory however large it is."""
+
+    name: str  # for error messages
+    raw: msgspec.Raw
+
+    @property
+    def is_null(self) -> bool:
+        return self.raw == _NULL
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is null or an empty string."""
+        return self.raw in (_NULL, _EMPTY_TEXT)
+
+    @property
+    def is_text(self) -> bool:
+        return memoryview(self.raw)[0] == ord('"')
+
+    @property
+    def is_list(self) -> bool:
+        return memoryview(self.raw)[0] == ord("[")
+
+    @property
+    def is_object(self) -> bool:
+        return memoryview(self.raw)[0] == ord("{")
+
+    def short(self) -> Any:
+        """Decode what should be a number, a name or the like, and refuse it if it is long."""
+        if len(self.raw) > _SHORT_BYTES:
+            raise PayloadError(f"{self.name:.100} is longer than {_SHORT_BYTES:,} bytes")
+        try:
+            return decode_value(self.raw)
+        except (ValueError, RecursionError) as error:
+            raise _unreadable(self.name, error) from None
+
+    def pieces(self) -> Iterator[str]:
+        """Yield a string's text in pieces. Any other value yields nothing."""
+        try:
+            yield from text_pieces(self.raw) if self.is_text else ()
+        except ValueError as error:
+            raise _unreadable(self.name, error) from None
+
+    def items(self, most: int) -> list["Value"]:
+        """Return a list's first `most` items. Null has none, and any other value is one item."""
+        if not self.is_list:
+            return [] if self.is_null else [self][:most]
+        try:
+            return [Value(self.name, raw) for raw in split_array(self.raw, most)]
+        except (ValueError, RecursionError) as error:
+            raise _unreadable(self.name, error) from None
+
+    def fields(self) -> Payload:
+        return Payload(self.raw, self.name)
+
+
+def _unreadable(name: str, error: Exception) -> PayloadError:
+    return PayloadError(f"{name:.100} cannot be read: {error}")
 
 
 def first_number(payload: Payload, paths: Iterable[str]) -> float | None:
@@ -68,7 +147,7 @@ def first_number(payload: Payload, paths: Iterable[str]) -> float | None:
 
 def _number_at(payload: Payload, path: str) -> float | None:
     name, _, rest = path.partition(".")
-    if (raw := payload.fields.get(name)) is None:
+    if (raw := payload.fields.get(name)) is None or (not rest and len(raw) > _SHORT_BYTES):
         return None
     try:
         return _number_at(Payload(raw), rest) if rest else _decode_number(raw)
@@ -98,4 +177,18 @@ def encode_json(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value, enc_hook=_as_builtin)
     except UnicodeEncodeError:  # half an emoji, which only an escape can carry
-        return json.dumps(value, default=_for_python_json).encode()
+        fields = value.fields if isinstance(value, Payload) else value
+    if isinstance(fields, dict) and any(
+        isinstance(v, msgspec.Raw | Payload) for v in fields.values()
+    ):
+        return _joined(fields)
+    return json.dumps(value, default=_for_python_json).encode()
+
+
+def _joined(fields: dict[str, Any]) -> bytes:
+    """Write an object without decoding its raw fields, as Python's `json` would have to."""
+    pieces: list[bytes | memoryview] = []
+    for name, value in fields.items():
+        encoded = memoryview(value) if isinstance(value, msgspec.Raw) else encode_json(value)
+        pieces += b"," if pieces else b"{", json.dumps(str(name)).encode(), b":", encoded
+    return b"".join((*pieces, b"}"))

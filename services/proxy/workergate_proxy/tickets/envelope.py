@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from workergate.http.refusals import Refusal, malformed
-from workergate.payloads.bounded_json import decode_value, split_object
+from workergate.payloads.bounded_json import SMALL_BYTES, decode_value, split_object
 from workergate.profiles.routes import MAX_WORKLOAD
 from workergate_proxy.tickets.skimming import LONG_BYTES, Skimmed
 
@@ -121,11 +121,7 @@ class EnvelopeParser:
     def parse(self, body: bytes | bytearray) -> tuple[Envelope, AnyTicket]:
         envelope = self._skimmed(body) if len(body) > 4 * LONG_BYTES else None
         if envelope is None:
-            text = memoryview(body)[3:] if body[:3] == codecs.BOM_UTF8 else body
-            try:
-                envelope = self._decode_envelope(text)
-            except _UNREADABLE:
-                envelope = parse_object(text, Envelope)
+            envelope = self._envelope(memoryview(body)[3:] if body[:3] == codecs.BOM_UTF8 else body)
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
@@ -137,11 +133,19 @@ class EnvelopeParser:
             raise malformed(problems)
         return envelope, ticket
 
+    def _envelope(self, text: Body) -> Envelope:
+        try:
+            if len(text) < SMALL_BYTES:  # in a larger one, session_id must be measured first
+                return self._decode_envelope(text)
+        except _UNREADABLE:
+            pass
+        return parse_object(text, Envelope)
+
     def _skimmed(self, body: bytes | bytearray) -> Envelope | None:
         skimmed = Skimmed(body)
         try:
-            envelope = self._decode_envelope(skimmed.text)
-        except _UNREADABLE:
+            envelope = self._envelope(skimmed.text)
+        except Refusal:
             return None
         if (payload := skimmed.restored(envelope.payload)) is None:
             return None

@@ -29,7 +29,8 @@ class Skimmed:
         """A value of `text`, as the body has it. None unless all that was left out lies in it."""
         start = self.text.find(value)
         after = len(self.text) - start - len(value)
-        is_unique = start == self.text.rfind(value) >= 0
+        # Not `rfind`, whose time can grow with the square of the length.
+        is_unique = start >= 0 and self.text.find(value, start + 1) < 0
         if is_unique and start < len(self._pieces[0]) and after < len(self._pieces[-1]):
             return Raw(self._body[start : len(self._body) - after])
         return None
