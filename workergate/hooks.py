@@ -15,12 +15,13 @@ A hook refuses a request by raising PayloadError, whose message goes to the call
 """
 
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from workergate.errors import PayloadError
-from workergate.payloads.payload import Payload
+from workergate.payloads.payload import Payload, Value
 from workergate.payloads.payload import encode_json as encode_json
 from workergate.payloads.words import WORDS
 from workergate.settings import Settings
@@ -34,6 +35,7 @@ __all__ = [
     "Reply",
     "Sample",
     "Settings",
+    "Value",
 ]
 
 
@@ -44,13 +46,22 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Form(msgspec.Struct, frozen=True):
-    """Sent to the engine as multipart/form-data. A name may repeat."""
+    """Sent to the engine as multipart/form-data. A name may repeat, and bytes are UTF-8 text."""
 
-    fields: list[tuple[str, str | File]]
+    fields: list[tuple[str, str | bytes | File]]
 
-    def get(self, name: str) -> str | File | None:
+    def get(self, name: str) -> str | bytes | File | None:
         """The first value of that name."""
         return next((value for key, value in self.fields if key == name), None)
+
+
+def as_payload(parsed: Mapping[str, Any] | Form) -> Payload:
+    """Return whatever a parse hook returned as a Payload, with only the `str` values of a form."""
+    if isinstance(parsed, Payload):
+        return parsed
+    if isinstance(parsed, Form):
+        parsed = {name: value for name, value in parsed.fields if isinstance(value, str)}
+    return Payload(msgspec.Raw(encode_json(parsed)))
 
 
 class Reply(msgspec.Struct, frozen=True):

@@ -34,7 +34,7 @@ def prepare(route, payload):
 
 
 def body_of(request):
-    return bytes(request.body)
+    return b"".join(request.body)
 
 
 def form_of(request):

@@ -58,7 +58,7 @@ def parse_job(payload: Payload, _: Settings) -> Job:
     if "input" not in payload:
         raise PayloadError('input is missing; send {"input": {"workflow_json": {...}}}')
     fields = Payload(payload.fields["input"], "input")
-    client_id = fields.get("request_id") or ""
+    client_id = fields.value("request_id").short() or ""
     if not isinstance(client_id, str):
         raise PayloadError("input.request_id must be a string")
     _check_nodes(fields.fields.get("workflow_json"))
@@ -76,7 +76,8 @@ def _check_nodes(workflow: msgspec.Raw | None) -> None:
         return
     for name, node in Payload(workflow).fields.items():
         is_object = memoryview(node)[0] == ord("{")
-        if not is_object or not isinstance(Payload(node).get("class_type", ""), str):
+        kind = Payload(node).fields.get("class_type", b'""') if is_object else None
+        if kind is None or memoryview(kind)[0] != ord('"'):
             raise PayloadError(
                 f"input.workflow_json is not in API format ({name!r:.50} is not a node); "
                 "in ComfyUI, use Export (API)"

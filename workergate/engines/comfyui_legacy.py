@@ -34,7 +34,7 @@ class Size(msgspec.Struct):
 
 
 class _Prompt(msgspec.Struct):
-    prompt: str
+    prompt: msgspec.Raw  # decoding it could take four times its size
     width: _Amount
     height: _Amount
     steps: _Amount
@@ -70,6 +70,8 @@ def _template(model: str | None) -> Any:
 
 def parse_prompt(payload: Payload, settings: Settings) -> Job:
     request = _read(payload, _Prompt)
+    if not payload.value("prompt").is_text:
+        raise PayloadError("prompt must be a string")
     values = {f"${name}": value for name, value in msgspec.structs.asdict(request).items()}
 
     def filled(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Which ComfyUI jobs take about equally long."""
 
 import re
+import zlib
 from collections.abc import Hashable
 from typing import TypeGuard
 
@@ -16,23 +17,27 @@ _SETS_THE_EFFORT = re.compile(
 
 
 def job_likeness(job: Payload, _: Settings) -> Hashable:
-    """The same nodes, models and sizes. Prompts, seeds and pictures may differ."""
+    """The same nodes, models and sizes. Prompts, seeds and pictures may differ.
+
+    Values count by their checksums, because one may be as large as the body.
+    """
     fields = Payload(job.fields["input"])
     workflow = fields.fields.get("workflow_json")
     if not _is_object(workflow):
-        return str(fields.get("modifier")), _effort(fields.fields.get("modifications"))
+        return zlib.crc32(fields.value("modifier").raw), _effort(fields.fields.get("modifications"))
     nodes = map(Payload, Payload(workflow).fields.values())
-    return tuple(
-        sorted((str(node.get("class_type")), _effort(node.fields.get("inputs"))) for node in nodes)
-    )
+    return tuple(sorted(map(_node_likeness, nodes)))
+
+
+def _node_likeness(node: Payload) -> tuple[int, tuple[tuple[str, int], ...]]:
+    return zlib.crc32(node.value("class_type").raw), _effort(node.fields.get("inputs"))
 
 
 def _is_object(raw: msgspec.Raw | None) -> TypeGuard[msgspec.Raw]:
     return raw is not None and memoryview(raw)[0] == ord("{")
 
 
-def _effort(inputs: msgspec.Raw | None) -> tuple[tuple[str, bytes], ...]:
+def _effort(inputs: msgspec.Raw | None) -> tuple[tuple[str, int], ...]:
     fields = Payload(inputs).fields if _is_object(inputs) else {}
-    return tuple(
-        sorted((name, bytes(raw)) for name, raw in fields.items() if _SETS_THE_EFFORT.search(name))
-    )
+    names = sorted(filter(_SETS_THE_EFFORT.search, fields))
+    return tuple((name, zlib.crc32(fields[name])) for name in names)

@@ -10,7 +10,7 @@ from typing import Any
 
 from workergate.engines import prompts
 from workergate.engines.replies import is_event_stream, objects_in
-from workergate.hooks import Payload, Sample, Settings
+from workergate.hooks import Payload, Sample, Settings, as_payload
 
 REFERENCE_TOKENS = 500
 BATCH_SIZE = 4
@@ -19,6 +19,7 @@ _LEAST_SHARE = 0.1
 _MOST_REQUESTED_SHARE = 8  # as in the PyWorker
 _CHARS_PER_TOKEN = 4
 _QUERY_CHARS, _DOCUMENT_CHARS, _DOCUMENTS = 60, 250, 16
+_MOST_COUNTED_CHATS = 10_000
 _HUGE_BYTES = 1_000_000  # too costly to decode, so its bytes are taken for characters
 
 
@@ -36,7 +37,7 @@ def positive(value: Any, default: float) -> float:
     return number if 0 < number < math.inf else default
 
 
-def as_list(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -49,10 +50,11 @@ def with_model(settings: Settings, **payload: Any) -> dict[str, Any]:
     return {"model": settings.model_name, **payload} if settings.model_name else payload
 
 
-def chat_batch_workload(payload: Payload, settings: Settings) -> float:
-    tokens = positive(payload.get("max_tokens"), REFERENCE_TOKENS)
-    tokens = positive(payload.get("max_completion_tokens"), tokens)
-    tokens *= len(as_list(payload.get("messages")))
+def chat_batch_workload(parsed: Mapping[str, Any], settings: Settings) -> float:
+    payload = as_payload(parsed)
+    tokens = positive(payload.value("max_tokens").short(), REFERENCE_TOKENS)
+    tokens = positive(payload.value("max_completion_tokens").short(), tokens)
+    tokens *= len(payload.value("messages").items(_MOST_COUNTED_CHATS))
     return in_reference_units(tokens, REFERENCE_TOKENS, settings)
 
 
@@ -64,7 +66,7 @@ def embeddings_workload(payload: Payload, settings: Settings) -> float:
 
     name = "texts" if "texts" in payload else "input"  # Cohere's word, or OpenAI's
     if (size := len(payload.fields.get(name, b""))) <= _HUGE_BYTES:
-        size = sum(map(chars, as_list(payload.get(name))))
+        size = sum(map(chars, _as_list(payload.get(name))))
     return in_reference_units(size, settings.benchmark_embed_chars, settings)
 
 
@@ -73,7 +75,7 @@ def pairs_workload(payload: Payload, settings: Settings) -> float:
 
     def sizes(*names: str) -> list[int]:
         value = next((v for name in names if (v := payload.get(name)) is not None), None)
-        return [len(item) if isinstance(item, str) else _DOCUMENT_CHARS for item in as_list(value)]
+        return [len(item) if isinstance(item, str) else _DOCUMENT_CHARS for item in _as_list(value)]
 
     if (size := sum(map(len, payload.fields.values()))) <= _HUGE_BYTES:
         queries = sizes("query", "queries", "text_1", "data_1")

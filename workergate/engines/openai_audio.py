@@ -2,19 +2,26 @@
 
 import io
 import wave
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
+import msgspec
+
 from workergate.engines import prompts, uploads
-from workergate.engines.openai import (
-    BATCH_SIZE,
-    as_list,
-    in_reference_units,
-    scaled_size,
-    with_model,
+from workergate.engines.openai import BATCH_SIZE, in_reference_units, scaled_size, with_model
+from workergate.hooks import (
+    File,
+    Form,
+    Payload,
+    PayloadError,
+    Sample,
+    Settings,
+    Value,
+    as_payload,
+    encode_json,
 )
-from workergate.hooks import File, Form, Payload, PayloadError, Sample, Settings
 from workergate.runtime.paths import CONFIG_DIR
 
 _SPEECH_CHARS = 500  # a reference request; cloning a voice costs as much again
@@ -25,55 +32,60 @@ _OTHER_BYTES_PER_S = 16_000
 _SPOKEN_CLIP = CONFIG_DIR / "engines/speech.wav"
 
 
-def _voices(payload: Mapping[str, Any]) -> list[Any]:
-    listed = as_list(payload.get("references"))
-    paths = [item.get("audio_path") if isinstance(item, dict) else item for item in listed]
-    return [*as_list(payload.get("ref_audio")), payload.get("ref_audio_2"), *paths]
+def _voices(payload: Payload) -> Iterator[Value]:
+    yield from uploads.listed(payload.value("ref_audio"))
+    yield payload.value("ref_audio_2")
+    for item in uploads.listed(payload.value("references")):
+        yield item.fields().value("audio_path") if item.is_object else item
 
 
-def _chars(text: Any) -> int:
-    return len(text) if isinstance(text, str) else 0
+def _chars(payload: Payload) -> int:
+    return sum(map(len, payload.value("input").pieces()))
 
 
-def _without_empty_voices(payload: Payload) -> Payload:
-    """An engine would take an empty one for a path."""
-    empty = [name for name in ("ref_audio", "ref_audio_2") if payload.get(name) == ""]
-    return payload.with_fields(**dict.fromkeys(empty)) if empty else payload
+def _empty_voices(payload: Payload) -> dict[str, Any]:
+    """Return the changes that set empty voices to null. An engine would take them for paths."""
+    voices = map(payload.value, ("ref_audio", "ref_audio_2"))
+    return {voice.name: None for voice in voices if voice.is_text and voice.is_empty}
+
+
+def _changed(payload: Payload, changes: dict[str, Any]) -> Payload:
+    return payload.with_fields(**changes) if changes else payload
 
 
 def parse_speech(payload: Payload, _: Settings) -> Payload:
     uploads.check_request_size(payload)
     uploads.check_references(_voices(payload), "ref_audio")
-    return _without_empty_voices(payload)
+    return _changed(payload, _empty_voices(payload))
 
 
-def speech_workload(payload: Payload, settings: Settings) -> float:
-    voices = sum(map(bool, _voices(payload)))
-    chars = _chars(payload.get("input")) + voices * _SPEECH_CHARS
-    return in_reference_units(chars, _SPEECH_CHARS, settings)
+def speech_workload(parsed: Mapping[str, Any], settings: Settings) -> float:
+    payload = as_payload(parsed)
+    voices = sum(not voice.is_empty for voice in _voices(payload))
+    return in_reference_units(_chars(payload) + voices * _SPEECH_CHARS, _SPEECH_CHARS, settings)
 
 
-def parse_speech_batch(payload: Payload, settings: Settings) -> Payload:
-    payload = parse_speech(payload, settings)
-    items = payload.get("items")
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+def parse_speech_batch(payload: Payload, _: Settings) -> Payload:
+    uploads.check_request_size(payload)
+    uploads.check_references(_voices(payload), "ref_audio")
+    items = uploads.listed(payload.value("items"))
+    if not payload.value("items").is_list or not all(item.is_object for item in items):
         raise PayloadError('items must be a list of objects such as {"input": "Hello"}')
-    if len(items) > uploads.MAX_VALUES:
-        raise PayloadError(f"items holds {len(items)}; send at most {uploads.MAX_VALUES}")
-    for item in items:
+    changes, has_empty_voice = _empty_voices(payload), False
+    for item in map(Value.fields, items):  # one at a time, because split objects take memory
         uploads.check_references(_voices(item), "ref_audio")
-    if all(item.get("ref_audio") != "" for item in items):
-        return payload
-    items = [item | {"ref_audio": item.get("ref_audio") or None} for item in items]
-    return payload.with_fields(items=items)
+        has_empty_voice |= bool(_empty_voices(item))
+    if has_empty_voice:
+        cleaned = (_changed(item, _empty_voices(item)) for item in map(Value.fields, items))
+        changes["items"] = msgspec.Raw(encode_json([msgspec.Raw(item.raw) for item in cleaned]))
+    return _changed(payload, changes)
 
 
-def speech_batch_workload(payload: Payload, settings: Settings) -> float:
-    shared_voice = payload.get("ref_audio")
-    chars = sum(
-        _chars(item.get("input")) + _SPEECH_CHARS * bool(item.get("ref_audio") or shared_voice)
-        for item in payload["items"]
-    )
+def speech_batch_workload(parsed: Mapping[str, Any], settings: Settings) -> float:
+    payload, chars = as_payload(parsed), 0
+    for item in map(Value.fields, uploads.listed(payload.value("items"))):
+        clones = not (item.value("ref_audio").is_empty and payload.value("ref_audio").is_empty)
+        chars += _chars(item) + _SPEECH_CHARS * clones
     return in_reference_units(chars, _SPEECH_CHARS, settings)
 
 
@@ -96,7 +108,9 @@ def _duration_s(file: File) -> float:
         # A recorder that streams cannot know the length, and writes 0 or the largest there is.
         frames_held = len(file.content) // (audio.getsampwidth() * audio.getnchannels())
         return float(min(audio.getnframes() or frames_held, frames_held) / audio.getframerate())
-    return len(file.content) / _BYTES_PER_S.get(file.content_type, _OTHER_BYTES_PER_S)
+    # Clients declare one format in several ways, such as video/webm or audio/webm;codecs=opus.
+    usual_type = uploads.AUDIO.get(PurePath(file.name).suffix[1:].lower(), file.content_type)
+    return len(file.content) / _BYTES_PER_S.get(usual_type, _OTHER_BYTES_PER_S)
 
 
 def _spoken(settings: Settings, **payload: Any) -> Mapping[str, Any]:

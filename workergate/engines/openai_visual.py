@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from workergate.engines import prompts, uploads
-from workergate.engines.openai import as_list, in_reference_units, positive, with_model
+from workergate.engines.openai import in_reference_units, positive, with_model
 from workergate.engines.uploads import AUDIO, IMAGE, MAX_FILES_PER_FIELD, VIDEO, Upload
-from workergate.hooks import Form, Payload, PayloadError, Sample, Settings, encode_json
+from workergate.hooks import Form, Payload, PayloadError, Sample, Settings, as_payload
 
 # The reference requests, whose sizes also stand in for any that a request leaves to the engine.
 _SIDE = 1024
@@ -22,6 +22,7 @@ _EDIT_UPLOADS = {
     "mask": Upload("mask_filename", IMAGE),
 }
 _EDIT_URLS = ("url", "url[]")
+_VIDEO_REFERENCES = {f"{kind}_reference": f"{kind}_url" for kind in ("image", "video", "audio")}
 _VIDEO_UPLOADS = {
     field: Upload(f"{field}_filename", types, most_files)
     for field, types, most_files in (
@@ -38,7 +39,7 @@ _VIDEO_UPLOADS = {
 
 def parse_edit(payload: Payload, _: Settings) -> Form:
     for field in _EDIT_URLS:
-        uploads.check_references(as_list(payload.get(field)), field)
+        uploads.check_references(uploads.listed(payload.value(field)), field)
     fields = uploads.as_form(payload, _EDIT_UPLOADS).fields
     form = Form([(name, value) for name, value in fields if value or name not in _EDIT_URLS])
     if not any(map(form.get, ("image", *_EDIT_URLS))):
@@ -47,34 +48,38 @@ def parse_edit(payload: Payload, _: Settings) -> Form:
 
 
 def parse_video(payload: Payload, _: Settings) -> Form:
-    for medium in ("image", "video", "audio"):
-        field, key = f"{medium}_reference", f"{medium}_url"
-        references = as_list(given := payload.get(field))
-        if not all(isinstance(reference, dict) for reference in references):
+    for field, key in _VIDEO_REFERENCES.items():
+        references = uploads.listed(payload.value(field))
+        if not all(reference.is_object for reference in references):
             raise PayloadError(f"{field} must be an object with {key}, or a list of them")
-        uploads.check_references((item.get(key) for item in references), f"{field}.{key}")
-        if references:  # the engine reads a list from one field, as JSON
-            payload = payload.with_fields(**{field: encode_json(given).decode()})
-    return uploads.as_form(payload, _VIDEO_UPLOADS)
+        urls = (reference.fields().value(key) for reference in references)
+        uploads.check_references(urls, f"{field}.{key}")
+    return uploads.as_form(payload, _VIDEO_UPLOADS, json_lists=_VIDEO_REFERENCES)
 
 
-def _pixels(request: Payload | Form, width: float, height: float) -> float:
+def _number(request: Payload, name: str, default: float) -> float:
+    return positive(request.value(name).short(), default)
+
+
+def _pixels(request: Payload, width: float, height: float) -> float:
     """`size` is "WxH", or a word such as "auto"."""
-    across, separator, down = str(request.get("size")).lower().partition("x")
+    across, separator, down = str(request.value("size").short()).lower().partition("x")
     return positive(across, width) * positive(down, height) if separator else width * height
 
 
-def image_workload(request: Payload | Form, settings: Settings) -> float:
-    pixels = positive(request.get("n"), 1) * _pixels(request, _SIDE, _SIDE)
+def image_workload(parsed: Mapping[str, Any] | Form, settings: Settings) -> float:
+    request = as_payload(parsed)
+    pixels = _number(request, "n", 1) * _pixels(request, _SIDE, _SIDE)
     return in_reference_units(pixels, _SIDE * _SIDE, settings)
 
 
-def video_workload(form: Form, settings: Settings) -> float:
-    width, height = positive(form.get("width"), _WIDTH), positive(form.get("height"), _HEIGHT)
-    timed_frames = positive(form.get("seconds"), 0) * positive(form.get("fps"), _FPS)
-    frames = positive(form.get("num_frames"), timed_frames or _FRAMES)
-    videos = positive(form.get("num_outputs_per_prompt"), 1)
-    pixels = _pixels(form, width, height) * frames * videos
+def video_workload(parsed: Mapping[str, Any] | Form, settings: Settings) -> float:
+    request = as_payload(parsed)
+    width, height = _number(request, "width", _WIDTH), _number(request, "height", _HEIGHT)
+    timed_frames = _number(request, "seconds", 0) * _number(request, "fps", _FPS)
+    frames = _number(request, "num_frames", timed_frames or _FRAMES)
+    videos = _number(request, "num_outputs_per_prompt", 1)
+    pixels = _pixels(request, width, height) * frames * videos
     return in_reference_units(pixels, _WIDTH * _HEIGHT * _FRAMES, settings)
 
 

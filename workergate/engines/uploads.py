@@ -1,38 +1,49 @@
-"""Files inside a JSON payload: base64 or `data:` uploads, and URLs that the engine will fetch."""
+"""Files inside a JSON payload: base64 or `data:` uploads, and URLs that the engine will fetch.
+
+Any value may be as large as the body, so none is decoded whole.
+"""
 
 import base64
+import io
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import PurePath
-from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
-from workergate.engines.openai import as_list
-from workergate.hooks import File, Form, Payload, PayloadError, encode_json
+from workergate.hooks import File, Form, Payload, PayloadError, Value
+from workergate.payloads.data_urls import DataUrlHead, read_head
 
 MIB = 1024 * 1024
 MAX_FILE_BYTES = 25 * MIB
 MAX_REQUEST_BYTES = 64 * MIB
 MAX_FILES_PER_FIELD = 16
-MAX_VALUES = 1000  # of a form, or of a batch
+MAX_VALUES = 1000  # of a form, or of a list
 
-# Engines choose a decoder by content type. The first extension names a file that has no name.
+# Engines choose a decoder by extension or by content type, so a file gets both. The first extension
+# of a table names a file of which nothing is known, and the first of a type names one of that type.
 AUDIO = {
     "wav": "audio/wav",
     "flac": "audio/flac",
-    "ogg": "audio/ogg",
-    "webm": "audio/webm",
+    **dict.fromkeys(("ogg", "oga", "opus"), "audio/ogg"),
+    **dict.fromkeys(("webm", "weba"), "audio/webm"),
     **dict.fromkeys(("m4a", "mp4"), "audio/mp4"),
     **dict.fromkeys(("mp3", "mpeg", "mpga"), "audio/mpeg"),
+    "aac": "audio/aac",
 }
 IMAGE = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "webp": "image/webp"}
 VIDEO = {"mp4": "video/mp4", "mov": "video/quicktime", "webm": "video/webm"}
 
-_DATA_URI_START = re.compile(r"data:[^,]{0,1024},", re.I)
-_NAME_IN_URI = re.compile(r"data:[^,]{0,128};name=([^,;]{0,800}\.\w{1,8});", re.I)
+_EXTENSIONS = {
+    **{kind: suffix for types in (AUDIO, IMAGE, VIDEO) for suffix, kind in reversed(types.items())},
+    **dict.fromkeys(("audio/wave", "audio/vnd.wave"), "wav"),
+}
+# Clients send these for a file whose type they do not know.
+_NO_TYPE = re.compile(r"$|\w+/octet-stream|text/plain|application/x-www-form|multipart/")
 _FETCHABLE = re.compile(r"https?://|data:", re.I)
+# A `str` can take four times the memory, so past this much text only short ones are decoded.
+_DECODED_TEXT_BYTES, _SHORT_TEXT_BYTES = MIB, 1024
 
 
 class Upload(msgspec.Struct, frozen=True):
@@ -43,34 +54,53 @@ class Upload(msgspec.Struct, frozen=True):
     most_files: int = 1
 
 
+def listed(value: Value) -> list[Value]:
+    """Return a list's items. Null is an empty list, and any other value one item."""
+    if len(items := value.items(MAX_VALUES + 1)) > MAX_VALUES:
+        raise PayloadError(f"{value.name:.100} holds more than {MAX_VALUES} values; send fewer")
+    return items
+
+
 def check_request_size(payload: Payload) -> None:
     if sum(map(len, payload.fields.values())) * 3 // 4 > MAX_REQUEST_BYTES:
         raise PayloadError(f"the uploads exceed {MAX_REQUEST_BYTES // MIB} MiB in all; send less")
 
 
-def check_references(values: Iterable[Any], field: str) -> None:
+def check_references(values: Iterable[Value], field: str) -> None:
     """Engines would also open a path or a file: URL, and so hand out this machine's files."""
-    given = [value for value in values if value not in (None, "")]
+    given = [value for value in values if not value.is_empty]
     _check_count(given, field, MAX_FILES_PER_FIELD)
     for value in given:
-        if not isinstance(value, str) or not _FETCHABLE.match(value):
+        pieces = value.pieces()
+        if not _FETCHABLE.match(start := next(pieces, "")):
             raise PayloadError(f"{field} must be an http, https or data: URL")
-        _check_size((len(value) - value.find(",") - 3) * 3 // 4, field)
+        chars = len(start) - start.find(",") - 3 + sum(map(len, pieces))
+        _check_size(chars * 3 // 4, field)
 
 
-def as_form(payload: Payload, uploads: Mapping[str, Upload]) -> Form:
-    """Uploads become files, a list becomes a repeated field, and null is left out."""
+def as_form(
+    payload: Payload, uploads: Mapping[str, Upload], json_lists: Container[str] = ()
+) -> Form:
+    """Uploads become files, a list becomes a repeated field, and null is left out.
+
+    A list in one of the fields `json_lists` stays one value, which the engine reads as JSON.
+    """
     check_request_size(payload)
     name_fields = {upload.name_field for upload in uploads.values()}
-    fields: list[tuple[str, str | File]] = []
+    fields: list[tuple[str, str | bytes | File]] = []
+    text_bytes = 0
     for field in payload:
         if field in uploads:
             fields += [(field, file) for file in _files(payload, field, uploads[field])]
-        elif field not in name_fields:
-            values = as_list(payload[field])
+        elif field not in name_fields and (values := listed(payload.value(field))):
+            if field in json_lists:
+                values = [payload.value(field)]
             if len(fields) + len(values) > MAX_VALUES:
                 raise PayloadError(f"the form would hold more than {MAX_VALUES} values; send fewer")
-            fields += [(field, _as_text(value)) for value in values if value is not None]
+            for text in (_as_text(value) for value in values if not value.is_null):
+                text_bytes += len(text)
+                is_long = text_bytes > _DECODED_TEXT_BYTES and len(text) > _SHORT_TEXT_BYTES
+                fields.append((field, text if is_long else text.decode(errors="replace")))
     return Form(fields)
 
 
@@ -78,53 +108,78 @@ def encode_upload(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else encode_json(value).decode()
+def _as_text(value: Value) -> bytes:
+    if not value.is_text:
+        return bytes(value.raw)
+    text = io.BytesIO()
+    text.writelines(piece.encode(errors="replace") for piece in value.pieces())
+    return text.getvalue()
 
 
-def _files(payload: Payload, field: str, upload: Upload) -> list[File]:
-    values = as_list(payload[field])
+def _files(payload: Payload, field: str, upload: Upload) -> Iterator[File]:
+    values = listed(payload.value(field))
     _check_count(values, field, upload.most_files)
-    names = as_list(payload.get(upload.name_field)) + [None] * len(values)
-    return [
-        _file(_decode(value, field), name or _name_in(value), field, upload)
-        for value, name in zip(values, names, strict=False)
-    ]
+    names = [name.short() for name in payload.value(upload.name_field).items(len(values))]
+    for value, name in itertools.zip_longest(values, names):
+        pieces = value.pieces()
+        head, start = read_head(next(pieces, ""))
+        content = _decode(itertools.chain([start], pieces), field)
+        yield _file(content, str(name or ""), head, field, upload)
 
 
-def _name_in(value: str) -> str | None:
-    """The gateway puts it there when it turns a form into JSON."""
-    return unquote(found[1]) if (found := _NAME_IN_URI.match(value)) else None
-
-
-def _file(content: bytes, given_name: Any, field: str, upload: Upload) -> File:
-    name = re.split(r"[/\\]", str(given_name or "").strip())[-1]
+def _file(content: bytes, given_name: str, head: DataUrlHead, field: str, upload: Upload) -> File:
+    """The declared type is kept. Of the type and the extension, each makes up for the other."""
+    name = re.split(r"[/\\]", (given_name or head.name).strip())[-1]
     name = re.sub(r"[^\w.-]", "_", name[-128:], flags=re.A).lstrip(".")
-    name = name or f"{field}.{next(iter(upload.types))}"
-    content_type = upload.types.get(PurePath(name).suffix[1:].lower())
-    if content_type is None:
+    declared = "" if _NO_TYPE.match(head.content_type) else head.content_type
+    suffix = PurePath(name).suffix[1:].lower()
+    if suffix in upload.types:
+        return File(name, content, declared or upload.types[suffix])
+    if implied := _extension_for(declared, upload):
+        return File(f"{name.removesuffix(f'.{implied}') or field}.{implied}", content, declared)
+    if suffix or (given_name and name):
         extensions = ", ".join(f".{extension}" for extension in upload.types)
-        raise PayloadError(f"{upload.name_field} must end in one of {extensions}")
-    return File(name, content, content_type)
+        advice = "unless the upload declares its content type"
+        raise PayloadError(f"{upload.name_field} must end in one of {extensions}, {advice}")
+    suffix, usual_type = next(iter(upload.types.items()))
+    return File(f"{field}.{suffix}", content, declared or usual_type)
 
 
-def _decode(value: Any, field: str) -> bytes:
-    advice = PayloadError(f"{field} must be a file's content, as base64 or a base64 data: URL")
-    if not isinstance(value, str):
-        raise advice
-    start = _DATA_URI_START.match(value)
-    text = "".join(value[start.end() if start else 0 :].split())  # `base64` wraps its lines
-    _check_size(len(text) * 3 // 4 - text[-2:].count("="), field)
+def _extension_for(content_type: str, upload: Upload) -> str | None:
+    """Return None unless the field takes this type, as a recording takes any audio/… type."""
+    essence = content_type.partition(";")[0]
+    medium, _, subtype = essence.partition("/")
+    extension = _EXTENSIONS.get(essence) or re.sub(r"^x-|\W", "", subtype)
+    media = {known.partition("/")[0] for known in upload.types.values()} - {"application"}
+    return extension if extension in upload.types or medium in media else None
+
+
+def _decode(pieces: Iterable[str], field: str) -> bytes:
+    content, rest = io.BytesIO(), ""
     try:
-        content = msgspec.convert(text, bytes)  # four times as fast as `base64`, and with no copy
-    except ValueError:
-        raise advice from None
-    if not content:
-        raise advice
-    return content
+        for piece in pieces:
+            text = rest + "".join(piece.split())  # `base64` wraps its lines
+            # The last group of four waits for the next piece: only the very last may be padded.
+            cut = max(len(text) - 1, 0) // 4 * 4
+            text, rest = text[:cut], text[cut:]
+            if text.endswith("="):
+                raise _not_a_file(field)
+            content.write(msgspec.convert(text, bytes))  # four times as fast as `base64`
+            _check_size(content.tell(), field)
+        content.write(msgspec.convert(rest, bytes))
+    except (msgspec.ValidationError, UnicodeError):
+        raise _not_a_file(field) from None
+    if not content.tell():
+        raise _not_a_file(field)
+    _check_size(content.tell(), field)
+    return content.getvalue()
 
 
-def _check_count(values: list[Any], field: str, most: int) -> None:
+def _not_a_file(field: str) -> PayloadError:
+    return PayloadError(f"{field} must be a file's content, as base64 or a base64 data: URL")
+
+
+def _check_count(values: list[Value], field: str, most: int) -> None:
     if len(values) > most:
         raise PayloadError(f"{field} holds {len(values)} files; send at most {most}")
 

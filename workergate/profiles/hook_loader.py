@@ -17,6 +17,8 @@ from workergate.settings.redaction import without_secrets
 
 Result = TypeVar("Result")
 
+_LONGEST_MESSAGE_CHARS = 10_000
+
 
 class LoadedHook:
     """Takes `arguments`, to which a call adds the settings. Raises SetupError if it is unusable."""
@@ -77,7 +79,9 @@ class LoadedHook:
 
     def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
         # It goes to the caller, and may quote the settings or the caller's own text.
-        text = without_secrets(str(error), self.settings)
+        # The first cut leaves a margin, so that no half of a secret is left unrecognised.
+        text = without_secrets(str(error)[: 2 * _LONGEST_MESSAGE_CHARS], self.settings)
+        text = text[:_LONGEST_MESSAGE_CHARS]
         text = f"the hook {self.name} {what_it_did}: {text[:300]}" if what_it_did else text
         return PayloadError(text.encode(errors="backslashreplace").decode())
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
-from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, encode_json
+from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, as_payload, encode_json
 from workergate.payloads.bounded_json import decode_value
 from workergate.payloads.payload import first_number
 from workergate.profiles.hook_loader import LoadedHook
@@ -22,6 +22,7 @@ from workergate.profiles.multipart import encode_form
 from workergate.profiles.placeholders import fill_placeholders
 from workergate.profiles.schema import FirstOf, Profile
 from workergate.profiles.tokens import Size, TokenFields
+from workergate.runtime.files import Pieces
 from workergate.settings import Settings
 
 MAX_WORKLOAD = 1e7
@@ -29,6 +30,7 @@ FALLBACK_WORKLOAD = 100.0  # for a formula that comes out negative or NaN, as on
 
 _JSON = "application/json"
 _NULL = msgspec.Raw(b"null")
+_TRUE = msgspec.Raw(b"true")
 _NO_MODEL = (_NULL, msgspec.Raw(b'""'))
 _LARGE_BYTES = 65_536
 _REPEATED_CALL_PAUSE_S = 0.25
@@ -39,7 +41,7 @@ Ask = Callable[[EngineCall], Awaitable[Reply]]
 
 
 class EngineRequest(msgspec.Struct, gc=False):
-    body: bytes | memoryview
+    body: Pieces
     content_type: str
     workload: float
     payload: Any  # what the parse hook returned, for the response and cancel hooks
@@ -114,11 +116,16 @@ class LoadedRoute:
         return payload, payload.raw
 
     def _request(
-        self, original: object, payload: Any, body: Any, content_type: str, workload: float | None
+        self,
+        original: object,
+        payload: Any,
+        body: Pieces,
+        content_type: str,
+        workload: float | None,
     ) -> EngineRequest:
         formula, asked, fields = self.spec.workload, None, None
         if isinstance(formula, FirstOf):
-            asked = first_number(fields := _as_payload(payload), formula.first_of)
+            asked = first_number(fields := as_payload(payload), formula.first_of)
             workload = min(formula.default if asked is None else asked, MAX_WORKLOAD)
         elif workload is None:
             workload = _as_workload(formula)
@@ -126,12 +133,12 @@ class LoadedRoute:
         if self._measures:
             if self.tokens:
                 request.size = self.tokens.size_of(
-                    _as_payload(payload) if fields is None else fields, asked
+                    as_payload(payload) if fields is None else fields, asked
                 )
             if self._likeness:
                 request.likeness = self._likeness(payload, read=_as_likeness)
         if isinstance(payload, Payload):
-            request.copied_bytes = 0 if payload.raw is original else len(body)
+            request.copied_bytes = 0 if payload.raw is original else len(payload.raw)
         elif (
             self._response
             or self._cancel
@@ -139,9 +146,12 @@ class LoadedRoute:
             or self._sample_delivered
             or not isinstance(payload, Form)
         ):
-            request.copied_bytes = 2 * len(body)  # what the hook returned, and its encoding
+            request.copied_bytes = 2 * sum(
+                map(len, body)
+            )  # what the hook returned, and its encoding
         else:  # nothing will look at the uploads again
-            request.payload, request.keeps_original, request.copied_bytes = None, False, len(body)
+            request.payload, request.keeps_original = None, False
+            request.copied_bytes = sum(map(len, body))
         return request
 
     async def rewrite_reply(
@@ -158,6 +168,8 @@ class LoadedRoute:
         """Whether closing its connection is enough to make the engine drop this job."""
         if self.spec.stops_on_disconnect != "streaming":
             return self.spec.stops_on_disconnect == "always"
+        if isinstance(request.payload, Payload):
+            return request.payload.fields.get("stream") == _TRUE
         return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
 
     async def cancel(self, request: EngineRequest, ask: Ask) -> None:
@@ -239,21 +251,13 @@ def _unwrap(raw: msgspec.Raw, rule: str) -> Payload:
     return Payload(inner, "input")
 
 
-def _as_payload(parsed: Mapping[str, Any] | Form) -> Payload:
+def _with_body(parsed: Any) -> tuple[Any, Pieces, str]:
     if isinstance(parsed, Payload):
-        return parsed
-    if isinstance(parsed, Form):
-        parsed = {name: value for name, value in parsed.fields if isinstance(value, str)}
-    return Payload(msgspec.Raw(encode_json(parsed)))
-
-
-def _with_body(parsed: Any) -> tuple[Any, Any, str]:
-    if isinstance(parsed, Payload):
-        return parsed, memoryview(parsed.raw), _JSON
+        return parsed, (memoryview(parsed.raw),), _JSON
     if isinstance(parsed, Form):
         return parsed, *encode_form(parsed)
     if isinstance(parsed, Mapping):
-        return parsed, encode_json(parsed), _JSON
+        return parsed, (encode_json(parsed),), _JSON
     raise TypeError("it must return a mapping or a Form")
 
 

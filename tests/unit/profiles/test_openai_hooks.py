@@ -1,12 +1,14 @@
 import base64
 import io
 import json
+import random
 import wave
 
 import pytest
 
 from tests.support.profiles import (
     OPENAI_ROUTES,
+    body_of,
     form_of,
     prepare,
     routes_of,
@@ -81,12 +83,54 @@ def test_uploads_become_files_with_safe_names_and_the_rest_becomes_text():
     }
 
     assert form_of(prepare(ROUTES["/v1/images/edits"], payload)).fields == [
-        ("image", File("my_cat.JPG", b"data", "image/jpeg")),
+        ("image", File("my_cat.JPG", b"data", "image/png")),
         ("image", File("image.png", b"data", "image/png")),
         ("flags", "true"),
         ("flags", '{"a":1}'),
         ("model", "tiny"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("head", "filename", "name", "content_type"),
+    [
+        ("", None, "file.wav", "audio/wav"),
+        ("", "voice.oga", "voice.oga", "audio/ogg"),
+        ("data:application/octet-stream;name=a.MP3;base64,", None, "a.MP3", "audio/mpeg"),
+        ("data:application/octet-stream;name=blob;base64,", None, "file.wav", "audio/wav"),
+        ("data:audio/webm;name=blob;base64,", None, "blob.webm", "audio/webm"),
+        ("data:audio/webm; codecs=opus;base64,", None, "file.webm", "audio/webm;codecs=opus"),
+        ("data:video/webm;base64,", "a.webm", "a.webm", "video/webm"),
+        ("DATA:Audio/MPEG;base64,", None, "file.mp3", "audio/mpeg"),
+        ("data:audio/x-m4a;base64,", "call 10.30", "call_10.30.m4a", "audio/x-m4a"),
+        ("data:audio/amr;base64,", "a.amr", "a.amr", "audio/amr"),
+        ("data:audio/ogg\r\nX-Mine: 1;base64,", "a.ogg", "a.ogg", "audio/ogg"),
+    ],
+)
+def test_an_upload_keeps_its_declared_type(head, filename, name, content_type):
+    payload = {"file": head + encoded(), "filename": filename}
+    request = prepare(ROUTES["/v1/audio/transcriptions"], payload)
+
+    assert form_of(request).get("file").name == name
+    assert f"Content-Type: {content_type}\r\n\r\ndata\r\n".encode() in body_of(request)
+
+
+@pytest.mark.parametrize("size", [49_149, 49_150, 49_151, 49_152, 49_153, 300_001])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_a_file_that_is_decoded_in_pieces_arrives_whole(encode, size):
+    content = random.Random(size).randbytes(size)
+    raw = json.dumps({"file": encode(content).decode()}).encode()
+
+    for spelling in (raw, raw.replace(b"/", rb"\/")):
+        form = form_of(prepare(ROUTES["/v1/audio/transcriptions"], spelling))
+        assert form.get("file").content == content
+
+
+def test_a_long_text_of_a_form_arrives_whole():
+    text = 'é "a"\n\N{GRINNING FACE}' * 200_000
+    raw = json.dumps({"file": encoded(), "prompt": text}).encode()
+
+    assert form_of(prepare(ROUTES["/v1/audio/transcriptions"], raw)).get("prompt") == text
 
 
 def test_a_list_of_video_references_goes_as_one_json_field():
@@ -107,6 +151,7 @@ def test_an_empty_voice_is_sent_as_none():
     [
         ("audio/transcriptions", {}, "file is missing"),
         ("audio/transcriptions", {"file": "not base64!"}, "file must be a file's content"),
+        ("audio/transcriptions", {"file": "A" * 65_531 + "=AAAAAAAA"}, "must be a file's content"),
         ("audio/transcriptions", {"file": ""}, "file must be a file's content"),
         ("audio/transcriptions", {"file": encoded(), "filename": "a.exe"}, "one of .wav, .flac"),
         ("audio/transcriptions", {"file": encoded(), "filename": "wav"}, "one of .wav, .flac"),

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tracemalloc
 
@@ -61,6 +62,37 @@ def test_a_large_payload_is_not_copied(wrapping):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("backend", "path", "template", "copies"),
+    [
+        ("ollama", "/api/chat", '{"model":"a","messages":[{"images":["TEXT"]}]}', 0),
+        ("ollama", "/api/generate", '{"prompt":"TEXT"}', 1),
+        ("tgi", "/generate", '{"parameters":{"max_new_tokens":"TEXT"}}', 0),
+        ("comfyui-json", "/generate/sync", '{"input":{"request_id":"TEXT"}}', 0),
+        ("comfyui-json", "/generate/sync", '{"input":{"request_id":"a","modifier":"TEXT"}}', 0),
+        (
+            "comfyui-json",
+            "/generate/sync",
+            '{"input":{"request_id":"b","workflow_json":{"1":{"class_type":"TEXT"}}}}',
+            0,
+        ),
+        ("comfyui-json", "/generate/sync", '{"input":{"modifications":{"width":"TEXT"}}}', 2),
+        ("comfyui", "/prompt", '{"prompt":"TEXT","width":1,"height":1,"steps":1,"seed":1}', 1),
+    ],
+)
+def test_a_long_text_is_copied_only_to_rewrite_the_payload(backend, path, template, copies):
+    route = routes_of(BACKEND=backend)[path]
+    raw = template.replace("TEXT", "a" * 5_000_000 + "\N{GRINNING FACE}").encode()
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(PayloadError):
+            prepare(route, raw)
+        # msgspec reserves half as much again as it writes, and never touches that.
+        assert tracemalloc.get_traced_memory()[1] < (1.5 * copies + 0.1) * len(raw)
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("model", [b"", b'"model":null,', b'"model":"",'])
 def test_the_model_is_added_where_the_engine_needs_it_and_nothing_is_encoded_again(model):
     body = body_of(prepare(OLLAMA["/v1/completions"], b'{%b"prompt":["\\u00e9", 1.0]}' % model))
@@ -104,7 +136,8 @@ def test_chat_prefers_max_completion_tokens():
         (b'{"\xff": 1}', "the payload cannot be read"),
         (b'{"a":%b%b}' % (b"[" * 50_000, b"]" * 50_000), "the payload cannot be read"),
         (b"{%b}" % b",".join(b'"%d":0' % n for n in range(99_999)), "more than 10,000 fields"),
-        (b'{"n":[%b0]}' % (b"[]," * 1_000_001), "n cannot be read: .* more than 2,000,000 values"),
+        (b'{"%b":0}' % (b"a" * 1_000_000), "names of its fields take more than 1,000,000 bytes"),
+        (b'{"n":[%b0]}' % (b"[]," * 100_000), "n is longer than 65,536 bytes"),
     ],
     ids=lambda value: str(value[:20]),
 )

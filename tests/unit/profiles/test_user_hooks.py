@@ -129,6 +129,13 @@ def test_whatever_a_hook_returns_or_raises_costs_at_most_its_request(route_with,
     check()
 
 
+def test_a_refusal_that_quotes_a_huge_field_is_cut(route_with):
+    route = route_with("parse: mine:hook", "def hook(p, s): raise PayloadError(p['prompt'])")
+
+    with pytest.raises(PayloadError, match=r"^a{10000}$"):
+        prepare(route, {"prompt": "a" * 1_000_000})
+
+
 def test_a_hooks_own_refusal_is_passed_on_as_it_is(route_with):
     route = route_with("parse: mine:hook", "def hook(p, s): raise PayloadError('send a prompt')")
 

@@ -140,7 +140,7 @@ class EngineClient:
         chunks, chunks_at = [], []
         async with self._http.post(
             self._engine_url + self.route.engine_path,
-            data=bytes(request.body),
+            data=b"".join(request.body),
             headers={"Content-Type": request.content_type},
             allow_redirects=False,
         ) as response:

@@ -136,7 +136,7 @@ class HostedFile:
             body = connection.take_body()
         finally:
             self.calls.release(connection)
-        return EngineRequest(body, _JSON, workload, None, copied_bytes=len(body))
+        return EngineRequest((body,), _JSON, workload, None, copied_bytes=len(body))
 
     async def _hold(self, step: str, body: memoryview, origin: Origin) -> RelayedRequest:
         """The file keeps what it has parsed for as long as this connection stays open."""
@@ -151,7 +151,7 @@ class HostedFile:
         headers.append((JOB_HEADER, dict(connection.headers)[JOB_HEADER]))
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
         return RelayedRequest(
-            body,
+            (body,),
             _JSON,
             workload,
             None,
