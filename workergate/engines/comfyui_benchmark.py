@@ -11,6 +11,7 @@ from workergate.engines import prompts
 from workergate.engines.comfyui_seeds import vary_job
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Sample, Settings
+from workergate.payloads.payload_files import only_payload_in
 from workergate.profiles.placeholders import fill_placeholders, places_of_placeholders, random_int
 from workergate.profiles.schema import Place
 from workergate.runtime.files import read_user_text
@@ -47,10 +48,7 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 @functools.cache
 def _read_workflow(path: Path) -> tuple[dict[str, Any], dict[str, Place]]:
     text = read_user_text(path)
-    try:
-        workflow = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    workflow = json.loads(only_payload_in(text, str(path)))
     for wrapper in ("input", "workflow_json"):  # a whole request, saved as a client sends it
         if isinstance(workflow, dict):
             workflow = workflow.get(wrapper, workflow)

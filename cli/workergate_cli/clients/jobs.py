@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.text import Text
 
 from workergate.errors import SetupError
+from workergate.payloads.payload_files import only_payload_in
 from workergate.runtime.files import read_user_text
 from workergate.runtime.logs import printable
 from workergate.settings import Settings
-from workergate_cli.clients.payload_files import only_payload_in
 from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
 
 _POLL_S = 0.5

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Sample, encode_json
+from workergate.payloads.payload_files import payloads_in
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import LoadedRoute, load_routes
 from workergate.runtime.files import read_user_text
 from workergate.settings import Settings
-from workergate_cli.clients.payload_files import payloads_in
 
 _DEFAULT_COST = 100.0  # as in Vast's client
 

@@ -124,9 +124,9 @@ def test_a_workflow_with_a_fixed_seed_is_not_answered_from_the_cache(tmp_path, s
     ("text", "message"),
     [
         (None, "cannot read"),
-        ('{\n"3": {},\n}', r"line \d: not valid JSON"),
+        ('{\n"3": {},\n}', r"benchmark.json, line \d, .*remove the comma"),
         ('{"nodes": [], "links": []}', r"not a workflow in API format; in ComfyUI, use Export"),
-        ("[]", "not a workflow in API format"),
+        ("[]", "holds no payload"),
         ('{"3": {"class_type": "A",\n"inputs": {"a": "__RANDOM_X__"}}}', "benchmark.json, line 2"),
     ],
 )

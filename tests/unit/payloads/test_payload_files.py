@@ -2,8 +2,8 @@ import pytest
 
 from workergate.errors import SetupError
 from workergate.hooks import encode_json
+from workergate.payloads.payload_files import payloads_in
 from workergate_cli.clients.jobs import read_payload
-from workergate_cli.clients.payload_files import payloads_in
 
 
 @pytest.mark.parametrize(
@@ -20,12 +20,14 @@ def test_an_array_and_json_lines_give_the_same_payloads(text):
     [
         ('{\n"a": 1\n"b": 2}', ", line 3, column 1: not valid JSON .*','"),
         ('{"a": 1}\n{"a": 2}\n{"a": \'b\'}', ", line 3, column 7: not valid JSON"),
-        ('[\n{"a": 1},\n  "b"\n]', ", line 3, column 3: a payload must be an object"),
+        ('[\n{"a": 1},\n  "b"\n]', ", line 3, column 3: a payload must be a JSON object"),
+        ('{"a": [1,\n]}', ", line .*remove the comma before the closing bracket"),
+        ('{"a": 1,\n // b\n}', ", line 2, column 2: .*remove the comment"),
         ('{}\n{"a": %s}' % ("[" * 100_000), ", line 2, column 1: not valid JSON"),
         (" \n", " holds no payload"),
         ("[]", " holds no payload"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_an_error_gives_the_files_name_and_line(text, message):
     with pytest.raises(SetupError, match=f"^mine.json{message}"):

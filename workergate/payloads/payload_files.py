@@ -11,6 +11,7 @@ from workergate.payloads.bounded_json import NonFinite
 _DECODER = json.JSONDecoder(parse_constant=NonFinite)
 _BETWEEN_VALUES = re.compile(r"\s*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_LAST_COMMA = re.compile(r",\s*[]}]")
 
 
 class Written(NamedTuple):
@@ -28,7 +29,7 @@ def payloads_in(text: str, name: str) -> list[Written]:
             items = _values(text, found.start + 1, found.end - 1, _BETWEEN_ITEMS)
             for item in items if is_array else [found]:
                 if not isinstance(item.value, dict):
-                    problem = 'a payload must be an object, such as {"prompt": "Hello"}'
+                    problem = "a payload must be a JSON object, in curly brackets"
                     raise json.JSONDecodeError(problem, text, item.start)
                 payloads.append(item)
     except json.JSONDecodeError as error:
@@ -36,7 +37,7 @@ def payloads_in(text: str, name: str) -> list[Written]:
             f"{name}, line {error.lineno}, column {error.colno}: {error.msg}"
         ) from None
     if not payloads:
-        raise SetupError(f'{name} holds no payload; write one, such as {{"prompt": "Hello"}}')
+        raise SetupError(f"{name} holds no payload; write one as a JSON object")
     return payloads
 
 
@@ -45,7 +46,7 @@ def only_payload_in(text: str, name: str) -> str:
     first, *others = payloads_in(text, name)
     if others:
         line = text.count("\n", 0, others[0].start) + 1
-        raise SetupError(f"{name}, line {line}: a second payload begins; a job takes only one")
+        raise SetupError(f"{name}, line {line}: a second payload begins; keep only one")
     return text[first.start : first.end]
 
 
@@ -54,6 +55,17 @@ def _values(text: str, place: int, end: int, between: re.Pattern[str]) -> Iterat
         try:
             value, place = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            problem, at = getattr(error, "msg", error), getattr(error, "pos", start)
+            at = getattr(error, "pos", start)
+            problem = _habit_at(text, at) or getattr(error, "msg", str(error))
             raise json.JSONDecodeError(f"not valid JSON ({problem})", text, at) from None
         yield Written(value, start, place)
+
+
+def _habit_at(text: str, place: int) -> str | None:
+    """Name what other formats allow. Python's own message only says what it expected."""
+    if text.startswith(("//", "/*", "#", "```"), place):
+        return "remove the comment or code fence"
+    # Some versions of Python point at the comma, and others at the bracket.
+    if _LAST_COMMA.match(text, len(text[: place + 1].rstrip("]}").rstrip()) - 1):
+        return "remove the comma before the closing bracket"
+    return None
