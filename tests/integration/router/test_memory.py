@@ -59,6 +59,7 @@ ENVELOPES = [
     ("/v1/completions", '{"payload":{},"TEXT":1}'),
     ("/v1/completions", '{"payload":"TEXT"}'),
     ("/session/get", '{"session_id":"TEXT"}'),
+    ("/jobs/get", '{"id":"TEXT","token":"a"}'),
 ]
 
 

@@ -1,7 +1,6 @@
 """/jobs/get, /jobs/result and /jobs/cancel. A job's token opens them, and no ticket is needed."""
 
 import asyncio
-import codecs
 import hmac
 import time
 from typing import Any
@@ -115,7 +114,7 @@ class JobRoutes:
 
     async def _claimed(self, client: Client) -> Held:
         with self._means.bodies.room() as room:
-            body = (await room.read(client.request)).removeprefix(codecs.BOM_UTF8)
+            body = await room.read(client.request)
             payload = parse_object(body, _Wrapping).payload
             claim = parse_object(payload or body, _Claim, "payload." if payload else "")
             ticket = await self._verified_ticket(body, client) if payload else None

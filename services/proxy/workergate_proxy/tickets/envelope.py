@@ -74,7 +74,8 @@ def team_in(stored_ticket: Raw) -> str:
 def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
     """The slow way, which names each field that is missing or wrong."""
     try:
-        given = split_object(body)
+        view = memoryview(body)
+        given = split_object(view[3:] if bytes(view[:3]) == codecs.BOM_UTF8 else view)
     except _UNREADABLE as error:
         raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
     values, problems = {}, {}
@@ -121,7 +122,7 @@ class EnvelopeParser:
     def parse(self, body: bytes | bytearray) -> tuple[Envelope, AnyTicket]:
         envelope = self._skimmed(body) if len(body) > 4 * LONG_BYTES else None
         if envelope is None:
-            envelope = self._envelope(memoryview(body)[3:] if body[:3] == codecs.BOM_UTF8 else body)
+            envelope = self._envelope(body)
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"

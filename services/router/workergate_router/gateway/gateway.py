@@ -22,7 +22,7 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Obstacle
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.call import Call
-from workergate_router.gateway.forms import form_as_json
+from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.gateway.jobs import JOB_ROUTES, SUBMIT, Jobs, Submission
 from workergate_router.gateway.line import Line
 from workergate_router.gateway.links import Links, failure_of
@@ -41,7 +41,6 @@ log = logging.getLogger(__name__)
 
 _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
 _RESPONSES = "/v1/responses"
-_COPIES_OF_A_FORM = 4
 _CLIENT_LEFT = 499  # nginx's number for it
 _UNSERVED = (*NOT_STARTED, _CLIENT_LEFT)
 
@@ -128,7 +127,7 @@ class Gateway:
         body = await room.read(request)
         content_type = request.headers.get("Content-Type", "")
         if content_type[:19].lower() == "multipart/form-data":
-            if not room.grow(_COPIES_OF_A_FORM * len(body)):
+            if not room.grow(MOST_GROWTH * len(body)):
                 raise out_of_buffer()
             body = await form_as_json(content_type, body)
         if not room.keep(len(body)):
