@@ -40,6 +40,8 @@ async def test_a_profile_of_ones_own_runs_with_tls_and_a_state_folder(tmp_path, 
 
         async with http.get(f"http://{HOST}:{stack.ports['STATUS_PORT']}/status") as reply:
             status = await reply.json()
+        async with http.get(reply.url, headers={"Host": "example.com"}) as foreign:
+            assert foreign.status == 403
         assert status["score"] == 321
         assert status["url"] == f"https://{HOST}:{stack.ports['WORKER_PORT']}"
         stack.shell(".venv/bin/workergate load -n 1 --scale 0.02")
@@ -76,7 +78,8 @@ def test_an_engine_that_cannot_load_is_reported_instead_of_awaited(tmp_path):
     with stack_in(tmp_path, {"LLAMA_MODEL": "local/broken.gguf"}) as stack:
         (tmp_path / "local/broken.gguf").write_text("not a model")
 
-        assert "Error: the worker has failed: " in stack.make("up", status=2)
+        assert "Error: the worker has failed: the model log says" in stack.make("up", status=2)
+        assert "the model log says" in stack.shell(".venv/bin/workergate status", status=1)
 
 
 @pytest.mark.docker
