@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from workergate.payloads.reply_ends import EndCheck, end_check
 from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
 
 # A kept connection that closes this soon was being closed already: the job cannot have started.
@@ -62,6 +63,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.idle_since = 0.0
         self._client = client
         self._framed = False  # by a length or by chunks, and not by the connection's end
+        self._end_check: EndCheck | None = None  # only for a reply that is not framed
         self._connection_header = ""
         self._waiter: asyncio.Future[None] | None = None
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -107,12 +109,14 @@ class UpstreamConnection(asyncio.Protocol):
         if self.state >= REUSABLE or self._parser is None:  # nothing was asked
             self._drop()
             return
-        self.state = ANSWERING
+        self.state, unread = ANSWERING, len(self.pieces)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._drop()
             return
+        if self._end_check is not None:
+            self._end_check.read(b"".join(self.pieces[unread:]))
         if self.pieces or self.state is not ANSWERING:  # a frozen engine's server still sends heads
             self._client.heard_at = time.monotonic()
         if self.sink is not None and self.pieces:
@@ -122,7 +126,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         if self.state is ANSWERING and self.status and not self._framed:
-            self.state = FINISHED
+            is_whole = self._end_check is None or self._end_check.is_whole
+            self.state = FINISHED if is_whole else BROKEN
         self._note_closed()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -146,6 +151,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._forget_head()
             return
         self.status = status
+        if not self._framed and all(name.lower() != "content-encoding" for name, _ in self.headers):
+            self._end_check = end_check(self.content_type)
         if self._connection_header not in ("", ",keep-alive"):
             self.headers = end_to_end(self.headers, self._connection_header)
 
@@ -160,6 +167,7 @@ class UpstreamConnection(asyncio.Protocol):
     def _forget_head(self) -> None:
         self.status, self.headers, self._framed = 0, [], False
         self.content_type = self._connection_header = ""
+        self._end_check = None
 
     def _note_closed(self) -> None:
         ends = {SENT: UNANSWERED, ANSWERING: BROKEN, REUSABLE: FINISHED}

@@ -10,6 +10,7 @@ from workergate.http import upstream
 from workergate.http.upstream import Upstream, UpstreamError
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+JSON = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n"
 
 
 @contextlib.asynccontextmanager
@@ -77,6 +78,9 @@ async def test_a_job_that_may_have_started_is_not_sent_again(monkeypatch, script
     ("answer", "expected"),
     [
         (b"HTTP/1.0 200 OK\r\n\r\nto the end", (200, b"to the end", True)),
+        (JSON + b'\r\n{"a":{}}', (200, b'{"a":{}}', True)),
+        (JSON + b'\r\n{"a":{}', (200, b'{"a":{}', False)),
+        (JSON + b"Content-Encoding: br\r\n\r\n{", (200, b"{", True)),
         (b"HTTP/1.1 100 Continue\r\n\r\n" + OK, (200, b"ok", True)),
         (b"HTTP/1.1 204 No Content\r\n\r\n", (204, b"", True)),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\ncut", (200, b"cut", False)),
@@ -86,7 +90,7 @@ async def test_a_job_that_may_have_started_is_not_sent_again(monkeypatch, script
         ),
     ],
 )
-async def test_a_reply_is_complete_only_if_its_framing_says_so(answer, expected):
+async def test_a_reply_is_complete_only_if_its_framing_or_its_type_says_so(answer, expected):
     async with scripted((answer, True)) as (client, _):
         assert await exchange(client) == expected
 

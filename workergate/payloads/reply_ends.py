@@ -1,0 +1,78 @@
+"""Telling from its content whether a reply is whole, when it has neither a length nor chunks. Pure.
+
+Such a reply ends when its connection closes, which is also what a crash looks like. The checks take
+it piece by piece, and keep next to none of it.
+"""
+
+import re
+from typing import Protocol
+
+_KEPT_BYTES = 4096
+# OpenAI's completions and Responses, and Anthropic's Messages, each end with an event of their own.
+_HAS_A_LAST_EVENT = re.compile(rb'"choices"|"response\.created"|"message_start"')
+_LAST_EVENT = re.compile(
+    rb'\ndata: ?(\[DONE\]|\{\s*"error")'
+    rb'|"type": ?"(response\.(completed|failed|incomplete)|message_stop|error)"'
+)
+_FINISH_REASON = re.compile(rb'"finish_reason": ?"')
+
+
+class EndCheck(Protocol):
+    def read(self, piece: bytes) -> None: ...
+
+    @property
+    def is_whole(self) -> bool: ...
+
+
+def end_check(content_type: str) -> EndCheck | None:
+    """Return None for a type that does not show its end."""
+    kind = content_type.partition(";")[0].strip()
+    if kind == "text/event-stream":
+        return _Events()
+    return _Json() if kind.endswith(("json", "jsonl")) else None
+
+
+class _Json:
+    """A document, or lines of them, is whole once every string and bracket is closed."""
+
+    def __init__(self) -> None:
+        self._has_begun = self._in_string = False
+        self._depth = 0
+        self._escape = b""  # a backslash at the end of the last piece
+
+    def read(self, piece: bytes) -> None:
+        text = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.split(b'"')
+        outside = b"".join(parts[self._in_string :: 2])
+        self._depth += sum(map(outside.count, b"[{")) - sum(map(outside.count, b"]}"))
+        self._in_string ^= len(parts) % 2 == 0
+        self._has_begun |= bool(piece.strip())
+
+    @property
+    def is_whole(self) -> bool:
+        return self._has_begun and not (self._depth or self._in_string)
+
+
+class _Events:
+    """Any stream ends with a whole line, and those of the known APIs with their last event."""
+
+    def __init__(self) -> None:
+        self._head, self._tail = b"", b"\n"
+        self._has_last_event = False
+
+    def read(self, piece: bytes) -> None:
+        self._head += piece[: _KEPT_BYTES - len(self._head)]
+        text = self._tail + piece
+        self._has_last_event |= bool(_LAST_EVENT.search(text))
+        self._tail = text[-_KEPT_BYTES:]
+
+    @property
+    def is_whole(self) -> bool:
+        if not (self._head and self._tail.endswith((b"\n", b"\r", b"[DONE]"))):
+            return False
+        # Some servers send no [DONE], and end with the event that says why the answer ended.
+        has_finished = _FINISH_REASON.search(self._tail.rstrip().rpartition(b"\n")[2])
+        return bool(
+            self._has_last_event or has_finished or not _HAS_A_LAST_EVENT.search(self._head)
+        )
