@@ -33,6 +33,8 @@ launch:
   command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh {images}/serve-comfyui.sh
   environment:
     COMFYUI_API_BASE: http://127.0.0.1:18188
+    OUTPUT_BASE64_MAX_BYTES: "100000000"  # a video may exceed the wrapper's 10 MB
+    API_CACHE_TTL: "4000"  # just over its longest job, since it keeps each reply in memory so long
   loopback_ports: [18288, 18188]
   compose:
     environment: {COMFYUI_API_BASE: "http://127.0.0.1:18188"}  # the user's is for the bencher

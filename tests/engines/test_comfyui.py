@@ -112,9 +112,7 @@ async def test_boot_benchmark_picture_cancellation_crash_and_restart(
 
     # The picture, under an id that is a fatal marker; and the score, against this job's time
     odd_id = f"BACKEND_UNRECOVERABLE-{random.random()}"
-    status, reply = await generate(
-        worker, blurred(4), request_id=odd_id, return_outputs_as_base64=True
-    )
+    status, reply = await generate(worker, blurred(4), request_id=odd_id)
     assert (status, reply["id"]) == (200, odd_id)
     assert base64.b64decode(reply["output"][0]["data"]).startswith(b"\x89PNG")
     score, true_score = control_plane.last["max_perf"], 100 / (reply["timings"]["total_ms"] / 1000)

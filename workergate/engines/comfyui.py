@@ -29,6 +29,7 @@ _MACHINES_FAULT = re.compile(
     r"OSError|Errno|MemoryError|out of memory|Accelerator|CUDA|CUDNN|CUBLAS|Triton|Safetensor", re.I
 )
 _PERCENT = re.compile(r"Progress: ([0-9]{1,3}(\.[0-9]+)?)%")
+_INLINE = "return_outputs_as_base64"
 _NO_REASON = "ComfyUI node errors: {}"
 _LOOKS_FOR_A_NEW_JOB = 20
 # How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
@@ -54,7 +55,7 @@ class Job(Payload):
         self.claim = _claims[hash(engine_id)] = _Claim()
 
 
-def parse_job(payload: Payload, _: Settings) -> Job:
+def parse_job(payload: Payload, settings: Settings) -> Job:
     if "input" not in payload:
         raise PayloadError('input is missing; send {"input": {"workflow_json": {...}}}')
     fields = Payload(payload.fields["input"], "input")
@@ -62,12 +63,29 @@ def parse_job(payload: Payload, _: Settings) -> Job:
     if not isinstance(client_id, str):
         raise PayloadError("input.request_id must be a string")
     _check_nodes(fields.fields.get("workflow_json"))
-    usable = bool(_SAFE_ID.fullmatch(client_id))
-    if usable and hash(client_id) not in _claims:
-        return Job(payload, client_id, client_id)
-    engine_id = f"{client_id}-{uuid.uuid4().hex[:12]}" if usable else str(uuid.uuid4())
-    renamed = payload.with_fields(input=fields.with_fields(request_id=engine_id))
-    return Job(renamed, client_id, engine_id)
+    changes: dict[str, Any] = {}
+    if not _SAFE_ID.fullmatch(client_id):
+        changes["request_id"] = str(uuid.uuid4())
+    elif hash(client_id) in _claims:
+        changes["request_id"] = f"{client_id}-{uuid.uuid4().hex[:12]}"
+    # Without a bucket, the reply would name only a path on the worker, which no client can read.
+    if not (_INLINE in fields or _names_a_bucket(fields) or settings.s3_bucket_name):
+        changes[_INLINE] = True
+    if changes:
+        payload = payload.with_fields(input=fields.with_fields(**changes))
+    return Job(payload, client_id, changes.get("request_id", client_id))
+
+
+def _names_a_bucket(fields: Payload) -> bool:
+    """The wrapper's own examples send `s3` with every field empty."""
+    s3 = fields.fields.get("s3")
+    if s3 is None or memoryview(s3)[0] != ord("{"):
+        return False
+    return bytes(memoryview(Payload(s3).fields.get("bucket_name", b""))[:4]) not in (
+        b"",
+        b'""',
+        b"null",
+    )
 
 
 def _check_nodes(workflow: msgspec.Raw | None) -> None:

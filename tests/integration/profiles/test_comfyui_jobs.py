@@ -1,11 +1,14 @@
 """ComfyUI's jobs through `workergate up`, in front of a stand-in with the real wrapper's ways."""
 
 import asyncio
+import base64
 import json
 
 import pytest
 
+from tests.support.jobs import post, submit, until_job
 from tests.support.stand_in_engines import STAND_INS
+from tests.support.stand_in_engines.comfyui import PICTURE
 from tests.support.traffic import status_of
 from tests.support.waiting import until
 
@@ -27,6 +30,17 @@ async def generate(worker, job, ticket=None):
 
 def cancelled(wrapper):
     return [job_id for job_id, result in wrapper.results.items() if "was_cancelled" in result]
+
+
+async def test_the_reply_to_a_request_or_a_job_holds_its_picture(make_worker, wrapper):
+    worker = await make_worker(wrapper, BACKEND="comfyui-json").start()
+    job = {"modifier": "Text2Image"}
+
+    claim = await submit(worker, {"route": "/generate/sync", "payload": {"input": job}})
+    await until_job(worker, claim, "succeeded")
+
+    for _, reply in (await post(worker, "result", claim), await generate(worker, job)):
+        assert base64.b64decode(reply["output"][0]["data"]) == PICTURE
 
 
 async def test_a_cancelled_job_keeps_its_slot_and_load_until_it_has_stopped(

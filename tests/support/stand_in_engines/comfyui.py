@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import json
 import tempfile
 import uuid
@@ -90,6 +91,10 @@ class ComfyWrapper(Engine):
             if result["status"] == "cancelled":
                 result["was_cancelled"] = True
                 await self.stops.wait()
+            else:
+                result["output"] = [{"local_path": "/workspace/ComfyUI/output/picture.png"}]
+                if job.get("return_outputs_as_base64"):
+                    result["output"][0]["data"] = base64.b64encode(PICTURE).decode()
             result["status"] = "completed"  # even after a cancellation
             result["timings"]["completed_at_ms"] = 2
 

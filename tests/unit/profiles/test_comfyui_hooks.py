@@ -32,10 +32,28 @@ def engine_id(request):
 
 
 def test_a_job_with_an_id_of_its_own_is_sent_byte_for_byte_also_when_it_comes_again():
+    route = routes_of(BACKEND="comfyui-json", S3_BUCKET_NAME="pictures")["/generate/sync"]
     raw = b'{"input": {"request_id": "again", "workflow_json": {"1": {"cfg": 1.0}}}}'
 
-    assert body_of(prepare(SYNC, raw)) == raw
-    assert body_of(prepare(SYNC, raw)) == raw
+    assert body_of(prepare(route, raw)) == raw
+    assert body_of(prepare(route, raw)) == raw
+
+
+@pytest.mark.parametrize(
+    ("given", "inline"),
+    [
+        ({}, True),
+        ({"s3": None}, True),
+        ({"s3": {"bucket_name": "", "access_key_id": ""}}, True),
+        ({"s3": {"bucket_name": "a"}}, None),
+        ({"s3": {"bucket_name": "a"}, "return_outputs_as_base64": True}, True),
+        ({"return_outputs_as_base64": False}, False),
+    ],
+)
+def test_the_outputs_come_in_the_reply_unless_they_go_to_a_bucket(given, inline):
+    job = json.loads(body_of(prepare(SYNC, {"input": given})))["input"]
+
+    assert job.get("return_outputs_as_base64") is inline
 
 
 def test_a_job_without_an_id_gets_one_to_be_cancelled_by():
