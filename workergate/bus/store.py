@@ -13,6 +13,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from workergate.bus.owner import Ownership
 from workergate.bus.signals import Signal
 from workergate.errors import SetupError
 from workergate.runtime.logs import Throttle
@@ -36,6 +37,7 @@ class Keys:
     def __init__(self, namespace: str = "") -> None:
         self.prefix = prefix = f"workergate:v{FORMAT_VERSION}{namespace and ':'}{namespace}"
         self.signals = f"{prefix}:signals"
+        self.owner = f"{prefix}:owner"
         self.events = f"{prefix}:events"
         self.sessions = f"{prefix}:sessions"
         self.used_tickets = f"{prefix}:used-tickets"
@@ -48,7 +50,8 @@ class Keys:
 
     @property
     def stored(self) -> list[str]:
-        return [key for key in vars(self).values() if key not in (self.prefix, self.signals)]
+        others = self.prefix, self.signals, self.owner
+        return [key for key in vars(self).values() if key not in others]
 
 
 class Store:
@@ -56,9 +59,17 @@ class Store:
         self.redis = _connect(settings.redis_url)
         self.keys = Keys(settings.redis_namespace)
         self._throttle = Throttle(log)
+        self._is_shared = not settings.bundled_redis
+        self._ownership = Ownership(self.redis, self.keys.owner, self.keys.signals, settings)
+
+    async def claim(self) -> None:
+        """Make sure that no other worker uses these keys. Every write and signal begins with it."""
+        if self._is_shared:
+            await self._ownership.claim()
 
     async def adopt_unnamed_keys(self) -> None:
         """The first release put no namespace in its keys. Call this before reading any."""
+        await self.claim()
         old, redis = Keys(), self.redis
         if old.prefix == self.keys.prefix or not await redis.exists(*old.stored):
             return
@@ -76,6 +87,7 @@ class Store:
     async def publish(self, signal: Signal) -> bool:
         """False if Redis is away. Nothing is kept: the next signal replaces this one."""
         try:
+            await self.claim()
             await self.redis.publish(self.keys.signals, msgspec.msgpack.encode(signal))
         except REDIS_ERRORS:
             return False

@@ -1,11 +1,13 @@
-"""A service's writes to Redis, and the file that keeps those that Redis has not taken by a stop.
+"""A service's writes to Redis, and the file that keeps those that Redis has not taken.
 
 The file's space is claimed at the start, so it can be written on a full disk. Redis acknowledges
 the write that finds the disk full and then loses it, so the last acknowledged ones are kept too.
 Every transaction must therefore be safe to repeat.
+
+The file is a series of records, which ends at a length of zero. Each record is a length of 8 bytes,
+and then Redis commands as zlib-compressed MessagePack.
 """
 
-import collections
 import logging
 import os
 import shutil
@@ -14,84 +16,106 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 from redis.exceptions import ResponseError
 
-from workergate.bus.store import REDIS_ERRORS, execute_once
+from workergate.bus.store import REDIS_ERRORS, Store, execute_once
+from workergate.runtime.logs import Throttle
 
 log = logging.getLogger(__name__)
 
 _LENGTH_BYTES = 8
-_Commands = list[tuple[Any, ...]]
+_NO_MORE = bytes(_LENGTH_BYTES)
+Commands = list[tuple[Any, ...]]
 
 
 class Writer:
-    def __init__(self, redis: Redis, path: Path, reserve_bytes: int) -> None:
+    """The methods that write the file block, and must be called one at a time."""
+
+    def __init__(self, store: Store, path: Path, reserve_bytes: int) -> None:
         self.refused = False  # Redis answers, but takes no writes; waiting will not help
-        self._redis = redis
+        self.left_over: list[Commands] = []  # the records that the file held at the start
+        self._store = store
         self._path = path
-        self._recent: collections.deque[_Commands] = collections.deque(maxlen=2)
-        self._left_over = self._open(reserve_bytes)
+        self._recent: tuple[Commands, Commands] = [], []
+        self._end = 0  # of the file's last record
+        self._throttle = Throttle(log)
+        self._open(reserve_bytes)
 
     async def run(self, transaction: Pipeline) -> list[Any]:
-        commands = _commands_of(transaction)
+        commands = commands_of(transaction)
         try:
+            await self._store.claim()
             replies = await execute_once(transaction)
         except REDIS_ERRORS as error:
             self.refused = isinstance(error, ResponseError)
             raise
         self.refused = False
-        self._recent.append(commands)
+        self._recent = self._recent[1], commands
         return replies
 
     async def write_left_overs(self) -> None:
-        """What the last stop kept. Call this before reading anything."""
-        if self._left_over:
-            transaction = self._redis.pipeline()
-            for command in self._left_over:
+        """Give Redis what the last process kept. Call this before reading anything."""
+        for record in self.left_over:
+            transaction = self._store.redis.pipeline()
+            for command in record:
                 transaction.execute_command(*command)
             await self.run(transaction)
-            self._left_over = []
-            self._store(b"")
-            log.info("Redis now has what it could not take at the last stop")
+        if self.left_over:
+            self.left_over = []
+            self.forget()
+            log.info("Redis now has what it could not take before this start")
+
+    def append(self, unwritten: Pipeline) -> bool:
+        """Add a transaction to the file, for the next start. Return False if that fails."""
+        earlier, last = ([], []) if self._end else self._recent
+        commands = earlier + last + commands_of(unwritten)
+        content = zlib.compress(msgspec.msgpack.encode(commands), 1)
+        if is_written := self._write_record(content):
+            self._end += _LENGTH_BYTES + len(content)
+        return is_written
 
     def keep(self, unwritten: Pipeline) -> bool:
-        """For the next start. False if that is not possible."""
-        commands = [each for earlier in self._recent for each in earlier] + _commands_of(unwritten)
-        return self._store(zlib.compress(msgspec.msgpack.encode(commands), 1))
+        """Replace the file's records with this one, which takes less room than they did."""
+        self.forget()
+        return self.append(unwritten)
 
-    def _open(self, reserve_bytes: int) -> _Commands:
+    def forget(self) -> None:
+        if self._end:
+            self._end = 0
+            self._write_record(b"")
+
+    def _open(self, reserve_bytes: int) -> None:
         try:
             self._path.touch(mode=0o600)
             with self._path.open("r+b") as file:
-                length = int.from_bytes(file.read(_LENGTH_BYTES), "big")
-                content = file.read(min(length, os.fstat(file.fileno()).st_size))
-                if not content:
+                size = os.fstat(file.fileno()).st_size
+                while length := int.from_bytes(file.read(_LENGTH_BYTES), "big"):
+                    content = zlib.decompress(file.read(min(length, size)))
+                    self.left_over.append(msgspec.msgpack.decode(content, type=Commands))
+                    self._end = file.tell()
+                if not self.left_over:
                     size = min(reserve_bytes, shutil.disk_usage(self._path).free // 4)
                     os.posix_fallocate(file.fileno(), 0, max(size, _LENGTH_BYTES))
-                    return []
-            return msgspec.msgpack.decode(zlib.decompress(content), type=_Commands)
         except (OSError, ValueError, zlib.error) as error:
-            log.warning("cannot use %s: %s", self._path, error)
-            return []
+            log.warning("cannot use %s beyond byte %d: %s", self._path, self._end, error)
 
-    def _store(self, content: bytes) -> bool:
-        """In place, with the length last, so that a cut write leaves nothing."""
+    def _write_record(self, content: bytes) -> bool:
+        """Write in place, with the length last, so that a cut write adds nothing."""
         try:
             with self._path.open("r+b") as file:
                 for offset, part in (
-                    (_LENGTH_BYTES, content),
-                    (0, len(content).to_bytes(_LENGTH_BYTES, "big")),
+                    (self._end + _LENGTH_BYTES, content + _NO_MORE),
+                    (self._end, len(content).to_bytes(_LENGTH_BYTES, "big")),
                 ):
                     file.seek(offset)
                     file.write(part)
                     file.flush()
         except OSError as error:
-            log.error("cannot write %s: %s", self._path, error.strerror)
+            self._throttle.warn("write", f"cannot write {self._path}: {error.strerror}")
             return False
         return True
 
 
-def _commands_of(transaction: Pipeline) -> _Commands:
+def commands_of(transaction: Pipeline) -> Commands:
     return [tuple(arguments) for arguments, _ in transaction.command_stack]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from workergate.errors import SetupError
+from workergate.errors import IdInUseError, SetupError
 from workergate.vast.addresses import VAST_CONTROL_PLANE
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,8 @@ def reporting_boot_errors(environ: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        report_boot_error(environ, str(error))
+        if not isinstance(error, IdInUseError):
+            report_boot_error(environ, str(error))
         raise
 
 

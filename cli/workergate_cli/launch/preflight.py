@@ -1,5 +1,6 @@
 """What `workergate up` checks and prepares before it starts a service."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -100,6 +101,15 @@ def check_certificate(settings: Settings) -> None:
 
 
 def check_redis_url(settings: Settings) -> None:
-    from workergate.bus.store import Store
+    """Also raise IdInUseError if another worker in that Redis has this one's id."""
+    import asyncio
 
-    Store(settings)
+    from workergate.bus.store import REDIS_ERRORS, Store
+
+    async def claim() -> None:
+        store = Store(settings)
+        async with store.redis:
+            await store.claim()
+
+    with contextlib.suppress(*REDIS_ERRORS):  # each service tries again
+        asyncio.run(claim())

@@ -103,8 +103,9 @@ class Proxy:
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
         owners = ResponseOwners()
         permissions = Permissions(self._readiness, owners)
-        remembered = used, sessions, owners
-        self._outbox = Outbox(self._store, settings, journal, remembered, self._note_outbox)
+        self._outbox = Outbox(
+            self._store, settings, journal, (used, owners), sessions, self._note_outbox
+        )
         self._admission = Admission(settings.target_waiting, settings.kv_ceiling)
         self._meter = Meter(journal, settings.slo_ttft_seconds, profile.benchmark_concurrency)
         url = profile.engine_url

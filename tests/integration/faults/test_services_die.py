@@ -14,6 +14,7 @@ from tests.support.waiting import until
 from tests.support.worker import Worker
 from workergate.bus.events import Batch
 from workergate.bus.store import Keys
+from workergate.bus.writer import Writer
 
 
 def redis_of(worker):
@@ -88,6 +89,37 @@ async def test_a_killed_proxys_requests_close_as_errors(worker, control_plane):
     assert (await control_plane.deletion_of(ticket))["status"] == "Error"
     await until(lambda: control_plane.last["cur_load"] == 0)
     assert await worker.call() == 200
+
+
+@pytest.mark.core
+async def test_a_proxy_that_is_killed_while_redis_is_away_loses_nothing(worker, control_plane):
+    opening = {"auth_data": (session := worker.ticket(cost=10)), "payload": {"lifetime": 3600}}
+    async with worker.http.post(f"{worker.url}/session/create", json=opening) as reply:
+        claim = {"session_id": (await reply.json())["session_id"], "session_auth": session}
+    await until(lambda: control_plane.last["cur_load"])
+    worker.service("redis-server").suspend()
+
+    async with Traffic(worker) as traffic:
+        await worker.http.post(f"{worker.url}/session/end", json=claim)
+        await traffic.more()
+    last = worker.ticket(full=True)
+    assert await worker.call(last) == 200
+
+    def is_in_the_file():
+        records = Writer(None, worker.directory / "unwritten-proxy.v1", 0).left_over
+        added = [each for record in records for each in record if each[0] == "XADD"]
+        return added and added[-1][-1] == len(traffic.tickets) + 2  # its count of ends
+
+    await until(is_in_the_file)
+    worker.kill()
+    await worker.start()
+
+    assert await worker.call(last) == 401
+    await assert_books_balance(worker, [session, *traffic.tickets, last])
+    assert {each["status"] for each in control_plane.deletions} == {"Success"}
+    async with worker.http.post(f"{worker.url}/session/health", json=claim) as reply:
+        assert await reply.json() == {"ok": False}
+    assert not is_in_the_file()
 
 
 async def test_a_frozen_proxys_requests_are_settled_once(make_worker, engine, control_plane):
@@ -205,7 +237,7 @@ async def test_a_strangers_entry_in_the_stream_does_not_silence_the_proxy(worker
         await traffic.more()
 
     await assert_books_balance(worker, traffic.tickets)
-    assert "another proxy writes to these keys" in worker.output()
+    assert "has a newer entry" in worker.output()
 
 
 async def test_a_redis_file_beyond_repair_is_set_aside(worker):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -74,6 +75,37 @@ async def test_workers_that_share_a_redis_stay_apart_and_leave_its_owner_alone(
         await assert_books_balance(second, other.tickets)
         assert plane.last["max_perf"] == 5 != first.control_plane.last["max_perf"]
     assert await redis.hgetall("rq:job:benchmark") == {b"data": b"the owner's"}
+
+
+async def test_a_second_worker_with_the_same_id_stops_until_the_first_is_gone(
+    make_worker, redis_url
+):
+    first = await make_worker(CONTAINER_ID=1, REDIS_URL=redis_url).start()
+    async with StandInControlPlane() as plane:
+        second = make_worker(control_plane=plane, CONTAINER_ID=1, REDIS_URL=redis_url)
+        async with Traffic(first) as traffic:
+            for command in ("up", "proxy", "reporter", "bencher"):
+                done = await second.command(command)
+                said = done.stdout + done.stderr
+                assert (done.returncode, "Traceback" in said) == (1, False), said
+                assert f"the worker at {first.url} already has the id 1" in said
+
+        await assert_books_balance(first, traffic.tickets)
+        assert (set(traffic.statuses), plane.deletions, plane.is_ready()) == ({200}, [], False)
+        assert not any(status["error_msg"] for status in plane.statuses)
+        first.kill()
+        await second.start()
+        assert await second.call() == 200
+
+
+async def test_the_file_of_unwritten_requests_in_format_1_is_delivered(make_worker):
+    worker = make_worker()
+    shutil.copy(FORMAT_1.with_name("unwritten-proxy.v1"), worker.directory)
+
+    plane = (await worker.start()).control_plane
+
+    await until(lambda: len(plane.deletions) == 3)
+    assert {each["status"] for each in plane.deletions} == {"Success"}
 
 
 async def test_items_that_cannot_be_read_are_set_aside(make_worker, redis, redis_url):

@@ -18,6 +18,8 @@ class Journal:
         # Requests only: a session's own cost must not lock its requests out.
         self.in_flight = 0
         self.load = 0.0
+        # Sessions that a killed proxy ended while Redis was away, which Redis still has as open.
+        self.ended_earlier: set[int] = set()
         self._ids = itertools.count(first_id)
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}

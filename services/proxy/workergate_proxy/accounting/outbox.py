@@ -1,7 +1,8 @@
 """The proxy's only writer to Redis. It runs beside the requests, and none of them waits for it.
 
 An entry's id is `epoch-sequence`, so Redis itself refuses a batch that it already has. After any
-outage the outbox announces all that is open, because it cannot know what Redis has kept.
+outage the outbox announces all that is open, because it cannot know what Redis has kept. Batches
+that Redis does not take at once are also appended to a file, so that a kill does not lose them.
 """
 
 import asyncio
@@ -9,16 +10,17 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import msgspec
 from redis.asyncio.client import Pipeline
 
+from workergate.bus.events import Kind, decode_batch
 from workergate.bus.store import REDIS_ERRORS, RETRY_S, Store
-from workergate.bus.writer import Writer
+from workergate.bus.writer import Commands, Writer, commands_of
 from workergate.runtime.logs import Throttle
-from workergate.runtime.service import wait_for_event
+from workergate.runtime.service import run_until_first_ends, wait_for_event
 from workergate.settings import MB, Settings
 from workergate_proxy.accounting.journal import Journal
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_S = 0.04
 _BATCHES_PER_WRITE = 50
+_LATE_S = 0.1  # a batch that has waited this long for Redis goes to the file too
 _RESERVE_BYTES = 10 * MB  # for the default MAX_HELD_REQUESTS
 
 
@@ -43,6 +46,7 @@ class _Sealed(NamedTuple):
     ends_before: int
     ends: int
     encoded: bytes
+    additions: Commands  # to the growing sets, since the batch before
 
 
 def _epoch_after(entry_id: bytes) -> int:
@@ -56,26 +60,34 @@ def _count_in(entry: Any, name: bytes) -> int | None:
     return int(count) if count.isdigit() else None
 
 
+def _sessions_ended_in(records: list[Commands]) -> set[int]:
+    commands = itertools.chain.from_iterable(records)
+    encoded = (each[each.index("batch") + 1] for each in commands if "batch" in each)
+    batches = filter(None, (decode_batch(each)[0] for each in encoded))
+    return {end.id for batch in batches for end in batch.closed if end.kind is Kind.SESSION}
+
+
 class Outbox:
     def __init__(
         self,
         store: Store,
         settings: Settings,
         journal: Journal,
-        remembered: Sequence[Remembered],
+        growing_sets: Sequence[Remembered],
+        sessions: Remembered,
         on_change: Callable[[], None],
     ) -> None:
         self.restored = False
         self.held_requests = 0
         self.backlog_requests = 0
         self._store = store
-        self._writer = Writer(
-            store.redis, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES
-        )
+        self._writer = Writer(store, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES)
         self._settings = settings
         self._journal = journal
         journal.on_first_event = self._seal_soon
-        self._remembered = remembered
+        # What is added to these goes with a batch. The sessions are only ever saved all at once.
+        self._growing_sets = growing_sets
+        self._sessions = sessions
         self._on_change = on_change
         self._throttle = Throttle(log)
         self._wake = asyncio.Event()
@@ -89,6 +101,9 @@ class Outbox:
         self._failing = False
         self._may_have_lost_data = False
         self._writes = 0
+        self._has_sealed = asyncio.Event()
+        self._using_the_file = asyncio.Lock()
+        self._last_sequence_in_file = 0  # 0: the file is empty
 
     @property
     def is_full(self) -> bool:
@@ -96,7 +111,10 @@ class Outbox:
             self._failing and self.held_requests >= self._settings.max_held_requests
         )
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        await run_until_first_ends(self._write_to_redis(), self._append_late_batches())
+
+    async def _write_to_redis(self) -> NoReturn:
         counted_at = 0.0
         while True:
             try:
@@ -119,17 +137,49 @@ class Outbox:
         """At the very end, while `run` still runs. What Redis does not take is kept in a file."""
         self._seal()
         deadline, enough_writes = time.monotonic() + seconds, self._writes + 1
+        is_written = False
         while time.monotonic() < deadline and not self._writer.refused:
             if self._unwritten:  # only a further write shows that the last one reached the disk
                 enough_writes = self._writes + 2
-            elif self._writes >= enough_writes:
-                return
+            elif is_written := self._writes >= enough_writes:
+                break
             self._wake.set()
             await asyncio.sleep(0.01)
-        if self.restored and self._writer.keep(self._transaction(self._unwritten, everything=True)):
+        await self._using_the_file.acquire()  # for good, so that nothing overwrites what follows
+        if is_written:
+            self._writer.forget()
+        elif self.restored and self._writer.keep(
+            self._transaction(self._unwritten, everything=True)
+        ):
             log.warning("Redis takes no writes: %d requests wait on disk", self.held_requests)
         elif self.held_requests:
             log.error("Redis is away: %d requests go unreported", self.held_requests)
+
+    async def _append_late_batches(self) -> NoReturn:
+        writes = 0
+        while True:
+            if not (self._unwritten or self._last_sequence_in_file):
+                self._has_sealed.clear()
+                await self._has_sealed.wait()
+            newest = self._unwritten[-1].sequence if self._unwritten else 0
+            await asyncio.sleep(_LATE_S)
+            async with self._using_the_file:
+                has_caught_up = self._writes > writes and len(self._unwritten) < _BATCHES_PER_WRITE
+                if self._last_sequence_in_file and has_caught_up:
+                    self._last_sequence_in_file = 0
+                    await asyncio.to_thread(self._writer.forget)
+                writes = self._writes
+                if self.restored and self._unwritten and self._unwritten[0].sequence <= newest:
+                    await self._append_new_batches()
+
+    async def _append_new_batches(self) -> None:
+        last = self._last_sequence_in_file
+        new = [*itertools.takewhile(lambda each: each.sequence > last, reversed(self._unwritten))]
+        if new:
+            self._last_sequence_in_file = new[0].sequence
+            write = self._store.redis.pipeline()
+            self._add_batches(write, new[::-1])
+            await asyncio.to_thread(self._writer.append, write)
 
     def _seal_soon(self) -> None:
         asyncio.get_running_loop().call_later(_BATCH_S, self._seal)
@@ -139,13 +189,20 @@ class Outbox:
         if batch.opened or batch.closed or complete:
             ends = len(batch.closed)
             encoded = msgspec.msgpack.encode(batch)
-            self._unwritten.append(_Sealed(next(self._sequence), self._ends_sealed, ends, encoded))
+            added = self._store.redis.pipeline()
+            for each in self._growing_sets:
+                each.save(self._store, added, everything=False)
+            self._unwritten.append(
+                _Sealed(next(self._sequence), self._ends_sealed, ends, encoded, commands_of(added))
+            )
             self._ends_sealed += ends
             self.held_requests += ends
+            self._has_sealed.set()
             self._wake.set()
 
     async def _restore(self) -> None:
         await self._store.adopt_unnamed_keys()
+        self._journal.ended_earlier |= _sessions_ended_in(self._writer.left_over)
         await self._writer.write_left_overs()
         read = self._store.redis.pipeline()
         read.xinfo_stream(self._store.keys.events)  # an error if there is no stream yet
@@ -154,14 +211,22 @@ class Outbox:
         self._epoch = _epoch_after(stream["last-generated-id"] if has_stream else b"0-0")
         if has_stream and stream["length"]:
             self._ends_of_earlier_proxies = _count_in(stream["last-entry"], b"ends_after") or 0
-        for each in self._remembered:
+        for each in (*self._growing_sets, self._sessions):
             await each.restore(self._store)
         self.restored = True
         self._seal(complete=True)
 
-    def _transaction(self, batches: Iterable[_Sealed], *, everything: bool) -> Pipeline:
-        write, keys = self._store.redis.pipeline(), self._store.keys
-        write.setnx(keys.not_empty, 1)
+    def _transaction(self, batches: Collection[_Sealed], *, everything: bool) -> Pipeline:
+        write = self._store.redis.pipeline()
+        write.setnx(self._store.keys.not_empty, 1)
+        self._add_batches(write, batches)
+        # While batches wait, an addition is left for the next one, which also goes to the file.
+        for each in self._growing_sets if everything or not batches else ():
+            each.save(self._store, write, everything=everything)
+        self._sessions.save(self._store, write, everything=everything)
+        return write
+
+    def _add_batches(self, write: Pipeline, batches: Collection[_Sealed]) -> None:
         for batch in batches:
             before = self._ends_of_earlier_proxies + batch.ends_before
             fields: dict[Any, Any] = {
@@ -169,10 +234,10 @@ class Outbox:
                 "ends_before": before,
                 "ends_after": before + batch.ends,
             }
-            write.xadd(keys.events, fields, id=f"{self._epoch}-{batch.sequence}")
-        for each in self._remembered:
-            each.save(self._store, write, everything=everything)
-        return write
+            write.xadd(self._store.keys.events, fields, id=f"{self._epoch}-{batch.sequence}")
+        for batch in batches:
+            for command in batch.additions:
+                write.execute_command(*command)
 
     async def _write(self) -> None:
         batches = list(itertools.islice(self._unwritten, _BATCHES_PER_WRITE))
@@ -184,7 +249,7 @@ class Outbox:
         self._writes += 1
         for batch, reply in zip(batches, replies, strict=False):
             if isinstance(reply, Exception) and batch.sequence > sent_before:
-                await self._overtake_other_proxy(sent_before)
+                await self._overtake_newer_epoch(sent_before)
                 return
             self._unwritten.popleft()
             self.held_requests -= batch.ends
@@ -192,11 +257,9 @@ class Outbox:
             self._failing, self._may_have_lost_data = False, True
             self._seal(complete=True)
 
-    async def _overtake_other_proxy(self, last_sequence_stored: int) -> None:
+    async def _overtake_newer_epoch(self, last_sequence_stored: int) -> None:
         """A batch was refused at its first try, so it is no repeat: a newer epoch is in the way."""
-        self._throttle.warn(
-            "shared", "another proxy writes to these keys; give each worker its own CONTAINER_ID"
-        )
+        self._throttle.warn("epoch", "the stream of events has a newer entry; continuing after it")
         self._last_sequence_sent, self._failing = last_sequence_stored, True
         stream = await self._store.redis.xinfo_stream(self._store.keys.events)
         self._epoch = _epoch_after(stream["last-generated-id"])

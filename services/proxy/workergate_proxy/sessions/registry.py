@@ -37,6 +37,7 @@ class Session(Struct):
     terms: Terms
     expires_at: float
     entry: Opened
+    notice_is_stored: bool = False  # its call to `on_close_route` was put on disk
 
     def on_close_body(self) -> dict[str, Any]:
         given = self.terms.on_close_payload
@@ -121,6 +122,9 @@ class Sessions:
             return False
         if is_deeper_than(session.terms.on_close_payload, MAX_DEPTH):
             return False
+        if session.entry.id in self._journal.ended_earlier:
+            self._unsaved = True
+            return True
         self._add(session)
         self._restored.add(session.id)
         self._journal.adopt(session.entry)

@@ -58,7 +58,7 @@ class LedgerStore:
         self.set_aside = 0
         self._store = store
         self._redis, self._keys = store.redis, store.keys
-        self._writer = Writer(store.redis, settings.state_dir / "unwritten-reporter.v1", MB)
+        self._writer = Writer(store, settings.state_dir / "unwritten-reporter.v1", MB)
         self._on_change = on_change
         self._stored = _Stored()
         self._saving = asyncio.Lock()
