@@ -67,6 +67,7 @@ class Receiver(StandInServer):
         self.delays_s = delays_s or {}  # by method
         self.script = list(script)
         self.status = 200
+        self.headers = {"Location": f"{self.url}/moved"}
         self.tries = []
         self.taken = []
         self.webhook = {"url": f"{self.url}/hook", "secret": SECRET}
@@ -86,4 +87,4 @@ class Receiver(StandInServer):
         status = self.script.pop(0) if self.script else self.status
         if status == 200:
             self.taken.append(arrival)
-        return web.Response(status=status, headers={"Location": f"{self.url}/moved"})
+        return web.Response(status=status, headers=self.headers)

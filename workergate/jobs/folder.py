@@ -4,14 +4,19 @@ A job moves on by the renaming of a file, which a crash cannot tear and a full d
 
     ID.queued > ID.running > ID.ended     its record on one line; until the end, its request too
     ID.result                             the body of the engine's reply
-    ID.to > owed/ID.json > ID.delivered   its delivery. Only the reporter writes in owed/
+    ID.to > owed/ID.new                   its delivery, until the proxy has handed it over
+    owed/ID.json > ID.delivered           its delivery, once the reporter has taken it over
+    sessions/ID.json > owed/ID.new        the call that is to be made when a session ends
+
+A repeat of a job may bring new addresses. They take the same way, so that the proxy never writes a
+file that the reporter is working on.
 """
 
 import collections
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +25,6 @@ from msgspec.structs import replace
 
 from workergate.jobs.records import Delivery, End, Job
 from workergate.runtime.files import Pieces, flush_folder, replace_file
-from workergate.vast.additions import worker_of_job
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +41,25 @@ class JobFolder:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "jobs.v1"
         self._owed = self.path / "owed"
+        self._sessions = self.path / "sessions"
 
     def add(self, job: Job, request: Pieces, delivery: Delivery | None) -> None:
         try:
             if delivery:
-                self._owed.mkdir(parents=True, exist_ok=True)
-                _write(self._file(job.id, "to"), delivery)
+                self.address(job.id, delivery)
             _write(self._file(job.id, "queued"), job, b"\n", *request)
         except OSError:
             with contextlib.suppress(OSError):
                 self.remove(job.id)
             raise
+
+    def address(self, job_id: str, delivery: Delivery) -> None:
+        self._owed.mkdir(parents=True, exist_ok=True)
+        _write(self._file(job_id, "to"), delivery)
+
+    def hand_over(self, job_id: str) -> None:
+        """Give an ended job's delivery, if it has one, to the reporter."""
+        _move(self._file(job_id, "to"), self._new_file(job_id))
 
     def request_of(self, job_id: str) -> bytes:
         with self._file(job_id, "queued").open("rb") as file:
@@ -99,24 +111,52 @@ class JobFolder:
             except OSError as error:
                 log.warning("leaving out the stored job %s: %s", job_id, error)
 
+    def hold_notice(self, session_id: str, delivery: Delivery) -> None:
+        self._owed.mkdir(parents=True, exist_ok=True)
+        _write(self._notice_file(session_id), delivery)
+
+    def holds_notice(self, session_id: str) -> bool:
+        return self._notice_file(session_id).exists()
+
+    def drop_notice(self, session_id: str) -> None:
+        self._notice_file(session_id).unlink(missing_ok=True)
+
+    def release_notice(self, session_id: str) -> None:
+        _move(self._notice_file(session_id), self._new_file(session_id))
+
+    def release_notices(self, open_sessions: Collection[str] = ()) -> None:
+        """Hand over the calls of all other sessions, which have ended without their proxy."""
+        for file in self._sessions.glob("*"):
+            if file.suffix != ".json":  # a killed proxy's draft
+                file.unlink()
+            elif file.stem not in open_sessions:
+                self.release_notice(file.stem)
+
+    def handed_over(self) -> set[str]:
+        return {file.stem for file in self._owed.glob("*.new")}
+
+    def take_over(self, name: str) -> bool:
+        """Return True if the proxy has handed over a delivery, which replaces any earlier one."""
+        return _move(self._new_file(name), self._owed_file(name))
+
     def owe(self, name: str, delivery: Delivery) -> None:
         _write(self._owed_file(name), delivery)
 
     def clear_owed_drafts(self) -> None:
         """Those of a reporter that was killed while it wrote. They hold a webhook's secret."""
         for draft in self._owed.glob("*.json.*"):
-            if worker_of_job(draft.name.partition(".")[0]) is not None:
-                draft.unlink()
+            draft.unlink()
 
     def owed_names(self) -> set[str]:
         return {file.stem for file in self._owed.glob("*.json")}
 
     def owed(self, name: str) -> Delivery:
         """Raises ValueError too."""
-        return msgspec.json.decode(self._owed_file(name).read_bytes(), type=Delivery)
+        file = new if (new := self._new_file(name)).exists() else self._owed_file(name)
+        return msgspec.json.decode(file.read_bytes(), type=Delivery)
 
     def is_owed(self, name: str) -> bool:
-        return self._owed_file(name).exists()
+        return self._new_file(name).exists() or self._owed_file(name).exists()
 
     def close_owed(self, name: str) -> None:
         """It stays beside its job, if it has one, to say how it went."""
@@ -126,8 +166,8 @@ class JobFolder:
             self._owed_file(name).unlink()
 
     def delivery_of(self, job_id: str) -> Delivery | None:
-        places = self._file(job_id, "to"), self._owed_file(job_id), self._file(job_id, "delivered")
-        for file in places:
+        owed = self._new_file(job_id), self._owed_file(job_id)
+        for file in (self._file(job_id, "to"), *owed, self._file(job_id, "delivered")):
             with contextlib.suppress(OSError, ValueError):
                 return msgspec.json.decode(file.read_bytes(), type=Delivery)
         return None
@@ -148,6 +188,8 @@ class JobFolder:
         if job.end is None:
             stat = file.stat()
             job.started_at = stat.st_ctime if suffix == "running" else None  # its renaming
+            if "to" in present and not job.has_webhook:  # a repeat may have added one
+                job.has_webhook = bool((self.delivery_of(job_id) or Delivery()).webhook)
             return Found(job, stat.st_size)
         self._tidy(job_id, job.end)
         return Found(job, job.end.reply.size if job.end.reply else 0)
@@ -160,8 +202,7 @@ class JobFolder:
         return job
 
     def _tidy(self, job_id: str, end: End) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._file(job_id, "to").replace(self._owed_file(job_id))
+        self.hand_over(job_id)
         for suffix in ("queued", "running", *(() if end.reply else ("result",))):
             self._file(job_id, suffix).unlink(missing_ok=True)
 
@@ -170,6 +211,20 @@ class JobFolder:
 
     def _owed_file(self, name: str) -> Path:
         return self._owed / f"{name}.json"
+
+    def _new_file(self, name: str) -> Path:
+        return self._owed / f"{name}.new"
+
+    def _notice_file(self, session_id: str) -> Path:
+        return self._sessions / f"{session_id}.json"
+
+
+def _move(source: Path, target: Path) -> bool:
+    try:
+        source.replace(target)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _write(path: Path, record: Job | Delivery, *rest: bytes | memoryview) -> None:

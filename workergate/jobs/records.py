@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workergate.bus.events import Opened
 from workergate.runtime.reply_headers import Headers
@@ -67,12 +68,35 @@ class Target(Struct):
     state: Literal["pending", "delivered", "failed", "skipped"] = "pending"
     tries: int = 0
     error: str | None = None
+    headers: dict[str, str] = {}  # the client's own, with their names in lower case
+
+    def replaces(self, earlier: "Target | None") -> bool:
+        """Say whether this address is new, or is one that has been given up."""
+        if earlier is None or earlier.state == "failed":
+            return True
+        return replace(earlier, state=self.state, tries=self.tries, error=self.error) != self
 
 
 class Delivery(Struct, omit_defaults=True):
     upload: Target | None = None
     webhook: Target | None = None
     notice: str | None = None  # the webhook's whole body, where there is no job to speak of
+    to_engine: bool = False  # the notice goes to the worker's own engine, with its key
+
+    @property
+    def has_failed(self) -> bool:
+        """Say whether the result's way to the client, upload or else webhook, was given up."""
+        target = self.upload or self.webhook
+        return target is not None and target.state == "failed"
+
+    def renewing(self, earlier: "Delivery | None") -> "Delivery | None":
+        """Return what is owed after a repeat with these addresses, or None if nothing changes."""
+        earlier = earlier or Delivery()
+        if self.upload and self.upload.replaces(earlier.upload):
+            return Delivery(self.upload, self.webhook or earlier.webhook)
+        if self.webhook and self.webhook.replaces(earlier.webhook):
+            return Delivery(earlier.upload, self.webhook)
+        return None
 
     @property
     def next_target(self) -> Target | None:

@@ -131,8 +131,7 @@ class Proxy:
             self._verifier,
             self._readiness,
             journal,
-            self._side_calls,
-            Notices(settings, self._tasks),
+            Notices(settings, profile, self._side_calls, self._tasks),
         )
         steps = Steps(
             hooks=self._hooks,

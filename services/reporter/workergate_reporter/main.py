@@ -95,6 +95,7 @@ class Reporter:
                 await asyncio.sleep(RETRY_S)
 
     async def _load(self) -> None:
+        await self._store.claim()
         await self._ledger_store.has_unread_events()  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
         await self._ledger_store.load([self._started_at, *self._presence.starts])
@@ -161,6 +162,8 @@ class Reporter:
         left_s = max(must_end_at - time.monotonic(), _LAST_SAVE_S)
         if self._stops_alone():
             left_s = min(allowed_s, left_s)
+        if self._presence.proxy_has_stopped:  # the worker is going, and its sessions with it
+            await self._courier.release_notices()
         last_deliveries = asyncio.create_task(self._courier.finish(left_s))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._deliver_everything(), allowed_s)

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from tests.support.jobs import SECRET, SERIAL, Receiver, post, submit, until_job
+from tests.support.jobs import SECRET, SERIAL, Receiver, offer, post, submit, until_job
 from tests.support.waiting import HOST, until
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
@@ -43,7 +43,7 @@ async def test_a_redirect_is_not_followed_and_a_failure_is_not_uploaded(make_wor
 
     engine.handlers["refusal"] = refusal
     worker = await make_worker(**SERIAL).start()
-    async with Receiver(307) as receiver:
+    async with Receiver(301) as receiver:
         terms = {"webhook": receiver.webhook, "upload_url": f"{receiver.url}/upload"}
         await submit(worker, terms)
         await until(receiver.hooks)
@@ -64,7 +64,7 @@ async def test_the_address_is_checked_again_when_it_is_called(host):
         with pytest.raises(SendError, match="not a public address"):
             await post_webhook(target, "id", b"{}", allowed_hosts=())
         assert receiver.tries == []
-        assert await post_webhook(target, "id", b"{}", allowed_hosts=[host]) == 200
+        assert (await post_webhook(target, "id", b"{}", allowed_hosts=[host])).status == 200
 
 
 async def test_credentials_that_cannot_be_sent_are_a_failed_try():
@@ -74,10 +74,71 @@ async def test_credentials_that_cannot_be_sent_are_a_failed_try():
             await post_webhook(target, "name", b"{}", [HOST])
 
 
-async def test_a_repeat_gets_its_job_whatever_its_addresses(worker):
-    first = await submit(worker, {"key": "it"})
+def has(kind, state):
+    return lambda job: job[kind] and job[kind]["state"] == state
 
-    assert await submit(worker, {"key": "it", "upload_url": worker.url}) == first
+
+@pytest.mark.parametrize("first_is", ["not tried yet", "being tried", "given up", "missing"])
+async def test_a_repeat_is_delivered_to_its_new_addresses(make_worker, engine, first_is):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver() as old, Receiver() as new:
+        old.status, old.headers = 403 if first_is == "given up" else 503, {"Retry-After": "600"}
+        terms = {"key": "it", "upload_url": None if first_is == "missing" else old.url}
+        first = await submit(worker, terms, hold="it")
+        if first_is != "not tried yet":
+            engine.release("it")
+            await until_job(worker, first, "succeeded")
+            await until_job(worker, first, lambda job: not job["upload"] or job["upload"]["tries"])
+
+        terms = {"key": "it", "upload_url": new.url, "webhook": new.webhook}
+        assert await submit(worker, terms, hold="it") == first
+        engine.release("it")
+        job = await until_job(worker, first, has("webhook", "delivered"))
+
+        assert await submit(worker, terms, hold="it") == first  # which brings nothing new
+        assert (await post(worker, "get", first))[1] == job
+    assert [each.method for each in new.tries] == ["PUT", "POST"]
+    assert json.loads(new.taken[0].body) == (await post(worker, "result", first))[1]
+    assert (len(engine.calls), new.hooks()[0]["upload_error"]) == (1, None)
+    assert len(old.tries) == (first_is in ("being tried", "given up"))
+
+
+async def test_a_repeats_address_is_checked_like_any(worker):
+    await submit(worker, {"key": "it"})
+
+    status, refusal = await offer(worker, {"key": "it", "upload_url": worker.url})
+
+    assert (status, "not a public address" in refusal["error"]) == (422, True)
+
+
+async def test_an_undelivered_result_is_kept_until_its_room_is_needed(make_worker):
+    worker = await make_worker(**SERIAL, JOB_KEEP_SECONDS=1, MAX_JOBS=2).start()
+    async with Receiver(403, 403) as receiver:
+        claims = []
+        for key in "ab":
+            claims.append(await submit(worker, {"key": key, "upload_url": receiver.url}))
+            await until_job(worker, claims[-1], lambda job: job["upload"] and not job["expires_at"])
+        await worker.restart_proxy()
+        await until_job(worker, claims[1], lambda job: not job["expires_at"])
+
+        await submit(worker, hold="for ever")
+        assert (await post(worker, "get", claims[0]))[0] == 404
+        assert await submit(worker, {"key": "b", "upload_url": receiver.url}) == claims[1]
+        await until(lambda: receiver.taken)
+
+    await until(lambda: not list((worker.directory / "jobs.v1").glob("*.result")))
+
+
+async def test_a_receiver_that_asks_for_a_pause_gets_it(tmp_path):
+    settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
+    async with Receiver(429) as limited, Receiver(429, 429) as other:
+        limited.headers = {"Retry-After": "300"}
+        for name, receiver in (("limited", limited), ("other", other)):
+            JobFolder(tmp_path).owe(name, Delivery(webhook=Target(url=receiver.url), notice="{}"))
+
+        await run_until_first_ends(Courier(settings).run(), until(lambda: other.taken))
+
+    assert len(limited.tries) == 1
 
 
 async def test_a_killed_reporters_draft_is_cleared(make_worker):

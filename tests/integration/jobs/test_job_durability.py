@@ -5,6 +5,7 @@ import contextlib
 import resource
 import signal
 
+import aiohttp
 import pytest
 from aiohttp import web
 
@@ -14,6 +15,7 @@ from tests.support.traffic import status_of
 from tests.support.waiting import until
 
 MB = 1_000_000
+POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
 
 
 def settlements(control_plane):
@@ -81,10 +83,25 @@ async def test_a_crash_fails_the_running_job_and_loses_no_other(
     assert control_plane.total("new_load") == 40
 
 
-async def test_a_stop_runs_what_it_can_says_what_it_cannot_and_keeps_the_rest(
+async def test_a_restart_keeps_the_queued_jobs_and_their_webhooks(make_worker, engine):
+    worker = await make_worker(**SERIAL, DRAIN_SECONDS=4).start()
+    async with Receiver() as receiver:
+        terms = {"webhook": receiver.webhook}
+        claims = [await submit(worker, terms, hold="for ever"), await submit(worker, terms)]
+
+        worker.process.send_signal(signal.SIGTERM)
+        await until(lambda: worker.process.poll() is not None)
+        await worker.start()
+        await until(lambda: len({hook["id"] for hook in receiver.hooks()}) == 2)
+
+    states = {hook["id"]: hook["state"] for hook in receiver.hooks()}
+    assert [states[claim["id"]] for claim in claims] == ["failed", "succeeded"]
+
+
+async def test_a_pods_stop_runs_what_it_can_says_what_it_cannot_and_keeps_the_rest(
     make_worker, engine, control_plane
 ):
-    worker = await make_worker(**SERIAL, DRAIN_SECONDS=8).start()
+    worker = await make_worker(**SERIAL, **POD, DRAIN_SECONDS=8).start()
     async with Receiver() as receiver:
         terms = {"webhook": receiver.webhook}
         in_time = await submit(worker, terms, prompt="in time", hold="in time")
@@ -125,6 +142,31 @@ async def test_queued_jobs_wait_for_an_engine_that_is_away(make_worker, engine, 
 
     await until_job(worker, queued[2], "succeeded")
     assert engine.prompts()[1:] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "half", "rest"),
+    [
+        ("application/json", b'{"choices": [{"text": "a"}', b"]}"),
+        ("text/event-stream", b'data: {"choices": []}\n\n', b"data: [DONE]\n\n"),
+    ],
+)
+async def test_a_cut_reply_without_a_length_is_no_success(worker, engine, content_type, half, rest):
+    async def unframed(request):
+        request.transport.write(f"HTTP/1.0 200 OK\r\nContent-Type: {content_type}\r\n\r\n".encode())
+        request.transport.write(body)
+        request.transport.close()
+        await asyncio.Future()
+
+    engine.handlers["unframed"], body = unframed, half
+    job = await until_job(worker, await submit(worker, handler="unframed"), "failed")
+    assert "broke off" in job["error"]
+    with contextlib.suppress(aiohttp.ClientPayloadError):
+        assert await worker.call(handler="unframed") == 502
+
+    body = half + rest
+    await until_job(worker, await submit(worker, handler="unframed"), "succeeded")
+    assert await worker.call(handler="unframed") == 200
 
 
 async def test_a_job_that_the_engine_turns_away_is_queued_again(make_worker, engine, control_plane):
@@ -204,8 +246,8 @@ async def test_a_stop_waits_for_a_slow_upload_and_then_sends_its_webhook(make_wo
     assert [each.method for each in receiver.taken] == ["PUT", "POST"]
 
 
-async def test_a_stop_fails_the_end_of_a_long_queue_early_and_loses_no_webhook(make_worker):
-    worker = await make_worker(**SERIAL, DRAIN_SECONDS=16).start()
+async def test_a_pods_stop_fails_the_end_of_a_long_queue_early_and_loses_no_webhook(make_worker):
+    worker = await make_worker(**SERIAL, **POD, DRAIN_SECONDS=16).start()
     async with Receiver() as receiver:
 
         async def submit_many():

@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+from tests.support.jobs import Receiver
 from tests.support.waiting import HOST, until
 
 
@@ -135,6 +137,44 @@ async def test_sessions_end_with_a_boot_that_was_killed(worker, control_plane):
     await control_plane.deletion_of(ticket)
     await until(lambda: control_plane.last["cur_load"] == 0)
     assert await session_call(worker, "health", **claim) == (200, {"ok": False})
+
+
+@pytest.mark.parametrize("how", ["stopped", "killed", "killed, with Redis's data lost"])
+async def test_sessions_that_end_with_their_worker_make_their_calls_once(
+    make_worker, engine, control_plane, how
+):
+    worker = await make_worker(JOB_ALLOWED_HOSTS=HOST, ENGINE_API_KEY="engine-key").start()
+    notices = worker.directory / "jobs.v1"
+    async with Receiver() as receiver:
+        claims = [
+            await open_session(worker, worker.ticket(), lifetime=3600, on_close_route=route)
+            for route in (receiver.url, "/v1/completions")
+        ]
+        await until(lambda: control_plane.last["cur_load"])
+        await until(lambda: len(list(notices.glob("sessions/*.json"))) == 2)
+
+        if how == "stopped":
+            worker.process.terminate()
+            await until(lambda: worker.process.poll() == 0)
+            assert (len(receiver.tries), len(engine.calls)) == (1, 1)
+        worker.kill()
+        if "lost" in how:
+            shutil.rmtree(worker.directory / "appendonlydir")
+        await worker.start()
+
+        async def have_ended():
+            answers = [await session_call(worker, "health", **claim) for claim in claims]
+            return answers == [(200, {"ok": False})] * 2
+
+        await until(have_ended)
+        worker.process.terminate()  # which makes any call that is still owed
+        await until(lambda: worker.process.poll() == 0)
+
+    said = [*receiver.hooks(), *(call.payload for call in engine.calls)]
+    assert said == [{"session_id": claim["session_id"]} for claim in claims]
+    assert "authorization" not in receiver.taken[0].headers
+    assert engine.calls[0].headers["Authorization"] == "Bearer engine-key"
+    assert not list(notices.glob("*/*"))
 
 
 async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engine, control_plane):

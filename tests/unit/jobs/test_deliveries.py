@@ -6,9 +6,16 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from tests.support.jobs import SECRET
 from workergate.bus.events import Kind, Opened
+from workergate.jobs.headers import read_headers
 from workergate.jobs.records import Delivery, End, Job, StoredReply, Target
 from workergate.jobs.signing import signing_key, webhook_headers
-from workergate_reporter.deliveries.rules import note_try, pause_s, webhook_body
+from workergate_reporter.deliveries.rules import (
+    Answer,
+    note_try,
+    pause_s,
+    upload_headers,
+    webhook_body,
+)
 
 
 @pytest.mark.parametrize("typed", [SECRET, f" {SECRET}\n", SECRET[6:], SECRET.rstrip("=")])
@@ -27,26 +34,80 @@ def test_a_secret_that_no_receiver_could_use_is_refused(secret):
 
 
 @pytest.mark.parametrize(
-    ("kind", "status", "tries", "minutes"),
+    ("kind", "answer", "tries", "minutes"),
     [
-        ("upload", 503, 10, 9),
-        ("upload", 429, 10, 9),
-        ("upload", None, 10, 9),
-        ("upload", 403, 1, 0),
-        ("upload", 307, 1, 0),
-        ("webhook", 404, 15, 57),
-        ("webhook", 410, 1, 0),
+        ("upload", Answer(503), 10, 10),
+        ("upload", Answer(429), 10, 10),
+        ("upload", Answer(reason="no answer"), 10, 10),
+        ("upload", Answer(307), 10, 10),
+        ("upload", Answer(400, "RequestTimeout"), 10, 10),
+        ("upload", Answer(400, "InvalidArgument"), 1, 0),
+        ("upload", Answer(403), 1, 0),
+        ("upload", Answer(301), 1, 0),
+        ("webhook", Answer(404), 15, 64),
+        ("webhook", Answer(410), 1, 0),
+        ("engine", Answer(reason="no answer"), 15, 64),
+        ("engine", Answer(503), 15, 64),
+        ("engine", Answer(500), 1, 0),
     ],
 )
-def test_when_a_delivery_is_given_up(kind, status, tries, minutes):
+def test_when_a_delivery_is_given_up(kind, answer, tries, minutes):
     target = Target("http://receiver")
-    delivery = Delivery(**{kind: target})
+    to_engine = kind == "engine"
+    delivery = Delivery(**{"webhook" if to_engine else kind: target}, to_engine=to_engine)
 
     while delivery.next_target:
-        note_try(delivery, target, status, "" if status else "no answer")
+        note_try(delivery, target, answer)
 
     assert (target.state, target.tries) == ("failed", tries)
-    assert round(sum(map(pause_s, range(1, tries))) / 60) == minutes
+    assert round(sum(pause_s(each, "", 0, 0.5) for each in range(1, tries)) / 60) == minutes
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "seconds"),
+    [
+        ("", 4),
+        (" 40 ", 40),
+        ("1", 4),
+        ("86400", 600),
+        ("Thu, 01 Jan 1970 00:02:00 GMT", 20),
+        *[(odd, 4) for odd in ("soon", "nan", "-5", "9" * 400, "1 Jan 99999999999999 00:00")],
+    ],
+)
+def test_a_pause_is_at_least_what_the_receiver_asks_for_and_varies(retry_after, seconds):
+    assert [pause_s(3, retry_after, 100, chance) for chance in (0, 1)] == [seconds, 1.25 * seconds]
+
+
+@pytest.mark.parametrize(
+    ("query", "given", "sent"),
+    [
+        ("X-Amz-Signature=a", {}, {"content-type": "image/png"}),
+        ("AWSAccessKeyId=a&Signature=b", {}, {}),
+        ("AWSAccessKeyId=a&Signature=b&content-type=a%2Fb%3B%20c", {}, {"content-type": "a/b; c"}),
+        ("sig=a", {"Content-Type": "", " X-A ": " b "}, {"x-a": "b"}),
+    ],
+)
+def test_the_headers_of_an_upload(query, given, sent):
+    target = Target(f"http://store/a?{query}", headers=read_headers(given))
+
+    assert upload_headers(target, StoredReply(200, [("Content-Type", "image/png")], 1)) == sent
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"Host": "other"},
+        {"content-length": "1"},
+        {"Transfer-Encoding": "chunked"},
+        {"a": "b\r\nc: d"},
+        {"a: b": "c"},
+        {"a": "1", "A": "2"},
+        {"a": "b" * 9000},
+    ],
+)
+def test_headers_that_would_change_the_request_itself_are_refused(given):
+    with pytest.raises(ValueError, match=r"by the worker|one line|name|twice|longer"):
+        read_headers(given)
 
 
 @pytest.mark.parametrize(

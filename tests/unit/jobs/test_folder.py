@@ -52,7 +52,7 @@ def test_a_crash_at_any_step_leaves_a_job_that_never_goes_back(tmp_path, monkeyp
         found = next(iter(list(folder.load())), None)
         state = found and found.job.state
         assert states.index(state) - states.index(promised[-1]) in (0, 1)
-        assert folder.owed_names() == ({"1-a"} if state == "succeeded" else set())
+        assert folder.handed_over() == ({"1-a"} if state == "succeeded" else set())
         assert state or not list(folder.path.glob("*.*"))
     assert seen == {None, "queued", "running"}
 

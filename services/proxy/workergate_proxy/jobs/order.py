@@ -1,14 +1,16 @@
 """The payload of /jobs/submit. Whatever is wrong with it is a 422 that names the field."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
 from workergate.http.refusals import malformed
 from workergate.jobs.addresses import check_url
+from workergate.jobs.headers import read_headers
 from workergate.jobs.records import Delivery, Target
 from workergate.jobs.signing import signing_key
 from workergate.payloads.bounded_json import decode_value, split_object
@@ -28,6 +30,7 @@ class Order(Struct):
     key: Annotated[str, Meta(min_length=1)] | None = None
     webhook: Webhook | None = None
     upload_url: str | None = None
+    upload_headers: dict[str, str] | None = None
 
     def digests(self, team: str) -> tuple[str, str]:
         """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
@@ -37,21 +40,36 @@ class Order(Struct):
         key = json.dumps([team, self.key]) if team else self.key
         return _digest(key.encode()), _digest(self.route.encode(), _canonical(self.payload))
 
-    async def delivery(self, allowed_hosts: Collection[str]) -> Delivery | None:
-        delivery, field = Delivery(), ""
-        try:
+    def delivery(self) -> Delivery | None:
+        """Return where the result is to go. `check_addresses` says whether it may."""
+        delivery = Delivery()
+        with _field("upload_headers"):
+            headers = read_headers(self.upload_headers or {})
             if self.upload_url is not None:
-                field, delivery.upload = "upload_url", Target(self.upload_url.strip())
-                await check_url(delivery.upload.url, allowed_hosts)
-            if hook := self.webhook:
-                field, delivery.webhook = "webhook.url", Target(hook.url.strip(), hook.secret)
-                await check_url(delivery.webhook.url, allowed_hosts)
-            if hook and hook.secret is not None:
-                field = "webhook.secret"
-                signing_key(hook.secret)
-        except ValueError as error:
-            raise malformed({f"payload.{field}": str(error)}) from None
+                delivery.upload = Target(self.upload_url.strip(), headers=headers)
+            elif headers:
+                raise ValueError("they need an upload_url")
+        if hook := self.webhook:
+            delivery.webhook = Target(hook.url.strip(), hook.secret)
+            if hook.secret is not None:
+                with _field("webhook.secret"):
+                    signing_key(hook.secret)
         return delivery if delivery.next_target else None
+
+
+async def check_addresses(delivery: Delivery, allowed_hosts: Collection[str]) -> None:
+    for name, target in (("upload_url", delivery.upload), ("webhook.url", delivery.webhook)):
+        if target:
+            with _field(name):
+                await check_url(target.url, allowed_hosts)
+
+
+@contextlib.contextmanager
+def _field(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise malformed({f"payload.{name}": str(error)}) from None
 
 
 def read_order(payload: Raw) -> Order:

@@ -66,7 +66,8 @@ class JobRoutes:
         return await self._describe(held)
 
     async def _result(self, client: Client) -> web.StreamResponse:
-        job = (await self._claimed(client)).job
+        held = await self._claimed(client)
+        job = held.job
         if not (job.end and job.end.reply):
             when = "has no result" if job.end else "has no result yet"
             refusal = Refusal(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
@@ -86,6 +87,7 @@ class JobRoutes:
             if file.tell() != reply.size:
                 raise OSError
             await client.end_stream()
+            held.was_fetched = True
         except OSError:
             client.break_stream()
         finally:
@@ -104,7 +106,7 @@ class JobRoutes:
                 **job.facts(),
                 "position": self._runner.position(held),
                 "progress": None if end else progress,
-                "expires_at": end and end.at + self._shelf.keep_s,
+                "expires_at": self._shelf.expires_at(job),
                 "result_status": reply and reply.status,
                 "result_bytes": reply and reply.size,
                 "upload": _progress_of(delivery.upload if delivery else None),

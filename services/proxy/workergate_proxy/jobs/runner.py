@@ -54,8 +54,9 @@ class Runner:
         self._attempts: dict[Held, Attempt] = {}
         self._latest_ended: collections.deque[Held] = collections.deque(maxlen=_LISTED)
         self._is_resting = self._has_stopped = False
-        # A hosted file's first proxy is stopped only to start one that knows the file's routes.
-        self._may_be_replaced = settings.hosts_a_file
+        # Kubernetes stops a pod to remove it, with its disk. But a hosted file's first proxy is
+        # stopped only to start one that knows the file's routes.
+        self._stop_is_final = settings.in_a_pod and not settings.hosts_a_file
 
     @property
     def held_up(self) -> int:
@@ -86,7 +87,6 @@ class Runner:
     def move(self) -> None:
         """To be called whenever a job may have become able to start."""
         if self._may_start() and not self._is_resting:
-            self._may_be_replaced = False
             most = max(_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT * self._means.meter.slots)
             for line in self._lines.values():
                 while line.parked and not line.first and line.attempts < most:
@@ -104,14 +104,14 @@ class Runner:
         self._means.tasks.start(self._settle(held, attempt))
 
     def prepare_to_stop(self, in_s: float) -> None:
-        """Fails the last queued jobs that a webhook awaits, while there is time to say so."""
-        if not self._may_be_replaced:
+        """If no start will follow, fail the last queued jobs in time to tell their webhooks."""
+        if self._stop_is_final:
             kept = int(in_s * _TOLD_A_SECOND) if self._may_run() else 0
             for held in [held for held in self._queued() if held.job.has_webhook][kept:]:
                 self.end(held, failure("the worker stopped before the job could run"))
 
     def stop(self) -> None:
-        """Fails what runs. Of the queued jobs, those that no webhook awaits stay for a restart."""
+        """Fail the running jobs. The queued ones stay on disk for the next start."""
         self._has_stopped = True
         for held in self._running():
             self.end(held, failure("the worker stopped while the job was running"))

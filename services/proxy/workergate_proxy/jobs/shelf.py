@@ -1,8 +1,13 @@
-"""The jobs that the worker holds, the room that they take on disk, and their expiry."""
+"""The jobs that the worker holds, the room that they take on disk, and their expiry.
+
+A result whose delivery was given up, and that nobody has fetched, is the only copy. It stays past
+its expiry until its room is needed.
+"""
 
 import asyncio
 import heapq
 import logging
+import shutil
 import time
 from collections.abc import Iterator
 
@@ -26,6 +31,7 @@ class Held(Struct, eq=False):
     size: int  # on disk: its request until it ends, and its result
     arrived_at: float  # monotonic
     refusals: int = 0  # by the engine
+    was_fetched: bool = False
     storing: "asyncio.Task[Refusal | None] | None" = None  # only until it is on disk
     ending: "asyncio.Task[None] | None" = None  # from its end until that is on disk
 
@@ -44,11 +50,19 @@ class Shelf:
         self._most_jobs = settings.max_jobs
         self._most_bytes = settings.job_storage_mb * MB
         self._expiries: list[tuple[float, str]] = []
+        self._undelivered: dict[str, Held] = {}  # past their expiry, oldest first
+        self._evicted: list[str] = []  # forgotten, but still on disk
+        self._expiring = asyncio.Lock()  # a job must not expire while it gets new addresses
         self._throttle = Throttle(log)
 
     @property
     def ended(self) -> int:
-        return len(self._expiries)
+        return len(self._expiries) + len(self._undelivered)
+
+    def expires_at(self, job: Job) -> float | None:
+        if job.end is None or job.id in self._undelivered:
+            return None
+        return job.end.at + self.keep_s
 
     def load(self) -> Iterator[Held]:
         """What earlier proxies have left, oldest first. It blocks."""
@@ -65,6 +79,7 @@ class Shelf:
         allowed_bytes = _SHARE_FOR_NEW_JOBS * self._most_bytes
         if size > allowed_bytes:
             return Refusal(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
+        self._make_room(allowed_bytes - size, self._most_jobs - 1)
         if len(self.by_id) >= self._most_jobs:
             message = f"this worker holds its limit of {self._most_jobs} jobs (MAX_JOBS)"
         elif self.stored_bytes + size > allowed_bytes:
@@ -85,11 +100,33 @@ class Shelf:
             await asyncio.to_thread(self.folder.add, held.job, request, delivery)
         except OSError as error:
             self._forget(held)
-            return Refusal(Cause.CANNOT_STORE, f"the job cannot be stored: {error.strerror}")
+            return _cannot_store(error)
+        return None
+
+    async def readdress(self, held: Held, given: Delivery) -> Refusal | None:
+        """Store a repeat's addresses. A job that has ended is delivered to them at once."""
+        job, folder = held.job, self.folder
+        async with self._expiring:
+            if job.id not in self.by_id:
+                return Refusal(Cause.CANNOT_STORE, "the job has just expired; submit it again")
+            if self._undelivered.pop(job.id, None):
+                heapq.heappush(self._expiries, (time.time() + self.keep_s, job.id))
+            try:
+                if delivery := given.renewing(await asyncio.to_thread(folder.delivery_of, job.id)):
+                    await asyncio.to_thread(folder.address, job.id, delivery)
+                    job.has_webhook = delivery.webhook is not None
+                if held.ending:
+                    await asyncio.wait([held.ending])
+                if job.end:
+                    await asyncio.to_thread(folder.hand_over, job.id)
+            except OSError as error:
+                return _cannot_store(error)
         return None
 
     def grow(self, held: Held, size: int) -> bool:
         """False if there is no room for that much more of its result."""
+        if size <= self._most_bytes:
+            self._make_room(self._most_bytes - size, self._most_jobs)
         fits = size <= max(self._most_bytes - self.stored_bytes, 0)
         if fits:
             self._resize(held, held.size + size)
@@ -107,21 +144,47 @@ class Shelf:
 
     async def expire(self) -> None:
         while self._expiries and self._expiries[0][0] <= time.time():
-            held = self.by_id[heapq.heappop(self._expiries)[1]]
-            if await asyncio.to_thread(self._remove_unless_owed, held.job.id):
-                self._forget(held)
-            else:
-                again_at = time.time() + min(self.keep_s, _LOOK_AGAIN_S)
-                heapq.heappush(self._expiries, (again_at, held.job.id))
-
-    def _remove_unless_owed(self, job_id: str) -> bool:
+            async with self._expiring:
+                held = self.by_id[heapq.heappop(self._expiries)[1]]
+                try:
+                    await self._expire_one(held)
+                except OSError as error:
+                    self._throttle.warn("remove", f"cannot remove an expired job: {error}")
+                    self._forget(held)
         try:
-            if self.folder.is_owed(job_id):
-                return False
-            self.folder.remove(job_id)
+            await self._leave_room_on_disk()
+            while self._evicted:
+                await asyncio.to_thread(self.folder.remove, self._evicted.pop())
         except OSError as error:
-            self._throttle.warn("remove", f"cannot remove an expired job: {error}")
-        return True
+            self._throttle.warn("remove", f"cannot remove an undelivered job: {error}")
+
+    async def _expire_one(self, held: Held) -> None:
+        job, folder = held.job, self.folder
+        if await asyncio.to_thread(folder.is_owed, job.id):
+            heapq.heappush(self._expiries, (time.time() + min(self.keep_s, _LOOK_AGAIN_S), job.id))
+            return
+        if job.state == "succeeded" and not held.was_fetched:
+            delivery = await asyncio.to_thread(folder.delivery_of, job.id)
+            if delivery and delivery.has_failed:
+                self._undelivered[job.id] = held
+                return
+        await asyncio.to_thread(folder.remove, job.id)
+        self._forget(held)
+
+    async def _leave_room_on_disk(self) -> None:
+        """A disk may be smaller than JOB_STORAGE_MB, so undelivered results get half its room."""
+        if self._undelivered:
+            free = (await asyncio.to_thread(shutil.disk_usage, self.folder.path)).free
+            kept = sum(held.size for held in self._undelivered.values())
+            self._make_room(self.stored_bytes - (kept - free) / 2, self._most_jobs)
+
+    def _make_room(self, most_bytes: float, most_jobs: int) -> None:
+        """Give up undelivered results, oldest first, until no more than this much is held."""
+        while self._undelivered and (self.stored_bytes > most_bytes or len(self.by_id) > most_jobs):
+            job_id = next(iter(self._undelivered))
+            self._forget(self._undelivered.pop(job_id))
+            self._evicted.append(job_id)
+            self._throttle.warn("evict", f"deleting the undelivered job {job_id} to make room")
 
     def _forget(self, held: Held) -> None:
         del self.by_id[held.job.id]
@@ -132,3 +195,7 @@ class Shelf:
     def _resize(self, held: Held, size: int) -> None:
         self.stored_bytes += size - held.size
         held.size = size
+
+
+def _cannot_store(error: OSError) -> Refusal:
+    return Refusal(Cause.CANNOT_STORE, f"the job cannot be stored: {error.strerror}")

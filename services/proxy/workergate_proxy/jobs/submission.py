@@ -20,7 +20,7 @@ from workergate.settings import Settings
 from workergate.vast.additions import WILL_RETRY_HEADER, new_job_id
 from workergate_proxy.engine.exchange import Ending
 from workergate_proxy.jobs.attempt import Means
-from workergate_proxy.jobs.order import read_order
+from workergate_proxy.jobs.order import check_addresses, read_order
 from workergate_proxy.jobs.routes import settle_without_load
 from workergate_proxy.jobs.runner import Runner
 from workergate_proxy.jobs.shelf import Held
@@ -68,11 +68,13 @@ class Submissions:
             route = self._route(order.route)
             client.trail.begin("worker", route.path, client.request)
             key, contents = order.digests(ticket.team)
-            if held := means.shelf.by_key.get(key):  # whatever has become of its addresses
+            delivery = order.delivery()
+            if held := means.shelf.by_key.get(key):
                 self._verifier.spend(mark)
-                return await self._repeat(held, contents, ticket)
+                return await self._repeat(held, contents, delivery, ticket)
             means.permissions.check(route.path, order.payload, ticket)
-            delivery = await order.delivery(self._settings.job_allowed_hosts)
+            if delivery:
+                await check_addresses(delivery, self._settings.job_allowed_hosts)
 
             # Weigh. The stored request is the envelope of an ordinary one, and says its path.
             head = encode_json({"route": order.route, "auth_data": envelope.auth_data})
@@ -88,7 +90,7 @@ class Submissions:
                 raise session_gone()
             self._verifier.spend(mark)
             if held := means.shelf.by_key.get(key):
-                return await self._repeat(held, contents, ticket)
+                return await self._repeat(held, contents, delivery, ticket)
             request = means.shelf.refusal(size) or request
             _, entry = means.steps.admit(route, request, tab, Kind.JOB, ticket, room, client)
             if session:
@@ -114,13 +116,29 @@ class Submissions:
             return route
         raise malformed({"payload.route": "this worker does not serve it"})
 
-    async def _repeat(self, held: Held, contents: str, ticket: AnyTicket) -> web.Response:
-        is_same = contents == held.job.contents
-        outcome = Outcome.SERVED if is_same else Outcome.CALLER_ERROR
-        settle_without_load(self._means.journal, ticket, held, outcome)
-        if not is_same:
-            raise Refusal(Cause.KEY_IN_USE, "the key belongs to a job with another payload")
+    async def _repeat(
+        self, held: Held, contents: str, delivery: Delivery | None, ticket: AnyTicket
+    ) -> web.Response:
+        outcome = Outcome.CALLER_ERROR
+        try:
+            if contents != held.job.contents:
+                raise Refusal(Cause.KEY_IN_USE, "the key belongs to a job with another payload")
+            if delivery:
+                await self._readdress(held, delivery)
+            outcome = Outcome.SERVED
+        finally:
+            settle_without_load(self._means.journal, ticket, held, outcome)
         return await self._accept(held)
+
+    async def _readdress(self, held: Held, given: Delivery) -> None:
+        """Take a repeat's addresses. A repeat that brings nothing new is not checked again."""
+        shelf = self._means.shelf
+        await _until_stored(held)
+        if given.renewing(await asyncio.to_thread(shelf.folder.delivery_of, held.job.id)):
+            await check_addresses(given, self._settings.job_allowed_hosts)
+            storing = self._means.tasks.start(shelf.readdress(held, given))
+            if refusal := await asyncio.shield(storing):
+                raise refusal
 
     async def _store(
         self, held: Held, request: Pieces, delivery: Delivery | None, will_retry: bool
@@ -135,8 +153,12 @@ class Submissions:
         return refusal
 
     async def _accept(self, held: Held) -> web.Response:
-        if held.storing and (refusal := await asyncio.shield(held.storing)):
-            raise refusal
+        await _until_stored(held)
         access = {"token": held.job.token, "url": self._settings.worker_url}
         position = {"position": self._runner.position(held)}
         return json_response(held.job.facts() | access | position, 202)
+
+
+async def _until_stored(held: Held) -> None:
+    if held.storing and (refusal := await asyncio.shield(held.storing)):
+        raise refusal

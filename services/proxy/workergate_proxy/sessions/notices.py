@@ -1,35 +1,101 @@
-"""Telling a client's own server that its session has ended. The reporter makes the call."""
+"""Calling a session's `on_close_route` when the session ends.
+
+The call is stored when the session opens, because the session may end while no proxy runs. The
+reporter makes a stored call like a webhook. A proxy that ends a session calls the engine itself, so
+that the client's /session/end can wait for the answer.
+"""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Callable, Collection
 
-from workergate.hooks import encode_json
+from workergate.hooks import EngineCall, encode_json
 from workergate.jobs.addresses import check_url
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
+from workergate.profiles.schema import Profile
 from workergate.runtime.tasks import Tasks
 from workergate.settings import Settings
+from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
 from workergate_proxy.sessions.registry import Session
 
 log = logging.getLogger(__name__)
 
 
 class Notices:
-    def __init__(self, settings: Settings, tasks: Tasks) -> None:
+    def __init__(
+        self, settings: Settings, profile: Profile, side_calls: SideCalls, tasks: Tasks
+    ) -> None:
         self._allowed_hosts = settings.job_allowed_hosts
         self._folder = JobFolder(settings.state_dir)
+        self._profile = profile
+        self._side_calls = side_calls
         self._tasks = tasks
+        self._in_order = asyncio.Lock()
 
-    async def check(self, url: str) -> None:
+    async def check(self, route: str) -> None:
         """Raises ValueError."""
-        await check_url(url, self._allowed_hosts)
+        if is_elsewhere(route, self._profile):
+            await check_url(route, self._allowed_hosts)
+        else:
+            close_path(route, self._profile)
 
-    def leave(self, session: Session, url: str) -> "asyncio.Task[None]":
-        body = encode_json(session.on_close_body()).decode()
-        return self._tasks.start(self._store(session.id, Delivery(None, Target(url), body)))
+    def hold(self, session: Session) -> None:
+        """Store the call of a session that has just opened."""
+        if notice := self._notice_of(session):
+            session.notice_is_stored = True  # at once, so that Redis gets it with the session
+            self._tasks.start(self._store(session, notice))
 
-    async def _store(self, name: str, delivery: Delivery) -> None:
+    def send(self, session: Session, *, engine_is_up: bool) -> "asyncio.Task[None]":
+        """Return the task that calls the engine, or that leaves the call to the reporter."""
+        return self._tasks.start(self._send(session, engine_is_up))
+
+    async def send_left_over(self, open_sessions: Collection[str]) -> None:
+        """Have the calls made for sessions that an earlier proxy held and this one did not find."""
+        await self._on_disk(self._folder.release_notices, open_sessions)
+
+    async def _store(self, session: Session, notice: Delivery) -> None:
+        session.notice_is_stored = await self._on_disk(self._folder.hold_notice, session.id, notice)
+
+    async def _send(self, session: Session, engine_is_up: bool) -> None:
+        if not (route := session.terms.on_close_route):
+            return
+        folder, notice = self._folder, self._notice_of(session)
+        with contextlib.suppress(OSError):
+            async with self._in_order:
+                is_held = await asyncio.to_thread(folder.holds_notice, session.id)
+            if session.notice_is_stored and not is_held:  # the reporter took it at the last stop
+                return
+        if notice and not (notice.to_engine and engine_is_up):
+            await self._store(session, notice)  # a full disk or an earlier release may not have
+            await self._on_disk(folder.release_notice, session.id)
+            return
+        if notice:
+            call = EngineCall(close_path(route, self._profile), session.on_close_body())
+            await self._side_calls.tell(call, session.entry.request_idx)
+        await self._on_disk(folder.drop_notice, session.id)
+
+    def _notice_of(self, session: Session) -> Delivery | None:
+        if not (route := session.terms.on_close_route):
+            return None
+        body, engine_url = encode_json(session.on_close_body()).decode(), self._profile.engine_url
         try:
-            await asyncio.to_thread(self._folder.owe, name, delivery)
-        except OSError as error:
+            if is_elsewhere(route, self._profile):
+                return Delivery(webhook=Target(route), notice=body)
+            if engine_url:
+                url = engine_url + close_path(route, self._profile)
+                return Delivery(webhook=Target(url), notice=body, to_engine=True)
+        except ValueError as error:  # it was stored under another profile or release
             log.warning("not calling a session's on_close_route: %s", error)
+        return None
+
+    async def _on_disk(self, change: Callable[..., None], *arguments: object) -> bool:
+        try:
+            async with self._in_order:
+                await asyncio.to_thread(change, *arguments)
+        except OSError as error:
+            log.warning("cannot store the call to a session's on_close_route: %s", error)
+            return False
+        return True

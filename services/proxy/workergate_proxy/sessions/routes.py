@@ -1,24 +1,22 @@
 """The /session/ routes, with the replies that Vast's client expects, and the end of sessions."""
 
 import asyncio
-import logging
+import math
 from typing import Annotated, Any, NoReturn
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from workergate.bus.events import Kind
-from workergate.hooks import EngineCall
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
 from workergate.http.refusals import Cause, Refusal, busy, malformed
 from workergate.payloads.bounded_json import is_deeper_than
 from workergate.profiles.schema import Profile
 from workergate.runtime.http_server import json_response
+from workergate.runtime.service import poll_until
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.engine.side_calls import SideCalls
-from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
 from workergate_proxy.sessions.notices import Notices
 from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
 from workergate_proxy.tickets.envelope import (
@@ -31,8 +29,6 @@ from workergate_proxy.tickets.envelope import (
     whole_ticket,
 )
 from workergate_proxy.tickets.verifier import Verifier
-
-log = logging.getLogger(__name__)
 
 _EXPIRY_CHECK_S = 0.5
 
@@ -51,7 +47,6 @@ class SessionRoutes:
         verifier: Verifier,
         readiness: Readiness,
         journal: Journal,
-        side_calls: SideCalls,
         notices: Notices,
     ) -> None:
         self.boot_began_at = 0.0  # the reporter knows
@@ -61,7 +56,6 @@ class SessionRoutes:
         self._verifier = verifier
         self._readiness = readiness
         self._journal = journal
-        self._side_calls = side_calls
         self._notices = notices
 
     async def create(self, client: Client) -> web.Response:
@@ -78,6 +72,7 @@ class SessionRoutes:
         if refusal := self._refusal():
             self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
         session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
+        self._notices.hold(session)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 
     async def get(self, client: Client) -> web.Response:
@@ -99,8 +94,7 @@ class SessionRoutes:
 
     async def end(self, client: Client) -> web.Response:
         session = _existing(await self._claimed(client))
-        if on_close := self._end(session):
-            await asyncio.wait([on_close])
+        await asyncio.wait([self._end(session)])
         return json_response({"ended": True, "removed_session": session.id})
 
     async def release(self, _: Client) -> web.Response:
@@ -124,6 +118,8 @@ class SessionRoutes:
         raise session_gone()
 
     async def expire_sessions(self) -> NoReturn:
+        await poll_until(lambda: self._readiness.restored, math.inf)
+        await self._notices.send_left_over({session.id for session in self._sessions.all()})
         while True:
             await asyncio.sleep(_EXPIRY_CHECK_S)
             # An instance's usual stop is a kill, which leaves its sessions in Redis.
@@ -139,10 +135,8 @@ class SessionRoutes:
         if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
             raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
         try:
-            if terms.on_close_route and is_elsewhere(terms.on_close_route, self._profile):
+            if terms.on_close_route:
                 await self._notices.check(terms.on_close_route)
-            elif terms.on_close_route:
-                close_path(terms.on_close_route, self._profile)
         except ValueError as error:
             raise malformed({"payload.on_close_route": str(error)}) from None
 
@@ -165,21 +159,9 @@ class SessionRoutes:
             raise Refusal(Cause.BAD_TICKET, "session_auth is not the ticket that opened it")
         return session
 
-    def _end(self, session: Session) -> "asyncio.Task[None] | None":
+    def _end(self, session: Session) -> "asyncio.Task[None]":
         self._sessions.end(session)
-        if not (route := session.terms.on_close_route):
-            return None
-        try:
-            if is_elsewhere(route, self._profile):
-                return self._notices.leave(session, route)
-            if not self._profile.engine_url:
-                return None
-            path = close_path(route, self._profile)
-        except ValueError as error:  # it was stored under another profile or release
-            log.warning("not calling a session's on_close_route: %s", error)
-            return None
-        call = EngineCall(path, session.on_close_body())
-        return self._side_calls.tell(call, session.entry.request_idx)
+        return self._notices.send(session, engine_is_up=self._readiness.engine_is_ready)
 
 
 def session_gone() -> Refusal:

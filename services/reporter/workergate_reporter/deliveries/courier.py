@@ -5,8 +5,11 @@ import collections
 import contextlib
 import logging
 import math
+import random
 import time
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from workergate.jobs.addresses import read_url
 from workergate.jobs.folder import JobFolder
@@ -15,7 +18,13 @@ from workergate.runtime.logs import Throttle
 from workergate.runtime.service import poll_until, run_until_first_ends, wait_for_event
 from workergate.runtime.tasks import Tasks
 from workergate.settings import Settings
-from workergate_reporter.deliveries.rules import SMALL_RESULT_BYTES, note_try, pause_s, webhook_body
+from workergate_reporter.deliveries.rules import (
+    SMALL_RESULT_BYTES,
+    Answer,
+    note_try,
+    pause_s,
+    webhook_body,
+)
 from workergate_reporter.deliveries.sending import SendError, post_webhook, put_result
 
 log = logging.getLogger(__name__)
@@ -34,6 +43,7 @@ class _Due(NamedTuple):
 class Courier:
     def __init__(self, settings: Settings) -> None:
         self._allowed_hosts = settings.job_allowed_hosts
+        self._engine_key = settings.engine_api_key
         self._folder = JobFolder(settings.state_dir)
         self._tasks = Tasks()
         self._known: set[str] = set()
@@ -54,6 +64,13 @@ class Courier:
             await asyncio.to_thread(self._folder.clear_owed_drafts)
         await run_until_first_ends(self._tasks.watch(), self._look_for_new(), self._start_due())
 
+    async def release_notices(self) -> None:
+        """Owe the `on_close_route` calls of all sessions, which end when their worker stops."""
+        try:
+            await asyncio.to_thread(self._folder.release_notices)
+        except OSError as error:
+            log.warning("the next start calls the sessions' on_close_route: %s", error)
+
     async def finish(self, seconds: float) -> None:
         """While `run` still runs. Each gets a try at once, and repeats only for a short while."""
         began = time.monotonic()
@@ -72,8 +89,9 @@ class Courier:
         while True:
             began, known = time.monotonic(), set(self._known)
             for name, host in await asyncio.to_thread(self._new_ones, known):
-                self._known.add(name)
-                self._waiting[name] = _Due(0, host)
+                if name in self._waiting or name not in self._known:  # else a try is under way
+                    self._known.add(name)
+                    self._waiting[name] = _Due(0, host)
             self._looked_at = began
             if self._waiting:
                 self._wake.set()
@@ -81,7 +99,7 @@ class Courier:
 
     def _new_ones(self, known: set[str]) -> list[tuple[str, str]]:
         found = []
-        for name in self._folder.owed_names() - known:
+        for name in (self._folder.owed_names() - known) | self._folder.handed_over():
             try:
                 found.append((name, _host_of(self._folder.owed(name).next_target)))
             except (OSError, ValueError):  # its try will say why
@@ -99,44 +117,55 @@ class Courier:
                     self._tasks.start(self._move_on(name, due.host))
 
     async def _move_on(self, name: str, host: str) -> None:
-        folder, target = self._folder, None
+        folder, target, answer = self._folder, None, Answer()
         try:
+            if await asyncio.to_thread(folder.take_over, name):
+                self._unwritten.pop(name, None)
             delivery = self._unwritten.get(name) or await asyncio.to_thread(folder.owed, name)
             if target := delivery.next_target:
-                await self._try(name, delivery, target)
+                answer = await self._try(name, delivery, target)
                 await self._save(name, delivery)
             target = delivery.next_target
         except (OSError, ValueError) as error:
             self._throttle.warn("unreadable", f"giving up the delivery {name}: {error}")
             target = None
         if target:
-            due_at = time.monotonic() + pause_s(target.tries) if target.tries else 0
+            pause = pause_s(target.tries, answer.retry_after, time.time(), random.random())
+            due_at = time.monotonic() + pause if target.tries else 0
             self._waiting[name] = _Due(due_at, _host_of(target))
         else:
             await self._close(name)
         self._calling -= collections.Counter([host])
         self._wake.set()
 
-    async def _try(self, name: str, delivery: Delivery, target: Target) -> None:
+    async def _try(self, name: str, delivery: Delivery, target: Target) -> Answer:
         try:
-            if target is delivery.upload:
-                if (status := await self._upload(name, target)) is None:
-                    target.state = "skipped"
-                    return
-            else:
-                body = await asyncio.to_thread(self._webhook_body, name, delivery)
-                status = await post_webhook(target, name, body, self._allowed_hosts)
-            note_try(delivery, target, status)
+            is_upload = target is delivery.upload
+            answer = await (
+                self._upload(name, target) if is_upload else self._post(name, delivery, target)
+            )
         except SendError as error:
-            note_try(delivery, target, None, str(error))
+            answer = Answer(reason=str(error))
         except OSError as error:
-            note_try(delivery, target, None, f"the job's files cannot be read: {error.strerror}")
+            answer = Answer(reason=f"the job's files cannot be read: {error.strerror}")
+        if answer is None:
+            target.state = "skipped"
+            return Answer()
+        note_try(delivery, target, answer)
         if target.error:
             what = "giving up" if target.state == "failed" else "will repeat"
             message = f"{what} the delivery {name} to {_host_of(target)}: {target.error}"
             self._throttle.warn(what, message)
+        return answer
 
-    async def _upload(self, job_id: str, target: Target) -> int | None:
+    async def _post(self, name: str, delivery: Delivery, target: Target) -> Answer:
+        body = await asyncio.to_thread(self._webhook_body, name, delivery)
+        if not delivery.to_engine:
+            return await post_webhook(target, name, body, self._allowed_hosts)
+        key = {"authorization": f"Bearer {self._engine_key}"} if self._engine_key else {}
+        return await post_webhook(replace(target, headers=key), name, body, [_host_of(target)])
+
+    async def _upload(self, job_id: str, target: Target) -> Answer | None:
         """None if the job has not succeeded: an error must not be taken for its picture."""
         end = (await asyncio.to_thread(self._folder.ended, job_id)).end
         if not (end and end.reply and end.state == "succeeded"):

@@ -1,6 +1,8 @@
-"""One try at an upload or a webhook. Each returns the receiver's status, or raises SendError."""
+"""One try at an upload or a webhook. Each returns the receiver's answer, or raises SendError."""
 
 import asyncio
+import contextlib
+import re
 import socket
 import time
 from collections.abc import AsyncIterator, Collection
@@ -13,11 +15,14 @@ from workergate.jobs.addresses import NOT_PUBLIC, are_public, is_listed, read_ur
 from workergate.jobs.records import StoredReply, Target
 from workergate.jobs.signing import webhook_headers
 from workergate.runtime.http_client import describe_failure
+from workergate_reporter.deliveries.rules import Answer, upload_headers
 
 _CONNECT_S = 10
 _ANSWER_S = 30
 _SLOWEST_BYTES_A_SECOND = 100_000
 _PIECE_BYTES = 2**18
+_ERROR_BYTES = 4096
+_ERROR_CODE = re.compile(rb"<Code>([\w.]{1,64})</Code>")  # as S3, Google and Azure write it
 
 
 class SendError(Exception):
@@ -26,21 +31,20 @@ class SendError(Exception):
 
 async def post_webhook(
     target: Target, name: str, body: bytes, allowed_hosts: Collection[str]
-) -> int:
-    headers = webhook_headers(name, body, target.secret, time.time())
+) -> Answer:
+    headers = webhook_headers(name, body, target.secret, time.time()) | target.headers
     headers["Content-Type"] = "application/json"
     return await _send("POST", target.url, body, len(body), headers, allowed_hosts)
 
 
 async def put_result(
     target: Target, reply: StoredReply, file: BinaryIO, allowed_hosts: Collection[str]
-) -> int:
+) -> Answer:
     async def pieces() -> AsyncIterator[bytes]:
         while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
             yield piece
 
-    names = "Content-Type", "Content-Encoding"
-    headers = {name: value for name in names if (value := reply.header(name.lower()))}
+    headers = upload_headers(target, reply)
     return await _send("PUT", target.url, pieces(), reply.size, headers, allowed_hosts)
 
 
@@ -51,23 +55,35 @@ async def _send(
     size: int,
     headers: dict[str, str],
     allowed_hosts: Collection[str],
-) -> int:
+) -> Answer:
     url = read_url(address)
     guard = None if is_listed(url, allowed_hosts) else _public_socket
-    headers |= {"Content-Length": str(size), "User-Agent": f"workergate/{__version__}"}
+    headers = {"user-agent": f"workergate/{__version__}", **headers, "content-length": str(size)}
     allowed_s = _ANSWER_S + size / _SLOWEST_BYTES_A_SECOND
     timeout = aiohttp.ClientTimeout(allowed_s, connect=_CONNECT_S)
     connector = aiohttp.TCPConnector(socket_factory=guard)
     try:
         async with (
-            aiohttp.ClientSession(connector=connector, timeout=timeout) as http,
+            aiohttp.ClientSession(
+                connector=connector, timeout=timeout, skip_auto_headers=["content-type"]
+            ) as http,
             http.request(method, url, data=body, headers=headers, allow_redirects=False) as reply,
         ):
-            return reply.status
+            code = await _error_code(reply) if method == "PUT" and reply.status >= 300 else ""
+            return Answer(reply.status, code, reply.headers.get("Retry-After", ""))
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
         raise SendError(describe_failure(error)) from None
     except ValueError:
-        raise SendError("the URL's user name or password cannot be sent") from None
+        raise SendError("the URL's user name, password or type cannot be sent") from None
+
+
+async def _error_code(reply: aiohttp.ClientResponse) -> str:
+    text = b""
+    with contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError):
+        while piece := await reply.content.read(_ERROR_BYTES - len(text)):
+            text += piece
+    found = _ERROR_CODE.search(text)
+    return found[1].decode() if found else ""
 
 
 def _public_socket(info: aiohttp.AddrInfoType) -> socket.socket:

@@ -20,6 +20,7 @@ class Presence:
         self.engine: EngineState | None = None
         self.pressure: Pressure | None = None
         self.offer: Offer | None = None  # outlives the proxy
+        self.proxy_has_stopped = False  # by its last heartbeat, however long ago that was
         self.heard_at: dict[str, float] = {}
         self._proxy_silence_s = proxy_silence_s
         # They count only while Redis answers, so that no outage is taken for the proxy's death.
@@ -30,7 +31,7 @@ class Presence:
     def hear(self, signal: Signal, now: float) -> None:
         if isinstance(signal, ProxyState):
             self.proxy, self.heard_at["proxy"], self._no_heartbeat_s = signal, now, 0.0
-            self.offer = signal.offer
+            self.offer, self.proxy_has_stopped = signal.offer, signal.stopped
         elif isinstance(signal, EngineState):
             self.engine, self.heard_at["bencher"] = signal, now
         elif isinstance(signal, Pressure):
