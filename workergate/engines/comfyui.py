@@ -81,11 +81,7 @@ def _names_a_bucket(fields: Payload) -> bool:
     s3 = fields.fields.get("s3")
     if s3 is None or memoryview(s3)[0] != ord("{"):
         return False
-    return bytes(memoryview(Payload(s3).fields.get("bucket_name", b""))[:4]) not in (
-        b"",
-        b'""',
-        b"null",
-    )
+    return not Payload(s3).value("bucket_name").is_empty
 
 
 def _check_nodes(workflow: msgspec.Raw | None) -> None:
