@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import click
 from dotenv import dotenv_values, set_key
+from msgspec.structs import replace
 
 from scripts import generate, processes
 from scripts.cache import CHECKOUT, run, say
@@ -18,7 +19,7 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.runtime.children import without_worker_secrets
 from workergate.runtime.files import read_user_text, replace_file
-from workergate.settings import LOOPBACK, Settings, local_url
+from workergate.settings import LOOPBACK, Settings, local_url, read_state_dir
 from workergate.settings.keys import STATUS_KEY_FILE, master_token, router_api_key
 from workergate_cli.clients.status import page_link
 
@@ -81,6 +82,8 @@ def _up_as_processes(variables: dict[str, str], settings: Settings) -> str:
             variables.setdefault("MODEL_NAME", model.stem)
         variables |= processes.llama_addresses(settings)
     processes.start(variables, settings)
+    # The worker also sees what is no setting, and XDG_STATE_HOME moves its folder.
+    settings = replace(settings, state_dir=read_state_dir(os.environ | variables))
     if settings.bundled_router:
         variables["ROUTER_API_KEY"] = router_api_key(settings)
         variables["MASTER_TOKEN"] = master_token(settings)

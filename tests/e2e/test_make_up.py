@@ -19,6 +19,8 @@ def test_without_docker_the_real_engine_runs_as_a_local_process(state_dir):
         assert "No Docker engine answers" in printed
         ask = printed.strip().splitlines()[-1]
         assert "Paris" in stack.shell(f"unset ROUTER_API_KEY; {ask} --max-tokens 16")
+        token = stack.shell(".venv/bin/workergate key --master-token").strip()
+        assert token == (state_dir / ".cache/workergate/master-token").read_text()
         stack.make("down")
         assert not any(map(is_listening, stack.ports.values()))
 
