@@ -10,6 +10,7 @@ import enum
 import functools
 import ssl
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NoReturn, cast
 from urllib.parse import urlsplit
@@ -21,6 +22,8 @@ from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
 
 # A kept connection that closes this soon was being closed already: the job cannot have started.
 _CLOSED_AT_ONCE_S = 0.1
+# TLS encrypts all that it is given at once, which takes two copies, so it is given this much.
+_TLS_PIECE_BYTES = 2**18
 
 Body = bytes | memoryview
 
@@ -61,6 +64,8 @@ class UpstreamConnection(asyncio.Protocol):
         self.on_body = self.pieces.append
         self.sink: Callable[[bytes], None] | None = None
         self.idle_since = 0.0
+        self.unsent: deque[memoryview] = deque()
+        self._is_paused = False
         self._client = client
         self._framed = False  # by a length or by chunks, and not by the connection's end
         self._end_check: EndCheck | None = None  # only for a reply that is not framed
@@ -80,9 +85,26 @@ class UpstreamConnection(asyncio.Protocol):
         self._forget_head()
         if self.transport.is_closing():
             self.state = UNANSWERED
-        else:
-            self.state = SENT
+            return
+        self.state = SENT
+        if self._client.tls is None or sum(map(len, body)) <= _TLS_PIECE_BYTES:
             self.transport.writelines((head, *body))
+            return
+        for piece in (head, *body):
+            view, starts = memoryview(piece), range(0, len(piece), _TLS_PIECE_BYTES)
+            self.unsent.extend(view[start : start + _TLS_PIECE_BYTES] for start in starts)
+        self._send_more()
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._send_more()
+
+    def _send_more(self) -> None:
+        while self.unsent and not self._is_paused and not self.transport.is_closing():
+            self.transport.write(self.unsent.popleft())
 
     def progress(self) -> "asyncio.Future[None]":
         """Done when the reply has ended or broken or, without a sink, when more of it is here."""
@@ -132,6 +154,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None
+        self.unsent.clear()
         self._note_closed()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -197,7 +220,7 @@ class Upstream:
         self.loop = asyncio.get_running_loop()
         self.heard_at = 0.0  # the last byte of a reply's body, for whoever watches for a stall
         self._url = urlsplit(url)
-        self._tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
+        self.tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
         authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
         self._fixed_headers = f"Host: {self._url.netloc}\r\n{authorization}"
         self._head = functools.lru_cache(maxsize=64)(self._build_head)
@@ -255,7 +278,8 @@ class Upstream:
         connection.sink = None
         connection.pieces.clear()
         transport = connection.transport
-        if connection.state is REUSABLE and not transport.get_write_buffer_size():
+        has_sent_all = not connection.unsent and not transport.get_write_buffer_size()
+        if connection.state is REUSABLE and has_sent_all:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
         else:
@@ -286,9 +310,9 @@ class Upstream:
             raise UnreachableError(f"{self.name} cannot be reached") from error
 
     async def _open(self) -> tuple[object, UpstreamConnection]:
-        port = self._url.port or (443 if self._tls else 80)
+        port = self._url.port or (443 if self.tls else 80)
         return await self.loop.create_connection(
-            lambda: UpstreamConnection(self), self._url.hostname or "", port, ssl=self._tls
+            lambda: UpstreamConnection(self), self._url.hostname or "", port, ssl=self.tls
         )
 
     def _build_head(self, method: str, path: str, content_type: str) -> bytes:

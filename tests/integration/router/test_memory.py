@@ -12,6 +12,8 @@ from tests.support.router import AUTHORIZED
 
 MB = 1_000_000
 SIZE = 12 * MB
+# malloc would otherwise keep the blocks of one request, and hide what the next one takes.
+FRESH_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": 2**17}
 pytestmark = pytest.mark.timeout(300)
 
 EMOJI = "\N{GRINNING FACE}".encode()
@@ -79,8 +81,7 @@ async def engine():
 
 @pytest.fixture
 async def bundle(start_bundle):
-    # malloc would otherwise keep the blocks of one request, and hide what the next one takes.
-    return await start_bundle(OPENAI_ROUTES=",".join(OPENAI_ROUTES), MALLOC_MMAP_THRESHOLD_=2**17)
+    return await start_bundle(OPENAI_ROUTES=",".join(OPENAI_ROUTES), **FRESH_BLOCKS)
 
 
 def bodies(template):
@@ -131,6 +132,15 @@ async def test_no_field_of_a_payload_swells(bundle):
                 wrong.append(figures)
 
     assert not wrong
+
+
+async def test_a_body_is_not_copied_to_encrypt_it(start_bundle):
+    bundle = await start_bundle(USE_SSL="true", **FRESH_BLOCKS)
+    body = b'{"prompt":"%b"}' % TEXTS["words"]()
+
+    for _ in range(2):  # the second one takes the kept connection
+        status, router, proxy = await measure(bundle, f"{bundle.router_url}/v1/completions", body)
+        assert (status, router < 1.5, proxy < 1.5) == (200, True, True), (router, proxy)
 
 
 async def test_no_field_around_a_payload_swells(bundle):
