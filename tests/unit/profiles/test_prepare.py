@@ -21,6 +21,7 @@ from workergate.profiles.loader import built_in_names
 VLLM = routes_of(BACKEND="vllm", OPENAI_ROUTES=",".join(OPENAI_ROUTES))
 COMPLETIONS, CHAT = VLLM["/v1/completions"], VLLM["/v1/chat/completions"]
 OLLAMA = routes_of(BACKEND="ollama")
+UNCHANGED_JOB = '{"input":{"request_id":"%s","return_outputs_as_base64":true,%s}}'
 # Routes that are alike in several profiles are tried once.
 EVERY_ROUTE = {
     repr(route.spec): pytest.param(route, id=f"{name}{path}")
@@ -69,11 +70,11 @@ def test_a_large_payload_is_not_copied(wrapping):
         ("ollama", "/api/generate", '{"prompt":"TEXT"}', 1),
         ("tgi", "/generate", '{"parameters":{"max_new_tokens":"TEXT"}}', 0),
         ("comfyui-json", "/generate/sync", '{"input":{"request_id":"TEXT"}}', 0),
-        ("comfyui-json", "/generate/sync", '{"input":{"request_id":"a","modifier":"TEXT"}}', 0),
+        ("comfyui-json", "/generate/sync", UNCHANGED_JOB % ("a", '"modifier":"TEXT"'), 0),
         (
             "comfyui-json",
             "/generate/sync",
-            '{"input":{"request_id":"b","workflow_json":{"1":{"class_type":"TEXT"}}}}',
+            UNCHANGED_JOB % ("b", '"workflow_json":{"1":{"class_type":"TEXT"}}'),
             0,
         ),
         ("comfyui-json", "/generate/sync", '{"input":{"modifications":{"width":"TEXT"}}}', 2),
