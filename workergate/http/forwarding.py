@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote_plus
 
 from aiohttp import web
 
+from workergate.http.refusals import Cause, Refusal
+
 # They choose the form or the features of an answer.
 _USUAL_HEADERS = ("Accept", "Accept-Language", "Anthropic-Beta", "Anthropic-Version", "Openai-Beta")
 
@@ -24,6 +26,12 @@ def with_query(target: str, request: web.BaseRequest) -> str:
     query = "&".join(fixed + [pair for pair in given if pair and _name_of(pair) not in left_out])
     escaped = quote(query, string.punctuation, errors="surrogateescape")
     return f"{path}?{escaped}" if query else path
+
+
+def refuse_query(submission: web.BaseRequest) -> None:
+    """A job keeps only its payload, and would run with the engine's defaults."""
+    if with_query("", submission):
+        raise Refusal(Cause.UNSUPPORTED, "a job takes no query string; use its payload")
 
 
 def _name_of(pair: str) -> str:

@@ -26,6 +26,7 @@ class Cause(enum.Enum):
     SESSION_GONE = "session_gone", 410
     NO_SUCH_JOB = "no_such_job", 404
     NO_SUCH_RESPONSE = "no_such_response", 404
+    NO_SUCH_MODEL = "wrong_model", 404
     UNSUPPORTED = "unsupported", 400
     NO_RESULT = "no_result", 409
     KEY_IN_USE = "key_in_use", 409

@@ -4,7 +4,10 @@ import re
 
 ID_WITHIN_BYTES = 8192
 
-_ID = re.compile(rb'"id": ?"([\w.:=/+@-]{1,256})"')
+_FORM = r"[\w.:=/+@-]{1,256}"
+_ID = re.compile(f'"id": ?"({_FORM})"'.encode())
+
+is_response_id = re.compile(_FORM, re.ASCII).fullmatch
 
 
 def response_id(beginning: bytes) -> str | None:

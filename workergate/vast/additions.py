@@ -1,5 +1,6 @@
 """What a worker and the bundled router tell each other beyond Vast's protocol."""
 
+import json
 import re
 import secrets
 
@@ -14,13 +15,16 @@ ROUTER_HEADER = "X-Workergate-Router"
 WORKER_HEADER = "X-Workergate-Worker"
 # On a call of the gateway that it will make again if it is refused: that is no lost demand yet.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
-# In a ticket's `models`, in place of a list that would be too long: the fleet may have any name.
-EVERY_MODEL = "*"
 
 
 def new_job_id(worker_id: int) -> str:
     """It names its worker, so that the gateway has nothing to remember."""
     return f"{worker_id}-{secrets.token_hex(12)}"
+
+
+def teams_job_key(team: str, key: str) -> str:
+    """Two teams may both think of "order-17", and must not get each other's job."""
+    return json.dumps([team, key])
 
 
 def worker_of_job(job_id: str) -> int | None:
@@ -36,15 +40,21 @@ class SharedScore(Struct, frozen=True, kw_only=True):
     report: str = ""  # the text of `.has_benchmark.json`; empty: there is none yet
 
 
-class ValidKeys(Struct, frozen=True, kw_only=True):
-    """What /valid_keys/ answers: the ids of the router's API keys, as of a moment."""
+class BulletinQuery(Struct, frozen=True, kw_only=True):
+    mtoken: str
+    wanted_models: frozenset[str] = frozenset()  # those that the worker was asked for in vain
 
-    ids: frozenset[str]
-    reqnum: int  # every ticket that was issued by then has at most this one
 
-    def lack(self, key_id: str, reqnum: int) -> bool:
+class Bulletin(Struct, frozen=True, kw_only=True):
+    """What /bulletin/ answers: the router's API keys and models, as of a moment."""
+
+    key_ids: frozenset[str] = frozenset()
+    reqnum: int = -1  # every ticket that was issued by then has at most this one
+    models: tuple[str, ...] = ()
+
+    def has_removed(self, key_id: str, reqnum: int) -> bool:
         """Whether a ticket's key has been removed. A newer ticket's key may be new too."""
-        return bool(key_id) and key_id not in self.ids and reqnum <= self.reqnum
+        return bool(key_id) and key_id not in self.key_ids and reqnum <= self.reqnum
 
 
 class OfferedRoute(Struct, frozen=True):

@@ -66,7 +66,7 @@ class Gate:
 
             trail = client.trail
             trail.begin("worker", route.path, client.request)
-            self._permissions.check(route.path, envelope.payload, ticket)
+            self._permissions.check(route.path, envelope.payload, ticket, in_session=bool(session))
 
             # Weigh
             request = await steps.prepare(route, envelope.payload, body, room, client.request)

@@ -102,7 +102,6 @@ class Proxy:
         self._journal = journal = Journal(time.time_ns())
         sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
         owners = ResponseOwners()
-        permissions = Permissions(self._readiness, owners)
         self._outbox = Outbox(
             self._store, settings, journal, (used, owners), sessions, self._note_outbox
         )
@@ -123,6 +122,7 @@ class Proxy:
         self._absence = absence = Absence(self._readiness, self._queues)
         self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks, absence.begin)
         self._verifier = Verifier(settings, self._readiness, used)
+        permissions = Permissions(self._readiness, owners, self._verifier.public_key)
         self._tasks = Tasks()
         self._sessions = SessionRoutes(
             profile,
@@ -185,7 +185,7 @@ class Proxy:
                 self._drain_when_asked(stop),
                 self._listen(),
                 self._fetch_public_key(),
-                self._verifier.follow_valid_keys(),
+                self._verifier.public_key.follow_bulletins(),
                 self._absence.run(self._jobs.move),
                 self._outbox.run(),
                 self._beat(subscribed),

@@ -99,8 +99,10 @@ class Steps:
         now = time.monotonic()
         late_by_s = self._meter.late_by_s(tab, now) if tab and self._meter.target else 0
         max_queue_s = route.max_queue_time
-        if journal.in_flight and kind is not Kind.JOB:
-            max_queue_s = self._admission.longest_queue_s(max_queue_s, workload, score)
+        if kind is not Kind.JOB:
+            max_queue_s = self._admission.longest_queue_s(
+                max_queue_s, workload, journal.in_flight, score
+            )
         if refusal := self._admission.refusal(
             workload, journal.in_flight, journal.load, score, now, late_by_s, max_queue_s
         ):

@@ -37,6 +37,7 @@ async def test_keys_come_and_go_with_their_file(router, state_dir, caplog):
 
 async def test_a_router_starts_with_the_right_lines_of_a_file(start_router, state_dir, caplog):
     saved = "\ufeffsearch=key-of-search\r\n".encode() + "# café\r\nno key\r\n".encode("cp1252")
+    saved += "late=key-by-powershell\r\n".encode("utf-16-le")
     (state_dir / "router-keys").write_bytes(saved)
 
     await until_status(await start_router(), "key-of-search", 200)

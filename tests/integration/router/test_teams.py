@@ -64,6 +64,7 @@ async def test_a_ticket_works_once_and_as_it_was_issued(teams):
     as_vast_signs = {"signature": sign(router_key, url_message(ticket["url"]))}
     assert (await teams.gateway("red", COMPLETIONS, {}))[0] == 200
 
+    assert (await teams.show(await teams.ticket("red") | {"cost": 100}))[0] == 200  # as JavaScript
     for change in ({"team": "blue"}, {"gateway": True}, {"models": []}, as_vast_signs):
         assert (await teams.show(ticket | change))[0] == 401, change
     assert ticket["team"] == "red"
@@ -138,6 +139,42 @@ async def test_only_its_own_team_continues_a_response(teams, engine):
     assert len(engine.calls) == 6
 
 
+async def test_no_team_takes_the_id_that_another_has_chosen_for_its_response(teams, engine):
+    engine.handlers["stores"] = lambda _: asyncio.sleep(0, web.json_response({"id": "chat-1"}))
+    body = {"handler": "stores", "request_id": "chat-1"}
+
+    statuses = [(await teams.gateway(team, RESPONSES, body))[0] for team in ("red", "blue", "red")]
+
+    assert statuses == [200, 400, 200]
+    assert (await teams.gateway("blue", RESPONSES, {"request_id": "not-stored"}))[0] == 200
+    assert (await teams.gateway("red", RESPONSES, {"request_id": "not-stored"}))[0] == 400
+    for only_reserved in ("not-stored", "?not-stored"):
+        asked = {"previous_response_id": only_reserved}
+        assert (await teams.gateway("blue", RESPONSES, asked))[0] == 404
+
+
+async def test_a_job_with_a_query_is_refused(teams):
+    order = {"route": COMPLETIONS, "payload": {}}
+
+    assert (await teams.gateway("red", "/v1/jobs?to=de", order))[0] == 400
+    assert (await teams.direct("red", "/jobs/submit?to=de", order))[0] == 400
+    assert (await teams.direct("red", "/jobs/submit?api_key=k", order))[0] == 202
+
+
+async def test_vasts_client_makes_a_model_without_a_worker_wanted(start_bundle, http):
+    teams = Teams(await start_bundle(ROUTER_MODELS="large"))
+    await teams.allow("red")
+
+    assert (await teams.direct("red", COMPLETIONS, {"model": "large"}))[0] == 503
+
+    async def is_wanted():
+        url = f"{teams.worker.router_url}/metrics"
+        async with http.get(url, headers={"x-api-key": API_KEY}) as reply:
+            return 'workers_needed{model="large"} 1' in await reply.text()
+
+    await until(is_wanted)
+
+
 async def test_a_background_response_is_refused_with_advice(teams, engine):
     status, refusal = await teams.gateway("red", RESPONSES, {"background": True})
 
@@ -148,15 +185,19 @@ async def test_a_background_response_is_refused_with_advice(teams, engine):
 async def test_a_ticket_never_leads_to_an_answer_of_another_model(teams, make_worker, http):
     first = teams.worker
     token = (await first.command("key", "--master-token")).stdout.strip()
+    opener = await teams.ticket("red")
+    _, session = await teams.show(opener, "/session/create", {"lifetime": 1000})
     async with StandInEngine() as large:
         joining = {"REPORT_ADDR": first.router_url, "MASTER_TOKEN": token, "MODEL_NAME": "large"}
         make_worker(large, **joining).spawn()
         await until_ready(http, first.router_url, workers=2)
 
-        async def is_listed():
-            return "url" in await teams.ticket("red", model="large")
+        async def the_older_session_refuses_it():
+            asked = {"payload": {"model": "large"}, "session_id": session["session_id"]}
+            return (await teams.show(opener, **asked))[0] == 404
 
-        await until(is_listed)
+        await until(the_older_session_refuses_it)
+        first.engine.calls.clear()
         for payload, status in (({"model": "large"}, 503), ({"model": "local"}, 200)):
             ticket = await teams.ticket("red", model="stand-in")
             assert (await teams.show(ticket, payload=payload))[0] == status

@@ -77,19 +77,22 @@ def test_settings_override_the_calibration():
 
 
 @pytest.mark.parametrize(
-    ("max_queue_s", "workload", "expected"),
+    ("max_queue_s", "slots", "in_flight", "workload", "expected"),
     [
-        (600, 100, 476),  # four slots share the score, so it runs for 4 s
-        (600, 10**6, 240),
-        (30, 10**6, 30),
-        (601, 100, 601),
-        (None, 100, None),
+        (600, 1, 5, 100, 479),
+        (600, 1, 5, 40_000, 80),
+        (600, 1, 5, 10**6, 60),
+        (600, 4, 3, 10**6, 600),  # a slot is free
+        (600, 4, 6, 10_000, 160),  # it runs for 400 s, and waits for half of the open work
+        (30, 1, 5, 10**6, 30),
+        (601, 1, 5, 100, 601),
+        (None, 1, 5, 100, None),
     ],
 )
 def test_a_request_waits_no_longer_than_lets_it_end_before_its_client_sends_it_again(
-    max_queue_s, workload, expected
+    max_queue_s, slots, in_flight, workload, expected
 ):
     admission = Admission()
-    admission.calibrate(Limits(slots=4))
+    admission.calibrate(Limits(slots=slots))
 
-    assert admission.longest_queue_s(max_queue_s, workload, score=100) == expected
+    assert admission.longest_queue_s(max_queue_s, workload, in_flight, score=100) == expected

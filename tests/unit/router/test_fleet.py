@@ -53,6 +53,18 @@ def test_our_worker_gets_nothing_until_it_has_named_its_model():
     assert fleet.route(1, 0, "large").id == 2
 
 
+def test_an_adapter_is_remembered_until_its_model_is_served_without_it():
+    fleet = Fleet()
+    hear(fleet, 1, serves=offer("a", "a-lora"))
+    hear(fleet, 2, serves=offer("a", "a-lora"))
+    hear(fleet, 1, serves=offer("a"))
+    hear(fleet, 2, serves=offer("a"), max_perf=0)
+    assert fleet.catalog.listed == ["a", "a-lora"]
+
+    hear(fleet, 2, serves=offer("a"))
+    assert fleet.catalog.listed == ["a"]
+
+
 def test_least_wait_wins_over_least_load():
     fleet = Fleet()
     hear(fleet, 1, cur_load=100, max_perf=10)

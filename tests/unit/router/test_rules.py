@@ -68,6 +68,8 @@ def test_another_host_needs_the_master_token():
         ("/v1/responses/resp_1", None),
         ("/v1/threads/thread_1/messages", None),
         ("/paint", None),
+        ("/v1/chat/completions/chat/completions", "/v1/chat/completions"),
+        ("/api/embeddings", None),
     ],
 )
 def test_a_404_blames_the_base_url_only_if_that_is_the_cause(path, meant):

@@ -9,6 +9,7 @@ from workergate.vast.patience import CLIENT_PATIENCE_S
 MAX_SAMPLE_AGE_S = 3.0
 
 _MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the estimates
+_SHORT_WAIT_S = 60  # always allowed, for streams and a generous `max_tokens` only look too long
 
 
 class Admission:
@@ -36,17 +37,18 @@ class Admission:
         self._slots = max(self._slots, sample.running or 0)
 
     def longest_queue_s(
-        self, max_queue_s: float | None, workload: float, score: float
+        self, max_queue_s: float | None, workload: float, in_flight: int, score: float
     ) -> float | None:
-        """Leave a waiting client's request time to run, or it would run twice.
+        """Leave a request that must wait for a slot time to run, or its client would send it again.
 
         A limit beyond the clients' usual patience, or none, says that these clients wait longer.
         """
-        if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S:
+        slots = max(self._slots, 1)
+        if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S or in_flight < slots:
             return max_queue_s
-        own_s = workload * max(self._slots, 1) / score
-        # Most requests end far below the workload that they ask for.
-        return min(max_queue_s, _MUST_END_WITHIN_S - min(own_s, _MUST_END_WITHIN_S / 2))
+        wait_s = max(_MUST_END_WITHIN_S - workload * slots / score, _SHORT_WAIT_S)
+        # Of the open requests, only so many must end before it starts.
+        return min(max_queue_s, wait_s * in_flight / (in_flight - slots + 1))
 
     def refusal(
         self,

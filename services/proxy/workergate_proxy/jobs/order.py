@@ -14,6 +14,7 @@ from workergate.jobs.headers import read_headers
 from workergate.jobs.records import Delivery, Target
 from workergate.jobs.signing import signing_key
 from workergate.payloads.bounded_json import decode_value, split_object
+from workergate.vast.additions import teams_job_key
 from workergate_proxy.tickets.envelope import parse_object
 
 _LARGEST_DECODED_BYTES = 262_144
@@ -36,8 +37,7 @@ class Order(Struct):
         """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
         if self.key is None:
             return "", ""
-        # Two teams may both think of "order-17", and must not get each other's job.
-        key = json.dumps([team, self.key]) if team else self.key
+        key = teams_job_key(team, self.key) if team else self.key  # the gateway has done so itself
         return _digest(key.encode()), _digest(self.route.encode(), _canonical(self.payload))
 
     def delivery(self) -> Delivery | None:

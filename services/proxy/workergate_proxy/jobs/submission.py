@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from workergate.bus.events import Kind, Outcome
 from workergate.hooks import encode_json
 from workergate.http.client import Client
+from workergate.http.forwarding import refuse_query
 from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.jobs.records import Delivery, Job
 from workergate.profiles.routes import EngineRequest, LoadedRoute
@@ -64,15 +65,16 @@ class Submissions:
             else:
                 session = await self._session_routes.session_of(envelope, ticket, client)
                 ticket = replace(ticket, request_idx=None)  # the session's end settles it
+            refuse_query(client.request)
             order = read_order(envelope.payload)
             route = self._route(order.route)
             client.trail.begin("worker", route.path, client.request)
-            key, contents = order.digests(ticket.team)
+            key, contents = order.digests("" if ticket.gateway else ticket.team)
             delivery = order.delivery()
             if held := means.shelf.by_key.get(key):
                 self._verifier.spend(mark)
                 return await self._repeat(held, contents, delivery, ticket)
-            means.permissions.check(route.path, order.payload, ticket)
+            means.permissions.check(route.path, order.payload, ticket, in_session=bool(session))
             if delivery:
                 await check_addresses(delivery, self._settings.job_allowed_hosts)
 

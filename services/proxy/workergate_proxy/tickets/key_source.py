@@ -1,6 +1,6 @@
 """Fetching the control plane's public key: at start, and again when signatures fail.
 
-Our own router is also asked which of its API keys are still valid, every few seconds.
+Our own router is also asked for its bulletin of API keys and models, every few seconds.
 """
 
 import asyncio
@@ -16,14 +16,14 @@ import msgspec
 from workergate.runtime.http_client import describe_failure, read_at_most
 from workergate.settings import MB, Settings
 from workergate.settings.keys import master_token
-from workergate.vast.additions import ROUTER_HEADER, ValidKeys
+from workergate.vast.additions import ROUTER_HEADER, Bulletin, BulletinQuery
 from workergate.vast.signatures import RsaKey, parse_key
 
 _ERROR_AFTER_S = 15
 _REFETCH_INTERVAL_S = 5
 _TIMEOUT_S = 3
 _MAX_KEY_BYTES = 16_384
-_MAX_VALID_KEYS_BYTES = 10 * MB
+_MAX_BULLETIN_BYTES = 10 * MB
 
 
 def _http() -> aiohttp.ClientSession:
@@ -34,7 +34,8 @@ class PublicKeySource:
     def __init__(self, settings: Settings, use: Callable[[RsaKey, bool], None]) -> None:
         """`use` is given the key, and whether it is our own router's."""
         self.is_routers = False
-        self.valid_keys = ValidKeys(ids=frozenset(), reqnum=-1)  # none is known to be removed
+        self.bulletin = Bulletin()
+        self.wanted_models: set[str] = set()  # the router is told them with the next query
         self._settings = settings
         self._addresses = settings.report_addr
         self._use = use
@@ -60,22 +61,25 @@ class PublicKeySource:
             self._refetch.add_done_callback(self._rest)
         await asyncio.wait([self._refetch], timeout=_TIMEOUT_S)
 
-    async def follow_valid_keys(self) -> NoReturn:
+    async def follow_bulletins(self) -> NoReturn:
         while True:
             await asyncio.sleep(_REFETCH_INTERVAL_S)
             if self.is_routers:
                 async with _http() as http:
-                    await self._fetch_valid_keys(http)
+                    await self._fetch_bulletin(http)
 
-    async def _fetch_valid_keys(self, http: aiohttp.ClientSession) -> None:
-        """While no router answers, the last list stands, and the reporter says what is wrong."""
-        credentials = {"mtoken": master_token(self._settings)}
+    async def _fetch_bulletin(self, http: aiohttp.ClientSession) -> None:
+        """While no router answers, the last one stands, and the reporter says what is wrong."""
+        wanted, self.wanted_models = frozenset(self.wanted_models), set()
+        query = BulletinQuery(mtoken=master_token(self._settings), wanted_models=wanted)
         for address in self._addresses:
             with contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError, ValueError):
-                url = f"{address}/valid_keys/"
-                async with http.post(url, json=credentials, allow_redirects=False) as reply:
-                    listed = await read_at_most(reply, _MAX_VALID_KEYS_BYTES)
-                self.valid_keys = msgspec.json.decode(listed, type=ValidKeys)
+                url = f"{address}/bulletin/"
+                async with http.post(
+                    url, json=msgspec.to_builtins(query), allow_redirects=False
+                ) as reply:
+                    listed = await read_at_most(reply, _MAX_BULLETIN_BYTES)
+                self.bulletin = msgspec.json.decode(listed, type=Bulletin)
                 return
 
     def _rest(self, _: object) -> None:
@@ -95,7 +99,7 @@ class PublicKeySource:
                 if key is not None:
                     self.is_routers = ROUTER_HEADER in reply.headers
                     if self.is_routers:
-                        await self._fetch_valid_keys(http)
+                        await self._fetch_bulletin(http)
                     self._use(key, self.is_routers)
                     return ""
                 problems.append(f"{address}: the answer is not an RSA key")

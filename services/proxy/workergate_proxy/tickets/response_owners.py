@@ -23,6 +23,14 @@ class ResponseOwners:
     def team_of(self, response: str) -> str | None:
         return self._teams.get(response)
 
+    def reserve(self, response: str, team: str) -> bool:
+        """False if another team has that id. It is not the team's own until a reply has it."""
+        reservation = f"?{response}"
+        if {self.team_of(response), self.team_of(reservation)} - {None, team}:
+            return False
+        self._record(reservation, team)
+        return True
+
     def recorder(self, team: str) -> Callable[[bytes], None]:
         """Return a function that finds the response's id in a reply's pieces, and records it."""
         beginning: bytes | None = b""
@@ -34,8 +42,8 @@ class ResponseOwners:
                 response = response_id(beginning)
                 if response or len(beginning) >= ID_WITHIN_BYTES:
                     beginning = None
-                if response and self._add(response, team):
-                    self._unsaved.append((response, team))
+                if response:
+                    self._record(response, team)
 
         return read
 
@@ -52,8 +60,11 @@ class ResponseOwners:
             write.rpush(key, *map(" ".join, owners))
             write.ltrim(key, -self._window, -1)
 
+    def _record(self, response: str, team: str) -> None:
+        if self._add(response, team):
+            self._unsaved.append((response, team))
+
     def _add(self, response: str, team: str) -> bool:
-        """The first team keeps it, because vLLM lets a client choose a response's id."""
         if response in self._teams:
             return False
         self._teams[response] = team

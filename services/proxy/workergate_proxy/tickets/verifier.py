@@ -29,11 +29,10 @@ class Verifier:
         self._tickets = TicketChecker(
             settings.worker_url, used, accept_url_form=settings.protocol_version != OLD_PROTOCOL
         )
-        self._public_key = PublicKeySource(settings, self._tickets.set_key)
+        self.public_key = PublicKeySource(settings, self._tickets.set_key)
         self._readiness = readiness
         self._brake = ForgeryBrake()
-        self.fetch_public_key = self._public_key.fetch_until_it_works
-        self.follow_valid_keys = self._public_key.follow_valid_keys
+        self.fetch_public_key = self.public_key.fetch_until_it_works
         self.spend = self._tickets.spend
 
     def parse(self, body: bytes | bytearray, client: Client) -> tuple[Envelope, AnyTicket]:
@@ -51,13 +50,13 @@ class Verifier:
             return None
         if not client.has_shown_a_ticket and self._brake.rests(client.address):
             raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
-        if ticket.team and not self._public_key.is_routers:
-            await self._public_key.refetch()  # the control plane may have been upgraded
+        if ticket.team and not self.public_key.is_routers:
+            await self.public_key.refetch()  # the control plane may have been upgraded
         key = self._tickets.key
         try:
             return self._check(envelope, ticket, client)
         except SignatureError:
-            await self._public_key.refetch()
+            await self.public_key.refetch()
             if self._tickets.key is key:
                 raise
         return self._check(envelope, ticket, client)
@@ -65,7 +64,7 @@ class Verifier:
     def has_lost_its_key(self, stored_ticket: Any) -> bool:
         match stored_ticket:
             case {"key_id": str(key_id), "reqnum": int(reqnum)}:
-                return self._public_key.valid_keys.lack(key_id, reqnum)
+                return self.public_key.bulletin.has_removed(key_id, reqnum)
         return False
 
     def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
@@ -77,6 +76,6 @@ class Verifier:
             error.hold = functools.partial(self._brake.hold_answer, client.address, check_s)
             raise
         client.has_shown_a_ticket = True
-        if self._public_key.valid_keys.lack(ticket.key_id, ticket.reqnum):
+        if self.public_key.bulletin.has_removed(ticket.key_id, ticket.reqnum):
             raise Refusal(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
         return mark

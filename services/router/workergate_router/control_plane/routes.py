@@ -20,8 +20,9 @@ from workergate.vast.additions import (
     INNER_URL_HEADER,
     ROUTER_HEADER,
     WORKER_HEADER,
+    Bulletin,
+    BulletinQuery,
     SharedScore,
-    ValidKeys,
 )
 from workergate_router.control_plane.scores import Scores
 from workergate_router.control_plane.tickets import TicketIssuer
@@ -88,7 +89,7 @@ class ControlPlane:
             ("POST", "/worker_status"): self._worker_status,
             ("POST", "/delete_requests"): self._delete_requests,
             ("POST", "/scores"): self._exchange_score,
-            ("POST", "/valid_keys"): self._valid_keys,
+            ("POST", "/bulletin"): self._bulletin,
             ("POST", "/route"): self._route,
             ("POST", "/get_endpoint_workers"): self._endpoint_workers,
             ("GET", "/api/v0/endptjobs"): self._endpoints,
@@ -112,10 +113,14 @@ class ControlPlane:
         pem = self._issuer.public_key_pem
         return web.Response(body=pem, content_type="text/plain", headers={ROUTER_HEADER: "1"})
 
-    async def _valid_keys(self, client: Client) -> web.Response:
-        await self._from_worker(client, _Credentials)
+    async def _bulletin(self, client: Client) -> web.Response:
+        query, now = await self._from_worker(client, BulletinQuery), time.monotonic()
+        models = tuple(self._fleet.catalog.listed)
+        # Vast's client tells only a worker which model it wants, and that one may have to be woken.
+        for name in query.wanted_models.intersection(models):
+            self._fleet.note_unserved(name, now, requests=0)
         reqnum = self._issuer.reqnums.latest(time.time())
-        return json_response(ValidKeys(ids=self._keys.ids, reqnum=reqnum))
+        return json_response(Bulletin(key_ids=self._keys.ids, reqnum=reqnum, models=models))
 
     async def _worker_status(self, client: Client) -> web.Response:
         status = await self._from_worker(client, wire.WorkerStatus)

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
+from workergate.profiles.routes import MAX_WORKLOAD
 from workergate.runtime.files import replace_file
 from workergate.settings.keys import damaged, kept_secret
 from workergate.vast import wire
-from workergate.vast.additions import EVERY_MODEL
 from workergate.vast.signatures import new_private_pem, parse_key, sign
 from workergate_router.fleet.worker import Worker
 from workergate_router.identity import ENDPOINT_NAME
@@ -89,7 +89,10 @@ class TicketIssuer:
         if not worker.takes_team_tickets:
             return self._as_vast_signs(ticket, worker)
         if len(msgspec.json.encode(models)) > _MOST_MODEL_BYTES:
-            models = [EVERY_MODEL]
+            models = []  # the worker's bulletin has them too, a few seconds later
+        # JavaScript would give 100.0 back as 100, which is another text to the signature.
+        cost = min(cost, MAX_WORKLOAD)
+        ticket["cost"] = int(cost) if cost == int(cost) else cost
         ticket |= {"team": key.name, "key_id": key.id, "models": models}
         return ticket | {"signature": self._sign(wire.full_message(ticket))}
 

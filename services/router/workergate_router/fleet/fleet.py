@@ -230,7 +230,7 @@ class Fleet:
             return Service(remembered.models, offered.paths)
         if worker.says_what_it_serves:
             self.memory.note(worker.id, offered, now + KEPT_S)
-            if offered != remembered:
+            if (worker.ready and self.memory.forget_unloaded(offered)) or offered != remembered:
                 self._catalog = None
         # Until it is ready, its model is not known, and must not be presumed.
         return _NOTHING if offered.lacks_a_name and not worker.ready else offered

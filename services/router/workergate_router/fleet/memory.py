@@ -21,6 +21,19 @@ class Memory:
                 self.models[name] = Service((service.models[0], name), service.paths)
         self.services[worker_id], self._forget_at[worker_id] = service, forget_at
 
+    def forget_unloaded(self, offered: Service) -> bool:
+        """Forget the adapters of a served model that no worker has. True if there was any."""
+        unloaded = [
+            name
+            for name, known in self.models.items()
+            if known.models[:1] == offered.models[:1]
+            and name not in offered.models
+            and not any(name in service.models for service in self.services.values())
+        ]
+        for name in unloaded:
+            del self.models[name]
+        return bool(unloaded)
+
     def forget_old(self, now: float) -> bool:
         """True if there was any."""
         old = [worker_id for worker_id, at in self._forget_at.items() if at < now]

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from workergate.http.bodies import Bodies, Room, out_of_buffer
 from workergate.http.client import Client
-from workergate.http.forwarding import header_lines, with_query
+from workergate.http.forwarding import header_lines, refuse_query, with_query
 from workergate.http.refusals import Refusal
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
 from workergate.runtime.logs import Throttle
@@ -99,6 +99,7 @@ class Gateway:
                     call = Call(path, body, key, *self._take_place(client))
                     status = await self._answer(call, client, began_at)
                 elif job_route == SUBMIT:
+                    refuse_query(client.request)
                     call = Submission(body, key, *self._take_place(client))
                     async with self._jobs.following_its_key(call):
                         status = await self._answer(call, client, began_at)

@@ -12,7 +12,7 @@ import msgspec
 from workergate.http.client import Client
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
 from workergate.runtime.files import Pieces
-from workergate.vast.additions import OfferedRoute, worker_of_job
+from workergate.vast.additions import OfferedRoute, teams_job_key, worker_of_job
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.affinity import Recent
@@ -54,8 +54,10 @@ class Submission(Call):
         path = "/" + route.strip().removeprefix("/")
         super().__init__(path, payload, api_key, request_idx, deadline)
         self.target = SUBMIT
-        key = text_of(terms.get("key"), _MOST_TERMS_BYTES)
-        self.key_mark = hash((api_key.name, key)) if key else None  # each team has its own keys
+        self.key_mark: int | None = None
+        if key := text_of(terms.get("key"), _MOST_TERMS_BYTES):
+            key = teams_job_key(api_key.name, key)
+            terms["key"], self.key_mark = msgspec.Raw(json.dumps(key)), hash(key)
         self._terms = b"".join(
             b"%b:%b," % (json.dumps(name).encode(), value) for name, value in terms.items()
         )

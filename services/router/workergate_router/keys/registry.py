@@ -70,7 +70,7 @@ class Keys:
             if isinstance(error, FileNotFoundError) and not must_exist:
                 return ""
             raise SetupError(f"cannot read {self._path}: {error.strerror}") from None
-        if "\0" in text:
+        if "\0" in text[:4]:  # UTF-16 from its first line on
             raise SetupError(f"{self._path} is not UTF-8 text; save it as UTF-8")
         return text
 
