@@ -18,6 +18,7 @@ CALLS_SOCKET = "calls.sock"  # its callbacks; no client's request is passed on t
 REPOSITORY_STAMP = "worker-env/installed"  # without it, WORKER_REPO is fetched again
 JOB_HEADER = "X-Workergate-Job"
 WORKLOAD_HEADER = "X-Workergate-Workload"
+UNSENT_HEADER = "X-Workergate-Unsent"  # on the file's 503: its engine took no connection
 
 
 class FileRoute(Struct, frozen=True, kw_only=True):

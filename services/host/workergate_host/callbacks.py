@@ -8,12 +8,13 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from aiohttp import web
+from aiohttp import ClientConnectorError, web
 
 log = logging.getLogger("workergate")
 
 _JOB_HEADER = "X-Workergate-Job"
 _WORKLOAD_HEADER = "X-Workergate-Workload"
+_UNSENT_HEADER = "X-Workergate-Unsent"
 _DEFAULT_WORKLOAD = 100.0
 _SHOWN_CHARACTERS = 300
 
@@ -91,7 +92,11 @@ class Callbacks:
         job.begun.set()
         if is_remote(job.handler):
             return web.json_response({"result": await _call_remote(job.handler, job.payload)})
-        async with await self._call_engine(job.handler, job.payload) as from_engine:
+        try:
+            from_engine = await self._call_engine(job.handler, job.payload)
+        except ClientConnectorError:
+            return web.Response(status=503, headers={_UNSENT_HEADER: "1"})
+        async with from_engine:
             reply: web.StreamResponse = await job.handler.generate_client_response(
                 request, from_engine
             )

@@ -189,3 +189,25 @@ async def test_the_files_own_score_and_variables_win(make_worker, engine, contro
     assert control_plane.last["mtoken"] == "the-files-token"
     async with worker.http.post(f"{worker.url}/plain", json={"payload": {}}) as reply:
         assert reply.status == 200
+
+
+async def test_a_request_that_the_file_cannot_pass_to_its_engine_may_be_tried_elsewhere(
+    make_worker, engine, control_plane
+):
+    code = """
+        async def answer(_, reply):
+            return web.json_response(await reply.json())
+
+        worker_of(HandlerConfig("/own", response_generator=answer, benchmark_config=SAMPLE)).run()
+    """
+    worker = await hosting(make_worker(), code).start()
+    worker.service("bencher").suspend()  # so that only the proxy can notice
+    await engine.stop()
+
+    assert (await ask(worker, "/own", ticket=(ticket := worker.ticket())))[0] == 503
+    assert (await control_plane.deletion_of(ticket))["status"] == "Rejected"
+    await until(lambda: not control_plane.is_ready())
+
+    await engine.start()
+    await until(control_plane.is_ready)
+    assert (await ask(worker, "/own"))[0] == 200

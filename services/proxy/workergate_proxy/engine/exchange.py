@@ -15,6 +15,7 @@ from workergate.hooks import Reply
 from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark, holds_error, may_hold_errors
+from workergate.profiles.manifest import UNSENT_HEADER
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
 from workergate.runtime.reply_headers import Headers, describes_the_body
@@ -146,7 +147,7 @@ class Exchanges:
 class _Exchange:
     __slots__ = (
         *("_connection", "_engine", "_first_byte_at", "_request", "_last_pieces", "_recipient"),
-        *("_route", "_shared", "_tally"),
+        *("_route", "_shared", "_tally", "_absent"),
     )
 
     def __init__(
@@ -159,7 +160,7 @@ class _Exchange:
         tally: Tally | None,
     ) -> None:
         self._shared = shared
-        self._engine = engine
+        self._engine = self._absent = engine  # they differ if a hosted file finds its engine gone
         self._route = route
         self._request = request
         self._recipient = recipient
@@ -188,7 +189,7 @@ class _Exchange:
             except (asyncio.CancelledError, ConnectionError):
                 return await self._go_on_alone()
             except UnreachableError as error:
-                self._shared.on_unreachable(self._engine)  # before the next in line gets its turn
+                self._shared.on_unreachable(self._absent)  # before the next in line gets its turn
                 refusal = Refusal(Cause.ENGINE_NOT_LISTENING, str(error))
                 return Ending(Outcome.REJECTED, refusal=refusal, unsent=True)
             finally:  # the engine need not wait for a hook, or for a slow client's last bytes
@@ -222,6 +223,9 @@ class _Exchange:
             headers,
             self._note_connection,
         )
+        if connection.status == 503 and (UNSENT_HEADER, "1") in connection.headers:
+            self._absent = self._shared.engine or self._engine
+            raise UnreachableError("the engine cannot be reached")
         self._first_byte_at = time.monotonic()
         if not connection.complete and not self._route.rewrites_replies:
             await self._relay(connection, onward.watch if connection.status < 300 else None)
