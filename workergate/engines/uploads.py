@@ -31,6 +31,7 @@ AUDIO = {
     **dict.fromkeys(("m4a", "mp4"), "audio/mp4"),
     **dict.fromkeys(("mp3", "mpeg", "mpga"), "audio/mpeg"),
     "aac": "audio/aac",
+    "amr": "audio/amr",
 }
 IMAGE = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "webp": "image/webp"}
 VIDEO = {"mp4": "video/mp4", "mov": "video/quicktime", "webm": "video/webm"}
@@ -146,12 +147,17 @@ def _file(content: bytes, given_name: str, head: DataUrlHead, field: str, upload
 
 
 def _extension_for(content_type: str, upload: Upload) -> str | None:
-    """Return None unless the field takes this type, as a recording takes any audio/… type."""
+    """Return None unless the field takes this type, as a recording takes any audio/… type.
+
+    The extension is always one of the field's own: with `.m3u8`, a decoder would open other files.
+    """
     essence = content_type.partition(";")[0]
     medium, _, subtype = essence.partition("/")
     extension = _EXTENSIONS.get(essence) or re.sub(r"^x-|\W", "", subtype)
-    media = {known.partition("/")[0] for known in upload.types.values()} - {"application"}
-    return extension if extension in upload.types or medium in media else None
+    if extension in upload.types:
+        return extension
+    alike = (suffix for suffix, known in upload.types.items() if known.startswith(f"{medium}/"))
+    return None if medium == "application" else next(alike, None)
 
 
 def _decode(pieces: Iterable[str], field: str) -> bytes:

@@ -82,6 +82,7 @@ class Delivery(Struct, omit_defaults=True):
     webhook: Target | None = None
     notice: str | None = None  # the webhook's whole body, where there is no job to speak of
     to_engine: bool = False  # the notice goes to the worker's own engine, with its key
+    renewals: int = 0  # of the upload's address, each of which the webhook hears of anew
 
     @property
     def has_failed(self) -> bool:
@@ -93,9 +94,11 @@ class Delivery(Struct, omit_defaults=True):
         """Return what is owed after a repeat with these addresses, or None if nothing changes."""
         earlier = earlier or Delivery()
         if self.upload and self.upload.replaces(earlier.upload):
-            return Delivery(self.upload, self.webhook or earlier.webhook)
+            hook = self.webhook or earlier.webhook
+            hook = hook and Target(hook.url, hook.secret)
+            return Delivery(self.upload, hook, renewals=earlier.renewals + bool(earlier.webhook))
         if self.webhook and self.webhook.replaces(earlier.webhook):
-            return Delivery(earlier.upload, self.webhook)
+            return Delivery(earlier.upload, self.webhook, renewals=earlier.renewals)
         return None
 
     @property

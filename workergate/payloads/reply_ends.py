@@ -9,11 +9,14 @@ from typing import Protocol
 
 _KEPT_BYTES = 4096
 # OpenAI's completions and Responses, and Anthropic's Messages, each end with an event of their own.
-_HAS_A_LAST_EVENT = re.compile(rb'"choices"|"response\.created"|"message_start"')
+_HAS_A_LAST_EVENT = re.compile(
+    rb'"(finish_reason|chat\.completion\.chunk|text_completion|response\.created|message_start)"'
+)
 _LAST_EVENT = re.compile(
     rb'\ndata: ?(\[DONE\]|\{\s*"error")'
     rb'|"type": ?"(response\.(completed|failed|incomplete)|message_stop|error)"'
 )
+_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
 _FINISH_REASON = re.compile(rb'"finish_reason": ?"')
 
 
@@ -59,20 +62,25 @@ class _Events:
 
     def __init__(self) -> None:
         self._head, self._tail = b"", b"\n"
-        self._has_last_event = False
+        self._has_data = self._has_last_event = False
 
     def read(self, piece: bytes) -> None:
         self._head += piece[: _KEPT_BYTES - len(self._head)]
         text = self._tail + piece
+        self._has_data |= b"data:" in text
         self._has_last_event |= bool(_LAST_EVENT.search(text))
         self._tail = text[-_KEPT_BYTES:]
 
     @property
     def is_whole(self) -> bool:
-        if not (self._head and self._tail.endswith((b"\n", b"\r", b"[DONE]"))):
+        if not (self._has_data and self._tail.endswith((b"\n", b"\r", b"[DONE]"))):
             return False
-        # Some servers send no [DONE], and end with the event that says why the answer ended.
-        has_finished = _FINISH_REASON.search(self._tail.rstrip().rpartition(b"\n")[2])
+        # Some servers send no [DONE]. Their last choice says why the answer ended.
+        lines = reversed(self._tail.splitlines())
+        last = next(
+            (line for line in lines if _CHOICE.search(line) or _FINISH_REASON.search(line)), b""
+        )
+        has_finished = _FINISH_REASON.search(last)
         return bool(
             self._has_last_event or has_finished or not _HAS_A_LAST_EVENT.search(self._head)
         )

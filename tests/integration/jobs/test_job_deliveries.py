@@ -103,6 +103,33 @@ async def test_a_repeat_is_delivered_to_its_new_addresses(make_worker, engine, f
     assert len(old.tries) == (first_is in ("being tried", "given up"))
 
 
+async def test_the_webhook_hears_of_a_new_upload_under_a_new_id(make_worker):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver(403) as receiver:
+        terms = {"key": "it", "upload_url": f"{receiver.url}/old", "webhook": receiver.webhook}
+        job = await submit(worker, terms)
+        await until_job(worker, job, has("webhook", "delivered"))
+
+        await submit(worker, {"key": "it", "upload_url": f"{receiver.url}/new"})
+        await until(lambda: len(receiver.hooks()) == 2)
+
+    ids = [each.headers["webhook-id"] for each in receiver.taken if each.method == "POST"]
+    assert ids == [job["id"], f"{job['id']}-1"]
+    assert [hook["upload_error"] for hook in receiver.hooks()] == ["status 403", None]
+
+
+async def test_a_refused_job_evicts_no_result_and_a_fetched_one_expires(make_worker):
+    worker = await make_worker(**SERIAL, JOB_KEEP_SECONDS=1, JOB_STORAGE_MB=4).start()
+    async with Receiver(403) as receiver:
+        job = await submit(worker, {"upload_url": receiver.url})
+        await until_job(worker, job, lambda job: job["ended_at"] and not job["expires_at"])
+    await submit(worker, hold="for ever", prompt="a" * 2_000_000)
+
+    assert (await offer(worker, prompt="a" * 2_000_000))[0] == 429
+    assert (await post(worker, "result", job))[0] == 200
+    await until(lambda: not list(worker.directory.glob(f"jobs.v1/{job['id']}.*")))
+
+
 async def test_a_repeats_address_is_checked_like_any(worker):
     await submit(worker, {"key": "it"})
 

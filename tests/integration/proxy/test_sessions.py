@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.support.hosting import hosting
 from tests.support.jobs import Receiver
 from tests.support.waiting import HOST, until
 
@@ -189,3 +190,25 @@ async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engin
 
     assert (await session_call(worker, "end", **claims[0], result="x" * 100_000))[0] == 200
     assert engine.calls[-1].payload == {"session_id": claims[0]["session_id"]} | odd
+
+
+async def test_a_killed_workers_session_makes_its_call_while_a_hosted_file_still_loads(
+    make_worker, engine, control_plane
+):
+    code = """
+        import time
+        while os.path.exists("slow"):
+            time.sleep(0.05)
+        worker_of(HandlerConfig("/v1/completions", benchmark_config=SAMPLE)).run()
+    """
+    worker = await hosting(make_worker(), code).start()
+    await open_session(worker, worker.ticket(), lifetime=3600, on_close_route="/v1/completions")
+    await until(lambda: control_plane.last["cur_load"])
+    await until(lambda: list(worker.directory.glob("jobs.v1/sessions/*.json")))
+
+    worker.kill()
+    (worker.directory / "slow").touch()
+    worker.spawn()
+
+    await until(lambda: engine.calls)
+    assert list(engine.calls[0].payload) == ["session_id"]

@@ -9,6 +9,7 @@ from workergate.payloads.reply_ends import end_check
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 EVENTS = "text/event-stream"
+FINISHED = 'data: {"choices": [{"finish_reason": "stop"}]}'
 TEXTS = st.text('\\"{}[]aé\n')
 VALUES = st.recursive(TEXTS | st.none(), lambda v: st.lists(v) | st.dictionaries(TEXTS, v))
 
@@ -42,8 +43,8 @@ def test_a_real_stream_is_not_whole_before_its_answer_has_finished():
     ("first", "last"),
     [
         ('{"choices": [{"text": "\\ndata: [DONE]", "finish_reason": null}]}', "[DONE]"),
-        ('{"choices": []}', '{"choices": [{"finish_reason": "stop"}]}'),
-        ('{"choices": []}', '{"error": {"message": "no"}}'),
+        ('{"object": "text_completion"}', '{"choices": [{"finish_reason": "stop"}]}'),
+        ('{"object": "text_completion"}', '{"error": {"message": "no"}}'),
         ('{"type": "message_start"}', '{"type": "message_stop"}'),
         ('{"type":"response.created"}', f'{{"type":"response.completed","a":"{"a" * 9000}"}}'),
     ],
@@ -59,3 +60,17 @@ def test_a_stream_of_a_known_api_needs_its_last_event(first, last):
 
 def test_any_other_stream_needs_only_a_whole_line():
     assert [is_whole(EVENTS, reply) for reply in (b"data: a\n\n", b"data: a")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ([FINISHED, 'data: {"choices": [], "usage": {}}'], True),
+        ([FINISHED, "event: done"], True),
+        ([FINISHED, 'data: {"choices": [{"index": 1, "finish_reason": null}]}'], False),
+        (['data: {"question": "q", "choices": ["a"]}'], True),
+        ([": ping"], False),
+    ],
+)
+def test_a_stream_without_a_last_event_is_judged_by_its_last_choice(events, expected):
+    assert is_whole(EVENTS, "".join(f"{event}\n\n" for event in events).encode()) is expected

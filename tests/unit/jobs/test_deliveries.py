@@ -46,9 +46,10 @@ def test_a_secret_that_no_receiver_could_use_is_refused(secret):
         ("upload", Answer(301), 1, 0),
         ("webhook", Answer(404), 15, 64),
         ("webhook", Answer(410), 1, 0),
-        ("engine", Answer(reason="no answer"), 15, 64),
         ("engine", Answer(503), 15, 64),
         ("engine", Answer(500), 1, 0),
+        ("engine", Answer(reason="it broke off"), 1, 0),
+        ("engine", Answer(unsent=True), 15, 64),
     ],
 )
 def test_when_a_delivery_is_given_up(kind, answer, tries, minutes):

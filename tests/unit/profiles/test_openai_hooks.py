@@ -104,6 +104,7 @@ def test_uploads_become_files_with_safe_names_and_the_rest_becomes_text():
         ("DATA:Audio/MPEG;base64,", None, "file.mp3", "audio/mpeg"),
         ("data:audio/x-m4a;base64,", "call 10.30", "call_10.30.m4a", "audio/x-m4a"),
         ("data:audio/amr;base64,", "a.amr", "a.amr", "audio/amr"),
+        ("data:audio/m3u8;base64,", "a.m3u8", "a.m3u8.wav", "audio/m3u8"),
         ("data:audio/ogg\r\nX-Mine: 1;base64,", "a.ogg", "a.ogg", "audio/ogg"),
     ],
 )

@@ -87,7 +87,7 @@ class JobRoutes:
             if file.tell() != reply.size:
                 raise OSError
             await client.end_stream()
-            held.was_fetched = True
+            self._means.shelf.note_fetched(held)
         except OSError:
             client.break_stream()
         finally:

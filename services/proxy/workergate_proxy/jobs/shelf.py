@@ -69,7 +69,7 @@ class Shelf:
         now, steady_now = time.time(), time.monotonic()
         for job, size in sorted(self.folder.load(), key=lambda f: f.job.entry.id):
             held = Held(job, size, steady_now - max(now - job.entry.entered_at, 0))
-            self.put(held)
+            self._put(held)
             if job.end:
                 heapq.heappush(self._expiries, (job.end.at + self.keep_s, job.id))
             yield held
@@ -79,17 +79,29 @@ class Shelf:
         allowed_bytes = _SHARE_FOR_NEW_JOBS * self._most_bytes
         if size > allowed_bytes:
             return Refusal(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
-        self._make_room(allowed_bytes - size, self._most_jobs - 1)
-        if len(self.by_id) >= self._most_jobs:
+        if len(self.by_id) - len(self._undelivered) >= self._most_jobs:
             message = f"this worker holds its limit of {self._most_jobs} jobs (MAX_JOBS)"
-        elif self.stored_bytes + size > allowed_bytes:
+        elif not self._can_hold(size, allowed_bytes):
             message = "this worker's room for jobs is full (JOB_STORAGE_MB)"
         else:
             return None
         until_room_s = self._expiries[0][0] - time.time() if self._expiries else self.keep_s
         return busy(Cause.TOO_MANY_JOBS, message, until_room_s)
 
-    def put(self, held: Held) -> None:
+    def accept(self, held: Held) -> None:
+        """Take a job that `refusal` has let through."""
+        self._put(held)
+        self._make_room(_SHARE_FOR_NEW_JOBS * self._most_bytes, self._most_jobs)
+
+    def note_fetched(self, held: Held) -> None:
+        held.was_fetched = True
+        self._let_expire(held.job.id)
+
+    def _let_expire(self, job_id: str) -> None:
+        if self._undelivered.pop(job_id, None):
+            heapq.heappush(self._expiries, (time.time() + self.keep_s, job_id))
+
+    def _put(self, held: Held) -> None:
         self.by_id[held.job.id] = held
         self.stored_bytes += held.size
         if held.job.key:
@@ -109,8 +121,7 @@ class Shelf:
         async with self._expiring:
             if job.id not in self.by_id:
                 return Refusal(Cause.CANNOT_STORE, "the job has just expired; submit it again")
-            if self._undelivered.pop(job.id, None):
-                heapq.heappush(self._expiries, (time.time() + self.keep_s, job.id))
+            self._let_expire(job.id)
             try:
                 if delivery := given.renewing(await asyncio.to_thread(folder.delivery_of, job.id)):
                     await asyncio.to_thread(folder.address, job.id, delivery)
@@ -125,11 +136,10 @@ class Shelf:
 
     def grow(self, held: Held, size: int) -> bool:
         """False if there is no room for that much more of its result."""
-        if size <= self._most_bytes:
-            self._make_room(self._most_bytes - size, self._most_jobs)
-        fits = size <= max(self._most_bytes - self.stored_bytes, 0)
+        fits = size <= 0 or self._can_hold(size, self._most_bytes)
         if fits:
             self._resize(held, held.size + size)
+            self._make_room(self._most_bytes, self._most_jobs)
         return fits
 
     async def end(self, held: Held, end: End) -> None:
@@ -175,8 +185,16 @@ class Shelf:
         """A disk may be smaller than JOB_STORAGE_MB, so undelivered results get half its room."""
         if self._undelivered:
             free = (await asyncio.to_thread(shutil.disk_usage, self.folder.path)).free
-            kept = sum(held.size for held in self._undelivered.values())
-            self._make_room(self.stored_bytes - (kept - free) / 2, self._most_jobs)
+            excess = (self._undelivered_bytes() - free) / 2
+            self._make_room(self.stored_bytes - excess, self._most_jobs)
+
+    def _can_hold(self, size: int, most_bytes: float) -> bool:
+        """If need be, in the place of undelivered results."""
+        excess = self.stored_bytes + size - most_bytes
+        return excess <= 0 or excess <= self._undelivered_bytes()
+
+    def _undelivered_bytes(self) -> int:
+        return sum(held.size for held in self._undelivered.values())
 
     def _make_room(self, most_bytes: float, most_jobs: int) -> None:
         """Give up undelivered results, oldest first, until no more than this much is held."""

@@ -108,7 +108,7 @@ class Submissions:
                 contents=contents,
                 has_webhook=order.webhook is not None,
             )
-            means.shelf.put(held := Held(job, size, time.monotonic()))
+            means.shelf.accept(held := Held(job, size, time.monotonic()))
             will_retry = WILL_RETRY_HEADER in client.request.headers
             held.storing = means.tasks.start(self._store(held, stored, delivery, will_retry))
             return await self._accept(held)

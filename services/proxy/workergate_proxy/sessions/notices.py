@@ -72,6 +72,9 @@ class Notices:
             await self._store(session, notice)  # a full disk or an earlier release may not have
             await self._on_disk(folder.release_notice, session.id)
             return
+        if not (notice or self._profile.engine_url):  # a hosted file has not named its engine yet
+            await self._on_disk(folder.release_notice, session.id)
+            return
         if notice:
             call = EngineCall(close_path(route, self._profile), session.on_close_body())
             await self._side_calls.tell(call, session.entry.request_idx)

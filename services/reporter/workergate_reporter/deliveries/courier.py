@@ -145,7 +145,7 @@ class Courier:
                 self._upload(name, target) if is_upload else self._post(name, delivery, target)
             )
         except SendError as error:
-            answer = Answer(reason=str(error))
+            answer = Answer(reason=str(error), unsent=error.unsent)
         except OSError as error:
             answer = Answer(reason=f"the job's files cannot be read: {error.strerror}")
         if answer is None:
@@ -161,7 +161,8 @@ class Courier:
     async def _post(self, name: str, delivery: Delivery, target: Target) -> Answer:
         body = await asyncio.to_thread(self._webhook_body, name, delivery)
         if not delivery.to_engine:
-            return await post_webhook(target, name, body, self._allowed_hosts)
+            message_id = f"{name}-{delivery.renewals}" if delivery.renewals else name
+            return await post_webhook(target, message_id, body, self._allowed_hosts)
         key = {"authorization": f"Bearer {self._engine_key}"} if self._engine_key else {}
         return await post_webhook(replace(target, headers=key), name, body, [_host_of(target)])
 

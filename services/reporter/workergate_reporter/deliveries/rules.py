@@ -28,6 +28,7 @@ class Answer(NamedTuple):
     status: int = 0
     reason: str = ""  # an object store's error code, or why there was no answer
     retry_after: str = ""
+    unsent: bool = False  # there was no connection
 
 
 def note_try(delivery: Delivery, target: Target, answer: Answer) -> None:
@@ -44,7 +45,7 @@ def note_try(delivery: Delivery, target: Target, answer: Answer) -> None:
         is_final = (0 < status < 500 and not may_pass) or target.tries >= _UPLOAD_TRIES
     else:
         is_final = status == _GONE or target.tries >= _WEBHOOK_TRIES
-        is_final |= delivery.to_engine and status not in (0, *_ENGINE_IS_BUSY)
+        is_final |= delivery.to_engine and not (answer.unsent or status in _ENGINE_IS_BUSY)
     if is_final:
         target.state = "failed"
 

@@ -28,6 +28,10 @@ _ERROR_CODE = re.compile(rb"<Code>([\w.]{1,64})</Code>")  # as S3, Google and Az
 class SendError(Exception):
     """Its text is shown to the client and logged, so it holds nothing of a URL but the host."""
 
+    def __init__(self, message: str, *, unsent: bool = False) -> None:
+        super().__init__(message)
+        self.unsent = unsent
+
 
 async def post_webhook(
     target: Target, name: str, body: bytes, allowed_hosts: Collection[str]
@@ -72,7 +76,8 @@ async def _send(
             code = await _error_code(reply) if method == "PUT" and reply.status >= 300 else ""
             return Answer(reply.status, code, reply.headers.get("Retry-After", ""))
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-        raise SendError(describe_failure(error)) from None
+        unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        raise SendError(describe_failure(error), unsent=unsent) from None
     except ValueError:
         raise SendError("the URL's user name, password or type cannot be sent") from None
 
