@@ -70,7 +70,7 @@ def test_an_unknown_route_names_the_choices():
 
 
 @pytest.mark.parametrize(
-    ("text", "named"), [('{\n"a": }', "line 2"), ("[]", "no payloads"), ("[1]", "no payloads")]
+    ("text", "named"), [('{\n"a": }', "line 2"), ("[]", "no payload"), ("[1]", "line 1")]
 )
 def test_a_bad_payload_file_is_named(tmp_path, text, named):
     (tmp_path / "mine.json").write_text(text)
