@@ -51,7 +51,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     if not (has_id or values["bundled_router"]):
         values["container_id"] = _id_from_urls(values) or values["container_id"]
         values["in_a_pod"] = "KUBERNETES_SERVICE_HOST" in environ
-    values.setdefault("drain_seconds", 8 if _on_vast(environ) else 120)  # Vast kills after 10 s
+    values.setdefault("drain_seconds", 8 if _on_instance(environ) else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
     values.setdefault("model_name", next(filter(None, models), ""))
@@ -109,6 +109,11 @@ def _on_vast(environ: Mapping[str, str]) -> bool:
     return read_variable(environ, "CONTAINER_ID") is not None
 
 
+def _on_instance(environ: Mapping[str, str]) -> bool:
+    """Return whether the machine is Vast's, whichever control plane it reports to."""
+    return "VAST_CONTAINERLABEL" in environ or _on_vast(environ)
+
+
 def _in_image(environ: Mapping[str, str]) -> bool:
     return "WORKERGATE_IMAGE" in environ  # set by images/engine.Dockerfile
 
@@ -163,7 +168,7 @@ def read_state_dir(environ: Mapping[str, str]) -> Path:
     earlier = _state_dir(environ, in_workspace=bool(environ.get("CONTAINER_ID", "").strip()))
     if os.path.isdir(earlier):  # noqa: PTH112 - never raises
         return earlier
-    return _state_dir(environ, in_workspace=_in_image(environ) or _on_vast(environ))
+    return _state_dir(environ, in_workspace=_in_image(environ) or _on_instance(environ))
 
 
 def _state_dir(environ: Mapping[str, str], *, in_workspace: bool) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(rf"\$(?:\$|({_NAME})|\{{)")
 _BRACED = re.compile(rf"({_NAME})(?:(:?)([-+?])(.*))?", re.DOTALL)
-_COMMAND = re.compile(r"\$\(.*\)|`.*`")
+_COMMAND = re.compile(r"\$\(.*\s.*\)|^\s*(\$\(.*\)|`.*`)\s*$")
 _KEY_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASS|PASSWORD|^REDIS_URL|_REPO)$", re.IGNORECASE)
 _ADVICE = "put the value in single quotes to keep it as it is typed"
 
@@ -18,12 +18,16 @@ def expand(variable: str, text: str, known: Mapping[str, str]) -> str:
     `pa$sword` or `sk-${TYPO}`, so the first stays whole and the second is refused.
     """
     is_key = bool(_KEY_VARIABLE.search(variable))
-    if is_key and _COMMAND.fullmatch(text):
+    if is_key and _COMMAND.search(text):
         raise ValueError("holds a command, which nothing runs; write the key itself")
-    has_other_text = bool(_expand(text, known, lambda _: ""))
+    has_other_text = bool(_expand(text, known, lambda _: "").strip())
 
     def unset(reference: str) -> str:
         braced, inside_key = reference.startswith("${"), is_key and has_other_text
+        if reference.strip("${}") in known:  # but empty
+            if inside_key:
+                raise ValueError("refers to a variable that is empty; set that first")
+            return ""
         if inside_key and not braced:
             return reference
         if braced and not inside_key:
@@ -41,7 +45,7 @@ def _expand(text: str, known: Mapping[str, str], unset: Callable[[str], str]) ->
         if found[0] == "$$":
             pieces.append("$")
         elif name := found[1]:
-            pieces.append(known[name] if name in known else unset(found[0]))
+            pieces.append(known.get(name) or unset(found[0]))
         else:
             end = _end_of_braces(text, end)
             pieces.append(_expand_braced(text[found.end() : end - 1], known, unset))
@@ -64,7 +68,7 @@ def _expand_braced(inside: str, known: Mapping[str, str], unset: Callable[[str],
     is_set = bool(known.get(name)) if empty_is_unset else name in known
     if operator == "+":
         return _expand(word, known, unset) if is_set else ""
-    if is_set:
+    if is_set and (operator or known[name]):
         return known[name]
     if operator == "-":
         return _expand(word, known, unset)

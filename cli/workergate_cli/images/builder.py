@@ -39,7 +39,7 @@ def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> 
         base, dockerfile = f"{tag}-base", Path(launch.folder, launch.dockerfile)
         if not dockerfile.is_file():
             raise SetupError(f"launch.dockerfile is {dockerfile}, but there is no such file")
-        with dockerfile_context(path, dockerfile) as context:
+        with dockerfile_context(Path(launch.folder), dockerfile) as context:
             _build(api, base, str(dockerfile), fileobj=context, dockerfile=OWN_DOCKERFILE)
     base = base or launch.image or DEFAULT_BASE
     try:

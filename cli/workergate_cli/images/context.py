@@ -52,11 +52,11 @@ def build_context(model: Files | None = None) -> IO[bytes]:
     return _archive(files)
 
 
-def dockerfile_context(profile: Path, dockerfile: Path) -> IO[bytes]:
-    """Return the context for the user's own Dockerfile: the files that the model's image gets."""
+def dockerfile_context(folder: Path, dockerfile: Path) -> IO[bytes]:
+    """Return the context for the user's own Dockerfile, filtered like the model's files."""
     # Docker drops the two after reading them, so that `COPY . .` does not bring them along.
     ignored = f"{OWN_DOCKERFILE}\n.dockerignore\n".encode()
-    return _archive({**_users_files(profile), OWN_DOCKERFILE: dockerfile, ".dockerignore": ignored})
+    return _archive({**_users_files(folder), OWN_DOCKERFILE: dockerfile, ".dockerignore": ignored})
 
 
 def _archive(files: Files) -> IO[bytes]:
@@ -83,17 +83,18 @@ def model_files(profile: Path, launch: Launch) -> Files:
         "model-packages/install.sh": IMAGES_DIR / "install-packages.sh",
         "model-packages/requirements.txt": requirements_of(launch).encode(),
         "model-packages/system.txt": " ".join(launch.system_packages).encode(),
-        **{f"model/{name}": path for name, path in _users_files(profile).items()},
+        **{f"model/{name}": path for name, path in _users_files(profile.parent).items()},
+        f"model/{profile.name}": profile,
     }
 
 
-def _users_files(profile: Path) -> dict[str, Path]:
-    """Return the profile's folder without keys, local state and what `.dockerignore` names."""
-    folder, patterns = profile.parent, []
+def _users_files(folder: Path) -> dict[str, Path]:
+    """Return the folder's files without keys, local state and what `.dockerignore` names."""
+    patterns = []
     if (ignore := folder / ".dockerignore").is_file():
         lines = map(str.strip, read_user_text(ignore).splitlines())
         patterns += [line for line in lines if line and not line.startswith("#")]
-    files = {profile.name: profile} | _files_under(folder, "", *patterns)
+    files = _files_under(folder, "", *patterns)
     for path in files.values():
         try:
             with path.open("rb") as file:

@@ -120,6 +120,9 @@ class Runner:
 
     def _should_measure_further(self, report: Report) -> bool:
         state = self._state
+        # The stored score may come from a longer sweep than the next one would be.
+        useless = 2 * report.seconds / state.settings.benchmark_seconds
+        self._further_budgets = [each for each in self._further_budgets if each > useless]
         if not (report.ran_out_of_time and self._further_budgets):
             return False
         is_idle = self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
@@ -141,7 +144,8 @@ class Runner:
                 await asyncio.sleep(_QUEUE_POLL_S)
 
         budgets = self._further_budgets.pop(0)
-        log.info("measuring further while no request comes")
+        seconds = budgets * state.settings.benchmark_seconds
+        log.info("measuring further for up to %g s, while no request comes", seconds)
         state.measures_further = True
         state.changed()
         await run_until_first_ends(measure(), until_queued())
@@ -208,6 +212,7 @@ class Runner:
         state.changed()
         await poll_until(lambda: state.has_turn or not is_owed(), math.inf)
         if is_owed():
+            lifecycle.saw_test_begin(time.monotonic())
             await self._test_engine()
         state.wanted_turn = 0
         state.changed()

@@ -13,7 +13,7 @@ from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
 from workergate_bencher.engine.lifecycle import Fault, Lifecycle
 from workergate_bencher.engine.models import ListedModel, offered_models
-from workergate_bencher.engine.stall import StallWatch
+from workergate_bencher.engine.stall import StallWatch, stall_limit_s
 from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import report_for_model
 
@@ -42,7 +42,7 @@ class State:
         self._benchmark_noted_at = 0.0
         self.lifecycle = Lifecycle(profile, time.monotonic())
         self.lifecycle.score_wanted = report is None
-        self.stall = StallWatch(profile.stall_seconds, time.monotonic())
+        self.stall = StallWatch(stall_limit_s(profile), time.monotonic())
         self.proxy: ProxyState | None = None
         self._heard_at = self._proxy_silent_since = time.monotonic()
         self.benchmark_activity = ""

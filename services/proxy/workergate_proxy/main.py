@@ -75,6 +75,7 @@ log = logging.getLogger(__name__)
 
 _PUBLIC_KEY = "the control plane's public key"
 _LISTENER = "the proxy's certificate"
+_LONGEST_HOLD_S = 5
 _LONGEST_FLUSH_S = 10
 _LAST_HEARTBEAT_S = 0.5
 _HASTY_HEARTBEAT_S = 0.05  # so that the bencher takes its load away as soon as a request comes
@@ -311,6 +312,7 @@ class Proxy:
             self._meter.calibrate(heard.costs, heard.limits.slots)
             self._readiness.engine = heard
             self._turn.hear(heard.wanted_turn)
+            self._queues.hold(heard.measures_further)
             self._correct_score()
             for route in self._routes.values():
                 route.model = heard.model or route.model
@@ -324,6 +326,8 @@ class Proxy:
     async def _follow_the_meter(self) -> None:
         while True:
             await asyncio.sleep(1)
+            if self._queues.longest_wait_s() > _LONGEST_HOLD_S:  # the bencher or Redis is away
+                self._queues.hold(False)
             self._meter.tick(time.monotonic())
             self._correct_score()
 

@@ -12,14 +12,18 @@ NOTE = (
 )
 
 
-async def with_a_low_score(make_worker):
+async def with_a_low_score(make_worker, seconds=2):
     """Return a worker whose engine does up to 8,000 a second, and which has stored 50."""
     worker = make_worker(score=None, BENCHMARK_SECONDS=2, MAX_CONCURRENCY=4)
     worker.engine.token_s = 0.0005
     await worker.start()
     worker.kill()
     details = worker.directory / ".has_benchmark.json"
-    details.write_text(json.dumps(json.loads(details.read_text()) | {"score": 50, "notes": [NOTE]}))
+    details.write_text(
+        json.dumps(
+            json.loads(details.read_text()) | {"score": 50, "seconds": seconds, "notes": [NOTE]}
+        )
+    )
     worker.indicator.write_text("50")
     return await worker.start()
 
@@ -44,5 +48,13 @@ async def test_a_request_is_served_and_calls_the_measurement_off(make_worker, en
 
     assert await worker.call() == 200
 
-    await until(lambda: measuring.abandoned)
+    assert measuring.abandoned  # before the request took a slot
     assert worker.indicator.read_text() == "50"
+
+
+async def test_the_next_sweep_is_longer_than_the_one_that_gave_the_score(make_worker):
+    worker = await with_a_low_score(make_worker, seconds=8)
+
+    await until(lambda: "measuring further" in worker.output(), 90)
+
+    assert "for up to 32 s" in worker.output()

@@ -72,7 +72,7 @@ def test_a_models_folder_is_packed_without_keys_environments_and_what_it_ignores
     packed = {name.removeprefix("model/") for name in files if name.startswith("model/")}
     assert packed == {"m.yaml", "lib/a.py", "needs.txt", ".dockerignore", ".asked"}
     with (
-        dockerfile_context(tmp_path / "m.yaml", tmp_path / "big/a.bin") as context,
+        dockerfile_context(tmp_path, tmp_path / "big/a.bin") as context,
         tarfile.open(fileobj=context) as archive,
     ):
         assert set(archive.getnames()) == packed | {".dockerfile"}

@@ -111,3 +111,20 @@ async def test_a_hanging_callback_fails_the_worker_and_frees_the_requests_behind
     hangs.unlink()
     await until(control_plane.is_ready)
     assert (await ask(worker, "/parsed"))[0] == 200
+
+
+async def test_a_burst_of_slow_callbacks_is_no_hang(make_worker, control_plane):
+    code = """
+        import time
+
+        def parse(payload):
+            time.sleep(0.5)
+            return payload
+
+        worker_of(HandlerConfig("/slow", benchmark_config=SAMPLE, request_parser=parse)).run()
+    """
+    worker = await hosting(make_worker(STALL_SECONDS=4), code).start()
+
+    answers = await asyncio.gather(*(ask(worker, "/slow") for _ in range(20)))
+
+    assert ({status for status, _ in answers}, errors(control_plane)) == ({200}, set())

@@ -10,7 +10,7 @@ from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.engine.model_log import History
 from workergate_bencher.engine.probe import Answer, Probe
 from workergate_bencher.engine.restarts import RestartWatch
-from workergate_bencher.engine.stall import StallWatch
+from workergate_bencher.engine.stall import StallWatch, stall_limit_s
 
 PROBES = {
     "200": Answer.PASSED,
@@ -21,7 +21,7 @@ PROBES = {
 
 
 def live_through(story, route="/health", observe=lambda *_: None, **health):
-    """Each word is a probe's answer, a kind of log line, `work`, a test's end or `+N` seconds."""
+    """Each word is a probe's answer, a kind of log line, `work`, a test's step or `+N` seconds."""
     profile = Profile(
         engine_url="http://engine",
         model_log="model.log",
@@ -39,6 +39,8 @@ def live_through(story, route="/health", observe=lambda *_: None, **health):
             now += int(word)
         elif word == "work":
             lifecycle.saw_work(now)
+        elif word == "asks":
+            lifecycle.saw_test_begin(now)
         elif word in ("answers", "fails"):
             lifecycle.saw_answer("it answered 500" if word == "fails" else "", now)
         else:
@@ -164,8 +166,8 @@ def test_the_log_supplies_the_cause(story, words):
         ("200 fatal fails work", "ready", False),
         ("200 fatal answers fatal", "ready", False),  # the test's own line
         ("200 fatal answers +2 fatal", "ready", True),
-        ("200 fatal +599 200", "ready", True),
-        ("200 fatal +300 fatal +301 200", "failed", True),
+        ("200 fatal +900 asks +599 200", "ready", True),  # it has waited behind a long job
+        ("200 fatal asks +300 fatal asks +301 200", "failed", True),
         ("200 fatal refused", "failed", False),
         ("200 fatal fails refused 200", "ready", False),
     ],
@@ -274,3 +276,9 @@ def watch_for(seconds, limit_s=10, at_engine=1, last_byte_at=lambda _: 0, readin
 )
 def test_stall_is_open_requests_without_bytes_or_progress(situation, stalled):
     assert bool(watch_for(**situation)) == stalled
+
+
+def test_an_engine_without_a_health_route_has_a_stall_limit():
+    probed = Profile(health=Health(route="/health"))
+
+    assert [stall_limit_s(each) for each in (Profile(), probed)] == [14_400, None]

@@ -74,10 +74,11 @@ def folders(state_dir):
         (VAST, 8, "workspace"),
         (VAST | {"REPORT_ADDR": "https://run.vast.ai"}, 8, "workspace"),
         (VAST | REMOTE, 120, "home"),
+        (VAST | REMOTE | {"VAST_CONTAINERLABEL": "C.77"}, 8, "workspace"),
         (IMAGE, 120, "workspace"),
     ],
 )
-def test_vasts_defaults_apply_only_under_vasts_control_plane(folders, given, drain_s, parent):
+def test_vasts_defaults_apply_only_on_vast(folders, given, drain_s, parent):
     settings = read_settings(folders | given)
 
     assert (settings.drain_seconds, settings.state_dir.parent.name) == (drain_s, parent)

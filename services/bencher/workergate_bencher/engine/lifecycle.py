@@ -100,6 +100,7 @@ class Lifecycle:
         self._suspicion: _Suspicion | None = None
         self._pending_fault: _PendingFault | None = None
         self._questioned_at: float | None = None  # by a fatal line, with no success since
+        self._test_began_at = math.inf
         self._answered_at = -math.inf
         self._probe = Probe(Answer.FAILED, "not probed yet")
         self._failed_probes = 0  # since one passed, or the engine was seen to work
@@ -194,6 +195,10 @@ class Lifecycle:
                 del self.faults[Fault.HEALTH]
                 self._probe = Probe(Answer.PASSED)
 
+    def saw_test_begin(self, now: float) -> None:
+        """Only from then is it timed, because it may have waited behind a long job."""
+        self._test_began_at = min(now, self._test_began_at)
+
     def saw_answer(self, failure: str, now: float) -> None:
         """Note how a request of the bencher's own has ended."""
         if not failure:
@@ -235,7 +240,7 @@ class Lifecycle:
             self._raise_log_fault(now)
         if self.phase is Phase.READY and self._questioned_at is not None:
             limit_s = self._profile.stall_seconds or CLIENT_PATIENCE_S
-            if now - self._questioned_at > limit_s:
+            if now - self._test_began_at > limit_s:
                 self._fail_answer(f"the engine has answered no request for {limit_s:g} s")
         if self.looks_loaded:
             self._pending_fault = None
@@ -281,7 +286,7 @@ class Lifecycle:
             self._questioned_at = now
 
     def _drop_question(self) -> None:
-        self._questioned_at = None
+        self._questioned_at, self._test_began_at = None, math.inf
         self.faults.pop(Fault.ANSWER, None)
 
     def _fail_answer(self, error: str) -> None:

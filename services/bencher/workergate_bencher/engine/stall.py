@@ -1,9 +1,16 @@
 """A frozen engine: requests are open, and neither reply bytes nor its metrics move."""
 
 from workergate.bus.signals import ProxyState
+from workergate.profiles.schema import Profile
 from workergate_bencher.engine.metrics import Reading
 
 _HEARTBEAT_TRUSTED_S = 5
+_UNPROBED_STALL_S = 4 * 3600  # as long as the longest job of a built-in engine
+
+
+def stall_limit_s(profile: Profile) -> float | None:
+    """Without a health route, nothing else would ever notice a frozen engine."""
+    return profile.stall_seconds or (None if profile.health.route else _UNPROBED_STALL_S)
 
 
 class StallWatch:

@@ -12,6 +12,7 @@ class RequestQueue:
         self.at_engine = 0
         self.busy_since = 0.0  # when an idle engine was last given work
         self._max_concurrency = max_concurrency or math.inf
+        self._is_held = False
         self._waiting_since: OrderedDict[asyncio.Future[None], float] = OrderedDict()
 
     @property
@@ -25,9 +26,15 @@ class RequestQueue:
     def take_if_free(self) -> bool:
         if not self.at_engine:
             self.busy_since = time.monotonic()
-        free = self.at_engine < self._max_concurrency
+        free = self.at_engine < self._max_concurrency and not self._is_held
         self.at_engine += free
         return free
+
+    def hold(self, is_held: bool) -> None:
+        """Let nobody in while the bencher uses the engine's limited slots."""
+        self._is_held = is_held and self._max_concurrency < math.inf
+        while self._waiting_since and self.take_if_free():
+            self.release()
 
     def waiting_before(self, moment: float) -> int:
         return sum(since < moment for since in self._waiting_since.values())
@@ -86,6 +93,10 @@ class Queues:
 
     def longest_wait_s(self) -> float:
         return max(queue.longest_wait_s() for queue in self._all)
+
+    def hold(self, is_held: bool) -> None:
+        for queue in self._all:
+            queue.hold(is_held)
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
         for queue in self._all:

@@ -13,8 +13,13 @@ from workergate_proxy.engine.hook_threads import HUNG_AFTER_S
 class HangWatch:
     def __init__(self, stall_s: float | None) -> None:
         self.asked_at = math.inf  # when the loop was sent the question that it has yet to answer
+        self.answered_at = -math.inf  # any other question, of those that came before
         self._stall_s = stall_s
         self._serving_since = self._at_work_at = -math.inf
+
+    @property
+    def silent_since(self) -> float:
+        return max(self.asked_at, self.answered_at)
 
     def verdict(self, now: float, *, serving: bool, at_work: bool) -> str:
         """Return the error, or nothing.
@@ -26,7 +31,7 @@ class HangWatch:
             self._serving_since = now
         if at_work:
             self._at_work_at = now
-        silent_s = now - max(self.asked_at, self._serving_since)
+        silent_s = now - max(self.silent_since, self._serving_since)
         limit_s = self._stall_s or CLIENT_PATIENCE_S
         if not self._stall_s and min(silent_s, now - self._at_work_at) > HUNG_AFTER_S:
             limit_s = HUNG_AFTER_S

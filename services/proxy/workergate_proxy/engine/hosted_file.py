@@ -84,11 +84,12 @@ class HostedFile:
     def check(self, *, serving: bool, is_tested: bool) -> None:
         """Bring `hang` up to date, and send away the requests that wait for a hanging file."""
         at_work = is_tested or self._held > 0
+        self._watch.answered_at = max(self._watch.answered_at, self.relay.heard_at)
         self.hang = self._watch.verdict(time.monotonic(), serving=serving, at_work=at_work)
         if self.hang:
             for place, (connection, sent_at) in enumerate(self._unanswered.items()):
                 # The first may be the cause, and would hang the next worker if it were sent again.
-                if place or sent_at > self._watch.asked_at:
+                if place or sent_at > self._watch.silent_since:
                     self._held_up.add(connection)
                 connection.transport.abort()
 
@@ -114,7 +115,9 @@ class HostedFile:
             self._unanswered[connection] = time.monotonic()
 
         try:
-            return await self.calls.request("POST", step, _JSON, body, on_sent=note_sent)
+            answered = await self.calls.request("POST", step, _JSON, body, on_sent=note_sent)
+            self._watch.answered_at = time.monotonic()
+            return answered
         except BaseException as error:
             for connection in sent:
                 connection.transport.abort()
