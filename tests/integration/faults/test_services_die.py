@@ -96,7 +96,8 @@ async def test_a_proxy_that_is_killed_while_redis_is_away_loses_nothing(worker, 
     opening = {"auth_data": (session := worker.ticket(cost=10)), "payload": {"lifetime": 3600}}
     async with worker.http.post(f"{worker.url}/session/create", json=opening) as reply:
         claim = {"session_id": (await reply.json())["session_id"], "session_auth": session}
-    await until(lambda: control_plane.last["cur_load"])
+    # A report whose acknowledgement Redis has not stored would be repeated after the kill.
+    await until(lambda: control_plane.total("new_load") and not control_plane.last["new_load"])
     worker.service("redis-server").suspend()
 
     async with Traffic(worker) as traffic:

@@ -148,7 +148,7 @@ async def test_queued_jobs_wait_for_an_engine_that_is_away(make_worker, engine, 
     ("content_type", "half", "rest"),
     [
         ("application/json", b'{"choices": [{"text": "a"}', b"]}"),
-        ("text/event-stream", b'data: {"choices": []}\n\n', b"data: [DONE]\n\n"),
+        ("text/event-stream", b'data: {"object": "text_completion"}\n\n', b"data: [DONE]\n\n"),
     ],
 )
 async def test_a_cut_reply_without_a_length_is_no_success(worker, engine, content_type, half, rest):
