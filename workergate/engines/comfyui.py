@@ -78,10 +78,8 @@ def parse_job(payload: Payload, settings: Settings) -> Job:
 
 def _names_a_bucket(fields: Payload) -> bool:
     """The wrapper's own examples send `s3` with every field empty."""
-    s3 = fields.fields.get("s3")
-    if s3 is None or memoryview(s3)[0] != ord("{"):
-        return False
-    return not Payload(s3).value("bucket_name").is_empty
+    s3 = fields.value("s3")
+    return s3.is_object and not Payload(s3.raw).value("bucket_name").is_empty
 
 
 def _check_nodes(workflow: msgspec.Raw | None) -> None:

@@ -146,9 +146,8 @@ class LoadedRoute:
             or self._sample_delivered
             or not isinstance(payload, Form)
         ):
-            request.copied_bytes = 2 * sum(
-                map(len, body)
-            )  # what the hook returned, and its encoding
+            # It keeps what the hook returned, and its encoding.
+            request.copied_bytes = 2 * sum(map(len, body))
         else:  # nothing will look at the uploads again
             request.payload, request.keeps_original = None, False
             request.copied_bytes = sum(map(len, body))

@@ -1,6 +1,5 @@
 """Reading a request with care, and refusing it in the shape that its sender understands."""
 
-import hmac
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -81,15 +80,6 @@ class RefusalError(Exception):
 
     def reply(self, request: web.BaseRequest) -> web.Response:
         return json_response(self.document(request), self.status, self.headers)
-
-
-def bearer(request: web.BaseRequest) -> str:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else ""
-
-
-def matches(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.strip().encode(errors="replace"), secret.encode())
 
 
 async def read_small_body(request: web.BaseRequest, bodies: Bodies) -> bytes:

@@ -196,7 +196,7 @@ class Lifecycle:
                 self._probe = Probe(Answer.PASSED)
 
     def saw_test_begin(self, now: float) -> None:
-        """Only from then is it timed, because it may have waited behind a long job."""
+        """Time the test request from now, because it may have waited behind a long job."""
         self._test_began_at = min(now, self._test_began_at)
 
     def saw_answer(self, failure: str, now: float) -> None:

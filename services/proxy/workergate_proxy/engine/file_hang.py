@@ -13,7 +13,7 @@ from workergate_proxy.engine.hook_threads import HUNG_AFTER_S
 class HangWatch:
     def __init__(self, stall_s: float | None) -> None:
         self.asked_at = math.inf  # when the loop was sent the question that it has yet to answer
-        self.answered_at = -math.inf  # any other question, of those that came before
+        self.answered_at = -math.inf  # when the loop last answered any other call
         self._stall_s = stall_s
         self._serving_since = self._at_work_at = -math.inf
 

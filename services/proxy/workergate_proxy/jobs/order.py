@@ -37,7 +37,7 @@ class Order(Struct):
         """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
         if self.key is None:
             return "", ""
-        key = teams_job_key(team, self.key) if team else self.key  # the gateway has done so itself
+        key = teams_job_key(team, self.key) if team else self.key
         return _digest(key.encode()), _digest(self.route.encode(), _canonical(self.payload))
 
     def delivery(self) -> Delivery | None:

@@ -189,7 +189,7 @@ class Shelf:
             self._make_room(self.stored_bytes - excess, self._most_jobs)
 
     def _can_hold(self, size: int, most_bytes: float) -> bool:
-        """If need be, in the place of undelivered results."""
+        """Return whether that much fits, if need be after deleting undelivered results."""
         excess = self.stored_bytes + size - most_bytes
         return excess <= 0 or excess <= self._undelivered_bytes()
 

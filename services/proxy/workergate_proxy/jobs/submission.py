@@ -69,6 +69,7 @@ class Submissions:
             order = read_order(envelope.payload)
             route = self._route(order.route)
             client.trail.begin("worker", route.path, client.request)
+            # The gateway has already put its caller's team into the key.
             key, contents = order.digests("" if ticket.gateway else ticket.team)
             delivery = order.delivery()
             if held := means.shelf.by_key.get(key):

@@ -46,7 +46,7 @@ class Permissions:
                 self._check_response(fields, ticket.team)
 
     def _other_models(self, ticket: AnyTicket) -> Collection[str]:
-        """A new ticket knows more of them than the last bulletin, and a session's ticket fewer."""
+        """Return the fleet's other models. Either the ticket or the bulletin may be the newer."""
         engine = self._readiness.engine
         if not ticket.key_id or not (engine and engine.models):  # the gateway has looked already
             return ()

@@ -1,7 +1,6 @@
 """Who may see what on the status port, which other users, containers and web pages can reach."""
 
 import contextlib
-import hmac
 import ipaddress
 import logging
 import secrets
@@ -33,12 +32,6 @@ def status_key(settings: Settings) -> str:
     except OSError as error:  # a full disk must not stop the reports
         log.warning("cannot write %s: %s", path, error.strerror)
     return key
-
-
-def has_key(authorization: str, key: str) -> bool:
-    scheme, _, given = authorization.partition(" ")
-    matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
-    return scheme.lower() == "bearer" and matches
 
 
 def is_foreign(host: str) -> bool:

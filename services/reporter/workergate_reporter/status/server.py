@@ -7,11 +7,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from workergate.bus.status import Status
+from workergate.runtime.credentials import bearer, matches
 from workergate.runtime.http_server import json_response, server_log
 from workergate.runtime.sockets import listening_sockets
 from workergate.settings import Settings
 from workergate.settings.variables import is_loopback
-from workergate_reporter.status.access import has_key, is_foreign, status_key, without_others_text
+from workergate_reporter.status.access import is_foreign, status_key, without_others_text
 from workergate_reporter.status.prometheus import render_metrics
 from workergate_reporter.status.stats import Stats
 
@@ -38,7 +39,7 @@ async def start_status_server(
         return web.FileResponse(_PAGE, headers={"Content-Security-Policy": _SELF_CONTAINED})
 
     async def status(request: web.Request) -> web.Response:
-        is_operator = has_key(request.headers.get("Authorization", ""), key)
+        is_operator = matches(bearer(request), key)
         return json_response(current() if is_operator else without_others_text(current()))
 
     async def ready(_: web.Request) -> web.Response:

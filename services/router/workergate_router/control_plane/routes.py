@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
+from workergate.runtime.credentials import matches
 from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import Throttle
 from workergate.settings import variables as var
@@ -29,13 +30,7 @@ from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker, describe, error_of
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
-from workergate_router.inbound import (
-    RefusalError,
-    RouteTable,
-    decode_body,
-    matches,
-    read_small_body,
-)
+from workergate_router.inbound import RefusalError, RouteTable, decode_body, read_small_body
 from workergate_router.keys.file import Key
 from workergate_router.keys.registry import Keys
 

@@ -11,10 +11,11 @@ from aiohttp import web
 from workergate.errors import SetupError
 from workergate.http.bodies import Bodies
 from workergate.http.client import Client
+from workergate.runtime.credentials import bearer, matches
 from workergate.settings import Settings
 from workergate.settings import variables as var
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.inbound import RefusalError, RouteTable, bearer, matches, read_small_body
+from workergate_router.inbound import RefusalError, RouteTable, read_small_body
 
 if TYPE_CHECKING:
     from workergate_router.control_plane.certificates import Authority

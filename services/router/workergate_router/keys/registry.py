@@ -8,10 +8,11 @@ from typing import NoReturn
 from aiohttp import web
 
 from workergate.errors import SetupError
+from workergate.runtime.credentials import bearer
 from workergate.runtime.threads import in_thread
 from workergate.settings import Settings
 from workergate.settings.keys import router_api_key
-from workergate_router.inbound import RefusalError, bearer
+from workergate_router.inbound import RefusalError
 from workergate_router.keys.file import OPERATOR, Key, parse_keys
 
 log = logging.getLogger(__name__)
