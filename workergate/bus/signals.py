@@ -10,6 +10,11 @@ from msgspec import Struct, field
 
 from workergate.vast.additions import Offer
 
+# What a prompt token weighs beside an answer token, on every GPU. Vast adds up the workers' loads
+# and compares their scores, so the unit cannot be each worker's own.
+PROMPT_TOKEN_WORKLOAD = 0.2
+_FIRST_PROMPT_SHARE = 0.4  # prompt tokens for each answer token, until there has been traffic
+
 
 class Phase(str, enum.Enum):
     LOADING = "loading"
@@ -30,10 +35,19 @@ class Limits(Struct, frozen=True, kw_only=True):
 class Costs(Struct, frozen=True, kw_only=True):
     """What the benchmark found beside the score, for WORKLOAD_MODE=measured."""
 
-    score: float  # as it was measured, whatever is reported
+    score: float  # answer tokens a second with no prompts to read, if `prompt_token` is set
     saturating: int  # requests at once that get all of the throughput
-    prompt_token: float | None = None  # in answer tokens; None: the score is not in tokens
+    # The time to read a token over the time to write one. None: the score is not in tokens.
+    prompt_token: float | None = None
     tokens_per_byte: float = 0.25  # of a prompt
+
+    @property
+    def first_score(self) -> float:
+        """The workload that the engine serves in a second, if requests have short prompts."""
+        if self.prompt_token is None:
+            return self.score
+        workload = 1 + _FIRST_PROMPT_SHARE * PROMPT_TOKEN_WORKLOAD
+        return float(f"{self.score * workload / (1 + _FIRST_PROMPT_SHARE * self.prompt_token):.6g}")
 
 
 class CurvePoint(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD
 from workergate.runtime.logs import printable
 from workergate_bencher.measure.report import Percentiles, Report, Step
 
@@ -89,8 +90,12 @@ def _verdict(report: Report, applied: bool) -> list[str]:
         lines.append("It comes from the last row, whose requests were the most like real ones.")
     if report.costs and report.costs.prompt_token is not None:
         lines.append(
-            f"An answer token counts 1, and a prompt token {report.costs.prompt_token:.2g}. "
+            f"An answer token counts 1, and a prompt token {PROMPT_TOKEN_WORKLOAD:g}. "
             "The table counts answers alone."
+        )
+        lines.append(
+            f"The engine writes {report.costs.score:,.1f} tokens a second, and reads one in "
+            f"{report.costs.prompt_token:.2g} times the time that it takes to write one."
         )
     if (report.confirmation or report.steps[0]).scale < 1:
         lines.append("Requests were shortened to fit the time; more --seconds makes them longer.")

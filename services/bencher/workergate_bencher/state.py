@@ -191,6 +191,8 @@ class State:
         is_old = run and run.ended and time.monotonic() - self._benchmark_noted_at > _RESULT_SHOWN_S
         waiting_for = self.lifecycle.waiting_for or self.benchmark_activity or "the benchmark"
         score, costs = (self.report.score, self.report.costs) if self.report else (0, None)
+        # Earlier releases stored the rate of answer tokens as the score.
+        is_edited = costs and score not in (costs.first_score, costs.score)
         return EngineState(
             started_at=self._started_at,
             phase=phase,
@@ -201,7 +203,7 @@ class State:
             models=tuple(self.models),
             context_lengths={name: length for name, length in self.models.items() if length},
             score=score,
-            score_is_given=bool(self.profile.score or (costs and costs.score != score)),
+            score_is_given=bool(self.profile.score or is_edited),
             costs=costs,
             measurable=self.lifecycle.measurable,
             metrics_problem=self.metrics_problem,

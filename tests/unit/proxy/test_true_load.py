@@ -41,7 +41,7 @@ def test_the_benchmark_tells_prompts_from_answers_within_its_budget(most_prompt_
 
     report = engine.measure(costs=True)
 
-    assert report.score == report.costs.score == pytest.approx(engine.capacity, rel=0.05)
+    assert report.costs.score == pytest.approx(engine.capacity, rel=0.05)
     assert report.costs.prompt_token == pytest.approx(engine.prompt_s * engine.capacity, rel=0.1)
     assert report.seconds <= 60.001
 

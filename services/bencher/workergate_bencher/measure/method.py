@@ -92,7 +92,7 @@ class Measurement:
         slots = max((step.running or 0 for step in steps if step.waiting), default=0)
         costs = costs_of(top, int(min(knee(steps).concurrency, slots or self._most)), prompts)
         return Report(
-            score=costs.score,
+            score=costs.first_score,
             seconds=plan.seconds * plan.budgets - self._left_s(),
             steps=tuple(steps),
             confirmation=confirmation,
