@@ -16,8 +16,12 @@ log:
   fatal: ["Ollama server process exited unexpectedly"]
   info: ["Pulling model: "]
 routes:
+  # It ignores `n`, `best_of` and `max_completion_tokens`.
+  /v1/completions:
+    tokens: {copies: []}
   /v1/chat/completions:
-    workload: {first_of: [max_tokens]}  # it ignores max_completion_tokens
+    workload: {first_of: [max_tokens]}
+    tokens: {copies: []}
   /v1/images/edits:
     parse: null  # it takes JSON, not a form
   /api/generate: &native

@@ -90,10 +90,10 @@ class SimulatedEngine:
             return Call(began_at=now(), ended_at=now(), workload=1, failure="too long")
         return await self._call(words, 1)
 
-    def cost_s(self, prompt, answer):
+    def cost_s(self, prompt, answer, cached=0):
         """The true time that a request takes of the saturated engine."""
         writing = answer * (1 + self._context * (prompt + answer / 2)) / self.capacity
-        return prompt * self.prompt_s + writing
+        return (prompt - cached) * self.prompt_s + writing
 
     async def _call(self, prompt, asked):
         began_at = now()
@@ -117,7 +117,7 @@ class SimulatedEngine:
             failure="out of memory" if failed else "",
         )
 
-    async def generate(self, prompt, tokens, on_tokens=None):
+    async def generate(self, prompt, tokens, on_tokens=None, cached=0):
         """Returns the time of the first token."""
         async with self._slots:
             self.running += 1
@@ -127,8 +127,7 @@ class SimulatedEngine:
                 chunks_at = []
                 if self.prompt_s:
                     async with self._reader:
-                        self._read_s += prompt * self.prompt_s
-                        await asyncio.sleep(prompt * self.prompt_s)
+                        await self._read(prompt - cached)
                 luck *= 1 + self._context * (prompt + tokens / 2)
                 for share in (0, *[0.1] * 10) if on_tokens else (0.05, 0.45, 0.5):
                     token_s = self._token_s * self.slowdown(self.running)
@@ -140,6 +139,14 @@ class SimulatedEngine:
             finally:
                 self.running -= 1
                 self._held_tokens -= tokens
+
+    async def _read(self, tokens):
+        began_at, reading_s = now(), tokens * self.prompt_s
+        self._read_s += reading_s
+        try:
+            await asyncio.sleep(reading_s)
+        finally:  # the client may have left
+            self._read_s -= reading_s - (now() - began_at)
 
     async def _write_for(self, seconds):
         """And for as long again as prompts have been read meanwhile."""

@@ -4,32 +4,71 @@ import asyncio
 import itertools
 import json
 import random
+from typing import NamedTuple
 
 from msgspec import msgpack
 
 from tests.support.profiles import prepare, routes_of
 from tests.support.simulated_engine import BYTES_A_TOKEN, SimulatedEngine, run_virtually
 from workergate.bus.events import Kind, Outcome, decode_batch
+from workergate.bus.signals import EngineState, Phase, Pressure, TokenCounts
 from workergate_bencher.measure.pool import now
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.weighing.learned import Learned
 from workergate_proxy.weighing.meter import Meter
 from workergate_reporter.accounting.ledger import Ledger
 
-ROUTE = routes_of(BACKEND="vllm")["/v1/completions"]
+ROUTE = routes_of(BACKEND="vllm")["/v1/chat/completions"]
+PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/cat.png"}}
+
+
+class Ask(NamedTuple):
+    """A request, with what the engine will do for it. The first four are tokens."""
+
+    prompt: int
+    answer: int
+    limit: int
+    cached: int = 0
+    patience_s: float | None = None  # it is a stream whose client waits so long for a token
+    download_s: float = 0  # the engine first waits so long for a picture
 
 
 class SimulatedWorker:
-    """A mix is a function that draws (prompt tokens, answer tokens, max_tokens)."""
+    """A mix is a function that draws the fields of an `Ask`.
 
-    def __init__(self, slo_ttft_s=None, seconds=60, **engine):
-        self.report = SimulatedEngine(**engine).measure(costs=True, seconds=seconds)
+    `tells` is where the engine shows its cache hits: in its "usage", its "counters" or "nowhere".
+    """
+
+    def __init__(self, slo_ttft_s=None, seconds=60, tells="nowhere", gauges=True, seed=1, **engine):
+        self.report = report = SimulatedEngine(**engine).measure(costs=True, seconds=seconds)
         self.engine = SimulatedEngine(**engine)
         self.journal, self.ledger = Journal(1), Ledger()
-        self.meter = Meter(self.journal, slo_ttft_s, None)
-        self.meter.calibrate(self.report.costs, self.report.limits.slots)
         self.reported_s = 0.0  # load over score, added up
-        self._rng = random.Random(1)
+        self.workloads = []  # of the requests that were served
+        self._slo_ttft_s, self._tells, self._gauges = slo_ttft_s, tells, gauges
+        self._state = EngineState(
+            started_at=0,
+            phase=Phase.READY,
+            score=report.score,
+            costs=report.costs,
+            limits=report.limits,
+            curve=report.curve(),
+        )
+        self._counted = {"prompt": 0, "cached": 0}
+        self._at_engine = 0
+        self._rng = random.Random(seed)
+        self.meter = Meter(self.journal, slo_ttft_s, None)
+        self.meter.calibrate(self._state, 0)
+
+    @property
+    def speed(self):
+        return self.meter.learned.speed
+
+    def restart_proxy(self):
+        stored = msgpack.decode(msgpack.encode(self.meter.learned), type=Learned)
+        self.meter = Meter(self.journal, self._slo_ttft_s, None, stored)
+        self.meter.calibrate(self._state, now())
 
     def run(self, story):
         async def with_reports():
@@ -42,63 +81,86 @@ class SimulatedWorker:
 
         return run_virtually(with_reports())
 
-    async def offer(self, mix, utilisation, seconds, patience_s=None):
+    async def offer(self, mix, utilisation, seconds, *, at_random=False):
         """For each request: its prompt, its true cost, and its wait or None if it was refused."""
         sends, end = [], now() + seconds
         while now() < end:
-            prompt, answer, limit = mix(self._rng)
-            cost = self.engine.cost_s(prompt, answer)
-            send = asyncio.create_task(self.send(prompt, answer, limit, patience_s))
-            sends.append((prompt, cost, send))
-            await asyncio.sleep(cost / utilisation)
+            ask = Ask(*mix(self._rng))
+            cost = self.engine.cost_s(ask.prompt, ask.answer, ask.cached)
+            sends.append((ask.prompt, cost, asyncio.create_task(self.send(*ask))))
+            await asyncio.sleep(cost / utilisation * (self._rng.expovariate(1) if at_random else 1))
         return [(prompt, cost, await send) for prompt, cost, send in sends]
 
-    async def reported_over_true(self, mix, utilisation, seconds=120):
+    async def reported_over_true(self, mix, utilisation, seconds=120, **how):
         await asyncio.sleep(2)
         before = self.reported_s
-        results = await self.offer(mix, utilisation, seconds)
+        results = await self.offer(mix, utilisation, seconds, **how)
         await asyncio.sleep(2)
         return (self.reported_s - before) / sum(cost for _, cost, _ in results)
 
-    async def send(self, prompt, answer, limit, patience_s=None):
-        """With `patience_s`, it is a stream whose client waits so long for the first token."""
-        meter, journal, began_at = self.meter, self.journal, now()
-        payload = {"prompt": "word ".ljust(BYTES_A_TOKEN) * prompt, "max_tokens": limit}
-        tab = meter.weigh(ROUTE, prepare(ROUTE, payload))
+    def weigh(self, ask):
+        text = {"type": "text", "text": "word ".ljust(BYTES_A_TOKEN) * ask.prompt}
+        messages = [text, PICTURE] if ask.download_s else [text["text"]]
+        payload = {"messages": messages, "max_tokens": ask.limit}
+        return self.meter.weigh(ROUTE, prepare(ROUTE, payload))
+
+    async def send(self, *fields):
+        ask, meter, journal, began_at = Ask(*fields), self.meter, self.journal, now()
+        tab = self.weigh(ask)
         is_late = meter.late_by_s(tab, began_at) > 0 and journal.in_flight
         entry = journal.open(Kind.REQUEST, 7, tab.workload, began_at)
         if is_late:
             journal.close(entry, Outcome.REJECTED, 0, 0, 0)
             return None
         meter.open(tab, entry, began_at)
-        meter.start(tab)
-        tab.streams = self._rng.random() < 0.7 or bool(patience_s)
+        meter.start(tab, began_at)
+        streams = self._rng.random() < 0.7 or bool(ask.patience_s)
+        tab.begin("text/event-stream" if streams else "application/json", [], pieces := [])
 
-        def count(tokens):
-            tab.events += tokens * tab.streams
-
-        generating = asyncio.create_task(self.engine.generate(prompt, answer, count))
-        await asyncio.wait([generating], timeout=patience_s)
-        if patience_s and not tab.events:
+        generating = asyncio.create_task(self._generate(ask, tab))
+        await asyncio.wait([generating], timeout=ask.patience_s)
+        if ask.patience_s and not tab.events:
             generating.cancel()
         await asyncio.wait([generating])
         left = generating.cancelled()
         outcome = Outcome.CANCELLED if left else Outcome.SERVED
         first_at = now() if left else generating.result()
-        if not tab.streams:
-            usage = {"prompt_tokens": prompt, "completion_tokens": answer}
-            tab.pieces = [json.dumps({"usage": usage}).encode()]
-        meter.stop(tab, now())
+        if not left and (not streams or self._tells == "usage" or ask.download_s):
+            usage = {"prompt_tokens": ask.prompt, "completion_tokens": ask.answer}
+            usage |= {"cached_tokens": ask.cached} if self._tells == "usage" else {}
+            pieces.append(json.dumps({"usage": usage}).encode())
         spent = meter.settle(tab, Ending(outcome, first_at), now())
         journal.close(entry, outcome, began_at, first_at, now()).spent = spent
+        self.workloads += [] if left else [spent.workload]
         return first_at - began_at
+
+    async def _generate(self, ask, tab):
+        def count(tokens):
+            tab.events += tokens * tab.streams
+            if tokens < 0.1:  # the prompt has been read
+                self._counted["prompt"] += ask.prompt
+                self._counted["cached"] += ask.cached
+
+        await asyncio.sleep(ask.download_s)
+        self._at_engine += 1
+        try:
+            return await self.engine.generate(ask.prompt, ask.answer, count, ask.cached)
+        finally:
+            self._at_engine -= 1
 
     async def _report_forever(self):
         for sequence in itertools.count(1):
             await asyncio.sleep(1)
-            self.meter.tick(now())
+            meter, running = self.meter, self.engine.running
+            if self._gauges:
+                meter.note_sample(
+                    Pressure(waiting=self._at_engine - running, running=running), now()
+                )
+            if self._tells == "counters":
+                meter.note_counts(TokenCounts(**self._counted))
+            meter.tick(now())
             batch, _ = decode_batch(msgpack.encode(self.journal.take_batch()))
             self.ledger.apply((1, sequence), batch, now())
             flow = self.ledger.begin_report(now())
-            self.reported_s += (flow.new_load + flow.rejected) / self.meter.score
+            self.reported_s += (flow.new_load + flow.rejected) / meter.score
             self.ledger.acknowledge_report()

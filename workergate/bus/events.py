@@ -31,6 +31,8 @@ class Spent(Struct, array_like=True, gc=False):
     workload: float
     prompt_tokens: int = 0
     answer_tokens: int = 0
+    prompt_is_estimate: bool = False
+    answer_is_estimate: bool = False
 
 
 class Opened(Struct, array_like=True, gc=False):

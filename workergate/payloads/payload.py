@@ -136,21 +136,21 @@ def _unreadable(name: str, error: Exception) -> PayloadError:
     return PayloadError(f"{name:.100} cannot be read: {error}")
 
 
-def first_number(payload: Payload, paths: Iterable[str]) -> float | None:
+def first_number(fields: Mapping[str, msgspec.Raw], paths: Iterable[str]) -> float | None:
     """In the first of these fields (dotted paths) that holds one. -1, for no limit, is skipped."""
     for path in paths:
-        number = _number_at(payload, path)
+        number = _number_at(fields, path)
         if number is not None and number >= 0:
             return number
     return None
 
 
-def _number_at(payload: Payload, path: str) -> float | None:
+def _number_at(fields: Mapping[str, msgspec.Raw], path: str) -> float | None:
     name, _, rest = path.partition(".")
-    if (raw := payload.fields.get(name)) is None or (not rest and len(raw) > _SHORT_BYTES):
+    if (raw := fields.get(name)) is None or (not rest and len(raw) > _SHORT_BYTES):
         return None
     try:
-        return _number_at(Payload(raw), rest) if rest else _decode_number(raw)
+        return _number_at(Payload(raw).fields, rest) if rest else _decode_number(raw)
     except (PayloadError, ValueError):
         return None
 

@@ -6,7 +6,8 @@
 import asyncio
 import random
 import re
-from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
+import zlib
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,11 +18,12 @@ from workergate.errors import PayloadError, SetupError
 from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, as_payload, encode_json
 from workergate.payloads.bounded_json import decode_value
 from workergate.payloads.payload import first_number
+from workergate.payloads.request_size import Size
 from workergate.profiles.hook_loader import LoadedHook
 from workergate.profiles.multipart import encode_form
 from workergate.profiles.placeholders import fill_placeholders
 from workergate.profiles.schema import FirstOf, Profile
-from workergate.profiles.tokens import Size, TokenFields
+from workergate.profiles.tokens import TokenFields
 from workergate.runtime.files import Pieces
 from workergate.settings import Settings
 
@@ -50,7 +52,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     copied_bytes: int = 0
     # In the measured mode, if the route says how to find them
     size: Size | None = None
-    likeness: Hashable = None
+    likeness: int | None = None
 
 
 class LoadedRoute:
@@ -125,7 +127,7 @@ class LoadedRoute:
     ) -> EngineRequest:
         formula, asked, fields = self.spec.workload, None, None
         if isinstance(formula, FirstOf):
-            asked = first_number(fields := as_payload(payload), formula.first_of)
+            asked = first_number(fields := as_payload(payload).fields, formula.first_of)
             workload = min(formula.default if asked is None else asked, MAX_WORKLOAD)
         elif workload is None:
             workload = _as_workload(formula)
@@ -133,7 +135,7 @@ class LoadedRoute:
         if self._measures:
             if self.tokens:
                 request.size = self.tokens.size_of(
-                    as_payload(payload) if fields is None else fields, asked
+                    as_payload(payload).fields if fields is None else fields, asked
                 )
             if self._likeness:
                 request.likeness = self._likeness(payload, read=_as_likeness)
@@ -267,8 +269,11 @@ def _as_workload(number: Any) -> float:
 
 
 def _as_likeness(likeness: Any) -> int | None:
-    """As its hash, because it is kept, and may be as large as the payload."""
-    return None if likeness is None else hash(likeness)
+    """Return a checksum, because it is kept across restarts, and may be as large as the payload."""
+    if likeness is None:
+        return None
+    hash(likeness)  # a list or a dict is refused
+    return zlib.crc32(msgspec.msgpack.encode(likeness, enc_hook=hash, order="deterministic"))
 
 
 def _as_reply(reply: Any) -> Reply:

@@ -6,6 +6,8 @@ import secrets
 
 from msgspec import Struct
 
+from workergate.payloads.tally import TokenRates
+
 # Sent with a status when the bundled router must reach the worker at another address than `url`.
 INNER_URL_HEADER = "X-Workergate-Inner-Url"
 # On the router's public key, and on its answer to a status. Only an address that has sent it is
@@ -62,6 +64,10 @@ class OfferedRoute(Struct, frozen=True):
     unwrap: str = "never"
     prompt: tuple[str, ...] = ()  # the payload's fields that hold it
     headers: tuple[str, ...] = ()  # the client's that it passes on, beside the usual ones
+    # The rest of its profile's `tokens`
+    copies: tuple[str, ...] = ()
+    answers: bool = True
+    usage_of_one: bool = False
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -70,6 +76,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...] = ()  # adapters and other names come after the model itself
     routes: tuple[OfferedRoute, ...] = ()
     prompt_byte: float | None = None  # the workload of reading one
+    token_rates: TokenRates = TokenRates()
     slots: int = 1  # requests that the engine works on at once
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
     former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name

@@ -45,7 +45,7 @@ def status(url: str | None, as_json: bool) -> None:
 def describe(status: Status, now: float) -> dict[str, str]:
     report, work_s = status.last_report, status.load / status.score if status.score else 0
     oldest = f", the longest for {status.longest_wait_s:.1f} s" if status.waiting else ""
-    share, jobs = status.utilisation, status.jobs
+    share, mean, jobs = status.utilisation, status.mean_workload, status.jobs
     return {
         "Waiting for": status.waiting_for,
         "Error": status.error,
@@ -54,6 +54,7 @@ def describe(status: Status, now: float) -> dict[str, str]:
         "Score": f"{status.score:,.1f} a second" if status.score else "none yet",
         "Load": f"{status.load:,.0f} ({work_s:.1f} s of work)",
         "Utilisation": "" if share is None else f"{share:.0%} in the last minute",
+        "Workload": "" if mean is None else f"{mean:,.1f} for a request, on average",
         "Tokens": _readings(msgspec.structs.asdict(status.tokens)) if status.tokens else "",
         "Note": status.workload_note,
         "Requests": f"{status.working} open, {status.waiting} waiting{oldest}",

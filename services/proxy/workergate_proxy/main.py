@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import logging
+import math
 import re
 import signal
 import time
@@ -69,6 +70,7 @@ from workergate_proxy.tickets.permissions import Permissions
 from workergate_proxy.tickets.replay import UsedTickets
 from workergate_proxy.tickets.response_owners import ResponseOwners
 from workergate_proxy.tickets.verifier import Verifier
+from workergate_proxy.weighing.learned import LearnedFile
 from workergate_proxy.weighing.meter import Meter
 
 log = logging.getLogger(__name__)
@@ -107,7 +109,13 @@ class Proxy:
             self._store, settings, journal, (used, owners), sessions, self._note_outbox
         )
         self._admission = Admission(settings.target_waiting, settings.kv_ceiling)
-        self._meter = Meter(journal, settings.slo_ttft_seconds, profile.benchmark_concurrency)
+        self._learned_file = LearnedFile(settings.state_dir)
+        self._meter = Meter(
+            journal,
+            settings.slo_ttft_seconds,
+            profile.benchmark_concurrency,
+            self._learned_file.load(),
+        )
         url = profile.engine_url
         self._engine, self._side_engine = (
             Upstream(url, settings.engine_api_key) if url else None for _ in range(2)
@@ -309,7 +317,7 @@ class Proxy:
             self._sessions.boot_began_at = heard.began_at
         elif isinstance(heard, EngineState):
             self._admission.calibrate(heard.limits)
-            self._meter.calibrate(heard.costs, heard.limits.slots)
+            self._meter.calibrate(heard, time.monotonic())
             self._readiness.engine = heard
             self._turn.hear(heard.wanted_turn)
             self._queues.hold(heard.measures_further)
@@ -330,13 +338,13 @@ class Proxy:
                 self._queues.hold(False)
             self._meter.tick(time.monotonic())
             self._correct_score()
+            self._learned_file.save_soon(self._meter.learned)
 
     def _correct_score(self) -> None:
         engine, score = self._readiness.engine, self._meter.score
-        if engine and engine.costs and not engine.score_is_given and score != engine.costs.score:
-            self._readiness.corrected_score = float(f"{score:.3g}")  # each change costs a report
-        else:
-            self._readiness.corrected_score = 0
+        is_corrected = engine and not math.isclose(score, engine.score)
+        # It is rounded, because each change costs a report.
+        self._readiness.corrected_score = float(f"{score:.3g}") if is_corrected else 0
         self._readiness.update()
 
     async def _beat(self, subscribed: asyncio.Event) -> None:
@@ -377,7 +385,9 @@ class Proxy:
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._refusals.counts),
-            offer=offer_of(self._routes.values(), self._readiness.engine, self._former_ids),
+            offer=offer_of(
+                self._routes.values(), self._readiness.engine, self._meter, self._former_ids
+            ),
             jobs=self._jobs.counts(),
             given_turn=self._turn.given,
             file_hangs=bool(file and file.hang),

@@ -2,32 +2,53 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import astuple
+
 from workergate.bus.signals import EngineState
+from workergate.payloads.tally import TokenRates
 from workergate.profiles.routes import LoadedRoute
+from workergate.profiles.schema import Tokens
 from workergate.vast.additions import Offer, OfferedRoute
+from workergate_proxy.weighing.meter import Meter
 
 
 def offer_of(
-    routes: Iterable[LoadedRoute], engine: EngineState | None, former_ids: tuple[int, ...]
+    routes: Iterable[LoadedRoute],
+    engine: EngineState | None,
+    meter: Meter,
+    former_ids: tuple[int, ...],
 ) -> Offer:
-    offered = tuple(
-        OfferedRoute(
-            each.path,
-            each.spec.unwrap,
-            each.spec.tokens.prompt if each.spec.tokens else (),
-            each.spec.headers,
-        )
-        for each in routes
-    )
+    offered = tuple(map(_offered, routes))
     if engine is None:
         return Offer(routes=offered, former_ids=former_ids)
-    costs = engine.costs
-    prompt_token = costs.prompt_token if costs else None
+    costs, prompt_byte = engine.costs, None
+    rates = meter.learned.token_rates if meter.learned else TokenRates()
+    if costs and costs.prompt_token:
+        prompt_byte = _rounded(rates.per_byte * costs.prompt_token * meter.score / costs.score)
     return Offer(
         models=engine.models,
         routes=offered,
-        prompt_byte=prompt_token * costs.tokens_per_byte if costs and prompt_token else None,
+        prompt_byte=prompt_byte,
+        token_rates=TokenRates(*map(_rounded, astuple(rates))),
         slots=max(int(engine.limits.slots), costs.saturating if costs else 1),
         context_lengths=engine.context_lengths,
         former_ids=former_ids,
     )
+
+
+def _offered(route: LoadedRoute) -> OfferedRoute:
+    tokens = route.spec.tokens or Tokens(prompt=())
+    return OfferedRoute(
+        route.path,
+        route.spec.unwrap,
+        tokens.prompt,
+        route.spec.headers,
+        tokens.copies,
+        tokens.answers,
+        tokens.usage_of_one,
+    )
+
+
+def _rounded(number: float) -> float:
+    """Each change of the offer costs a report."""
+    return float(f"{number:.2g}")

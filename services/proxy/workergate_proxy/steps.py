@@ -133,7 +133,7 @@ class Steps:
             self._meter.stop(tab, time.monotonic())
             queue.release()
 
-        self._meter.start(tab)
+        self._meter.start(tab, time.monotonic())
         return self._exchanges.run(route, request, recipient, on_engine_free, onward, tab)
 
     def settle(

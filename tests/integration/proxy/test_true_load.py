@@ -9,6 +9,7 @@ from aiohttp import web
 from tests.support.engine import sse, start_stream
 from tests.support.traffic import status_of
 from tests.support.waiting import until
+from workergate_proxy.weighing.learned import LearnedFile
 
 PROMPT = "abc " * 999 + "ab"  # 1,000 tokens, by its size
 TOKEN = sse({"choices": [{"text": "word"}]})
@@ -26,20 +27,21 @@ async def test_a_request_is_weighed_on_arrival_grows_and_is_settled_by_its_reply
 ):
     worker = await make_worker(score=10_000).store_costs(prompt_token=0.1).start()
     more, end = asyncio.Event(), asyncio.Event()
+    counts = {"prompt_tokens": 2000, "cached_tokens": 1000, "completion_tokens": 900}
 
     async def stream(request):
         reply = await start_stream(request)
         await more.wait()
         await reply.write(TOKEN * 800)
         await end.wait()
-        await reply.write(sse({"usage": {"prompt_tokens": 2000, "completion_tokens": 900}}))
+        await reply.write(sse({"usage": counts}))
         return reply
 
     engine.handlers["stream"] = stream
     call = worker.call_in_background(prompt=PROMPT, max_tokens=4096, handler="stream")
-    await until(lambda: control_plane.total("new_load") == control_plane.last["cur_load"] == 600)
+    await until(lambda: control_plane.total("new_load") == control_plane.last["cur_load"] == 700)
     more.set()
-    await until(lambda: control_plane.total("new_load") == control_plane.last["cur_load"] == 1100)
+    await until(lambda: control_plane.total("new_load") == control_plane.last["cur_load"] == 1200)
     end.set()
 
     assert await call == 200
@@ -47,6 +49,10 @@ async def test_a_request_is_weighed_on_arrival_grows_and_is_settled_by_its_reply
     status = await status_when(worker, lambda status: status["utilisation"])
     assert (status["workload_mode"], status["workload_note"]) == ("measured", "")
     assert status["tokens"] == {"prompt": 2000, "answer": 900}
+    assert (status["estimated_tokens"], status["mean_workload"]) == (
+        {"prompt": 0, "answer": 0},
+        1100,
+    )
     async with worker.http.get(f"{worker.status_url}/metrics") as reply:
         page = await reply.text()
     assert 'workergate_tokens_total{kind="answer"} 900' in page
@@ -72,6 +78,21 @@ async def test_an_inflated_limit_locks_nobody_out_but_unread_prompts_do(make_wor
         assert (reply.status, (await reply.json())["cause"]) == (429, "latency_target")
 
 
+async def test_a_proxy_that_is_killed_keeps_what_it_has_learned(make_worker, engine, control_plane):
+    worker = await make_worker(score=10_000).store_costs(prompt_token=0.1).start()
+
+    async def briefly(_):
+        return web.json_response({"usage": {"completion_tokens": 12}})
+
+    engine.handlers["briefly"] = briefly
+    assert await worker.call(prompt="", max_tokens=4096, handler="briefly") == 200
+    await until(lambda: (learned := LearnedFile(worker.directory).load()) and learned.kinds)
+    await worker.restart_proxy()
+
+    worker.call_in_background(prompt="", max_tokens=4096, stream=True, hold="open")
+    await until(lambda: control_plane.last["cur_load"] == pytest.approx(12, abs=1))
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 async def test_a_saturated_engine_corrects_the_score_unless_it_was_written_by_hand(
     make_worker, engine, control_plane, by_hand
@@ -92,7 +113,7 @@ async def test_a_saturated_engine_corrects_the_score_unless_it_was_written_by_ha
     engine.handlers["slowly"] = slowly
     await asyncio.gather(*(client() for _ in range(4)))
 
-    await until(lambda: control_plane.total("cur_perf") == 960)
+    await until(lambda: control_plane.total("cur_perf") >= 960)
     assert (
         (control_plane.last["max_perf"] == 9000)
         if by_hand

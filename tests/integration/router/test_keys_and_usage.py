@@ -11,6 +11,8 @@ from workergate.errors import SetupError
 
 CHAT = "/v1/chat/completions"
 
+USAGE = {"usage": {"prompt_tokens": 7, "completion_tokens": 30}}
+
 
 async def until_status(router, key, status):
     async def is_answered():
@@ -108,8 +110,7 @@ async def test_usage_is_counted_by_model_and_key(start_router, join, state_dir):
 
     (state_dir / "router-keys").write_text("search=key-of-search")
     router, search = await start_router(), {"Authorization": "Bearer key-of-search"}
-    usage = {"usage": {"prompt_tokens": 7, "completion_tokens": 30}}
-    script = answers(200, usage), answers(200, usage), answers(400, usage), streams_without_usage
+    script = answers(200, USAGE), answers(200, USAGE), answers(400, USAGE), streams_without_usage
     await join(*script, serves=serving("a"), to=router)
 
     for _ in range(3):
@@ -129,6 +130,56 @@ async def test_usage_is_counted_by_model_and_key(start_router, join, state_dir):
     }
     assert found["request_seconds_count", "search", "a"] == 2
     assert found["first_byte_seconds_count", "default", "a"] == 1
+
+
+def tokens_in(found):
+    return {key[2::2]: n for key, n in found.items() if key[0] == "tokens_total"}
+
+
+def with_tokens(**route):
+    offered = {"path": CHAT, "prompt": ["messages"], "copies": ["n"], **route}
+    rates = {"per_byte": 0.5, "per_event": 1, "per_answer": 70}
+    return serving("a") | {"routes": [offered], "token_rates": rates, "context_lengths": {"a": 900}}
+
+
+@pytest.mark.parametrize(
+    ("route", "reply", "counted"),
+    [
+        ({}, USAGE | {"ids": [1] * 500_000}, {("prompt", "engine"): 7, ("answer", "engine"): 30}),
+        ({"usage_of_one": True}, USAGE, {("prompt", "engine"): 7, ("answer", "estimate"): 120}),
+        ({}, {}, {("prompt", "estimate"): 200, ("answer", "estimate"): 280}),
+    ],
+    ids=["a long reply", "an engine that counts one answer", "no counts"],
+)
+async def test_a_whole_reply_counts_by_the_engine_or_by_the_workers_estimate(
+    router, join, route, reply, counted
+):
+    await join(answers(200, reply), serves=with_tokens(**route))
+
+    await router.call(CHAT, {"messages": "x" * 398, "n": 4})
+
+    assert tokens_in(await router.metrics()) == counted
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(398, 200), (100_000, 900)])
+async def test_a_prompt_counts_when_its_client_leaves_before_the_reply(
+    router, join, length, tokens
+):
+    has_it = asyncio.Event()
+
+    async def reads_slowly(_):
+        has_it.set()
+        await asyncio.Event().wait()
+
+    await join(reads_slowly, serves=with_tokens())
+    call = asyncio.create_task(router.call(CHAT, {"messages": "x" * length}))
+    await has_it.wait()
+    call.cancel()
+
+    async def is_counted():
+        return tokens_in(await router.metrics()) == {("prompt", "estimate"): tokens}
+
+    await until(is_counted)
 
 
 async def test_no_clients_text_becomes_a_label(start_router, join):

@@ -121,7 +121,7 @@ def test_max_tokens_counts_if_it_is_a_usable_number(max_tokens, workload):
 def test_ollamas_pictures_belong_to_one_prompt(prompt):
     size = prepare(OLLAMA["/api/generate"], prompt | {"images": ["A" * 2000] * 4}).size
 
-    assert (size.prompts, size.answers, size.pictures) == (1, 1, 4)
+    assert (size.prompts, size.answers, size.files) == (1, 1, 4)
 
 
 def test_chat_prefers_max_completion_tokens():

@@ -6,7 +6,8 @@ from tests.support.engine import StandInEngine
 from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Outcome
 from workergate.http.upstream import Upstream
-from workergate_proxy.engine.exchange import Exchanges, Onward, Tally
+from workergate.payloads.tally import Tally
+from workergate_proxy.engine.exchange import Exchanges, Onward
 from workergate_proxy.engine.hook_threads import HookThreads
 from workergate_proxy.engine.side_calls import SideCalls
 

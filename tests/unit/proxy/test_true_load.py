@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from tests.support.simulated_engine import SimulatedEngine
-from tests.support.simulated_worker import SimulatedWorker
+from tests.support.simulated_worker import Ask, SimulatedWorker
 from workergate_bencher.measure.pool import now
 
 ENGINE = {"slots": 16, "token_s": 0.01, "crowding": 0.05, "prompt_s": 0.0002}
@@ -94,7 +94,7 @@ def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
 
     worker.run(lambda: worker.offer(full_length, 1.5 / slowdown, 100 * max(slowdown, 1)))
 
-    assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
+    assert worker.speed == pytest.approx(share, rel=0.1)
 
 
 @pytest.mark.parametrize(("slowdown", "share"), [(1, 1), (2, 0.5)])
@@ -102,9 +102,9 @@ def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdo
     worker = SimulatedWorker(slots=16, token_s=0.01)
     worker.engine.slowdown = lambda _: slowdown
 
-    worker.run(lambda: worker.offer(full_length, 3, 180, patience_s=10))
+    worker.run(lambda: worker.offer(lambda _: Ask(300, 500, 500, patience_s=10), 3, 180))
 
-    assert worker.meter.score / worker.report.score == pytest.approx(share, rel=0.1)
+    assert worker.speed == pytest.approx(share, rel=0.1)
 
 
 @pytest.mark.parametrize("slowdown", [1, 2])
@@ -116,7 +116,7 @@ def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients, sl
     async def client(is_long):
         while now() < 600 * slowdown:
             await worker.send(20, rng.randint(2000, 8000) if is_long else 20, 8192)
-            shares.append(worker.meter.score / worker.report.score)
+            shares.append(worker.speed)
 
     async def story():
         await asyncio.gather(*(client(n < long_clients) for n in range(16)))
@@ -140,7 +140,7 @@ def score_over_truth_after(mix, slots, clients, seconds, seed=1):
         await asyncio.gather(*(client() for _ in range(clients)))
 
     worker.run(story)
-    return worker.meter.score / worker.engine.capacity
+    return worker.speed * worker.report.costs.score / worker.engine.capacity
 
 
 @pytest.mark.parametrize("mix", [long_prompts, full_length, mixed])
@@ -157,11 +157,11 @@ def test_the_score_follows_a_slow_engine_early_in_a_long_backlog():
     async def story():
         backlog = asyncio.gather(*(worker.send(300, 500, 500) for _ in range(300)))
         await asyncio.sleep(200)
-        score = worker.meter.score
+        speed = worker.speed
         await backlog
-        return score
+        return speed
 
-    assert worker.run(story) / worker.report.score == pytest.approx(0.5, rel=0.1)
+    assert worker.run(story) == pytest.approx(0.5, rel=0.1)
 
 
 @pytest.mark.parametrize("slowdown", [1, 2])
@@ -175,7 +175,7 @@ def test_the_score_is_true_for_a_client_that_sends_batch_after_batch(size, slowd
     async def story():
         while now() < 400:
             await asyncio.gather(*(worker.send(*long_prompts(rng)) for _ in range(size)))
-            shares.append(worker.meter.score / worker.report.score)
+            shares.append(worker.speed)
 
     worker.run(story)
 
@@ -211,7 +211,7 @@ def test_neither_light_use_nor_short_bursts_lower_the_score():
 
     worker.run(story)
 
-    assert worker.meter.score == worker.report.score
+    assert worker.speed == 1
 
 
 def test_a_lowered_score_recovers_while_the_engine_is_not_saturated():
@@ -224,7 +224,7 @@ def test_a_lowered_score_recovers_while_the_engine_is_not_saturated():
 
     worker.run(story)
 
-    assert 0.75 < worker.meter.score / worker.report.score < 0.9
+    assert 0.75 < worker.speed < 0.9
 
 
 def test_a_request_grows_while_it_runs():

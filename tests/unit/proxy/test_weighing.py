@@ -1,9 +1,7 @@
 """One request's estimate and settlement."""
 
-import base64
 import collections
 import json
-import math
 import random
 from pathlib import Path
 
@@ -11,12 +9,10 @@ import pytest
 
 from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Kind, Outcome
-from workergate.bus.signals import Costs, TokenCounts
-from workergate.payloads.usage import Usage, read_usage
-from workergate.profiles.tokens import Size
+from workergate.bus.signals import Costs, EngineState, Phase, TokenCounts
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.engine.exchange import Ending
-from workergate_proxy.weighing.estimates import LESSONS_A_SECOND
+from workergate_proxy.weighing.learned import LearnedFile
 from workergate_proxy.weighing.meter import Meter
 
 ROUTES = routes_of(
@@ -25,28 +21,32 @@ ROUTES = routes_of(
 COMPLETIONS, CHAT, EMBEDDINGS = ROUTES.values()
 COSTS = Costs(score=1000, saturating=1, prompt_token=0.1, tokens_per_byte=0.25)
 PROMPT = "abc " * 999 + "ab"  # 4,000 bytes with its quotes
-PICTURE = "data:image/png;base64," + base64.b64encode(bytes(300_000)).decode()
 
 
 class Scales:
-    def __init__(self, costs=COSTS):
+    def __init__(self, costs=COSTS, remembered=None, **engine):
         self.journal, self.now = Journal(1), 0.0
-        self.meter = Meter(self.journal, None, None)
-        self.meter.calibrate(costs, 1)
+        self.meter = Meter(self.journal, None, None, remembered)
+        engine = {"score": costs.score, "costs": costs} | engine
+        self.meter.calibrate(EngineState(started_at=0, phase=Phase.READY, **engine), 0)
 
     def weigh(self, route=CHAT, **payload):
         return self.meter.weigh(route, prepare(route, payload))
 
+    def start(self, tab, now):
+        self.meter.open(tab, self.journal.open(Kind.REQUEST, 1, tab.workload, 0), now)
+        self.meter.start(tab, now)
+        return tab
+
     def settle(
         self, reply=b"", *, events=0, seconds=5, outcome=Outcome.SERVED, route=CHAT, **payload
     ):
-        tab = self.weigh(route, **payload)
-        self.meter.open(tab, self.journal.open(Kind.REQUEST, 1, tab.workload, 0), self.now)
-        self.meter.start(tab)
+        tab = self.start(self.weigh(route, **payload), self.now)
         tab.pieces, tab.events, tab.streams = [reply], events, bool(events)
         self.now += seconds
-        self.meter.stop(tab, self.now)
-        return self.meter.settle(tab, Ending(outcome), self.now)
+        spent = self.meter.settle(tab, Ending(outcome), self.now)
+        self.meter.tick(self.now)
+        return spent
 
 
 def usage(prompt, answer, **more):
@@ -54,71 +54,27 @@ def usage(prompt, answer, **more):
     return json.dumps({"choices": [], "usage": counts}).encode()
 
 
-@pytest.mark.parametrize(
-    ("route", "payload", "size"),
-    [
-        (COMPLETIONS, {"prompt": PROMPT, "max_tokens": 9}, Size(4000, 0, 1, 9)),
-        (COMPLETIONS, {"prompt": ["a", "b", "c"], "n": 2}, Size(13, 0, 6, math.inf, 3)),
-        (COMPLETIONS, {"prompt": [1, 2, 3], "n": -1, "max_tokens": -1}, Size(7, 0, 1, math.inf)),
-        (COMPLETIONS, {"prompt": [[1], [2]], "n": 1e99}, Size(9, 0, 4096, math.inf, 2)),
-        (CHAT, {"messages": [{"url": PICTURE}, {"url": PICTURE}]}, Size(21, 2, 1, math.inf)),
-        (CHAT, {"messages": [{}], "tools": PROMPT}, Size(4004, 0, 1, math.inf)),
-        (EMBEDDINGS, {"input": PROMPT}, Size(4000, 0, 0, 0)),
-        (COMPLETIONS, json.dumps({"prompt": "中" * 1000}).encode(), Size(6002, 0, 1, math.inf)),
-        (COMPLETIONS, {"prompt": "", "best_of": 1, "n": 8}, Size(2, 0, 8, math.inf)),
-        (COMPLETIONS, {"prompt": "", "max_tokens": 0}, Size(2, 0, 1, math.inf)),
-        (CHAT, {"messages": [{"url": "https://example.com/a.png"}]}, Size(5, 1, 1, math.inf)),
-        (CHAT, {"messages": [{"images": [PICTURE[22:]]}]}, Size(16, 1, 1, math.inf)),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_a_payloads_size(route, payload, size):
-    assert prepare(route, payload).size == size
-
-
-@pytest.mark.parametrize(
-    ("reply", "found"),
-    [
-        (usage(9, 4, prompt_tokens_details={"cached_tokens": 8}), Usage(9, 8, 4)),
-        (b'{"done":true,"prompt_eval_count":9,"eval_count":4}\n', Usage(9, None, 4)),
-        (b'data:{"details":{"generated_tokens":4,"input_length":9}}', Usage(9, None, 4)),
-        (b'data: {"timings":{"cache_n":8,"prompt_n":1,"predicted_n":4}}', Usage(9, 8, 4)),
-        (json.dumps({"text": usage(9, 4).decode()}).encode(), Usage()),
-        (usage(-9, 1e300), Usage()),
-        (usage(10**30, "4"), Usage()),
-    ],
-)
-def test_usage_in_each_engines_words(reply, found):
-    assert read_usage(reply) == found
-
-
-def test_usage_of_a_real_llama_stream():
-    stream = (Path(__file__).parents[2] / "samples/llama-chat-stream.sse").read_bytes()
-
-    assert read_usage(stream) == Usage(31, 24, 4)
-
-
 def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_own():
     scales = Scales()
-    assert scales.weigh(messages=PROMPT, max_tokens=4096, n=2).workload == 100 + 2 * 500
+    assert scales.weigh(messages=PROMPT, max_tokens=4096, n=2).workload == 200 + 2 * 500
 
     for _ in range(100):
         scales.settle(usage(1000, 60), messages=PROMPT, max_tokens=4096)
 
-    assert scales.weigh(messages=PROMPT, max_tokens=5000).workload == pytest.approx(160, abs=3)
-    assert scales.weigh(messages=PROMPT, max_tokens=200).workload == 100 + 200
+    assert scales.weigh(messages=PROMPT, max_tokens=5000).workload == pytest.approx(260)
+    assert scales.weigh(messages=PROMPT, max_tokens=200).workload == 200 + 200
 
 
 @pytest.mark.parametrize(
     ("reply", "events", "workload"),
     [
-        (usage(2000, 70), 5, 200 + 70),
-        (usage(2000, 70, cached_tokens=2000), 0, 4 + 70),
-        (usage(2000, 0), 0, 200),
-        (b"", 70, 100 + 70),
-        (b"", 900, 100 + 300),
-        (usage(10**8, 10**8), 70, 100 + 70),
-        (usage(-1, -1), 0, 100 + 300),
+        (usage(2000, 70), 5, 400 + 70),
+        (usage(2000, 70, cached_tokens=1900), 0, 20 + 70),
+        (usage(2000, 0), 0, 400),
+        (b"", 70, 200 + 70),
+        (b"", 900, 200 + 300),
+        (usage(10**8, 10**8), 70, 8 * 5100),
+        (usage(-1, -1), 0, 200 + 300),
     ],
 )
 def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
@@ -130,10 +86,10 @@ def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
 @pytest.mark.parametrize(
     ("backend", "request_", "workload"),
     [
-        ("vllm", {"prompt": PROMPT, "n": 8}, 4 + 200),
-        ("llama", {"prompt": PROMPT, "n": 8}, 4 + 8 * 200),
-        ("llama", {"prompt": [PROMPT] * 3}, 300 + 3 * 200),
-        ("llama", {"prompt": PROMPT, "n": 8, "events": 500}, 100 + 500),
+        ("vllm", {"prompt": PROMPT, "n": 8}, 200),
+        ("llama", {"prompt": PROMPT, "n": 8}, 8 * 200),
+        ("llama", {"prompt": [PROMPT] * 3}, 600 + 3 * 200),
+        ("llama", {"prompt": PROMPT, "n": 8, "events": 500}, 500),
     ],
 )
 def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, workload):
@@ -147,7 +103,7 @@ def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, wor
     assert spent.workload == pytest.approx(workload, abs=1)
 
 
-@pytest.mark.parametrize(("seconds", "workload"), [(0.05, 50), (1, 100)])
+@pytest.mark.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
 def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
 
@@ -157,11 +113,7 @@ def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(
 
 
 def open_together(scales, count, route, **payload):
-    tabs = [scales.weigh(route, **payload) for _ in range(count)]
-    for tab in tabs:
-        scales.meter.open(tab, scales.journal.open(Kind.REQUEST, 1, tab.workload, 0), 0)
-        scales.meter.start(tab)
-    return tabs
+    return [scales.start(scales.weigh(route, **payload), 0) for _ in range(count)]
 
 
 def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_do():
@@ -172,7 +124,7 @@ def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_
 
     spent = [scales.meter.settle(tab, Ending(Outcome.CANCELLED), 3) for tab in tabs]
 
-    assert sum(each.workload for each in spent) == pytest.approx(3000)
+    assert sum(each.workload for each in spent) == pytest.approx(3 * 10_000 * 0.2)
 
 
 @pytest.mark.parametrize("left_one_in", [1, 3])
@@ -183,8 +135,9 @@ def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score
         scales.meter.stop(tab, now := number / 2)
         outcome = Outcome.SERVED if number % left_one_in else Outcome.CANCELLED
         scales.meter.settle(tab, Ending(outcome), now)
+        scales.meter.tick(now)
 
-        assert scales.meter.score == pytest.approx(1000, rel=0.05)
+        assert scales.meter.learned.speed == pytest.approx(1, rel=0.05)
 
 
 def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
@@ -198,12 +151,12 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
             meter.stop(ended := running.popleft(), now)
             outcome = Outcome.CANCELLED if rng.random() < leaving else Outcome.SERVED
             ended.pieces = [reply]
-        running.append(tab := meter.weigh(route, request))
-        meter.open(tab, scales.journal.open(Kind.REQUEST, 1, tab.workload, 0), now)
-        meter.start(tab)
+        running.append(scales.start(meter.weigh(route, request), now))
+        if number % 8 == 0:
+            meter.tick(now)
         if number >= 128:
             meter.settle(ended, Ending(outcome), now)
-    return meter.score / 6400
+    return meter.learned.speed
 
 
 @pytest.mark.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
@@ -216,21 +169,23 @@ def test_the_score_follows_although_some_clients_leave_without_a_stream(seconds_
 def test_requests_that_run_no_model_do_not_move_the_score():
     tokenize = routes_of(BACKEND="llama")["/tokenize"]
 
-    assert score_after_saturation(tokenize, {"content": "x"}, b"{}", 5) == 1
+    assert score_after_saturation(tokenize, {"content": "x"}, b"{}", 5) == pytest.approx(1)
 
 
-def test_the_engines_counters_stand_in_for_what_replies_leave_out():
+@pytest.mark.parametrize("copies", [1, 8])
+def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     scales = Scales()
     for n in range(100):
-        scales.meter.note_counts(TokenCounts(prompt=1000 * n, cached=900 * n, answer=40 * n))
-        spent = scales.settle(messages=PROMPT, max_tokens=300)
+        counted = {"prompt": copies * 1000 * n, "cached": (copies * 1000 - 100) * n}
+        scales.meter.note_counts(TokenCounts(**counted))
+        spent = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
 
-    assert spent.workload == pytest.approx(0.1 * (100 + 0.02 * 900) + 40, rel=0.05)
+    assert spent.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("outcome", "events", "workload"),
-    [(Outcome.CANCELLED, 30, 130), (Outcome.CANCELLED, 0, 50), (Outcome.CALLER_ERROR, 0, 0)],
+    [(Outcome.CANCELLED, 30, 40 + 30), (Outcome.CANCELLED, 0, 100), (Outcome.CALLER_ERROR, 0, 0)],
 )
 def test_an_unfinished_request_counts_for_what_the_engine_did(outcome, events, workload):
     spent = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
@@ -244,7 +199,7 @@ def test_odd_replies_do_not_move_the_estimates_far():
         odd = n % 50 == 49
         scales.settle(usage(30_000, 30_000) if odd else usage(1000, 60), seconds=60, **payload)
 
-    assert scales.weigh(**payload).workload == pytest.approx(160, rel=0.2)
+    assert scales.weigh(**payload).workload == pytest.approx(260, rel=0.05)
 
 
 def test_the_engines_counters_correct_what_is_guessed_of_streams():
@@ -333,13 +288,57 @@ def test_only_the_requested_mode_caps_a_formula(env, workload):
     assert prepare(route, {"input": "a" * 60_000}).workload == workload
 
 
-def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
-    scales = Scales()
-    for _ in range(LESSONS_A_SECOND):
-        scales.settle(usage(1, 100), max_tokens=4096)
-    assert scales.settle(usage(1, 400), max_tokens=4096).answer_tokens == 400
-    assert scales.weigh(max_tokens=4096).writing == pytest.approx(100, abs=1)
+@pytest.mark.parametrize(
+    ("context", "answered", "tokens", "believed"),
+    [
+        (4096, 0, 1_000_000, 4096),
+        (131_072, 0, 1_000_000, 8192),
+        (131_072, 0, 100_000, 100_000),
+        (0, 0, 100_000, 8192),
+        (0, 60_000, 100_000, 100_000),
+        (0, 60_000, 1_000_000, 120_000),
+    ],
+)
+def test_a_prompt_is_guessed_no_longer_than_the_engine_can_take(
+    context, answered, tokens, believed
+):
+    scales = Scales(context_lengths={"model": context})
+    scales.settle(usage(answered, 1), messages="", seconds=60)
 
-    scales.meter.tick(scales.now)
-    scales.settle(usage(1, 400), max_tokens=4096)
-    assert scales.weigh(max_tokens=4096).writing > 105
+    tab = scales.weigh(messages="abc " * tokens, max_tokens=1)
+
+    assert tab.workload == pytest.approx(0.2 * believed + 1, abs=1)
+
+
+def test_a_zero_for_cache_hits_is_believed_only_from_an_engine_that_has_shown_one():
+    scales, quick = Scales(), {"messages": PROMPT, "seconds": 0.04}
+
+    assert scales.settle(usage(1000, 40, cached_tokens=0), **quick).workload == pytest.approx(40)
+    scales.settle(usage(1000, 40, cached_tokens=900), **quick)
+    assert scales.settle(usage(1000, 40, cached_tokens=0), **quick).workload == 240
+
+
+def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
+    scales = Scales(score=900, score_is_given=True)
+
+    spent = scales.settle(usage(2000, 70), messages=PROMPT)
+
+    assert (spent.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
+
+
+@pytest.mark.parametrize(
+    ("stored", "costs", "answer"),
+    [
+        (None, COSTS, 60),
+        (None, Costs(score=2000, saturating=1, prompt_token=0.1), 500),
+        (b"\x81damaged", COSTS, 500),
+    ],
+    ids=["the sample", "of another benchmark", "damaged"],
+)
+def test_stored_estimates_are_used_if_they_fit(tmp_path, stored, costs, answer):
+    sample = Path(__file__).parents[2] / "samples/format-1/estimates.v1"
+    (tmp_path / "estimates.v1").write_bytes(stored or sample.read_bytes())
+
+    scales = Scales(costs, LearnedFile(tmp_path).load())
+
+    assert scales.weigh(messages=PROMPT, max_tokens=4096).writing == answer

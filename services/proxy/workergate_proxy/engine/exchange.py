@@ -14,7 +14,8 @@ from workergate.errors import PayloadError
 from workergate.hooks import Reply
 from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
-from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark, holds_error, may_hold_errors
+from workergate.payloads.reply_errors import END_OF_EVENTS, holds_error, may_hold_errors
+from workergate.payloads.tally import Tally
 from workergate.profiles.manifest import UNSENT_HEADER
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import Throttle
@@ -63,23 +64,6 @@ class Ending(Struct, gc=False):
     left: bool = False
     engine_status: int = 0
     unsent: bool = False  # the engine could not be reached, so it has not seen the request
-
-
-class Tally(Struct, kw_only=True, gc=False):
-    """What the engine has delivered so far, for whoever weighs the request."""
-
-    keeps_whole: bool = False
-    streams: bool = False  # the reply is known to be events or lines
-    events: int = 0
-    pieces: Iterable[bytes] = ()  # the reply; of a stream its end, unless `keeps_whole`
-    first_piece: bytes = b""
-    whole_type: str = ""  # the content type of a reply that came all at once
-
-    def count_whole(self) -> None:
-        """That reply may have been a stream. This waits until it is settled, which is cheaper."""
-        if mark := event_mark(self.whole_type):
-            (self.first_piece,) = self.pieces
-            self.events = self.first_piece.count(mark)
 
 
 class RelayedRequest(EngineRequest, kw_only=True, gc=False):
@@ -181,7 +165,7 @@ class _Exchange:
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
                 if self._tally and self._last_pieces is None:
-                    self._tally.pieces, self._tally.whole_type = (body,), connection.content_type
+                    self._tally.take_whole(connection.content_type, reply_headers, body)
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
                 if onward.watch and status < 300:
@@ -246,13 +230,10 @@ class _Exchange:
         )
         kept = _LAST_PIECES if may_hold_errors(connection.content_type) else 1
         tally = self._tally
-        last_pieces = self._last_pieces = collections.deque(
-            maxlen=None if tally and tally.keeps_whole else kept
-        )
+        keeps_whole = tally and self._route.spec.delivered  # that hook reads all of it
+        last_pieces = self._last_pieces = collections.deque(maxlen=None if keeps_whole else kept)
         if tally:
-            tally.pieces = last_pieces
-            tally.streams = bool(mark := event_mark(connection.content_type))
-        counting = tally if tally and tally.streams else None
+            tally.begin(connection.content_type, connection.headers, last_pieces)
         shared, engine, succeeds = self._shared, self._engine, connection.status < 300
         # The end of the events is not work, and nor is a comment that keeps the stream open.
         is_events = connection.content_type.startswith("text/event-stream")
@@ -263,14 +244,12 @@ class _Exchange:
                 shared.served_at = engine.heard_at
             if not last_pieces:
                 self._first_byte_at = time.monotonic()
-                if tally:
-                    tally.first_piece = piece
             last_pieces.append(piece)
             if watch is not None:
                 watch(piece)
             write(piece)
-            if counting is not None:
-                counting.events += piece.count(mark)
+            if tally is not None:
+                tally.note(piece)
 
         connection.sink = sink
         try:

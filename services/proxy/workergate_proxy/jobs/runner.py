@@ -195,7 +195,7 @@ class Runner:
         self.move()
 
     def _queue_again(self, attempt: Attempt, line: Line) -> None:
-        if attempt.tab and attempt.tab.share_s is None:
+        if attempt.tab:
             self._means.meter.stop(attempt.tab, time.monotonic())
         line.remove(attempt.held)
         line.add(attempt.held)

@@ -1,118 +1,102 @@
-"""The score, corrected by the work that a saturated engine completes. Pure: `now` is passed in."""
+"""The engine's speed, corrected only while it is full. Pure: `now` is passed in."""
 
-import itertools
 import math
-from collections.abc import Iterable
 
-from workergate.bus.signals import Costs
+from msgspec import Struct
 
-LOWEST, HIGHEST = 0.25, 2.0  # times the benchmark's score
-_SHORTEST_STEP_S = 0.002  # of its clock, which spares work under heavy traffic
-_FOLLOWS_IN_S = 20
-_LARGEST_STEP = 0.5
-_SHORTEST_WINDOW_S = 5
-_FEWEST_REQUESTS = 4
-_LEAST_KNOWN = 0.5  # the share of a window's time that must be accounted for to lower the score
-_STRAGGLERS = 0.1  # the share of a round that a window does not wait for
-_DRAINED = 0.7  # times the requests that were open when the window began
-_SHORT_QUEUE = 2  # open requests for each slot
-# Saturation counts once it has lasted a while, and as long as it holds four fifths of the time.
+from workergate.bus.signals import Pressure
+from workergate_proxy.weighing.learned import Learned
+
+_SLOWEST, _FASTEST = 0.25, 2.0  # times the speed in the benchmark
+_GAUGES_LAST_S = 5
+_NEARLY_FULL = 0.75  # of the requests at once that gave the benchmark its full throughput
+# Being full counts once it has lasted a while, and as long as it holds four fifths of the time.
 _SUSTAINED_S = 3
 _COOLING = 4
-# A score that is too low brings less traffic, so the engine might never be saturated again.
+_SHORTEST_WINDOW_S = 5
+_FEWEST_REQUESTS = 4
+_LEAST_ACCOUNTED = 0.8  # of a window's time; the rest belongs to requests that still run
+# Of each window into the next, because a request's time and its work may fall in different ones
+_CARRIED = 0.75
+_FOLLOWS_IN_S = 15
+_LARGEST_STEP = 0.5
+# A score that is too low brings less traffic, so the engine might never be full again.
 _RECOVERS_IN_S = 3600
 
 
+class _Window(Struct):
+    """The sums of the requests that have ended in about one round of the engine's slots."""
+
+    began_at: float
+    least: float = 0.0
+    most: float = 0.0
+    took_s: float = 0.0
+    ended: int = 0
+
+
 class Capacity:
-    """Call `advance` before any of the public attributes is changed or read."""
+    def __init__(self, learned: Learned, now: float) -> None:
+        self.engine_queues = False
+        self._learned = learned
+        self._gauges = self._gauges_before = Pressure()
+        self._gauges_at = -math.inf
+        self._ticked_at = now
+        self._full_s = 0.0
+        self._window: _Window | None = None
+        self._sums = [0.0] * 4  # of the windows since the engine became full
 
-    def __init__(self) -> None:
-        self.score = self.measured = 0.0
-        self.open = self.at_engine = 0
-        self.engine_queues = False  # by its own metrics
-        # Runs at one request's share of the engine: slower, the more of them there are.
-        self.share_s = 0.0
-        self.reading_share_s = 0.0  # the same for a prompt, which also takes all that is spare
-        self._saturating = 1
-        self._at = self.next_step_at = 0.0
-        self._heat_s = 0.0
-        self.round: set[int] = set()  # ran when the window began, and still do
-        self._in_window = False
-        self._clear_window()
+    def note_gauges(self, gauges: Pressure, now: float) -> None:
+        self._gauges_before, self._gauges, self._gauges_at = self._gauges, gauges, now
 
-    def calibrate(self, costs: Costs) -> None:
-        self.score = self.measured = costs.score
-        self._saturating, self._in_window = costs.saturating, False
+    def tick(self, now: float, *, at_engine: int, downloading: int, held_back: int) -> None:
+        """`held_back` wait in the proxy. `downloading` may wait for a file, not for the engine."""
+        passed_s, self._ticked_at = now - self._ticked_at, now
+        gauges = self._gauges if now - self._gauges_at < _GAUGES_LAST_S else Pressure()
+        learned = self._learned
+        # Twice in a row, because a batching engine lists each arrival as waiting for a moment.
+        waiting = min(gauges.waiting or 0, self._gauges_before.waiting or 0)
+        self.engine_queues = waiting > downloading and at_engine > 1
+        if gauges.running is None:
+            runs_enough = at_engine - downloading >= learned.costs.saturating
+        else:
+            runs_enough = min(gauges.running, at_engine) >= _NEARLY_FULL * learned.costs.saturating
+        if at_engine + held_back > 1 and (self.engine_queues or runs_enough or held_back):
+            self._full_s = min(self._full_s + passed_s, 2 * _SUSTAINED_S)
+        else:
+            self._full_s = max(self._full_s - _COOLING * passed_s, 0)
+            learned.speed += max(1 - learned.speed, 0) * min(passed_s / _RECOVERS_IN_S, 1)
+        if self._full_s < _SUSTAINED_S:
+            self._window = None
 
-    def advance(self, now: float) -> None:
-        if now < self.next_step_at:
-            return
-        passed_s, self._at, self.next_step_at = now - self._at, now, now + _SHORTEST_STEP_S
-        at_engine, full = self.at_engine, self._saturating
-        self.reading_share_s += passed_s / (at_engine or 1)
-        if self.open > 1 and (self.open >= full or self.engine_queues):
-            self.share_s += passed_s / (at_engine or 1)
-            self._busy_s += passed_s
-            self._heat_s = min(self._heat_s + passed_s, 2 * _SUSTAINED_S)
-            return
-        self.share_s += passed_s / full
-        self._busy_s += passed_s * at_engine / full
-        if self._heat_s:
-            self._heat_s = max(self._heat_s - _COOLING * passed_s, 0)
-        if self.score < self.measured:
-            self.score += (self.measured - self.score) * min(passed_s / _RECOVERS_IN_S, 1)
+    def note_end(self, least: float, most: float, took_s: float, slots: int, now: float) -> None:
+        """Note a request that cost between `least` and `most`.
 
-    def note_end(
-        self, work: float | None, share_s: float, slots: int, open_ids: Iterable[int]
-    ) -> None:
-        """None: nobody knows how much the engine did for that request. The ids are oldest first.
-
-        Work is seen only when a request ends. So a window runs from one end until the whole round
-        of requests that were running then has ended too, the long ones as well as the short.
+        The speed moves away from the benchmark's only as far as these bounds demand.
         """
-        if self._heat_s < _SUSTAINED_S:
-            self._in_window = False
+        if self._full_s < _SUSTAINED_S:
             return
-        if self._in_window:
-            if work is None:
-                self._unknown += 1
-                self._unknown_s += share_s
-            else:
-                self._work += work
-            self._ended += 1
-            self._ended_s += share_s
-            if (
-                len(self.round) > _STRAGGLERS * slots
-                or self._ended < max(slots, _FEWEST_REQUESTS)
-                or self._busy_s < _SHORTEST_WINDOW_S
-            ):
-                return
-            self._follow(self._nearest_possible_rate(slots))
-        self._in_window, self.round = True, set(itertools.islice(open_ids, slots - 1))
-        self._clear_window()
+        if (window := self._window) is None:  # until the first end, all work is in open requests
+            self._window, self._sums = _Window(now), [0.0] * 4
+            return
+        window.least += least
+        window.most += most
+        window.took_s += took_s
+        window.ended += 1
+        passed_s = now - window.began_at
+        has_a_round = window.ended >= max(slots, _FEWEST_REQUESTS)
+        if has_a_round and window.took_s >= max(_SHORTEST_WINDOW_S, _LEAST_ACCOUNTED * passed_s):
+            self._follow(window, passed_s)
+            self._window = _Window(now)
 
-    def _clear_window(self) -> None:
-        self._open_before, self._work, self._busy_s = self.open, 0.0, 0.0
-        self._ended = self._ended_s = self._unknown = self._unknown_s = 0.0
-
-    def _nearest_possible_rate(self, slots: int) -> float:
-        """Requests end in clumps, so a window may hold more or less than was done in it.
-
-        The shares of those that ended are a second measure of their time, and the score moves only
-        as far as both agree. In a long queue, requests hold shares that nobody has worked for.
-        """
-        busy_s = self._busy_s
-        queue_is_short = max(self.open, self._open_before) <= _SHORT_QUEUE * slots
-        ended_s = self._ended_s if queue_is_short and self._ended_s else busy_s
-        lowest = self._work / max(busy_s, ended_s)
-        # While a queue drains, the clock already flatters the engine.
-        shortest_s = busy_s if self.open < _DRAINED * self._open_before else min(busy_s, ended_s)
-        # The unknown requests may have had none of the engine's time, or all of their share.
-        # By their number too: beside a long queue, a request gets far more than its share.
-        known = 1 - max(self._unknown_s / busy_s, self._unknown / self._ended)
-        highest = self._work / (known * shortest_s) if known > _LEAST_KNOWN else math.inf
-        return min(max(self.score, lowest), highest)
-
-    def _follow(self, rate: float) -> None:
-        rate = min(max(rate, LOWEST * self.measured), HIGHEST * self.measured)
-        self.score += (rate - self.score) * min(self._busy_s / _FOLLOWS_IN_S, _LARGEST_STEP)
+    def _follow(self, window: _Window, passed_s: float) -> None:
+        learned = self._learned
+        sums = window.least, window.most, window.took_s, passed_s
+        self._sums = [_CARRIED * old + new for old, new in zip(self._sums, sums, strict=True)]
+        least, most, took_s, passed_s = self._sums
+        least_s, most_s = least / learned.costs.score, most / learned.costs.score
+        seen = min(max(1, least_s / took_s), most_s / took_s)
+        # Ended requests also waited for the prompts of open ones. So the wall clock has to agree.
+        if passed_s:
+            seen = max(seen, min(learned.speed, most_s / passed_s))
+        step = min(window.took_s / _FOLLOWS_IN_S, _LARGEST_STEP)
+        learned.speed += (min(max(seen, _SLOWEST), _FASTEST) - learned.speed) * step

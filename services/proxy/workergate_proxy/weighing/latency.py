@@ -38,9 +38,9 @@ class LatencyTarget:
 
 
 def work_ahead(
-    tabs: Iterable[Tab], written: Callable[[Tab], float], slots: int, score: float, now: float
+    tabs: Iterable[Tab], written: Callable[[Tab], float], slots: int, rate: float, now: float
 ) -> float:
-    """What the engine will do before it reads a new prompt. `tabs` are in order of arrival."""
+    """Return the cost of what comes before a new prompt is read. `tabs` are oldest first."""
     unread, being_read = 0.0, True
     free_after: list[float] = []  # for each slot, in tokens that every slot writes meanwhile
     for tab in tabs:
@@ -51,7 +51,7 @@ def work_ahead(
             unread += tab.reading / 2 if being_read else tab.reading
             being_read = False
         else:  # it will not say when its prompt has been read, so the forecast has to do
-            unread += min(tab.reading, (tab.due_at - now) * score)
+            unread += min(tab.reading, (tab.due_at - now) * rate)
         left = min(max(tab.writing - done, _LEAST_LEFT * done), max(tab.most_writing - done, 0))
         if len(free_after) < slots:
             heapq.heappush(free_after, left)

@@ -34,6 +34,8 @@ class _Snapshot(Collector):
         yield _counter("refusals", "Answers that the proxy gave itself.", "cause", status.refusals)
         if status.tokens:
             yield _counter("tokens", "Tokens of settled requests.", "kind", asdict(status.tokens))
+        if estimated := status.estimated_tokens:
+            yield _counter("estimated_tokens", "Those without a count.", "kind", asdict(estimated))
         alive = GaugeMetricFamily("workergate_service_up", "Heard lately.", labels=["service"])
         for name, heartbeat in status.services.items():
             alive.add_metric([name], heartbeat.alive)
@@ -55,6 +57,7 @@ def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
         ("score", "Workload a second, as it is reported.", status.score),
         ("measured_score", "The benchmark's, before any correction.", status.measured_score),
         ("utilisation_ratio", "Reported load over score, in the last minute.", status.utilisation),
+        ("mean_workload", "Of the latest requests that were served.", status.mean_workload),
         ("load", "Workload in flight.", status.load),
         ("working_requests", "Admitted and not ended.", status.working),
         ("waiting_requests", "In the proxy's queue.", status.waiting),

@@ -6,13 +6,14 @@ import itertools
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Histogram
 
-from workergate.bus.events import Closed, Kind, Outcome
+from workergate.bus.events import Closed, Kind, Outcome, Spent
 from workergate.bus.status import Tokens
 from workergate.runtime.percentiles import percentiles
 
 BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 HISTORY_POINTS = 600
 _UTILISATION_POINTS = 60
+_MEAN_REQUESTS = 200
 
 
 class Moment(Struct, gc=False):
@@ -34,6 +35,8 @@ class Stats:
         self._duration = self._histogram("duration", "Time to the reply's end.")
         self.history: collections.deque[Moment] = collections.deque(maxlen=HISTORY_POINTS)
         self.tokens: Tokens | None = None
+        self.estimated_tokens: Tokens | None = None
+        self._workloads: collections.deque[float] = collections.deque(maxlen=_MEAN_REQUESTS)
         # Each second: the time, all demand so far, and the score.
         self._demand: collections.deque[tuple[float, float, float]] = collections.deque(
             maxlen=_UTILISATION_POINTS + 1
@@ -55,16 +58,23 @@ class Stats:
         ]
         return sum(span[1] for span in spans) / sum(span[0] for span in spans) if spans else None
 
+    @property
+    def mean_workload(self) -> float | None:
+        return sum(self._workloads) / len(self._workloads) if self._workloads else None
+
     def note_demand(self, demand: float, score: float, now: float) -> None:
         self._demand.append((now, demand, score))
 
     def add(self, settled: list[Closed]) -> None:
         self._outcomes.update([end.outcome for end in settled])
         if counted := [end.spent for end in settled if end.spent and end.spent.prompt_tokens]:
-            self.tokens = tokens = self.tokens or Tokens()
-            tokens.prompt += sum(spent.prompt_tokens for spent in counted)
-            tokens.answer += sum(spent.answer_tokens for spent in counted)
+            self._add_tokens(counted)
         ran = [end for end in settled if end.started_at and end.kind is not Kind.SESSION]
+        self._workloads.extend(
+            (end.spent or end).workload
+            for end in ran[-_MEAN_REQUESTS:]
+            if end.outcome is Outcome.SERVED
+        )
         first_bytes = [end.first_byte_at - end.entered_at for end in ran if end.first_byte_at]
         durations = [end.completed_at - end.entered_at for end in ran]
         waits = [end.started_at - end.entered_at for end in ran]
@@ -84,6 +94,15 @@ class Stats:
         first_byte = next(iter(percentiles(first_bytes, 0.95)), None)
         median, p95 = percentiles(durations, 0.5, 0.95) or (None, None)
         self.history.append(Moment(now, load, len(durations), first_byte, median, p95))
+
+    def _add_tokens(self, counted: list[Spent]) -> None:
+        self.tokens = tokens = self.tokens or Tokens()
+        self.estimated_tokens = estimated = self.estimated_tokens or Tokens()
+        for spent in counted:
+            tokens.prompt += spent.prompt_tokens
+            tokens.answer += spent.answer_tokens
+            estimated.prompt += spent.prompt_tokens * spent.prompt_is_estimate
+            estimated.answer += spent.answer_tokens * spent.answer_is_estimate
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         name = f"workergate_{name}_seconds"

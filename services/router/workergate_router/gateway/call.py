@@ -22,7 +22,7 @@ class Call:
     __slots__ = (
         *("body", "cost", "deadline", "fields", "follows", "holder_id", "is_reported", "key"),
         *("marks", "model", "name", "passed_over", "path", "refusal", "refused_by", "request_idx"),
-        *("sent_to", "target", "worker"),
+        *("sent_to", "target", "token_limit", "worker"),
     )
 
     def __init__(self, path: str, body: Json, key: Key, request_idx: int, deadline: float) -> None:
@@ -34,11 +34,12 @@ class Call:
         self.target = path  # where it is sent on the worker
         self.request_idx = request_idx  # rises, so it is also the place in the line
         self.deadline = deadline
-        self.cost = _DEFAULT_COST  # what the worker is charged until it reports
+        self.token_limit: float | None = None
         for name in _TOKEN_LIMITS:
             if name in fields and _is_token_limit(fields[name]):
-                self.cost = float(bytes(fields[name]))
+                self.token_limit = float(bytes(fields[name]))
                 break
+        self.cost = self.token_limit or _DEFAULT_COST  # what the worker is charged until it reports
         self.model = ""  # as the fleet names it
         self.marks: list[int] | None = None  # of its prompt; see `affinity`
         self.worker: Worker | None = None  # the one that is charged for it now

@@ -250,14 +250,15 @@ class Gateway:
                 relay.expect_a_stream()
 
         try:
-            reply = await link.request(
-                "POST",
-                target,
-                "application/json",
-                call.envelope(ticket, route),
-                headers,
-                on_sent,
-            )
+            body = call.envelope(ticket, route)
+            try:
+                reply = await link.request(
+                    "POST", target, "application/json", body, headers, on_sent
+                )
+            except asyncio.CancelledError:
+                if sent and not is_job:  # the engine may have been reading its prompt
+                    self._usage.note_tokens(call, worker.offer, route, relay.tally)
+                raise
             is_ours = reply.status in (401, *NOT_STARTED)
             if is_ours or (reply.status >= 400 and is_standard):
                 call.sent_to = None
@@ -295,6 +296,6 @@ class Gateway:
                 return reply.status
         finally:
             if reply.status < 300:
-                self._usage.note_tokens(call, route, relay)
+                self._usage.note_tokens(call, worker.offer, route, relay.tally)
         self._throttle.warn("cut", f"worker {worker.id} broke off its reply", call.request_idx)
         return 502

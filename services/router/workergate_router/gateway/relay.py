@@ -8,7 +8,8 @@ from collections.abc import Callable
 from workergate.http.client import Client
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
-from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark
+from workergate.payloads.reply_errors import END_OF_EVENTS
+from workergate.payloads.tally import Tally
 from workergate_router.inbound import RefusalError
 
 _EVENTS = "text/event-stream"
@@ -19,8 +20,8 @@ _LAST_PIECES = 8  # the usage is among them
 
 class Relay:
     __slots__ = (
-        *("_client", "_is_events", "_pinger", "_write", "_wrote_at", "events", "first_byte_at"),
-        *("first_piece", "last_pieces", "may_begin_early"),
+        *("_client", "_is_events", "_pinger", "_write", "_wrote_at", "first_byte_at"),
+        *("last_pieces", "may_begin_early", "tally"),
     )
 
     def __init__(self, client: Client, ping_s: float) -> None:
@@ -31,9 +32,8 @@ class Relay:
         self._pinger = asyncio.create_task(self._ping(ping_s)) if ping_s else None
         self.may_begin_early = False  # with a status of 200, before the worker has given its own
         self.first_byte_at = 0.0
-        self.first_piece = b""
         self.last_pieces: collections.deque[bytes] = collections.deque(maxlen=_LAST_PIECES)
-        self.events = 0
+        self.tally = Tally()
 
     @property
     def has_begun(self) -> bool:
@@ -58,11 +58,11 @@ class Relay:
         self, reply: UpstreamConnection, on_first: Callable[[bytes], None] = lambda _: None
     ) -> bool:
         """False if the reply broke, and the client's connection has been cut for it."""
-        client, mark = self._client, event_mark(reply.content_type)
+        client, tally = self._client, self.tally
         self.may_begin_early = False
         if self._write is None and reply.complete:
-            body = self.first_piece = reply.take_body()
-            self.first_byte_at, self.events = time.monotonic(), body.count(mark) if mark else 0
+            body, self.first_byte_at = reply.take_body(), time.monotonic()
+            tally.take_whole(reply.content_type, reply.headers, body)
             self.last_pieces.append(body)
             on_first(body)
             await client.send_whole(reply.status, reply.headers, body)
@@ -70,15 +70,15 @@ class Relay:
         write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
         client.connection.source = reply.transport
         last_pieces = self.last_pieces
+        tally.begin(reply.content_type, reply.headers, last_pieces)
 
         def sink(piece: bytes) -> None:
             if not last_pieces:
-                self.first_piece, self.first_byte_at = piece, time.monotonic()
+                self.first_byte_at = time.monotonic()
                 on_first(piece)
             last_pieces.append(piece)
             write(piece)
-            if mark:
-                self.events += piece.count(mark)
+            tally.note(piece)
             if self._pinger:
                 self._wrote_at = time.monotonic()
 

@@ -16,14 +16,12 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from workergate.payloads.usage import read_usage
-from workergate.profiles.tokens import measure_prompt
-from workergate.vast.additions import OfferedRoute
+from workergate.payloads.request_size import size_of
+from workergate.payloads.tally import Counts, Tally, stated_counts
+from workergate.vast.additions import Offer, OfferedRoute
 from workergate_router.gateway.call import Call
-from workergate_router.gateway.relay import Relay
 
 _BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-_BYTES_PER_TOKEN = 4
 _PREFIX = "workergate_gateway_"
 
 
@@ -61,20 +59,28 @@ class Usage:
         self._first_byte(model, key).observe(first_byte_s)
         self._duration(model, key).observe(whole_s)
 
-    def note_tokens(self, call: Call, route: OfferedRoute, relay: Relay) -> None:
-        """A stream has its counts only if it was asked for them, and only at its end."""
-        tail = b"".join(relay.last_pieces)
-        if not route.prompt and b'"usage"' not in tail:  # it may have counted tokens, not used them
-            return
-        usage, tokens, key = read_usage(tail, relay.first_piece), self._tokens, call.key.name
-        if usage.prompt:
-            tokens(call.model, key, "prompt", "engine").inc(usage.prompt)
-        elif relay.events:
-            text_bytes = sum(measure_prompt(part)[0] for part in call.prompt(route))
-            tokens(call.model, key, "prompt", "estimate").inc(text_bytes // _BYTES_PER_TOKEN)
-        if usage.cached:
-            tokens(call.model, key, "cached", "engine").inc(usage.cached)
-        if usage.answer:
-            tokens(call.model, key, "answer", "engine").inc(usage.answer)
-        elif usage.answer is None and relay.events:
-            tokens(call.model, key, "answer", "estimate").inc(relay.events)
+    def note_tokens(self, call: Call, offer: Offer, route: OfferedRoute, tally: Tally) -> None:
+        """Count a call that has reached its worker, whether or not a reply has come."""
+        if counts := _counts(call, offer, route, tally):
+            for kind, count, is_estimate in (
+                ("prompt", counts.prompt, counts.prompt_is_estimate),
+                ("cached", counts.cached, False),
+                ("answer", counts.answer, counts.answer_is_estimate),
+            ):
+                if count:
+                    source = "estimate" if is_estimate else "engine"
+                    self._tokens(call.model, call.key.name, kind, source).inc(round(count))
+
+
+def _counts(call: Call, offer: Offer, route: OfferedRoute, tally: Tally) -> Counts | None:
+    if not route.prompt:  # outside a `usage`, a number may be of tokens that were only counted
+        return stated_counts(tally.usage_object())
+    usage = tally.usage()
+    if usage.prompt and usage.answer is not None and not route.usage_of_one:
+        return stated_counts(usage)  # this spares nearly every call the search of its prompt
+    size, rates = size_of(call.fields, route, call.token_limit), offer.token_rates
+    unseen = size.answers * min(rates.per_answer, size.limit) if tally.pieces else 0
+    counts = tally.counts(usage, size, rates, of_one=route.usage_of_one, unseen_answer=unseen)
+    if counts.prompt_is_estimate and (context := offer.context_lengths.get(call.model)):
+        counts.prompt = min(counts.prompt, context * size.prompts)
+    return counts

@@ -1,0 +1,109 @@
+"""Sharing the engine's time among the requests that hold its slots. Pure: `now` is passed in.
+
+An engine runs its oldest requests, and the others wait. So only those get time, and the shares of
+all requests add up to the time for which the engine had work.
+"""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from workergate.bus.signals import Costs, CurvePoint
+from workergate_proxy.weighing.tab import Tab
+
+
+class EngineClock:
+    def __init__(self) -> None:
+        self.slots = 1
+        self.running = 0  # slots that are held
+        self.reading = 0.0  # the cost of the prompts of the requests that hold them
+        self.rate = 1.0  # the cost that a full engine gets through in a second
+        self.engine_queues = False  # then it has nothing to spare, however few it runs
+        self._token_s = 1.0  # of a full engine, in the benchmark
+        self._spare_s = [0.0]
+        self._queued: OrderedDict[int, Tab] = OrderedDict()
+        self._at = 0.0
+        # For one slot, since the start. A tab holds the difference between two readings.
+        self._share_s = self._tokens = 0.0
+
+    def calibrate(self, costs: Costs, curve: Sequence[CurvePoint]) -> None:
+        self._token_s = 1 / costs.score
+        self._spare_s = [0.0, *_spare_s_by_concurrency(costs, curve)]
+
+    def advance(self, now: float) -> None:
+        if (running := self.running) and now > self._at:
+            share_s = (now - self._at) / running
+            has_spare = running < len(self._spare_s) and not self.engine_queues
+            self._share_s += share_s
+            self._tokens += share_s / (self._token_s + self._spare_s[running * has_spare])
+        self._at = now
+
+    def start(self, tab: Tab, now: float) -> None:
+        tab.is_sent = True
+        if self.running < self.slots and not self._queued:
+            self.advance(now)
+            self._run(tab)
+        else:
+            self._queued[id(tab)] = tab
+
+    def stop(self, tab: Tab, now: float) -> None:
+        self.advance(now)
+        tab.share_s, tab.usual_tokens = self._read(tab)
+        if tab.slots:
+            self.running -= tab.slots
+            self.reading = self.reading - tab.reading if self.running else 0.0
+            tab.slots = 0
+        if self._queued:
+            self._queued.pop(id(tab), None)
+            self._fill_slots()
+
+    def set_slots(self, slots: int, now: float) -> None:
+        self.advance(now)
+        self.slots = slots
+        self._fill_slots()
+
+    def writable(self, tab: Tab) -> float:
+        """Return what a request can have written so far, in the time that its prompt has left."""
+        share_s, tokens = self._read(tab)
+        writing_s = share_s - tab.reading / self.rate
+        if writing_s <= 0 or not tokens:
+            return 0
+        return writing_s / (share_s / tokens - self._token_s + 1 / self.rate)
+
+    def took_s(self, tab: Tab, written: float) -> float:
+        """Return a stopped request's share of the time, without what empty slots left unused."""
+        spare_s = tab.share_s / tab.usual_tokens - self._token_s if tab.usual_tokens else 0
+        return tab.share_s - written * spare_s
+
+    def _read(self, tab: Tab) -> tuple[float, float]:
+        return tab.share_s + tab.slots * self._share_s, tab.usual_tokens + tab.slots * self._tokens
+
+    def _fill_slots(self) -> None:
+        while self._queued and self.running < self.slots:
+            self._run(self._queued.popitem(last=False)[1])
+
+    def _run(self, tab: Tab) -> None:
+        answers = tab.size.answers if tab.size else 1
+        tab.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
+        tab.share_s, tab.usual_tokens = -slots * self._share_s, -slots * self._tokens
+        self.running += slots
+        self.reading += tab.reading
+
+
+def _spare_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[float]:
+    """Return how much longer a token takes than on a full engine, from one request at once on.
+
+    Between the benchmark's steps, a round of tokens is taken to grow evenly with the requests.
+    """
+    rates = {point.concurrency: point.throughput for point in curve if point.throughput}
+    if len(rates) < 2:  # then the slots are taken to be independent
+        rates = {1: costs.score / costs.saturating, costs.saturating: costs.score}
+    steps, best = sorted(rates), max(rates.values())
+    spare_s = []
+    for running in range(1, costs.saturating):
+        place = min(max(bisect.bisect_right(steps, running), 1), len(steps) - 1)
+        low, high = steps[place - 1], steps[place]
+        along = (running - low) / (high - low)
+        round_s = (1 - along) * low / rates[low] + along * high / rates[high]
+        spare_s.append(max(round_s / running - 1 / best, 0))
+    return spare_s

@@ -1,0 +1,82 @@
+"""What the engine's own token counters say about the things that its replies leave out. Pure."""
+
+from msgspec import Struct
+
+from workergate.bus.signals import TokenCounts
+from workergate.payloads.request_size import Size
+from workergate.payloads.tally import Counts
+from workergate_proxy.weighing.average import Average
+from workergate_proxy.weighing.learned import Learned
+
+_SETTLED_FOR_EACH_OPEN = 4  # the counters also hold what open requests have got so far
+_MOST_TOKENS_AN_EVENT = 16
+
+
+class _Settled(Struct):
+    """What has been settled since a reading of the counters."""
+
+    reading: TokenCounts
+    open_then: int = 0
+    requests: int = 0
+    prompt_tokens: float = 0.0
+    answer_tokens: float = 0.0
+    # Of those, the ones that were estimated
+    by_bytes: float = 0.0
+    by_events: float = 0.0
+
+
+class Counters:
+    def __init__(self, learned: Learned) -> None:
+        self._learned = learned
+        self._reading = TokenCounts()
+        self._settled = _Settled(self._reading)
+        self._read_share: Average | None = None
+        # The counters hold a prompt once for each of its answers, and the copies as cache hits.
+        self._copies = Average(1.0)
+
+    @property
+    def read_share(self) -> float | None:
+        """The share of recent prompts that was not cached. None until a hit has been counted."""
+        return min(self._read_share.value * self._copies.value, 1) if self._read_share else None
+
+    def note_settled(self, size: Size, counts: Counts, *, by_events: bool) -> None:
+        settled, copies = self._settled, size.answers / size.prompts or 1
+        settled.requests += 1
+        settled.prompt_tokens += copies * counts.prompt
+        settled.by_bytes += copies * counts.prompt * counts.prompt_is_estimate
+        settled.answer_tokens += counts.answer
+        settled.by_events += counts.answer * by_events
+        if self._read_share and counts.prompt:
+            self._copies.add(copies, counts.prompt)
+
+    def note_reading(self, reading: TokenCounts, open_now: int) -> None:
+        before, self._reading = self._reading, reading
+        prompt, cached = _rise(before.prompt, reading.prompt), _rise(before.cached, reading.cached)
+        if prompt and cached is not None and reading.cached:
+            self._read_share = self._read_share or Average(1.0)
+            self._read_share.add(max(1 - cached / prompt, 0), prompt)
+        settled, learned = self._settled, self._learned
+        if settled.requests >= max(_SETTLED_FOR_EACH_OPEN * max(settled.open_then, open_now), 1):
+            prompt = _rise(settled.reading.prompt, reading.prompt)
+            answer = _rise(settled.reading.answer, reading.answer)
+            _correct(learned.tokens_per_byte, 1, settled.prompt_tokens, settled.by_bytes, prompt)
+            most = _MOST_TOKENS_AN_EVENT
+            _correct(
+                learned.tokens_per_event, most, settled.answer_tokens, settled.by_events, answer
+            )
+        elif settled.requests or open_now:
+            return
+        self._settled = _Settled(reading, open_now)
+
+
+def _correct(
+    rate: Average, most: float, settled: float, estimated: float, counted: float | None
+) -> None:
+    """Learn the rate at which the settled tokens would have been the counted ones."""
+    if counted and estimated > settled / 2 and (rest := counted - settled + estimated) > 0:
+        rate.add(min(rate.value * rest / estimated, most), rest)
+
+
+def _rise(before: float | None, now: float | None) -> float | None:
+    """Return None across a restart of the engine."""
+    return None if before is None or now is None or now < before else now - before

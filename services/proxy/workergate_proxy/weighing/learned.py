@@ -1,0 +1,86 @@
+"""All that traffic has taught, and the file in which that outlives the proxy."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from workergate.bus.signals import Costs
+from workergate.payloads.tally import TokenRates
+from workergate.runtime.files import replace_file
+from workergate_proxy.weighing.average import Average
+
+_MOST_KINDS = 1000
+
+# A route, and what tells its requests apart: the size of their limit, or their likeness.
+RequestKind = tuple[str, int | None]
+
+
+class Learned(Struct, kw_only=True):
+    """It is stored as a MessagePack map: add fields only with a default."""
+
+    costs: Costs  # the benchmark's, which all the rest refines
+    speed: float = 1.0  # of the engine, beside its speed in the benchmark
+    # The sums of recent requests, whose ratio turns the engine's speed into its score
+    recent_workload: float
+    recent_cost: float
+    tokens_per_byte: Average
+    tokens_per_event: Average = field(default_factory=lambda: Average(1.0))
+    answer_tokens: Average = field(default_factory=lambda: Average(0.0))
+    # Shares of a prompt's tokens: those that were not cached, and those that took time
+    read_share: Average = field(default_factory=lambda: Average(1.0))
+    paid_share: Average = field(default_factory=lambda: Average(1.0))
+    longest_prompt: float = 0.0
+    states_cache_hits: bool = False  # some engines always say 0
+    # An answer's tokens, or else the real workload over the formula's
+    kinds: dict[RequestKind, Average] = {}
+
+    @classmethod
+    def from_benchmark(cls, costs: Costs, first_score: float) -> "Learned":
+        """The first score counts as one second of traffic."""
+        return cls(
+            costs=costs,
+            recent_workload=first_score,
+            recent_cost=costs.score,
+            tokens_per_byte=Average(costs.tokens_per_byte),
+        )
+
+    @property
+    def token_rates(self) -> TokenRates:
+        return TokenRates(
+            self.tokens_per_byte.value, self.tokens_per_event.value, self.answer_tokens.value
+        )
+
+    def add_to_kind(self, kind: RequestKind, sample: float) -> None:
+        if (average := self.kinds.get(kind)) is None:
+            if len(self.kinds) >= _MOST_KINDS:
+                del self.kinds[next(iter(self.kinds))]
+            average = self.kinds[kind] = Average(sample)
+        average.add(sample)
+
+
+class LearnedFile:
+    """Losing it does no harm but a few worse estimates, so no failure here is an error."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "estimates.v1"
+        self._saved = b""
+        self._saving: asyncio.Future[None] | None = None
+
+    def load(self) -> Learned | None:
+        with contextlib.suppress(OSError, ValueError):
+            return msgspec.msgpack.decode(self._path.read_bytes(), type=Learned)
+        return None
+
+    def save_soon(self, learned: Learned | None) -> None:
+        """Write in a thread, because the disk may be busy with a model's download."""
+        is_free = self._saving is None or self._saving.done()
+        if learned and is_free and (encoded := msgspec.msgpack.encode(learned)) != self._saved:
+            self._saved = encoded
+            self._saving = asyncio.get_running_loop().run_in_executor(None, self._write, encoded)
+
+    def _write(self, encoded: bytes) -> None:
+        with contextlib.suppress(OSError):
+            replace_file(self._path, encoded, durable=False)

@@ -1,0 +1,143 @@
+"""Counting a request's tokens as its reply passes, for the proxy and for the gateway.
+
+A count is the engine's own wherever the reply has one. Any other is marked as an estimate.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark
+from workergate.payloads.request_size import Size
+from workergate.payloads.usage import (
+    LONGEST_USAGE_BYTES,
+    Usage,
+    loose_counts_in,
+    read_usage,
+    usage_object_in,
+)
+
+_FILE_TOKENS = 800  # of a picture or a recording
+_OPENING_EVENT = b'"message_start"'  # Anthropic's, which has the prompt's count
+_TGI_PROMPT, _TGI_ANSWER = "x-prompt-tokens", "x-generated-tokens"
+
+
+class TokenRates(Struct, frozen=True):
+    """What a worker has learned of its engine's tokens, for replies without counts."""
+
+    per_byte: float = 0.25  # of a prompt
+    per_event: float = 1.0
+    per_answer: float = 0.0  # 0: it has seen none yet
+
+    def prompt_tokens(self, size: Size) -> float:
+        return size.text_bytes * self.per_byte + size.files * _FILE_TOKENS
+
+
+class Counts(Struct, gc=False):
+    prompt: float  # with the cached ones
+    cached: int | None
+    answer: float
+    prompt_is_estimate: bool
+    answer_is_estimate: bool
+
+
+def stated_counts(usage: Usage | None) -> Counts | None:
+    if usage is None:
+        return None
+    return Counts(usage.prompt or 0, usage.cached, usage.answer or 0, False, False)
+
+
+class Tally(Struct, kw_only=True, gc=False):
+    """What a reply has delivered so far. It keeps only a few pieces, however long the reply is."""
+
+    streams: bool = False  # the reply is known to be events or lines
+    events: int = 0
+    pieces: Sequence[bytes] = ()  # the whole reply, or its last pieces
+    _mark: bytes = b""
+    _headers: Sequence[tuple[str, str]] = ()
+    _is_json: bool = False
+    _opening: bytes = b""
+    _unfinished: bytes = b""  # the end of the last piece, unless that ended a line
+    _usage: Usage | None = None  # from pieces that may no longer be kept
+
+    def take_whole(
+        self, content_type: str, headers: Sequence[tuple[str, str]], body: bytes
+    ) -> None:
+        self.begin(content_type, headers, (body,))
+        if self.streams:
+            self.note(body)
+
+    def begin(
+        self,
+        content_type: str,
+        headers: Sequence[tuple[str, str]],
+        pieces: deque[bytes] | tuple[bytes],
+    ) -> None:
+        """The caller adds each piece to `pieces`, and then calls `note`."""
+        self._mark = mark = event_mark(content_type)
+        self.streams, self._headers, self.pieces = bool(mark), headers, pieces
+        self._is_json = self.streams or "json" in content_type
+
+    def note(self, piece: bytes) -> None:
+        if self.streams:
+            if self.events < 2 and len(self._opening) < LONGEST_USAGE_BYTES:
+                self._opening += piece[:LONGEST_USAGE_BYTES]
+            self.events += piece.count(self._mark)
+            if not self._unfinished and piece.endswith(b"\n"):
+                return  # short events: the last pieces will have the usage
+        if self._is_json:
+            text = self._unfinished + piece
+            self._usage = usage_object_in(self._without_opening(text), self._usage)
+            has_ended = self.streams and piece.endswith(b"\n")
+            self._unfinished = b"" if has_ended else text[-LONGEST_USAGE_BYTES:]
+
+    def usage_object(self) -> Usage | None:
+        return usage_object_in(self._tail(), self._usage)
+
+    def usage(self) -> Usage:
+        """Return what the engine has stated, in a `usage` or in its own way."""
+        usage = self.usage_object() or loose_counts_in(self._tail())
+        if usage.prompt is None and _OPENING_EVENT in self._opening:
+            opening = read_usage(self._opening.partition(_OPENING_EVENT)[2].partition(b"\n")[0])
+            usage.prompt, usage.cached = opening.prompt, opening.cached
+        if usage.prompt is None and not self.streams:
+            stated = {name.lower(): value for name, value in self._headers if value.isdecimal()}
+            if _TGI_PROMPT in stated and _TGI_ANSWER in stated:
+                return Usage(int(stated[_TGI_PROMPT][:9]), None, int(stated[_TGI_ANSWER][:9]))
+        return usage
+
+    def counts(
+        self, usage: Usage, size: Size, rates: TokenRates, *, of_one: bool, unseen_answer: float
+    ) -> Counts:
+        """Complete `usage` with estimates.
+
+        `of_one`: the engine counts only one of several answers. `unseen_answer` is taken for a
+        reply that has neither a count nor events.
+        """
+        prompt, cached = usage.prompt, usage.cached
+        is_partial = of_one and size.answers > 1
+        if prompt is None or (is_partial and size.prompts > 1):
+            counts = Counts(rates.prompt_tokens(size), None, 0, True, True)
+        else:
+            counts = Counts(prompt, cached, 0, False, True)
+        if not size.answers or (usage.answer is not None and not is_partial):
+            counts.answer, counts.answer_is_estimate = usage.answer or 0, False
+        elif self.streams:
+            counts.answer = min(self.token_events * rates.per_event, size.answers * size.limit)
+        else:
+            counts.answer = unseen_answer if usage.answer is None else usage.answer * size.answers
+        return counts
+
+    @property
+    def token_events(self) -> int:
+        return self.events - (bool(self.pieces) and self.pieces[-1].endswith(END_OF_EVENTS))
+
+    def _tail(self) -> bytes:
+        return self._without_opening(b"".join(self.pieces))
+
+    def _without_opening(self, text: bytes) -> bytes:
+        """The opening event's counts are only preliminary."""
+        if self.streams and (at := text.find(_OPENING_EVENT, 0, 100)) >= 0:
+            return text[at:].partition(b"\n")[2]
+        return text
