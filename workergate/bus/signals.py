@@ -13,7 +13,7 @@ from workergate.vast.additions import Offer
 # What a prompt token weighs beside an answer token, on every GPU. Vast adds up the workers' loads
 # and compares their scores, so the unit cannot be each worker's own.
 PROMPT_TOKEN_WORKLOAD = 0.2
-_FIRST_PROMPT_SHARE = 0.4  # prompt tokens for each answer token, until there has been traffic
+_FIRST_PROMPT_SHARE = 0.25  # prompt tokens for each answer token, until there has been traffic
 
 
 class Phase(str, enum.Enum):
