@@ -11,6 +11,7 @@ from scripts.cache import cached_directory, locked, run, say
 from workergate.errors import SetupError
 
 LLAMA_CPP = "llama.cpp=9222=cpu*"
+_OLLAMA = "ollama=0.24.0=cpu*"
 _COMPOSE = "docker-compose=2.40.1"
 # Where the package manager is not ours to use, these come from conda-forge instead.
 _CONDA_SPECS = {"redis-server": "redis-server", "nginx": "nginx"}
@@ -76,6 +77,10 @@ def _apt_install(package: str) -> None:
 def llama_server() -> Path:
     found = shutil.which("llama-server")
     return Path(found) if found else conda_environment(LLAMA_CPP) / "bin/llama-server"
+
+
+def ollama() -> Path:
+    return conda_environment(_OLLAMA) / "bin/ollama"
 
 
 def _succeeds(*command: str) -> bool:

@@ -1,14 +1,15 @@
-"""The real vLLM and llama.cpp on one thread of the CPU, as processes of the test."""
+"""The real vLLM, llama.cpp and Ollama on one thread of the CPU, as processes of the test."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 
 from scripts.model import model_file
-from scripts.programs import llama_server
+from scripts.programs import llama_server, ollama
 from scripts.vllm_cpu import vllm_command
 from tests.support.waiting import HOST, free_port
 
@@ -67,3 +68,29 @@ class Llama(Vllm):
                 stderr=output,
                 start_new_session=True,
             )
+
+
+class Ollama(Vllm):
+    """Its model is called `smol`."""
+
+    def start(self, log, slots=1):
+        home = log.parent / "ollama"
+        home.mkdir()
+        (home / "Modelfile").write_text(f"FROM {model_file()}\nPARAMETER num_thread 1\n")
+        env = os.environ | {
+            "HOME": str(home),
+            "OLLAMA_HOST": f"{HOST}:{self.port}",
+            "OLLAMA_KEEP_ALIVE": "-1",
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_NUM_PARALLEL": str(slots),
+        }
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [ollama(), "serve"], env=env, stdout=output, stderr=output, start_new_session=True
+            )
+        create, deadline = [ollama(), "create", "smol"], time.monotonic() + 60
+        while subprocess.run(
+            create, env=env, cwd=home, capture_output=True, check=False
+        ).returncode:
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.5)
