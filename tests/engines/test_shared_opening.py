@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(1200)
 
 CHAT = "/v1/chat/completions"
 WORDS = Sample(random.Random(1))
-OPENING = f"You are a storyteller. Never use these words: {WORDS.words(900)}."
+OPENING = f"You are a storyteller. Never use these words: {WORDS.words(700)}."
 UTILISATION, SATURATED_S, LEARNING_S, MEASURED_S = 0.5, 25, 20, 60
 
 
@@ -32,7 +32,9 @@ async def saturating_rate(http, engine, clients, seconds):
         """Return its own rate, after a first request that may have found the cache empty."""
         ends = []
         while len(ends) < 2 or ends[-1] - ends[0] < seconds:
-            async with http.post(engine.url + CHAT, json=chat(random.randrange(10**6))) as reply:
+            # llama.cpp closes a connection after a stream without notice.
+            body, headers = chat(random.randrange(10**6)), {"Connection": "close"}
+            async with http.post(engine.url + CHAT, json=body, headers=headers) as reply:
                 assert reply.ok, await reply.text()
                 await reply.read()
             ends.append(time.monotonic())
