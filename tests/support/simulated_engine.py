@@ -1,11 +1,13 @@
 """A model of an engine on a virtual clock: a minute's benchmark takes a fraction of a second."""
 
 import asyncio
+import itertools
 import math
 import random
 import selectors
 
 from workergate_bencher.engine.metrics import Reading
+from workergate_bencher.measure.context import RequestSize
 from workergate_bencher.measure.method import Measurement, Plan
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import Call, Readings
@@ -51,6 +53,7 @@ class SimulatedEngine:
     """
 
     full_workload = FULL_TOKENS
+    full_size = RequestSize(FULL_PROMPT_TOKENS * BYTES_A_TOKEN, FULL_TOKENS)
     can_vary_prompts = True
     most_prompt_tokens = math.inf
 
@@ -85,24 +88,25 @@ class SimulatedEngine:
     async def send(self, scale):
         return await self._call(round(FULL_PROMPT_TOKENS * scale), round(FULL_TOKENS * scale))
 
-    async def send_prompt(self, words):
+    async def send_prompt(self, words, tokens=1):
         if words > self.most_prompt_tokens:
             return Call(began_at=now(), ended_at=now(), workload=1, failure="too long")
-        return await self._call(words, 1)
+        return await self._call(words, tokens, streamed=tokens > 1)
 
     def cost_s(self, prompt, answer, cached=0):
         """The true time that a request takes of the saturated engine."""
         writing = answer * (1 + self._context * (prompt + answer / 2)) / self.capacity
         return (prompt - cached) * self.prompt_s + writing
 
-    async def _call(self, prompt, asked):
-        began_at = now()
+    async def _call(self, prompt, asked, streamed=False):
+        began_at, chunks_at = now(), []
         tokens = max(round(asked * self._rng.uniform(self._stops_early, 1)), 1)
         self.requests += 1
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
-            first_byte_at = await self.generate(prompt, tokens)
+            on_tokens = (lambda _: chunks_at.append(now())) if streamed else None
+            first_byte_at = await self.generate(prompt, tokens, on_tokens)
         finally:
             self.open -= 1
         failed = self._rng.random() < self._fails
@@ -114,6 +118,7 @@ class SimulatedEngine:
             prompt_tokens=prompt,
             prompt_bytes=prompt * BYTES_A_TOKEN,
             first_byte_at=first_byte_at,
+            gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)],
             failure="out of memory" if failed else "",
         )
 

@@ -97,7 +97,13 @@ def _verdict(report: Report, applied: bool) -> list[str]:
             f"The engine writes {report.costs.score:,.1f} tokens a second, and reads one in "
             f"{report.costs.prompt_token:.2g} times the time that it takes to write one."
         )
-    if (report.confirmation or report.steps[0]).scale < 1:
+    if full := report.full_length:
+        lines.append(
+            f"The table's requests were shortened. The score is for those of full length, with a "
+            f"mean context of {full.context:,.0f} tokens; answers were timed at "
+            f"{full.timed_context:,.0f}."
+        )
+    elif (report.confirmation or report.steps[0]).scale < 1:
         lines.append("Requests were shortened to fit the time; more --seconds makes them longer.")
     return lines + [f"Note: {note}." for note in report.notes]
 

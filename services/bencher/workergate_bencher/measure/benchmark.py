@@ -17,7 +17,7 @@ from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.file_client import file_client
 from workergate_bencher.measure.fingerprint import fingerprint
-from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan, Sender
+from workergate_bencher.measure.method import SMALLEST_SCALE, STEADY_S, Measurement, Plan, Sender
 from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
@@ -45,7 +45,9 @@ async def run_benchmark(
     if profile.score:
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
     settings = await _with_model_name(profile, settings)
-    seconds = _NO_HURRY_S if profile.manifest else seconds or settings.benchmark_seconds
+    seconds = seconds or settings.benchmark_seconds
+    steady_s = min(STEADY_S, seconds / 4)
+    seconds = _NO_HURRY_S if profile.manifest else seconds
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":
         try:
@@ -62,6 +64,7 @@ async def run_benchmark(
         plan = Plan(
             seconds=seconds,
             budgets=budgets,
+            steady_s=steady_s,
             sweep=settings.benchmark_mode == "sweep",
             costs=settings.workload_mode == "measured",
             concurrency=method.concurrency,

@@ -11,14 +11,17 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from workergate.engines.prompts import question
 from workergate.errors import PayloadError
-from workergate.hooks import EngineCall, Reply, Sample, encode_json
+from workergate.hooks import EngineCall, Reply, Sample, as_payload, encode_json
 from workergate.payloads.reply_errors import holds_error, may_hold_errors
 from workergate.payloads.usage import read_usage
 from workergate.profiles.routes import EngineRequest, LoadedRoute, load_routes
 from workergate.profiles.schema import Profile
+from workergate.profiles.tokens import Size
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
+from workergate_bencher.measure.context import RequestSize
 from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import BenchmarkError, Call
 
@@ -52,6 +55,19 @@ class EngineClient:
         self.abandoned: set[asyncio.Task[None]] = set()  # jobs that the engine may still be running
         self._rng = random.Random()  # unseeded: an engine's cache may remember an earlier run
         self.full_workload = 0.0
+        self.full_size: RequestSize | None = None
+
+    async def weigh_full_request(self) -> None:
+        request = await self._prepare(self._sample(1.0, random.Random(0)))
+        self.full_workload, size = request.workload, self._size_of(request)
+        if size and size.answers == 1 and not size.pictures and self.can_vary_prompts:
+            self.full_size = RequestSize(size.text_bytes, size.limit)
+
+    def _size_of(self, request: EngineRequest) -> Size | None:
+        """With WORKLOAD_MODE=requested, a request does not come with its size."""
+        if request.size or not (self.route.tokens and request.payload):
+            return request.size
+        return self.route.tokens.size_of(as_payload(request.payload), request.workload)
 
     async def workload_at(self, scale: float) -> float:
         return (await self._prepare(self._sample(scale, random.Random(0)))).workload
@@ -67,15 +83,18 @@ class EngineClient:
 
     @property
     def can_vary_prompts(self) -> bool:
-        return self._with_prompt(1) is not None
+        return self._with_prompt(1, 1) is not None
 
-    async def send_prompt(self, words: int) -> Call:
+    async def send_prompt(self, words: int, tokens: int = 1) -> Call:
         await self.wait_until_idle()
-        return await self._send(await self._prepare(self._with_prompt(words)), counts_work=False)
+        request = await self._prepare(self._with_prompt(words, tokens))
+        return await self._send(request, counts_work=tokens > 1)
 
-    def _with_prompt(self, words: int) -> Any:
-        tokens, prompt = self.route.tokens, Sample(self._rng).words(words)
-        return tokens and tokens.rewritten(self._sample(1.0, self._rng), prompt, limit=1)
+    def _with_prompt(self, words: int, tokens: int) -> Any:
+        fields, sample = self.route.tokens, Sample(self._rng)
+        # Bare words ask for nothing, so an engine might end its answer to them at once.
+        prompt = question(sample, words) if tokens > 1 else sample.words(words)
+        return fields and fields.rewritten(self._sample(1.0, self._rng), prompt, limit=tokens)
 
     async def _send(self, request: EngineRequest, *, counts_work: bool) -> Call:
         began_at = now()
@@ -99,14 +118,14 @@ class EngineClient:
             return Call(
                 began_at=began_at, ended_at=now(), workload=request.workload, failure=failure
             )
-        streamed = reply.content_type in _STREAM_TYPES
+        streamed, size = reply.content_type in _STREAM_TYPES, self._size_of(request)
         return Call(
             began_at=began_at,
             ended_at=ended_at,
             workload=request.workload,
             delivered=delivered,
-            prompt_bytes=request.size.text_bytes if request.size else 0,
-            prompt_tokens=_tokens_read(request.size.text_bytes, reply) if request.size else 0,
+            prompt_bytes=size.text_bytes if size else 0,
+            prompt_tokens=_tokens_read(size.text_bytes, reply) if size else 0,
             first_byte_at=chunks_at[0] if chunks_at else ended_at,
             gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)] if streamed else (),
         )
@@ -226,7 +245,7 @@ async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[E
         timeout=aiohttp.ClientTimeout(sock_read=profile.stall_seconds or profile.loading_seconds),
     ) as http:
         client = EngineClient(http, profile, settings)
-        client.full_workload = await client.workload_at(1.0)
+        await client.weigh_full_request()
         if not client.full_workload:
             raise BenchmarkError(
                 f"the workload formula of {client.route.path} gives its benchmark 0"

@@ -16,6 +16,7 @@ from workergate_bencher.measure.steps import BenchmarkError, Call
 
 class FileClient:
     can_vary_prompts = False
+    full_size = None
 
     def __init__(self, http: aiohttp.ClientSession, settings: Settings) -> None:
         self.full_workload = 1.0  # the largest seen
@@ -25,7 +26,7 @@ class FileClient:
     async def honest_scale(self, scale: float) -> float:
         return 1.0
 
-    async def send_prompt(self, words: int) -> NoReturn:
+    async def send_prompt(self, words: int, tokens: int = 1) -> NoReturn:
         raise BenchmarkError("a hosted file makes its own prompts")
 
     async def send(self, scale: float) -> Call:

@@ -1,29 +1,36 @@
 """The two ways to measure, `sweep` and `fixed`, within a time budget. See `docs/capacity.md`."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from workergate_bencher.measure.calibration import calibrate, choose_step
+from workergate_bencher.measure.context import RequestSize, time_full_length
 from workergate_bencher.measure.pool import Pool, at_once, now
-from workergate_bencher.measure.prompts import costs_of, time_prompts
-from workergate_bencher.measure.report import FURTHER_BUDGETS, OUT_OF_TIME, Report, Step
+from workergate_bencher.measure.prompts import costs_at, costs_of, time_prompts
+from workergate_bencher.measure.report import FURTHER_BUDGETS, OUT_OF_TIME, FullLength, Report, Step
 from workergate_bencher.measure.search import (
     MOST_CONCURRENCY,
     Search,
+    Trial,
+    filling_step,
     knee,
+    known_slots,
     last_on_target,
     still_growing,
 )
 from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
 
 SMALLEST_SCALE = 1 / 64
+STEADY_S = 3  # a shorter timing shows the luck of the moment, however many requests it holds
 _REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond
 _NEARLY_FULL = 0.7  # not worth shortening
 _WARM_UP_TRIES = 3
 _PROMPTS_SHARE = 0.12  # of the budget
+_FULL_LENGTH_SHARE = 0.4  # of the budget, even if less is left
 _NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not weighed"
 
 
@@ -36,8 +43,12 @@ class Sender(Protocol):
     @property
     def can_vary_prompts(self) -> bool: ...
 
-    async def send_prompt(self, words: int) -> Call:
-        """A new prompt of that length, with an answer of one token."""
+    @property
+    def full_size(self) -> RequestSize | None:
+        """That of a request of full length, if it is one prompt that `send_prompt` can vary."""
+
+    async def send_prompt(self, words: int, tokens: int = 1) -> Call:
+        """A new prompt of that length, with an answer of that length."""
 
     async def honest_scale(self, scale: float) -> float:
         """The least scale, from this one up, at which the workload shrinks with the request."""
@@ -46,6 +57,7 @@ class Sender(Protocol):
 class Plan(Struct, frozen=True, kw_only=True):
     seconds: float
     budgets: int = 1  # it may take this many times as long, with requests that are no longer
+    steady_s: float = STEADY_S  # the least time for which the score is timed
     sweep: bool = True
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # and runs: of the fixed method
@@ -53,6 +65,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     warm_up: bool = True
     max_concurrency: int | None = None
     slo_ttft_s: float | None = None
+
+
+class _Found(NamedTuple):
+    steps: list[Step]
+    confirmation: Step | None
+    full_length: FullLength | None
 
 
 class Measurement:
@@ -79,23 +97,25 @@ class Measurement:
             prompts = await time_prompts(self._sender.send_prompt, self._most, seconds)
         if self._sweeps:
             scale = await self._fit_scale(1, plan.seconds / _REQUESTS_A_SWEEP)
-            steps, confirmation = await self._sweep(scale)
+            steps, confirmation, full = await self._sweep(scale)
         else:
-            concurrency = min(plan.concurrency, self._most)
-            scale = await self._fit_scale(concurrency, self._left_s() / (plan.runs + 1))
-            steps, confirmation = [await self._best_run(concurrency, scale)], None
+            steps, confirmation, full = await self._fixed(min(plan.concurrency, self._most))
         top = max(steps, key=lambda step: step.throughput)
         top = confirmation if confirmation and confirmation.throughput else top
         if top.throughput <= 0:
             raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
         # Noise can put the knee beyond the point where the engine only queues.
-        slots = max((step.running or 0 for step in steps if step.waiting), default=0)
-        costs = costs_of(top, int(min(knee(steps).concurrency, slots or self._most)), prompts)
+        saturating = min(knee(steps).concurrency, known_slots(steps) or self._most)
+        if full:
+            costs = costs_at(full, self._sender.full_workload, saturating, prompts)
+        else:
+            costs = costs_of(top, saturating, prompts)
         return Report(
             score=costs.first_score,
             seconds=plan.seconds * plan.budgets - self._left_s(),
             steps=tuple(steps),
             confirmation=confirmation,
+            full_length=full,
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
             limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
             costs=costs if plan.costs else None,
@@ -132,6 +152,14 @@ class Measurement:
     async def _batch(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
         return await at_once(lambda: self._sender.send(scale), concurrency)
 
+    async def _fixed(self, concurrency: int) -> _Found:
+        runs = self._plan.runs
+        scale = await self._fit_scale(concurrency, self._left_s() / (runs + 1))
+        if scale < 1 and self._sender.full_size:  # leave time to see what the shortening hides
+            scale = await self._sender.honest_scale(scale * (1 - _FULL_LENGTH_SHARE))
+        steps = [await self._best_run(concurrency, scale)]
+        return _Found(steps, None, await self._time_full_length(steps) if scale < 1 else None)
+
     async def _best_run(self, concurrency: int, scale: float) -> Step:
         calls: list[Call] = []
         best = took_s = 0.0
@@ -141,9 +169,9 @@ class Measurement:
             if run > 1 and took_s > self._left_s():
                 break
             self._tell(f"run {run} of {self._plan.runs}, {concurrency} at once")
-            batch, took_s = await self._batch(concurrency, scale)
-            calls += batch
-            best = max(best, sum(call.delivered for call in batch) / took_s)
+            batches, took_s = await self._run(concurrency, scale)
+            calls += batches
+            best = max(best, sum(call.delivered for call in batches) / took_s)
         return summarize(
             calls,
             self._readings,
@@ -153,20 +181,53 @@ class Measurement:
             seconds=now() - began_at,
         )
 
-    async def _sweep(self, scale: float) -> tuple[list[Step], Step | None]:
+    async def _run(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
+        """One batch, or as many as fill the run's share of a steady timing."""
+        calls: list[Call] = []
+        began_at, shortest_s = now(), self._plan.steady_s / self._plan.runs
+        while True:
+            batch, _ = await self._batch(concurrency, scale)
+            calls += batch
+            took_s = now() - began_at
+            if took_s >= shortest_s or all(call.failure for call in batch):
+                return calls, max(took_s, 1e-3)
+
+    async def _sweep(self, scale: float) -> _Found:
+        plan, full = self._plan, None
         pool = Pool(self._sender.send, self._readings)
-        search = Search(self._plan.seconds, scale, self._most, self._plan.slo_ttft_s)
+        search = Search(plan.seconds, plan.steady_s, scale, self._most, plan.slo_ttft_s)
+
+        async def follow(next_trial: Callable[[float], Trial | None]) -> None:
+            # Once the budget is spent, half a step says nothing.
+            with contextlib.suppress(asyncio.TimeoutError):
+                while trial := next_trial(self._left_s()):
+                    steps = search.steps
+                    so_far = f", best {search.best.throughput:,.1f} a second" if steps else ""
+                    self._tell(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
+                    step = pool.step(*trial)
+                    search.add(await asyncio.wait_for(step, self._left_s() if steps else None))
+
         try:
-            while trial := search.next_trial(self._left_s()):
-                so_far = f", best {search.best.throughput:,.1f} a second" if search.steps else ""
-                self._tell(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
-                step = pool.step(*trial)
-                search.add(await asyncio.wait_for(step, self._left_s() if search.steps else None))
-        except asyncio.TimeoutError:
-            pass  # the budget is spent, and half a step says nothing
+            await follow(search.next_trial)
+            closing = search.closing_trial(self._left_s())
+            if (closing.scale if closing else scale) < 1 and self._sender.full_size:
+                await pool.stop()
+                full = await self._time_full_length(search.steps)
+            if not full and self._left_s() > 0:
+                await follow(search.closing_trial)
         finally:
             await pool.stop()
-        return search.steps, search.confirmation
+        return _Found(search.steps, search.confirmation, full)
+
+    async def _time_full_length(self, steps: list[Step]) -> FullLength | None:
+        size, top, budget_s = self._sender.full_size, filling_step(steps), self._plan.seconds
+        if size is None or not top.throughput:
+            return None
+        count = min(top.concurrency, known_slots(steps) or top.concurrency)
+        self._tell(f"{count} at once, with long prompts")
+        seconds = min(max(self._left_s(), _FULL_LENGTH_SHARE * budget_s), budget_s)
+        send = self._sender.send_prompt
+        return await time_full_length(send, count, top.throughput, size, seconds)
 
     def _notes(self, steps: list[Step]) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workergate.bus.signals import Costs
 from workergate_bencher.measure.pool import at_once, now
-from workergate_bencher.measure.report import Step
+from workergate_bencher.measure.report import FullLength, Step
 from workergate_bencher.measure.steps import Call
 
 _FEWEST_WORDS, _FIRST_WORDS, _MOST_WORDS = 2, 32, 1000
@@ -83,6 +83,21 @@ def costs_of(top: Step, saturating: int, prompts: Prompts | None) -> Costs:
         score=_rounded(score),
         saturating=saturating,
         prompt_token=_rounded(prompts.token_s / excess * score),
+        tokens_per_byte=_rounded(prompts.tokens_per_byte),
+    )
+
+
+def costs_at(
+    full: FullLength, full_workload: float, saturating: int, prompts: Prompts | None
+) -> Costs:
+    """Where prompts are not weighed, the score must pay for their time."""
+    if prompts is None:
+        score = full_workload / (full_workload / full.writing + full.reading_s)
+        return Costs(score=_rounded(score), saturating=saturating)
+    return Costs(
+        score=_rounded(full.writing),
+        saturating=saturating,
+        prompt_token=_rounded(prompts.token_s * full.writing),
         tokens_per_byte=_rounded(prompts.tokens_per_byte),
     )
 

@@ -36,6 +36,16 @@ class Step(Struct, frozen=True, kw_only=True):
     no_metrics: str = ""  # why the three above are all missing
 
 
+class FullLength(Struct, frozen=True, kw_only=True):
+    """The engine's speed on requests of full length, found without sending one."""
+
+    concurrency: int
+    context: float  # the mean number of tokens before a token of such a request's answer
+    timed_context: float
+    writing: float  # the answers' workload a second at `context`, with no prompts to read
+    reading_s: float  # the engine's time for such a request's prompt
+
+
 class Fingerprint(Struct, frozen=True, kw_only=True):
     """What a score depends on."""
 
@@ -56,6 +66,7 @@ class Report(Struct, frozen=True, kw_only=True):
     seconds: float = 0
     steps: tuple[Step, ...] = ()
     confirmation: Step | None = None  # the top again, with longer requests; it gives the score
+    full_length: FullLength | None = None  # where the steps were shortened, it gives the score
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)
     costs: Costs | None = None  # None: it was not measured for WORKLOAD_MODE=measured

@@ -43,6 +43,17 @@ def knee(steps: Sequence[Step]) -> Step:
     return next(step for step in steps if step.throughput * _GROWTH >= best)
 
 
+def known_slots(steps: Sequence[Step]) -> int:
+    """How many requests the engine says that it ran while others waited, or 0."""
+    return int(max((step.running or 0 for step in steps if step.waiting), default=0))
+
+
+def filling_step(steps: Sequence[Step]) -> Step:
+    """Long requests gain more from batching than short ones, so this fills every known slot."""
+    least = min(max(known_slots(steps), knee(steps).concurrency), steps[-1].concurrency)
+    return next(step for step in steps if step.concurrency >= least)
+
+
 def last_on_target(steps: Sequence[Step], slo_ttft_s: float) -> Step | None:
     return next((step for step in reversed(steps) if meets_target(step, slo_ttft_s)), None)
 
@@ -56,11 +67,14 @@ class Trial(NamedTuple):
 class Search:
     """Up while anything is gained, back to the knee or the target, then the top once more."""
 
-    def __init__(self, budget_s: float, scale: float, most: int, slo_ttft_s: float | None) -> None:
+    def __init__(
+        self, budget_s: float, steady_s: float, scale: float, most: int, slo_ttft_s: float | None
+    ) -> None:
         self.steps: list[Step] = []
         self.confirmation: Step | None = None
         self._scale = scale
         self._budget_s = budget_s
+        self._steady_s = steady_s
         self._most = most
         self._slo_ttft_s = slo_ttft_s
         self._repeated: set[int] = set()
@@ -81,12 +95,10 @@ class Search:
         self._went_back |= step is not self.steps[-1]
 
     def next_trial(self, left_s: float) -> Trial | None:
-        """None when the sweep is over: nothing is left to learn, or no time to learn it in."""
+        """None when the curve is known, or there is no time to learn more of it."""
         steps, target, window_s = self.steps, self._slo_ttft_s, self._budget_s * _WINDOW_SHARE
         if not steps:
             return Trial(1, self._scale, window_s)
-        if self.confirmation:
-            return None
         on_target = target is not None and meets_target(steps[-1], target)
         rising = on_target or still_growing(steps) or _may_be_a_hiccup(steps)
         wanted = _higher(steps, self._most) if rising else []
@@ -97,15 +109,18 @@ class Search:
         for concurrency in wanted:
             if _seconds_for(concurrency, steps) <= left_s:
                 return Trial(concurrency, self._scale, window_s)
+        return None
+
+    def closing_trial(self, left_s: float) -> Trial | None:
+        """The top once more, for a better score. None if it is good enough, or time is up."""
+        if self.confirmation:
+            return None
         left_s = min(left_s, self._budget_s)  # any time beyond it is only for the climb
         return self._longer_requests(left_s) or self._second_look(left_s)
 
     def _longer_requests(self, left_s: float) -> Trial | None:
         """Short requests overweigh what each request costs, and underweigh a long context."""
-        # Long requests gain more from batching than short ones, so fill every slot that is known.
-        slots = max((step.running or 0 for step in self.steps if step.waiting), default=0)
-        least = min(max(slots, knee(self.steps).concurrency), self.steps[-1].concurrency)
-        top = next(step for step in self.steps if step.concurrency >= least)
+        top = filling_step(self.steps)
         if top.duration_s is None:
             return None
         growth = min(left_s / (_ROUNDS_A_CONFIRMATION * top.duration_s.p95), 1 / self._scale)
@@ -117,12 +132,14 @@ class Search:
     def _second_look(self, left_s: float) -> Trial | None:
         """The best of several short measurements may be a lucky one. A longer one replaces it."""
         best = self.best
-        if best.successes >= _ENOUGH_REQUESTS or best.concurrency in self._repeated:
-            return None
         agreeing = [step for step in self.steps if step.throughput * _AGREEMENT >= best.throughput]
-        if len(agreeing) > 1 or best.duration_s is None:
+        if len(agreeing) > 1 or best.duration_s is None or best.concurrency in self._repeated:
             return None
         window_s = self._long_window_s(left_s, best.duration_s.p95)
+        if best.successes >= _ENOUGH_REQUESTS:
+            if best.seconds >= self._steady_s:
+                return None
+            window_s = min(window_s, self._steady_s)
         return (
             Trial(best.concurrency, self._scale, window_s)
             if window_s > best.duration_s.p50
