@@ -2,3 +2,6 @@
 services:
   engine:
     extends: {file: compose/engines.yaml, service: "${BACKEND:-llama}-gpu"}
+  bencher:
+    environment:
+      WORKERGATE_ENGINE_IMAGE: ${ENGINE_IMAGE:-launch.image}

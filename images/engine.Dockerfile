@@ -13,6 +13,10 @@ ENTRYPOINT ["tini", "-s", "--", "workergate-start"]
 
 COPY packages /opt/workergate/packages
 
+# A score that was measured on another base is not used.
+ARG BASE_ID
+ENV WORKERGATE_ENGINE_IMAGE=${BASE_ID}
+
 ARG ENGINE
 # The name is kept twice, because a template may set BACKEND to another profile.
 ENV WORKERGATE_IMAGE=${ENGINE} BACKEND=${ENGINE} MODEL_LOG=/var/log/workergate/engine.log

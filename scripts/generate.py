@@ -148,8 +148,9 @@ def chart_engines() -> str:
 
 
 def compose_settings() -> str:
-    models = (profile.launch.model_variable for profile in _profiles())
-    names = sorted(filter(None, {*READERS, *models, *_OTHER_VARIABLES}))
+    launches = [profile.launch for profile in _profiles()]
+    given = (name for each in launches for name in (each.model_variable, each.arguments_variable))
+    names = sorted(filter(None, {*READERS, *given, *_OTHER_VARIABLES}))
     about = "A name without a value passes the shell's value on to the containers."
     return _heading("the settings and the profiles", about) + "".join(f"{n}\n" for n in names)
 

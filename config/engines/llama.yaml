@@ -1,6 +1,7 @@
 extends: _openai.yaml
 description: llama.cpp's llama-server
 model_log: /var/log/portal/llama.log
+about: {route: /props, fields: [build_info, total_slots]}
 log:
   ready: ["model loaded"]
   error: ["error loading model", "failed to load model"]

@@ -2,6 +2,7 @@ extends: _openai.yaml
 description: Ollama
 engine_url: http://127.0.0.1:11434
 model_log: /var/log/portal/ollama.log
+about: {route: /api/version, fields: [version]}
 requires: [MODEL_NAME]
 needs_model: true
 stall_seconds: 1800  # it has no metrics, so a long answer that is not streamed shows no progress

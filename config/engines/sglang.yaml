@@ -1,6 +1,7 @@
 extends: _openai.yaml
 description: SGLang
 model_log: /var/log/portal/sglang.log
+about: {route: /get_server_info, fields: [version, tp_size, dp_size]}
 health: {pause_seconds: 600}  # it stands still for minutes while it compiles a kernel
 on_close_routes: [/v1/completions, /v1/chat/completions, /close_session]
 log:

@@ -1,6 +1,7 @@
 description: Hugging Face's Text Generation Inference
 engine_url: http://127.0.0.1:5001
 model_log: /workspace/infer.log
+about: {route: /info, fields: [version, max_concurrent_requests]}
 max_concurrency: 128  # its own --max-concurrent-requests, past which it refuses
 max_queue_time: 600
 stall_seconds: 600

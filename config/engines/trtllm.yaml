@@ -2,6 +2,7 @@ extends: _openai.yaml
 description: TensorRT-LLM's trtllm-serve
 engine_url: http://127.0.0.1:8000
 model_log: /var/log/portal/trtllm.log
+about: {route: /version, fields: [version]}
 needs_model: true
 stall_seconds: 1800  # after an idle spell its gauges stand still until a request ends
 log:

@@ -2,6 +2,7 @@ extends: _openai.yaml
 description: vLLM
 aliases: [openai]
 model_log: /var/log/portal/vllm.log
+about: {route: /version, fields: [version]}
 log:
   ready: ["Application startup complete."]
   # It survives many tracebacks, but none that reaches its own command: the last two.

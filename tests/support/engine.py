@@ -46,6 +46,7 @@ class StandInEngine(StandInServer):
         self.healthy = True
         self.lacks = set()  # paths that get 404
         self.model = "stand-in"
+        self.version = "1.0"
         self.calls = []
         self.handlers = {}
         self.gauges = {}  # replaces or adds to what /metrics would say
@@ -58,6 +59,7 @@ class StandInEngine(StandInServer):
             web.get("/health", self._health),
             web.get("/metrics", self._metrics),
             web.get("/v1/models", self._models),
+            web.get("/version", self._version),
             web.post("/{path:.*}", self._post),
         ]
 
@@ -74,6 +76,9 @@ class StandInEngine(StandInServer):
     async def _health(self, _):
         self.probes += 1
         return web.Response(status=200 if self.healthy else 503)
+
+    async def _version(self, _):
+        return web.json_response({"version": self.version})
 
     async def _models(self, request):
         self._check_key(request)

@@ -1,5 +1,7 @@
 """The `launch` section of a user's own profile: its checks, and the files that it names."""
 
+import hashlib
+import os
 import re
 import shlex
 from pathlib import Path
@@ -32,6 +34,11 @@ def own_launch(launch: Launch, place: Place) -> Launch:
 def filled(text: str, places: dict[str, object]) -> str:
     """Other braces, such as those of JSON, stay as they are."""
     return _PLACEHOLDER.sub(lambda match: str(places.get(match[1].lower(), match[0])), text)
+
+
+def environment_folder(launch: Launch, state_dir: Path) -> Path:
+    """Where `packages` are installed: one environment for each model's folder."""
+    return state_dir / f"engine-env-{hashlib.sha256(os.fsencode(launch.folder)).hexdigest()[:8]}"
 
 
 def requirements_of(launch: Launch) -> str:

@@ -15,6 +15,7 @@ from workergate.runtime.files import replace_file
 STATE_FILE = "worker-file.json"
 ROUTES_SOCKET = "file.sock"  # the file's own routes
 CALLS_SOCKET = "calls.sock"  # its callbacks; no client's request is passed on to this one
+REPOSITORY_FOLDER = "worker-repo"
 REPOSITORY_STAMP = "worker-env/installed"  # without it, WORKER_REPO is fetched again
 JOB_HEADER = "X-Workergate-Job"
 WORKLOAD_HEADER = "X-Workergate-Workload"

@@ -132,6 +132,13 @@ class ReadyCheck(Struct, frozen=True, kw_only=True):
     hook: Hook
 
 
+class About(Struct, frozen=True, kw_only=True):
+    """Fields of the JSON at GET `route` that change the engine's speed, such as its version."""
+
+    route: UrlPath
+    fields: tuple[Text, ...]
+
+
 class Health(Struct, frozen=True, kw_only=True):
     route: UrlPath | Url | None = None
     needs_ready_line: Flag = False
@@ -199,6 +206,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     requires: tuple[Annotated[str, str.upper], ...] = ()  # variables that must be set
     needs_model: Flag = False  # on every route
     models_route: UrlPath | None = None  # names the model, in OpenAI's format
+    about: About | None = None
     max_concurrency: Count | None = None
     max_queue_time: NotNegative | None = None
     max_sessions: Annotated[int, var.whole(0)] = 10  # 0: no limit

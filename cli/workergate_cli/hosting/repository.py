@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from workergate.errors import SetupError
-from workergate.profiles.manifest import REPOSITORY_STAMP
+from workergate.profiles.manifest import REPOSITORY_FOLDER, REPOSITORY_STAMP
 from workergate.runtime.files import make_private_folder
 from workergate.settings import Settings, read_variable
 from workergate.settings import variables as var
@@ -22,7 +22,7 @@ _CREDENTIAL_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$LOGIN" "$PA
 
 class Repository:
     def __init__(self, settings: Settings) -> None:
-        self.folder = settings.state_dir / "worker-repo"
+        self.folder = settings.state_dir / REPOSITORY_FOLDER
         self._settings = settings
         self._sdk_version = os.environ.get("SDK_VERSION", "").strip()
         wanted = settings.worker_repo, settings.worker_ref, self._sdk_version

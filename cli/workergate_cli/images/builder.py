@@ -44,12 +44,14 @@ def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> 
     base = base or launch.image or DEFAULT_BASE
     try:
         _pull_if_missing(api, base)
+        base_id = api.inspect_image(base)["Id"]  # type: ignore[no-untyped-call]
     except (DockerException, OSError, _FailedStepError) as error:
         raise SetupError(
             f"cannot pull {base} ({_cause(error)}); check the name, the network and "
             "`docker login`, or give --base an image that this machine has"
         ) from None
-    arguments = {"BASE": base, "ENGINE": OWN_BACKENDS[0] if path else profile.name}
+    engine = OWN_BACKENDS[0] if path else profile.name
+    arguments = {"BASE": base, "BASE_ID": base_id, "ENGINE": engine}
     with build_context(model) as context:
         arguments |= {"PROFILE": path.name} if path else {}
         _build(api, tag, base, fileobj=context, buildargs=arguments)

@@ -1,7 +1,6 @@
 """Becoming the engine that a user's profile launches, once its packages are installed."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from workergate.errors import SetupError
-from workergate.profiles.launch import requirements_of
+from workergate.profiles.launch import environment_folder, requirements_of
 from workergate.profiles.loader import read_profile
 from workergate.profiles.schema import Launch
 from workergate.settings import LOOPBACK, http_url, read_state_dir
@@ -53,10 +52,10 @@ def become_engine(path: Path, port: int, *, compose: bool) -> NoReturn:
 
 
 def _with_packages(launch: Launch, state_dir: Path) -> Path:
-    """A Python that has them: one environment for each model's folder, brought up to date."""
+    """A Python that has them, brought up to date."""
     if not (wanted := requirements_of(launch)):
         return Path(sys.executable)
-    folder = state_dir / f"engine-env-{hashlib.sha256(os.fsencode(launch.folder)).hexdigest()[:8]}"
+    folder = environment_folder(launch, state_dir)
     python, installed = create_environment(folder), folder / "installed.txt"
     with contextlib.suppress(OSError):
         if installed.read_text() == wanted:

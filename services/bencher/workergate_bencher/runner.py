@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from workergate.bus.signals import BenchmarkRun, Phase
 from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.runtime.children import die_with_parent, python_command
 from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
+from workergate_bencher.engine.setup import Setup, changes
 from workergate_bencher.measure.report import FURTHER_BUDGETS, Report
 from workergate_bencher.score.files import is_as_measured, save_report
 from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
@@ -81,7 +83,9 @@ class Runner:
         state = self._state
         if not state.settings.score_group:
             return None
-        return await exchange_score(state.report, state.model, state.profile, state.settings)
+        return await exchange_score(
+            state.report, state.model, state.setup, state.profile, state.settings
+        )
 
     async def _get_first_score(self) -> None:
         # A benchmark that has failed here shows that this engine is not like the others.
@@ -239,6 +243,7 @@ class Runner:
 
     async def _run_job(self, arguments: list[str], still_wanted: Callable[[], bool]) -> Outcome:
         """An outcome with neither report nor error: there was no job, or it was called off."""
+        setup = self._state.setup
         child = await asyncio.create_subprocess_exec(
             *_JOB_COMMAND,
             *arguments,
@@ -250,9 +255,9 @@ class Runner:
         )
         answer = asyncio.create_task(self._read_answer(child))
         try:
-            while still_wanted():
+            while still_wanted() and not changes(setup, self._state.setup):
                 if (await asyncio.wait([answer], timeout=_TICK_S))[0]:
-                    return answer.result()
+                    return _of_setup(answer.result(), setup)
             return Outcome()
         finally:
             # With an answer given, it only has RQ's bookkeeping left to do.
@@ -269,6 +274,14 @@ class Runner:
             self._show(f"the benchmark ({message.text})")
         status = await child.wait()
         return Outcome(error=f"its process ended with status {status}" if status else "")
+
+
+def _of_setup(outcome: Outcome, setup: Setup) -> Outcome:
+    """The job cannot see the setup itself: the files may have changed since the engine started."""
+    if not (outcome.report and outcome.report.fingerprint):
+        return outcome
+    marks = replace(outcome.report.fingerprint, engine=dict(setup))
+    return replace(outcome, report=replace(outcome.report, fingerprint=marks))
 
 
 async def _end(child: asyncio.subprocess.Process, *, interrupt: bool) -> None:

@@ -13,9 +13,10 @@ from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
 from workergate_bencher.engine.lifecycle import Fault, Lifecycle
 from workergate_bencher.engine.models import ListedModel, offered_models
+from workergate_bencher.engine.setup import Setup
 from workergate_bencher.engine.stall import StallWatch, stall_limit_s
 from workergate_bencher.measure.report import Report
-from workergate_bencher.score.files import report_for_model
+from workergate_bencher.score.files import report_for_model, report_for_setup
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class State:
         self.report = report
         # The names that the worker offers, its own first, with their context lengths.
         self.models = offered_models([], settings.model_name) if settings.model_name else {}
+        self.setup: Setup = {}
         self.probe_now = False
         self.metrics_problem = ""
         self._benchmark: BenchmarkRun | None = None
@@ -81,6 +83,12 @@ class State:
         self.warn("models", choice if has_others else "")
         if self.report:
             self.report = report_for_model(self.report, name, self.settings.state_dir)
+            self.lifecycle.score_wanted |= self.report is None
+
+    def note_setup(self, setup: Setup) -> None:
+        self.setup = {**self.setup, **setup}
+        if self.report:
+            self.report = report_for_setup(self.report, setup, self.profile, self.settings)
             self.lifecycle.score_wanted |= self.report is None
 
     def hear(self, signal: Signal) -> None:

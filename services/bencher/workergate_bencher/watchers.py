@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +24,7 @@ from workergate_bencher.engine.metrics import MetricsError, read_metrics
 from workergate_bencher.engine.model_log import ModelLog
 from workergate_bencher.engine.probe import Answer, Probe, ask_models, probe_engine
 from workergate_bencher.engine.restarts import RestartWatch
+from workergate_bencher.engine.setup import read_setup
 from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import score_in
 from workergate_bencher.state import State
@@ -47,10 +49,11 @@ class Watchers:
         self._info_logged_at = 0.0
         self._new_doubt = asyncio.Event()
         self._sampled_at = -math.inf
+        self._may_be_new = True  # the engine, since its setup was last read
 
     async def look_first(self) -> None:
         """Derive the state afresh, so that a new bencher never calls a ready engine loading."""
-        self._look_at_file()
+        await self._look_at_file()
         probe = await self._probe()
         if self._log is None:
             self._lifecycle.saw_probe(probe, time.monotonic())
@@ -98,21 +101,36 @@ class Watchers:
     async def watch_file(self) -> None:
         while self._state.settings.hosts_a_file:
             await asyncio.sleep(_TICK_S)
-            self._look_at_file()
+            await self._look_at_file()
             self._state.changed()
         await asyncio.Event().wait()
 
-    def _look_at_file(self) -> None:
+    async def _look_at_file(self) -> None:
         state, manifest = self._state, self._state.profile.manifest
         if not state.settings.hosts_a_file:
             return
         file = read_file_state(state.settings.state_dir)
         outdated = "" if file.manifest == manifest else "the worker to take up the file's routes"
+        if file.waiting_for or outdated:
+            self._may_be_new = True
+        else:
+            await self._look_at_setup()
         self._lifecycle.saw_file(file.waiting_for or outdated, file.error)
         if manifest:
             state.warn("file", "; ".join(manifest.warnings))
             if score := score_in(Path(manifest.folder), state.settings.state_dir):
                 state.report, self._lifecycle.score_wanted = Report(score=score), False
+
+    async def _look_at_setup(self) -> None:
+        """Only when the engine has started, because a later edit is not in what is running."""
+        state = self._state
+        if self._may_be_new and not state.profile.score:
+            self._may_be_new = False
+            profile, settings = state.profile, state.settings
+            timeout_s = _SHORTEST_PROBE_TIMEOUT_S
+            state.note_setup(
+                await in_thread(lambda: read_setup(profile, settings, os.environ, timeout_s))
+            )
 
     async def restart_what_stays_failed(self) -> NoReturn:
         state, settings = self._state, self._state.settings
@@ -156,6 +174,9 @@ class Watchers:
         can_ask = probe.answer is Answer.PASSED and profile.models_route
         if can_ask and (names := await in_thread(lambda: ask_models(profile, settings, timeout_s))):
             self._state.note_models(names)
+        self._may_be_new |= probe.answer is Answer.REFUSED
+        if probe.answer is Answer.PASSED and not self._lifecycle.file_awaited:
+            await self._look_at_setup()
         return probe
 
     def _is_ready(self, timeout_s: float) -> bool:
@@ -174,6 +195,7 @@ class Watchers:
     def _take(self, line: Line) -> None:
         now = time.monotonic()
         self._lifecycle.saw_line(line, now)
+        self._may_be_new |= line.mark in (Mark.START, Mark.READY)
         if line.mark is Mark.INFO and now - self._info_logged_at > _INFO_LINE_EVERY_S:
             self._info_logged_at = now
             log.info("the model log says: %s", line.text)

@@ -63,6 +63,19 @@ async def test_another_model_is_measured_again_when_the_engine_names_it(bencher,
     assert '"another"' in (bencher.directory / ".has_benchmark.json").read_text()
 
 
+async def test_an_engine_that_comes_back_in_another_version_is_measured_again(bencher, engine):
+    details = bencher.directory / ".has_benchmark.json"
+    bencher.start(BENCHMARK_SECONDS=1)
+    await bencher.reaches("ready")
+
+    engine.version = "2.0"
+    bencher.log(READY_LINE)
+    await bencher.reaches("benchmarking")
+    await bencher.reaches("ready")
+
+    assert '"version": "2.0"' in details.read_text()
+
+
 async def test_new_bencher_remembers_the_ready_line_but_not_for_another_engine(bencher, engine):
     bencher.start(score=50, **needing_the_ready_line(bencher.directory))
     assert "Application startup complete" in (await bencher.reaches("loading")).waiting_for

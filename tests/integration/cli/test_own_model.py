@@ -1,5 +1,6 @@
 """A profile that launches its own engine: `init`, `launch` and `up`."""
 
+import json
 import signal
 import socket
 
@@ -48,6 +49,26 @@ async def test_the_two_files_are_served_and_restarted(worker, control_plane):
     assert await ask(worker, "/predict", text="again") == (200, {"text": "niaga"})
     assert (await ask(worker, "/predict", text=5))[0] == 422
     assert "FAIL" not in (await worker.command("doctor")).stdout
+
+
+async def test_the_score_follows_the_servers_code_but_not_its_line_ends(worker, control_plane):
+    server, details = (worker.directory / n for n in ("my model/server.py", ".has_benchmark.json"))
+
+    async def score_with(code):
+        server.write_bytes(code.encode())
+        worker.env["MODEL_SERVER_URL"] = f"http://{HOST}:{free_port()}"
+        control_plane.statuses.clear()
+        worker.spawn()
+        await until(control_plane.is_ready, 60)
+        worker.process.terminate()
+        await until(lambda: worker.process.poll() is not None, 60)
+        return json.loads(details.read_text())["score"]
+
+    code = server.read_text()
+    slow = code.replace("    return {", "    __import__('time').sleep(0.5)\n    return {")
+
+    assert await score_with(code) == await score_with(code.replace("\n", "\r\n")) > 200
+    assert await score_with(slow) < 200
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -211,3 +211,22 @@ async def test_a_request_that_the_file_cannot_pass_to_its_engine_may_be_tried_el
     await engine.start()
     await until(control_plane.is_ready)
     assert (await ask(worker, "/own"))[0] == 200
+
+
+async def test_the_score_follows_the_modules_beside_the_file(make_worker, engine):
+    worker = hosting(make_worker(score=None, BENCHMARK_SECONDS=0.1), "worker_of().run()")
+    file, details = worker.directory / "worker.py", worker.directory / ".has_benchmark.json"
+
+    async def is_measured():
+        before = len(engine.calls)
+        await worker.start()
+        worker.process.terminate()
+        await until(lambda: worker.process.poll() is not None, 60)
+        return len(engine.calls) > before
+
+    assert await is_measured()
+    assert '"code"' in details.read_text()
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert not await is_measured()
+    (worker.directory / "model.py").write_text("SIZE = 2")
+    assert await is_measured()

@@ -111,7 +111,12 @@ async def test_a_worker_is_live_in_every_state_and_ready_in_one(make_worker, eng
 
 @pytest.mark.parametrize(
     ("differs", "takes_it"),
-    [({}, True), ({"SCORE_GROUP": "other"}, False), ({"MODEL_NAME": "other"}, False)],
+    [
+        ({"VLLM_ARGS": "--api-key another  --max-num-seqs=16"}, True),
+        ({"VLLM_ARGS": "--max-num-seqs 1"}, False),
+        ({"SCORE_GROUP": "other"}, False),
+        ({"MODEL_NAME": "other"}, False),
+    ],
 )
 async def test_a_new_worker_takes_the_score_of_one_like_it(
     router, make_worker, http, differs, takes_it
@@ -119,6 +124,7 @@ async def test_a_new_worker_takes_the_score_of_one_like_it(
     alike = {
         "REPORT_ADDR": router.url,
         "SCORE_GROUP": "A100",
+        "VLLM_ARGS": "--max-num-seqs 16",
         "BENCHMARK_SECONDS": 2,
         "score": None,
     }

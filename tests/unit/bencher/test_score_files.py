@@ -15,6 +15,7 @@ from workergate_bencher.score.files import (
     SCORE_FILE,
     load_report,
     report_for_model,
+    report_for_setup,
     save_report,
 )
 
@@ -120,6 +121,28 @@ def test_a_score_that_names_no_model_becomes_that_of_the_first_one_seen(tmp_path
 
     assert loaded(tmp_path) == replace(REPORT, score=7)
     assert json.loads((tmp_path / DETAILS_FILE).read_text())["score"] == 123.5
+
+
+def test_a_score_takes_on_the_setup_that_it_lacks_and_then_notices_a_change(tmp_path, caplog):
+    def for_setup(**setup):
+        return report_for_setup(loaded(tmp_path), setup, *worker_of(tmp_path))
+
+    save_report(tmp_path, REPORT)
+    (tmp_path / SCORE_FILE).write_text("7")
+
+    assert for_setup(version="1").score == for_setup(total_slots="16").score == 7
+    assert json.loads((tmp_path / DETAILS_FILE).read_text())["score"] == 123.5
+    assert for_setup(version="2") is for_setup(version="1", total_slots="1") is None
+    assert "the engine's total_slots changed from '16' to '1'" in caplog.text
+
+
+def test_a_bare_number_holds_for_any_setup(tmp_path):
+    (tmp_path / SCORE_FILE).write_text("7")
+
+    for version in "12":
+        setup = {"version": version}
+        assert report_for_setup(loaded(tmp_path), setup, *worker_of(tmp_path)).score == 7
+    assert not (tmp_path / DETAILS_FILE).exists()
 
 
 @pytest.mark.parametrize(

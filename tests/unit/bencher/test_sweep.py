@@ -1,11 +1,13 @@
 """The benchmark's method, against a simulated engine whose true capacity is known."""
 
 import asyncio
+import random
 
 import pytest
 
 from tests.support.simulated_engine import FULL_TOKENS, SimulatedEngine
 from workergate.runtime.percentiles import percentiles
+from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import BenchmarkError, Call, rate_between
 
 SLOTS = [1, 2, 3, 5, 8, 17, 33, 48, 64, 100, 129, 200, 256]
@@ -24,7 +26,7 @@ def test_score_is_within_a_tenth_of_the_truth_and_within_the_budget(kind, slots)
     report = engine.measure(metrics=slots % 2 == 0, seconds=60)
 
     assert report.score == pytest.approx(engine.capacity, rel=0.1)
-    assert report.seconds <= 60.001
+    assert report.seconds <= (70 if report.full_length else 60.001)
     assert engine.open == 0
 
 
@@ -91,10 +93,46 @@ def test_fixed_mode_shortens_requests_to_keep_the_budget_on_a_slow_engine():
 
 
 def test_slow_engine_is_scored_on_longer_requests_than_the_search_used():
-    report = SimulatedEngine(4, 0.02).measure()
+    engine = SimulatedEngine(4, 0.02)
+    engine.full_size = None  # as on a route that writes no text
+
+    report = engine.measure()
 
     assert report.confirmation.scale >= 2 * report.steps[0].scale
     assert report.score == pytest.approx(report.confirmation.throughput, rel=1e-5)
+
+
+class Unsteady(SimulatedEngine):
+    """A trivial model on a shared machine, whose speed changes twenty times a second."""
+
+    def __init__(self, seed):
+        super().__init__(1, 0.002 / FULL_TOKENS)
+        self._seed = seed
+
+    def slowdown(self, running):
+        return random.Random(f"{self._seed} {int(20 * now())}").uniform(0.7, 1.3)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [{"max_concurrency": 1}, {"sweep": False, "concurrency": 4, "runs": 1}, {"max_concurrency": 4}],
+    ids=["one at a time", "fixed", "sweep"],
+)
+def test_the_score_of_a_fast_model_repeats_within_a_tenth(plan):
+    reports = [Unsteady(seed).measure(metrics=False, **plan) for seed in range(6)]
+
+    scores = [report.score for report in reports]
+    assert max(scores) <= 1.1 * min(scores)
+    assert max(report.seconds for report in reports) < 10
+
+
+def test_a_run_that_only_fails_is_not_drawn_out():
+    engine = SimulatedEngine(1, 1e-6, fails=1)
+
+    with pytest.raises(BenchmarkError, match="no timed request succeeded"):
+        engine.measure(max_concurrency=1, warm_up=False)
+
+    assert engine.requests < 10
 
 
 def test_sweep_cut_short_by_its_budget_says_so():

@@ -12,7 +12,7 @@ from workergate_bencher.measure.pool import at_once, now
 from workergate_bencher.measure.report import FullLength
 from workergate_bencher.measure.steps import Call
 
-_FEWEST_WORDS = 12
+_FEWEST_WORDS, _TRIAL_WORDS = 12, 64
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 128  # of an answer
 _WRITING_SHARE = 0.25  # of the time; the rest is for reading the prompts
 _SPARE = 0.85
@@ -59,12 +59,18 @@ async def time_full_length(
     short = _pace(calls, _FEWEST_TOKENS)
     if short is None or short.token_s * throughput * _MOST_GAIN < 1:
         return None
+    # Tiny prompts look dear, the more so behind requests that the engine has yet to drop.
+    prompt_token_s, trial = short.prompt_token_s, await send(_TRIAL_WORDS, 1)
+    if trial.prompt_tokens and not trial.failure:
+        prompt_token_s = min(
+            prompt_token_s, (trial.ended_at - trial.began_at) / trial.prompt_tokens
+        )
     each_s = _SPARE * (deadline - now()) / count
     token_s = short.token_s * calls[0].workload / _FEWEST_TOKENS
     most_tokens = min(_WRITING_SHARE * each_s / token_s, _MOST_TOKENS, full.answer_tokens)
     tokens = round(max(most_tokens, _FEWEST_TOKENS))
     wanted = _full_prompt_tokens(full, short) + (full.answer_tokens - tokens) / 2
-    fitting = (each_s - tokens * token_s) / short.prompt_token_s
+    fitting = (each_s - tokens * token_s) / max(prompt_token_s, 1e-9)
     # Each further word is one token, or a little more.
     words = round(min(wanted, fitting) - short.prompt_tokens) + _FEWEST_WORDS
     if words <= _FEWEST_WORDS or (long := _pace(await batch(words, tokens), tokens)) is None:

@@ -28,10 +28,10 @@ def fingerprint(profile: Profile, settings: Settings) -> Fingerprint:
 
 def difference(stored: Fingerprint, profile: Profile, settings: Settings) -> str:
     """What has changed since the score was taken, or nothing."""
-    current = fingerprint(profile, settings)
+    current = replace(fingerprint(profile, settings), engine=stored.engine)  # once it has loaded
     if profile.models_route and not settings.model_name:  # compared when the engine names it
         current = replace(current, model=stored.model)
-    if stored.profile in _first_release_digests(profile, settings):
+    if stored.profile in _earlier_digests(profile, settings):
         current = replace(current, profile=stored.profile)
         if _is_tgi(profile) and not (stored.max_concurrency or settings.max_concurrency):
             current = replace(current, max_concurrency=None)  # its profile had no limit
@@ -50,7 +50,7 @@ def _sizes(settings: Settings) -> list[int]:
     return [settings.benchmark_embed_chars, *picture, settings.benchmark_test_steps]
 
 
-def _shape(profile: Profile, settings: Settings) -> str:
+def _shape(profile: Profile, settings: Settings, *more: object) -> str:
     """What shapes the benchmark's requests and weighs them. Each part is named here, so that a new
     key of the profile outdates no score."""
     route = profile.routes.get(profile.benchmark_route or "", Route())
@@ -60,7 +60,7 @@ def _shape(profile: Profile, settings: Settings) -> str:
         [formula.first_of, formula.default] if isinstance(formula, FirstOf) else formula,
         spec and [spec.payload, spec.delivered or route.delivered, spec.concurrency, spec.runs],
         _sizes(settings),
-        *([profile.manifest.checksum] if profile.manifest else []),
+        *more,
     ]
     return json.dumps(parts, sort_keys=True)
 
@@ -76,6 +76,12 @@ def _digest(profile: Profile, settings: Settings, shape: str) -> str:
 def _is_tgi(profile: Profile) -> bool:
     spec = profile.routes.get(profile.benchmark_route or "", Route()).benchmark
     return bool(spec and spec.payload == "workergate.engines.tgi:generate_sample")
+
+
+def _earlier_digests(profile: Profile, settings: Settings) -> Iterator[str]:
+    yield from _first_release_digests(profile, settings)
+    if profile.manifest:  # the file's text was part of it, before the engine's setup held the code
+        yield _digest(profile, settings, _shape(profile, settings, profile.manifest.checksum))
 
 
 def _first_release_digests(profile: Profile, settings: Settings) -> Iterator[str]:

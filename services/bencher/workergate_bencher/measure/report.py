@@ -55,6 +55,7 @@ class Fingerprint(Struct, frozen=True, kw_only=True):
     mode: str
     max_concurrency: int | None
     slo_ttft_s: float | None
+    engine: dict[str, str] = field(default_factory=dict)  # its setup, as far as it was seen
 
 
 class Report(Struct, frozen=True, kw_only=True):

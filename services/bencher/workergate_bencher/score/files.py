@@ -12,8 +12,9 @@ from workergate.errors import SetupError
 from workergate.profiles.schema import Profile
 from workergate.runtime.files import read_user_text, replace_file
 from workergate.settings import Settings
-from workergate_bencher.measure.fingerprint import changed, difference
-from workergate_bencher.measure.report import FORMAT_VERSION, Report
+from workergate_bencher.engine.setup import Setup, changes
+from workergate_bencher.measure.fingerprint import changed, difference, fingerprint
+from workergate_bencher.measure.report import FORMAT_VERSION, Fingerprint, Report
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,29 @@ def report_for_model(report: Report, model: str, state_dir: Path) -> Report | No
     if report.fingerprint.model:
         log.warning("measuring again: %s", changed("model", report.fingerprint.model, model))
         return None
-    named = replace(report.fingerprint, model=model)
+    return _marked(report, replace(report.fingerprint, model=model), state_dir)
+
+
+def report_for_setup(
+    report: Report, setup: Setup, profile: Profile, settings: Settings
+) -> Report | None:
+    """None if the engine has changed. A part that the score does not know is added to it."""
+    if (stored := report.fingerprint) is None:
+        return report
+    if change := changes(stored.engine, setup):
+        log.warning("measuring again: %s", change)
+        return None
+    engine = {**stored.engine, **setup}
+    current = replace(fingerprint(profile, settings), model=stored.model, engine=engine)
+    return report if engine == stored.engine else _marked(report, current, settings.state_dir)
+
+
+def _marked(report: Report, marks: Fingerprint, state_dir: Path) -> Report:
     with contextlib.suppress(OSError, SetupError, ValueError):
-        _write_details(state_dir, replace(_read_details(state_dir), fingerprint=named))
-    return replace(report, fingerprint=named)
+        # After a full disk, the file may still hold the score of an earlier engine.
+        if (details := _read_details(state_dir)).measured_at == report.measured_at:
+            _write_details(state_dir, replace(details, fingerprint=marks))
+    return replace(report, fingerprint=marks)
 
 
 def is_as_measured(report: Report, state_dir: Path) -> bool:

@@ -11,6 +11,7 @@ from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
 from workergate.vast.additions import SharedScore
+from workergate_bencher.engine.setup import Setup
 from workergate_bencher.measure.fingerprint import fingerprint
 from workergate_bencher.measure.report import FORMAT_VERSION, Report
 from workergate_bencher.score.files import is_as_measured
@@ -19,10 +20,10 @@ _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
 async def exchange_score(
-    own: Report | None, model: str, profile: Profile, settings: Settings
+    own: Report | None, model: str, setup: Setup, profile: Profile, settings: Settings
 ) -> Report | None:
     """The newest that any router knows for this worker's group and fingerprint."""
-    marks = replace(fingerprint(profile, settings), model=model)
+    marks = replace(fingerprint(profile, settings), model=model, engine=dict(sorted(setup.items())))
     alike = FORMAT_VERSION, settings.score_group, settings.workload_mode, marks
     offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(alike)).hexdigest())
     if own and is_as_measured(own, settings.state_dir):

@@ -1,0 +1,80 @@
+"""The score of an engine that is too slow for the benchmark to send requests of full length."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.simulated_engine import FULL_PROMPT_TOKENS, FULL_TOKENS, SimulatedEngine
+
+PLANS = {
+    "measured": {"costs": True},
+    "requested": {},
+    "without metrics": {"metrics": False},
+    "fixed": {"sweep": False, "concurrency": 32},
+    "one at a time": {"max_concurrency": 1},
+}
+
+
+def score_over_truth(report, engine):
+    if costs := report.costs:
+        seconds = (FULL_TOKENS + FULL_PROMPT_TOKENS * costs.prompt_token) / costs.score
+    else:
+        seconds = FULL_TOKENS / report.score
+    return engine.cost_s(FULL_PROMPT_TOKENS, FULL_TOKENS) / seconds
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_score_holds_for_requests_of_full_length(plan, seed):
+    rng = random.Random(seed)
+    slots = 1 if plan == "one at a time" else rng.choice([1, 2, 3, 4, 8, 16, 32])
+    token_s = rng.uniform(0.04, 0.15)
+    engine = SimulatedEngine(
+        slots,
+        token_s,
+        jitter=0.03,
+        prompt_s=rng.uniform(0.02, 0.3) * token_s / slots,
+        context=rng.uniform(0.0005, 0.003),
+    )
+
+    report = engine.measure(seconds=60, **PLANS[plan])
+
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+    assert report.seconds < 85
+    assert engine.open == 0
+
+
+def test_prompts_that_do_not_fit_the_time_are_shorter_and_the_line_is_drawn_on():
+    engine = SimulatedEngine(4, 0.15, prompt_s=0.02, context=0.002)
+
+    report = engine.measure()
+
+    assert report.full_length.timed_context < report.full_length.context / 2
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+
+
+class Unstreamed(SimulatedEngine):
+    async def send_prompt(self, words, tokens=1):
+        call = await super().send_prompt(words, tokens)
+        return replace(call, first_byte_at=call.ended_at, gaps_s=())
+
+
+class HeldBack(SimulatedEngine):
+    async def send_prompt(self, words, tokens=1):
+        call = await super().send_prompt(words, tokens)
+        return replace(call, first_byte_at=call.ended_at - 1e-3, gaps_s=[1e-4] * 10)
+
+
+class ShortContext(SimulatedEngine):
+    most_prompt_tokens = 200
+
+
+@pytest.mark.parametrize("kind", [Unstreamed, HeldBack, ShortContext])
+def test_an_engine_that_does_not_show_its_pace_is_scored_by_the_steps(kind):
+    engine = kind(4, 0.02)
+
+    report = engine.measure()
+
+    assert report.full_length is None
+    assert report.score == pytest.approx(engine.capacity, rel=0.1)
