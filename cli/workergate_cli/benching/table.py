@@ -87,7 +87,7 @@ def _verdict(report: Report, applied: bool) -> list[str]:
         f"measured in {report.seconds:.0f} s.{' The worker now reports it.' if applied else ''}"
     ]
     if report.confirmation and report.confirmation.successes:
-        lines.append("It comes from the last row, whose requests were the most like real ones.")
+        lines.append("It comes from the last row, which measures the top once more.")
     if report.costs and report.costs.prompt_token is not None:
         lines.append(
             f"An answer token counts 1, and a prompt token {PROMPT_TOKEN_WORKLOAD:g}. "

@@ -63,7 +63,7 @@ def test_max_concurrency_is_never_exceeded(sweep):
 
 
 def test_serial_engine_takes_its_few_runs():
-    report = SimulatedEngine(1, 0.002).measure(max_concurrency=1, runs=3)
+    report = SimulatedEngine(1, 0.006).measure(max_concurrency=1, runs=3)
 
     assert [(step.concurrency, step.successes, step.scale) for step in report.steps] == [(1, 3, 1)]
 
@@ -78,9 +78,9 @@ def test_job_that_cannot_be_shortened_is_timed_once_even_past_the_budget():
 
 
 def test_fixed_mode_scores_as_vasts_worker_does():
-    report = SimulatedEngine(64, 0.002).measure(sweep=False, concurrency=10)
+    report = SimulatedEngine(64, 0.008).measure(sweep=False, concurrency=10)
 
-    assert (report.score, report.steps[0].scale, report.steps[0].successes) == (5000, 1, 30)
+    assert (report.score, report.steps[0].scale, report.steps[0].successes) == (1250, 1, 30)
 
 
 def test_fixed_mode_shortens_requests_to_keep_the_budget_on_a_slow_engine():
@@ -123,7 +123,7 @@ def test_the_score_of_a_fast_model_repeats_within_a_tenth(plan):
 
     scores = [report.score for report in reports]
     assert max(scores) <= 1.1 * min(scores)
-    assert max(report.seconds for report in reports) < 10
+    assert max(report.seconds for report in reports) < 15
 
 
 def test_a_run_that_only_fails_is_not_drawn_out():

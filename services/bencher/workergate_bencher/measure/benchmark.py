@@ -17,7 +17,7 @@ from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.file_client import file_client
 from workergate_bencher.measure.fingerprint import fingerprint
-from workergate_bencher.measure.method import SMALLEST_SCALE, STEADY_S, Measurement, Plan, Sender
+from workergate_bencher.measure.method import SMALLEST_SCALE, STEADY_SHARE, Measurement, Plan, Sender
 from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
@@ -46,7 +46,7 @@ async def run_benchmark(
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
     settings = await _with_model_name(profile, settings)
     seconds = seconds or settings.benchmark_seconds
-    steady_s = min(STEADY_S, seconds / 4)
+    steady_s = STEADY_SHARE * seconds
     seconds = _NO_HURRY_S if profile.manifest else seconds
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":

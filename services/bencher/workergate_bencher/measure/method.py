@@ -25,7 +25,7 @@ from workergate_bencher.measure.search import (
 from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
 
 SMALLEST_SCALE = 1 / 64
-STEADY_S = 3  # a shorter timing shows the luck of the moment, however many requests it holds
+STEADY_SHARE = 1 / 8  # of the budget: the least time for which the score is timed
 _REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond
 _NEARLY_FULL = 0.7  # not worth shortening
 _WARM_UP_TRIES = 3
@@ -57,7 +57,7 @@ class Sender(Protocol):
 class Plan(Struct, frozen=True, kw_only=True):
     seconds: float
     budgets: int = 1  # it may take this many times as long, with requests that are no longer
-    steady_s: float = STEADY_S  # the least time for which the score is timed
+    steady_s: float | None = None  # in place of STEADY_SHARE, where there is no budget
     sweep: bool = True
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # and runs: of the fixed method
@@ -83,6 +83,7 @@ class Measurement:
         self._tell = tell
         self._most = plan.max_concurrency or MOST_CONCURRENCY
         self._sweeps = plan.sweep and self._most > 1
+        self._steady_s = plan.steady_s or STEADY_SHARE * plan.seconds
         self._deadline = now() + plan.seconds * plan.budgets
 
     async def run(self) -> Report:
@@ -184,7 +185,7 @@ class Measurement:
     async def _run(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
         """One batch, or as many as fill the run's share of a steady timing."""
         calls: list[Call] = []
-        began_at, shortest_s = now(), self._plan.steady_s / self._plan.runs
+        began_at, shortest_s = now(), self._steady_s / self._plan.runs
         while True:
             batch, _ = await self._batch(concurrency, scale)
             calls += batch
@@ -195,7 +196,7 @@ class Measurement:
     async def _sweep(self, scale: float) -> _Found:
         plan, full = self._plan, None
         pool = Pool(self._sender.send, self._readings)
-        search = Search(plan.seconds, plan.steady_s, scale, self._most, plan.slo_ttft_s)
+        search = Search(plan.seconds, self._steady_s, scale, self._most, plan.slo_ttft_s)
 
         async def follow(next_trial: Callable[[float], Trial | None]) -> None:
             # Once the budget is spent, half a step says nothing.

@@ -66,7 +66,7 @@ class Report(Struct, frozen=True, kw_only=True):
     measured_at: float = 0  # epoch seconds
     seconds: float = 0
     steps: tuple[Step, ...] = ()
-    confirmation: Step | None = None  # the top again, with longer requests; it gives the score
+    confirmation: Step | None = None  # the top again, longer or with longer requests
     full_length: FullLength | None = None  # where the steps were shortened, it gives the score
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)

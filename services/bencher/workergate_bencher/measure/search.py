@@ -78,14 +78,14 @@ class Search:
         self._most = most
         self._slo_ttft_s = slo_ttft_s
         self._repeated: set[int] = set()
-        self._went_back = False
+        self._went_back = self._confirms = False
 
     @property
     def best(self) -> Step:
         return max(self.steps, key=lambda step: step.throughput)
 
     def add(self, step: Step) -> None:
-        if step.scale != self._scale:
+        if step.scale != self._scale or self._confirms:
             self.confirmation = step
             return
         others = [other for other in self.steps if other.concurrency != step.concurrency]
@@ -116,7 +116,9 @@ class Search:
         if self.confirmation:
             return None
         left_s = min(left_s, self._budget_s)  # any time beyond it is only for the climb
-        return self._longer_requests(left_s) or self._second_look(left_s)
+        trial = self._longer_requests(left_s) or self._longer_timing(left_s)
+        self._confirms = trial is not None
+        return trial or self._second_look(left_s)
 
     def _longer_requests(self, left_s: float) -> Trial | None:
         """Short requests overweigh what each request costs, and underweigh a long context."""
@@ -129,17 +131,23 @@ class Search:
         window_s = self._long_window_s(left_s, growth * top.duration_s.p95)
         return Trial(top.concurrency, min(self._scale * growth, 1.0), window_s)
 
+    def _longer_timing(self, left_s: float) -> Trial | None:
+        """A step of quick requests is over so soon that it shows the luck of the moment."""
+        best = self.best
+        if best.duration_s is None or best.seconds >= self._steady_s / 2:
+            return None
+        window_s = min(self._steady_s, left_s - _ROUNDS_A_CONFIRMATION * best.duration_s.p95)
+        return Trial(best.concurrency, self._scale, window_s) if window_s > best.seconds else None
+
     def _second_look(self, left_s: float) -> Trial | None:
         """The best of several short measurements may be a lucky one. A longer one replaces it."""
         best = self.best
+        if best.successes >= _ENOUGH_REQUESTS or best.concurrency in self._repeated:
+            return None
         agreeing = [step for step in self.steps if step.throughput * _AGREEMENT >= best.throughput]
-        if len(agreeing) > 1 or best.duration_s is None or best.concurrency in self._repeated:
+        if len(agreeing) > 1 or best.duration_s is None:
             return None
         window_s = self._long_window_s(left_s, best.duration_s.p95)
-        if best.successes >= _ENOUGH_REQUESTS:
-            if best.seconds >= self._steady_s:
-                return None
-            window_s = min(window_s, self._steady_s)
         return (
             Trial(best.concurrency, self._scale, window_s)
             if window_s > best.duration_s.p50
