@@ -67,7 +67,7 @@ class Reducer:
         }
 
     def _values(self, words: Iterable[str]) -> list[str]:
-        kept = []
+        kept: list[str] = []
         for word in words:
             if found := _ASSIGNMENT.fullmatch(word):
                 kept += map("=".join, self.variables({found[1]: found[2]}).items())

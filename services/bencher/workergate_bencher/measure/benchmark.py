@@ -17,7 +17,13 @@ from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.file_client import file_client
 from workergate_bencher.measure.fingerprint import fingerprint
-from workergate_bencher.measure.method import SMALLEST_SCALE, STEADY_SHARE, Measurement, Plan, Sender
+from workergate_bencher.measure.method import (
+    SMALLEST_SCALE,
+    STEADY_SHARE,
+    Measurement,
+    Plan,
+    Sender,
+)
 from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
