@@ -123,3 +123,15 @@ def test_the_engines_container_has_none_of_the_workers_secrets(tmp_path):
 
     assert {"HF_TOKEN": "hub", "OWN": "mine"}.items() <= plain["environment"].items()
     assert "the-workers-secret" not in json.dumps([plain, Compose(copied).services()["engine"]])
+
+
+def test_the_bencher_is_told_the_engines_arguments_and_image():
+    def told(**variables):
+        return Compose(variables).services()["bencher"]["environment"]
+
+    on_the_gpu = told(COMPOSE_FILE="compose.yaml:compose.gpu.yaml")
+
+    assert told(LLAMA_ARGS="-np 2")["LLAMA_ARGS"] == "-np 2"
+    assert told(ENGINE_IMAGE="mine:1")["WORKERGATE_ENGINE_IMAGE"] == "mine:1"
+    assert told()["WORKERGATE_ENGINE_IMAGE"] == "launch.cpu_image"
+    assert on_the_gpu["WORKERGATE_ENGINE_IMAGE"] == "launch.image"
