@@ -15,10 +15,10 @@ from workergate.engines.prompts import question
 from workergate.errors import PayloadError
 from workergate.hooks import EngineCall, Reply, Sample, as_payload, encode_json
 from workergate.payloads.reply_errors import holds_error, may_hold_errors
+from workergate.payloads.request_size import Size
 from workergate.payloads.usage import read_usage
 from workergate.profiles.routes import EngineRequest, LoadedRoute, load_routes
 from workergate.profiles.schema import Profile
-from workergate.profiles.tokens import Size
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.context import RequestSize
@@ -60,14 +60,14 @@ class EngineClient:
     async def weigh_full_request(self) -> None:
         request = await self._prepare(self._sample(1.0, random.Random(0)))
         self.full_workload, size = request.workload, self._size_of(request)
-        if size and size.answers == 1 and not size.pictures and self.can_vary_prompts:
+        if size and size.answers == 1 and not size.files and self.can_vary_prompts:
             self.full_size = RequestSize(size.text_bytes, size.limit)
 
     def _size_of(self, request: EngineRequest) -> Size | None:
         """With WORKLOAD_MODE=requested, a request does not come with its size."""
         if request.size or not (self.route.tokens and request.payload):
             return request.size
-        return self.route.tokens.size_of(as_payload(request.payload), request.workload)
+        return self.route.tokens.size_of(as_payload(request.payload).fields, request.workload)
 
     async def workload_at(self, scale: float) -> float:
         return (await self._prepare(self._sample(scale, random.Random(0)))).workload
