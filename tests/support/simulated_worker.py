@@ -40,9 +40,11 @@ class SimulatedWorker:
     `tells` is where the engine shows its cache hits: in its "usage", its "counters" or "nowhere".
     """
 
-    def __init__(self, slo_ttft_s=None, seconds=60, tells="nowhere", gauges=True, seed=1, **engine):
-        self.report = report = SimulatedEngine(**engine).measure(costs=True, seconds=seconds)
-        self.engine = SimulatedEngine(**engine)
+    def __init__(
+        self, slo_ttft_s=None, kind=SimulatedEngine, tells="nowhere", gauges=True, seed=1, **engine
+    ):
+        self.report = report = kind(**engine).measure(gauges, costs=True)
+        self.engine = kind(**engine)
         self.journal, self.ledger = Journal(1), Ledger()
         self.reported_s = 0.0  # load over score, added up
         self.workloads = []  # of the requests that were served

@@ -55,6 +55,7 @@ class CurvePoint(Struct, frozen=True, kw_only=True):
     throughput: float
     ttft_p95_s: float | None
     chosen: bool = False
+    spare_s: float | None = None  # how much more of the engine's time a token takes than at best
 
 
 class BenchmarkRun(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,9 @@ import random
 import statistics
 
 import pytest
+from msgspec.structs import replace
 
+from tests.support.simulated_engine import SimulatedEngine
 from tests.support.simulated_worker import Ask, SimulatedWorker
 from workergate_bencher.measure.pool import now
 
@@ -104,6 +106,26 @@ def test_the_slower_writing_after_a_long_cached_opening_is_load(tells, slots):
         return await worker.reported_over_true(lambda _: (4020, 60, 500, 4000), 0.5, 300)
 
     assert worker.run(story) == pytest.approx(1, abs=0.1)
+
+
+class SetsUpBeside(SimulatedEngine):
+    """Like Ollama, it takes a while to set a request up, and meanwhile runs the others."""
+
+    async def send(self, scale):
+        call = await super().send(scale)
+        return replace(call, gaps_s=[self._token_s * self.slowdown(self.running + 1)])
+
+    async def generate(self, *request):
+        await asyncio.sleep(0.5)
+        return await super().generate(*request)
+
+
+def test_time_to_set_a_request_up_is_not_taken_for_slow_writing():
+    worker = SimulatedWorker(kind=SetsUpBeside, gauges=False, slots=1, token_s=0.02, prompt_s=0.004)
+
+    ratio = worker.run(lambda: worker.reported_over_true(lambda _: (2000, 400, 400), 0.5, 1000))
+
+    assert ratio == pytest.approx(1, abs=0.1)
 
 
 def keep_open(worker, count, seconds, ask):

@@ -73,13 +73,16 @@ def test_any_traffic_is_reported_within_a_tenth(mix, utilisation):
     assert ratio == pytest.approx(1, abs=0.1)
 
 
-def test_saturation_corrects_the_score_of_a_shortened_benchmark():
+def test_saturation_corrects_the_score_for_longer_contexts_than_the_benchmarks():
     worker = SimulatedWorker(slots=4, token_s=0.05, prompt_s=0.002, context=0.002)
 
+    def mix(_):
+        return 1500, 500, 500
+
     async def story():
-        before = await worker.reported_over_true(full_length, 0.3, 600)
-        await worker.offer(full_length, 1.5, 400)
-        return before, await worker.reported_over_true(full_length, 0.5, 300)
+        before = await worker.reported_over_true(mix, 0.3, 2000)
+        await worker.offer(mix, 1.5, 1500)
+        return before, await worker.reported_over_true(mix, 0.5, 1000)
 
     before, after = worker.run(story)
 

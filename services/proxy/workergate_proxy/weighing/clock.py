@@ -95,15 +95,13 @@ def _spare_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[f
 
     Between the benchmark's steps, a round of tokens is taken to grow evenly with the requests.
     """
-    rates = {point.concurrency: point.throughput for point in curve if point.throughput}
-    if len(rates) < 2:  # then the slots are taken to be independent
-        rates = {1: costs.score / costs.saturating, costs.saturating: costs.score}
-    steps, best = sorted(rates), max(rates.values())
-    spare_s = []
+    rounds_s = {p.concurrency: p.concurrency * p.spare_s for p in curve if p.spare_s is not None}
+    if len(rounds_s) < 2:  # then the slots are taken to be independent
+        rounds_s = {1: (costs.saturating - 1) / costs.score, costs.saturating: 0}
+    steps, spare_s = sorted(rounds_s), []
     for running in range(1, costs.saturating):
         place = min(max(bisect.bisect_right(steps, running), 1), len(steps) - 1)
         low, high = steps[place - 1], steps[place]
         along = (running - low) / (high - low)
-        round_s = (1 - along) * low / rates[low] + along * high / rates[high]
-        spare_s.append(max(round_s / running - 1 / best, 0))
+        spare_s.append(max((1 - along) * rounds_s[low] + along * rounds_s[high], 0) / running)
     return spare_s
