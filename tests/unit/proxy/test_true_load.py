@@ -82,7 +82,7 @@ def test_saturation_corrects_the_score_for_longer_contexts_than_the_benchmarks()
     async def story():
         before = await worker.reported_over_true(mix, 0.3, 2000)
         await worker.offer(mix, 1.5, 1500)
-        return before, await worker.reported_over_true(mix, 0.5, 1000)
+        return before, await worker.reported_over_true(mix, 0.5, 400)
 
     before, after = worker.run(story)
 

@@ -22,7 +22,7 @@ def calibrate(steps: Sequence[Step], slo_ttft_s: float | None, full_workload: fl
     """
     step = choose_step(steps, slo_ttft_s)
     scale = step.load / step.concurrency / full_workload
-    running = step.ran_at_once(steps[0])
+    running = _running(step, steps[0])
     queued = (step.concurrency - running) * scale
     if slo_ttft_s and step is steps[-1] and step.ttft_s:
         # The sweep ended before the target broke. The seconds to spare can be spent in the queue.
@@ -37,6 +37,16 @@ def calibrate(steps: Sequence[Step], slo_ttft_s: float | None, full_workload: fl
         kv_usage=min(math.ceil(100 * step.kv_usage / scale) / 100, 1.0) if step.kv_usage else None,
         slots=max(step.running or 0 for step in steps),
     )
+
+
+def _running(step: Step, alone: Step) -> int:
+    """How many of the step's requests ran at once: the engine's word, else by their time queued."""
+    if step.running:
+        return max(min(round(step.running), step.concurrency), 1)
+    if not (step.ttft_s and step.duration_s and alone.ttft_s):
+        return step.concurrency
+    queued_share = max(step.ttft_s.p50 - alone.ttft_s.p50, 0) / step.duration_s.p50
+    return max(round(step.concurrency * (1 - queued_share)), 1)
 
 
 def _seen_beside_free_slots(step: Step, running: int) -> int:

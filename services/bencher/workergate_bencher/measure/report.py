@@ -35,15 +35,6 @@ class Step(Struct, frozen=True, kw_only=True):
     kv_usage: float | None = None
     no_metrics: str = ""  # why the three above are all missing
 
-    def ran_at_once(self, alone: "Step") -> int:
-        """Return how many of its requests ran at once: the engine's word, else by their wait."""
-        if self.running:
-            return max(min(round(self.running), self.concurrency), 1)
-        if not (self.ttft_s and self.duration_s and alone.ttft_s):
-            return self.concurrency
-        queued_share = max(self.ttft_s.p50 - alone.ttft_s.p50, 0) / self.duration_s.p50
-        return max(round(self.concurrency * (1 - queued_share)), 1)
-
 
 class FullLength(Struct, frozen=True, kw_only=True):
     """The engine's speed on requests of full length, found without sending one."""
@@ -108,11 +99,12 @@ class Report(Struct, frozen=True, kw_only=True):
     def _spare_s(self, step: Step) -> float | None:
         if not step.throughput:
             return None
-        best, alone = max(self.steps, key=lambda each: each.throughput), self.steps[0]
+        best = max(self.steps, key=lambda each: each.throughput)
         spare_s = 1 / step.throughput - 1 / best.throughput
         # Throughput also rises because one request is set up while another runs, as on Ollama.
         # That is no gain for each token, and the time between tokens leaves it out.
         if step.between_tokens_s and best.between_tokens_s:
-            token_s = step.between_tokens_s.p50 / step.ran_at_once(alone)
-            spare_s = min(spare_s, token_s - best.between_tokens_s.p50 / best.ran_at_once(alone))
+            gap_s, best_gap_s = step.between_tokens_s.p50, best.between_tokens_s.p50
+            writing = max(best.running or round(best.throughput * best_gap_s), 1)  # at once
+            spare_s = min(spare_s, gap_s / min(step.concurrency, writing) - best_gap_s / writing)
         return max(spare_s, 0)
