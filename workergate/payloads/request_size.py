@@ -13,13 +13,15 @@ from workergate.payloads.payload import first_number
 _MOST_ANSWERS = 4096
 _QUOTE = ord('"')
 _LONGEST_COUNTED_LIST_BYTES = 1_000_000
-_ADDRESS = rb'(?:image_)?url"\s*:\s*"(?:https?|file):'
-_DATA_URL = rb'(?i:data:[^",]{0,100};base64,)'
-# Base64 may be broken into long lines, and JSON may escape its slashes and plus signs.
-_BASE64 = (
-    rb"(?=[\w+/\\-]{1024})"
-    rb'(?![^"]{0,1024}\\(?:[^/nru]|u(?!002[bBfF])|n[^\\]{1,30}\\[nr]))'
+# OpenAI's parts are `image_url` and the like, and Anthropic's have a `source`.
+_ADDRESS = (
+    rb'(?:(?:image|video|audio|file)_url|source)"\s*:\s*(?:\{[^{}]{0,100}"url"\s*:\s*)?'
+    rb'"(?:https?|file):'
 )
+_DATA_URL = rb'(?i:data:[^",]{0,100};base64,)'
+# Base64 may be broken into lines, and JSON may escape its slashes and plus signs.
+_DIGIT, _BREAK = rb"(?:[\w+/-]|\\/|\\u002[bBfF])", rb"(?:\\[nrt]| )"
+_BASE64 = rb"%b{0,16}(?:%b{1024}|(?:%b{48,256}%b{1,16}){12})" % (_BREAK, _DIGIT, _DIGIT, _BREAK)
 _NOT_A_MESSAGE = rb'(?<!"text":")(?<!"text": ")(?<!"content":")(?<!"content": ")'
 # A picture, a recording or a film.
 _FILE = re.compile(rb'"(?:(%b)|(?=%b|%b)%b)[^"]*' % (_ADDRESS, _DATA_URL, _BASE64, _NOT_A_MESSAGE))

@@ -13,9 +13,9 @@ from workergate.payloads.request_size import Size
 from workergate.payloads.usage import (
     LONGEST_USAGE_BYTES,
     Usage,
-    loose_counts_in,
     read_usage,
     usage_object_in,
+    with_loose_counts,
 )
 
 _FILE_TOKENS = 800  # of a picture or a recording
@@ -87,17 +87,17 @@ class Tally(Struct, kw_only=True, gc=False):
             if not self._unfinished and piece.endswith(b"\n"):
                 return  # short events: the last pieces will have the usage
         if self._is_json:
-            text = self._unfinished + piece
-            self._usage = usage_object_in(self._without_opening(text), self._usage)
+            text = (self._unfinished or b"\n") + piece
+            self._usage = self._usage_in(self._without_opening(text))
             has_ended = self.streams and piece.endswith(b"\n")
             self._unfinished = b"" if has_ended else text[-LONGEST_USAGE_BYTES:]
 
     def usage_object(self) -> Usage | None:
-        return usage_object_in(self._tail(), self._usage)
+        return self._usage_in(self._tail())
 
     def usage(self) -> Usage:
         """Return what the engine has stated, in a `usage` or in its own way."""
-        usage = self.usage_object() or loose_counts_in(self._tail())
+        usage = with_loose_counts(self._usage_in(tail := self._tail()), tail)
         if usage.prompt is None and _OPENING_EVENT in self._opening:
             opening = read_usage(self._opening.partition(_OPENING_EVENT)[2].partition(b"\n")[0])
             usage.prompt, usage.cached = opening.prompt, opening.cached
@@ -132,6 +132,9 @@ class Tally(Struct, kw_only=True, gc=False):
     @property
     def token_events(self) -> int:
         return self.events - (bool(self.pieces) and self.pieces[-1].endswith(END_OF_EVENTS))
+
+    def _usage_in(self, text: bytes) -> Usage | None:
+        return usage_object_in(text, self._usage, by_lines=self.streams)
 
     def _tail(self) -> bytes:
         return self._without_opening(b"".join(self.pieces))

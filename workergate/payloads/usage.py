@@ -34,35 +34,44 @@ class Usage(Struct, gc=False):
     answer: int | None = None
 
 
+_NOTHING = Usage()
+
+
 def read_usage(reply: bytes) -> Usage:
     """Read a whole reply, or the last events of a stream."""
-    return usage_object_in(reply) or loose_counts_in(reply)
+    return with_loose_counts(usage_object_in(reply), reply)
 
 
-def loose_counts_in(reply: bytes) -> Usage:
-    """Ollama's and TGI's own routes, and llama.cpp's streams, end with counts but no `usage`."""
-    return _counts_in(reply[-LONGEST_USAGE_BYTES:])
+def usage_object_in(
+    text: bytes, known: Usage | None = None, *, by_lines: bool = False
+) -> Usage | None:
+    """Return the largest `usage`, wherever it stands. `known` is from just before this text.
 
-
-def usage_object_in(text: bytes, known: Usage | None = None) -> Usage | None:
-    """Return the largest `usage`, wherever it stands, or `known` if that is larger.
-
-    A stream's counts only grow. And a reply may repeat its request's tools, where a client could
-    have put a smaller `usage` of its own.
+    A reply may repeat its request's tools, where a client could have put a smaller one of its own.
+    With `by_lines`, the text is a stream, whose last event with a `usage` is the one that counts.
     """
-    at = text.find(_USAGE_KEY)
-    while at >= 0:
-        if found := _USAGE.match(text, at):
-            usage = _counts_in(found[1])
-            if _worked(usage) > (_worked(known) if known else -1):
-                known = usage
-        at = text.find(_USAGE_KEY, at + 1)
-    return known
+    best, start, at = None, 0, len(text)
+    while (at := text.rfind(_USAGE_KEY, start, at)) >= 0:
+        if (found := _USAGE.match(text, at)) and (usage := _counts_in(found[1])) != _NOTHING:
+            best = _larger(best, usage)
+            start = text.rfind(b"\n", 0, at) + 1 if by_lines and not start else start
+    return best if start or known is None else _larger(best, known)
+
+
+def with_loose_counts(usage: Usage | None, reply: bytes) -> Usage:
+    """Ollama's and TGI's own routes, and llama.cpp's streams, end with counts but no `usage`."""
+    end = reply[-LONGEST_USAGE_BYTES:]
+    # In a reply of Ollama's own, a `usage` can only be among the arguments of a tool call.
+    if usage is None or b'"eval_count"' in end:
+        return _larger(usage, _counts_in(end))
+    return usage
+
+
+def _larger(first: Usage | None, second: Usage) -> Usage:
+    return first if first and _worked(first) >= _worked(second) else second
 
 
 def _worked(usage: Usage) -> int:
-    if usage.prompt is None and usage.answer is None:
-        return -1
     return (usage.prompt or 0) - (usage.cached or 0) + (usage.answer or 0)
 
 

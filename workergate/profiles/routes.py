@@ -272,8 +272,10 @@ def _as_likeness(likeness: Any) -> int | None:
     """Return a checksum, because it is kept across restarts, and may be as large as the payload."""
     if likeness is None:
         return None
-    hash(likeness)  # a list or a dict is refused
-    return zlib.crc32(msgspec.msgpack.encode(likeness, enc_hook=hash, order="deterministic"))
+    of_this_run = hash(likeness)
+    with suppress(TypeError, ValueError, OverflowError):
+        return zlib.crc32(msgspec.msgpack.encode(likeness, order="deterministic"))
+    return of_this_run
 
 
 def _as_reply(reply: Any) -> Reply:

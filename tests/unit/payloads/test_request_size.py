@@ -34,7 +34,6 @@ LINES = base64.encodebytes(FILE).decode()
         (COMPLETIONS, json.dumps({"prompt": "中" * 1000}).encode(), Size(6002, 0, 1, math.inf)),
         (COMPLETIONS, {"prompt": "", "best_of": 1, "n": 8}, Size(2, 0, 8, math.inf)),
         (COMPLETIONS, {"prompt": "", "max_tokens": 0}, Size(2, 0, 1, math.inf)),
-        (CHAT, {"messages": [{"url": "https://a.example/b"}]}, Size(5, 1, 1, math.inf, 1, True)),
         (CHAT, {"messages": [{"images": [BASE64]}]}, Size(16, 1, 1, math.inf)),
     ],
     ids=lambda value: str(value)[:40],
@@ -52,17 +51,32 @@ def size_with(field, as_json):
     [
         json.dumps(LINES),
         json.dumps(LINES.replace("\n", "\r\n")),
-        json.dumps("\n" + LINES),
+        json.dumps("\n" + LINES.replace("\n", " \n  ")),
         json.dumps(f"DATA:audio/wav; codecs=1;BASE64,{LINES}"),
         json.dumps(base64.urlsafe_b64encode(FILE).decode()),
         json.dumps(LINES).replace("/", "\\/").replace("+", "\\u002B"),
     ],
-    ids=["lines", "Windows", "empty first line", "data URL", "URL-safe", "escaped"],
+    ids=["lines", "Windows", "indented", "data URL", "URL-safe", "escaped"],
 )
 def test_a_recording_is_one_file_however_its_base64_is_written(as_json):
     size = size_with("data", as_json)
 
     assert (size.files, size.text_bytes < 20) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "is_file"),
+    [
+        ("image_url", "https://example.com/a", True),
+        ("video_url", {"detail": "low", "url": "https://example.com/a"}, True),
+        ("source", {"type": "url", "url": "https://example.com/a"}, True),
+        ("input", {"url": "https://example.com/a"}, False),
+    ],
+)
+def test_an_address_is_a_file_to_download_only_in_a_media_part(field, value, is_file):
+    size = size_with(field, json.dumps(value))
+
+    assert (size.files, size.has_links) == (is_file, is_file)
 
 
 @pytest.mark.parametrize(

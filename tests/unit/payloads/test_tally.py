@@ -69,6 +69,12 @@ def usage(prompt, answer, **more):
         (EVENTS, b'data: {"timings":{"cache_n":8,"prompt_n":1,"predicted_n":4}}', Usage(9, 8, 4)),
         (EVENTS, OPENING + TOKEN + sse({"usage": {"output_tokens": 4}}), Usage(950, None, 4)),
         (EVENTS, OPENING + TOKEN, Usage(950)),
+        (EVENTS, sse(usage(9, 3)) + sse(usage(9, 4, cached_tokens=8)) + DONE, Usage(9, 8, 4)),
+        (
+            JSON,
+            {"arguments": usage(1, 1), "prompt_eval_count": 9, "eval_count": 4},
+            Usage(9, None, 4),
+        ),
         (JSON, {"text": json.dumps(usage(9, 4))}, Usage()),
         (JSON, usage(-9, 1e300), Usage()),
         (JSON, usage(10**30, "4"), Usage()),

@@ -185,6 +185,34 @@ def test_a_change_of_answers_is_followed_within_thirty_requests_and_one_outlier_
     assert worker.run(story) == pytest.approx([4000, 10, 10], rel=0.1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_short_answers_after_a_few_long_ones_are_soon_admitted_under_a_latency_target(seed):
+    worker = SimulatedWorker(2, seed=seed, slots=1, token_s=0.01, prompt_s=0.0002)
+
+    async def story():
+        for ask in [Ask(5, 30, 4096)] * 10 + [Ask(5, 4000, 4096)] * 6 + [Ask(5, 30, 4096)] * 4:
+            await worker.send(*ask)
+        await asyncio.sleep(31)
+        return await worker.reported_over_true(lambda _: (5, 30, 4096), 0.5, 25, at_random=True)
+
+    assert worker.run(story) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("tells", ["usage", "counters"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_misses_of_a_very_long_opening_are_not_taken_for_a_faster_engine(tells, seed):
+    worker = SimulatedWorker(tells=tells, seed=seed, **ENGINE)
+
+    def mix(draw):
+        return 30_050, 80, 500, 0 if draw.random() < 0.03 else 30_000
+
+    async def story():
+        await worker.offer(mix, 0.5, 60)
+        return await worker.reported_over_true(mix, 0.5, 300, at_random=True)
+
+    assert (worker.run(story), worker.speed) == pytest.approx((1, 1), abs=0.2)
+
+
 def test_what_was_learned_survives_a_restart_of_the_proxy():
     worker, chat = SimulatedWorker(**ENGINE), Ask(4100, 60, 4096, 4000)
     unlearned = worker.weigh(chat).workload

@@ -2,10 +2,12 @@
 
 import collections
 import json
+import math
 import random
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Kind, Outcome
@@ -19,6 +21,7 @@ ROUTES = routes_of(
     BACKEND="vllm", OPENAI_ROUTES="/v1/completions,/v1/chat/completions,/v1/embeddings"
 )
 COMPLETIONS, CHAT, EMBEDDINGS = ROUTES.values()
+STORED = Path(__file__).parents[2] / "samples/format-1/estimates.v1"
 COSTS = Costs(score=1000, saturating=1, prompt_token=0.1, tokens_per_byte=0.25)
 PROMPT = "abc " * 999 + "ab"  # 4,000 bytes with its quotes
 
@@ -73,7 +76,7 @@ def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_o
         (usage(2000, 0), 0, 400),
         (b"", 70, 200 + 70),
         (b"", 900, 200 + 300),
-        (usage(10**8, 10**8), 70, 8 * 5100),
+        (usage(10**8, 10**8), 70, 200 + 70),
         (usage(-1, -1), 0, 200 + 300),
     ],
 )
@@ -303,7 +306,7 @@ def test_a_prompt_is_guessed_no_longer_than_the_engine_can_take(
     context, answered, tokens, believed
 ):
     scales = Scales(context_lengths={"model": context})
-    scales.settle(usage(answered, 1), messages="", seconds=60)
+    scales.settle(usage(answered, 1), messages="abc " * answered, seconds=60)
 
     tab = scales.weigh(messages="abc " * tokens, max_tokens=1)
 
@@ -315,7 +318,53 @@ def test_a_zero_for_cache_hits_is_believed_only_from_an_engine_that_has_shown_on
 
     assert scales.settle(usage(1000, 40, cached_tokens=0), **quick).workload == pytest.approx(40)
     scales.settle(usage(1000, 40, cached_tokens=900), **quick)
-    assert scales.settle(usage(1000, 40, cached_tokens=0), **quick).workload == 240
+    workloads = [
+        scales.settle(usage(1000, 40, cached_tokens=0), **quick).workload for _ in range(120)
+    ]
+    assert (workloads[0], workloads[-1]) == pytest.approx((240, 40))
+
+
+def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_nothing():
+    scales = Scales()
+
+    spent = scales.settle(usage(999_999_999, 1, cached_tokens=1), messages=PROMPT, max_tokens=1)
+
+    assert (spent.prompt_tokens, spent.prompt_is_estimate) == (1000, True)
+    assert scales.weigh(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
+
+
+@pytest.mark.parametrize(("seconds", "tokens"), [(0.5, 10_000), (60, 100_000)])
+def test_estimates_raise_the_bound_on_a_prompt_only_if_the_engine_took_that_long(seconds, tokens):
+    scales = Scales()
+    for _ in range(8):
+        spent = scales.settle(events=1, messages=PROMPT * 100, seconds=seconds)
+
+    assert spent.prompt_tokens == pytest.approx(tokens, rel=0.01)
+
+
+def test_a_cached_prompt_with_a_link_is_bounded_by_its_time_too():
+    messages = [{"image_url": "https://example.com/a"}, {"text": PROMPT}]
+
+    assert Scales().settle(
+        usage(1800, 40), messages=messages, seconds=0.05
+    ).workload == pytest.approx(60)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"speed": 0.0},
+        {"speed": math.nan},
+        {"recent_cost": 0.0},
+        {"read_share": {"_value": 1.0, "_is_stale": True}},
+    ],
+)
+def test_stored_estimates_with_impossible_numbers_are_not_used(tmp_path, damage):
+    (tmp_path / "estimates.v1").write_bytes(
+        msgpack.encode(msgpack.decode(STORED.read_bytes()) | damage)
+    )
+
+    assert LearnedFile(tmp_path).load() is None
 
 
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
@@ -336,8 +385,7 @@ def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     ids=["the sample", "of another benchmark", "damaged"],
 )
 def test_stored_estimates_are_used_if_they_fit(tmp_path, stored, costs, answer):
-    sample = Path(__file__).parents[2] / "samples/format-1/estimates.v1"
-    (tmp_path / "estimates.v1").write_bytes(stored or sample.read_bytes())
+    (tmp_path / "estimates.v1").write_bytes(stored or STORED.read_bytes())
 
     scales = Scales(costs, LearnedFile(tmp_path).load())
 

@@ -84,7 +84,8 @@ class Capacity:
         window.ended += 1
         passed_s = now - window.began_at
         has_a_round = window.ended >= max(slots, _FEWEST_REQUESTS)
-        if has_a_round and window.took_s >= max(_SHORTEST_WINDOW_S, _LEAST_ACCOUNTED * passed_s):
+        is_accounted = window.took_s >= _LEAST_ACCOUNTED * passed_s
+        if has_a_round and is_accounted and passed_s >= _SHORTEST_WINDOW_S:
             self._follow(window, passed_s)
             self._window = _Window(now)
 
@@ -95,8 +96,8 @@ class Capacity:
         least, most, took_s, passed_s = self._sums
         least_s, most_s = least / learned.costs.score, most / learned.costs.score
         seen = min(max(1, least_s / took_s), most_s / took_s)
-        # Ended requests also waited for the prompts of open ones. So the wall clock has to agree.
-        if passed_s:
-            seen = max(seen, min(learned.speed, most_s / passed_s))
+        # Time and work can belong to requests that are still open. So the wall clock has to agree.
+        seen = max(seen, min(learned.speed, most_s / passed_s))
+        seen = min(seen, max(learned.speed, 1, least_s / passed_s))
         step = min(window.took_s / _FOLLOWS_IN_S, _LARGEST_STEP)
         learned.speed += (min(max(seen, _SLOWEST), _FASTEST) - learned.speed) * step

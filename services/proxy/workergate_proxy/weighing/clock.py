@@ -35,7 +35,7 @@ class EngineClock:
             share_s = (now - self._at) / running
             has_spare = running < len(self._spare_s) and not self.engine_queues
             self._share_s += share_s
-            self._tokens += share_s / (self._token_s + self._spare_s[running * has_spare])
+            self._tokens += share_s / (self._token_s + (self._spare_s[running] if has_spare else 0))
         self._at = now
 
     def start(self, tab: Tab, now: float) -> None:

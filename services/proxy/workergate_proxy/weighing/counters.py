@@ -33,11 +33,17 @@ class Counters:
         self._read_share: Average | None = None
         # The counters hold a prompt once for each of its answers, and the copies as cache hits.
         self._copies = Average(1.0)
+        self._last_read_share = 1.0
 
-    @property
-    def read_share(self) -> float | None:
-        """The share of recent prompts that was not cached. None until a hit has been counted."""
-        return min(self._read_share.value * self._copies.value, 1) if self._read_share else None
+    def read_tokens(self, prompt: float) -> tuple[float, float] | None:
+        """Return a prompt's uncached tokens, on average and at least. None before the first hit.
+
+        One long prompt raises the average for a while, so the least is by the last reading.
+        """
+        if self._read_share is None:
+            return None
+        likely = prompt * min(self._read_share.value * self._copies.value, 1)
+        return likely, min(prompt * self._last_read_share * self._copies.value, likely)
 
     def note_settled(self, size: Size, counts: Counts, *, by_events: bool) -> None:
         settled, copies = self._settled, size.answers / size.prompts or 1
@@ -54,7 +60,8 @@ class Counters:
         prompt, cached = _rise(before.prompt, reading.prompt), _rise(before.cached, reading.cached)
         if prompt and cached is not None and reading.cached:
             self._read_share = self._read_share or Average(1.0)
-            self._read_share.add(max(1 - cached / prompt, 0), prompt)
+            self._last_read_share = max(1 - cached / prompt, 0)
+            self._read_share.add(self._last_read_share, prompt)
         settled, learned = self._settled, self._learned
         if settled.requests >= max(_SETTLED_FOR_EACH_OPEN * max(settled.open_then, open_now), 1):
             prompt = _rise(settled.reading.prompt, reading.prompt)

@@ -13,6 +13,7 @@ from workergate_proxy.weighing.tab import Tab
 
 _FIRST_ANSWER_TOKENS = 500  # until replies say otherwise
 _USUAL_CONTEXT_TOKENS = 8192
+_LONGEST_PROMPT_KEPT = 0.99  # at each request
 _TELLING_BYTES = 512  # a smaller prompt is mostly its chat template
 _TELLING_EVENTS = 16  # a shorter stream is mostly its opening and its closing
 
@@ -58,8 +59,9 @@ class Estimates:
         if prompt:
             learned.read_share.add(read / prompt, prompt)
             learned.paid_share.add(paid / prompt, prompt)
-        if prompt > learned.longest_prompt * size.prompts:
-            learned.longest_prompt = prompt / size.prompts
+        # An estimate proves only as much as there was time to read.
+        proven = min(paid if counts.prompt_is_estimate else prompt, size.text_bytes) / size.prompts
+        learned.longest_prompt = max(proven, _LONGEST_PROMPT_KEPT * learned.longest_prompt)
         is_all_text = not (counts.prompt_is_estimate or size.files) and prompt <= size.text_bytes
         if is_all_text and size.text_bytes >= _TELLING_BYTES:
             learned.tokens_per_byte.add(prompt / size.text_bytes, prompt)
@@ -74,7 +76,7 @@ class Estimates:
         assert tab.request
         if asked := tab.request.workload:
             for kind in {tab.kind, (tab.route.path, None)}:
-                self._learned.add_to_kind(kind, workload / asked)
+                self._learned.add_to_kind(kind, min(workload / asked, MAX_WORKLOAD))
 
     def _weigh_by_formula(self, route: LoadedRoute, request: EngineRequest) -> Tab:
         kinds, kind = self._learned.kinds, (route.path, request.likeness)

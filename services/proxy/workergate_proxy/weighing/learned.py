@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from workergate.bus.signals import Costs
 from workergate.payloads.tally import TokenRates
@@ -16,24 +17,27 @@ _MOST_KINDS = 1000
 
 # A route, and what tells its requests apart: the size of their limit, or their likeness.
 RequestKind = tuple[str, int | None]
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]
+_Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
 
 
 class Learned(Struct, kw_only=True):
     """It is stored as a MessagePack map: add fields only with a default."""
 
     costs: Costs  # the benchmark's, which all the rest refines
-    speed: float = 1.0  # of the engine, beside its speed in the benchmark
+    speed: _Positive = 1.0  # of the engine, beside its speed in the benchmark
     # The sums of recent requests, whose ratio turns the engine's speed into its score
-    recent_workload: float
-    recent_cost: float
+    recent_workload: _Amount
+    recent_cost: _Positive
     tokens_per_byte: Average
     tokens_per_event: Average = field(default_factory=lambda: Average(1.0))
     answer_tokens: Average = field(default_factory=lambda: Average(0.0))
     # Shares of a prompt's tokens: those that were not cached, and those that took time
     read_share: Average = field(default_factory=lambda: Average(1.0))
     paid_share: Average = field(default_factory=lambda: Average(1.0))
-    longest_prompt: float = 0.0
-    states_cache_hits: bool = False  # some engines always say 0
+    longest_prompt: _Amount = 0.0  # of the latest requests
+    # Some engines always say that nothing was cached. So a 0 counts only soon after a hit.
+    believed_cache_counts: int = 0
     # An answer's tokens, or else the real workload over the formula's
     kinds: dict[RequestKind, Average] = {}
 

@@ -55,10 +55,8 @@ class Meter:
         if not engine.costs:
             self._remembered, self.learned, self.score = self.learned or self._remembered, None, 0
             return
-        if not self.learned or (self.learned.costs, self._first_score) != (
-            engine.costs,
-            engine.score,
-        ):
+        before = self.learned and (self.learned.costs, self._first_score, self._is_given)
+        if before != (engine.costs, engine.score, engine.score_is_given):
             self._start_from(engine, now)
         self._estimates.context_length = max(engine.context_lengths.values(), default=0)
 

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from workergate.bus.events import Spent
 from workergate.errors import PayloadError
+from workergate.payloads.tally import Counts
+from workergate.payloads.usage import Usage
 from workergate.runtime.logs import Throttle
 from workergate_proxy.weighing.clock import EngineClock
 from workergate_proxy.weighing.counters import Counters
@@ -17,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _FASTEST = 8  # times the benchmark's score; a reply that claims more is not believed
 _LEAST_TIME_S = 0.1
+_MOST_UNSEEN_TOKENS = 262_144  # of a file, or of a conversation that the engine has stored
+_BELIEVED_AFTER_A_HIT = 100  # requests
 # The pool of unexplained time holds at most this share of the time of the latest requests.
 _MOST_POOLED = 0.25
 _LATEST_REQUESTS, _LATEST_ROUNDS = 24, 4
@@ -67,7 +71,7 @@ class Settlement:
         spec, price = tab.route.spec.tokens, learned.costs.prompt_token or 0
         assert size
         assert spec
-        usage = tab.usage()
+        usage = self._believable(tab, now)
         by_time = min(self.written(tab), tab.most_writing) if usage.answer is None else 0
         counts = tab.counts(
             usage, size, estimates.rates, of_one=spec.usage_of_one, unseen_answer=by_time
@@ -79,27 +83,23 @@ class Settlement:
         )
         prompt, answer = counts.prompt, counts.answer
 
-        # The part of the prompt that was surely read. None: only the clock can tell.
-        learned.states_cache_hits |= bool(counts.cached)
-        read: float | None = None
-        if counts.cached is not None and learned.states_cache_hits:
-            read = prompt - counts.cached
-        elif (is_whole or tab.events) and (share := self._counters.read_share) is not None:
-            read = prompt * share
-        least = (read or 0) * price + answer
+        known = self._read_tokens(counts, has_begun=bool(is_whole or tab.events))
+        read, surely_read = known or (0, 0)
+        least = surely_read * price + answer
 
         # The rest is charged as far as there was time for it. That may be the reading of what
         # was not cached, or the slower writing that a long context brings.
         took_s = self._clock.took_s(tab, answer)
-        doubtful = (prompt - (read or 0)) * price
-        if size.has_links and is_whole:  # its time includes the wait for its files
-            charged = doubtful * learned.paid_share.value if read is None else 0
+        doubtful = (prompt - surely_read) * price
+        took = took_s * self._clock.rate
+        if size.has_links:  # its time includes the wait for its files, so no other request gets it
+            charged = 0 if known else min(max(took - least, 0), doubtful)
         else:
             # A request that was cached must not pay for the prompts of those that still run.
-            reserved = 0 if read is None else self._clock.reading
-            charged = self._charge(took_s * self._clock.rate, least, doubtful, reserved)
-        paid = (read or 0) + charged / price if price else prompt
-        read = paid if read is None else read
+            reserved = self._clock.reading if known else 0
+            charged = self._charge(took, least, doubtful, reserved)
+        paid = surely_read + charged / price if price else prompt
+        read = read if known else paid
 
         workload, cost = read * self._prompt_workload + answer, least + charged
         most = least + doubtful
@@ -107,9 +107,6 @@ class Settlement:
             estimates.learn_tokens(tab, counts, read, paid)
             if tab.request and (delivered := self._by_hook(tab)) is not None:
                 workload = cost = least = most = delivered
-        possible = _FASTEST * learned.costs.score * (now - tab.admitted_at + _LEAST_TIME_S)
-        if cost > possible:
-            workload, cost, least = workload * possible / cost, possible, min(least, possible)
         spent = Spent(
             workload,
             round(prompt),
@@ -137,6 +134,26 @@ class Settlement:
             return self.of_unknown_work(tab, Spent(workload))
         took_s = self._clock.took_s(tab, workload)
         return Settled(Spent(workload), workload, took_s, workload, workload)
+
+    def _believable(self, tab: Tab, now: float) -> Usage:
+        """Return the reply's counts, unless they are more than the engine can have done."""
+        costs, usage, size = self._learned.costs, tab.usage(), tab.size
+        assert size
+        prompt = usage.prompt or 0
+        read = prompt - usage.cached if usage.cached else 0  # else it may be cached unsaid
+        cost = read * (costs.prompt_token or 0) + (usage.answer or 0)
+        is_too_fast = cost > _FASTEST * costs.score * (now - tab.admitted_at + _LEAST_TIME_S)
+        is_too_long = prompt > size.text_bytes + (size.files + 1) * _MOST_UNSEEN_TOKENS
+        return Usage() if is_too_fast or is_too_long else usage
+
+    def _read_tokens(self, counts: Counts, *, has_begun: bool) -> tuple[float, float] | None:
+        """Return the uncached tokens, likely and at least, or None if only the clock can tell."""
+        learned = self._learned
+        left = _BELIEVED_AFTER_A_HIT if counts.cached else learned.believed_cache_counts - 1
+        learned.believed_cache_counts = max(left, 0)
+        if counts.cached is not None and left > 0:
+            return (read := counts.prompt - counts.cached), read
+        return self._counters.read_tokens(counts.prompt) if has_begun else None
 
     def _charge(self, took: float, least: float, doubtful: float, reserved: float) -> float:
         """Return how much of a doubtful cost the engine has had time for."""
