@@ -1,5 +1,7 @@
 """What it costs the gateway to choose a worker for a request, by the size of the fleet."""
 
+import collections
+import itertools
 import json
 import random
 import time
@@ -7,9 +9,9 @@ import time
 from workergate.vast.additions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.gateway.call import Call
-from workergate_router.gateway.placement import Placement
-from workergate_router.keys.file import Key
+from workergate_router.gateway.parsing import RequestParser
+from workergate_router.scheduling.scheduler import Scheduler
+from workergate_router.teams.key_file import Key
 
 _PATH = "/v1/completions"
 _OPEN_PER_WORKER = 4
@@ -20,22 +22,24 @@ def _fleet_of(workers, rng):
     for number in range(workers):
         url, score = f"http://worker-{number}.invalid", rng.uniform(500, 2000)
         common = {"mtoken": "", "version": "1.1.0", "error_msg": "", "serves": serves}
-        fleet.hear(WorkerStatus(id=number, url=url, max_perf=score, **common), url, now=0)
+        status = WorkerStatus(id=number, url=url, max_perf=score, **common)
+        fleet.record_status(status, url, now=0, is_pyworker=False)
     return fleet
 
 
 def gateway_choice_s(workers, requests=30_000):
-    """To choose a worker for a new prompt, charge it, and later take the charge off again."""
+    """Time how long it takes to acquire a worker for a new prompt, and to release it later."""
     rng = random.Random(1)
-    placement = Placement(_fleet_of(workers, rng))
+    scheduler = Scheduler(_fleet_of(workers, rng))
     payloads = ({"model": "m", "prompt": rng.randbytes(600).hex()} for _ in range(requests))
-    key = Key("default", "")
-    calls = [Call(_PATH, json.dumps(each).encode(), key, n, 0) for n, each in enumerate(payloads)]
+    key, parser = Key("default", ""), RequestParser(itertools.count().__next__, max_wait_s=1)
+    parsed = [parser.request(key, _PATH, json.dumps(each).encode()) for each in payloads]
+    still_open = collections.deque()
     began = time.process_time()
-    for number, call in enumerate(calls):
-        placement.charge(call, placement.best(call)[0], now=0)
-        if number >= _OPEN_PER_WORKER * workers:
-            placement.discharge(calls[number - _OPEN_PER_WORKER * workers], now=0)
+    for request in parsed:
+        still_open.append((request, scheduler.acquire(request, now=0)))
+        if len(still_open) > _OPEN_PER_WORKER * workers:
+            scheduler.release(*still_open.popleft(), result=None, now=0)
     return (time.process_time() - began) / requests
 
 

@@ -13,10 +13,13 @@ from tests.support.server import StandInServer
 from tests.support.waiting import HOST, free_port, until
 from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
 from workergate.settings import read_settings
+from workergate.vast.additions import WORKER_HEADER
 from workergate_router import main
 
 API_KEY = "api-key-of-the-tests"
 AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
+
+_TEXT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 
 class Router:
@@ -70,8 +73,13 @@ class Router:
 
         await until(are_waiting)
 
-    async def hear(self, url, headers=None, **fields):
-        """Report a worker, ready and idle unless `fields` say otherwise."""
+    async def report(self, url, headers=None, **fields):
+        """Report one of our workers: ready, idle and with the model "a", unless `fields` differ."""
+        headers, fields = {WORKER_HEADER: "1"} | (headers or {}), {"serves": serving("a")} | fields
+        return await self.report_pyworker(url, headers, **fields)
+
+    async def report_pyworker(self, url, headers=None, **fields):
+        """Report a worker with Vast's fields alone."""
         status = {"id": 1, "mtoken": MASTER_TOKEN, "version": "1.1.0", "error_msg": ""}
         return await self.call(
             "/worker_status/", status | {"url": url, "max_perf": 100} | fields, headers
@@ -159,7 +167,7 @@ class StandInWorker(StandInServer):
         return stream
 
 
-def serving(*models, routes=("/v1/chat/completions", "/v1/responses", "/v1/messages"), **more):
+def serving(*models, routes=_TEXT_ROUTES, **more):
     """A status's `serves`."""
     offered = [{"path": path, "unwrap": "object", "prompt": ["messages"]} for path in routes]
     return {"models": models, "routes": offered, **more}

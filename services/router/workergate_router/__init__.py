@@ -1,1 +1,1 @@
-"""The router: a control plane for one host."""
+"""The router: a control plane and a gateway for the workers of one host or cluster."""

@@ -1,4 +1,4 @@
-"""What names this router to others: its one endpoint, and the token that workers join with."""
+"""Others know this router by its one endpoint, and by the token that workers join with."""
 
 from msgspec.structs import replace
 
@@ -10,5 +10,5 @@ ENDPOINT_ID = 1
 
 
 def router_master_token(settings: Settings) -> str:
-    """Never empty, even if the router shares its environment with a worker that has REPORT_ADDR."""
+    """Return the token. It is never empty, even beside a worker that has REPORT_ADDR."""
     return master_token(replace(settings, bundled_router=True))

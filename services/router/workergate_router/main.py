@@ -1,4 +1,4 @@
-"""The router's life: a control plane and a gateway for the workers of one host."""
+"""This module wires the router's parts together, runs them, and drains them at a stop."""
 
 import asyncio
 import gc
@@ -12,22 +12,24 @@ from workergate.http.listener import Listeners
 from workergate.http.trail import Trails
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings, http_url
+from workergate_router.control_plane.certificate_service import CertificateService
 from workergate_router.control_plane.routes import ControlPlane
-from workergate_router.control_plane.served import ServedFiles
+from workergate_router.control_plane.snapshot import FleetSnapshot
 from workergate_router.control_plane.tickets import TicketIssuer
-from workergate_router.control_plane.trust import Trust
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.gateway.gateway import Gateway
-from workergate_router.gateway.line import Line
-from workergate_router.gateway.links import Links
+from workergate_router.gateway.handler import Gateway
 from workergate_router.gateway.models import ModelRoutes
-from workergate_router.gateway.placement import Placement
-from workergate_router.gateway.scaling import Scaling
-from workergate_router.gateway.small_routes import SmallRoutes
-from workergate_router.gateway.usage import Usage
+from workergate_router.gateway.monitoring import MonitoringRoutes
+from workergate_router.gateway.parsing import RequestParser
+from workergate_router.gateway.scaling import ScalingMetrics
 from workergate_router.identity import router_master_token
-from workergate_router.keys.registry import Keys
+from workergate_router.queueing.queue import RequestQueue
+from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.server.dispatch import Dispatcher
+from workergate_router.targets.local_workers import LocalWorkers
+from workergate_router.targets.worker_clients import WorkerClients
+from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -49,24 +51,26 @@ class Router:
         self._settings = settings
         self._listeners = Listeners(settings)
         self._trails = Trails("router")
-        self._keys = keys = Keys(settings)
+        self._keys = keys = KeyRegistry(settings)
         master_token = router_master_token(settings)
         fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
         issuer = TicketIssuer(settings.state_dir)
-        self._served = ServedFiles(settings.state_dir, fleet)
-        placement = Placement(fleet)
-        self._line = line = Line(fleet, placement)
-        # Apart from the gateway's, so that a router full of uploads still hears its workers.
+        self._snapshot = FleetSnapshot(settings.state_dir, fleet)
+        scheduler = Scheduler(fleet)
+        self._queue = queue = RequestQueue(fleet, scheduler)
+        # Reports have their own budget, so that a router full of uploads still takes them.
         small = replace(settings, max_body_mb=_LARGEST_REPORT_MB, max_unverified_mb=32)
         reports = Bodies(replace(small, max_buffered_mb=32), "the limit in MB")
-        trust = Trust(settings, master_token, fleet, reports)
-        self._links = Links(settings, fleet, lambda: trust.client_context, line.move)
+        certificates = CertificateService(settings, master_token, fleet, reports)
+        self._clients = WorkerClients(
+            settings, fleet, lambda: certificates.client_context, queue.dispatch
+        )
         usage = Usage(
             {
                 "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
-                "waiting_requests": ("Requests in the line", line.__len__),
+                "waiting_requests": ("Requests in the queue", queue.__len__),
             },
-            Scaling(fleet, line, settings.target_utilisation),
+            ScalingMetrics(fleet, queue, settings.target_utilisation),
         )
         control_plane = ControlPlane(
             fleet=fleet,
@@ -74,26 +78,26 @@ class Router:
             keys=keys,
             master_token=master_token,
             bodies=reports,
-            on_status=line.move,
+            on_status=queue.dispatch,
         )
         gateway = Gateway(
             settings=settings,
             keys=keys,
             # The key is checked before the body is read, so none is a stranger's.
             bodies=Bodies(replace(settings, max_unverified_mb=settings.max_buffered_mb)),
+            parser=RequestParser(issuer.new_request_idx, settings.gateway_retry_seconds),
             fleet=fleet,
-            placement=placement,
-            line=line,
-            issuer=issuer,
-            links=self._links,
+            queue=queue,
+            scheduler=scheduler,
+            workers=LocalWorkers(issuer, self._clients, scheduler.record_response),
             usage=usage,
         )
-        self._small_routes = small_routes = SmallRoutes(fleet, keys, usage)
+        self._monitoring = monitoring = MonitoringRoutes(fleet, keys, usage)
         self._dispatcher = Dispatcher(
-            control=control_plane.routes() | trust.routes() | small_routes.monitoring(),
+            control=control_plane.routes() | certificates.routes() | monitoring.routes(),
             listing=ModelRoutes(fleet, keys).routes(),
             forward=gateway.serve,
-            is_forwarded=gateway.takes,
+            is_forwarded=gateway.handles,
             served_paths=lambda: fleet.catalog.paths,
             trails=self._trails,
             origins=settings.router_cors_origins,
@@ -108,11 +112,11 @@ class Router:
         await run_until_first_ends(
             self._drain_when_asked(stop),
             self._listeners.enforce_deadlines(),
-            self._links.watch(),
-            self._keys.follow_the_file(),
-            self._served.keep_current(),
+            self._clients.watch(),
+            self._keys.watch_file(),
+            self._snapshot.keep_current(),
         )
-        await self._served.save()
+        await self._snapshot.save()
         await self._trails.flush()
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:
@@ -123,7 +127,7 @@ class Router:
             await self._hand_over()
         self._listeners.stop_listening()
         dispatcher.stopping = True
-        self._line.close()
+        self._queue.close()
         await poll_until(lambda: not dispatcher.open_requests, ends_at - time.monotonic())
         if dispatcher.open_requests:
             log.warning("the grace period is over; cutting %d requests", dispatcher.open_requests)
@@ -132,15 +136,15 @@ class Router:
         await poll_until(lambda: not connections, max(ends_at - time.monotonic(), 0.25))
 
     async def _hand_over(self) -> None:
-        """Goes on serving, but has each client connect anew, which takes it to another router."""
+        """Go on serving, but have each client connect anew, which takes it to another router."""
         dispatcher = self._dispatcher
         not_before = time.monotonic() + self._settings.handover_seconds
         dispatcher.handing_over = True
-        self._small_routes.withdraw()
+        self._monitoring.mark_unready()
 
         def all_have_left() -> bool:
-            quiet_at = max(not_before, dispatcher.last_call_at + _QUIET_S)
-            return not dispatcher.open_calls and time.monotonic() >= quiet_at
+            quiet_at = max(not_before, dispatcher.last_client_request_at + _QUIET_S)
+            return not dispatcher.open_client_requests and time.monotonic() >= quiet_at
 
         await poll_until(all_have_left, self._settings.drain_seconds)
 

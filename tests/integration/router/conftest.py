@@ -20,7 +20,7 @@ async def join(router):
 
         async def start(*script, to=router, **status):
             worker = await stack.enter_async_context(StandInWorker(*script))
-            await to.hear(worker.url, id=next(ids), **status)
+            await to.report(worker.url, id=next(ids), **status)
             return worker
 
         yield start

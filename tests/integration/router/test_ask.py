@@ -31,7 +31,7 @@ async def test_the_answer_is_printed_and_cannot_steer_the_terminal(router, join)
 
 
 async def test_each_reason_for_getting_no_ticket_is_named(router):
-    await router.hear("http://worker.invalid", error_msg="CUDA out of memory")
+    await router.report("http://worker.invalid", error_msg="CUDA out of memory")
     cases = {
         "Connection refused; start the router": {"ROUTER_PORT": free_port()},
         "the API key is wrong": {"ROUTER_API_KEY": "not-it"},
@@ -61,7 +61,7 @@ async def test_a_failed_answer_fails_the_command(router, join, handler, message)
 
 async def test_an_unreachable_worker_is_named(router):
     url = f"http://{HOST}:{free_port()}"
-    await router.hear(url)
+    await router.report(url)
 
     assert f"cannot reach the worker at {url}" in (await router.command("ask", "hello")).stderr
 
@@ -86,4 +86,4 @@ async def test_generated_secrets_are_the_ones_that_the_router_takes(tmp_path, ht
         assert (await router.call("/v1/models", headers={"Authorization": f"Bearer {key}"}))[
             0
         ] == 200
-        assert (await router.hear("http://worker.invalid", mtoken=token))[0] == 200
+        assert (await router.report("http://worker.invalid", mtoken=token))[0] == 200

@@ -44,8 +44,8 @@ def csr_for(address):
     ("version", "signed"),
     [("1.1.0", ["url"]), ("0.2.0", ["cost", "endpoint", "reqnum", "request_idx", "url"])],
 )
-async def test_a_ticket_is_signed_in_the_form_that_its_worker_checks(router, version, signed):
-    await router.hear(WORKER_URL, version=version)
+async def test_a_pyworkers_ticket_is_signed_in_the_form_that_it_checks(router, version, signed):
+    await router.report_pyworker(WORKER_URL, version=version)
 
     ticket = await router.ticket(cost=7)
 
@@ -60,7 +60,7 @@ async def test_a_retry_keeps_its_index_and_gets_a_fresh_reqnum(router):
     waiting = await router.ticket(request_idx=0)
     assert "url" not in waiting
     assert "none has reported" in waiting["status"]
-    await router.hear(WORKER_URL)
+    await router.report(WORKER_URL)
 
     first, second = [await router.ticket(request_idx=waiting["request_idx"]) for _ in range(2)]
 
@@ -72,7 +72,7 @@ async def test_a_restart_keeps_the_keys_and_reqnum_rising(state_dir, http):
     lives = []
     for _ in range(2):
         async with Router(state_dir, http) as router:
-            await router.hear(WORKER_URL)
+            await router.report(WORKER_URL)
             keys = [await fetch(router, p) for p in ("/pubkey/", "/static/jvastai_root.cer")]
             lives.append((keys, (await router.ticket())["reqnum"]))
 
@@ -89,7 +89,7 @@ async def test_a_restart_keeps_the_keys_and_reqnum_rising(state_dir, http):
     ],
 )
 async def test_the_key_may_be_in_the_body_or_the_query(router, path, body):
-    await router.hear(WORKER_URL)
+    await router.report(WORKER_URL)
 
     assert (await router.call(path, body, headers=None))[1]["url"] == WORKER_URL
 
@@ -112,7 +112,7 @@ async def test_clients_need_the_key(router, headers):
 async def test_workers_need_the_master_token(router, mtoken):
     deletion = {"worker_id": 1, "mtoken": mtoken, "requests": []}
 
-    assert (await router.hear(WORKER_URL, mtoken=mtoken))[0] == 401
+    assert (await router.report(WORKER_URL, mtoken=mtoken))[0] == 401
     assert (await router.call("/delete_requests/", deletion))[0] == 401
     assert (await router.call("/delete_requests/", deletion | {"mtoken": MASTER_TOKEN}))[0] == 200
     assert "url" not in await router.ticket()
@@ -120,7 +120,7 @@ async def test_workers_need_the_master_token(router, mtoken):
 
 async def test_an_unset_master_token_is_not_an_empty_one(state_dir, http):
     async with Router(state_dir, http, MASTER_TOKEN="", REPORT_ADDR=WORKER_URL) as router:
-        assert (await router.hear(WORKER_URL, mtoken=""))[0] == 401
+        assert (await router.report(WORKER_URL, mtoken=""))[0] == 401
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ async def test_bad_input_is_named(router, path, body, status, named):
 
 @pytest.mark.parametrize("fields", [{"url": "ftp://x"}, {"url": ""}, {"max_perf": "inf"}])
 async def test_an_unusable_status_is_refused(router, fields):
-    status, reply = await router.hear(**{"url": WORKER_URL} | fields)
+    status, reply = await router.report(**{"url": WORKER_URL} | fields)
 
     assert status == 400
     assert reply["error"].startswith(next(iter(fields)))
@@ -167,16 +167,16 @@ async def test_an_unusable_status_is_refused(router, fields):
 async def test_a_worker_may_move_but_two_may_not_share_an_id(router):
     first, second, third = (f"http://{name}.invalid" for name in ("first", "second", "third"))
 
-    statuses = [(await router.hear(url))[0] for url in (first, second, first, second, first)]
+    statuses = [(await router.report(url))[0] for url in (first, second, first, second, first)]
     assert statuses == [200, 200, 200, 409, 200]
     assert (await router.ticket())["url"] == first
 
-    await router.hear(third)
+    await router.report(third)
     assert (await router.ticket())["url"] == third
 
 
 async def test_a_boot_error_without_an_address_reaches_clients(router):
-    await router.hear("", error_msg="BACKEND is unknown", max_perf=0)
+    await router.report("", error_msg="BACKEND is unknown", max_perf=0)
 
     assert "BACKEND is unknown" in (await router.ticket())["status"]
 
@@ -201,7 +201,7 @@ async def test_malformed_http_leaves_no_key_or_traceback_in_the_log(router, capl
 )
 async def test_a_certificate_verifies_for_the_real_address(start_router, asked, token, valid_for):
     router = await start_router(ROUTER_OPEN_SIGNING=not token)
-    await router.hear("https://192.0.2.7:3000")
+    await router.report("https://192.0.2.7:3000")
     headers = token and {"Authorization": f"Bearer {token}"}
 
     leaf = x509.load_pem_x509_certificate(await fetch(router, SIGN, csr_for(asked), headers))
@@ -219,7 +219,7 @@ async def test_a_caller_without_the_master_token_gets_no_certificate(router, hea
 
 
 async def test_vasts_client_finds_the_endpoint_and_its_workers(router):
-    await router.hear(WORKER_URL, id=5, max_perf=42)
+    await router.report(WORKER_URL, id=5, max_perf=42)
 
     async with vast_client(router.url) as client:
         endpoint = await client.get_endpoint("local")

@@ -17,6 +17,7 @@ from tests.support.router import (
     answers,
     dies_mid_stream,
     hangs_up,
+    serving,
 )
 from tests.support.waiting import HOST, free_port, is_listening, until
 from workergate.vast.additions import INNER_URL_HEADER
@@ -81,19 +82,21 @@ async def test_the_workers_other_headers_reach_the_client(router, join, http, st
 
 
 @pytest.mark.parametrize(
-    ("path", "value", "wrapped"),
+    ("unwrap", "value", "wrapped"),
     [
-        ("/v1/completions", "text", True),
-        ("/v1/chat/completions", {"a": 1}, True),
-        ("/v1/chat/completions", None, False),
-        ("/v1/embeddings", ["text"], False),
-        ("/v1/embeddings", {"a": 1}, True),
+        ("always", "text", True),
+        ("always", {"a": 1}, True),
+        ("always", None, False),
+        ("object", ["text"], False),
+        ("object", {"a": 1}, True),
+        ("never", {"a": 1}, False),
     ],
 )
-async def test_an_input_field_survives_the_workers_unwrapping(router, join, path, value, wrapped):
-    worker, payload = await join(), {"input": value, "model": "any"}
+async def test_an_input_field_survives_the_workers_unwrapping(router, join, unwrap, value, wrapped):
+    worker = await join(serves={"routes": [{"path": "/embed", "unwrap": unwrap}]})
+    payload = {"input": value, "model": "any"}
 
-    await router.call(path, payload)
+    await router.call("/embed", payload)
 
     assert worker.envelopes()[0]["payload"] == ({"input": payload} if wrapped else payload)
 
@@ -146,14 +149,34 @@ async def test_a_chunked_body_is_bounded_too(router):
         assert reply.status == 413
 
 
-async def test_refusals_are_retried_with_fresh_tickets(client, join):
+async def test_refusals_are_retried_as_the_same_request(client, join):
     worker = await join(answers(429), answers(503))
 
     assert await complete(client.with_options(max_retries=0)) == "word"
 
-    tickets = [envelope["auth_data"] for envelope in worker.envelopes()]
-    assert len({ticket["reqnum"] for ticket in tickets}) == 3
-    assert len({ticket["request_idx"] for ticket in tickets}) == 1
+    first, *others = [envelope["auth_data"]["request_idx"] for envelope in worker.envelopes()]
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"])
+async def test_a_pyworker_gets_the_usual_routes_with_a_fresh_ticket_for_each_attempt(router, path):
+    async with StandInWorker(answers(429)) as worker:
+        await router.report_pyworker(worker.url, version="0.2.0")
+
+        assert (await router.call(path, {"model": "any"}))[0] == 200
+
+    first, second = [envelope["auth_data"] for envelope in worker.envelopes()]
+    assert first["reqnum"] < second["reqnum"]
+    assert "team" not in first
+
+
+async def test_a_pyworker_gets_no_final_attempt_because_it_reports_every_refusal(impatient):
+    async with StandInWorker(answers(429, headers={"Retry-After": "30"})) as worker:
+        await impatient.report_pyworker(worker.url)
+
+        assert (await impatient.chat())[0] == 429
+
+    assert len(worker.bodies) == 1
 
 
 async def test_a_request_waits_for_a_worker_to_get_ready(client, join):
@@ -165,7 +188,7 @@ async def test_a_request_waits_for_a_worker_to_get_ready(client, join):
 
 
 async def test_at_the_deadline_the_caller_learns_why(impatient, join):
-    await impatient.hear("http://worker.invalid", error_msg="out of memory")
+    await impatient.report("http://worker.invalid", error_msg="out of memory")
     status, reply = await impatient.call("/v1/completions", {})
     assert (status, "out of memory" in reply["error"]["message"]) == (503, True)
 
@@ -177,7 +200,7 @@ async def test_at_the_deadline_the_caller_learns_why(impatient, join):
 
 
 async def test_an_unreachable_or_busy_worker_is_passed_over(impatient, join):
-    await impatient.hear(f"http://{HOST}:{free_port()}", id=9)
+    await impatient.report(f"http://{HOST}:{free_port()}", id=9)
     busy = await join(answers(429), to=impatient, cur_load=1)
     free = await join(to=impatient, cur_load=1e6)
 
@@ -199,7 +222,7 @@ async def test_a_burst_is_spread_over_the_workers(client, join):
 
 async def test_the_gateway_calls_the_inner_address_with_a_ticket_for_the_public_one(router, client):
     async with StandInWorker() as worker:
-        await router.hear("http://public.invalid:1", {INNER_URL_HEADER: worker.url})
+        await router.report("http://public.invalid:1", {INNER_URL_HEADER: worker.url})
 
         assert await complete(client) == "word"
 
@@ -272,7 +295,7 @@ async def test_a_large_reply_arrives_whole(router, join):
     async def large(_):
         return web.Response(text=json.dumps(content), content_type="application/json")
 
-    await join(large)
+    await join(large, serves=serving("a", routes=["/v1/embeddings"]))
 
     assert await router.call("/v1/embeddings", {"input": "text"}) == (200, content)
 

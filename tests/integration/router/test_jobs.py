@@ -72,8 +72,8 @@ async def test_a_repeat_follows_its_key_and_each_api_key_has_its_own(start_route
     terms = CHAT | {"key": "order-17"}
 
     replies = await asyncio.gather(*(router.call("/v1/jobs", terms) for _ in range(2)))
-    await router.hear(full.url, id=1, serves=serving())
-    await router.hear(free.url, id=2, serves=serving(), cur_load=1e6)
+    await router.report(full.url, id=1, serves=serving())
+    await router.report(free.url, id=2, serves=serving(), cur_load=1e6)
 
     async def is_preferred_again():
         await router.chat()
@@ -112,9 +112,9 @@ async def test_a_repeat_goes_nowhere_else_while_its_worker_restarts(router, join
     assert (await router.call("/v1/jobs", terms))[0] == 202
     other = await join(ACCEPTED, serves=serving(*models))
 
-    await router.hear(holder.url, max_perf=0, serves=serving(routes=[]))
+    await router.report(holder.url, max_perf=0, serves=serving(routes=[]))
     assert (await router.call("/v1/jobs", terms))[0] == 503
-    await router.hear(holder.url, serves=serving(*models))
+    await router.report(holder.url, serves=serving(*models))
 
     assert (await router.call("/v1/jobs", terms))[0] == 202
     assert (len(holder.bodies), other.bodies) == (2, [])

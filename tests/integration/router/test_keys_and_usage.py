@@ -83,7 +83,7 @@ async def test_a_named_key_never_learns_another(start_router, state_dir):
 async def test_only_the_operator_is_told_why_a_worker_failed(start_router, state_dir, path, body):
     (state_dir / "router-keys").write_text("search=key-of-search")
     router = await start_router(GATEWAY_RETRY_SECONDS=0)
-    await router.hear("http://worker.invalid", error_msg="cannot encode 'a salary'", max_perf=0)
+    await router.report("http://worker.invalid", error_msg="cannot encode 'a salary'", max_perf=0)
 
     _, for_team = await router.call(path, body, {"x-api-key": "key-of-search"})
     _, for_operator = await router.call(path, body)
@@ -111,7 +111,7 @@ async def test_usage_is_counted_by_model_and_key(start_router, join, state_dir):
     (state_dir / "router-keys").write_text("search=key-of-search")
     router, search = await start_router(), {"Authorization": "Bearer key-of-search"}
     script = answers(200, USAGE), answers(200, USAGE), answers(400, USAGE), streams_without_usage
-    await join(*script, serves=serving("a"), to=router)
+    await join(*script, to=router)
 
     for _ in range(3):
         await router.call(CHAT, {"model": "whatever"}, search)
@@ -206,7 +206,7 @@ async def test_a_client_that_hangs_up_at_the_last_event_was_served(router, join,
         await (await start_stream(request)).write(last)
         await asyncio.Event().wait()
 
-    await join(lingers, serves=serving("a"))
+    await join(lingers)
     async with router.post({}) as reply:
         await reply.content.readexactly(len(last))
 

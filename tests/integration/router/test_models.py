@@ -44,11 +44,11 @@ async def test_a_request_waits_for_its_model_across_a_restart_of_the_router(stat
         second = await join(serves=serving("b"), to=before)
 
     async with Router(state_dir, http) as after:
-        await after.hear(first.url, id=1, serves=serving("a"))
+        await after.report(first.url, id=1, serves=serving("a"))
         waiting = asyncio.create_task(after.chat(model="b"))
         await after.until_waiting(1)
         assert (await after.chat(model="a"))[0] == 200
-        await after.hear(second.url, id=2, serves=serving("b"))
+        await after.report(second.url, id=2, serves=serving("b"))
         assert (await waiting)[0] == 200
 
     assert (first.payloads(), second.payloads()) == ([{"model": "a"}], [{"model": "b"}])
@@ -60,14 +60,14 @@ async def test_a_model_is_known_across_restarts_until_the_operator_removes_it(
     (state_dir / "router-keys").write_text("team=the-teams-key")
     async with Router(state_dir, http) as first:
         worker = await join(serves=serving("old"), to=first)
-        await first.hear(worker.url, serves=serving("new"))
+        await first.report(worker.url, serves=serving("new"))
 
     async with (
         Router(state_dir, http, GATEWAY_RETRY_SECONDS=0) as router,
         openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key=API_KEY) as client,
     ):
         assert [model.id async for model in client.models.list()] == ["new", "old"]
-        await router.hear(worker.url, serves=serving("new"))
+        await router.report(worker.url, serves=serving("new"))
         assert [(await router.chat(model=name))[0] for name in ("old", "local")] == [503, 200]
         with pytest.raises(openai.PermissionDeniedError):
             await client.with_options(api_key="the-teams-key").models.delete("old")
@@ -112,7 +112,7 @@ async def test_a_route_goes_only_to_the_workers_that_serve_it(router, join):
 
 
 async def test_a_worker_cannot_offer_a_path_that_would_end_the_request_line(router):
-    status, _ = await router.hear(
+    status, _ = await router.report(
         "http://w.invalid", serves=serving(routes=["/a HTTP/1.1\r\nX: y"])
     )
 
@@ -132,7 +132,7 @@ async def test_a_follow_up_reaches_the_worker_that_holds_the_response(router, jo
     holder, other = await join(responds, serves=serving("a")), await join(serves=serving("a"))
     async with router.post({"input": "hi"}, "/v1/responses") as reply:
         await reply.read()
-    await router.hear(holder.url, id=1, serves=serving("a"), cur_load=1e6)
+    await router.report(holder.url, id=1, serves=serving("a"), cur_load=1e6)
 
     for follows in ("resp_1", "resp_1", "resp_unknown"):
         await router.call("/v1/responses", {"previous_response_id": follows})
@@ -153,7 +153,7 @@ async def test_a_conversation_stays_with_its_cache_until_the_wait_outweighs_it(r
     subjects = [{p["messages"][0]["content"][:3] for p in each.payloads()} for each in workers]
     assert subjects == [{"one"}, {"two"}]
 
-    await router.hear(workers[0].url, id=1, serves=serving("a"), cur_load=10_000)
+    await router.report(workers[0].url, id=1, serves=serving("a"), cur_load=10_000)
     await go_on(talks[0])
     assert [len(worker.bodies) for worker in workers] == [3, 4]
 

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.support.engine import sse, start_stream
 from tests.support.nginx import nginx
-from tests.support.router import API_KEY, AUTHORIZED, Router, answers, serving
+from tests.support.router import API_KEY, AUTHORIZED, Router, answers
 from tests.support.waiting import HOST, until
 
 CHAT = "/v1/chat/completions"
@@ -92,7 +92,7 @@ async def test_a_refusal_keeps_its_status_although_pings_are_on(start_router, jo
         return await answers(429, {"cause": "queue_time"}, {"Retry-After": "9"})(request)
 
     router = await start_router(STREAM_PING_SECONDS=1, GATEWAY_RETRY_SECONDS=0.98)
-    await join(*[refuses_soon] * 2, serves=serving("a"), to=router)
+    await join(*[refuses_soon] * 2, to=router)
 
     assert (await router.chat(stream=True))[0] == 429
 
@@ -127,7 +127,7 @@ async def test_an_error_after_the_first_ping_is_still_raised(start_router, join)
         await pinged.wait()
         return web.json_response({"error": "too long"}, status=400)
 
-    await join(fails_late, serves=serving("a"), to=router)
+    await join(fails_late, to=router)
     async with openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key=API_KEY) as client:
         stream = await client.chat.completions.create(model="a", messages=[], stream=True)
         pinged.set()

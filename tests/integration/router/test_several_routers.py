@@ -159,7 +159,7 @@ async def test_the_figure_follows_admitted_and_refused_load_by_model(start_route
     assert await figures(router, "big") == await figures(router, "small") == (1, 0)
 
     load = {"new_load": 700, "rej_load": 700, "num_requests_recieved": 14}
-    await router.hear(busy.url, serves=serving("big", "adapter"), **load)
+    await router.report(busy.url, serves=serving("big", "adapter"), **load)
 
     assert await figures(router, "big") == (1, 3)  # 14 s of work in the first 10 s
     assert await figures(router, "small") == (1, 0)
@@ -172,7 +172,7 @@ async def test_a_long_request_needs_one_worker_and_two_need_two(router, join):
     for count in (1, 2):
         counts = {"num_requests_recieved": count, "num_requests_working": count}
         load = {"new_load": 30_000, "cur_load": 30_000 * count}
-        await router.hear(worker.url, serves=serving("video"), **counts, **load)
+        await router.report(worker.url, serves=serving("video"), **counts, **load)
 
         assert await figures(router, "video") == (1, count)
 

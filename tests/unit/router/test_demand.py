@@ -6,7 +6,7 @@ from workergate_router.fleet.demand import WINDOW_S, Demand
 def steady(work_s, requests, seconds):
     demand = Demand(now=0)
     for now in range(1, seconds + 1):
-        demand.note_work("m", work_s, requests, now)
+        demand.record_work("m", work_s, requests, now)
     return demand
 
 
@@ -17,7 +17,7 @@ def test_steady_work_counts_the_same_however_long_the_router_has_run(seconds):
 
 def test_waiting_and_unserved_requests_count_as_the_usual_one_does():
     demand = steady(1, 2, 100)
-    demand.note_unserved("m", 100, requests=40)
+    demand.record_unserved("m", 100, requests=40)
 
     assert demand.busy_workers("m", 20, [], 100) == pytest.approx(1 + 60 * 0.5 / WINDOW_S)
     assert demand.busy_workers("other", 20, [], 100) == 0

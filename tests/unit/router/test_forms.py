@@ -5,8 +5,8 @@ import random
 import pytest
 from urllib3 import encode_multipart_formdata
 
+from workergate_router.errors import RefusalError
 from workergate_router.gateway.forms import form_as_json
-from workergate_router.inbound import RefusalError
 
 FIELD = b'Content-Disposition: form-data; name="a"'
 

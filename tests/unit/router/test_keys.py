@@ -1,6 +1,6 @@
 import pytest
 
-from workergate_router.keys.file import Key, parse_keys
+from workergate_router.teams.key_file import Key, parse_keys
 
 DEFAULT = Key("default", "the-default-key")
 

@@ -1,8 +1,8 @@
 import pytest
 
+from workergate_router.control_plane.certificate_service import hosts_to_certify
 from workergate_router.control_plane.tickets import Reqnums, signs_url_alone
-from workergate_router.control_plane.trust import hosts_to_certify
-from workergate_router.inbound import RefusalError
+from workergate_router.errors import RefusalError
 from workergate_router.server.not_found import why_not_found
 
 

@@ -1,1 +1,1 @@
-"""Serving Vast's clients and the workers: tickets, reports and certificates."""
+"""The control plane serves Vast's clients and the workers: tickets, reports and certificates."""

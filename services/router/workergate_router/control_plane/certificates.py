@@ -1,4 +1,4 @@
-"""The router's certificate authority, kept in STATE_DIR, and what it signs for workers."""
+"""The router's certificate authority is kept in STATE_DIR, and signs for the workers."""
 
 import datetime
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from workergate.runtime.x509 import host_name, key_usage, private_pem
 from workergate.settings.keys import damaged, kept_secret
-from workergate_router.inbound import RefusalError
+from workergate_router.errors import RefusalError
 
 _ROOT_DAYS = 20 * 365
 _WORKER_DAYS = 825  # the most that Apple's clients accept; a worker gets a new one at each start
@@ -28,7 +28,7 @@ _UNREADABLE = (
 
 
 class SigningRequest:
-    """All that is taken from a CSR: its key, and the hosts that it asks for."""
+    """Only two things are taken from a CSR: its key, and the hosts that it asks for."""
 
     def __init__(self, pem: bytes) -> None:
         try:
@@ -70,7 +70,7 @@ class Authority:
     def certify(
         self, public_key: CertificatePublicKeyTypes, instance_id: int, hosts: Iterable[str]
     ) -> bytes:
-        """A server certificate for `hosts`, as PEM. It can sign nothing itself."""
+        """Return a server certificate for `hosts`, as PEM. It can sign nothing itself."""
         subject = _name(f"workergate worker {instance_id}")
         issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (

@@ -1,4 +1,4 @@
-"""The routes of Vast's control plane that its client and its workers use, for one endpoint."""
+"""These routes stand in for Vast's control plane, for its client and its workers."""
 
 import logging
 import math
@@ -25,14 +25,15 @@ from workergate.vast.additions import (
     BulletinQuery,
     SharedScore,
 )
-from workergate_router.control_plane.scores import Scores
+from workergate_router.control_plane.scores import ScoreCache
 from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker, describe, error_of
+from workergate_router.handlers import RouteTable, decode_body, read_small_body
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
-from workergate_router.inbound import RefusalError, RouteTable, decode_body, read_small_body
-from workergate_router.keys.file import Key
-from workergate_router.keys.registry import Keys
+from workergate_router.teams.key_file import Key
+from workergate_router.teams.keys import KeyRegistry
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class ControlPlane:
         *,
         fleet: Fleet,
         issuer: TicketIssuer,
-        keys: Keys,
+        keys: KeyRegistry,
         master_token: str,
         bodies: Bodies,
         on_status: Callable[[], None],
@@ -74,7 +75,7 @@ class ControlPlane:
         self._master_token = master_token
         self._bodies = bodies
         self._on_status = on_status
-        self._scores = Scores()
+        self._scores = ScoreCache()
         self._throttle = Throttle(log)
         self._created_at = time.time()
 
@@ -101,7 +102,7 @@ class ControlPlane:
 
     async def _from_client(self, client: Client, shape: type[T]) -> tuple[Key, T]:
         body = await read_small_body(client.request, self._bodies)
-        key = self._keys.require(client.request, decode_body(body, _Credentials).api_key or "")
+        key = self._keys.authenticate(client.request, decode_body(body, _Credentials).api_key or "")
         return key, decode_body(body, shape)
 
     async def _public_key(self, _: Client) -> web.Response:
@@ -113,7 +114,7 @@ class ControlPlane:
         models = tuple(self._fleet.catalog.listed)
         # Vast's client tells only a worker which model it wants, and that one may have to be woken.
         for name in query.wanted_models.intersection(models):
-            self._fleet.note_unserved(name, now, requests=0)
+            self._fleet.record_unserved(name, now, requests=0)
         reqnum = self._issuer.reqnums.latest(time.time())
         return json_response(Bulletin(key_ids=self._keys.ids, reqnum=reqnum, models=models))
 
@@ -125,9 +126,9 @@ class ControlPlane:
         url = _address("url", status.url) if status.url or not status.error_msg else ""
         inner = client.request.headers.get(INNER_URL_HEADER)
         inner_url = _address(INNER_URL_HEADER, inner) if inner else url
-        is_ours = WORKER_HEADER in client.request.headers
+        is_pyworker, now = WORKER_HEADER not in client.request.headers, time.monotonic()
         try:
-            changed = self._fleet.hear(status, inner_url, time.monotonic(), is_ours=is_ours)
+            changed = self._fleet.record_status(status, inner_url, now, is_pyworker=is_pyworker)
         except RefusalError as refusal:
             self._throttle.warn("id", str(refusal))
             raise
@@ -155,8 +156,8 @@ class ControlPlane:
             ticket = self._issuer.for_client(worker, query.cost, request_idx, key, models)
             return json_response(ticket)
         model = self._fleet.catalog.choose(None, query.model or None).model
-        self._fleet.note_unserved(model, now, requests=0 if is_retry else 1)
-        why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operators)
+        self._fleet.record_unserved(model, now, requests=0 if is_retry else 1)
+        why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operator)
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 
     async def _endpoint_workers(self, client: Client) -> web.Response:
@@ -178,7 +179,7 @@ class ControlPlane:
             "id": ENDPOINT_ID,
             "endpoint_name": ENDPOINT_NAME,
             "endpoint_state": "active",
-            "api_key": self._keys.require(client.request).secret,  # never another caller's
+            "api_key": self._keys.authenticate(client.request).secret,  # never another caller's
             "user_id": 0,
             "created_at": self._created_at,
         }
@@ -208,7 +209,7 @@ def _check_numbers(status: wire.WorkerStatus) -> None:
 
 
 def _check_paths(status: wire.WorkerStatus) -> None:
-    """The gateway writes them into its requests."""
+    """Refuse a route that is not a path, because the gateway writes it into its requests."""
     for route in status.serves.routes if status.serves else ():
         if not re.fullmatch(r"/[!-~]*", route.path):
             raise RefusalError(400, f"it serves {route.path!r:.100}, which is not a path")
@@ -228,7 +229,7 @@ def _listed(worker: Worker, key: Key) -> dict[str, Any]:
         "id": status.id,
         "status": "IDLE" if worker.ready else not_ready,  # Vast's word for "routable"
         "url": status.url,
-        "error_msg": error_of(worker, for_operator=key.is_operators),
+        "error_msg": error_of(worker, for_operator=key.is_operator),
         "cur_load": status.cur_load,
         "new_load": status.new_load,
         "cur_perf": status.cur_perf,

@@ -1,4 +1,4 @@
-"""Signing tickets. The key and the highest `reqnum` that may have been used outlive the process."""
+"""The issuer signs tickets. Its key and its highest possible `reqnum` outlive the process."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from workergate.vast import wire
 from workergate.vast.signatures import new_private_pem, parse_key, sign
 from workergate_router.fleet.worker import Worker
 from workergate_router.identity import ENDPOINT_NAME
-from workergate_router.keys.file import Key
+from workergate_router.teams.key_file import Key
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _MOST_MODEL_BYTES = 4000  # half of what a worker allows a ticket
 
 
 class Reqnums:
-    """Rising numbers that stay above both the stored reservation and the clock in microseconds.
+    """The numbers rise, and stay above both the stored reservation and the clock in microseconds.
 
     The file covers a clock that is set back, and the clock covers a lost file or a full disk. The
     clock also keeps several routers' numbers close, for a worker remembers only the highest.
@@ -72,7 +72,7 @@ class TicketIssuer:
         self._sign = functools.partial(sign, key)
         self.public_key_pem = key.public_key().export_key() + b"\n"
         self.reqnums = Reqnums(state_dir)
-        # Apart from those of another router, or each would take the other's requests for its own.
+        # A random start keeps routers apart, or each would take the other's requests for its own.
         self._request_idxs = itertools.count(random.randrange(10**6) * 10**6 + 1)
         self._sign_url = functools.lru_cache(maxsize=4096)(
             lambda message_of, url: self._sign(message_of(url))
@@ -84,9 +84,9 @@ class TicketIssuer:
     def for_client(
         self, worker: Worker, cost: float, request_idx: int, key: Key, models: list[str]
     ) -> dict[str, Any]:
-        """A ticket that works once, and names its team and the fleet's `models`."""
+        """Sign a ticket that works once, and names its team and the fleet's `models`."""
         ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
-        if not worker.takes_team_tickets:
+        if worker.is_pyworker:
             return self._as_vast_signs(ticket, worker)
         if len(msgspec.json.encode(models)) > _MOST_MODEL_BYTES:
             models = []  # the worker's bulletin has them too, a few seconds later
@@ -99,8 +99,8 @@ class TicketIssuer:
     def for_gateway(
         self, worker: Worker, cost: float, request_idx: int, key: Key
     ) -> dict[str, Any]:
-        """A ticket that only the worker sees, so that one signature can serve all its calls."""
-        if not worker.takes_team_tickets:
+        """Sign a ticket that only the worker sees, so one signature can serve all its requests."""
+        if worker.is_pyworker:
             ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
             return self._as_vast_signs(ticket, worker)
         ticket = _unsigned(worker, cost, request_idx, request_idx)

@@ -1,1 +1,1 @@
-"""The workers that the router has heard from. All here is rules: the time is passed in."""
+"""The fleet is the workers that report to the router. This package does no I/O."""

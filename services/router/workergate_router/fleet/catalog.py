@@ -1,11 +1,11 @@
-"""Which workers a request may go to, by its route and its model."""
+"""The catalog says which pools a request may go to, by its route and its model."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workergate_router.fleet.pool import Pool, Service
+from workergate_router.errors import RefusalError
+from workergate_router.fleet.pool import Capabilities, Pool
 from workergate_router.identity import ENDPOINT_NAME
-from workergate_router.inbound import RefusalError
 
 
 class Choice(NamedTuple):
@@ -14,51 +14,53 @@ class Choice(NamedTuple):
 
 
 class Catalog:
-    """Made anew whenever a pool comes or goes."""
+    """The fleet makes a new catalog whenever a pool comes or goes."""
 
     def __init__(
         self,
         pools: Iterable[Pool],
-        gone: Iterable[Service],
+        gone: Iterable[Capabilities],
         given_name: str,
         expected: Iterable[str],
     ) -> None:
         self._pools, self._gone = list(pools), list(gone)
-        named = [pool.service.models for pool in self._pools if pool.service.models]
-        own_names = {models[0] for models in named}
-        only = next(iter(own_names)) if len(own_names) == 1 else ""
-        self._presumed = given_name or only or ENDPOINT_NAME
+        named = [pool.capabilities.models for pool in self._pools if pool.capabilities.models]
+        base_models = {models[0] for models in named}
+        only = next(iter(base_models)) if len(base_models) == 1 else ""
+        self._default_name = given_name or only or ENDPOINT_NAME
         served = [self.models_of(pool) for pool in self._pools]
         present = {name for models in served for name in models}
         self.absent = sorted(set(expected) - present)
         served += [(name,) for name in self.absent]
         self._is_one_model = len({models[0] for models in served if models}) <= 1
         self.models = sorted({*present, *self.absent})
-        self.paths = {path for pool in self._pools for path in pool.service.paths}
-        self.paths.update(*(service.paths for service in self._gone))
-        # By each name that is known, the model that it is or is an adapter of
+        self.paths = {path for pool in self._pools for path in pool.capabilities.paths}
+        self.paths.update(*(gone.paths for gone in self._gone))
+        # Each known name maps to its base model: itself, or the model that it is an adapter of.
         everyone = (*(gone.models for gone in self._gone), *served)
-        self.own_names = {name: models[0] for models in everyone for name in models}
+        self.base_models = {name: models[0] for models in everyone for name in models}
         # Those that are served come first, because many clients take the first.
-        self.listed = sorted(self.own_names, key=lambda name: (name not in present, name))
-        self.listed = self.listed or [self._presumed]
+        self.listed = sorted(self.base_models, key=lambda name: (name not in present, name))
+        self.listed = self.listed or [self._default_name]
         self._choices: dict[tuple[str | None, str | None], Choice] = {}
 
-    def own_name(self, name: str) -> str:
-        return self.own_names.get(name, name)
+    def base_model(self, name: str) -> str:
+        return self.base_models.get(name, name)
 
     def choose(self, path: str | None, name: str | None) -> Choice:
-        """`path` is None for a ticket, which is good for any route. Raises RefusalError."""
-        if self._is_one_model and name not in self.own_names:
+        """Find the model and its pools, or raise RefusalError. A ticket's `path` is None: any."""
+        if self._is_one_model and name not in self.base_models:
             name = None
         if (choice := self._choices.get((path, name))) is None:
             choice = self._choose(path, name)
-            if choice.pools and (name is None or name in self.own_names):  # not what clients invent
+            if choice.pools and (
+                name is None or name in self.base_models
+            ):  # not what clients invent
                 self._choices[path, name] = choice
         return choice
 
     def _choose(self, path: str | None, name: str | None) -> Choice:
-        pools = [pool for pool in self._pools if path is None or path in pool.service.paths]
+        pools = [pool for pool in self._pools if path is None or path in pool.capabilities.paths]
         if name is not None:
             if named := [pool for pool in pools if name in self.models_of(pool)]:
                 return Choice(name, named)
@@ -67,18 +69,24 @@ class Catalog:
             )
             if name in self.absent or any(was_served):
                 return Choice(name, [])
-        own_names = {models[0] for pool in pools if (models := self.models_of(pool))}
+        base_models = {models[0] for pool in pools if (models := self.models_of(pool))}
         listed = {name for pool in pools for name in self.models_of(pool)}.union(self.absent)
-        if not any(pool.service.paths for pool in pools):  # who will bring this route is not known
-            own_names.update(self.absent)
-        if not own_names or (name is None and (len(own_names) == 1 or path is None)):
-            return Choice(own_names.pop() if len(own_names) == 1 else "", pools)
+        if not any(
+            pool.capabilities.paths for pool in pools
+        ):  # who will bring this route is not known
+            base_models.update(self.absent)
+        if not base_models or (name is None and (len(base_models) == 1 or path is None)):
+            return Choice(base_models.pop() if len(base_models) == 1 else "", pools)
         names = ", ".join(sorted(listed))
         if name is None:
             raise RefusalError(400, f"give `model`; the models are: {names}")
-        where = f" at {path}" if name in self.own_names else ""
+        where = f" at {path}" if name in self.base_models else ""
         message = f"no worker serves the model {name!r:.200}{where}; the models are: {names}"
         raise RefusalError(404, message, code="model_not_found")
 
     def models_of(self, pool: Pool) -> tuple[str, ...]:
-        return (self._presumed,) if pool.service.lacks_a_name else pool.service.models
+        return (
+            (self._default_name,)
+            if pool.capabilities.lacks_model_name
+            else pool.capabilities.models
+        )

@@ -1,4 +1,4 @@
-"""How many workers each model's traffic would keep busy. The time is passed in."""
+"""Demand is the number of workers that each model's traffic would keep busy."""
 
 import collections
 import math
@@ -20,7 +20,7 @@ class _Second:
 @dataclass
 class _Traffic:
     seconds: collections.deque[_Second] = field(default_factory=collections.deque)
-    # Of recent requests, however long ago: they say what one costs that no worker has weighed.
+    # These sums over the latest requests give the mean cost, for those that no worker has weighed.
     work_s: float = 0.0
     requests: float = 0.0
 
@@ -40,8 +40,8 @@ class Demand:
         self._began_at = now
         self._traffic: dict[str, _Traffic] = collections.defaultdict(_Traffic)
 
-    def note_work(self, model: str, work_s: float, requests: int, now: float) -> None:
-        """What a worker has admitted or refused, in seconds of its own time."""
+    def record_work(self, model: str, work_s: float, requests: int, now: float) -> None:
+        """Record what a worker has admitted or refused, in seconds of its own time."""
         traffic = self._traffic[model]
         if work_s > 0:
             traffic.this_second(now).work_s += work_s
@@ -49,17 +49,17 @@ class Demand:
         traffic.work_s = kept * traffic.work_s + work_s
         traffic.requests = kept * traffic.requests + requests
 
-    def note_ended(self, model: str, requests: int, now: float) -> None:
+    def record_ended(self, model: str, requests: int, now: float) -> None:
         self._traffic[model].this_second(now).ended += requests
 
     def past_requests(self, model: str, now: float) -> int:
-        """Those of the last minute that are neither open nor waiting."""
+        """Count the requests of the last minute that are neither open nor waiting."""
         traffic = self._traffic[model]
         traffic.forget_old(now)
         return sum(second.ended + second.unserved for second in traffic.seconds)
 
-    def note_unserved(self, model: str, now: float, requests: int = 1) -> None:
-        """Requests that no worker will report. With 0, a client that was counted still waits."""
+    def record_unserved(self, model: str, now: float, requests: int = 1) -> None:
+        """Record requests that no worker will report. 0 means that a counted client still waits."""
         self._traffic[model].this_second(now).unserved += requests
 
     def wanted_models(self, now: float) -> set[str]:
@@ -71,7 +71,7 @@ class Demand:
         return bool(self._traffic[model].requests)
 
     def busy_workers(self, model: str, waiting: int, backlogs_s: list[float], now: float) -> float:
-        """`backlogs_s` is each worker's open work, which keeps it busy without new arrivals."""
+        """Return the demand. `backlogs_s` is each worker's open work, which also keeps it busy."""
         traffic = self._traffic[model]
         traffic.forget_old(now)
         unweighed = waiting + sum(second.unserved for second in traffic.seconds)

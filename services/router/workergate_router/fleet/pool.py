@@ -1,4 +1,4 @@
-"""The workers that serve the same things, in the order in which they should get a request."""
+"""A pool holds the workers with the same capabilities, ranked for the next request."""
 
 import enum
 import heapq
@@ -7,42 +7,44 @@ from typing import NamedTuple
 from workergate_router.fleet.worker import Worker
 
 
-class Service(NamedTuple):
+class Capabilities(NamedTuple):
     models: tuple[str, ...]
     paths: frozenset[str]
 
     @property
-    def lacks_a_name(self) -> bool:
-        """Its clients will name a model, but the worker has not."""
+    def lacks_model_name(self) -> bool:
+        """Return whether clients will name a model on these routes, but the worker has not."""
         return not self.models and any(path.startswith("/v1/") for path in self.paths)
 
 
-class Obstacle(enum.IntEnum):
-    NONE = 0
-    RESTING = 1
-    AWAY = 2
+class Availability(enum.IntEnum):
+    """The states are ordered from best to worst."""
+
+    AVAILABLE = 0
+    COOLING_DOWN = 1
+    UNREACHABLE = 2
     NOT_READY = 3
 
 
-Rank = tuple[Obstacle, float, int, int]  # then the wait, the last turn and the worker's id
+Rank = tuple[Availability, float, int, int]  # then the wait, the last pick and the worker's id
 
 
 class Pool:
-    """A heap. A worker's old ranks stay in it until they surface, which keeps each change cheap."""
+    """The ranks are in a heap. Old ones stay until they surface, which keeps each change cheap."""
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
         self.ranks: dict[int, Rank] = {}
         self._heap: list[Rank] = []
 
-    def place(self, worker: Worker, obstacle: Obstacle) -> None:
+    def rank(self, worker: Worker, availability: Availability) -> None:
         wait_s = worker.wait_s if worker.ready else 0
-        self.ranks[worker.id] = rank = obstacle, wait_s, worker.last_turn, worker.id
+        self.ranks[worker.id] = rank = availability, wait_s, worker.last_picked, worker.id
         heapq.heappush(self._heap, rank)
         if len(self._heap) > 2 * len(self.ranks) + 16:
             self._heap = sorted(self.ranks.values())
 
-    def first(self) -> Rank:
+    def best(self) -> Rank:
         heap = self._heap
         while self.ranks.get(heap[0][-1]) is not heap[0]:
             heapq.heappop(heap)

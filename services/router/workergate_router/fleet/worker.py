@@ -1,17 +1,17 @@
-"""One worker: what it last said, and the load that it cannot have reported yet."""
+"""A `Worker` holds a worker's last status, and the load that it cannot have reported yet."""
 
 import math
 
 from workergate.vast.additions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
-from workergate_router.fleet.pace import Pace
-from workergate_router.inbound import RefusalError
+from workergate_router.errors import RefusalError
+from workergate_router.fleet.slow_start import SlowStart
 
 # A worker reports at least every 10 s, so this forgives one lost report and a late one.
 SILENCE_S = 25.0
 
-# What a worker is taken to serve if it does not say.
-PRESUMED_OFFER = Offer(
+# Vast's PyWorker does not say what it serves, so it gets OpenAI's usual routes.
+_PYWORKER_OFFER = Offer(
     routes=(
         OfferedRoute("/v1/chat/completions", "always", ("messages", "tools")),
         OfferedRoute("/v1/completions", "always", ("prompt",)),
@@ -22,29 +22,30 @@ PRESUMED_OFFER = Offer(
 
 class Worker:
     __slots__ = (
-        *("_calls_load", "_ended", "_ended_before", "_other_load", "away", "calls", "demand_s"),
-        *("heard_at", "id", "inner_url", "last_turn", "offer", "pace", "ready", "refusal"),
-        *("status", "takes_team_tickets", "_last_move", "_rival_url"),
+        *("_ended", "_ended_before", "_gateway_load", "_last_move", "_other_load", "_rival_url"),
+        *("demand_s", "id", "inner_url", "is_pyworker", "is_unreachable", "last_picked"),
+        *("last_refusal", "offer", "open_requests", "ready", "reported_at", "slow_start", "status"),
     )
 
-    def __init__(self, status: WorkerStatus, inner_url: str, now: float) -> None:
+    def __init__(
+        self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
+    ) -> None:
         self.id = status.id
-        self.calls: dict[int, float] = {}  # the load of the gateway's open ones, by request_idx
-        self.last_turn = 0
-        self.pace = Pace()
-        self.away = False  # it reports, but does not answer the gateway
-        self.refusal = 503, f"worker {self.id} has only just joined"  # its last one
-        self._ended: set[int] = set()  # since its last status
+        self.open_requests: dict[int, float] = {}  # the gateway's: each one's load, by request_idx
+        self.last_picked = 0
+        self.slow_start = SlowStart()
+        self.is_unreachable = False  # it reports, but does not answer the gateway
+        self.last_refusal = 503, f"worker {self.id} has only just joined"
+        self._ended: set[int] = set()  # the gateway's requests that ended since the last status
         self._ended_before: set[int] = set()
-        self.takes_team_tickets = False  # workergate's workers do, and Vast's PyWorker does not
         self._last_move = "", -math.inf  # the URL that it left, and when
         self._rival_url: str | None = None
         self.demand_s = 0.0  # all the load that it has reported, in seconds of its own work
-        self.hear(status, inner_url, now)
+        self.record_status(status, inner_url, now, is_pyworker=is_pyworker)
         self.demand_s = 0.0
 
     def check_address(self, status: WorkerStatus, now: float) -> None:
-        """A worker may move. If it seems to move back at once, two workers have its id."""
+        """Raise a 409 if two workers share an id, which shows as one that moves back at once."""
         if status.url == self.status.url or not (self.ready and status.max_perf > 0):
             return
         if status.url == self._rival_url:
@@ -58,51 +59,50 @@ class Worker:
             self._rival_url = self.status.url
         self._last_move = self.status.url, now
 
-    def hear(self, status: WorkerStatus, inner_url: str, now: float) -> None:
-        self.status, self.heard_at = status, now
+    def record_status(
+        self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
+    ) -> None:
+        self.status, self.reported_at = status, now
         self.inner_url = inner_url  # where the router itself reaches it
-        self.offer = status.serves or PRESUMED_OFFER
+        self.is_pyworker = is_pyworker  # Vast's own worker, which knows none of our additions
+        self.offer = status.serves or (_PYWORKER_OFFER if is_pyworker else Offer())
         self.ready = status.max_perf > 0 and not status.error_msg
         if status.max_perf > 0:
             self.demand_s += (status.new_load + status.rej_load) / status.max_perf
-        # The gateway knows at once when its calls end, so their part of the load is kept apart.
+        # The gateway knows at once when its requests end, so their part of the load is kept apart.
         working = status.working_request_idxs
         share = status.cur_load / max(status.num_requests_working, len(working), 1)
         self._other_load = status.cur_load
         for index in working:
-            if index in self.calls:
-                self.calls[index] = share
+            if index in self.open_requests:
+                self.open_requests[index] = share
             elif index not in self._ended and index not in self._ended_before:
                 continue
             self._other_load -= share
-        self._calls_load = math.fsum(self.calls.values())
+        self._gateway_load = math.fsum(self.open_requests.values())
         self._ended_before, self._ended = self._ended, set()
 
     @property
-    def says_what_it_serves(self) -> bool:
-        return self.offer is not PRESUMED_OFFER
-
-    @property
     def wait_s(self) -> float:
-        return round((self._other_load + self._calls_load) / self.status.max_perf, 6)
+        return round((self._other_load + self._gateway_load) / self.status.max_perf, 6)
 
-    def note_ticket(self, cost: float) -> None:
-        """Nobody says when that request ends, so it counts until the next status."""
+    def record_ticket(self, cost: float) -> None:
+        """Count a ticket's cost until the next status, since nobody says when its request ends."""
         self._other_load += cost
 
-    def begin_call(self, request_idx: int, cost: float) -> None:
-        self.calls[request_idx] = cost
-        self._calls_load += cost
-        self.pace.note_call()
+    def begin_request(self, request_idx: int, cost: float) -> None:
+        self.open_requests[request_idx] = cost
+        self._gateway_load += cost
+        self.slow_start.record_request()
 
-    def end_call(self, request_idx: int) -> None:
-        self.drop_call(request_idx)
+    def end_request(self, request_idx: int) -> None:
+        self._gateway_load -= self.open_requests.pop(request_idx)
         self._ended.add(request_idx)
 
-    def drop_call(self, request_idx: int) -> float:
-        """Returns its load."""
-        self._calls_load -= (load := self.calls.pop(request_idx))
-        return load
+    def detach_request(self, request_idx: int) -> None:
+        """Stop following a request that goes on at the worker. It then counts like a ticket."""
+        self._gateway_load -= (load := self.open_requests.pop(request_idx))
+        self.record_ticket(load)
 
     def route(self, path: str) -> OfferedRoute:
         for route in self.offer.routes:
@@ -112,7 +112,7 @@ class Worker:
 
 
 def error_of(worker: Worker, *, for_operator: bool) -> str:
-    """The cause of a failure may quote the engine's log, and so another team's prompt."""
+    """Return why a worker failed. Only the operator is told, for it may quote a team's prompt."""
     cause = worker.status.error_msg
     return cause if for_operator or not cause else "the router's log has the cause"
 

@@ -1,1 +1,1 @@
-"""Serving the clients that know nothing of tickets, such as OpenAI's and Anthropic's."""
+"""The gateway serves clients that have no ticket. `handler.py` is the path of a request."""

@@ -1,4 +1,4 @@
-"""A multipart form as the JSON payload that workers take: each file becomes a `data:` URL.
+"""A multipart form becomes the JSON payload that workers take, with each file as a `data:` URL.
 
 The parts stay views of the body and are written in pieces, so the JSON is the only copy. aiohttp's
 reader would copy the body, and cannot tell where in it a part lies.
@@ -23,7 +23,7 @@ from aiohttp.http import HeadersParser, HttpProcessingError
 
 from workergate.payloads.data_urls import write_head
 from workergate.payloads.payload import encode_json
-from workergate_router.inbound import RefusalError
+from workergate_router.errors import RefusalError
 
 # The JSON's size over the form's. Base64 adds a third, and escapes double quotes and line ends.
 # Only control characters, which take six bytes each, can go beyond this.
@@ -69,7 +69,7 @@ async def form_as_json(content_type: str, body: bytes | bytearray) -> bytearray:
 
 
 def _parts(content_type: str, body: bytes | bytearray) -> Iterator[_Part]:
-    """Raises ValueError or HttpProcessingError if the form is broken."""
+    """Yield the form's parts. Raise ValueError or HttpProcessingError if it is broken."""
     boundary = parse_mimetype(content_type).parameters.get("boundary", "")
     if not 0 < len(boundary) <= _LONGEST_BOUNDARY_CHARS:
         raise ValueError

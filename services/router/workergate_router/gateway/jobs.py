@@ -1,4 +1,4 @@
-"""/v1/jobs. A submission is placed like any call, and the other calls go to the job's worker."""
+"""The workers keep the jobs, so the gateway must find the right worker for each /v1/jobs call."""
 
 import asyncio
 import contextlib
@@ -7,130 +7,67 @@ import time
 import weakref
 from collections.abc import AsyncIterator
 
-import msgspec
+from msgspec.structs import replace
 
 from workergate.http.client import Client
-from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
-from workergate.runtime.files import Pieces
-from workergate.vast.additions import OfferedRoute, teams_job_key, worker_of_job
+from workergate.vast.additions import worker_of_job
+from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
-from workergate_router.gateway.affinity import Recent
-from workergate_router.gateway.call import Call, fields_of, text_of
-from workergate_router.gateway.links import Links, failure_of
-from workergate_router.gateway.placement import require_present
-from workergate_router.gateway.relay import Relay
-from workergate_router.gateway.worker_errors import read_error
-from workergate_router.inbound import RefusalError
-from workergate_router.keys.file import Key
-
-SUBMIT = "/jobs/submit"
-# By the gateway's path, the worker's.
-JOB_ROUTES = {"/v1/jobs": SUBMIT} | {
-    f"/v1{path}": path for path in (SUBMIT, "/jobs/get", "/jobs/result", "/jobs/cancel")
-}
-
-_TRY_AGAIN = {"Retry-After": "1"}
-_MOST_TERMS_BYTES = 262_144
-
-
-class Submission(Call):
-    """Its path and its fields are those of the request that the job will make."""
-
-    __slots__ = ("_terms", "key_mark")
-
-    def __init__(
-        self, body: bytes | bytearray, api_key: Key, request_idx: int, deadline: float
-    ) -> None:
-        terms = fields_of(body)
-        route, payload = text_of(terms.get("route")), terms.pop("payload", None)
-        if route is None or payload is None or memoryview(payload)[0] != ord("{"):
-            raise RefusalError(
-                422, "give the job's `route` as text, and its `payload` as an object"
-            )
-        if len(body) - len(payload) > _MOST_TERMS_BYTES:
-            message = f"the job's fields beside `payload` have over {_MOST_TERMS_BYTES} bytes"
-            raise RefusalError(422, message)
-        path = "/" + route.strip().removeprefix("/")
-        super().__init__(path, payload, api_key, request_idx, deadline)
-        self.target = SUBMIT
-        self.key_mark: int | None = None
-        if key := text_of(terms.get("key"), _MOST_TERMS_BYTES):
-            key = teams_job_key(api_key.name, key)
-            terms["key"], self.key_mark = msgspec.Raw(json.dumps(key)), hash(key)
-        self._terms = b"".join(
-            b"%b:%b," % (json.dumps(name).encode(), value) for name, value in terms.items()
-        )
-
-    def envelope(self, ticket: object, route: OfferedRoute) -> Pieces:
-        start = b'{"auth_data":%b,"payload":{%b"payload":'
-        return self._inside(start % (msgspec.json.encode(ticket), self._terms), b"}}", route)
+from workergate_router.gateway.parsing import fields_of, text_of
+from workergate_router.gateway.record import RequestRecord
+from workergate_router.request import GatewayRequest
+from workergate_router.scheduling.affinity import AffinityMap
+from workergate_router.scheduling.scheduler import require_job_worker
+from workergate_router.targets.local_workers import LocalWorkers
 
 
 class Jobs:
-    def __init__(self, fleet: Fleet, links: Links) -> None:
+    def __init__(self, fleet: Fleet, workers: LocalWorkers) -> None:
         self._fleet = fleet
-        self._links = links
-        self._holders = Recent()
-        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._workers = workers
+        self._by_idempotency_hash = AffinityMap()
+        self._locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
     @contextlib.asynccontextmanager
-    async def following_its_key(self, call: Submission) -> AsyncIterator[None]:
-        """Only a worker knows its jobs' keys, so a repeat must go where the first one went."""
-        if (mark := call.key_mark) is None:
-            yield
-            return
-        async with self._turns.setdefault(mark, asyncio.Lock()):
-            call.holder_id = self._holders.get(mark)
-            try:
-                yield
-            finally:
-                if call.sent_to is not None:
-                    self._holders.note([mark], call.sent_to)
+    async def pin(
+        self, request: GatewayRequest, record: RequestRecord
+    ) -> AsyncIterator[GatewayRequest]:
+        """Pin a repeated submission to the worker of the first, which alone knows its key.
 
-    async def pass_on(self, path: str, body: bytes | bytearray, client: Client) -> int:
-        """Past the line, and to a worker in any state. Returns the status to count."""
+        Submissions with the same idempotency key run one at a time.
+        """
+        if request.job is None or (key := request.job.idempotency_hash) is None:
+            yield request
+            return
+        record.begin(request)  # its client may leave while it waits for the lock
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            job = replace(request.job, pinned_worker_id=self._by_idempotency_hash.get(key))
+            try:
+                yield replace(request, job=job)
+            finally:
+                if record.worker_id is not None:
+                    self._by_idempotency_hash.put([key], record.worker_id)
+
+    async def look_up(self, path: str, body: bytes | bytearray, client: Client) -> int:
+        """Pass a call about a job to its worker, ready or not, and return the reply's status.
+
+        Such a call does not wait in the queue, because it gives the engine no work.
+        """
         fields = fields_of(body)
-        claim = {name: text_of(fields.get(name)) or "" for name in ("id", "token")}
-        if not all(claim.values()):
+        credentials = {name: text_of(fields.get(name)) or "" for name in ("id", "token")}
+        if not all(credentials.values()):
             raise RefusalError(422, "give the job's `id` and `token`, as its submission got them")
-        *others, last = self._holders_of(claim["id"].strip())
-        asked = json.dumps(claim).encode()
+        *others, last = self._workers_with(credentials["id"].strip())
+        query = json.dumps(credentials).encode()
         for worker in others:
             with contextlib.suppress(RefusalError):  # the next one may have the job
-                return await self._ask(worker, path, asked, client)
-        return await self._ask(last, path, asked, client)
+                return await self._workers.ask_about_job(worker, path, query, client)
+        return await self._workers.ask_about_job(last, path, query, client)
 
-    async def _ask(self, worker: Worker, path: str, claim: bytes, client: Client) -> int:
-        client.trail.note("worker", worker.id)
-        link = self._links.to(worker)
-        with contextlib.ExitStack() as at_the_end:
-
-            def on_sent(connection: UpstreamConnection) -> None:
-                link.open.add(connection)
-                at_the_end.callback(link.release, connection)
-                at_the_end.callback(link.open.discard, connection)
-
-            headers = client.trail.header_lines()
-            try:
-                reply = await link.request(
-                    "POST", path, "application/json", claim, headers, on_sent
-                )
-            except UpstreamError as error:
-                if isinstance(error, UnreachableError):
-                    self._links.leave(link, failure_of(error))
-                raise RefusalError(503, failure_of(error), _TRY_AGAIN) from None
-            # An engine's error is the job's result, and passes as it is.
-            if reply.status >= 400 and not (refusal := await read_error(reply)).is_the_engines:
-                raise refusal
-            try:
-                return reply.status if await Relay(client, 0).pass_on(reply) else 502
-            except ConnectionError:
-                raise asyncio.CancelledError from None
-
-    def _holders_of(self, job_id: str) -> list[Worker]:
+    def _workers_with(self, job_id: str) -> list[Worker]:
         if (worker_id := worker_of_job(job_id)) is not None:
-            if workers := self._fleet.holders_of_jobs(worker_id, time.monotonic()):
+            if workers := self._fleet.job_workers(worker_id, time.monotonic()):
                 return workers
-            require_present(self._fleet, worker_id)
+            require_job_worker(self._fleet, worker_id)
         raise RefusalError(404, "no worker of this router has a job with that id")

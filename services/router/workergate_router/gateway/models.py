@@ -1,4 +1,4 @@
-"""/v1/models: the names that clients can ask for, and removing one that is gone for good."""
+"""/v1/models lists the names that clients can ask for, and removes one that is gone for good."""
 
 import time
 from typing import Any
@@ -7,13 +7,14 @@ from aiohttp import web
 
 from workergate.http.client import Client
 from workergate.runtime.http_server import json_response
+from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.inbound import RefusalError, RouteTable
-from workergate_router.keys.registry import Keys
+from workergate_router.handlers import RouteTable
+from workergate_router.teams.keys import KeyRegistry
 
 
 class ModelRoutes:
-    def __init__(self, fleet: Fleet, keys: Keys) -> None:
+    def __init__(self, fleet: Fleet, keys: KeyRegistry) -> None:
         self._fleet = fleet
         self._keys = keys
         self._created = int(time.time())
@@ -26,17 +27,17 @@ class ModelRoutes:
         }
 
     async def _list(self, client: Client) -> web.Response:
-        self._keys.require(client.request)
+        self._keys.authenticate(client.request)
         entries = list(self._entries().values())
         page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
         return json_response({"object": "list", "data": entries, **page})
 
     async def _retrieve(self, client: Client) -> web.Response:
-        self._keys.require(client.request)
+        self._keys.authenticate(client.request)
         return json_response(self._named_entry(client))
 
     async def _delete(self, client: Client) -> web.Response:
-        if not self._keys.require(client.request).is_operators:
+        if not self._keys.authenticate(client.request).is_operator:
             raise RefusalError(403, "only the key named default may remove a model")
         name = self._named_entry(client)["id"]
         if name in self._fleet.catalog.models:
@@ -62,7 +63,7 @@ class ModelRoutes:
         return entries
 
     def _entry(self, name: str) -> dict[str, Any]:
-        """It has the fields of OpenAI's client, and then those of Anthropic's."""
+        """Describe a model with the fields of OpenAI's client, and then those of Anthropic's."""
         return {
             "id": name,
             "object": "model",

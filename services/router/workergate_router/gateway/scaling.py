@@ -1,4 +1,4 @@
-"""For each model, the workers that it has and needs, as metrics for an autoscaler."""
+"""These metrics tell an autoscaler how many workers each model has and needs."""
 
 import collections
 import math
@@ -10,13 +10,13 @@ from prometheus_client.registry import Collector
 
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
-from workergate_router.gateway.line import Line
+from workergate_router.queueing.queue import RequestQueue
 
 
-class Scaling(Collector):
-    def __init__(self, fleet: Fleet, line: Line, target_utilisation: float) -> None:
+class ScalingMetrics(Collector):
+    def __init__(self, fleet: Fleet, queue: RequestQueue, target_utilisation: float) -> None:
         self._fleet = fleet
-        self._line = line
+        self._queue = queue
         self._target = target_utilisation
 
     def collect(self) -> Iterator[Metric]:
@@ -33,13 +33,15 @@ class Scaling(Collector):
         working: collections.Counter[str] = collections.Counter()
         for worker in fleet.workers(now):
             working[fleet.model_of(worker)] += worker.status.num_requests_working
-            if worker.ready and not worker.away:
+            if worker.ready and not worker.is_unreachable:
                 workers[fleet.model_of(worker)].append(worker)
-        waiting = collections.Counter(fleet.catalog.own_name(each) for each in self._line.models())
+        waiting = collections.Counter(
+            fleet.catalog.base_model(each) for each in self._queue.models()
+        )
         if fleet.catalog.models:
             del waiting[""]
         wanted = fleet.demand.wanted_models(now) | waiting.keys()
-        for model in sorted(wanted | workers.keys() | set(fleet.catalog.own_names.values())):
+        for model in sorted(wanted | workers.keys() | set(fleet.catalog.base_models.values())):
             backlogs_s = [each.status.cur_load / each.status.max_perf for each in workers[model]]
             demand = fleet.demand.busy_workers(model, waiting[model], backlogs_s, now)
             # However long a request is, it can use only one worker.

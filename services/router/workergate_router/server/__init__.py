@@ -1,1 +1,1 @@
-"""Which handler a request goes to, and what browsers are told."""
+"""The server finds the handler for each HTTP request, and answers browsers' preflights."""

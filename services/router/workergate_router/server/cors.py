@@ -1,18 +1,18 @@
-"""Letting the pages of ROUTER_CORS_ORIGINS call the router."""
+"""CORS lets the web pages of ROUTER_CORS_ORIGINS call the router."""
 
 from collections.abc import Collection
 
 from aiohttp import web
 
 from workergate.http.client import Client
-from workergate_router.inbound import RefusalError
+from workergate_router.errors import RefusalError
 
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
 _PREFLIGHT_KEPT_S = "600"
 
 
 def apply_cors(client: Client, origins: Collection[str]) -> web.Response | None:
-    """The answer, if the request is a preflight."""
+    """Add the CORS headers, and return the answer if the request is a preflight."""
     headers = client.request.headers
     origin = headers.get("Origin", "").lower()
     allowed = "*" if "*" in origins else origin if origin in origins else None

@@ -1,4 +1,4 @@
-"""Which handler a request goes to."""
+"""The dispatcher finds each request's handler, and turns its errors into replies."""
 
 import logging
 import time
@@ -9,7 +9,8 @@ from aiohttp import web
 from workergate.http.client import Client
 from workergate.http.refusals import ENDS_THE_CONNECTION, Cause, Refusal, refuse_websocket
 from workergate.http.trail import Trails
-from workergate_router.inbound import DO_NOT_REPEAT, Handler, RefusalError, RouteTable
+from workergate_router.errors import DO_NOT_REPEAT, RefusalError
+from workergate_router.handlers import Handler, RouteTable
 from workergate_router.server.cors import apply_cors
 from workergate_router.server.not_found import why_not_found
 
@@ -37,8 +38,8 @@ class Dispatcher:
         self._trails = trails
         self._origins = origins
         self.open_requests = 0
-        self.open_calls = 0  # those of the gateway's clients
-        self.last_call_at = 0.0  # its end
+        self.open_client_requests = 0  # without those of the control plane
+        self.last_client_request_at = 0.0  # when it ended
         self.handing_over = self.stopping = False
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -92,12 +93,12 @@ class Dispatcher:
         if handler and handler in self._control:
             return await handler(client)
         if handler:
-            self.open_calls += 1
+            self.open_client_requests += 1
             try:
                 return await handler(client)
             finally:
-                self.open_calls -= 1
-                self.last_call_at = time.monotonic()
+                self.open_client_requests -= 1
+                self.last_client_request_at = time.monotonic()
         if allowed := next((other for other in ("GET", "POST") if self._find(other, path)), None):
             raise RefusalError(405, f"use {allowed}, not {request.method}", {"Allow": allowed})
         raise RefusalError(404, why_not_found(path, self._served_paths()))

@@ -1,4 +1,4 @@
-"""What to tell a client that has asked for a path which nobody serves."""
+"""A 404 tells the client if a wrong base URL is its likely cause."""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""What each key has used of each model, for /metrics.
+"""Usage is what each team has used of each model. It is served at /metrics.
 
 No label is a client's text: models and routes come from the workers, and key names from the file.
 """
@@ -16,10 +16,7 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from workergate.payloads.request_size import size_of
-from workergate.payloads.tally import Counts, Tally, stated_counts
-from workergate.vast.additions import Offer, OfferedRoute
-from workergate_router.gateway.call import Call
+from workergate.payloads.tally import Counts
 
 _BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _PREFIX = "workergate_gateway_"
@@ -52,35 +49,19 @@ class Usage:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def note_request(self, model: str, key: str, route: str, status: int) -> None:
+    def record_request(self, model: str, key: str, route: str, status: int) -> None:
         self._requests(model, key, route, status).inc()
 
-    def note_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
+    def record_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
         self._first_byte(model, key).observe(first_byte_s)
         self._duration(model, key).observe(whole_s)
 
-    def note_tokens(self, call: Call, offer: Offer, route: OfferedRoute, tally: Tally) -> None:
-        """Count a call that has reached its worker, whether or not a reply has come."""
-        if counts := _counts(call, offer, route, tally):
-            for kind, count, is_estimate in (
-                ("prompt", counts.prompt, counts.prompt_is_estimate),
-                ("cached", counts.cached, False),
-                ("answer", counts.answer, counts.answer_is_estimate),
-            ):
-                if count:
-                    source = "estimate" if is_estimate else "engine"
-                    self._tokens(call.model, call.key.name, kind, source).inc(round(count))
-
-
-def _counts(call: Call, offer: Offer, route: OfferedRoute, tally: Tally) -> Counts | None:
-    if not route.prompt:  # outside a `usage`, a number may be of tokens that were only counted
-        return stated_counts(tally.usage_object())
-    usage = tally.usage()
-    if usage.prompt and usage.answer is not None and not route.usage_of_one:
-        return stated_counts(usage)  # this spares nearly every call the search of its prompt
-    size, rates = size_of(call.fields, route, call.token_limit), offer.token_rates
-    unseen = size.answers * min(rates.per_answer, size.limit) if tally.pieces else 0
-    counts = tally.counts(usage, size, rates, of_one=route.usage_of_one, unseen_answer=unseen)
-    if counts.prompt_is_estimate and (context := offer.context_lengths.get(call.model)):
-        counts.prompt = min(counts.prompt, context * size.prompts)
-    return counts
+    def record_tokens(self, model: str, key: str, counts: Counts) -> None:
+        for kind, count, is_estimate in (
+            ("prompt", counts.prompt, counts.prompt_is_estimate),
+            ("cached", counts.cached, False),
+            ("answer", counts.answer, counts.answer_is_estimate),
+        ):
+            if count:
+                source = "estimate" if is_estimate else "engine"
+                self._tokens(model, key, kind, source).inc(round(count))

@@ -1,4 +1,4 @@
-"""The API keys: ROUTER_API_KEY, and the named ones of a file that may change at any time."""
+"""The registry holds the API keys: ROUTER_API_KEY, and those of a file that may change."""
 
 import asyncio
 import hashlib
@@ -12,8 +12,8 @@ from workergate.runtime.credentials import bearer
 from workergate.runtime.threads import in_thread
 from workergate.settings import Settings
 from workergate.settings.keys import router_api_key
-from workergate_router.inbound import RefusalError
-from workergate_router.keys.file import OPERATOR, Key, parse_keys
+from workergate_router.errors import RefusalError
+from workergate_router.teams.key_file import OPERATOR, Key, parse_keys
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +21,19 @@ _POLL_S = 0.5
 
 
 def _digest(secret: str) -> bytes:
-    """Keys are looked up by this, so that the time taken says nothing about them."""
+    """Hash a key for its look-up, so that the time taken says nothing about the valid keys."""
     return hashlib.sha256(secret.strip().encode(errors="replace")).digest()
 
 
-class Keys:
+class KeyRegistry:
     def __init__(self, settings: Settings) -> None:
         self._operator = Key(OPERATOR, router_api_key(settings))
         self._path = settings.router_keys_file or settings.state_dir / "router-keys"
         self._by_digest: dict[bytes, Key] = {}
         self._load(self._read(must_exist=bool(settings.router_keys_file)))
 
-    def require(self, request: web.BaseRequest, key_in_body: str = "") -> Key:
+    def authenticate(self, request: web.BaseRequest, key_in_body: str = "") -> Key:
+        """Return the caller's key, or raise a 401."""
         # Anthropic's client sends both headers if it finds a token for each.
         in_headers = bearer(request), request.headers.get("x-api-key", "")
         given = (
@@ -47,8 +48,8 @@ class Keys:
             "that `workergate key` prints, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
         )
 
-    async def follow_the_file(self) -> NoReturn:
-        """A change counts once two reads agree, because an editor may be halfway through it."""
+    async def watch_file(self) -> NoReturn:
+        """Reload the file once two reads agree, because an editor may be halfway through it."""
         before, complaint = self._text, ""
         while True:
             await asyncio.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""A worker's error as the gateway's own: a refusal to try again after, or an answer to pass on."""
+"""A worker's error reply is either a refusal, which allows a retry, or the request's answer."""
 
 import re
 
@@ -8,14 +8,17 @@ from aiohttp import web
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.error_text import error_text
 from workergate.runtime.reply_headers import describes_the_body
-from workergate_router.inbound import DO_NOT_REPEAT, RefusalError, speaks_anthropic
+from workergate_router.attempt import Completed, NotStarted, Reason
+from workergate_router.errors import DO_NOT_REPEAT, RefusalError, speaks_anthropic
+from workergate_router.fleet.worker import Worker
 
 NOT_STARTED = (429, 503)
 
 _MOST_BYTES = 65_536
-_SHORTEST_REST_S = 0.25
-_LONGEST_REST_S = 60
-_PROXYS_OWN = re.compile(rb'"cause": ?"(\w+)"')
+_SHORTEST_COOLDOWN_S = 0.25
+_LONGEST_COOLDOWN_S = 60
+# Only the proxy's own errors have a `cause`.
+_CAUSE = re.compile(rb'"cause": ?"(\w+)"')
 _NO_ROOM_FOR_JOBS = (b"too_many_jobs", b"cannot_store")
 
 
@@ -31,21 +34,33 @@ class WorkerError(RefusalError):
         elif status >= 500 and status not in NOT_STARTED:
             headers |= DO_NOT_REPEAT
         super().__init__(status, message, headers)
-        cause = _PROXYS_OWN.search(body)
-        self.is_the_engines = cause is None
-        # Such as a job's `state`, which its client reads beside the message
+        cause = _CAUSE.search(body)
+        self.is_from_engine = cause is None
+        # The proxy's other fields are passed on, such as a job's `state`.
         self._details = {} if cause is None else _details_of(body)
         self.has_no_room_for_jobs = cause is not None and cause[1] in _NO_ROOM_FOR_JOBS
         asked = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         asked_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", asked.strip()) else 0
-        self.rest_s = min(max(asked_s, _SHORTEST_REST_S), _LONGEST_REST_S)
+        self.cooldown_s = min(max(asked_s, _SHORTEST_COOLDOWN_S), _LONGEST_COOLDOWN_S)
 
     def document(self, request: web.BaseRequest) -> dict[str, object]:
-        """An engine's error that has the right shape already is left as it is."""
+        """Return the error's JSON. An engine's error that has the right shape is left as it is."""
         given = self._document
         if given and speaks_anthropic(request) == (given.get("type") == "error"):
             return given
         return self._details | super().document(request)
+
+
+def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed | NotStarted:
+    """Return the result of an attempt that the worker has answered with an error."""
+    if is_job and (error.has_no_room_for_jobs or error.status == 404):
+        return NotStarted(Reason.JOB_DECLINED, error)
+    if error.status not in NOT_STARTED:
+        return Completed(error.status, error=error)
+    is_engine_busy = error.status == 429 and len(worker.open_requests) > 1
+    # The refusals of Vast's PyWorker cannot be told from those of its engine.
+    is_busy = is_engine_busy or not error.is_from_engine or worker.is_pyworker
+    return NotStarted(Reason.BUSY if is_busy else Reason.ENGINE_REFUSED, error, error.cooldown_s)
 
 
 def _details_of(body: bytes) -> dict[str, object]:
@@ -56,7 +71,7 @@ def _details_of(body: bytes) -> dict[str, object]:
 
 
 async def read_error(reply: UpstreamConnection) -> WorkerError:
-    """The reply keeps what was read, so it can still be passed on."""
+    """Read an error reply. The reply keeps what was read, so it can still be relayed."""
     while not (reply.complete or reply.broken) and sum(map(len, reply.pieces)) < _MOST_BYTES:
         await reply.progress()
     return WorkerError(reply, b"".join(reply.pieces)[:_MOST_BYTES])

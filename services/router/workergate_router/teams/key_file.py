@@ -1,4 +1,4 @@
-"""The rules of the `router-keys` file. No message quotes a line, which may hold a key."""
+"""This module parses the `router-keys` file. No message quotes a line, which may hold a key."""
 
 import hashlib
 import re
@@ -19,12 +19,12 @@ class Key(NamedTuple):
     secret: str
 
     @property
-    def is_operators(self) -> bool:
+    def is_operator(self) -> bool:
         return self.name == OPERATOR
 
     @property
     def id(self) -> str:
-        """A digest that stands for the key in tickets, so that workers never learn the key."""
+        """Return a digest that stands for the key in tickets, so that workers never learn it."""
         return hashlib.sha256(f"{self.name}={self.secret}".encode()).hexdigest()[:16]
 
 
@@ -34,7 +34,7 @@ class ParsedKeys(NamedTuple):
 
 
 def parse_keys(text: str, operator: Key, before: Collection[Key] = ()) -> ParsedKeys:
-    """Every right line applies. A name with a wrong line also keeps the keys it had `before`."""
+    """Parse every right line. A name with a wrong line also keeps the keys it had `before`."""
     lines = dict(enumerate(map(str.strip, text.splitlines()), 1))
     written, mistakes = {}, {}
     for number, line in lines.items():

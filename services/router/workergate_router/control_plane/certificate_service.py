@@ -1,4 +1,4 @@
-"""Who gets a certificate for which hosts, and how the gateway checks a worker's."""
+"""This service signs the workers' certificates, and gives the gateway the root to check them."""
 
 import functools
 import ssl
@@ -14,20 +14,21 @@ from workergate.http.client import Client
 from workergate.runtime.credentials import bearer, matches
 from workergate.settings import Settings
 from workergate.settings import variables as var
+from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.inbound import RefusalError, RouteTable, read_small_body
+from workergate_router.handlers import RouteTable, read_small_body
 
 if TYPE_CHECKING:
     from workergate_router.control_plane.certificates import Authority
 
-_WHEREVER_I_AM = "0.0.0.0"  # what Vast's start script asks for
+_ANY_ADDRESS = "0.0.0.0"  # what Vast's start script asks for
 
 
 def hosts_to_certify(
     asked: set[str], *, caller: str, reported: set[str], has_token: bool
 ) -> set[str]:
-    """Without the master token, a caller can prove only the address that it calls from."""
-    named = asked - {_WHEREVER_I_AM}
+    """Return a certificate's hosts. Without the master token, that is only the caller's address."""
+    named = asked - {_ANY_ADDRESS}
     if has_token:
         return named if named and named == asked else named | reported | {caller}
     if others := named - {caller}:
@@ -39,7 +40,7 @@ def hosts_to_certify(
     return {caller}
 
 
-class Trust:
+class CertificateService:
     def __init__(self, settings: Settings, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
         self._bodies = bodies
         self._state_dir = settings.state_dir
@@ -55,7 +56,7 @@ class Trust:
 
     @functools.cached_property
     def _authority(self) -> "Authority":
-        """Late, because `cryptography` is large, and many routers never see a certificate."""
+        """Load the authority late, for `cryptography` is large and many routers never need it."""
         from workergate_router.control_plane.certificates import Authority
 
         try:
@@ -65,7 +66,7 @@ class Trust:
 
     @functools.cached_property
     def client_context(self) -> ssl.SSLContext:
-        """Our root beside the system's, which cover a worker with a certificate of its own."""
+        """Trust our root, and the system's too, for a worker with a certificate of its own."""
         context = ssl.create_default_context()
         context.load_verify_locations(cadata=self._authority.root_pem.decode())
         return context

@@ -1,4 +1,4 @@
-"""Keeping what the workers serve across a restart, after which they report one by one."""
+"""The snapshot keeps the fleet's history across a restart, after which workers report singly."""
 
 import asyncio
 import functools
@@ -12,7 +12,7 @@ import msgspec
 from workergate.runtime.files import replace_file
 from workergate.runtime.threads import in_thread
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.fleet.pool import Service
+from workergate_router.fleet.pool import Capabilities
 from workergate_router.fleet.worker import SILENCE_S
 
 log = logging.getLogger(__name__)
@@ -20,34 +20,34 @@ log = logging.getLogger(__name__)
 _INTERVAL_S = 1
 
 
-class ServedFiles:
+class FleetSnapshot:
     def __init__(self, state_dir: Path, fleet: Fleet) -> None:
         self._fleet = fleet
         self._by_worker = state_dir / "router-served.v1.json"
         self._by_model = state_dir / "router-models.v1.json"
         self._stored = {
-            self._by_worker: _read(self._by_worker, dict[int, Service]),
-            self._by_model: _read(self._by_model, dict[str, Service]),
+            self._by_worker: _read(self._by_worker, dict[int, Capabilities]),
+            self._by_model: _read(self._by_model, dict[str, Capabilities]),
         }
-        fleet.memory.models.update(self._stored[self._by_model])
-        for worker_id, service in self._stored[self._by_worker].items():
-            fleet.memory.note(worker_id, service, time.monotonic() + 2 * SILENCE_S)
+        fleet.history.by_model.update(self._stored[self._by_model])
+        for worker_id, capabilities in self._stored[self._by_worker].items():
+            fleet.history.record(worker_id, capabilities, time.monotonic() + 2 * SILENCE_S)
 
     async def keep_current(self) -> NoReturn:
         while True:
             await asyncio.sleep(_INTERVAL_S)
-            self._fleet.forget_old_services(time.monotonic())
+            self._fleet.expire_history(time.monotonic())
             await self.save()
 
     async def save(self) -> None:
-        await self._write(self._by_worker, self._fleet.memory.services)
-        await self._write(self._by_model, self._fleet.memory.models)
+        await self._write(self._by_worker, self._fleet.history.by_worker)
+        await self._write(self._by_model, self._fleet.history.by_model)
 
-    async def _write(self, path: Path, services: dict[Any, Service]) -> None:
-        if services == self._stored[path]:
+    async def _write(self, path: Path, entries: dict[Any, Capabilities]) -> None:
+        if entries == self._stored[path]:
             return
-        self._stored[path] = dict(services)
-        content = msgspec.json.encode(services)
+        self._stored[path] = dict(entries)
+        content = msgspec.json.encode(entries)
         try:
             await in_thread(functools.partial(replace_file, path, content, durable=False))
         except OSError as error:

@@ -1,24 +1,16 @@
-"""Reading a request with care, and refusing it in the shape that its sender understands."""
+"""The router refuses a request with an error in the shape that its sender understands."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-import msgspec
 from aiohttp import web
 
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
 from workergate.http.refusals import Cause, Refusal
 from workergate.runtime.http_server import json_response
 
-T = TypeVar("T")
-
-Handler = Callable[[Client], Awaitable[web.StreamResponse]]
-# By method and path. A path that ends in /* takes anything there.
-RouteTable = dict[tuple[str, str], Handler]
-
 # OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
 DO_NOT_REPEAT = {"X-Should-Retry": "false"}
+RETRY_SOON = {"Retry-After": "1"}
 
 _OPENAI_CODES = {
     401: "invalid_api_key",
@@ -43,7 +35,7 @@ def speaks_anthropic(request: web.BaseRequest) -> bool:
 
 
 class RefusalError(Exception):
-    """Becomes an error reply. The message goes to the caller, and must not hold a key."""
+    """This error becomes a reply. Its message goes to the caller, and must not hold a key."""
 
     def __init__(
         self,
@@ -82,14 +74,5 @@ class RefusalError(Exception):
         return json_response(self.document(request), self.status, self.headers)
 
 
-async def read_small_body(request: web.BaseRequest, bodies: Bodies) -> bytes:
-    """For a handler that awaits nothing else, and so need not keep its room."""
-    with bodies.room() as room:
-        return bytes(await room.read(request))
-
-
-def decode_body(body: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(body, type=shape, strict=False)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RefusalError(400, f"the body is not the JSON object expected: {error}") from None
+def bad_json(error: Exception) -> RefusalError:
+    return RefusalError(400, f"the body is not the JSON object expected: {error}")

@@ -1,11 +1,11 @@
-"""Waiting for a busy fleet, and leaving a worker that does not answer. Workers are stand-ins."""
+"""Waiting for a busy fleet, and ejecting a worker that does not answer. Workers are stand-ins."""
 
 import asyncio
 import time
 
 from aiohttp import web
 
-from tests.support.router import StandInWorker, answers, serving
+from tests.support.router import StandInWorker, answers
 from tests.support.waiting import until
 from workergate.vast.additions import WILL_RETRY_HEADER
 
@@ -28,7 +28,7 @@ class OneAtATime:
 
 async def test_fifty_requests_are_served_in_order_with_about_one_call_each(router, join):
     handler, calls = OneAtATime(), []
-    worker = await join(*[handler] * 1000, serves=serving("a"))
+    worker = await join(*[handler] * 1000)
     for number in range(50):
         calls.append(asyncio.create_task(router.chat(n=number)))
         await (router.until_waiting(number) if number else until(lambda: handler.served))
@@ -55,9 +55,9 @@ async def test_nobody_calls_a_worker_before_its_retry_after(router, join):
     assert min(called_at[1:]) - called_at[0] >= 1
 
 
-async def test_only_the_last_try_may_be_booked(start_router, join):
+async def test_only_the_final_attempt_may_be_reported_as_rejected(start_router, join):
     router = await start_router(GATEWAY_RETRY_SECONDS=1)
-    worker = await join(*[answers(429, BUSY)] * 20, serves=serving("a"), to=router)
+    worker = await join(*[answers(429, BUSY)] * 20, to=router)
 
     assert (await router.chat())[0] == 429
 
@@ -65,7 +65,7 @@ async def test_only_the_last_try_may_be_booked(start_router, join):
     assert marked == [True] * max(len(marked) - 1, 1) + [False]
 
 
-async def test_a_client_that_leaves_the_line_never_reaches_a_worker(router, join):
+async def test_a_client_that_leaves_the_queue_never_reaches_a_worker(router, join):
     leaving = asyncio.create_task(router.chat(n=1))
     await router.until_waiting(1)
     leaving.cancel()
@@ -82,7 +82,7 @@ async def test_a_request_that_an_engine_keeps_refusing_lets_others_pass(router, 
         return await answers(503 if (await request.json())["payload"] else 200)(request)
 
     long = OneAtATime()
-    worker = await join(long, *[refuses_one] * 100, serves=serving("a"))
+    worker = await join(long, *[refuses_one] * 100)
     still_open = asyncio.create_task(router.chat(n=0))
     await until(lambda: long.served)
     refused = asyncio.create_task(router.chat(odd=True))
@@ -94,7 +94,7 @@ async def test_a_request_that_an_engine_keeps_refusing_lets_others_pass(router, 
     still_open.cancel()
 
 
-async def test_a_frozen_worker_is_left_and_taken_back(start_router, join):
+async def test_a_frozen_worker_is_ejected_and_taken_back(start_router, join):
     router = await start_router(PROXY_SILENCE_SECONDS=1)
     frozen, sound = await join(to=router), await join(to=router, cur_load=1e6)
     frozen.awake.clear()
@@ -115,7 +115,7 @@ async def test_a_frozen_worker_is_left_and_taken_back(start_router, join):
 
 async def test_a_request_waits_for_a_worker_that_takes_no_connection_yet(router):
     worker = StandInWorker()
-    await router.hear(worker.url)
+    await router.report(worker.url)
     waiting = asyncio.create_task(router.chat())
     await router.until_waiting(1)
     assert (await router.call("/health", headers={}))[1]["ready_workers"] == 0
@@ -126,9 +126,13 @@ async def test_a_request_waits_for_a_worker_that_takes_no_connection_yet(router)
 
 async def test_a_caller_is_not_given_what_the_engine_said_to_another(start_router, join):
     router = await start_router(GATEWAY_RETRY_SECONDS=0)
-    await join(answers(503, {"error": "team a's file"}, {"Retry-After": "60"}), to=router)
+    async with StandInWorker(
+        answers(503, {"error": "team a's file"}, {"Retry-After": "60"})
+    ) as worker:
+        # Our own worker would get the second request too, as its final attempt.
+        await router.report_pyworker(worker.url)
 
-    messages = [(await router.chat())[1]["error"]["message"] for _ in range(2)]
+        messages = [(await router.chat())[1]["error"]["message"] for _ in range(2)]
 
     assert messages == ["team a's file", "worker 1 refuses requests"]
 

@@ -1,0 +1,55 @@
+"""An attempt is one try of a request at one worker. It ends in one of three results."""
+
+import enum
+
+from msgspec import Struct
+
+from workergate.payloads.tally import Tally
+from workergate.vast.additions import OfferedRoute
+from workergate_router.errors import RefusalError
+from workergate_router.fleet.worker import Worker
+
+
+class Attempt(Struct, frozen=True):
+    worker: Worker
+    model: str  # as the fleet names it
+    route: OfferedRoute
+    is_final: bool  # No retry follows it. A worker reports only such a refusal as rejected load.
+
+
+class Completed(Struct, frozen=True):
+    """The worker has answered. Either its reply was relayed, or `error` is still to be sent."""
+
+    status: int
+    tally: Tally | None = None  # present if tokens are to be counted
+    error: RefusalError | None = None
+
+
+class Reason(enum.Enum):
+    UNREACHABLE = enum.auto()
+    BUSY = enum.auto()  # a 429 or 503 that is about the worker
+    ENGINE_REFUSED = enum.auto()  # a 429 or 503 that the request itself may have caused
+    JOB_DECLINED = enum.auto()  # the worker takes requests, but not this job
+
+
+class NotStarted(Struct, frozen=True):
+    """The worker has certainly not started the request, so it is safe to send it again."""
+
+    reason: Reason
+    error: RefusalError | None = None  # the worker's answer, unless it was unreachable
+    cooldown_s: float = 0  # for how long the worker should get no requests
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.reason in (Reason.BUSY, Reason.ENGINE_REFUSED)
+
+
+class Interrupted(Struct, frozen=True):
+    """The worker may have started the request, but the client has no whole reply."""
+
+    error: RefusalError | None  # None if the client has left
+    tally: Tally | None = None  # present if tokens are to be counted
+    has_reply: bool = False  # the worker's reply had begun
+
+
+Result = Completed | NotStarted | Interrupted

@@ -1,0 +1,119 @@
+"""This is a request's path through the gateway: authenticate, parse, lease, send and decide."""
+
+import asyncio
+import time
+
+from aiohttp import web
+
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
+from workergate.http.forwarding import refuse_query
+from workergate.settings import Settings
+from workergate_router.errors import RefusalError
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.gateway.jobs import Jobs
+from workergate_router.gateway.parsing import RequestParser, read_body
+from workergate_router.gateway.record import RequestRecord
+from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
+from workergate_router.queueing.queue import RequestQueue
+from workergate_router.relay import Relay
+from workergate_router.request import JOB_ROUTES, SUBMIT_PATH, GatewayRequest
+from workergate_router.scheduling.scheduler import Scheduler
+from workergate_router.targets.local_workers import LocalWorkers
+from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.usage import Usage
+
+
+class Gateway:
+    def __init__(
+        self,
+        *,
+        settings: Settings,
+        keys: KeyRegistry,
+        bodies: Bodies,
+        parser: RequestParser,
+        fleet: Fleet,
+        queue: RequestQueue,
+        scheduler: Scheduler,
+        workers: LocalWorkers,
+        usage: Usage,
+    ) -> None:
+        self._ping_s = settings.stream_ping_seconds
+        self._keys = keys
+        self._bodies = bodies
+        self._parser = parser
+        self._fleet = fleet
+        self._queue = queue
+        self._scheduler = scheduler
+        self._workers = workers
+        self._usage = usage
+        self._jobs = Jobs(fleet, workers)
+
+    def handles(self, path: str) -> bool:
+        """Return whether a worker serves the path, or one that has yet to join might."""
+        fleet = self._fleet
+        fleet.advance(time.monotonic())
+        if path in fleet.catalog.paths or path in JOB_ROUTES:
+            return True
+        may_come = fleet.catalog.absent or (
+            path.startswith("/v1/") and not fleet.has_a_ready_worker
+        )
+        return bool(may_come) and not path.startswith("/v1/models")
+
+    async def serve(self, client: Client) -> web.StreamResponse:
+        # 1. Authenticate. From here on the request is recorded once, however it ends.
+        key = self._keys.authenticate(client.request)
+        path = client.request.path
+        # A worker's own route of the same name comes before a job route.
+        job_path = None if path in self._fleet.catalog.paths else JOB_ROUTES.get(path)
+        record = RequestRecord(client, key, self._usage, self._fleet, self._scheduler)
+        with record, self._bodies.room() as room:
+            # 2. Parse.
+            body = await read_body(client.request, room)
+            if job_path is None:
+                await self._forward(self._parser.request(key, path, body), client, record)
+            elif job_path == SUBMIT_PATH:
+                refuse_query(client.request)
+                async with self._jobs.pin(self._parser.job(key, body), record) as request:
+                    await self._forward(request, client, record)
+            else:
+                record.status = await self._jobs.look_up(job_path, body, client)
+        return client.response
+
+    async def _forward(
+        self, request: GatewayRequest, client: Client, record: RequestRecord
+    ) -> None:
+        """Try workers until the client has a reply. An error is raised if no reply has begun."""
+        record.begin(request)
+        relay = Relay(client, self._ping_s)
+        try:
+            while True:
+                # 3. Lease a worker. Leaving this block releases it.
+                with self._queue.lease(request) as lease:
+                    client.trail.step("queue")
+                    attempt = await lease.wait()
+                    # 4. Send the request, and relay the reply as it arrives.
+                    result = lease.result = await self._workers.send(request, attempt, relay)
+                record.add(attempt, result)
+
+                # 5. Decide what follows from the result.
+                now = time.monotonic()
+                match decide(request, attempt, result, now, self._scheduler.has_worker_for):
+                    case Finish(status):
+                        break
+                    case Retry(retried, backoff_s):
+                        request = retried
+                        await self._queue.back_off(backoff_s)
+                    case Fail(error):
+                        raise error or self._scheduler.why_unavailable(request, now)
+                    case Cancel():
+                        raise asyncio.CancelledError
+        except RefusalError as failure:
+            if not relay.has_begun:
+                raise
+            failure.__traceback__ = None  # it holds the body, in a cycle
+            await relay.end_with(failure)
+            status = failure.status
+        finally:
+            relay.stop_pinging()
+        record.finish(status, relay.first_byte_at)

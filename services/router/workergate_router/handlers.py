@@ -1,0 +1,30 @@
+"""The router's handlers share these types, and this way to read a small JSON body."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from workergate.http.bodies import Bodies
+from workergate.http.client import Client
+from workergate_router.errors import bad_json
+
+T = TypeVar("T")
+
+Handler = Callable[[Client], Awaitable[web.StreamResponse]]
+# The keys are a method and a path. A path that ends in /* takes anything there.
+RouteTable = dict[tuple[str, str], Handler]
+
+
+async def read_small_body(request: web.BaseRequest, bodies: Bodies) -> bytes:
+    """Read a body without keeping its memory reserved. The caller must await nothing else."""
+    with bodies.room() as room:
+        return bytes(await room.read(request))
+
+
+def decode_body(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise bad_json(error) from None

@@ -1,1 +1,0 @@
-"""The API keys of the operator and the teams."""

@@ -1,0 +1,1 @@
+"""The queue decides which waiting request goes next."""

@@ -1,0 +1,157 @@
+"""The scheduler picks a request's worker, and counts the request as that worker's load."""
+
+import math
+
+from workergate.payloads.response_ids import response_id
+from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Result
+from workergate_router.errors import RETRY_SOON, RefusalError
+from workergate_router.fleet.catalog import Choice
+from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.pool import Availability
+from workergate_router.fleet.worker import Worker
+from workergate_router.request import GatewayRequest
+from workergate_router.scheduling import affinity
+
+
+def require_job_worker(fleet: Fleet, worker_id: int) -> None:
+    """Raise RefusalError if the worker that has a job has stopped reporting."""
+    if fleet.is_missing(worker_id):
+        message = f"worker {worker_id} has that job and is not reporting; it may come back"
+        raise RefusalError(503, message, RETRY_SOON)
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._by_prefix = affinity.AffinityMap()
+        self._by_response = affinity.AffinityMap()
+
+    def check(self, request: GatewayRequest) -> None:
+        """Raise RefusalError if the model is unknown, or its job's worker is out of reach."""
+        self._best(request, self._choose(request))
+
+    def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
+        """Give the request to the best worker, if one is available. Raise as `check` does."""
+        choice = self._choose(request)
+        worker, availability = self._best(request, choice)
+        if worker is None or availability is not Availability.AVAILABLE:
+            return None
+        worker = self._prefer_cache(request, choice, worker)
+        is_final = now >= request.deadline and worker.id in request.retries.refused_by
+        return self._begin(request, choice, worker, now, is_final=is_final)
+
+    def acquire_final(self, request: GatewayRequest, now: float) -> Attempt:
+        """Give a request whose wait is over to a worker in cooldown, or raise RefusalError.
+
+        If that worker refuses it, the worker reports it as rejected load.
+        """
+        choice = self._choose(request)
+        worker, availability = self._best(request, choice)
+        # Vast's PyWorker has reported each of its refusals already.
+        if worker is None or availability > Availability.COOLING_DOWN or worker.is_pyworker:
+            raise self.why_unavailable(request, now)
+        worker = self._prefer_cache(request, choice, worker)
+        return self._begin(request, choice, worker, now, is_final=True)
+
+    def release(
+        self, request: GatewayRequest, attempt: Attempt, result: Result | None, now: float
+    ) -> None:
+        """Take the request out of its worker's load. `result` is None after an exception."""
+        worker = attempt.worker
+        if request.job and _is_accepted(result):
+            worker.detach_request(request.request_idx)  # a job's load outlasts its submission
+            return
+        worker.end_request(request.request_idx)
+        if not isinstance(result, NotStarted):
+            worker.slow_start.record_finish()
+        elif result.error and result.is_refusal:
+            # The error's own text may quote the request, and another team may be shown this one.
+            worker.last_refusal = result.error.status, f"worker {worker.id} refuses requests"
+            worker.slow_start.cool_down(now + result.cooldown_s)
+        self._fleet.update(worker, now)
+
+    def has_worker_for(self, request: GatewayRequest) -> bool:
+        """Return whether a worker can take the request, now or after its cooldown."""
+        return self._best(request, self._choose(request))[1] <= Availability.COOLING_DOWN
+
+    def model_for(self, request: GatewayRequest) -> str:
+        """Return the fleet's name for the request's model, or "" if there is none."""
+        try:
+            return self._choose(request).model
+        except RefusalError:
+            return ""
+
+    def pinned_worker_id(self, request: GatewayRequest) -> int | None:
+        """Return the worker that has the request's previous response, or its job."""
+        if previous := request.payload.previous_response_id:
+            return self._by_response.get(hash(previous))
+        return request.job.pinned_worker_id if request.job else None
+
+    def record_response(self, worker: Worker, first_piece: bytes) -> None:
+        """Remember which worker stores a response, for requests that continue it."""
+        if name := response_id(first_piece):
+            self._by_response.put([hash(name)], worker.id)
+
+    def why_unavailable(self, request: GatewayRequest, now: float) -> RefusalError:
+        """Return the error for a request that no worker has taken by its deadline."""
+        fleet, choice = self._fleet, self._choose(request)
+        worker, availability = self._best(request, choice)
+        may_come = request.path in fleet.catalog.paths or choice.model in fleet.catalog.absent
+        if not may_come and fleet.has_a_ready_worker:
+            return RefusalError(404, f"no worker serves {request.path:.100}")
+        if worker is None or availability is Availability.NOT_READY:
+            why = fleet.why_not_ready(now, choice.model, for_operator=request.key.is_operator)
+            return RefusalError(503, why, RETRY_SOON)
+        wait_s = math.ceil(max(worker.slow_start.cooldown_ends_at - now, 1))
+        own = None if availability is Availability.UNREACHABLE else request.retries.last_refusal
+        return RefusalError(*(own or worker.last_refusal), {"Retry-After": str(wait_s)})
+
+    def _choose(self, request: GatewayRequest) -> Choice:
+        """Return the request's model, and the pools that serve it on the request's route."""
+        pinned = request.job.pinned_worker_id if request.job else None
+        if pinned is not None and self._fleet.is_starting_without(pinned, request.path):
+            raise RefusalError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
+        return self._fleet.catalog.choose(request.path, request.payload.model)
+
+    def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:
+        """Return the worker that the request is pinned to, or else the one with the least wait."""
+        fleet = self._fleet
+        if request.retries.excluded:
+            return fleet.best_except(choice.pools, request.retries.excluded)
+        if request.job and request.job.pinned_worker_id is not None:
+            require_job_worker(fleet, request.job.pinned_worker_id)
+        if (pinned := self.pinned_worker_id(request)) is not None:
+            worker, availability = fleet.member(pinned, choice.pools)
+            if worker:
+                return worker, availability
+        return fleet.best(choice.pools)
+
+    def _prefer_cache(self, request: GatewayRequest, choice: Choice, best: Worker) -> Worker:
+        """Return the worker that has the prompt's prefix cached if that pays, or else `best`.
+
+        The prefix is remembered for the worker that is returned.
+        """
+        if len(self._fleet) == 1 or best.id == self.pinned_worker_id(request):
+            return best
+        prompt = request.payload.prompt(best.route(request.path))
+        hashes = affinity.prefix_hashes(choice.model, prompt)
+        if not request.retries.excluded and (seen := affinity.last_seen(self._by_prefix, hashes)):
+            cached, availability = self._fleet.member(seen[0], choice.pools)
+            is_free = availability is Availability.AVAILABLE
+            if cached and is_free and affinity.is_worth_waiting_for(cached, best, seen[1]):
+                best = cached
+        if hashes:
+            self._by_prefix.put(hashes, best.id)
+        return best
+
+    def _begin(
+        self, request: GatewayRequest, choice: Choice, worker: Worker, now: float, *, is_final: bool
+    ) -> Attempt:
+        self._fleet.begin_request(worker, request.request_idx, request.payload.cost, now)
+        return Attempt(worker, choice.model, worker.route(request.path), is_final)
+
+
+def _is_accepted(result: Result | None) -> bool:
+    if isinstance(result, Interrupted):
+        return result.has_reply
+    return isinstance(result, Completed) and result.error is None

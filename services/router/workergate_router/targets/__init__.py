@@ -1,0 +1,1 @@
+"""A target sends a request onwards, and says how that attempt ended."""

@@ -1,0 +1,21 @@
+"""The envelope is the body that a worker takes: a ticket, and the payload byte for byte."""
+
+import msgspec
+
+from workergate.runtime.files import Pieces
+from workergate.vast.additions import OfferedRoute
+from workergate_router.request import GatewayRequest
+
+
+def envelope(request: GatewayRequest, ticket: object, route: OfferedRoute) -> Pieces:
+    """Return the envelope in pieces, so that the payload is not copied."""
+    payload = request.payload
+    start, end = b'{"auth_data":%b,"payload":' % msgspec.json.encode(ticket), b"}"
+    if request.job:
+        start, end = b'%b{%b"payload":' % (start, request.job.members), b"}}"
+    if route.unwrap != "never" and "input" in payload.fields:
+        first = memoryview(payload.fields["input"])[0]
+        # The worker would take this `input` for the whole payload, so it gets another to unwrap.
+        if first == ord("{") if route.unwrap == "object" else first != ord("n"):
+            start, end = start + b'{"input":', b"}" + end
+    return start, memoryview(payload.body), end

@@ -1,0 +1,124 @@
+"""This target sends requests to the workers that report to this router, with its own tickets."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from workergate.http.client import Client
+from workergate.http.forwarding import header_lines, with_query
+from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.runtime.logs import Throttle
+from workergate.vast.additions import WILL_RETRY_HEADER
+from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
+from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.errors import DO_NOT_REPEAT, RETRY_SOON, RefusalError
+from workergate_router.fleet.worker import Worker
+from workergate_router.relay import Relay
+from workergate_router.request import SUBMIT_PATH, GatewayRequest
+from workergate_router.targets.envelope import envelope
+from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
+from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_error
+
+log = logging.getLogger(__name__)
+
+_WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
+_RESPONSES = "/v1/responses"
+_NEVER_RELAYED = (401, *NOT_STARTED)
+
+
+class LocalWorkers:
+    def __init__(
+        self,
+        issuer: TicketIssuer,
+        clients: WorkerClients,
+        on_response: Callable[[Worker, bytes], None],
+    ) -> None:
+        """`on_response` gets the first piece of each reply from /v1/responses, which has its id."""
+        self._issuer = issuer
+        self._clients = clients
+        self._on_response = on_response
+        self._throttle = Throttle(log)
+
+    async def send(self, request: GatewayRequest, attempt: Attempt, relay: Relay) -> Result:
+        """Send the request, relay a reply that is meant for the client, and return the result."""
+        worker, route, client = attempt.worker, attempt.route, relay.client
+        path = SUBMIT_PATH if request.job else request.path
+        client.trail.step("call", worker.inner_url, path)
+        client.trail.note("worker", worker.id)
+        cost = request.payload.cost
+        ticket = self._issuer.for_gateway(worker, cost, request.request_idx, request.key)
+        headers = client.trail.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
+        is_standard_api = path.startswith("/v1/")
+        if not request.job:
+            path = with_query(path, client.request)
+            headers += header_lines(client.request, route.headers)
+        will_stream = is_standard_api and route.prompt and request.payload.streams
+
+        worker_client = self._clients.of(worker)
+        with Exchange(worker_client, relay.expect_stream if will_stream else None) as exchange:
+            try:
+                reply = await exchange.post(path, envelope(request, ticket, route), headers)
+            except UnreachableError as error:
+                self._clients.eject(worker_client, failure_of(error))
+                return NotStarted(Reason.UNREACHABLE)
+            except UpstreamError as error:
+                message = f"{error}; the request may have started, so it was not sent again"
+                self._throttle.warn("broken", message, request.request_idx)
+                return Interrupted(RefusalError(502, message, DO_NOT_REPEAT))
+            except asyncio.CancelledError:
+                if not exchange.was_sent:
+                    raise
+                return Interrupted(None, relay.tally)  # the engine may have read the prompt
+            finally:
+                relay.may_begin_early = False
+            # On a user's own route, most errors are relayed like any other reply.
+            status = reply.status
+            if status in _NEVER_RELAYED or (status >= 400 and (is_standard_api or request.job)):
+                return classify(await read_error(reply), worker, is_job=bool(request.job))
+            return await self._relay(reply, request, worker, relay)
+
+    async def _relay(
+        self, reply: UpstreamConnection, request: GatewayRequest, worker: Worker, relay: Relay
+    ) -> Result:
+        if relay.has_begun and not reply.content_type.startswith("text/event-stream"):
+            return Interrupted(
+                RefusalError(502, f"worker {worker.id} did not answer with a stream")
+            )
+        if reply.status >= 500:
+            relay.client.own_headers |= DO_NOT_REPEAT
+        tally = relay.tally if reply.status < 300 else None
+        is_response = request.path == _RESPONSES and not request.job
+        on_first = partial(self._on_response, worker) if is_response else None
+        try:
+            if await relay.pass_on(reply, on_first):
+                return Completed(reply.status, tally)
+        except (asyncio.CancelledError, ConnectionError):
+            if relay.has_sent_last_event:
+                return Completed(relay.client.response.status, tally)
+            return Interrupted(None, tally, has_reply=True)
+        message = f"worker {worker.id} broke off its reply"
+        self._throttle.warn("cut", message, request.request_idx)
+        return Interrupted(RefusalError(502, message), tally, has_reply=True)
+
+    async def ask_about_job(self, worker: Worker, path: str, query: bytes, client: Client) -> int:
+        """Relay a worker's reply about a job and return its status, or raise its refusal."""
+        client.trail.note("worker", worker.id)
+        worker_client = self._clients.of(worker)
+        with Exchange(worker_client) as exchange:
+            try:
+                reply = await exchange.post(path, query, client.trail.header_lines())
+            except UpstreamError as error:
+                if isinstance(error, UnreachableError):
+                    self._clients.eject(worker_client, failure_of(error))
+                raise RefusalError(503, failure_of(error), RETRY_SOON) from None
+            # An engine's error is the job's result, and passes as it is.
+            if reply.status >= 400 and not (refusal := await read_error(reply)).is_from_engine:
+                raise refusal
+            try:
+                if await Relay(client, 0).pass_on(reply):
+                    return reply.status
+            except ConnectionError:
+                raise asyncio.CancelledError from None
+        client.break_stream()
+        return 502

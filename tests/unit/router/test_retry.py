@@ -1,0 +1,127 @@
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from workergate.vast.additions import OfferedRoute
+from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
+from workergate_router.errors import RefusalError
+from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
+from workergate_router.request import GatewayRequest, Payload, RetryState
+from workergate_router.targets.worker_errors import WorkerError, classify
+from workergate_router.teams.key_file import Key
+
+WORKER_ID = 7
+PAYLOAD = Payload(b"{}", {}, None, None, None)
+REQUEST = GatewayRequest(Key("red", "its-secret"), "/v1/completions", PAYLOAD, 1, deadline=30)
+BAD, FULL, BROKEN = RefusalError(400, "bad"), RefusalError(429, "full"), RefusalError(502, "broken")
+
+UNREACHABLE = NotStarted(Reason.UNREACHABLE)
+BUSY = NotStarted(Reason.BUSY, FULL, cooldown_s=0.5)
+ENGINE_REFUSED = NotStarted(Reason.ENGINE_REFUSED, FULL, cooldown_s=0.5)
+JOB_DECLINED = NotStarted(Reason.JOB_DECLINED, FULL)
+
+
+def after(**retries):
+    return replace(REQUEST, retries=RetryState(**retries))
+
+
+def decision(result, request=REQUEST, is_final=False, now=0, workers=(WORKER_ID, 8)):
+    def has_worker_for(retried):
+        return bool(set(workers) - set(retried.retries.excluded))
+
+    attempt = Attempt(SimpleNamespace(id=WORKER_ID), "a", OfferedRoute(request.path), is_final)
+    return decide(request, attempt, result, now, has_worker_for)
+
+
+@pytest.mark.parametrize("is_final", [False, True])
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        (Completed(200), Finish(200)),
+        (Completed(500), Finish(500)),
+        (Completed(400, error=BAD), Fail(BAD)),
+        (Interrupted(BROKEN), Fail(BROKEN)),
+        (Interrupted(BROKEN, has_reply=True), Fail(BROKEN)),
+        (Interrupted(None), Cancel()),
+    ],
+)
+def test_a_request_that_may_have_started_is_never_retried(result, expected, is_final):
+    assert decision(result, is_final=is_final) == expected
+
+
+@pytest.mark.parametrize(
+    ("result", "retried"),
+    [
+        (UNREACHABLE, after(refused_by=(7,))),
+        (BUSY, after(refused_by=(7,), last_refusal=(429, "full"))),
+        (ENGINE_REFUSED, after(refused_by=(7,), last_refusal=(429, "full"))),
+        (JOB_DECLINED, after(excluded=(7,))),
+    ],
+)
+def test_a_request_that_has_not_started_is_retried_unless_the_attempt_was_final(result, retried):
+    assert decision(result) == Retry(retried, backoff_s=0)
+    assert decision(result, is_final=True) == Fail(result.error)
+
+
+def test_a_failed_connection_keeps_the_last_refusal():
+    request = after(refused_by=(8,), last_refusal=(503, "loading"))
+
+    retried = decision(UNREACHABLE, request).request
+
+    assert retried == after(refused_by=(8, 7), last_refusal=(503, "loading"))
+
+
+@pytest.mark.parametrize(("workers", "excluded"), [((7,), ()), ((7, 8), (8,))])
+def test_a_job_that_every_worker_has_declined_does_not_wait(workers, excluded):
+    assert decision(JOB_DECLINED, after(excluded=excluded), workers=workers) == Fail(FULL)
+
+
+@pytest.mark.parametrize(
+    ("result", "refused_by", "now", "backoff_s"),
+    [
+        (ENGINE_REFUSED, (8, 8), 0, 0),
+        (ENGINE_REFUSED, (7,), 0, 1),
+        (ENGINE_REFUSED, (7, 8, 7, 7), 0, 4),
+        (ENGINE_REFUSED, (7, 7, 7), 29, 1),
+        (ENGINE_REFUSED, (7, 7, 7), 31, 0),
+        (ENGINE_REFUSED, (7,) * 5000, 0, 30),
+        (BUSY, (7, 7, 7), 0, 0),
+        (UNREACHABLE, (7, 7, 7), 0, 0),
+    ],
+)
+def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
+    result, refused_by, now, backoff_s
+):
+    assert decision(result, after(refused_by=refused_by), now=now).backoff_s == backoff_s
+
+
+@pytest.mark.parametrize(
+    ("status", "cause", "facts", "expected"),
+    [
+        (429, "queue_time", {}, Reason.BUSY),
+        (503, "not_ready", {}, Reason.BUSY),
+        (503, None, {}, Reason.ENGINE_REFUSED),
+        (503, None, {"open": 2}, Reason.ENGINE_REFUSED),
+        (429, None, {}, Reason.ENGINE_REFUSED),
+        (429, None, {"open": 2}, Reason.BUSY),
+        (503, None, {"pyworker": True}, Reason.BUSY),
+        (429, "too_many_jobs", {"job": True}, Reason.JOB_DECLINED),
+        (503, "cannot_store", {"job": True}, Reason.JOB_DECLINED),
+        (404, "unknown_route", {"job": True}, Reason.JOB_DECLINED),
+        (429, "queue_time", {"job": True}, Reason.BUSY),
+        (404, "unknown_route", {}, 404),
+        (500, None, {}, 500),
+        (401, "bad_ticket", {}, 502),
+    ],
+)
+def test_an_error_is_a_reason_to_retry_or_the_answer(status, cause, facts, expected):
+    body = b'{"error": "no", "cause": "%b"}' % cause.encode() if cause else b'{"error": "no"}'
+    error = WorkerError(SimpleNamespace(status=status, headers=[]), body)
+    worker = SimpleNamespace(
+        open_requests=range(facts.get("open", 1)), is_pyworker=facts.get("pyworker", False)
+    )
+
+    result = classify(error, worker, is_job=facts.get("job", False))
+
+    assert (result.reason if isinstance(result, NotStarted) else result.status) == expected
