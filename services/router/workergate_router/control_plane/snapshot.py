@@ -1,4 +1,4 @@
-"""The snapshot keeps the fleet's history across a restart, after which workers report singly."""
+"""The snapshot keeps the fleet's history in STATE_DIR, so that it outlasts a restart."""
 
 import asyncio
 import functools

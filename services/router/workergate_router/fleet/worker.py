@@ -31,7 +31,7 @@ class Worker:
         self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
     ) -> None:
         self.id = status.id
-        self.open_requests: dict[int, float] = {}  # the gateway's: each one's load, by request_idx
+        self.open_requests: dict[int, float] = {}  # the load of each from the gateway, by index
         self.last_picked = 0
         self.slow_start = SlowStart()
         self.is_unreachable = False  # it reports, but does not answer the gateway

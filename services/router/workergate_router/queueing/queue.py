@@ -39,7 +39,9 @@ class Lease:
         self._scheduler = scheduler
         self.request = request
         self.attempt: Attempt | None = None
-        self.result: Result | None = None  # The holder sets it, to tell how the worker has fared.
+        self.result: Result | None = (
+            None  # set it before the block ends; a refusal starts a cooldown
+        )
 
     def __enter__(self) -> "Lease":
         return self

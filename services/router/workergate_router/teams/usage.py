@@ -3,23 +3,38 @@
 No label is a client's text: models and routes come from the workers, and key names from the file.
 """
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from prometheus_client import (
     CollectorRegistry,
-    Counter,
     Gauge,
     Histogram,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from workergate.payloads.tally import Counts
 
 _BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _PREFIX = "workergate_gateway_"
+
+
+class _Counter(Collector):
+    """This counter is a plain dict by labels. The library's own takes a lock for each increment."""
+
+    def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self.values: dict[tuple[object, ...], int] = collections.defaultdict(int)
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
+        for labels, value in self.values.items():
+            family.add_metric(list(map(str, labels)), value)
+        yield family
 
 
 class Usage:
@@ -32,9 +47,10 @@ class Usage:
         for name, (meaning, read) in gauges.items():
             Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
 
-        def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
-            metric = Counter(_PREFIX + name, meaning, ("model", "key", *labels), registry=registry)
-            return functools.cache(metric.labels)
+        def counter(name: str, meaning: str, *labels: str) -> dict[tuple[object, ...], int]:
+            metric = _Counter(_PREFIX + name, meaning, ("model", "key", *labels))
+            registry.register(metric)
+            return metric.values
 
         def histogram(name: str, meaning: str) -> Callable[..., Histogram]:
             by = "model", "key"
@@ -50,7 +66,7 @@ class Usage:
         return generate_latest(self._registry)
 
     def record_request(self, model: str, key: str, route: str, status: int) -> None:
-        self._requests(model, key, route, status).inc()
+        self._requests[model, key, route, status] += 1
 
     def record_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
         self._first_byte(model, key).observe(first_byte_s)
@@ -64,4 +80,4 @@ class Usage:
         ):
             if count:
                 source = "estimate" if is_estimate else "engine"
-                self._tokens(model, key, kind, source).inc(round(count))
+                self._tokens[model, key, kind, source] += round(count)
