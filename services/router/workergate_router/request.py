@@ -13,7 +13,6 @@ JOB_ROUTES = {"/v1/jobs": SUBMIT_PATH} | {
     f"/v1{path}": path for path in (SUBMIT_PATH, "/jobs/get", "/jobs/result", "/jobs/cancel")
 }
 
-_DEFAULT_COST = 500.0
 _TRUE = msgspec.Raw(b"true")
 
 
@@ -25,11 +24,7 @@ class Payload(Struct, frozen=True):
     model: str | None  # as the client wrote it
     previous_response_id: str | None
     token_limit: float | None
-
-    @property
-    def cost(self) -> float:
-        """Return the load that a worker is assumed to get from it, until the worker reports."""
-        return self.token_limit or _DEFAULT_COST
+    cost: float  # the load that a worker is assumed to get from it, until the worker reports
 
     @property
     def streams(self) -> bool:

@@ -12,7 +12,7 @@ from workergate_router.targets.worker_errors import WorkerError, classify
 from workergate_router.teams.key_file import Key
 
 WORKER_ID = 7
-PAYLOAD = Payload(b"{}", {}, None, None, None)
+PAYLOAD = Payload(b"{}", {}, None, None, None, cost=500)
 REQUEST = GatewayRequest(Key("red", "its-secret"), "/v1/completions", PAYLOAD, 1, deadline=30)
 BAD, FULL, BROKEN = RefusalError(400, "bad"), RefusalError(429, "full"), RefusalError(502, "broken")
 

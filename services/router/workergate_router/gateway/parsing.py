@@ -16,6 +16,7 @@ from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.request import GatewayRequest, JobOptions, Payload
 from workergate_router.teams.key_file import Key
 
+_DEFAULT_COST = 500.0
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _is_token_limit = re.compile(rb"[1-9]\d{0,8}").fullmatch
 _LONGEST_NAME_BYTES = 2048
@@ -70,7 +71,7 @@ def _payload(body: Json) -> Payload:
             token_limit = float(bytes(fields[name]))
             break
     model, previous = text_of(fields.get("model")), text_of(fields.get("previous_response_id"))
-    return Payload(body, fields, model, previous, token_limit)
+    return Payload(body, fields, model, previous, token_limit, token_limit or _DEFAULT_COST)
 
 
 def _job_options(options: dict[str, msgspec.Raw], team: str) -> JobOptions:
