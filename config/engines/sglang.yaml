@@ -30,6 +30,7 @@ launch:
   image: lmsysorg/sglang:v0.5.10.post1
   model_variable: SGLANG_MODEL
   arguments_variable: SGLANG_ARGS
+  variables: ["SGL_*"]
   arguments_file: /etc/sglang-args.conf
   command: sh {images}/use-all-gpus.sh --tensor-parallel-size
     python3 {images}/serve-sglang.py --model-path {model} --enable-metrics {arguments}

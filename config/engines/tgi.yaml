@@ -42,6 +42,11 @@ launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7
   model_variable: MODEL_ID
   arguments_variable: TGI_ARGS
+  # Its launcher takes each option from a variable too, and they share no prefix.
+  variables: [REVISION, SHARDED, NUM_SHARD, QUANTIZE, SPECULATE, DTYPE, KV_CACHE_DTYPE, "MAX_*_TOKENS",
+    MAX_BATCH_SIZE, MAX_CONCURRENT_REQUESTS, MAX_INPUT_LENGTH, WAITING_SERVED_RATIO, CUDA_GRAPHS,
+    CUDA_MEMORY_FRACTION, DISABLE_CUSTOM_KERNELS, ROPE_SCALING, ROPE_FACTOR, LORA_ADAPTERS, ATTENTION,
+    PREFIX_CACHING, PREFILL_CHUNKING, USE_FLASH_ATTENTION, VALIDATION_WORKERS]
   # As variables, because the launcher refuses a flag that is given twice.
   command: env MODEL_ID={model} HOSTNAME={host} PORT={port} JSON_OUTPUT=true
     sh {images}/serve-tgi.sh {arguments}

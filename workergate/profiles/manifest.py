@@ -46,7 +46,7 @@ class FileBenchmark(Struct, frozen=True, kw_only=True):
 
 class Manifest(Struct, frozen=True, kw_only=True):
     name: str
-    checksum: int  # of the file
+    checksum: int  # of the file; it only recognises the scores that earlier releases stored
     folder: str  # its working directory
     engine_url: str | None
     health: str | None

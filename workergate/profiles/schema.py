@@ -181,6 +181,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     default_model: Text = ""  # under Compose
     arguments_variable: Text = ""
     arguments_file: Text = ""  # in the images
+    variables: tuple[Text, ...] = ()  # others that change its speed; `*` stands for any text
     # For an engine that insists on loopback: Compose passes 18000, 18001, ... on to these.
     loopback_ports: tuple[Annotated[int, var.port], ...] = ()
     compose: dict[str, Any] = field(default_factory=dict)  # further keys of its container

@@ -97,7 +97,7 @@ def _verdict(report: Report, applied: bool) -> list[str]:
             f"The engine writes {report.costs.score:,.1f} tokens a second, and reads one in "
             f"{report.costs.prompt_token:.2g} times the time that it takes to write one."
         )
-    if full := report.full_length:
+    if (full := report.full_length) and not full.is_cut_off:
         lines.append(
             f"The table's requests were shortened. The score is for those of full length, with a "
             f"mean context of {full.context:,.0f} tokens; answers were timed at "

@@ -20,10 +20,7 @@
 {{- $ourImage := hasPrefix "/" $model.profile | ternary $model.image "" | default $.Values.image }}
 {{- $engineImage := $model.image | default (and (not $hasGpu) $engine.cpuImage) | default $engine.image | default $.Values.image }}
 {{- $imageKind := ne $engineImage $ourImage | ternary "other" (eq $ourImage $.Values.image | ternary "services" "packed") }}
-{{- /* The bencher compares the engine's arguments itself, whatever their spacing. Keys and ports change no score. */}}
-{{- $alike := omit $model "replicas" "autoscaling" "maxUnavailable" | deepCopy }}
-{{- range keys ($alike.env | default dict) }}{{ if regexMatch "^(LLAMA|OLLAMA|SGLANG|TGI|TRTLLM|VLLM)_ARGS$|_(KEY|TOKEN|SECRET|PORT)$" . }}{{ $_ := unset $alike.env . }}{{ end }}{{ end }}
-{{- $likeness := toJson $alike | replace "\\r\\n" "\\n" | print $engineImage | sha256sum | trunc 16 }}
+{{- $likeness := omit $model "replicas" "autoscaling" "maxUnavailable" | toJson | print $engineImage | sha256sum | trunc 16 }}
 {{- /* USE_SSL is off: each router has a root certificate of its own, and the same requests reach the routers as plain HTTP. */}}
 {{- $ours := dict "BACKEND" $model.backend "ENGINE_PROFILE" $model.profile "MODEL_NAME" $model.servedName
       "GPU_COUNT" $model.gpus "MODEL_LOG" "/var/log/engine/model.log" "STATE_DIR" "/state"

@@ -257,7 +257,7 @@ class Runner:
         try:
             while still_wanted() and not changes(setup, self._state.setup):
                 if (await asyncio.wait([answer], timeout=_TICK_S))[0]:
-                    return _of_setup(answer.result(), setup)
+                    return _of_setup(answer.result(), self._state.setup)
             return Outcome()
         finally:
             # With an answer given, it only has RQ's bookkeeping left to do.

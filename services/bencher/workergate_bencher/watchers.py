@@ -18,6 +18,7 @@ from workergate.runtime.logs import Throttle
 from workergate.runtime.restart_pipe import ask_for_restart, engine_pipe, file_pipe
 from workergate.runtime.service import wait_for_event
 from workergate.runtime.threads import in_thread
+from workergate_bencher.engine.about import ask_about
 from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.engine.log_reader import Line, Mark
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
@@ -50,6 +51,7 @@ class Watchers:
         self._new_doubt = asyncio.Event()
         self._sampled_at = -math.inf
         self._may_be_new = True  # the engine, since its setup was last read
+        self._owes_about = False
 
     async def look_first(self) -> None:
         """Derive the state afresh, so that a new bencher never calls a ready engine loading."""
@@ -122,15 +124,23 @@ class Watchers:
                 state.report, self._lifecycle.score_wanted = Report(score=score), False
 
     async def _look_at_setup(self) -> None:
-        """Only when the engine has started, because a later edit is not in what is running."""
-        state = self._state
-        if self._may_be_new and not state.profile.score:
-            self._may_be_new = False
-            profile, settings = state.profile, state.settings
-            timeout_s = _SHORTEST_PROBE_TIMEOUT_S
-            state.note_setup(
-                await in_thread(lambda: read_setup(profile, settings, os.environ, timeout_s))
-            )
+        """Once for each run of the engine, because a later edit is not in what is running."""
+        state, profile, settings = self._state, self._state.profile, self._state.settings
+        if self._may_be_new and not profile.score:
+            self._may_be_new, self._owes_about = False, True
+            state.note_setup(await in_thread(lambda: read_setup(profile, settings, os.environ)))
+
+    async def _ask_about(self, timeout_s: float) -> None:
+        profile, settings = self._state.profile, self._state.settings
+        if self._owes_about and (about := profile.about) and (url := profile.engine_url):
+            parts, problem = await in_thread(lambda: ask_about(about, url, settings, timeout_s))
+            if problem:
+                self._throttle.warn(
+                    "about", f"the score cannot follow the engine's `about`: {problem}"
+                )
+            if parts is not None:
+                self._owes_about = False
+                self._state.note_setup(parts)
 
     async def restart_what_stays_failed(self) -> NoReturn:
         state, settings = self._state, self._state.settings
@@ -177,6 +187,7 @@ class Watchers:
         self._may_be_new |= probe.answer is Answer.REFUSED
         if probe.answer is Answer.PASSED and not self._lifecycle.file_awaited:
             await self._look_at_setup()
+            await self._ask_about(timeout_s)
         return probe
 
     def _is_ready(self, timeout_s: float) -> bool:

@@ -73,7 +73,7 @@ async def test_an_engine_that_comes_back_in_another_version_is_measured_again(be
     await bencher.reaches("benchmarking")
     await bencher.reaches("ready")
 
-    assert '"version": "2.0"' in details.read_text()
+    assert '"reported version": "2.0"' in details.read_text()
 
 
 async def test_new_bencher_remembers_the_ready_line_but_not_for_another_engine(bencher, engine):

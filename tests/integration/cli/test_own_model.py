@@ -1,6 +1,8 @@
 """A profile that launches its own engine: `init`, `launch` and `up`."""
 
+import contextlib
 import json
+import os
 import signal
 import socket
 
@@ -69,6 +71,36 @@ async def test_the_score_follows_the_servers_code_but_not_its_line_ends(worker, 
 
     assert await score_with(code) == await score_with(code.replace("\n", "\r\n")) > 200
     assert await score_with(slow) < 200
+
+
+async def test_code_that_is_edited_while_the_server_loads_is_measured_once_it_runs(
+    worker, control_plane
+):
+    server, loading = worker.directory / "my model/server.py", worker.directory / "loading"
+    code = server.read_text()
+    slow = code.replace("    return {", "    __import__('time').sleep(0.5)\n    return {")
+    os.mkfifo(loading)
+    server.write_text(f"open({str(loading)!r}).read()\n{code}")
+
+    async def score():
+        await until(control_plane.is_ready, 60)
+        worker.process.terminate()
+        await until(lambda: worker.process.poll() is not None, 60)
+        control_plane.statuses.clear()
+        return float((worker.directory / ".has_benchmark").read_text())
+
+    def edit():
+        with contextlib.suppress(OSError):  # until the server waits at the pipe
+            pipe = os.open(loading, os.O_WRONLY | os.O_NONBLOCK)
+            server.write_text(slow)
+            os.close(pipe)
+            return True
+
+    worker.spawn()
+    await until(edit, 60)
+    assert await score() > 200
+    worker.spawn()
+    assert await score() < 200
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

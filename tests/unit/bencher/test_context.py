@@ -1,11 +1,13 @@
 """The score of an engine that is too slow for the benchmark to send requests of full length."""
 
+import itertools
 import random
 
 import pytest
 from msgspec.structs import replace
 
 from tests.support.simulated_engine import FULL_PROMPT_TOKENS, FULL_TOKENS, SimulatedEngine
+from workergate_bencher.measure.steps import from_first_token
 
 PLANS = {
     "measured": {"costs": True},
@@ -50,8 +52,69 @@ def test_prompts_that_do_not_fit_the_time_are_shorter_and_the_line_is_drawn_on()
 
     report = engine.measure()
 
+    assert not report.notes
     assert report.full_length.timed_context < report.full_length.context / 2
     assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+
+
+class Eager(SimulatedEngine):
+    """It sends its role at once, and then pings until the first token."""
+
+    async def send_prompt(self, words, tokens=1):
+        call = await super().send_prompt(words, tokens)
+        tokens_at = list(itertools.accumulate(call.gaps_s, initial=call.first_byte_at))
+        chunks = [b'data: {"delta": {"role": "assistant", "content": ""}}', b": ping"]
+        chunks += [b'data: {"delta": {"content": "a"}}'] * len(tokens_at)
+        times = [call.began_at, (call.began_at + call.first_byte_at) / 2, *tokens_at]
+        times = from_first_token(chunks, times)
+        gaps_s = [b - a for a, b in itertools.pairwise(times)]
+        return replace(call, first_byte_at=times[0], gaps_s=gaps_s)
+
+
+@pytest.mark.parametrize("plan", [{}, {"sweep": False, "concurrency": 10}])
+def test_events_before_the_first_token_are_not_taken_for_writing(plan):
+    engine = Eager(4, 0.15, prompt_s=0.02, context=0.002)
+
+    report = engine.measure(**plan)
+
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+    assert report.seconds < 60
+
+
+@pytest.mark.parametrize(
+    ("slots", "token_s", "prompt_s"),
+    [(1, 0.5, 0.05), (4, 0.5, 0.05), (4, 0.15, 0.06), (4, 0.3, 0.1)],
+)
+def test_an_engine_too_slow_for_long_prompts_says_so_and_is_right_with_more_time(
+    slots, token_s, prompt_s
+):
+    engine, again = (
+        SimulatedEngine(slots, token_s, prompt_s=prompt_s, context=0.002) for _ in "12"
+    )
+
+    report, further = engine.measure(), again.measure(budgets=4)
+
+    assert report.seconds < 62
+    assert report.ran_out_of_time
+    assert "may be too high" in report.notes[-1]
+    assert score_over_truth(further, again) == pytest.approx(1, abs=0.1)
+
+
+def test_without_a_stream_the_fixed_method_keeps_its_time_for_longer_requests():
+    class Whole(SimulatedEngine):
+        send_prompt = None  # the test fails if it is called
+
+        async def send(self, scale):
+            call = await super().send(scale)
+            return replace(call, first_byte_at=call.ended_at)
+
+    whole, streamed = (
+        kind(4, 0.05).measure(sweep=False, concurrency=4) for kind in (Whole, SimulatedEngine)
+    )
+
+    assert whole.steps[0].scale == pytest.approx(streamed.steps[0].scale / 0.6, rel=0.05)
+    assert "may be too high" in whole.notes[-1]
+    assert not whole.ran_out_of_time
 
 
 class Unstreamed(SimulatedEngine):

@@ -132,8 +132,22 @@ def test_a_score_takes_on_the_setup_that_it_lacks_and_then_notices_a_change(tmp_
 
     assert for_setup(version="1").score == for_setup(total_slots="16").score == 7
     assert json.loads((tmp_path / DETAILS_FILE).read_text())["score"] == 123.5
+    (tmp_path / SCORE_FILE).write_text("123.5")
     assert for_setup(version="2") is for_setup(version="1", total_slots="1") is None
     assert "the engine's total_slots changed from '16' to '1'" in caplog.text
+
+
+def test_an_edited_number_outlasts_a_change_of_the_setup_but_an_unsaved_score_does_not(
+    tmp_path, caplog
+):
+    report = replace(REPORT, fingerprint=replace(REPORT.fingerprint, engine={"image": "a"}))
+    save_report(tmp_path, report)
+    (tmp_path / SCORE_FILE).write_text("7")
+    unsaved = replace(report, score=9, measured_at=1)
+
+    assert report_for_setup(loaded(tmp_path), {"image": "b"}, *worker_of(tmp_path)).score == 7
+    assert "image changed from 'a' to 'b', but the number" in caplog.text
+    assert report_for_setup(unsaved, {"image": "b"}, *worker_of(tmp_path)) is None
 
 
 def test_a_bare_number_holds_for_any_setup(tmp_path):

@@ -1,33 +1,35 @@
 """What the engine is made of, as far as the worker can see. These calls block.
 
 A setup maps each part, such as `arguments`, to text that changes when the part does. A part that
-cannot be seen is left out. Whatever might hold a secret is kept only as a digest.
+cannot be seen is left out. Whatever might hold a secret is kept only as a digest. A digest also
+holds whether its files were written after the engine's start, and so may not be what runs.
 """
 
 import contextlib
 import hashlib
 import json
+import math
 import re
 import shutil
 import sys
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from workergate.errors import SetupError
 from workergate.profiles.launch import environment_folder, requirements_of
 from workergate.profiles.manifest import REPOSITORY_FOLDER, REPOSITORY_STAMP
 from workergate.profiles.schema import Launch, Profile
-from workergate.runtime.blocking_http import get
 from workergate.runtime.files import read_user_text
+from workergate.runtime.restart_pipe import engine_pipe, file_pipe
 from workergate.settings import READERS, Settings
-from workergate.settings.redaction import without_secrets
-from workergate_bencher.engine.arguments import Reducer, split_words, without_login
+from workergate_bencher.engine.arguments import reduced_arguments, reduced_variables, split_words
 from workergate_bencher.engine.sources import (
     Code,
     checked_out_commit,
     installed_packages,
     read_code,
+    written_since,
 )
 
 Setup = Mapping[str, str]
@@ -40,42 +42,42 @@ _HARDWARE_VARIABLES = (
 # What a shell, a login or a platform sets, often anew for each start.
 _SYSTEM_VARIABLE = re.compile(
     r"(OLD)?PWD|(PYTHON)?PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|DISPLAY|LANG|TE?MP(DIR)?"
-    r"|VIRTUAL_ENV|(SSH|XDG|LC|VAST|KUBERNETES|POD|OTEL|WORKERGATE)_.*|(?!.*MODEL).*_P?ID"
+    r"|VIRTUAL_ENV|(SSH|XDG|LC|VAST|KUBERNETES|POD|OTEL|WORKERGATE)_.*"
 )
 _COMMENT = re.compile(r"(^|\s)#.*")
-_LONGEST_FACT = 80
+_SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+_INCLUDED_FILE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*(\S+)", re.MULTILINE)
 
 
-def read_setup(
-    profile: Profile, settings: Settings, environ: Mapping[str, str], timeout_s: float
-) -> Setup:
-    launch = profile.launch
-    temporary = {"/tmp", "/var/tmp", environ.get("TMPDIR", "").rstrip("/") or "/tmp"}
-    reducer = Reducer(urlsplit(profile.engine_url or "").port, temporary)
-    # A hosted file does not say which engine it has, so any engine's arguments count.
-    lists = [name for name in environ if name.endswith("_ARGS")] if profile.manifest else []
+def read_setup(profile: Profile, settings: Settings, environ: Mapping[str, str]) -> Setup:
+    launch, started_at = profile.launch, _started_at(profile, settings)
+    # A hosted file or a start script does not say which list it reads, so each one counts.
+    lists = [name for name, text in environ.items() if name.endswith("_ARGS") and text.strip()]
     lists = sorted(filter(None, {*lists, launch.arguments_variable}))
     words = _words(launch, [environ.get(name, "") for name in lists])
-    setup = {"arguments": _digest(reducer.arguments(words))}
+    sources = settings.engine_profile, launch.arguments_file
+    is_late = any(written_since(Path(path), started_at) for path in sources if path)
+    setup = {"arguments": _digest([reduced_arguments(words), is_late])}
     code = Code([], set())
     if folder := _code_folder(profile, settings):
-        code = read_code(folder, [launch.dockerfile, *(word.split("=")[-1] for word in words)])
+        named = [launch.dockerfile, *(word.split("=")[-1] for word in words)]
+        code = read_code(folder, named, started_at)
         setup["code"] = _digest(code.digests)
-        setup["packages"] = _digest(_packages(profile, settings, environ))
-    prefixes = tuple(name.removesuffix("ARGS") for name in lists)
-    read = {name for name in code.variables if not _SYSTEM_VARIABLE.fullmatch(name)}
+        setup["packages"] = _digest(_packages(profile, settings, environ, started_at))
+    read = code.variables | set(_SHELL_VARIABLE.findall(launch.command))
+    read = {name for name in read if not _SYSTEM_VARIABLE.fullmatch(name)}
     read |= {*_HARDWARE_VARIABLES, *launch.environment, launch.model_variable}
+    patterns = [*launch.variables, *(name.removesuffix("ARGS") + "*" for name in lists)]
     variables = launch.environment | {
         name: text
         for name, text in environ.items()
-        if (name in read or name.startswith(prefixes)) and text.strip()
-        if name not in lists and name not in READERS
+        if name in read or any(fnmatchcase(name, pattern) for pattern in patterns)
+        if text.strip() and name not in lists and name not in READERS
     }
-    setup["variables"] = _digest(reducer.variables(variables))
+    setup["variables"] = _digest(reduced_variables(variables))
     setup["image"] = _image(launch, environ)
     if settings.worker_repo:
         setup["commit"] = checked_out_commit(settings.state_dir / REPOSITORY_FOLDER)
-    setup |= _ask_engine(profile, settings, timeout_s)
     return {part: text for part, text in setup.items() if text}
 
 
@@ -91,6 +93,16 @@ def changes(before: Setup, now: Setup) -> str:
 
 def _digest(value: object) -> str:
     return _DIGEST + hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _started_at(profile: Profile, settings: Settings) -> float:
+    """Whoever starts the engine or the hosted file makes its restart pipe anew at that moment."""
+    with contextlib.suppress(OSError):
+        if settings.hosts_a_file:
+            return file_pipe(settings.state_dir).stat().st_mtime
+        if profile.model_log:
+            return engine_pipe(profile.model_log).stat().st_mtime
+    return math.inf
 
 
 def _words(launch: Launch, given: list[str]) -> list[str]:
@@ -109,11 +121,17 @@ def _code_folder(profile: Profile, settings: Settings) -> Path | None:
     return Path(profile.launch.folder) if profile.launch.folder else None
 
 
-def _packages(profile: Profile, settings: Settings, environ: Mapping[str, str]) -> list[list[str]]:
+def _packages(
+    profile: Profile, settings: Settings, environ: Mapping[str, str], started_at: float
+) -> list[object]:
     """Those that are asked for, and those that are installed if this process can see them."""
     launch, wanted = profile.launch, ""
+    files = [
+        Path(launch.folder, entry) for entry in launch.packages if entry.lower().endswith(".txt")
+    ]
     with contextlib.suppress(SetupError):  # the engine's launcher says what is wrong
         wanted = requirements_of(launch)
+        wanted += _included(wanted, Path(launch.folder), files)
     if settings.worker_file:
         python = shutil.which(settings.worker_python or sys.executable)
     elif settings.worker_repo:
@@ -124,12 +142,24 @@ def _packages(profile: Profile, settings: Settings, environ: Mapping[str, str]) 
         python = str(environment_folder(launch, settings.state_dir) / "bin/python")
     else:
         python = sys.executable
-    lines = (_COMMENT.sub("", without_login(line)) for line in wanted.lower().splitlines())
+    lines = (_COMMENT.sub("", line) for line in wanted.lower().splitlines())
     return [
         sorted(filter(None, ("".join(line.split()) for line in lines))),
+        any(written_since(path, started_at) for path in files),
         sorted(launch.system_packages),
         installed_packages(Path(python or sys.executable)),
     ]
+
+
+def _included(requirements: str, folder: Path, seen: list[Path]) -> str:
+    """Return the text of the files that `-r` and `-c` name, and add those to `seen`."""
+    text = ""
+    for name in _INCLUDED_FILE.findall(requirements):
+        if (path := (folder / name).resolve()) not in seen:
+            seen.append(path)
+            more = read_user_text(path)
+            text += f"{more}\n{_included(more, path.parent, seen)}"
+    return text
 
 
 def _image(launch: Launch, environ: Mapping[str, str]) -> str:
@@ -137,17 +167,3 @@ def _image(launch: Launch, environ: Mapping[str, str]) -> str:
     name = environ.get(_IMAGE_VARIABLE, "").strip()
     defaults = {"launch.image": launch.image, "launch.cpu_image": launch.cpu_image or launch.image}
     return (defaults[name] or "workergate's own") if name in defaults else name
-
-
-def _ask_engine(profile: Profile, settings: Settings, timeout_s: float) -> dict[str, str]:
-    if not (about := profile.about):
-        return {}
-    with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
-        url = f"{profile.engine_url}{about.route}"
-        facts = json.loads(get(url, settings.engine_api_key, timeout_s)[1])
-        return {
-            name: without_secrets(str(fact), settings)[:_LONGEST_FACT]
-            for name in about.fields
-            if isinstance(fact := facts.get(name), str | int | float)
-        }
-    return {}

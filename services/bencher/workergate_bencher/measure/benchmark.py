@@ -17,13 +17,7 @@ from workergate_bencher.engine.probe import ask_models
 from workergate_bencher.measure.client import engine_client
 from workergate_bencher.measure.file_client import file_client
 from workergate_bencher.measure.fingerprint import fingerprint
-from workergate_bencher.measure.method import (
-    SMALLEST_SCALE,
-    STEADY_SHARE,
-    Measurement,
-    Plan,
-    Sender,
-)
+from workergate_bencher.measure.method import SMALLEST_SCALE, Measurement, Plan, Sender
 from workergate_bencher.measure.report import Report
 from workergate_bencher.measure.search import MOST_CONCURRENCY
 from workergate_bencher.measure.steps import BenchmarkError, Readings
@@ -32,7 +26,6 @@ MetricsUse = Literal["required", "optional", "off"]
 NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
 
 _MODEL_NAME_S = 10
-_NO_HURRY_S = 1e6  # a hosted file gets all the runs that it asks for
 _SPARE_DESCRIPTORS = 64
 _LONGEST_SAMPLING_PAUSE_S = 0.25
 _READINGS_A_BENCHMARK = 200
@@ -52,8 +45,6 @@ async def run_benchmark(
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
     settings = await _with_model_name(profile, settings)
     seconds = seconds or settings.benchmark_seconds
-    steady_s = STEADY_SHARE * seconds
-    seconds = _NO_HURRY_S if profile.manifest else seconds
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":
         try:
@@ -70,7 +61,7 @@ async def run_benchmark(
         plan = Plan(
             seconds=seconds,
             budgets=budgets,
-            steady_s=steady_s,
+            hurries=not profile.manifest,  # a hosted file gets all the runs that it asks for
             sweep=settings.benchmark_mode == "sweep",
             costs=settings.workload_mode == "measured",
             concurrency=method.concurrency,

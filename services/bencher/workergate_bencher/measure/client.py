@@ -23,7 +23,7 @@ from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.context import RequestSize
 from workergate_bencher.measure.pool import now
-from workergate_bencher.measure.steps import BenchmarkError, Call
+from workergate_bencher.measure.steps import BenchmarkError, Call, from_first_token
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
@@ -61,7 +61,10 @@ class EngineClient:
         request = await self._prepare(self._sample(1.0, random.Random(0)))
         self.full_workload, size = request.workload, self._size_of(request)
         if size and size.answers == 1 and not size.files and self.can_vary_prompts:
-            self.full_size = RequestSize(size.text_bytes, size.limit)
+            # The timing of long prompts takes the workload for the answer's tokens.
+            other = await self._prepare(self._with_prompt(words=100, tokens=2))
+            if (request.workload, other.workload) == (size.limit, 2):
+                self.full_size = RequestSize(size.text_bytes, size.limit)
 
     def _size_of(self, request: EngineRequest) -> Size | None:
         """With WORKLOAD_MODE=requested, a request does not come with its size."""
@@ -166,6 +169,8 @@ class EngineClient:
             async for chunk in response.content.iter_any():
                 chunks.append(chunk)
                 chunks_at.append(now())
+            if response.content_type in _STREAM_TYPES:
+                chunks_at = from_first_token(chunks, chunks_at)
             return Reply(response.status, b"".join(chunks), response.content_type), chunks_at
 
     async def _check(self, request: EngineRequest, reply: Reply) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from workergate_bencher.measure.pool import at_once, now
-from workergate_bencher.measure.report import FullLength
+from workergate_bencher.measure.report import FullLength, Step
 from workergate_bencher.measure.steps import Call
 
 _FEWEST_WORDS, _TRIAL_WORDS = 12, 64
@@ -20,6 +20,10 @@ _FURTHEST_REACH = 4  # times the distance between the two timed contexts, or noi
 _MOST_GAIN = 4  # a stream that is so much faster than whole requests was held back, and then sent
 
 
+class TooSlowError(Exception):
+    """No prompt that is longer than the shortest fits the time."""
+
+
 class RequestSize(NamedTuple):
     prompt_bytes: int
     answer_tokens: float
@@ -28,11 +32,27 @@ class RequestSize(NamedTuple):
 class _Pace(NamedTuple):
     """A batch, from the moment that all its prompts were read."""
 
-    token_s: float  # the engine's time for a unit of the answers' workload
+    token_s: float  # the engine's time for a token of an answer
     context: float  # the mean number of tokens before each one
     prompt_token_s: float
     prompt_tokens: float  # of each request
     prompt_bytes: float
+
+
+def is_streamed(step: Step) -> bool:
+    """The bound is loose, because answers may stop early. The first batch is the exact test."""
+    return _stream_token_s(step) * step.throughput * _MOST_GAIN**2 >= 1
+
+
+def fits(step: Step, seconds: float) -> bool:
+    """Whether the answers of both batches leave half of the time for the long prompts."""
+    return 2 * _FEWEST_TOKENS * _stream_token_s(step) <= seconds / 2
+
+
+def _stream_token_s(step: Step) -> float:
+    if not (step.duration_s and step.ttft_s):
+        return 0
+    return (step.duration_s.p50 - step.ttft_s.p50) * step.concurrency / step.load
 
 
 async def time_full_length(
@@ -45,7 +65,7 @@ async def time_full_length(
     """Time short prompts, then long ones. Return None if the replies do not show their pace.
 
     `send` takes a prompt's words and an answer's tokens. `count` requests at once fill the engine,
-    which then has `throughput` with short requests.
+    which then has `throughput` with short requests. Raises TooSlowError.
     """
     deadline = now() + seconds
 
@@ -66,30 +86,32 @@ async def time_full_length(
             prompt_token_s, (trial.ended_at - trial.began_at) / trial.prompt_tokens
         )
     each_s = _SPARE * (deadline - now()) / count
-    token_s = short.token_s * calls[0].workload / _FEWEST_TOKENS
-    most_tokens = min(_WRITING_SHARE * each_s / token_s, _MOST_TOKENS, full.answer_tokens)
+    most_tokens = min(_WRITING_SHARE * each_s / short.token_s, _MOST_TOKENS, full.answer_tokens)
     tokens = round(max(most_tokens, _FEWEST_TOKENS))
     wanted = _full_prompt_tokens(full, short) + (full.answer_tokens - tokens) / 2
-    fitting = (each_s - tokens * token_s) / max(prompt_token_s, 1e-9)
+    fitting = (each_s - tokens * short.token_s) / max(prompt_token_s, 1e-9)
     # Each further word is one token, or a little more.
     words = round(min(wanted, fitting) - short.prompt_tokens) + _FEWEST_WORDS
-    if words <= _FEWEST_WORDS or (long := _pace(await batch(words, tokens), tokens)) is None:
-        return None
-    return _at_full_length(short, long, full, count)
+    if words <= _FEWEST_WORDS and fitting < wanted:
+        raise TooSlowError
+    words = max(words, _FEWEST_WORDS)
+    long = _pace(await batch(words, tokens), tokens)
+    return _at_full_length(short, long, full, count) if long else None
 
 
 def _at_full_length(short: _Pace, long: _Pace, full: RequestSize, count: int) -> FullLength:
     """A token's time grows in a straight line with its context."""
     prompt_tokens = _full_prompt_tokens(full, long)
     context = prompt_tokens + full.answer_tokens / 2
-    reach = min((context - long.context) / max(long.context - short.context, 1), _FURTHEST_REACH)
-    token_s = long.token_s + reach * max(long.token_s - short.token_s, 0)
+    reach = (context - long.context) / max(long.context - short.context, 1)
+    token_s = long.token_s + min(reach, _FURTHEST_REACH) * max(long.token_s - short.token_s, 0)
     return FullLength(
         concurrency=count,
         context=context,
         timed_context=long.context,
         writing=1 / token_s,
         reading_s=prompt_tokens * long.prompt_token_s,
+        is_cut_off=reach > _FURTHEST_REACH,
     )
 
 
@@ -111,7 +133,7 @@ def _pace(calls: Sequence[Call], asked: int) -> _Pace | None:
     for call in calls:
         starts = itertools.accumulate(call.gaps_s, initial=call.first_byte_at)
         gaps_s = [gap for start, gap in zip(starts, call.gaps_s, strict=False) if start >= read_at]
-        after_first_token = call.delivered - call.workload / asked
+        after_first_token = call.delivered - 1
         if gaps_s and after_first_token > 0:
             writers += 1
             work += after_first_token * len(gaps_s) / len(call.gaps_s)

@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from workergate.bus.signals import Costs, CurvePoint, Limits
 
 FORMAT_VERSION = 1
-FURTHER_BUDGETS = (4, 16)  # for a sweep that ran out of time: times BENCHMARK_SECONDS, in turn
+FURTHER_BUDGETS = (4, 16)  # for a benchmark that ran out of time: times BENCHMARK_SECONDS, in turn
 OUT_OF_TIME = "the time ran out"  # stored notes begin with these words
 
 
@@ -44,6 +44,7 @@ class FullLength(Struct, frozen=True, kw_only=True):
     timed_context: float
     writing: float  # the answers' workload a second at `context`, with no prompts to read
     reading_s: float  # the engine's time for such a request's prompt
+    is_cut_off: bool = False  # the timed contexts were too short to reach `context`
 
 
 class Fingerprint(Struct, frozen=True, kw_only=True):

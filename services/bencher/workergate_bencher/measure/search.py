@@ -120,6 +120,11 @@ class Search:
         self._confirms = trial is not None
         return trial or self._second_look(left_s)
 
+    def closing_scale(self, left_s: float) -> float:
+        """How long the requests of the closing trial would be."""
+        trial = self._longer_requests(min(left_s, self._budget_s))
+        return trial.scale if trial else self._scale
+
     def _longer_requests(self, left_s: float) -> Trial | None:
         """Short requests overweigh what each request costs, and underweigh a long context."""
         top = filling_step(self.steps)

@@ -1,5 +1,6 @@
 """Turning calls and metrics readings into one step of the report. No I/O."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -7,6 +8,11 @@ from msgspec import Struct
 from workergate.runtime.percentiles import percentiles
 from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.measure.report import Percentiles, Step
+
+# A field with generated text, as in `"content": "A"` or `"token": {"text": "A"}`.
+_TEXT = re.compile(
+    rb'"\w*(?:content|text|token|reasoning|thinking|response|delta|output|chunk)"\s*:\s*"[^"]'
+)
 
 
 class BenchmarkError(Exception):
@@ -22,7 +28,7 @@ class Call(Struct, frozen=True, kw_only=True):
     delivered: float = 0  # what the reply held
     prompt_bytes: int = 0
     prompt_tokens: float = 0  # those that the engine had to read, without the cached ones
-    first_byte_at: float = 0
+    first_byte_at: float = 0  # in a stream, that of the first token
     gaps_s: Sequence[float] = ()  # between the chunks of a streamed reply
     failure: str = ""
 
@@ -36,6 +42,11 @@ class Readings:
 
     def restart(self) -> None:
         self.taken, self.missing = [], self._unexplained
+
+
+def from_first_token(chunks: Sequence[bytes], chunks_at: list[float]) -> list[float]:
+    """Return the times of a stream's chunks, without a role or pings that come before its text."""
+    return chunks_at[next((at for at, chunk in enumerate(chunks) if _TEXT.search(chunk)), 0) :]
 
 
 def _spread(values: Iterable[float]) -> Percentiles | None:

@@ -46,10 +46,19 @@ def report_for_model(report: Report, model: str, state_dir: Path) -> Report | No
 def report_for_setup(
     report: Report, setup: Setup, profile: Profile, settings: Settings
 ) -> Report | None:
-    """None if the engine has changed. A part that the score does not know is added to it."""
+    """None if the engine has changed, unless the user has edited the score.
+
+    A part that the score does not know is added to it.
+    """
     if (stored := report.fingerprint) is None:
         return report
     if change := changes(stored.engine, setup):
+        if _is_edited(report, settings.state_dir):
+            log.warning(
+                "%s, but the number that was written into %s stays; `workergate bench` replaces it",
+                *(change, settings.state_dir / SCORE_FILE),
+            )
+            return report
         log.warning("measuring again: %s", change)
         return None
     engine = {**stored.engine, **setup}
@@ -63,6 +72,14 @@ def _marked(report: Report, marks: Fingerprint, state_dir: Path) -> Report:
         if (details := _read_details(state_dir)).measured_at == report.measured_at:
             _write_details(state_dir, replace(details, fingerprint=marks))
     return replace(report, fingerprint=marks)
+
+
+def _is_edited(report: Report, state_dir: Path) -> bool:
+    """Unlike `not is_as_measured`, this is false for a score that could not be saved."""
+    with contextlib.suppress(SetupError, ValueError):
+        details = _read_details(state_dir)
+        return details.measured_at == report.measured_at and details.score != report.score
+    return False
 
 
 def is_as_measured(report: Report, state_dir: Path) -> bool:
