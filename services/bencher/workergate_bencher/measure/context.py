@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workergate_bencher.measure.pool import at_once, now
 from workergate_bencher.measure.report import FullLength, Step
-from workergate_bencher.measure.steps import Call
+from workergate_bencher.measure.steps import Call, most_writing
 
 _FEWEST_WORDS, _TRIAL_WORDS = 12, 64
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 128  # of an answer
@@ -73,7 +73,7 @@ async def time_full_length(
         return (await at_once(lambda: send(words, tokens), count))[0]
 
     calls = await batch(_FEWEST_WORDS, _FEWEST_TOKENS)
-    if 0 < (writers := _most_writing(calls)) < count:  # the others only waited for a slot
+    if 0 < (writers := most_writing(calls)) < count:  # the others only waited for a slot
         count = writers
         calls = await batch(_FEWEST_WORDS, _FEWEST_TOKENS)
     short = _pace(calls, _FEWEST_TOKENS)
@@ -117,12 +117,6 @@ def _at_full_length(short: _Pace, long: _Pace, full: RequestSize, count: int) ->
 
 def _full_prompt_tokens(full: RequestSize, pace: _Pace) -> float:
     return full.prompt_bytes * pace.prompt_tokens / pace.prompt_bytes
-
-
-def _most_writing(calls: Sequence[Call]) -> int:
-    streams = [call for call in calls if call.gaps_s]
-    changes = [(call.first_byte_at, 1) for call in streams] + [(c.ended_at, -1) for c in streams]
-    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
 
 def _pace(calls: Sequence[Call], asked: int) -> _Pace | None:

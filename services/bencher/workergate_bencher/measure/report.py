@@ -30,6 +30,7 @@ class Step(Struct, frozen=True, kw_only=True):
     ttft_s: Percentiles | None = None
     between_tokens_s: Percentiles | None = None
     duration_s: Percentiles | None = None
+    writing: int | None = None  # the most streams that got tokens at the same time
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None
@@ -104,8 +105,7 @@ class Report(Struct, frozen=True, kw_only=True):
         spare_s = 1 / step.throughput - 1 / best.throughput
         # Throughput also rises because one request is set up while another runs, as on Ollama.
         # That is no gain for each token, and the time between tokens leaves it out.
-        if step.between_tokens_s and best.between_tokens_s:
-            gap_s, best_gap_s = step.between_tokens_s.p50, best.between_tokens_s.p50
-            writing = max(best.running or round(best.throughput * best_gap_s), 1)  # at once
-            spare_s = min(spare_s, gap_s / min(step.concurrency, writing) - best_gap_s / writing)
+        if step.between_tokens_s and step.writing and best.between_tokens_s and best.writing:
+            token_s = step.between_tokens_s.p50 / step.writing
+            spare_s = min(spare_s, token_s - best.between_tokens_s.p50 / best.writing)
         return max(spare_s, 0)

@@ -1,5 +1,6 @@
 """Turning calls and metrics readings into one step of the report. No I/O."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -47,6 +48,13 @@ class Readings:
 def from_first_token(chunks: Sequence[bytes], chunks_at: list[float]) -> list[float]:
     """Return the times of a stream's chunks, without a role or pings that come before its text."""
     return chunks_at[next((at for at, chunk in enumerate(chunks) if _TEXT.search(chunk)), 0) :]
+
+
+def most_writing(calls: Sequence[Call]) -> int:
+    """Return the most streams that got tokens at the same time."""
+    streams = [call for call in calls if call.gaps_s]
+    changes = [(call.first_byte_at, 1) for call in streams] + [(c.ended_at, -1) for c in streams]
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
 
 def _spread(values: Iterable[float]) -> Percentiles | None:
@@ -99,6 +107,7 @@ def summarize(
         ttft_s=_spread(call.first_byte_at - call.began_at for call in good),
         between_tokens_s=_spread(gap for call in good for gap in call.gaps_s),
         duration_s=_spread(call.ended_at - call.began_at for call in good),
+        writing=most_writing(good) or None,
         waiting=most("waiting"),
         running=most("running"),
         kv_usage=most("kv_usage"),
