@@ -3,9 +3,10 @@
 import asyncio
 import time
 
+import pytest
 from aiohttp import web
 
-from tests.support.router import StandInWorker, answers
+from tests.support.router import StandInWorker, answers, serving
 from tests.support.waiting import until
 from workergate.vast.additions import WILL_RETRY_HEADER
 
@@ -63,6 +64,23 @@ async def test_only_the_final_attempt_may_be_reported_as_rejected(start_router, 
 
     marked = [WILL_RETRY_HEADER in headers for headers in worker.headers]
     assert marked == [True] * max(len(marked) - 1, 1) + [False]
+
+
+@pytest.mark.parametrize(
+    ("status", "marked"),
+    [({"serves": serving("a")}, [True, False]), ({}, [True])],
+    ids=["a worker of release ad80151", "Vast's PyWorker"],
+)
+async def test_a_worker_in_cooldown_gets_the_final_attempt_if_it_has_an_offer(
+    start_router, status, marked
+):
+    router = await start_router(GATEWAY_RETRY_SECONDS=1)
+    async with StandInWorker(*[answers(429, BUSY, {"Retry-After": "30"})] * 2) as worker:
+        await router.report_pyworker(worker.url, **status)
+
+        assert (await router.chat())[0] == 429
+
+    assert [WILL_RETRY_HEADER in headers for headers in worker.headers] == marked
 
 
 async def test_a_client_that_leaves_the_queue_never_reaches_a_worker(router, join):

@@ -1,11 +1,14 @@
 from types import SimpleNamespace
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from workergate.vast.additions import OfferedRoute
+from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.wire import WorkerStatus
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
 from workergate_router.errors import RefusalError
+from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.request import GatewayRequest, Payload, RetryState
 from workergate_router.targets.worker_errors import WorkerError, classify
@@ -105,7 +108,8 @@ def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
         (503, None, {"open": 2}, Reason.ENGINE_REFUSED),
         (429, None, {}, Reason.ENGINE_REFUSED),
         (429, None, {"open": 2}, Reason.BUSY),
-        (503, None, {"pyworker": True}, Reason.BUSY),
+        (503, None, {"pyworker": True, "offer": UNSET}, Reason.BUSY),
+        (503, None, {"pyworker": True}, Reason.ENGINE_REFUSED),  # as release ad80151 reports
         (429, "too_many_jobs", {"job": True}, Reason.JOB_DECLINED),
         (503, "cannot_store", {"job": True}, Reason.JOB_DECLINED),
         (404, "unknown_route", {"job": True}, Reason.JOB_DECLINED),
@@ -118,9 +122,11 @@ def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
 def test_an_error_is_a_reason_to_retry_or_the_answer(status, cause, facts, expected):
     body = b'{"error": "no", "cause": "%b"}' % cause.encode() if cause else b'{"error": "no"}'
     error = WorkerError(SimpleNamespace(status=status, headers=[]), body)
-    worker = SimpleNamespace(
-        open_requests=range(facts.get("open", 1)), is_pyworker=facts.get("pyworker", False)
-    )
+    fields = {"id": WORKER_ID, "mtoken": "", "version": "1.1.0", "url": "", "error_msg": ""}
+    report = WorkerStatus(max_perf=100, serves=facts.get("offer", Offer()), **fields)
+    worker = Worker(report, "", now=0, is_pyworker=facts.get("pyworker", False))
+    for request_idx in range(facts.get("open", 1)):
+        worker.begin_request(request_idx, cost=1)
 
     result = classify(error, worker, is_job=facts.get("job", False))
 

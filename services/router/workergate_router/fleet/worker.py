@@ -64,7 +64,7 @@ class Worker:
     ) -> None:
         self.status, self.reported_at = status, now
         self.inner_url = inner_url  # where the router itself reaches it
-        self.is_pyworker = is_pyworker  # Vast's own worker, which knows none of our additions
+        self.is_pyworker = is_pyworker  # it takes only tickets that are signed as Vast signs them
         self.offer = status.serves or (_PYWORKER_OFFER if is_pyworker else Offer())
         self.ready = status.max_perf > 0 and not status.error_msg
         if status.max_perf > 0:
@@ -81,6 +81,15 @@ class Worker:
             self._other_load -= share
         self._gateway_load = math.fsum(self.open_requests.values())
         self._ended_before, self._ended = self._ended, set()
+
+    @property
+    def has_offer(self) -> bool:
+        """Return whether the worker says what it serves.
+
+        Such a worker also gives its own refusals a `cause`, and reports only a final attempt's
+        refusal as rejected load. That holds whichever tickets it takes.
+        """
+        return bool(self.status.serves)
 
     @property
     def wait_s(self) -> float:

@@ -48,7 +48,7 @@ class Scheduler:
         choice = self._choose(request)
         worker, availability = self._best(request, choice)
         # Vast's PyWorker has reported each of its refusals already.
-        if worker is None or availability > Availability.COOLING_DOWN or worker.is_pyworker:
+        if worker is None or availability > Availability.COOLING_DOWN or not worker.has_offer:
             raise self.why_unavailable(request, now)
         worker = self._prefer_cache(request, choice, worker)
         return self._begin(request, choice, worker, now, is_final=True)
@@ -152,6 +152,7 @@ class Scheduler:
 
 
 def _is_accepted(result: Result | None) -> bool:
+    """Return whether the worker has answered that it has taken the job."""
     if isinstance(result, Interrupted):
         return result.has_reply
     return isinstance(result, Completed) and result.error is None

@@ -12,7 +12,7 @@ from workergate_router.attempt import Completed, NotStarted, Reason
 from workergate_router.errors import DO_NOT_REPEAT, RefusalError, speaks_anthropic
 from workergate_router.fleet.worker import Worker
 
-NOT_STARTED = (429, 503)
+NOT_STARTED = (429, 503)  # with these statuses, the engine has done no work
 
 _MOST_BYTES = 65_536
 _SHORTEST_COOLDOWN_S = 0.25
@@ -59,7 +59,7 @@ def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed |
         return Completed(error.status, error=error)
     is_engine_busy = error.status == 429 and len(worker.open_requests) > 1
     # The refusals of Vast's PyWorker cannot be told from those of its engine.
-    is_busy = is_engine_busy or not error.is_from_engine or worker.is_pyworker
+    is_busy = is_engine_busy or not error.is_from_engine or not worker.has_offer
     return NotStarted(Reason.BUSY if is_busy else Reason.ENGINE_REFUSED, error, error.cooldown_s)
 
 
