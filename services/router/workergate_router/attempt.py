@@ -14,7 +14,8 @@ class Attempt(Struct, frozen=True):
     worker: Worker
     model: str  # as the fleet names it
     route: OfferedRoute
-    is_final: bool  # No retry follows it. A worker reports only such a refusal as rejected load.
+    # No retry follows a final attempt. If it is refused, the worker reports it as rejected load.
+    is_final: bool
 
 
 class Completed(Struct, frozen=True):

@@ -31,7 +31,8 @@ class Relay:
         self._is_relaying = False  # a worker's stream has begun, and not just our pings
         self._wrote_at = time.monotonic()
         self._pinger = asyncio.create_task(self._ping(ping_s)) if ping_s else None
-        self.may_begin_early = False  # with a status of 200, before the worker has given its own
+        # While this is set, a ping may begin the reply with a 200 before the worker has answered.
+        self.may_begin_early = False
         self.first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] = collections.deque(maxlen=_LAST_PIECES)
         self.tally = Tally()

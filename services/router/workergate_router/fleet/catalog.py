@@ -48,14 +48,13 @@ class Catalog:
         return self.base_models.get(name, name)
 
     def choose(self, path: str | None, name: str | None) -> Choice:
-        """Find the model and its pools, or raise RefusalError. A ticket's `path` is None: any."""
+        """Find the model and its pools, or raise RefusalError. `path` is None for a ticket."""
         if self._is_one_model and name not in self.base_models:
             name = None
         if (choice := self._choices.get((path, name))) is None:
             choice = self._choose(path, name)
-            if choice.pools and (
-                name is None or name in self.base_models
-            ):  # not what clients invent
+            # Unknown names are not cached, because clients could invent any number of them.
+            if choice.pools and (name is None or name in self.base_models):
                 self._choices[path, name] = choice
         return choice
 
@@ -71,9 +70,8 @@ class Catalog:
                 return Choice(name, [])
         base_models = {models[0] for pool in pools if (models := self.models_of(pool))}
         listed = {name for pool in pools for name in self.models_of(pool)}.union(self.absent)
-        if not any(
-            pool.capabilities.paths for pool in pools
-        ):  # who will bring this route is not known
+        # While no worker offers the route, it may belong to any model that has yet to join.
+        if not any(pool.capabilities.paths for pool in pools):
             base_models.update(self.absent)
         if not base_models or (name is None and (len(base_models) == 1 or path is None)):
             return Choice(base_models.pop() if len(base_models) == 1 else "", pools)

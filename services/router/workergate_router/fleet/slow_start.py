@@ -2,7 +2,7 @@
 
 import math
 
-# A refusal comes back within this, but an admission shows only with the first token.
+# Steps are timed, because a worker refuses within this time but says nothing when it admits.
 _STEP_S = 0.05
 _STEPS = 12
 

@@ -55,10 +55,11 @@ class Gateway:
         fleet.advance(time.monotonic())
         if path in fleet.catalog.paths or path in JOB_ROUTES:
             return True
-        may_come = fleet.catalog.absent or (
+        # The routes of a model are unknown until its first worker has joined.
+        may_be_served_later = fleet.catalog.absent or (
             path.startswith("/v1/") and not fleet.has_a_ready_worker
         )
-        return bool(may_come) and not path.startswith("/v1/models")
+        return bool(may_be_served_later) and not path.startswith("/v1/models")
 
     async def serve(self, client: Client) -> web.StreamResponse:
         # 1. Authenticate. From here on the request is recorded once, however it ends.
@@ -68,7 +69,7 @@ class Gateway:
         job_path = None if path in self._fleet.catalog.paths else JOB_ROUTES.get(path)
         record = RequestRecord(client, key, self._usage, self._fleet, self._scheduler)
         with record, self._bodies.room() as room:
-            # 2. Parse.
+            # 2. Parse. `room` reserves the body's memory until the request ends.
             body = await read_body(client.request, room)
             if job_path is None:
                 await self._forward(self._parser.request(key, path, body), client, record)
@@ -111,7 +112,8 @@ class Gateway:
         except RefusalError as failure:
             if not relay.has_begun:
                 raise
-            failure.__traceback__ = None  # it holds the body, in a cycle
+            # The traceback is in a reference cycle that would keep the body in memory.
+            failure.__traceback__ = None
             await relay.end_with(failure)
             status = failure.status
         finally:

@@ -16,7 +16,7 @@ from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.request import GatewayRequest, JobOptions, Payload
 from workergate_router.teams.key_file import Key
 
-_DEFAULT_COST = 500.0
+_DEFAULT_COST = 500.0  # the load that is assumed for a request with no token limit
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _is_token_limit = re.compile(rb"[1-9]\d{0,8}").fullmatch
 _LONGEST_NAME_BYTES = 2048

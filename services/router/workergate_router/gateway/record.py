@@ -16,7 +16,8 @@ from workergate_router.teams.usage import Usage
 
 log = logging.getLogger(__name__)
 
-_CLIENT_LEFT = 499  # nginx's number for it
+_CLIENT_LEFT = 499  # nginx's status for a client that hung up
+# A request that ends in one of these is demand for more workers.
 _UNSERVED = (429, 503, _CLIENT_LEFT)
 
 
@@ -37,7 +38,7 @@ class RequestRecord:
         self._route = self._route_label()
         self._request: GatewayRequest | None = None
         self._model: str | None = None
-        self._is_reported = False  # a worker will report it as load, served or rejected
+        self._is_reported = False  # whether a worker reports its load, as served or as rejected
         self.status = _CLIENT_LEFT  # unless it ends in another way
         self.worker_id: int | None = None  # of the worker that has the request, or may have
 

@@ -54,13 +54,13 @@ def decide(
         return Fail(result.error) if result.error else Cancel()
     if attempt.is_final:
         return Fail(result.error)
-    retried = _after(request, attempt.worker.id, result)
+    retried = _with_result(request, attempt.worker.id, result)
     if result.reason is Reason.JOB_DECLINED and not has_worker_for(retried):
         return Fail(result.error)  # room for a job may take hours, so nobody waits for it
     return Retry(retried, _backoff_s(request, attempt.worker.id, result, now))
 
 
-def _after(request: GatewayRequest, worker_id: int, result: NotStarted) -> GatewayRequest:
+def _with_result(request: GatewayRequest, worker_id: int, result: NotStarted) -> GatewayRequest:
     """Return the request with this result in its retry state."""
     retries = request.retries
     if result.reason is Reason.JOB_DECLINED:

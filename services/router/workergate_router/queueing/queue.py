@@ -39,16 +39,15 @@ class Lease:
         self._scheduler = scheduler
         self.request = request
         self.attempt: Attempt | None = None
-        self.result: Result | None = (
-            None  # set it before the block ends; a refusal starts a cooldown
-        )
+        # The holder sets this before the block ends, so that a refusal starts a cooldown.
+        self.result: Result | None = None
 
     def __enter__(self) -> "Lease":
         return self
 
     async def wait(self) -> Attempt:
         """Wait for a worker. Raise RefusalError if none can have even a final attempt."""
-        if not self._queue.try_bypass(self):
+        if not self._queue.try_acquire(self):
             await self._queue.wait(self)
         if self.attempt is None:
             self.attempt = self._scheduler.acquire_final(self.request, time.monotonic())
@@ -85,7 +84,7 @@ class RequestQueue:
     def lease(self, request: GatewayRequest) -> Lease:
         return Lease(self, self._scheduler, request)
 
-    def try_bypass(self, lease: Lease) -> bool:
+    def try_acquire(self, lease: Lease) -> bool:
         """Acquire a worker at once if nobody waits. Raise RefusalError if waiting is useless."""
         now = time.monotonic()
         self._fleet.advance(now)

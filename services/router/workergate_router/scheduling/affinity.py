@@ -12,7 +12,7 @@ import msgspec
 from workergate_router.fleet.worker import Worker
 
 _LENGTHS = [round(128 * 2 ** (step / 8)) for step in range(97)]  # up to 512 KB
-_GENERATION = 100_000
+_GENERATION = 100_000  # the entries in each half of an AffinityMap
 _USUAL_PROMPT_BYTE = 0.02  # the workload of reading one, for a worker that has not measured it
 
 

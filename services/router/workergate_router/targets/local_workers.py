@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
 _RESPONSES = "/v1/responses"
+# A 401 is about the router's ticket and not the client's key, and the others allow a retry.
 _NEVER_RELAYED = (401, *NOT_STARTED)
 
 
