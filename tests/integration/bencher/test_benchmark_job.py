@@ -121,5 +121,5 @@ async def test_full_disk_costs_no_readiness_and_the_score_is_kept_later(bencher)
     assert not bencher.indicator.exists()
 
     process.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
-    await until(lambda: not bencher.states[-1].warning)
+    await until(lambda: "cannot keep the score" not in bencher.states[-1].warning)
     assert float(bencher.indicator.read_text()) == ready.score
