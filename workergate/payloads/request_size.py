@@ -22,9 +22,13 @@ _DATA_URL = rb'(?i:data:[^",]{0,100};base64,)'
 # Base64 may be broken into lines, and JSON may escape its slashes and plus signs.
 _DIGIT, _BREAK = rb"(?:[\w+/-]|\\/|\\u002[bBfF])", rb"(?:\\[nrt]| )"
 _BASE64 = rb"%b{0,16}(?:%b{1024}|(?:%b{48,256}%b{1,16}){12})" % (_BREAK, _DIGIT, _DIGIT, _BREAK)
+_MAY_BE_BASE64 = rb"(?=[\\nrt ]{0,32}[\w+/\\-]{48})"  # far quicker to rule out
 _NOT_A_MESSAGE = rb'(?<!"text":")(?<!"text": ")(?<!"content":")(?<!"content": ")'
 # A picture, a recording or a film.
-_FILE = re.compile(rb'"(?:(%b)|(?=%b|%b)%b)[^"]*' % (_ADDRESS, _DATA_URL, _BASE64, _NOT_A_MESSAGE))
+_FILE = re.compile(
+    rb'"(?:(%b)|(?=%b|%b%b)%b)[^"]*'
+    % (_ADDRESS, _DATA_URL, _MAY_BE_BASE64, _BASE64, _NOT_A_MESSAGE)
+)
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 

@@ -367,6 +367,16 @@ def test_stored_estimates_with_impossible_numbers_are_not_used(tmp_path, damage)
     assert LearnedFile(tmp_path).load() is None
 
 
+def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
+    scales = Scales()
+    tabs = open_together(scales, 300, CHAT, max_tokens=4096)
+    for number, tab in enumerate(tabs):
+        tab.pieces = [usage(1, 100 if number < 256 else 400)]
+        spent = scales.meter.settle(tab, Ending(Outcome.SERVED), 5)
+
+    assert (spent.answer_tokens, scales.weigh(max_tokens=4096).writing) == (400, 100)
+
+
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     scales = Scales(score=900, score_is_given=True)
 

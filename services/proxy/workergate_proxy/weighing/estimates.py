@@ -14,6 +14,7 @@ from workergate_proxy.weighing.tab import Tab
 _FIRST_ANSWER_TOKENS = 500  # until replies say otherwise
 _USUAL_CONTEXT_TOKENS = 8192
 _LONGEST_PROMPT_KEPT = 0.99  # at each request
+_SAMPLES_A_TICK = 256  # far more than an average holds, so further ones would only cost time
 _TELLING_BYTES = 512  # a smaller prompt is mostly its chat template
 _TELLING_EVENTS = 16  # a shorter stream is mostly its opening and its closing
 
@@ -21,9 +22,13 @@ _TELLING_EVENTS = 16  # a shorter stream is mostly its opening and its closing
 class Estimates:
     def __init__(self, learned: Learned, prompt_workload: float) -> None:
         self.context_length = 0  # in tokens; 0: the engine does not say
-        self.rates = learned.token_rates  # as of the last tick
         self._learned = learned
         self._prompt_workload = prompt_workload  # of a token
+        self.tick()
+
+    def tick(self) -> None:
+        self.rates = self._learned.token_rates
+        self._samples_left = _SAMPLES_A_TICK
 
     def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab:
         learned, size = self._learned, request.size
@@ -56,6 +61,9 @@ class Estimates:
         """Learn from a whole reply. `read` and `paid` are tokens of its prompt."""
         learned, size, prompt = self._learned, tab.size, counts.prompt
         assert size
+        self._samples_left -= 1
+        if self._samples_left < 0 and tab.kind in learned.kinds:
+            return
         if prompt:
             learned.read_share.add(read / prompt, prompt)
             learned.paid_share.add(paid / prompt, prompt)

@@ -138,7 +138,7 @@ class Meter:
             held_back=len(tabs) - len(sent),
         )
         clock.engine_queues = self._capacity.engine_queues
-        self._estimates.rates = learned.token_rates
+        self._estimates.tick()
         self._follow_the_traffic(learned)
 
     def _start_from(self, engine: EngineState, now: float) -> None:
