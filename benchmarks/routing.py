@@ -6,7 +6,7 @@ import json
 import random
 import time
 
-from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.parsing import RequestParser

@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 
 import click
 from dotenv import dotenv_values, set_key
-from msgspec.structs import replace
 
 from scripts import generate, processes
 from scripts.cache import CHECKOUT, run, say
@@ -19,8 +18,8 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
 from workergate.runtime.children import without_worker_secrets
 from workergate.runtime.files import read_user_text, replace_file
-from workergate.settings import LOOPBACK, Settings, local_url, read_state_dir
-from workergate.settings.keys import STATUS_KEY_FILE, master_token, router_api_key
+from workergate.settings import LOOPBACK, Settings, local_url, read_router_settings, read_state_dir
+from workergate.settings.keys import STATUS_KEY_FILE, router_api_key, router_master_token
 from workergate_cli.clients.status import page_link
 
 # Read by the `workergate` command, so that it finds this stack from the checkout.
@@ -83,14 +82,15 @@ def _up_as_processes(variables: dict[str, str], settings: Settings) -> str:
         variables |= processes.llama_addresses(settings)
     processes.start(variables, settings)
     # The worker also sees what is no setting, and XDG_STATE_HOME moves its folder.
-    settings = replace(settings, state_dir=read_state_dir(os.environ | variables))
+    state_dir = read_state_dir(os.environ | variables)
     if settings.bundled_router:
-        variables["ROUTER_API_KEY"] = router_api_key(settings)
-        variables["MASTER_TOKEN"] = master_token(settings)
+        router = read_router_settings(os.environ | variables)
+        variables["ROUTER_API_KEY"] = router_api_key(router)
+        variables["MASTER_TOKEN"] = router_master_token(router)
     _remember(variables)
 
     def status_key() -> str:
-        return read_user_text(settings.state_dir / STATUS_KEY_FILE)
+        return read_user_text(state_dir / STATUS_KEY_FILE)
 
     wait_until_ready(_status_url(settings), status_key, processes.last_words)
     return status_key()

@@ -10,7 +10,7 @@ from scripts.cache import CHECKOUT
 from scripts.model import model_file
 from workergate.errors import SetupError
 from workergate.profiles.loader import OWN_BACKENDS, load_profile
-from workergate.settings import LOOPBACK, READERS, Settings, read_settings
+from workergate.settings import LOOPBACK, READERS, Settings, read_router_settings, read_settings
 from workergate.settings.env_file import read_env_file
 from workergate.settings.variables import is_loopback
 
@@ -43,8 +43,9 @@ def checked(variables: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
     settings = read_settings(plain)
     if "PUBLIC_IPADDR" in plain and is_loopback(settings.public_ipaddr):
         plain.setdefault("WORKER_HOST", settings.worker_host)  # Compose cannot tell it is loopback
+    router = read_router_settings(plain)
     for name in plain.keys() & READERS.keys():
-        value = getattr(settings, name.lower())
+        value = getattr(settings if hasattr(settings, name.lower()) else router, name.lower())
         if name.endswith("_HOST") and ":" in value:
             plain[name] = f"[{value}]"
         elif name.endswith("_HOST") and value == "localhost":

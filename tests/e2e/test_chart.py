@@ -14,7 +14,7 @@ from workergate import __version__
 from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
 from workergate.runtime.children import WORKER_SECRETS
-from workergate.settings import read_settings
+from workergate.settings import read_router_settings, read_settings
 from workergate_cli.launch.pod import Image, start_script
 
 QWEN = {"backend": " vLLM", "model": "Qwen/Qwen3-8B", "gpus": 2}
@@ -114,7 +114,7 @@ def test_each_model_has_its_own_image_gpus_and_replicas(rendered):
 
 def test_the_services_can_read_their_settings_and_text_stays_text(rendered):
     worker = read_settings(environment_of(containers_of(rendered, "worker-small")["proxy"]))
-    router = read_settings(environment_of(containers_of(rendered, "router")["router"]))
+    router = read_router_settings(environment_of(containers_of(rendered, "router")["router"]))
 
     assert (worker.model_name, worker.max_queue_time) == ('a "b": $(HOME)', 2.5)
     assert worker.worker_url == "http://10.0.0.7:3000"  # the routers share no root certificate

@@ -12,8 +12,8 @@ from tests.support.engine import sse, start_stream
 from tests.support.server import StandInServer
 from tests.support.waiting import HOST, free_port, until
 from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
-from workergate.settings import read_settings
-from workergate.vast.additions import WORKER_HEADER
+from workergate.settings import read_router_settings
+from workergate.vast.extensions import WORKER_HEADER
 from workergate_router import main
 
 API_KEY = "api-key-of-the-tests"
@@ -35,7 +35,7 @@ class Router:
 
     async def __aenter__(self):
         self._stop.clear()
-        router = main.Router(read_settings(self.env))
+        router = main.Router(read_router_settings(self.env))
         router.listen()
         self._running = asyncio.create_task(router.run(self._stop))
         return self

@@ -11,12 +11,12 @@ from msgspec import msgpack
 from tests.support.profiles import prepare, routes_of
 from tests.support.simulated_engine import BYTES_A_TOKEN, SimulatedEngine, run_virtually
 from workergate.bus.events import Kind, Outcome, decode_batch
-from workergate.bus.signals import EngineState, Phase, Pressure, TokenCounts
+from workergate.bus.signals import EngineMetrics, EngineState, Phase, TokenCounts
 from workergate_bencher.measure.pool import now
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import Ending
-from workergate_proxy.weighing.learned import Learned
-from workergate_proxy.weighing.meter import Meter
+from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.metering.learned import Learned
+from workergate_proxy.metering.meter import Meter
 from workergate_reporter.accounting.ledger import Ledger
 
 ROUTE = routes_of(BACKEND="vllm")["/v1/chat/completions"]
@@ -131,9 +131,9 @@ class SimulatedWorker:
             usage = {"prompt_tokens": ask.prompt, "completion_tokens": ask.answer}
             usage |= {"cached_tokens": ask.cached} if self._tells == "usage" else {}
             pieces.append(json.dumps({"usage": usage}).encode())
-        spent = meter.settle(tab, Ending(outcome, first_at), now())
-        journal.close(entry, outcome, began_at, first_at, now()).spent = spent
-        self.workloads += [] if left else [spent.workload]
+        actual_cost = meter.settle(tab, ExchangeResult(outcome, first_at), now())
+        journal.close(entry, outcome, began_at, first_at, now()).actual_cost = actual_cost
+        self.workloads += [] if left else [actual_cost.workload]
         return first_at - began_at
 
     async def _generate(self, ask, tab):
@@ -156,7 +156,7 @@ class SimulatedWorker:
             meter, running = self.meter, self.engine.running
             if self._gauges:
                 meter.note_sample(
-                    Pressure(waiting=self._at_engine - running, running=running), now()
+                    EngineMetrics(waiting=self._at_engine - running, running=running), now()
                 )
             if self._tells == "counters":
                 meter.note_counts(TokenCounts(**self._counted))

@@ -1,7 +1,7 @@
 """The accounting events that the proxy appends to the stream and the reporter folds.
 
 They are stored as MessagePack arrays: add fields only at the end and with a default, or raise
-`store.FORMAT_VERSION` and migrate.
+`redis_bus.FORMAT_VERSION` and migrate.
 """
 
 import enum
@@ -25,7 +25,7 @@ class Outcome(enum.IntEnum):
     REJECTED = 4
 
 
-class Spent(Struct, array_like=True, gc=False):
+class ActualCost(Struct, array_like=True, gc=False):
     """What the engine really did for a request."""
 
     workload: float
@@ -68,7 +68,7 @@ class Closed(Opened, array_like=True, omit_defaults=True, gc=False):
     started_at: float
     first_byte_at: float
     completed_at: float
-    spent: Spent | None = None  # None: it was not measured, and `workload` stands
+    actual_cost: ActualCost | None = None  # None: it was not measured, and `workload` stands
 
 
 class Batch(Struct, array_like=True, gc=False):

@@ -8,7 +8,7 @@ import enum
 
 from msgspec import Struct, field
 
-from workergate.vast.additions import Offer
+from workergate.vast.extensions import Offer
 
 # What a prompt token weighs beside an answer token, on every GPU. Vast adds up the workers' loads
 # and compares their scores, so the unit cannot be each worker's own.
@@ -90,7 +90,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     wanted_turn: float = 0  # above 0, it names a test request that needs a place in the queue
 
 
-class Pressure(Struct, frozen=True, kw_only=True, tag="pressure"):
+class EngineMetrics(Struct, frozen=True, kw_only=True, tag="pressure"):
     """From the bencher, for each reading of the engine's metrics. None: the engine has none."""
 
     waiting: float | None = None
@@ -154,4 +154,4 @@ class BootState(Struct, frozen=True, kw_only=True, tag="boot"):
     began_at: float
 
 
-Signal = BootState | EngineState | Pressure | ProxyState | TokenCounts
+Signal = BootState | EngineState | EngineMetrics | ProxyState | TokenCounts

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from workergate.bus.signals import CurvePoint, JobCounts, Limits, Pressure
+from workergate.bus.signals import CurvePoint, EngineMetrics, JobCounts, Limits
 
 
 class Heartbeat(Struct, kw_only=True):
@@ -42,7 +42,7 @@ class Status(Struct, kw_only=True):
     last_report: Report | None
     report_problem: str
     services: dict[str, Heartbeat]
-    engine: Pressure | None  # None: no recent reading of its metrics
+    engine: EngineMetrics | None  # None: no recent reading of its metrics
     limits: Limits
     curve: tuple[CurvePoint, ...]
     outcomes: dict[str, int]

@@ -19,8 +19,8 @@ import msgspec
 from redis.asyncio.client import Pipeline
 from redis.exceptions import ResponseError
 
-from workergate.bus.store import REDIS_ERRORS, Store, execute_once
-from workergate.runtime.logs import Throttle
+from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus, execute_once
+from workergate.runtime.logs import LogLimiter
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,20 @@ Commands = list[tuple[Any, ...]]
 class Writer:
     """The methods that write the file block, and must be called one at a time."""
 
-    def __init__(self, store: Store, path: Path, reserve_bytes: int) -> None:
+    def __init__(self, bus: RedisBus, path: Path, reserve_bytes: int) -> None:
         self.refused = False  # Redis answers, but takes no writes; waiting will not help
         self.left_over: list[Commands] = []  # the records that the file held at the start
-        self._store = store
+        self._bus = bus
         self._path = path
         self._recent: tuple[Commands, Commands] = [], []
         self._end = 0  # of the file's last record
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._open(reserve_bytes)
 
     async def run(self, transaction: Pipeline) -> list[Any]:
         commands = commands_of(transaction)
         try:
-            await self._store.claim()
+            await self._bus.claim()
             replies = await execute_once(transaction)
         except REDIS_ERRORS as error:
             self.refused = isinstance(error, ResponseError)
@@ -57,7 +57,7 @@ class Writer:
     async def write_left_overs(self) -> None:
         """Give Redis what the last process kept. Call this before reading anything."""
         for record in self.left_over:
-            transaction = self._store.redis.pipeline()
+            transaction = self._bus.redis.pipeline()
             for command in record:
                 transaction.execute_command(*command)
             await self.run(transaction)
@@ -112,7 +112,7 @@ class Writer:
                     file.write(part)
                     file.flush()
         except OSError as error:
-            self._throttle.warn("write", f"cannot write {self._path}: {error.strerror}")
+            self._log_limiter.warn("write", f"cannot write {self._path}: {error.strerror}")
             return False
         return True
 

@@ -13,7 +13,7 @@ from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Sample, Settings
 from workergate.payloads.payload_files import only_payload_in
 from workergate.profiles.placeholders import fill_placeholders, places_of_placeholders, random_int
-from workergate.profiles.schema import Place
+from workergate.profiles.schema import SourceLocation
 from workergate.runtime.files import read_user_text
 from workergate.runtime.paths import CONFIG_DIR
 
@@ -46,7 +46,7 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 
 
 @functools.cache
-def _read_workflow(path: Path) -> tuple[dict[str, Any], dict[str, Place]]:
+def _read_workflow(path: Path) -> tuple[dict[str, Any], dict[str, SourceLocation]]:
     text = read_user_text(path)
     workflow = json.loads(only_payload_in(text, str(path)))
     for wrapper in ("input", "workflow_json"):  # a whole request, saved as a client sends it

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
-from workergate.http.refusals import Cause, Refusal, malformed
-from workergate.settings import MB, Settings
+from workergate.http.errors import Cause, HttpError, malformed
+from workergate.settings import MB, HttpLimits
 
 _UNPACKED_PIECE_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -27,7 +27,7 @@ class _Deadline:
         left_s = self._ends_at + self._content.total_bytes / MB - time.monotonic()
         self.timer = asyncio.get_running_loop().call_later(max(left_s, 0.01), self._check)
         if left_s <= 0:
-            self._content.set_exception(Refusal(Cause.SLOW_BODY, "the body arrived too slowly"))
+            self._content.set_exception(HttpError(Cause.SLOW_BODY, "the body arrived too slowly"))
 
 
 class _Unpacker:
@@ -36,7 +36,7 @@ class _Unpacker:
     def __init__(self, encoding: str) -> None:
         if encoding not in ("gzip", "x-gzip", "deflate"):
             message = f"Content-Encoding is {encoding!r:.30}; use gzip, deflate or none"
-            raise Refusal(Cause.UNKNOWN_ENCODING, message)
+            raise HttpError(Cause.UNKNOWN_ENCODING, message)
         self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def unpack(self, packed: bytes) -> Iterator[bytes]:
@@ -51,35 +51,44 @@ class _Unpacker:
             raise zlib.error
 
 
-class Bodies:
+class BodyBudget:
     """The limits, and the bytes that all requests hold."""
 
-    def __init__(self, settings: Settings, limit_name: str = "MAX_BODY_MB") -> None:
+    def __init__(
+        self,
+        limits: HttpLimits,
+        *,
+        limit_name: str = "MAX_BODY_MB",
+        authenticates_first: bool = False,
+    ) -> None:
+        """With `authenticates_first`, no body is a stranger's, so MAX_UNVERIFIED_MB is not used."""
         self.limit_name = limit_name
-        self.max_body = int(settings.max_body_mb * MB)
-        self.max_total = int(settings.max_buffered_mb * MB)
-        self.max_unverified = int(settings.max_unverified_mb * MB)
+        self.max_body = int(limits.max_body_mb * MB)
+        self.max_total = int(limits.max_buffered_mb * MB)
+        self.max_unverified = (
+            self.max_total if authenticates_first else int(limits.max_unverified_mb * MB)
+        )
         # Room is left to read one more body, so that its refusal can be verified and accounted.
         self.max_kept = self.max_total - self.max_body
-        self.body_s = settings.body_seconds
+        self.body_s = limits.body_seconds
         self.unverified = 0
         self.kept = 0
 
-    def room(self) -> "Room":
-        return Room(self)
+    def reserve(self) -> "Reservation":
+        return Reservation(self)
 
 
-class Room:
+class Reservation:
     """The memory of one request, given back when its `with` block ends."""
 
     __slots__ = ("_all", "_kept", "body_bytes")
 
-    def __init__(self, bodies: Bodies) -> None:
+    def __init__(self, bodies: BodyBudget) -> None:
         self.body_bytes = 0  # counted as unverified, until `keep`
         self._kept = 0
         self._all = bodies
 
-    def __enter__(self) -> "Room":
+    def __enter__(self) -> "Reservation":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -155,8 +164,8 @@ class Room:
         bodies = self._all
         if size > bodies.max_body:
             message = f"the body is larger than {bodies.limit_name} ({bodies.max_body / MB:g})"
-            raise Refusal(Cause.TOO_LARGE, message)
+            raise HttpError(Cause.TOO_LARGE, message)
 
 
-def out_of_buffer() -> Refusal:
-    return Refusal(Cause.OUT_OF_BUFFER, "too many large bodies are in memory")
+def out_of_buffer() -> HttpError:
+    return HttpError(Cause.OUT_OF_BUFFER, "too many large bodies are in memory")

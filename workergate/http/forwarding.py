@@ -1,4 +1,4 @@
-"""Which of a client's query and headers go on to the engine, beside those in `trail`.
+"""Which of a client's query and headers go on to the engine, beside those in `trace`.
 
 Only known headers do: a client's credentials must not reach an engine, and an engine may trust
 headers that a reverse proxy would set.
@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote_plus
 
 from aiohttp import web
 
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 
 # They choose the form or the features of an answer.
 _USUAL_HEADERS = ("Accept", "Accept-Language", "Anthropic-Beta", "Anthropic-Version", "Openai-Beta")
@@ -31,7 +31,7 @@ def with_query(target: str, request: web.BaseRequest) -> str:
 def refuse_query(submission: web.BaseRequest) -> None:
     """A job keeps only its payload, and would run with the engine's defaults."""
     if with_query("", submission):
-        raise Refusal(Cause.UNSUPPORTED, "a job takes no query string; use its payload")
+        raise HttpError(Cause.UNSUPPORTED, "a job takes no query string; use its payload")
 
 
 def _name_of(pair: str) -> str:

@@ -16,11 +16,11 @@ from typing import Any, NoReturn, cast
 
 from aiohttp import web
 
-from workergate.http.refusals import Refusal
+from workergate.http.errors import HttpError
 from workergate.runtime.http_server import is_bad_http
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.sockets import listening_sockets, raise_descriptor_limit
-from workergate.settings import Settings
+from workergate.settings import HttpLimits
 
 log = logging.getLogger(__name__)
 
@@ -30,42 +30,42 @@ _SWEEP_S = 0.5
 _ACCEPTS_AT_ONCE = 64
 _PAUSE_WITHOUT_DESCRIPTORS_S = 0.1
 # Connections past the limit stay just long enough to be told so.
-_SURPLUS_CONNECTIONS = 128
-_SURPLUS_S = 2
+_OVER_LIMIT_CONNECTIONS = 128
+_OVER_LIMIT_S = 2
 _OTHER_DESCRIPTORS = 64
 
 
 class ClientConnection(web.RequestHandler):
     socket_transport: asyncio.Transport  # aiohttp forgets its own before the last bytes have left
 
-    def __init__(self, server: web.Server, listeners: "Listeners", surplus: bool) -> None:
+    def __init__(self, server: web.Server, listeners: "Listeners", is_over_limit: bool) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]  # None is how it is switched off
             auto_decompress=False,
-            keepalive_timeout=listeners.settings.idle_seconds,
+            keepalive_timeout=listeners.limits.idle_seconds,
         )
         self.deadline = math.inf
-        self.surplus = surplus
-        self.first_request_s = _SURPLUS_S if surplus else listeners.settings.header_seconds
-        self.cut_by_us = self.has_shown_a_ticket = False
+        self.is_over_limit = is_over_limit
+        self.first_request_s = _OVER_LIMIT_S if is_over_limit else listeners.limits.header_seconds
+        self.cut_by_us = self.is_authenticated = False
         self.blocked = False
         self.source: asyncio.ReadTransport | None = None  # paused while this client is not reading
         self._listeners = listeners
-        self._settings = listeners.settings
+        self._limits = listeners.limits
         self._idle = self._is_unframed = False
         self._unsent = 0
 
     def begin_request(self) -> None:
         self._idle = False
-        if not self.blocked and not self.surplus:
+        if not self.blocked and not self.is_over_limit:
             self.deadline = math.inf
 
     def end_request(self) -> None:
         self._idle = True
-        if not self.blocked and not self.surplus:
-            self.deadline = time.monotonic() + self._settings.idle_seconds
+        if not self.blocked and not self.is_over_limit:
+            self.deadline = time.monotonic() + self._limits.idle_seconds
 
     def cut(self) -> None:
         self.cut_by_us = True
@@ -90,7 +90,7 @@ class ClientConnection(web.RequestHandler):
         if self.blocked:
             unsent = self.socket_transport.get_write_buffer_size()
             if unsent < self._unsent:
-                self.deadline = now + self._settings.send_seconds
+                self.deadline = now + self._limits.send_seconds
             self._unsent = unsent
         if now > self.deadline:
             self._abort()
@@ -107,15 +107,15 @@ class ClientConnection(web.RequestHandler):
         self.deadline = time.monotonic() + self.first_request_s
 
     def data_received(self, data: bytes) -> None:
-        if self._idle and data and not self.surplus:
+        if self._idle and data and not self.is_over_limit:
             self._idle = False
-            self.deadline = time.monotonic() + self._settings.header_seconds
+            self.deadline = time.monotonic() + self._limits.header_seconds
         super().data_received(data)
 
     def pause_writing(self) -> None:
         super().pause_writing()
         self.blocked = True
-        self.deadline = time.monotonic() + self._settings.send_seconds
+        self.deadline = time.monotonic() + self._limits.send_seconds
         if self.source is not None and not self.source.is_closing():
             self.source.pause_reading()
 
@@ -135,22 +135,22 @@ class ClientConnection(web.RequestHandler):
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
         if is_bad_http(kw.get("exc_info")):
-            self._listeners.throttle.warn("not_http", "answered 400: the request is not HTTP")
-        elif not isinstance(kw.get("exc_info"), Refusal):  # met again while discarding its body
+            self._listeners.log_limiter.warn("not_http", "answered 400: the request is not HTTP")
+        elif not isinstance(kw.get("exc_info"), HttpError):  # met again while discarding its body
             super().log_exception(*args, **kw)
 
 
 class Listeners:
     """Accepts by itself, so that a connection counts from before its TLS handshake."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, limits: HttpLimits) -> None:
+        self.limits = limits
         self.connections: set[ClientConnection] = set()  # past their handshake
-        self.throttle = Throttle(log)
+        self.log_limiter = LogLimiter(log)
         self._loop = asyncio.get_running_loop()
-        self._max_connections = _connections_allowed(settings.max_connections)
+        self._max_connections = _connections_allowed(limits.max_connections)
         self._accepted: set[ClientConnection] = set()
-        self._surplus = 0
+        self._over_limit = 0
         self._handshakes: set[asyncio.Task[None]] = set()
         self._sockets: list[socket.socket] = []
 
@@ -180,18 +180,18 @@ class Listeners:
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
-                self.throttle.warn("accept", f"cannot accept connections: {error.strerror}")
+                self.log_limiter.warn("accept", f"cannot accept connections: {error.strerror}")
                 self._loop.remove_reader(listening.fileno())
                 pause_s = _PAUSE_WITHOUT_DESCRIPTORS_S
                 self._loop.call_later(pause_s, self._watch, listening, server, tls)
                 return
-            surplus = len(self._accepted) - self._surplus >= self._max_connections
-            if surplus and self._surplus >= _SURPLUS_CONNECTIONS:
+            is_over_limit = len(self._accepted) - self._over_limit >= self._max_connections
+            if is_over_limit and self._over_limit >= _OVER_LIMIT_CONNECTIONS:
                 client.close()
                 continue
-            connection = ClientConnection(server, self, surplus)
+            connection = ClientConnection(server, self, is_over_limit)
             self._accepted.add(connection)
-            self._surplus += surplus
+            self._over_limit += is_over_limit
             task = self._loop.create_task(self._open(client, connection, tls() if tls else None))
             self._handshakes.add(task)
             task.add_done_callback(self._handshakes.discard)
@@ -215,7 +215,7 @@ class Listeners:
         self.connections.discard(connection)
         if connection in self._accepted:
             self._accepted.remove(connection)
-            self._surplus -= connection.surplus
+            self._over_limit -= connection.is_over_limit
 
     async def enforce_deadlines(self) -> NoReturn:
         while True:
@@ -234,7 +234,7 @@ class Listeners:
 def _connections_allowed(wanted: int) -> int:
     descriptors = raise_descriptor_limit()
     # Each client may need a second descriptor, to pass its request on.
-    possible = max((descriptors - _SURPLUS_CONNECTIONS - _OTHER_DESCRIPTORS) // 2, 1)
+    possible = max((descriptors - _OVER_LIMIT_CONNECTIONS - _OTHER_DESCRIPTORS) // 2, 1)
     if possible < wanted:
         log.warning("the descriptor limit of %d allows only %d connections", descriptors, possible)
     return min(wanted, possible)

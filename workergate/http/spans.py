@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from yarl import URL
 
 from workergate import __version__
-from workergate.http.trail import Trail
+from workergate.http.tracing import TraceContext
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -31,11 +31,11 @@ class Exporter:
         self._tracer = provider.get_tracer("workergate", __version__)
         self.flush = provider.shutdown
 
-    def trail(self, request_id: str, context: dict[str, str]) -> Trail:
-        return _TracedTrail(request_id, context, self._tracer)
+    def trace(self, request_id: str, context: dict[str, str]) -> TraceContext:
+        return _ExportedTrace(request_id, context, self._tracer)
 
 
-class _TracedTrail(Trail):
+class _ExportedTrace(TraceContext):
     __slots__ = ("_step", "_tracer", "_whole")
 
     def __init__(self, request_id: str, context: dict[str, str], tracer: Tracer) -> None:
@@ -58,7 +58,7 @@ class _TracedTrail(Trail):
         parent = _W3C.extract(self._context)
         self._whole = self._tracer.start_span(name, parent, SpanKind.SERVER, attributes)
         if self.request_id:
-            self.note("request_id", self.request_id)
+            self.set_attribute("request_id", self.request_id)
 
     def step(self, name: str, server_url: str = "", path: str = "") -> None:
         self._step.end()
@@ -75,15 +75,15 @@ class _TracedTrail(Trail):
                 }
             )
 
-    def note(self, name: str, value: str | int) -> None:
+    def set_attribute(self, name: str, value: str | int) -> None:
         self._whole.set_attribute(f"workergate.{name}", value)
 
-    def note_status(self, status: int) -> None:
+    def record_status(self, status: int) -> None:
         self._whole.set_attribute("http.response.status_code", status)
         if status >= 500:
-            self.note_failure()
+            self.record_failure()
 
-    def note_failure(self) -> None:
+    def record_failure(self) -> None:
         self._whole.set_status(StatusCode.ERROR)
 
     def end(self) -> None:

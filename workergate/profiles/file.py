@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 from workergate.errors import SetupError
 from workergate.profiles.placeholders import places_of_placeholders
-from workergate.profiles.schema import Hook, Marker, Place, Profile, Text
+from workergate.profiles.schema import Hook, Marker, Profile, SourceLocation, Text
 from workergate.runtime.files import read_user_text
 
 _NOT_KEYS = ("name", "places", "manifest", "folder")
@@ -37,9 +37,9 @@ class Section:
     """A mapping of the file that may still lack keys, because another file can supply them."""
 
     kind: Any  # the Struct, or dict, that it becomes
-    place: Place
+    place: SourceLocation
     values: dict[str, Any] = field(default_factory=dict)
-    places: dict[str, Place] = field(default_factory=dict)
+    places: dict[str, SourceLocation] = field(default_factory=dict)
 
     def extended_by(self, other: "Section") -> "Section":
         values = self.values | other.values
@@ -134,12 +134,12 @@ def _is_section(kind: Any) -> bool:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.hook_places: dict[str, Place] = {}
+        self.hook_places: dict[str, SourceLocation] = {}
 
-    def place(self, node: yaml.Node) -> Place:
-        return Place(str(self._path), node.start_mark.line + 1)
+    def place(self, node: yaml.Node) -> SourceLocation:
+        return SourceLocation(str(self._path), node.start_mark.line + 1)
 
-    def section(self, node: yaml.Node, kind: Any, place: Place) -> Section:
+    def section(self, node: yaml.Node, kind: Any, place: SourceLocation) -> Section:
         section = Section(get_origin(kind) or kind, place)
         spellings: dict[str, str] = {}
         for key_node, value_node in node.value if isinstance(node, yaml.MappingNode) else ():
@@ -166,7 +166,7 @@ class _Reader:
             )
         return key, keys[key]
 
-    def _value(self, node: yaml.Node, kind: Any, key: str, place: Place) -> Any:
+    def _value(self, node: yaml.Node, kind: Any, key: str, place: SourceLocation) -> Any:
         options = _options(kind)
         if node.tag == _NULL and NoneType in options:
             return None
@@ -179,7 +179,7 @@ class _Reader:
                 advice.append(str(error))
         raise SetupError(f"{self.place(node)}: {key} is {_shown(node)}; use {', or '.join(advice)}")
 
-    def _as(self, node: yaml.Node, kind: Any, key: str, place: Place) -> Any:
+    def _as(self, node: yaml.Node, kind: Any, key: str, place: SourceLocation) -> Any:
         """Raises ValueError saying what to use instead."""
         if get_origin(kind) is Annotated:
             return self._scalar(node, kind)

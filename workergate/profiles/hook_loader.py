@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from workergate.errors import PayloadError, SetupError
-from workergate.profiles.schema import Place, Profile
+from workergate.profiles.schema import Profile, SourceLocation
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 
@@ -86,7 +86,7 @@ class LoadedHook:
         return PayloadError(text.encode(errors="backslashreplace").decode())
 
 
-def _import(name: str, place: Place | None) -> Callable[..., Any]:
+def _import(name: str, place: SourceLocation | None) -> Callable[..., Any]:
     module_name, _, function_name = name.partition(":")
     folder = place and Path(place.file).parent
     file = folder and folder / f"{module_name.replace('.', '/')}.py"

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workergate.errors import SetupError
-from workergate.profiles.schema import Launch, Place
+from workergate.profiles.schema import Launch, SourceLocation
 from workergate.runtime.files import read_user_text
 
 _PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
 _CONTINUED_LINE = re.compile(r"""\\\r?\n|(?<=[^\\] )\\ |(\\.|'[^']*'|"(?:\\.|[^"\\])*")""")
 
 
-def own_launch(launch: Launch, place: Place) -> Launch:
+def own_launch(launch: Launch, place: SourceLocation) -> Launch:
     command = _CONTINUED_LINE.sub(r"\1", launch.command)
     try:
         words = shlex.split(command)

@@ -225,7 +225,8 @@ def _with_last_words(log: LogMarkers) -> LogMarkers:
 
 def _check_complete(profile: Profile, settings: Settings, path: Path) -> None:
     for name in profile.requires:
-        value = getattr(settings, name.lower()) if name in READERS else os.environ.get(name)
+        is_setting = name in READERS and hasattr(settings, name.lower())
+        value = getattr(settings, name.lower()) if is_setting else os.environ.get(name)
         if value is None or not str(value).strip():
             raise SetupError(f"{name} is not set, and the profile {profile.name} needs it; set it")
     in_compose = urlsplit(profile.engine_url or "").hostname == "engine"

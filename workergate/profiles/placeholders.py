@@ -7,7 +7,7 @@ from typing import Any
 
 from workergate.errors import SetupError
 from workergate.hooks import Sample
-from workergate.profiles.schema import Place
+from workergate.profiles.schema import SourceLocation
 
 RANDOM_INT = "__RANDOM_INT__"
 
@@ -20,13 +20,17 @@ def random_int(sample: Sample) -> int:
     return sample.rng.getrandbits(32)
 
 
-def places_of_placeholders(text: str, path: Path) -> dict[str, Place]:
+def places_of_placeholders(text: str, path: Path) -> dict[str, SourceLocation]:
     """Return the line on which each placeholder first stands in a file's text."""
     lines = reversed(list(enumerate(text.upper().split("\n"), 1)))
-    return {name: Place(str(path), n) for n, line in lines for name in _PLACEHOLDER.findall(line)}
+    return {
+        name: SourceLocation(str(path), n)
+        for n, line in lines
+        for name in _PLACEHOLDER.findall(line)
+    }
 
 
-def fill_placeholders(value: Any, sample: Sample, places: Mapping[str, Place]) -> Any:
+def fill_placeholders(value: Any, sample: Sample, places: Mapping[str, SourceLocation]) -> Any:
     """A copy with new values. A random integer is a number where it is a whole string."""
     if isinstance(value, dict):
         return {key: fill_placeholders(item, sample, places) for key, item in value.items()}
@@ -43,7 +47,7 @@ def holds_placeholder(value: Any) -> bool:
     return bool(_PLACEHOLDER.search(str(value)))
 
 
-def _value_for(placeholder: str, sample: Sample, places: Mapping[str, Place]) -> int | str:
+def _value_for(placeholder: str, sample: Sample, places: Mapping[str, SourceLocation]) -> int | str:
     if placeholder == RANDOM_INT:
         return random_int(sample)
     if (span := _INT.fullmatch(placeholder)) and int(span[1]) < int(span[2]):

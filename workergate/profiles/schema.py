@@ -66,7 +66,7 @@ When = Annotated[
 ]
 
 
-class Place(Struct, frozen=True):
+class SourceLocation(Struct, frozen=True):
     file: str
     line: int
 
@@ -226,7 +226,9 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     # Not keys of the file
     name: str = ""
-    places: dict[str, Place] = field(default_factory=dict)  # of the user's hooks and placeholders
+    places: dict[str, SourceLocation] = field(
+        default_factory=dict
+    )  # of the user's hooks and placeholders
     manifest: Manifest | None = None  # of a hosted worker.py, once it has called `run`
 
     @property

@@ -61,7 +61,7 @@ def configure_logging(service: str, level: str = "info", log_format: str = "text
     logging.raiseExceptions = False  # a full disk must not turn each line into a traceback
 
 
-class Throttle:
+class LogLimiter:
     """Logs each cause at most once an interval, and says how many lines were left out."""
 
     def __init__(

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from workergate.errors import SetupError
 from workergate.runtime.files import create_private_file, read_user_text
-from workergate.settings import Settings
+from workergate.settings import RouterSettings, Settings
 
 STATUS_KEY_FILE = "status-key"
 
 
 def kept_secret(path: Path, make: Callable[[], str] = lambda: secrets.token_hex(24)) -> str:
-    """The secret in `path`. Services that race to make it all end up with the same one."""
+    """Return the secret in `path`. Services that race to make it all end up with the same one."""
     try:
         if not path.exists():
             with contextlib.suppress(FileExistsError):
@@ -31,15 +31,19 @@ def damaged(path: Path) -> SetupError:
     return SetupError(f"{path} is damaged; delete it to have a new one made")
 
 
-def router_api_key(settings: Settings) -> str:
+def router_api_key(settings: RouterSettings) -> str:
     return settings.router_api_key or kept_secret(settings.state_dir / "router-api-key")
 
 
+def router_master_token(settings: RouterSettings) -> str:
+    """Return the token that workers join the router with."""
+    return settings.master_token or kept_secret(settings.state_dir / "master-token")
+
+
 def master_token(settings: Settings) -> str:
-    """What workers send as `mtoken`. Only the bundled router gets a generated one."""
-    if settings.master_token or not settings.bundled_router:
-        return settings.master_token
-    return kept_secret(settings.state_dir / "master-token")
+    """Return the token that the worker sends as `mtoken`. It may be empty."""
+    router = settings.bundled_router
+    return router_master_token(router) if router else settings.master_token
 
 
 def status_key_of(token: str) -> str:

@@ -1,4 +1,4 @@
-"""From the environment to `Settings`: reading each variable, the defaults, and the checks."""
+"""This module reads settings from the environment, fills in defaults and checks the result."""
 
 import hashlib
 import os
@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import msgspec
+
 from workergate.errors import SetupError
 from workergate.settings import variables as var
-from workergate.settings.fields import LOOPBACK, READERS, REDIS_SOCKET, Settings
 from workergate.settings.redaction import is_secret
+from workergate.settings.router import RouterSettings
+from workergate.settings.service import LOOPBACK, ServiceSettings
+from workergate.settings.worker import REDIS_SOCKET, Settings
 from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
 
 _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL", "MODEL_ID")
@@ -20,11 +24,18 @@ _COMMENT = re.compile(r"#(\S*\s|$)")
 _LONGEST_SOCKET_PATH = 107
 _HOSTING = {"worker_file", "worker_repo"}
 
+READERS: dict[str, Callable[[str], Any]] = {
+    field.name.upper(): field.type.__metadata__[0]
+    for owner in (Settings, RouterSettings)
+    for field in msgspec.structs.fields(owner)
+    if hasattr(field.type, "__metadata__")
+}
+
 
 def read_variable(
     environ: Mapping[str, str], name: str, reader: Callable[[str], Any] | None = None
 ) -> Any:
-    """The variable's value, or None if it is unset or empty."""
+    """Return the variable's value, or None if it is unset or empty."""
     text = environ.get(name, "").strip()
     if var.is_unset(name, text):
         return None
@@ -40,33 +51,42 @@ def read_variable(
         raise SetupError(f"{name} is {shown}; use {advice}") from None
 
 
+def read_router_settings(environ: Mapping[str, str]) -> RouterSettings:
+    values = _read_values(RouterSettings, environ)
+    port = values.setdefault("router_port", 8080)
+    values.setdefault("router_url", local_url(values.get("router_host", LOOPBACK), port))
+    settings = RouterSettings(**values)
+    _check_http_limits(settings)
+    return settings
+
+
 def read_settings(environ: Mapping[str, str]) -> Settings:
-    values = _read_given(environ)
+    """Return the worker's settings."""
+    values = _read_values(Settings, environ)
     has_id = "container_id" in values
     _default_addresses(values, environ)
-    _default_state(values, environ)
+    _default_redis(values)
     if not values["bundled_redis"]:
         place = "" if has_id else f"@{values['public_ipaddr']}"
         values["redis_namespace"] = f"{values['container_id']}{place}"
     if not (has_id or values["bundled_router"]):
         values["container_id"] = _id_from_urls(values) or values["container_id"]
         values["in_a_pod"] = "KUBERNETES_SERVICE_HOST" in environ
-    values.setdefault("drain_seconds", 8 if _on_instance(environ) else 120)  # Vast kills after 10 s
     values.setdefault("engine_metrics_key", values.get("engine_api_key", ""))
-    models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
-    values.setdefault("model_name", next(filter(None, models), ""))
     if _HOSTING & values.keys():  # the file's own method wins
         values["benchmark_mode"] = "fixed"
     if values.get("benchmark_mode") == "fixed":  # such a score compares with the PyWorker's
         values["workload_mode"] = "requested"
     settings = Settings(**values)
-    _check_together(settings)
+    _check_worker(settings)
+    _check_http_limits(settings)
     return settings
 
 
-def _read_given(environ: Mapping[str, str]) -> dict[str, Any]:
+def _read_values(owner: type[ServiceSettings], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return the owner's variables that are set, with the defaults that every service shares."""
     values: dict[str, Any] = {"warnings": ()}
-    for name in READERS:
+    for name in filter(READERS.__contains__, map(str.upper, owner.__struct_fields__)):
         try:
             if (value := read_variable(environ, name)) is not None:
                 values[name.lower()] = value
@@ -74,6 +94,10 @@ def _read_given(environ: Mapping[str, str]) -> dict[str, Any]:
             if name not in _ENGINES_READ_THESE_TOO:
                 raise
             values["warnings"] += (f"{error}. It is left to the engine",)
+    values["state_dir"] = read_state_dir(environ)
+    values.setdefault("drain_seconds", 8 if _on_instance(environ) else 120)  # Vast kills after 10 s
+    models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
+    values.setdefault("model_name", next(filter(None, models), ""))
     return values
 
 
@@ -82,7 +106,7 @@ def http_url(host: str, port: int, *, tls: bool = False) -> str:
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:
-    """Where this machine reaches a listener that is bound to `host`."""
+    """Return the URL at which this machine reaches a listener that is bound to `host`."""
     return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, tls=tls)
 
 
@@ -129,11 +153,10 @@ def _default_worker_host(public_ipaddr: str | None, environ: Mapping[str, str]) 
 
 
 def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> None:
-    router_port = values.setdefault("router_port", 8080)
-    values.setdefault("router_url", local_url(values.get("router_host", LOOPBACK), router_port))
-    bundled = values["bundled_router"] = not {"report_addr", "container_id"} & values.keys()
+    reports_elsewhere = {"report_addr", "container_id"} & values.keys()
+    router = values["bundled_router"] = None if reports_elsewhere else read_router_settings(environ)
     addresses = values.setdefault(
-        "report_addr", (values["router_url"] if bundled else VAST_CONTROL_PLANE,)
+        "report_addr", (router.router_url if router else VAST_CONTROL_PLANE,)
     )
     on_vast = _on_vast(environ)
     port = values.setdefault("worker_port", 3000)
@@ -179,8 +202,7 @@ def _state_dir(environ: Mapping[str, str], *, in_workspace: bool) -> Path:
     return Path(parent) / "workergate"
 
 
-def _default_state(values: dict[str, Any], environ: Mapping[str, str]) -> None:
-    values["state_dir"] = read_state_dir(environ)
+def _default_redis(values: dict[str, Any]) -> None:
     values["bundled_redis"] = "redis_url" not in values
     socket = values["state_dir"] / REDIS_SOCKET  # of our sockets, it has the longest name
     has_sockets = values["bundled_redis"] or _HOSTING & values.keys()
@@ -190,7 +212,7 @@ def _default_state(values: dict[str, Any], environ: Mapping[str, str]) -> None:
         values["redis_url"] = f"unix://{quote(str(socket))}"
 
 
-def _check_together(settings: Settings) -> None:
+def _check_worker(settings: Settings) -> None:
     if settings.worker_http_port > 65535:
         raise SetupError("WORKER_PORT is 65535, which leaves no next port; set WORKER_HTTP_PORT")
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
@@ -202,6 +224,9 @@ def _check_together(settings: Settings) -> None:
         raise SetupError("WORKER_FILE and WORKER_REPO each name a worker to run; set only one")
     if settings.worker_ref and not settings.worker_repo:
         raise SetupError("WORKER_REF is set without WORKER_REPO; name the repository too")
+
+
+def _check_http_limits(settings: ServiceSettings) -> None:
     for name in ("max_unverified_mb", "max_buffered_mb"):
         if getattr(settings, name) < settings.max_body_mb:
             raise SetupError(

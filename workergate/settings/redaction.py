@@ -19,9 +19,10 @@ def is_secret(variable: str) -> bool:
 
 
 def without_secrets(text: str, settings: "Settings") -> str:
-    """For words that are not ours: the engine's, or those of a user's hook."""
+    """Hide every known secret in text that the engine or a user's hook has written."""
     password = urlsplit(settings.redis_url).password or ""
     ours = [getattr(settings, name) for name in settings.__struct_fields__ if is_secret(name)]
+    ours.append(os.environ.get("ROUTER_API_KEY", "").strip())
     others = [
         value
         for name, value in os.environ.items()

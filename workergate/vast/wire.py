@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from workergate.vast.additions import Offer
+from workergate.vast.extensions import Offer
 
 OLD_PROTOCOL = "0.2.0"
 MAX_DELETIONS_PER_POST = 1000

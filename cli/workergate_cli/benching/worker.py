@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from rq import Queue
 from rq.exceptions import InvalidJobOperation, NoSuchJobError
 
+from workergate.bus.redis_bus import REDIS_ERRORS, Keys, RedisBus
 from workergate.bus.signals import EngineState, Signal
-from workergate.bus.store import REDIS_ERRORS, Keys, Store
 from workergate.runtime.service import cancel_until_ended
 from workergate.settings import Settings
 from workergate_bencher.measure.benchmark import NO_METRICS_ADVICE, MetricsUse
@@ -44,9 +44,9 @@ async def benchmark_worker(
         settings = await _of_the_running_worker(settings)
     except REDIS_ERRORS as error:
         raise NoWorkerError(f"no worker's Redis answers ({str(error).rstrip('.')})") from None
-    store = Store(settings)
-    async with store.redis:
-        listener = asyncio.create_task(store.listen(hear))
+    bus = RedisBus(settings)
+    async with bus.redis:
+        listener = asyncio.create_task(bus.listen(hear))
         try:
             first = await _next(states, "Redis answers, but no bencher is running")
             queue = open_queue(settings)
@@ -63,7 +63,7 @@ async def benchmark_worker(
 
 async def _of_the_running_worker(settings: Settings) -> Settings:
     """REDIS_URL alone is enough to name a worker, if no other uses that Redis."""
-    async with Store(settings).redis as redis:
+    async with RedisBus(settings).redis as redis:
         channels: Any = await redis.pubsub_channels(Keys("*").signals)
     if len(channels) != 1 or "@" not in settings.redis_namespace:  # CONTAINER_ID names one
         return settings

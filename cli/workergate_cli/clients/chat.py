@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 
 import aiohttp
@@ -10,7 +11,7 @@ import click
 
 from workergate.errors import SetupError
 from workergate.runtime.logs import printable
-from workergate.settings import Settings
+from workergate.settings import RouterSettings, read_settings
 from workergate_cli.clients.status import fetch_status, status_url
 from workergate_cli.clients.tickets import NoWorkerError, connect, excerpt, local_plane, reason
 from workergate_router.identity import ENDPOINT_NAME
@@ -24,17 +25,17 @@ _ADVICE = {
 
 
 async def print_answer(
-    settings: Settings, question: str, model: str, max_tokens: int, wait_s: float
+    router: RouterSettings, question: str, model: str, max_tokens: int, wait_s: float
 ) -> None:
     messages = [{"role": "user", "content": question}]
     payload = {"messages": messages, "max_tokens": max_tokens, "stream": True}
     body = json.dumps(payload | ({"model": model} if model else {})).encode()
-    async with connect(local_plane(settings)) as client:
+    async with connect(local_plane(router)) as client:
         await client.find_endpoint(ENDPOINT_NAME)
         try:
             ticket = await client.ticket(max_tokens, wait_s, model)
         except NoWorkerError as error:
-            detail = await asyncio.to_thread(_local_detail, settings)
+            detail = await asyncio.to_thread(_local_detail)
             raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None
         worker = f"the worker at {ticket['url']}"
         try:
@@ -49,10 +50,10 @@ async def print_answer(
             raise SetupError(f"{worker} broke off its answer; its log says why") from None
 
 
-def _local_detail(settings: Settings) -> str:
-    """Why the worker of these settings is not ready, which its reports do not tell the router."""
+def _local_detail() -> str:
+    """Return why the worker on this machine is not ready, which the router is not told."""
     try:
-        status = fetch_status(status_url(settings))
+        status = fetch_status(status_url(read_settings(os.environ)))
     except SetupError:
         return ""
     if status.report_problem:

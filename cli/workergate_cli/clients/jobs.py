@@ -21,7 +21,7 @@ from workergate.errors import SetupError
 from workergate.payloads.payload_files import only_payload_in
 from workergate.runtime.files import read_user_text
 from workergate.runtime.logs import printable
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
 
 _POLL_S = 0.5
@@ -85,7 +85,7 @@ def read_payload(path: Path) -> msgspec.Raw:
 
 
 async def run_job(
-    settings: Settings, terms: dict[str, Any], output: Path | None, *, detach: bool
+    settings: RouterSettings, terms: dict[str, Any], output: Path | None, *, detach: bool
 ) -> None:
     async with _connect(settings) as gateway:
         job = await gateway.ask("submit", terms)
@@ -97,12 +97,12 @@ async def run_job(
         await _follow(gateway, _claim(name), output)
 
 
-async def follow_job(settings: Settings, name: str, output: Path | None) -> None:
+async def follow_job(settings: RouterSettings, name: str, output: Path | None) -> None:
     async with _connect(settings) as gateway:
         await _follow(gateway, _claim(name), output)
 
 
-async def cancel_job(settings: Settings, name: str) -> None:
+async def cancel_job(settings: RouterSettings, name: str) -> None:
     async with _connect(settings) as gateway:
         job = await gateway.ask("cancel", _claim(name))
     if job.state != "cancelled":
@@ -111,7 +111,7 @@ async def cancel_job(settings: Settings, name: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _connect(settings: Settings) -> AsyncIterator[_Gateway]:
+async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
     plane = local_plane(settings)
     async with aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(sock_connect=10),

@@ -17,7 +17,7 @@ from yarl import URL
 from workergate.errors import SetupError
 from workergate.payloads.error_text import error_text
 from workergate.runtime.http_client import describe_failure
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate.settings.keys import router_api_key
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Plane:
     if_key_refused: str
 
 
-def local_plane(settings: Settings) -> Plane:
+def local_plane(settings: RouterSettings) -> Plane:
     return Plane(
         settings.router_url,
         settings.router_url,

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from workergate.settings import read_settings
+from workergate.settings import read_router_settings
 from workergate_cli.commands.options import NOT_NEGATIVE
 
 _EXAMPLES = """\b
@@ -34,5 +34,5 @@ def ask(question: tuple[str, ...], max_tokens: int, model: str | None, wait: flo
     text = " ".join(question)
     if not text.strip():
         raise click.UsageError("the question is empty")
-    settings = read_settings(os.environ)
+    settings = read_router_settings(os.environ)
     asyncio.run(print_answer(settings, text, model or settings.model_name, max_tokens, wait))

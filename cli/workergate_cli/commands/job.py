@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from workergate.settings import read_settings
+from workergate.settings import read_router_settings
 from workergate_cli.commands.options import ROUTE
 
 _EXAMPLES = """\b
@@ -43,7 +43,7 @@ def run(route: str, payload: Path, key: str | None, detach: bool, output: Path |
     if detach and output:
         raise click.UsageError("--detach fetches nothing; give --output to `workergate job follow`")
     terms = {"route": route, "payload": read_payload(payload), "key": key}
-    _run(run_job(read_settings(os.environ), terms, output, detach=detach))
+    _run(run_job(read_router_settings(os.environ), terms, output, detach=detach))
 
 
 @job.command()
@@ -53,7 +53,7 @@ def follow(name: str, output: Path | None) -> None:
     """Show the progress of the job that `run` named, and fetch its result."""
     from workergate_cli.clients.jobs import follow_job
 
-    _run(follow_job(read_settings(os.environ), name, output))
+    _run(follow_job(read_router_settings(os.environ), name, output))
 
 
 @job.command()
@@ -62,7 +62,7 @@ def cancel(name: str) -> None:
     """Stop the job that `run` named."""
     from workergate_cli.clients.jobs import cancel_job
 
-    _run(cancel_job(read_settings(os.environ), name))
+    _run(cancel_job(read_router_settings(os.environ), name))
 
 
 def _run(work: Coroutine[Any, Any, None]) -> None:

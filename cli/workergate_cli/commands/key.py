@@ -4,9 +4,8 @@ import os
 
 import click
 
-from workergate.settings import read_settings
-from workergate.settings.keys import router_api_key
-from workergate_router.identity import router_master_token
+from workergate.settings import read_router_settings
+from workergate.settings.keys import router_api_key, router_master_token
 
 _EXAMPLES = """\b
 Examples:
@@ -27,5 +26,5 @@ def key(master_token: bool) -> None:
 
     It is ROUTER_API_KEY if that is set, and otherwise made once and kept in STATE_DIR.
     """
-    settings = read_settings(os.environ)
+    settings = read_router_settings(os.environ)
     click.echo(router_master_token(settings) if master_token else router_api_key(settings))

@@ -118,7 +118,7 @@ def load(
     if draw:
         raise SystemExit(0 if command.report_picture(read_results(draw), draw) else 1)
     settings = read_settings(os.environ | profile_variables(profile))
-    plane = planes.plane_of(instance, settings, os.environ)
+    plane = planes.plane_of(instance, os.environ)
     traffic = payloads.plan_traffic(settings, route, payload, stream, scale, mix)
     check_writable(output)
     plan = Plan(

@@ -6,6 +6,7 @@ import os
 import click
 import uvloop
 
+from workergate.settings import read_router_settings, read_settings
 from workergate_cli.launch.starting import starting
 
 
@@ -16,7 +17,9 @@ def _command(name: str, summary: str) -> click.Command:
         # for many seconds, and each new connection to the engine would wait behind them.
         os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
         os.umask(0o077)  # a service writes only into STATE_DIR, which may be open to every user
-        with starting(name) as settings:
+        with starting(
+            name, read_router_settings if name == "router" else read_settings
+        ) as settings:
             uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
 
     return command

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import redis
 
+from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
 from workergate.bus.status import Status
-from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import load_routes
@@ -190,9 +190,9 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
 
 
 async def _write_nothing(settings: Settings) -> None:
-    store = Store(settings)
-    async with store.redis as client:
-        await client.delete(f"{store.keys.prefix}:doctor")  # a write, which a full disk refuses
+    bus = RedisBus(settings)
+    async with bus.redis as client:
+        await client.delete(f"{bus.keys.prefix}:doctor")  # a write, which a full disk refuses
 
 
 def _control_plane(address: str, settings: Settings, running: Status | None) -> Finding:

@@ -18,8 +18,8 @@ def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int
         "WORKER_HTTP_PORT": (settings.worker_host, settings.worker_http_port),
         "STATUS_PORT": (settings.status_host, settings.status_port),
     }
-    if settings.bundled_router:
-        wanted["ROUTER_PORT"] = settings.router_host, settings.router_port
+    if router := settings.bundled_router:
+        wanted["ROUTER_PORT"] = router.router_host, router.router_port
     if profile.release_port:
         wanted["NULL_CONTROL_PORT"] = LOOPBACK, profile.release_port
     return wanted
@@ -104,12 +104,12 @@ def check_redis_url(settings: Settings) -> None:
     """Also raise IdInUseError if another worker in that Redis has this one's id."""
     import asyncio
 
-    from workergate.bus.store import REDIS_ERRORS, Store
+    from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
 
     async def claim() -> None:
-        store = Store(settings)
-        async with store.redis:
-            await store.claim()
+        bus = RedisBus(settings)
+        async with bus.redis:
+            await bus.claim()
 
     with contextlib.suppress(*REDIS_ERRORS):  # each service tries again
         asyncio.run(claim())

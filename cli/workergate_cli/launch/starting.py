@@ -4,26 +4,28 @@ import contextlib
 import fcntl
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import click
 
 from workergate.errors import SetupError
 from workergate.runtime.logs import configure_logging
-from workergate.settings import Settings, read_settings, read_state_dir
+from workergate.settings import ServiceSettings, read_state_dir
 from workergate_cli.launch.boot_error import reporting_boot_errors
 
 log = logging.getLogger("workergate.up")
 
+S = TypeVar("S", bound=ServiceSettings)
+
 
 @contextlib.contextmanager
-def starting(command: str) -> Iterator[Settings]:
-    """The settings, for the only such command on this STATE_DIR. A SetupError is reported."""
+def starting(command: str, read: Callable[[Mapping[str, str]], S]) -> Iterator[S]:
+    """Lock STATE_DIR for this command and yield its settings. A SetupError is reported."""
     configure_logging(command)
     with reporting_boot_errors(os.environ), _lock(read_state_dir(os.environ), command):
-        settings = read_settings(os.environ)
+        settings = read(os.environ)
         configure_logging(command, settings.log_level, settings.log_format)
         for warning in settings.warnings:
             log.warning("%s", warning)

@@ -28,7 +28,7 @@ _ENGINE_STOP_S = 0.9  # it has no work left, and Vast kills the container 10 s a
 
 def run_worker(engine: EngineCommand | None = None) -> None:
     """Until SIGTERM. The engine is stopped last, when the worker has drained."""
-    with starting("up") as settings:
+    with starting("up", read_settings) as settings:
         if settings.hosts_a_file:
             preflight.check_worker_file(settings)
             write_file_state(settings.state_dir, FileState())  # the last boot's says nothing
@@ -49,7 +49,7 @@ def run_worker(engine: EngineCommand | None = None) -> None:
         if settings.bundled_router:
             chats = "/v1/chat/completions" in profile.routes
             advice = '; once ready, try `workergate ask "Hello"`' if chats else ""
-            log.info("router: %s%s", settings.router_url, advice)
+            log.info("router: %s%s", settings.bundled_router.router_url, advice)
         revised = _Follower(settings, theirs).revised if settings.hosts_a_file else None
         supervise(stages, settings.drain_seconds, revised)
 

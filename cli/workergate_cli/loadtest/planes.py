@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from workergate.errors import SetupError
-from workergate.settings import Settings, read_variable
+from workergate.settings import read_router_settings, read_variable
 from workergate.settings import variables as var
 from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
 from workergate_cli.clients.tickets import Plane, local_plane
@@ -15,10 +15,10 @@ _VAST_AUTOSCALER_AND_CONSOLE = {
 }
 
 
-def plane_of(instance: str, settings: Settings, environ: Mapping[str, str]) -> Plane:
+def plane_of(instance: str, environ: Mapping[str, str]) -> Plane:
     """The router's key never goes to Vast, nor Vast's to the router."""
     if instance == "local":
-        return local_plane(settings)
+        return local_plane(read_router_settings(environ))
     key = read_variable(environ, "VAST_API_KEY", var.secret)
     if not key:
         raise SetupError(f"VAST_API_KEY is not set; --instance {instance} needs your account's key")

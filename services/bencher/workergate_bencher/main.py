@@ -1,7 +1,7 @@
 """The bencher: derives the engine's state and publishes it, and has the engine benchmarked."""
 
+from workergate.bus.redis_bus import RedisBus
 from workergate.bus.signals import Costs
-from workergate.bus.store import Store
 from workergate.profiles.loader import load_profile
 from workergate.profiles.schema import Profile
 from workergate.runtime.service import run_until_first_ends, stop_requested
@@ -30,16 +30,16 @@ async def _run(settings: Settings) -> None:
         report = load_report(profile, settings) if profile.benchmark_route else None
     state = State(settings, profile, report)
     watchers = Watchers(state)
-    store = Store(settings)
-    runner = Runner(state, store)
+    bus = RedisBus(settings)
+    runner = Runner(state, bus)
     await watchers.look_first()
     await run_until_first_ends(
-        state.publish_forever(store),
-        store.listen(state.hear),
+        state.publish_forever(bus),
+        bus.listen(state.hear),
         watchers.watch_health(),
         watchers.watch_log(),
         watchers.watch_file(),
-        watchers.watch_metrics(store),
+        watchers.watch_metrics(bus),
         watchers.restart_what_stays_failed(),
         runner.run_forever(),
         runner.share_forever(),

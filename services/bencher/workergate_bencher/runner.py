@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec.structs import replace
 
+from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
 from workergate.bus.signals import BenchmarkRun, Phase
-from workergate.bus.store import REDIS_ERRORS, Store
 from workergate.runtime.children import die_with_parent, python_command
 from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
@@ -40,10 +40,10 @@ _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
 
 
 class Runner:
-    def __init__(self, state: State, store: Store) -> None:
+    def __init__(self, state: State, bus: RedisBus) -> None:
         self._state = state
         self._lifecycle = state.lifecycle
-        self._redis = store.redis
+        self._redis = bus.redis
         self._retry_at = 0.0
         self._retry_s = state.settings.probe_seconds
         self._unsaved = False

@@ -6,8 +6,8 @@ import math
 import time
 from typing import NoReturn
 
+from workergate.bus.redis_bus import RETRY_S, RedisBus
 from workergate.bus.signals import BenchmarkRun, EngineState, Limits, Phase, ProxyState, Signal
-from workergate.bus.store import RETRY_S, Store
 from workergate.profiles.schema import Profile
 from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
@@ -133,7 +133,7 @@ class State:
             detail = f"waiting for {now.waiting_for}" if now.waiting_for else f"score {now.score:g}"
             log.info("the engine is %s: %s", now.phase.value, detail)
 
-    async def publish_forever(self, store: Store) -> NoReturn:
+    async def publish_forever(self, bus: RedisBus) -> NoReturn:
         said, cut_off_at, repeating_since = None, -math.inf, math.inf
         while True:
             self.changed()
@@ -143,7 +143,7 @@ class State:
             failing, now = Fault.HEALTH in self.lifecycle.faults, time.monotonic()
             in_doubt = failing and now - min(cut_off_at, repeating_since) < _SECOND_LOOK_S
             signal: EngineState = said if said and in_doubt else self._signal
-            if heard := await store.publish(signal):
+            if heard := await bus.publish(signal):
                 said, repeating_since = signal, min(repeating_since, now) if failing else math.inf
             else:
                 cut_off_at = time.monotonic()

@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from workergate.bus.signals import Phase, Pressure, TokenCounts
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
+from workergate.bus.signals import EngineMetrics, Phase, TokenCounts
 from workergate.errors import PayloadError
 from workergate.profiles.manifest import read_file_state
 from workergate.profiles.routes import load_ready_check
 from workergate.runtime.blocking_http import get
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.restart_pipe import ask_for_restart, engine_pipe, file_pipe
 from workergate.runtime.service import wait_for_event
 from workergate.runtime.threads import in_thread
@@ -46,7 +46,7 @@ class Watchers:
         path = state.profile.model_log
         self._log = ModelLog(Path(path), state.profile, state.settings) if path else None
         self._ready_check = load_ready_check(state.profile, state.settings)
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._info_logged_at = 0.0
         self._new_doubt = asyncio.Event()
         self._sampled_at = -math.inf
@@ -135,7 +135,7 @@ class Watchers:
         if self._owes_about and (about := profile.about) and (url := profile.engine_url):
             parts, problem = await in_thread(lambda: ask_about(about, url, settings, timeout_s))
             if problem:
-                self._throttle.warn(
+                self._log_limiter.warn(
                     "about", f"the score cannot follow the engine's `about`: {problem}"
                 )
             if parts is not None:
@@ -162,7 +162,7 @@ class Watchers:
         elif settings.hosts_a_file and ask_for_restart(file_pipe(settings.state_dir)):
             log.warning("the failure lasts, so the worker's file is restarted")
 
-    async def watch_metrics(self, store: Store) -> NoReturn:
+    async def watch_metrics(self, bus: RedisBus) -> NoReturn:
         state, read_at, failures = self._state, -math.inf, 0
         while True:
             wanted = self._lifecycle.phase is Phase.READY or Fault.STALL in self._lifecycle.faults
@@ -170,7 +170,7 @@ class Watchers:
             pause_s = _UNREADABLE_METRICS_S if failures > 1 else self._metrics_pause_s()
             if wanted and state.profile.metrics and time.monotonic() - read_at >= pause_s:
                 read_at = time.monotonic()
-                failures = 0 if await self._sample(store) else failures + 1
+                failures = 0 if await self._sample(bus) else failures + 1
             await asyncio.sleep(_TICK_S)
 
     async def _probe(self) -> Probe:
@@ -200,7 +200,7 @@ class Watchers:
             status, body = get(url, key, timeout_s)
             return status == 200 and self._ready_check(body)
         except (OSError, PayloadError) as error:
-            self._throttle.warn("ready check", f"the profile's ready check failed: {error}")
+            self._log_limiter.warn("ready check", f"the profile's ready check failed: {error}")
             return False
 
     def _take(self, line: Line) -> None:
@@ -218,7 +218,7 @@ class Watchers:
         busy = proxy and (proxy.at_engine or served_lately)
         return 0 if busy and self._state.admission_reads_metrics else _IDLE_METRICS_S - 2 * _TICK_S
 
-    async def _sample(self, store: Store) -> bool:
+    async def _sample(self, bus: RedisBus) -> bool:
         state = self._state
         try:
             reading = await in_thread(lambda: read_metrics(state.profile, state.settings))
@@ -234,12 +234,12 @@ class Watchers:
             self._lifecycle.saw_work(before)  # the earliest that it can have been
         if state.measures_further:
             # This load must neither turn a client away, nor be taken for a client's tokens.
-            await store.publish(TokenCounts())
+            await bus.publish(TokenCounts())
             return True
-        pressure = Pressure(
+        engine_metrics = EngineMetrics(
             waiting=reading.waiting, running=reading.running, kv_usage=reading.kv_usage
         )
-        await store.publish(pressure)
+        await bus.publish(engine_metrics)
         if reading.tokens and state.report and state.report.costs:
-            await store.publish(reading.tokens)
+            await bus.publish(reading.tokens)
         return True

@@ -13,19 +13,19 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from workergate.bus.redis_bus import RETRY_S, RedisBus
 from workergate.bus.signals import (
     BootState,
+    EngineMetrics,
     EngineState,
     Phase,
-    Pressure,
     ProxyState,
     Signal,
     TokenCounts,
 )
-from workergate.bus.store import RETRY_S, Store
-from workergate.http.bodies import Bodies
+from workergate.http.bodies import BodyBudget
 from workergate.http.listener import Listeners
-from workergate.http.trail import Trails
+from workergate.http.tracing import Tracing
 from workergate.http.upstream import Upstream
 from workergate.profiles.loader import load_profile
 from workergate.profiles.manifest import FileRoute
@@ -39,7 +39,7 @@ from workergate.runtime.service import (
 )
 from workergate.runtime.tasks import Tasks
 from workergate.settings import LOOPBACK, Settings
-from workergate.vast.additions import worker_of_job
+from workergate.vast.extensions import worker_of_job
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.absence import Absence
@@ -47,10 +47,10 @@ from workergate_proxy.admission.bencher_turn import BencherTurn
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
+from workergate_proxy.engine.control import EngineControlClient
 from workergate_proxy.engine.exchange import Exchanges
 from workergate_proxy.engine.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
-from workergate_proxy.engine.hosted_file import HostedFile
-from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.engine.hosted_file import HostedWorker
 from workergate_proxy.gate import Gate
 from workergate_proxy.jobs.attempt import Means
 from workergate_proxy.jobs.doubt import Doubt
@@ -58,20 +58,20 @@ from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.runner import Runner
 from workergate_proxy.jobs.shelf import Shelf
 from workergate_proxy.jobs.submission import Submissions
+from workergate_proxy.metering.learned import LearnedFile
+from workergate_proxy.metering.meter import Meter
 from workergate_proxy.offer import offer_of
 from workergate_proxy.refusals import Refusals
 from workergate_proxy.server.dispatch import Handler, Pattern, dispatcher
-from workergate_proxy.sessions.notices import Notices
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.sessions.routes import SessionRoutes
+from workergate_proxy.sessions.webhooks import SessionWebhooks
 from workergate_proxy.small_routes import flag_update, ping, relay_health
 from workergate_proxy.steps import Steps
 from workergate_proxy.tickets.permissions import Permissions
-from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.replay import ReplayCache
 from workergate_proxy.tickets.response_owners import ResponseOwners
 from workergate_proxy.tickets.verifier import Verifier
-from workergate_proxy.weighing.learned import LearnedFile
-from workergate_proxy.weighing.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -93,20 +93,20 @@ class Proxy:
         self._profile = profile
         self._started_at = time.time()
         self._stopped = False
-        self._store = Store(settings)
+        self._bus = RedisBus(settings)
         self._readiness = Readiness()
         self._refusals = Refusals()
-        self._trails = Trails("proxy")
+        self._tracing = Tracing("proxy")
         self._listeners = Listeners(settings)
         self._queues = Queues(profile.max_concurrency)
         self._hooks = HookThreads()
         tested = profile.routes.get(profile.benchmark_route or "", Route())
         self._turn = BencherTurn(self._queues.of[tested.parallel], self._readiness.changed)
         self._journal = journal = Journal(time.time_ns())
-        sessions, used, bodies = Sessions(journal), UsedTickets(), Bodies(settings)
+        sessions, used, body_budget = Sessions(journal), ReplayCache(), BodyBudget(settings)
         owners = ResponseOwners()
         self._outbox = Outbox(
-            self._store, settings, journal, (used, owners), sessions, self._note_outbox
+            self._bus, settings, journal, (used, owners), sessions, self._note_outbox
         )
         self._admission = Admission(settings.target_waiting, settings.kv_ceiling)
         self._learned_file = LearnedFile(settings.state_dir)
@@ -122,25 +122,25 @@ class Proxy:
         )
         manifest = profile.manifest
         self._file = file = (
-            HostedFile(manifest, settings.state_dir, bodies, profile.stall_seconds)
+            HostedWorker(manifest, settings.state_dir, body_budget, profile.stall_seconds)
             if manifest
             else None
         )
         self._working = [each for each in (self._engine, file.relay if file else None) if each]
-        self._side_calls = SideCalls(self._side_engine)
+        self._engine_control = EngineControlClient(self._side_engine)
         self._absence = absence = Absence(self._readiness, self._queues)
-        self._exchanges = Exchanges(self._engine, self._side_calls, self._hooks, absence.begin)
+        self._exchanges = Exchanges(self._engine, self._engine_control, self._hooks, absence.begin)
         self._verifier = Verifier(settings, self._readiness, used)
         permissions = Permissions(self._readiness, owners, self._verifier.public_key)
         self._tasks = Tasks()
         self._sessions = SessionRoutes(
             profile,
             sessions,
-            bodies,
+            body_budget,
             self._verifier,
             self._readiness,
             journal,
-            Notices(settings, profile, self._side_calls, self._tasks),
+            SessionWebhooks(settings, profile, self._engine_control, self._tasks),
         )
         steps = Steps(
             hooks=self._hooks,
@@ -152,7 +152,7 @@ class Proxy:
             journal=journal,
         )
         self._gate = Gate(
-            bodies=bodies,
+            body_budget=body_budget,
             verifier=self._verifier,
             permissions=permissions,
             sessions=sessions,
@@ -169,9 +169,16 @@ class Proxy:
         self._shelf = shelf = Shelf(settings)
         self._former_ids: tuple[int, ...] = ()
         means = Means(
-            shelf, bodies, steps, self._meter, journal, self._side_calls, self._tasks, permissions
+            shelf,
+            body_budget,
+            steps,
+            self._meter,
+            journal,
+            self._engine_control,
+            self._tasks,
+            permissions,
         )
-        doubt = Doubt(self._side_calls, profile.health.route)
+        doubt = Doubt(self._engine_control, profile.health.route)
         self._jobs = Runner(means, self._routes, self._queues, self._readiness, doubt, settings)
         self._job_routes = JobRoutes(means, self._jobs, self._verifier, self._readiness)
         self._submissions = Submissions(
@@ -198,7 +205,7 @@ class Proxy:
                 self._absence.run(self._jobs.move),
                 self._outbox.run(),
                 self._beat(subscribed),
-                self._store.listen(self._hear, subscribed),
+                self._bus.listen(self._hear, subscribed),
                 self._listeners.enforce_deadlines(),
                 self._sessions.expire_sessions(),
                 self._follow_the_meter(),
@@ -210,7 +217,7 @@ class Proxy:
             )
         finally:
             self._exchanges.wait_for_abandoned(False)
-        await self._trails.flush()
+        await self._tracing.flush()
 
     def _route_table(self) -> dict[tuple[str, str], Handler]:
         table: dict[tuple[str, str], Handler] = {
@@ -229,7 +236,7 @@ class Proxy:
             if not self._find_file_route(path):  # the user's own routes come first
                 table.setdefault(("POST", path), handler)
         if self._profile.health.relay and (health := self._profile.health.route):
-            table["GET", health] = functools.partial(relay_health, self._side_calls, health)
+            table["GET", health] = functools.partial(relay_health, self._engine_control, health)
         return table
 
     def _find_route(self, path: str) -> LoadedRoute | None:
@@ -269,7 +276,7 @@ class Proxy:
 
             certificate = Certificate(settings, functools.partial(self._note, _LISTENER))
             await certificate.obtain()
-        serving = functools.partial(dispatcher, refusals=self._refusals, trails=self._trails)
+        serving = functools.partial(dispatcher, refusals=self._refusals, tracing=self._tracing)
         only_end = serving({("POST", "/session/end"): self._sessions.end})
         listen("WORKER_HTTP_PORT", settings.worker_host, settings.worker_http_port, only_end)
         if port := self._profile.release_port:
@@ -308,7 +315,7 @@ class Proxy:
         self._readiness.update()
 
     def _hear(self, heard: Signal) -> None:
-        if isinstance(heard, Pressure):
+        if isinstance(heard, EngineMetrics):
             self._admission.note_sample(heard, self._queues.at_engine, time.monotonic())
             self._meter.note_sample(heard, time.monotonic())
         elif isinstance(heard, TokenCounts):
@@ -352,7 +359,7 @@ class Proxy:
         await subscribed.wait()  # the bencher answers a new proxy's first heartbeat at once
         while True:
             state = self._state()
-            heard = await self._store.publish(state)
+            heard = await self._bus.publish(state)
             if heard and state.stopped:
                 return
             engine = self._readiness.engine
@@ -427,7 +434,7 @@ class Proxy:
         await asyncio.sleep(_LAST_HEARTBEAT_S)
 
     def _has_drained(self) -> bool:
-        return not (self._awaited() or self._side_calls.pending or self._job_routes.are_wanted)
+        return not (self._awaited() or self._engine_control.pending or self._job_routes.are_wanted)
 
     def _awaited(self) -> int:
         """The open requests that still have a client, and the jobs that can run."""

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from msgspec.structs import astuple
 
 from workergate.bus.signals import EngineState
-from workergate.payloads.tally import TokenRates
+from workergate.payloads.reply_stats import TokenRates
 from workergate.profiles.routes import LoadedRoute
 from workergate.profiles.schema import Tokens
-from workergate.vast.additions import Offer, OfferedRoute
-from workergate_proxy.weighing.meter import Meter
+from workergate.vast.extensions import Offer, OfferedRoute
+from workergate_proxy.metering.meter import Meter
 
 
 def offer_of(

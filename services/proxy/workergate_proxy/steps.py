@@ -9,21 +9,21 @@ from msgspec import Raw
 
 from workergate.bus.events import Closed, Kind, Opened
 from workergate.errors import PayloadError
-from workergate.http.bodies import Room, out_of_buffer
-from workergate.http.client import Client
-from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.http.bodies import Reservation, out_of_buffer
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, malformed
 from workergate.profiles.routes import EngineRequest, LoadedRoute
-from workergate.vast.additions import WILL_RETRY_HEADER
+from workergate.vast.extensions import WILL_RETRY_HEADER
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
-from workergate_proxy.engine.exchange import Ending, Exchanges, Onward, Recipient
+from workergate_proxy.engine.exchange import ExchangeResult, Exchanges, Onward, ResponseWriter
 from workergate_proxy.engine.hook_threads import HookThreads
-from workergate_proxy.engine.hosted_file import HostedFile, Origin
+from workergate_proxy.engine.hosted_file import HostedWorker, Origin
+from workergate_proxy.metering.meter import Meter
+from workergate_proxy.metering.request_cost import RequestCost
 from workergate_proxy.tickets.envelope import AnyTicket, cost_of
-from workergate_proxy.weighing.meter import Meter
-from workergate_proxy.weighing.tab import Tab
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Steps:
         self,
         *,
         hooks: HookThreads,
-        file: HostedFile | None,
+        file: HostedWorker | None,
         meter: Meter,
         readiness: Readiness,
         admission: Admission,
@@ -50,13 +50,18 @@ class Steps:
         self._admission = admission
         self._exchanges = exchanges
         self._journal = journal
-        self._unmeasured: list[tuple[Closed, Tab, Ending, float]] = []
+        self._unmeasured: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
         journal.before_taking = self._measure
         self._log_each = log.isEnabledFor(logging.DEBUG)
 
     async def prepare(
-        self, route: LoadedRoute, payload: Raw, body: bytes | bytearray, room: Room, origin: Origin
-    ) -> EngineRequest | Refusal:
+        self,
+        route: LoadedRoute,
+        payload: Raw,
+        body: bytes | bytearray,
+        reservation: Reservation,
+        origin: Origin,
+    ) -> EngineRequest | HttpError:
         """Raises the refusal of a bad payload. Returns one that is to be accounted as demand."""
         try:
             if self._file and route.path in self._file.steps:
@@ -68,12 +73,12 @@ class Steps:
             if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
                 return route.prepare(payload)
             async with self._hooks.one_at_a_time():
-                if not room.grow(_COPIES_WHILE_DECODING * len(payload)):
+                if not reservation.grow(_COPIES_WHILE_DECODING * len(payload)):
                     return out_of_buffer()
                 return await self._hooks.run(lambda: route.prepare(payload))
         except PayloadError as error:
             raise malformed({"payload": str(error)}) from None
-        except Refusal as refusal:
+        except HttpError as refusal:
             if refusal.cause is not Cause.NOT_READY:
                 raise
             return refusal
@@ -81,21 +86,23 @@ class Steps:
     def admit(
         self,
         route: LoadedRoute,
-        request: EngineRequest | Refusal,
-        tab: Tab | None,
+        request: EngineRequest | HttpError,
+        tab: RequestCost | None,
         kind: Kind,
         ticket: AnyTicket,
-        room: Room,
-        client: Client,
+        reservation: Reservation,
+        context: RequestContext,
     ) -> tuple[EngineRequest, Opened]:
         score, journal, index = self._readiness.score, self._journal, ticket.request_idx
-        if isinstance(request, Refusal):
-            self._refuse(request, client, kind, index, cost_of(ticket))
+        if isinstance(request, HttpError):
+            self._refuse(request, context, kind, index, cost_of(ticket))
         workload = tab.workload if tab else request.workload
         if not score:
-            self._refuse(self._readiness.refusal(), client, kind, index, workload)
-        if not room.keep(request.keeps_original * room.body_bytes + request.copied_bytes):
-            self._refuse(out_of_buffer(), client, kind, index, workload)
+            self._refuse(self._readiness.refusal(), context, kind, index, workload)
+        if not reservation.keep(
+            request.keeps_original * reservation.body_bytes + request.copied_bytes
+        ):
+            self._refuse(out_of_buffer(), context, kind, index, workload)
         now = time.monotonic()
         late_by_s = self._meter.late_by_s(tab, now) if tab and self._meter.target else 0
         max_queue_s = route.max_queue_time
@@ -106,13 +113,18 @@ class Steps:
         if refusal := self._admission.refusal(
             workload, journal.in_flight, journal.load, score, now, late_by_s, max_queue_s
         ):
-            self._refuse(refusal, client, kind, index, workload)
+            self._refuse(refusal, context, kind, index, workload)
         return request, journal.open(kind, index, workload, time.time())
 
     def _refuse(
-        self, refusal: Refusal, client: Client, kind: Kind, index: int | None, workload: float
+        self,
+        refusal: HttpError,
+        context: RequestContext,
+        kind: Kind,
+        index: int | None,
+        workload: float,
     ) -> NoReturn:
-        if WILL_RETRY_HEADER in client.request.headers:
+        if WILL_RETRY_HEADER in context.request.headers:
             raise refusal
         self._journal.refuse(refusal, kind, index, workload)
 
@@ -120,11 +132,11 @@ class Steps:
         self,
         route: LoadedRoute,
         request: EngineRequest,
-        tab: Tab | None,
+        tab: RequestCost | None,
         queue: RequestQueue,
-        recipient: Recipient,
+        recipient: ResponseWriter,
         onward: Onward,
-    ) -> Awaitable[Ending]:
+    ) -> Awaitable[ExchangeResult]:
         """For one that has its place in `queue`, which this gives back."""
         if tab is None:
             return self._exchanges.run(route, request, recipient, queue.release, onward)
@@ -140,8 +152,8 @@ class Steps:
         self,
         path: str,
         entry: Opened,
-        tab: Tab | None,
-        ending: Ending,
+        tab: RequestCost | None,
+        ending: ExchangeResult,
         entered_at: float,
         started_at: float,
     ) -> None:
@@ -164,4 +176,4 @@ class Steps:
         """A batch at a time, which is far cheaper than one by one."""
         unmeasured, self._unmeasured = self._unmeasured, []
         for end, tab, ending, now in unmeasured:
-            end.spent = self._meter.settle(tab, ending, now)
+            end.actual_cost = self._meter.settle(tab, ending, now)

@@ -7,10 +7,10 @@ import time
 from typing import NoReturn
 
 from workergate.bus.events import Closed, Outcome
+from workergate.bus.redis_bus import REDIS_ERRORS, RETRY_S, RedisBus
 from workergate.bus.signals import BootState, Signal
 from workergate.bus.status import Status
-from workergate.bus.store import REDIS_ERRORS, RETRY_S, Store
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings
 from workergate_reporter.accounting.ledger_store import LedgerStore
@@ -42,13 +42,13 @@ class Reporter:
         self._settings = settings
         self._control_plane = control_plane
         self._started_at = time.time()
-        self._store = Store(settings)
+        self._bus = RedisBus(settings)
         self._presence = Presence(settings.proxy_silence_seconds)
         self._stats = Stats()
-        self._ledger_store = LedgerStore(self._store, settings, self._note_settled)
+        self._ledger_store = LedgerStore(self._bus, settings, self._note_settled)
         self._reports = Reports(settings, self._ledger_store, self._presence, control_plane)
         self._courier = Courier(settings)
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._keeps_unsaved = False
 
     async def run(self) -> None:
@@ -57,7 +57,7 @@ class Reporter:
         try:
             await run_until_first_ends(
                 self._finish_when_asked(stop),
-                self._store.listen(self._hear),
+                self._bus.listen(self._hear),
                 self._announce_boot(),
                 self._follow_stream(),
                 self._send_statuses(),
@@ -91,11 +91,11 @@ class Reporter:
                 running_for_s = time.monotonic() - began
                 self._presence.note_redis_away(running_for_s)
                 if self._ledger_store.loaded or running_for_s > _REDIS_START_S:
-                    self._throttle.warn("redis", f"cannot use Redis: {error}")
+                    self._log_limiter.warn("redis", f"cannot use Redis: {error}")
                 await asyncio.sleep(RETRY_S)
 
     async def _load(self) -> None:
-        await self._store.claim()
+        await self._bus.claim()
         await self._ledger_store.has_unread_events()  # nobody can be heard before Redis answers
         await poll_until(lambda: len(self._presence.starts) == 2, _HEAR_EVERYONE_S)
         await self._ledger_store.load([self._started_at, *self._presence.starts])
@@ -123,9 +123,7 @@ class Reporter:
     async def _announce_boot(self) -> NoReturn:
         while True:
             if self._ledger_store.loaded:
-                await self._store.publish(
-                    BootState(began_at=self._ledger_store.ledger.boot.began_at)
-                )
+                await self._bus.publish(BootState(began_at=self._ledger_store.ledger.boot.began_at))
             await asyncio.sleep(1 if self._ledger_store.loaded else RETRY_S)
 
     async def _keep_history(self) -> NoReturn:
@@ -144,7 +142,7 @@ class Reporter:
             ledger=self._ledger_store.ledger,
             undeleted=self._ledger_store.undeleted,
             set_aside=self._ledger_store.set_aside,
-            set_aside_key=self._store.keys.set_aside,
+            set_aside_key=self._bus.keys.dead_letters,
             stats=self._stats,
             deliveries=self._courier.owed,
             last_report=self._reports.last,

@@ -4,8 +4,8 @@ import enum
 
 from msgspec import Struct
 
-from workergate.payloads.tally import Tally
-from workergate.vast.additions import OfferedRoute
+from workergate.payloads.reply_stats import ReplyStats
+from workergate.vast.extensions import OfferedRoute
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.worker import Worker
 
@@ -22,7 +22,7 @@ class Completed(Struct, frozen=True):
     """The worker has answered. Either its reply was relayed, or `error` is still to be sent."""
 
     status: int
-    tally: Tally | None = None  # present if tokens are to be counted
+    reply_stats: ReplyStats | None = None  # present if tokens are to be counted
     error: RefusalError | None = None
 
 
@@ -49,7 +49,7 @@ class Interrupted(Struct, frozen=True):
     """The worker may have started the request, but the client has no whole reply."""
 
     error: RefusalError | None  # None if the client has left
-    tally: Tally | None = None  # present if tokens are to be counted
+    reply_stats: ReplyStats | None = None  # present if tokens are to be counted
     has_reply: bool = False  # the worker's reply had begun
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 from workergate.runtime.http_server import json_response
 
 # OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
@@ -51,7 +51,7 @@ class RefusalError(Exception):
         self.code = code or _OPENAI_CODES.get(status)
 
     @classmethod
-    def of(cls, refusal: Refusal) -> "RefusalError":
+    def of(cls, refusal: HttpError) -> "RefusalError":
         status = 400 if refusal.cause is Cause.MALFORMED else refusal.cause.status
         if status != 503:
             return cls(status, str(refusal))

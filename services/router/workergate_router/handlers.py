@@ -6,21 +6,21 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
 from workergate_router.errors import bad_json
 
 T = TypeVar("T")
 
-Handler = Callable[[Client], Awaitable[web.StreamResponse]]
+Handler = Callable[[RequestContext], Awaitable[web.StreamResponse]]
 # The keys are a method and a path. A path that ends in /* takes anything there.
 RouteTable = dict[tuple[str, str], Handler]
 
 
-async def read_small_body(request: web.BaseRequest, bodies: Bodies) -> bytes:
+async def read_small_body(request: web.BaseRequest, body_budget: BodyBudget) -> bytes:
     """Read a body without keeping its memory reserved. The caller must await nothing else."""
-    with bodies.room() as room:
-        return bytes(await room.read(request))
+    with body_budget.reserve() as reservation:
+        return bytes(await reservation.read(request))
 
 
 def decode_body(body: bytes, shape: type[T]) -> T:

@@ -5,13 +5,12 @@ import gc
 import logging
 import time
 
-from msgspec.structs import replace
-
-from workergate.http.bodies import Bodies
+from workergate.http.bodies import BodyBudget
 from workergate.http.listener import Listeners
-from workergate.http.trail import Trails
+from workergate.http.tracing import Tracing
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
-from workergate.settings import Settings, http_url
+from workergate.settings import HttpLimits, RouterSettings, http_url
+from workergate.settings.keys import router_master_token
 from workergate_router.control_plane.certificate_service import CertificateService
 from workergate_router.control_plane.routes import ControlPlane
 from workergate_router.control_plane.snapshot import FleetSnapshot
@@ -22,7 +21,6 @@ from workergate_router.gateway.models import ModelRoutes
 from workergate_router.gateway.monitoring import MonitoringRoutes
 from workergate_router.gateway.parsing import RequestParser
 from workergate_router.gateway.scaling import ScalingMetrics
-from workergate_router.identity import router_master_token
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.server.dispatch import Dispatcher
@@ -34,10 +32,11 @@ from workergate_router.teams.usage import Usage
 log = logging.getLogger(__name__)
 
 _LARGEST_REPORT_MB = 2  # ten times a full post of deletions
+_ALL_REPORTS_MB = 32
 _QUIET_S = 1  # a reply that began before the stop leaves its connection open for one more request
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: RouterSettings) -> None:
     stop, router = stop_requested(), Router(settings)
     router.listen()
     # What exists by now lives for good, and need not be walked by every collection.
@@ -47,10 +46,10 @@ async def serve(settings: Settings) -> None:
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._listeners = Listeners(settings)
-        self._trails = Trails("router")
+        self._tracing = Tracing("router")
         self._keys = keys = KeyRegistry(settings)
         master_token = router_master_token(settings)
         fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
@@ -59,8 +58,12 @@ class Router:
         scheduler = Scheduler(fleet)
         self._queue = queue = RequestQueue(fleet, scheduler)
         # Reports have their own budget, so that a router full of uploads still takes them.
-        small = replace(settings, max_body_mb=_LARGEST_REPORT_MB, max_unverified_mb=32)
-        reports = Bodies(replace(small, max_buffered_mb=32), "the limit in MB")
+        report_limits = HttpLimits(
+            max_body_mb=_LARGEST_REPORT_MB,
+            max_buffered_mb=_ALL_REPORTS_MB,
+            body_seconds=settings.body_seconds,
+        )
+        reports = BodyBudget(report_limits, limit_name="the limit in MB")
         certificates = CertificateService(settings, master_token, fleet, reports)
         self._clients = WorkerClients(
             settings, fleet, lambda: certificates.client_context, queue.dispatch
@@ -77,14 +80,13 @@ class Router:
             issuer=issuer,
             keys=keys,
             master_token=master_token,
-            bodies=reports,
+            body_budget=reports,
             on_status=queue.dispatch,
         )
         gateway = Gateway(
             settings=settings,
             keys=keys,
-            # The key is checked before the body is read, so none is a stranger's.
-            bodies=Bodies(replace(settings, max_unverified_mb=settings.max_buffered_mb)),
+            body_budget=BodyBudget(settings, authenticates_first=True),
             parser=RequestParser(issuer.new_request_idx, settings.gateway_retry_seconds),
             fleet=fleet,
             queue=queue,
@@ -99,7 +101,7 @@ class Router:
             forward=gateway.serve,
             is_forwarded=gateway.handles,
             served_paths=lambda: fleet.catalog.paths,
-            trails=self._trails,
+            tracing=self._tracing,
             origins=settings.router_cors_origins,
         )
 
@@ -117,7 +119,7 @@ class Router:
             self._snapshot.keep_current(),
         )
         await self._snapshot.save()
-        await self._trails.flush()
+        await self._tracing.flush()
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:
         await stop.wait()

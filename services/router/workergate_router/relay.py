@@ -5,11 +5,11 @@ import collections
 import time
 from collections.abc import Callable
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
 from workergate.payloads.reply_errors import END_OF_EVENTS
-from workergate.payloads.tally import Tally
+from workergate.payloads.reply_stats import ReplyStats
 from workergate_router.errors import RefusalError
 
 _EVENTS = "text/event-stream"
@@ -21,11 +21,11 @@ _LAST_PIECES = 8  # the usage is among them
 class Relay:
     __slots__ = (
         *("_is_events", "_is_relaying", "_last_pieces", "_pinger", "_write", "_wrote_at"),
-        *("client", "first_byte_at", "may_begin_early", "tally"),
+        *("context", "first_byte_at", "may_begin_early", "reply_stats"),
     )
 
-    def __init__(self, client: Client, ping_s: float) -> None:
-        self.client = client
+    def __init__(self, context: RequestContext, ping_s: float) -> None:
+        self.context = context
         self._write: Callable[[bytes], None] | None = None
         self._is_events = False
         self._is_relaying = False  # a worker's stream has begun, and not just our pings
@@ -35,7 +35,7 @@ class Relay:
         self.may_begin_early = False
         self.first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] = collections.deque(maxlen=_LAST_PIECES)
-        self.tally = Tally()
+        self.reply_stats = ReplyStats()
 
     @property
     def has_begun(self) -> bool:
@@ -44,7 +44,7 @@ class Relay:
     @property
     def has_sent_last_event(self) -> bool:
         """Return whether the client has it all. Some hang up before the reply formally ends."""
-        return self._ends_with(END_OF_EVENTS) and not self.client.is_behind
+        return self._ends_with(END_OF_EVENTS) and not self.context.has_unsent_bytes
 
     def expect_stream(self) -> None:
         """Let a ping begin the reply, once the worker has had a whole interval to refuse in."""
@@ -60,20 +60,20 @@ class Relay:
         self, reply: UpstreamConnection, on_first: Callable[[bytes], None] | None = None
     ) -> bool:
         """Relay a reply. Return False if it broke off; the client's stream is then still open."""
-        client, tally = self.client, self.tally
+        context, reply_stats = self.context, self.reply_stats
         if self._write is None and reply.complete:
             body, self.first_byte_at = reply.take_body(), time.monotonic()
-            tally.take_whole(reply.content_type, reply.headers, body)
+            reply_stats.record_whole(reply.content_type, reply.headers, body)
             self._last_pieces.append(body)
             if on_first:
                 on_first(body)
-            await client.send_whole(reply.status, reply.headers, body)
+            await context.send_whole(reply.status, reply.headers, body)
             return True
         write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
         self._is_relaying = True
-        client.connection.source = reply.transport
+        context.connection.source = reply.transport
         last_pieces = self._last_pieces
-        tally.begin(reply.content_type, reply.headers, last_pieces)
+        reply_stats.begin(reply.content_type, reply.headers, last_pieces)
 
         def sink(piece: bytes) -> None:
             if not last_pieces:
@@ -82,7 +82,7 @@ class Relay:
                     on_first(piece)
             last_pieces.append(piece)
             write(piece)
-            tally.note(piece)
+            reply_stats.record(piece)
             if self._pinger:
                 self._wrote_at = time.monotonic()
 
@@ -93,10 +93,10 @@ class Relay:
             await reply.progress()
         finally:
             self.stop_pinging()
-            client.release_source()
+            context.release_source()
         if reply.broken:
             return False
-        await client.end_stream()
+        await context.end_stream()
         return True
 
     async def end_with(self, refusal: RefusalError) -> None:
@@ -104,20 +104,20 @@ class Relay:
         assert self._write
         self.stop_pinging()
         if self._is_relaying:  # it may have stopped within an event
-            self.client.break_stream()
+            self.context.break_stream()
             return
-        error = encode_json(refusal.document(self.client.request))
+        error = encode_json(refusal.document(self.context.request))
         self._write(b"event: error\ndata: %b\n\n" % error)
-        await self.client.end_stream()
+        await self.context.end_stream()
 
     async def _begin(
         self, status: int, headers: list[tuple[str, str]], content_type: str
     ) -> Callable[[bytes], None]:
         self._is_events = content_type.startswith(_EVENTS)
-        self.client.own_headers["X-Accel-Buffering"] = "no"  # nginx obeys it
-        self._write = await self.client.begin_stream(status, headers, None)
+        self.context.own_headers["X-Accel-Buffering"] = "no"  # nginx obeys it
+        self._write = await self.context.begin_stream(status, headers, None)
         # A length would no longer be true with pings, and they cannot be put into compressed bytes.
-        sent = self.client.response.headers
+        sent = self.context.response.headers
         self._is_events &= "Content-Length" not in sent and "Content-Encoding" not in sent
         return self._write
 

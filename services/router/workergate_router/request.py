@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from workergate.payloads.bounded_json import Json
-from workergate.vast.additions import OfferedRoute
+from workergate.vast.extensions import OfferedRoute
 from workergate_router.teams.key_file import Key
 
 SUBMIT_PATH = "/jobs/submit"

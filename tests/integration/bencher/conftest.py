@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.waiting import until
 from tests.support.worker import WORKERGATE, clean_environment
-from workergate.bus.signals import EngineState, Pressure, ProxyState
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
+from workergate.bus.signals import EngineMetrics, EngineState, ProxyState
 from workergate.settings import read_settings
 
 
@@ -30,8 +30,8 @@ class Bencher:
             "BENCHMARK_SECONDS": 2,
             "MAX_CONCURRENCY": 4,
         }
-        self.store = Store(read_settings(clean_environment(self.env)))
-        self.states, self.pressures = [], []
+        self.bus = RedisBus(read_settings(clean_environment(self.env)))
+        self.states, self.engine_metrics = [], []
         self.proxy = {}  # the fields of its heartbeat
         self.process = None
 
@@ -73,21 +73,21 @@ class Bencher:
     def hear(self, signal):
         if isinstance(signal, EngineState):
             self.states.append(signal)
-        elif isinstance(signal, Pressure):
-            self.pressures.append(signal)
+        elif isinstance(signal, EngineMetrics):
+            self.engine_metrics.append(signal)
 
     async def play_proxy(self):
         while True:
-            await self.store.publish(ProxyState(started_at=1, **self.proxy))
+            await self.bus.publish(ProxyState(started_at=1, **self.proxy))
             await asyncio.sleep(0.1)
 
 
 @pytest.fixture
 async def bencher(tmp_path, engine, redis_url):
     made = Bencher(tmp_path, engine, redis_url)
-    tasks = [asyncio.create_task(job) for job in (made.store.listen(made.hear), made.play_proxy())]
+    tasks = [asyncio.create_task(job) for job in (made.bus.listen(made.hear), made.play_proxy())]
     yield made
     await made.kill()
     for task in tasks:
         task.cancel()
-    await made.store.redis.aclose()
+    await made.bus.redis.aclose()

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from tests.support.engine import READY_LINE
 from tests.support.waiting import until
-from workergate.bus.signals import Pressure
+from workergate.bus.signals import EngineMetrics
 
 EXIT_LINE = "workergate: the engine exited with status 137"
 
@@ -139,13 +139,13 @@ async def test_unreadable_metrics_are_a_warning_and_never_a_zero(bencher, engine
     engine.key = "engine-secret"
     bencher.start(score=50)
     await until(lambda: bencher.states and "no key was given" in bencher.states[-1].warning)
-    assert (bencher.states[-1].phase, bencher.pressures) == ("ready", [])
+    assert (bencher.states[-1].phase, bencher.engine_metrics) == ("ready", [])
 
     await bencher.kill()
     engine.gauges = {"vllm:num_requests_waiting": 7, "vllm:kv_cache_usage_perc": "NaN"}
     bencher.start(ENGINE_API_KEY="engine-secret")
-    await until(lambda: bencher.pressures)
-    assert bencher.pressures[0] == Pressure(waiting=7, running=0, kv_usage=None)
+    await until(lambda: bencher.engine_metrics)
+    assert bencher.engine_metrics[0] == EngineMetrics(waiting=7, running=0, kv_usage=None)
 
 
 async def test_profile_without_an_engine_is_ready_with_its_own_score(bencher):

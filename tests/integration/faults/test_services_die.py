@@ -13,7 +13,7 @@ from tests.support.traffic import Traffic, assert_books_balance, status_of
 from tests.support.waiting import until
 from tests.support.worker import Worker
 from workergate.bus.events import Batch
-from workergate.bus.store import Keys
+from workergate.bus.redis_bus import Keys
 from workergate.bus.writer import Writer
 
 

@@ -13,7 +13,7 @@ from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import StandInEngine
 from tests.support.traffic import Traffic, assert_books_balance, status_of
 from tests.support.waiting import until
-from workergate.bus.store import Keys
+from workergate.bus.redis_bus import Keys
 
 FORMAT_1 = Path(__file__).parents[2] / "samples/format-1/redis.json"
 pytestmark = pytest.mark.core

@@ -145,14 +145,14 @@ async def test_sessions_that_end_with_their_worker_make_their_calls_once(
     make_worker, engine, control_plane, how
 ):
     worker = await make_worker(JOB_ALLOWED_HOSTS=HOST, ENGINE_API_KEY="engine-key").start()
-    notices = worker.directory / "jobs.v1"
+    webhooks = worker.directory / "jobs.v1"
     async with Receiver() as receiver:
         claims = [
             await open_session(worker, worker.ticket(), lifetime=3600, on_close_route=route)
             for route in (receiver.url, "/v1/completions")
         ]
         await until(lambda: control_plane.last["cur_load"])
-        await until(lambda: len(list(notices.glob("sessions/*.json"))) == 2)
+        await until(lambda: len(list(webhooks.glob("sessions/*.json"))) == 2)
 
         if how == "stopped":
             worker.process.terminate()
@@ -175,7 +175,7 @@ async def test_sessions_that_end_with_their_worker_make_their_calls_once(
     assert said == [{"session_id": claim["session_id"]} for claim in claims]
     assert "authorization" not in receiver.taken[0].headers
     assert engine.calls[0].headers["Authorization"] == "Bearer engine-key"
-    assert not list(notices.glob("*/*"))
+    assert not list(webhooks.glob("*/*"))
 
 
 async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engine, control_plane):

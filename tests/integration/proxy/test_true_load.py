@@ -9,7 +9,7 @@ from aiohttp import web
 from tests.support.engine import sse, start_stream
 from tests.support.traffic import status_of
 from tests.support.waiting import until
-from workergate_proxy.weighing.learned import LearnedFile
+from workergate_proxy.metering.learned import LearnedFile
 
 PROMPT = "abc " * 999 + "ab"  # 1,000 tokens, by its size
 TOKEN = sse({"choices": [{"text": "word"}]})

@@ -20,7 +20,7 @@ from tests.support.router import (
     serving,
 )
 from tests.support.waiting import HOST, free_port, is_listening, until
-from workergate.vast.additions import INNER_URL_HEADER
+from workergate.vast.extensions import INNER_URL_HEADER
 from workergate_router.fleet.fleet import Fleet
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "hello"}]}

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support.router import StandInWorker, answers, serving
 from tests.support.waiting import until
-from workergate.vast.additions import WILL_RETRY_HEADER
+from workergate.vast.extensions import WILL_RETRY_HEADER
 
 BUSY = {"error": "too busy", "cause": "queue_time"}
 

@@ -2,7 +2,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from workergate.http.forwarding import with_query
-from workergate.http.trace_context import read_trace_context
+from workergate.http.w3c_trace import read_trace_context
 
 IDS = "4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from workergate.bus.signals import Limits, Pressure
-from workergate.http.refusals import Cause
+from workergate.bus.signals import EngineMetrics, Limits
+from workergate.http.errors import Cause
 from workergate_proxy.admission.rules import Admission
 
 
@@ -13,7 +13,7 @@ def verdict(admission, in_flight, load=None, workload=100, now=0, **limit):
 
 
 def sampled(admission, at_engine=1, **readings):
-    admission.note_sample(Pressure(**readings), at_engine, now=0)
+    admission.note_sample(EngineMetrics(**readings), at_engine, now=0)
     return admission
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workergate.hooks import Payload, encode_json
-from workergate.http.refusals import Refusal
+from workergate.http.errors import HttpError
 from workergate_proxy.tickets.envelope import EnvelopeParser, cost_of
 
 TICKET = {"url": "http://w", "signature": "s", "cost": 100, "reqnum": 1, "request_idx": 2}
@@ -33,7 +33,7 @@ def body(**parts):
 
 
 def fields_named(data):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(HttpError) as caught:
         parse(data)
     assert caught.value.cause.status == 422
     return set(caught.value.fields)
@@ -53,7 +53,7 @@ def test_damaged_bytes_are_parsed_or_refused_with_422(start, length, inserted):
     status = None
     try:
         parse(body()[:start] + inserted + body()[start + length :])
-    except Refusal as refusal:
+    except HttpError as refusal:
         status = refusal.cause.status
 
     assert status in (None, 422)
@@ -61,7 +61,7 @@ def test_damaged_bytes_are_parsed_or_refused_with_422(start, length, inserted):
 
 @given(st.sampled_from(sorted(TICKET)), values)
 def test_an_accepted_ticket_has_usable_numbers(name, value):
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(HttpError):
         _, ticket = parse(body(auth_data=TICKET | {name: value}))
 
         assert 0 <= cost_of(ticket) < float("inf")

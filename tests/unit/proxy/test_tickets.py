@@ -4,11 +4,11 @@ import msgspec
 import pytest
 
 from tests.support.control_plane import make_ticket, public_pem
-from workergate.http.refusals import Refusal
+from workergate.http.errors import HttpError
 from workergate.vast.signatures import parse_key
 from workergate_proxy.tickets.checker import TicketChecker
 from workergate_proxy.tickets.envelope import Ticket
-from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.replay import ReplayCache
 
 URL = "https://203.0.113.7:40123"
 FORGED = "the ticket's signature does not match"
@@ -17,7 +17,7 @@ OTHER_WORKER = "the ticket is for another worker's URL"
 
 
 def make_checker(accept_url_form=True):
-    checker = TicketChecker(URL, UsedTickets(), accept_url_form=accept_url_form)
+    checker = TicketChecker(URL, ReplayCache(), accept_url_form=accept_url_form)
     checker.set_key(parse_key(public_pem("first")))
     return checker
 
@@ -27,7 +27,7 @@ def check(checker, ticket):
     raw = json.dumps(ticket).encode()
     try:
         checker.spend(checker.verify(msgspec.json.decode(raw, type=Ticket), msgspec.Raw(raw)))
-    except Refusal as refusal:
+    except HttpError as refusal:
         return str(refusal)
     return None
 
@@ -83,7 +83,7 @@ def test_a_new_key_forgets_the_remembered_signature():
 
 
 def test_tickets_work_in_any_order_within_the_window_and_never_again_beyond_it():
-    used = UsedTickets(window=3)
+    used = ReplayCache(window=3)
 
     assert [used.use(mark) for mark in (50, 10, 30, 20, 60)] == [True] * 5
     assert [used.use(mark) for mark in (10, 20, 25, 30, 60)] == [False] * 5

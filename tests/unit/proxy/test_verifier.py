@@ -9,19 +9,19 @@ from multidict import CIMultiDict
 
 from tests.support.control_plane import StandInControlPlane
 from tests.support.waiting import until
-from workergate.http.trail import Trails
+from workergate.http.tracing import Tracing
 from workergate.settings import read_settings
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.refusals import Refusals
 from workergate_proxy.server.dispatch import dispatcher
-from workergate_proxy.tickets import forgeries
-from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets import auth_failures
+from workergate_proxy.tickets.replay import ReplayCache
 from workergate_proxy.tickets.verifier import Verifier
 
 
 def request(ticket, address, connection=None):
     fresh = SimpleNamespace(
-        surplus=False, has_shown_a_ticket=False, begin_request=list, end_request=list
+        surplus=False, is_authenticated=False, begin_request=list, end_request=list
     )
     body = json.dumps({"auth_data": ticket, "payload": {}}).encode()
     return SimpleNamespace(
@@ -35,10 +35,10 @@ def request(ticket, address, connection=None):
 
 
 async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_it(monkeypatch):
-    monkeypatch.setattr(forgeries, "_REST_PER_CHECK", 10**7)
+    monkeypatch.setattr(auth_failures, "_REST_PER_CHECK", 10**7)
     async with StandInControlPlane() as plane:
         settings = read_settings({"REPORT_ADDR": plane.url, "MASTER_TOKEN": "token"})
-        verifier, refusals = Verifier(settings, Readiness(), UsedTickets()), Refusals()
+        verifier, refusals = Verifier(settings, Readiness(), ReplayCache()), Refusals()
         await verifier.fetch_public_key(print)
 
         async def serve(client):
@@ -49,7 +49,7 @@ async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_i
             return plane.ticket(settings.worker_url, full=True)
 
         dispatch, known = (
-            dispatcher({("POST", "/"): serve}, refusals, Trails("proxy")),
+            dispatcher({("POST", "/"): serve}, refusals, Tracing("proxy")),
             request(valid(), "a"),
         )
         forged = asyncio.create_task(dispatch(request(valid() | {"cost": 1}, "a")))

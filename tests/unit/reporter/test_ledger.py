@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from workergate.bus.events import Batch, Kind, Opened, Outcome, Spent, decode_batch
+from workergate.bus.events import ActualCost, Batch, Kind, Opened, Outcome, decode_batch
 from workergate_reporter.accounting.ledger import Boot, Ledger
 
 
@@ -14,7 +14,7 @@ def closed(entry, outcome=Outcome.SERVED):
 
 
 def settled(entry, workload):
-    return msgspec.structs.replace(closed(entry), spent=Spent(workload))
+    return msgspec.structs.replace(closed(entry), actual_cost=ActualCost(workload))
 
 
 def ledger_after(*batches):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec import UNSET
 
-from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.control_plane.snapshot import FleetSnapshot
 from workergate_router.errors import RefusalError

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.parsing import RequestParser

@@ -4,7 +4,7 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
 from workergate_router.errors import RefusalError

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from workergate.runtime.logs import Throttle, configure_logging
+from workergate.runtime.logs import LogLimiter, configure_logging
 
 log = logging.getLogger("workergate.test")
 
@@ -32,8 +32,8 @@ def test_json_lines_carry_the_request_index(restored_logging, capsys):
 
 def test_a_flood_is_logged_once_an_interval_with_its_count(caplog):
     times = iter([0, 1, 2, 11])
-    throttle = Throttle(log, interval_s=10, clock=lambda: next(times))
+    log_limiter = LogLimiter(log, interval_s=10, clock=lambda: next(times))
     for _ in range(4):
-        throttle.warn("cause", "refused")
+        log_limiter.warn("cause", "refused")
 
     assert caplog.messages == ["refused", "refused (2 more like this were not logged)"]

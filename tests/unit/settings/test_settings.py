@@ -192,7 +192,10 @@ def test_a_comment_that_compose_took_for_a_value_is_named(value):
 def test_a_value_may_begin_with_a_hash():
     settings = read_settings({"ROUTER_API_KEY": "#x9", "MODEL_LOAD_LOG_MSG": "# Ready"})
 
-    assert (settings.router_api_key, settings.model_load_log_msg) == ("#x9", ("# Ready",))
+    assert (settings.bundled_router.router_api_key, settings.model_load_log_msg) == (
+        "#x9",
+        ("# Ready",),
+    )
 
 
 def test_single_quotes_keep_a_value_as_it_is_typed(tmp_path):

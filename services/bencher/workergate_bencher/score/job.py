@@ -18,7 +18,7 @@ import uvloop
 from rq import SimpleWorker
 from rq.serializers import JSONSerializer
 
-from workergate.bus.store import REDIS_ERRORS
+from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.runtime.logs import configure_logging

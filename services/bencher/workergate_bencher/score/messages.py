@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import Struct
 
-from workergate.bus.store import FORMAT_VERSION
+from workergate.bus.redis_bus import FORMAT_VERSION
 from workergate.settings import Settings
 from workergate_bencher.measure.report import Report
 

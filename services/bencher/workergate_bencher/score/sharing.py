@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
-from workergate.vast.additions import SharedScore
+from workergate.vast.extensions import SharedScore
 from workergate_bencher.engine.setup import Setup
 from workergate_bencher.measure.fingerprint import fingerprint
 from workergate_bencher.measure.report import FORMAT_VERSION, Report

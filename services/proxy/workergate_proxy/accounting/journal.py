@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 
 
 class Journal:
@@ -69,7 +69,7 @@ class Journal:
         return end
 
     def refuse(
-        self, refusal: Refusal, kind: Kind, request_idx: int | None, workload: float
+        self, refusal: HttpError, kind: Kind, request_idx: int | None, workload: float
     ) -> NoReturn:
         if refusal.cause is not Cause.BACKLOG_FULL:  # there is no room to note that one
             entry = self.open(kind, request_idx, workload, time.time())

@@ -17,9 +17,9 @@ import msgspec
 from redis.asyncio.client import Pipeline
 
 from workergate.bus.events import Kind, decode_batch
-from workergate.bus.store import REDIS_ERRORS, RETRY_S, Store
+from workergate.bus.redis_bus import REDIS_ERRORS, RETRY_S, RedisBus
 from workergate.bus.writer import Commands, Writer, commands_of
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.service import run_until_first_ends, wait_for_event
 from workergate.settings import MB, Settings
 from workergate_proxy.accounting.journal import Journal
@@ -32,12 +32,12 @@ _LATE_S = 0.1  # a batch that has waited this long for Redis goes to the file to
 _RESERVE_BYTES = 10 * MB  # for the default MAX_HELD_REQUESTS
 
 
-class Remembered(Protocol):
+class Persistent(Protocol):
     """What must survive the proxy's restart. It is written in one transaction with the events."""
 
-    async def restore(self, store: Store) -> None: ...
+    async def restore(self, bus: RedisBus) -> None: ...
 
-    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+    def save(self, bus: RedisBus, write: Pipeline, *, everything: bool) -> None:
         """Adds what has changed or, when Redis may have lost it, everything."""
 
 
@@ -70,18 +70,18 @@ def _sessions_ended_in(records: list[Commands]) -> set[int]:
 class Outbox:
     def __init__(
         self,
-        store: Store,
+        bus: RedisBus,
         settings: Settings,
         journal: Journal,
-        growing_sets: Sequence[Remembered],
-        sessions: Remembered,
+        growing_sets: Sequence[Persistent],
+        sessions: Persistent,
         on_change: Callable[[], None],
     ) -> None:
         self.restored = False
         self.held_requests = 0
         self.backlog_requests = 0
-        self._store = store
-        self._writer = Writer(store, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES)
+        self._bus = bus
+        self._writer = Writer(bus, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES)
         self._settings = settings
         self._journal = journal
         journal.on_first_event = self._seal_soon
@@ -89,7 +89,7 @@ class Outbox:
         self._growing_sets = growing_sets
         self._sessions = sessions
         self._on_change = on_change
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._wake = asyncio.Event()
         self._unwritten: deque[_Sealed] = deque()
         self._sequence = itertools.count(1)
@@ -126,7 +126,7 @@ class Outbox:
                     await self._count_backlog()
             except REDIS_ERRORS as error:
                 if self.restored:
-                    self._throttle.warn("redis", f"holding events until Redis is back: {error}")
+                    self._log_limiter.warn("redis", f"holding events until Redis is back: {error}")
                 self._failing = True
                 await asyncio.sleep(RETRY_S)
             self._on_change()
@@ -177,7 +177,7 @@ class Outbox:
         new = [*itertools.takewhile(lambda each: each.sequence > last, reversed(self._unwritten))]
         if new:
             self._last_sequence_in_file = new[0].sequence
-            write = self._store.redis.pipeline()
+            write = self._bus.redis.pipeline()
             self._add_batches(write, new[::-1])
             await asyncio.to_thread(self._writer.append, write)
 
@@ -189,9 +189,9 @@ class Outbox:
         if batch.opened or batch.closed or complete:
             ends = len(batch.closed)
             encoded = msgspec.msgpack.encode(batch)
-            added = self._store.redis.pipeline()
+            added = self._bus.redis.pipeline()
             for each in self._growing_sets:
-                each.save(self._store, added, everything=False)
+                each.save(self._bus, added, everything=False)
             self._unwritten.append(
                 _Sealed(next(self._sequence), self._ends_sealed, ends, encoded, commands_of(added))
             )
@@ -201,29 +201,29 @@ class Outbox:
             self._wake.set()
 
     async def _restore(self) -> None:
-        await self._store.adopt_unnamed_keys()
+        await self._bus.adopt_unnamed_keys()
         self._journal.ended_earlier |= _sessions_ended_in(self._writer.left_over)
         await self._writer.write_left_overs()
-        read = self._store.redis.pipeline()
-        read.xinfo_stream(self._store.keys.events)  # an error if there is no stream yet
+        read = self._bus.redis.pipeline()
+        read.xinfo_stream(self._bus.keys.events)  # an error if there is no stream yet
         (stream,) = await read.execute(raise_on_error=False)
         has_stream = isinstance(stream, dict)
         self._epoch = _epoch_after(stream["last-generated-id"] if has_stream else b"0-0")
         if has_stream and stream["length"]:
             self._ends_of_earlier_proxies = _count_in(stream["last-entry"], b"ends_after") or 0
         for each in (*self._growing_sets, self._sessions):
-            await each.restore(self._store)
+            await each.restore(self._bus)
         self.restored = True
         self._seal(complete=True)
 
     def _transaction(self, batches: Collection[_Sealed], *, everything: bool) -> Pipeline:
-        write = self._store.redis.pipeline()
-        write.setnx(self._store.keys.not_empty, 1)
+        write = self._bus.redis.pipeline()
+        write.setnx(self._bus.keys.not_empty, 1)
         self._add_batches(write, batches)
         # While batches wait, an addition is left for the next one, which also goes to the file.
         for each in self._growing_sets if everything or not batches else ():
-            each.save(self._store, write, everything=everything)
-        self._sessions.save(self._store, write, everything=everything)
+            each.save(self._bus, write, everything=everything)
+        self._sessions.save(self._bus, write, everything=everything)
         return write
 
     def _add_batches(self, write: Pipeline, batches: Collection[_Sealed]) -> None:
@@ -234,7 +234,7 @@ class Outbox:
                 "ends_before": before,
                 "ends_after": before + batch.ends,
             }
-            write.xadd(self._store.keys.events, fields, id=f"{self._epoch}-{batch.sequence}")
+            write.xadd(self._bus.keys.events, fields, id=f"{self._epoch}-{batch.sequence}")
         for batch in batches:
             for command in batch.additions:
                 write.execute_command(*command)
@@ -259,15 +259,17 @@ class Outbox:
 
     async def _overtake_newer_epoch(self, last_sequence_stored: int) -> None:
         """A batch was refused at its first try, so it is no repeat: a newer epoch is in the way."""
-        self._throttle.warn("epoch", "the stream of events has a newer entry; continuing after it")
+        self._log_limiter.warn(
+            "epoch", "the stream of events has a newer entry; continuing after it"
+        )
         self._last_sequence_sent, self._failing = last_sequence_stored, True
-        stream = await self._store.redis.xinfo_stream(self._store.keys.events)
+        stream = await self._bus.redis.xinfo_stream(self._bus.keys.events)
         self._epoch = _epoch_after(stream["last-generated-id"])
 
     async def _count_backlog(self) -> None:
-        read = self._store.redis.pipeline()
-        read.get(self._store.keys.backlog)
-        read.xrange(self._store.keys.events, count=1)
+        read = self._bus.redis.pipeline()
+        read.get(self._bus.keys.backlog)
+        read.xrange(self._bus.keys.events, count=1)
         written = self._ends_of_earlier_proxies + self._ends_sealed - self.held_requests
         folded, oldest = await read.execute()
         read_up_to = _count_in(oldest and oldest[0], b"ends_before")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import NoReturn
 
-from workergate.http.refusals import Refusal
+from workergate.http.errors import HttpError
 from workergate.runtime.service import run_until_first_ends
 from workergate_proxy.admission.queue import RequestQueue
 
@@ -27,7 +27,7 @@ class BencherTurn:
         while True:
             await self._next_word()
             if turn := self._wanted:
-                with contextlib.suppress(Refusal):  # the engine has failed meanwhile
+                with contextlib.suppress(HttpError):  # the engine has failed meanwhile
                     await run_until_first_ends(self._hold(turn), self._until_unwanted(turn))
 
     async def _hold(self, turn: float) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from workergate.bus.signals import EngineState, Phase
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ class Readiness:
             if bool(self.score) != bool(before[0]):
                 log.info("admitting requests" if self.score else self.refusal())
 
-    def refusal(self) -> Refusal:
+    def refusal(self) -> HttpError:
         # The reason may quote the engine's log, which is for the operator and not for clients.
         state = "stopping" if self.draining else "not ready"
         detail = f": waiting for {self.waiting_for}" if not self.error else ": it has failed"
-        return Refusal(self.cause, f"the worker is {state}{detail}", retry_after_s=_RETRY_AFTER_S)
+        return HttpError(self.cause, f"the worker is {state}{detail}", retry_after_s=_RETRY_AFTER_S)
 
     def _obstacle(self) -> tuple[Cause, str]:
         if self.backlog_full:

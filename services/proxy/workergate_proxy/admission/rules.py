@@ -2,8 +2,8 @@
 
 import math
 
-from workergate.bus.signals import Limits, Pressure
-from workergate.http.refusals import Cause, Refusal, busy
+from workergate.bus.signals import EngineMetrics, Limits
+from workergate.http.errors import Cause, HttpError, busy
 from workergate.vast.patience import CLIENT_PATIENCE_S
 
 MAX_SAMPLE_AGE_S = 3.0
@@ -20,7 +20,7 @@ class Admission:
     ) -> None:
         self._target_waiting = target_waiting
         self._kv_ceiling = kv_ceiling
-        self._sample = Pressure()
+        self._sample = EngineMetrics()
         self._sampled_at = -math.inf
         self._at_engine_when_sampled = 0
         self._slots = 0.0
@@ -32,7 +32,7 @@ class Admission:
         self._max_kv_usage = _first_set(self._kv_ceiling, limits.kv_usage)
         self._slots = max(self._slots, limits.slots)
 
-    def note_sample(self, sample: Pressure, at_engine: int, now: float) -> None:
+    def note_sample(self, sample: EngineMetrics, at_engine: int, now: float) -> None:
         self._sample, self._sampled_at, self._at_engine_when_sampled = sample, now, at_engine
         self._slots = max(self._slots, sample.running or 0)
 
@@ -59,7 +59,7 @@ class Admission:
         now: float,
         late_by_s: float = 0,
         max_queue_s: float | None = None,
-    ) -> Refusal | None:
+    ) -> HttpError | None:
         """`in_flight` and `load` are the requests that have been let in and have not ended."""
         if not in_flight:
             return None

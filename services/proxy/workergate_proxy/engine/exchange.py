@@ -12,16 +12,16 @@ from msgspec import Struct
 from workergate.bus.events import Outcome
 from workergate.errors import PayloadError
 from workergate.hooks import Reply
-from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.http.errors import Cause, HttpError, malformed
 from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.payloads.reply_errors import END_OF_EVENTS, holds_error, may_hold_errors
-from workergate.payloads.tally import Tally
+from workergate.payloads.reply_stats import ReplyStats
 from workergate.profiles.manifest import UNSENT_HEADER
 from workergate.profiles.routes import EngineRequest, LoadedRoute
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.reply_headers import Headers, describes_the_body
+from workergate_proxy.engine.control import EngineControlClient
 from workergate_proxy.engine.hook_threads import HookThreads
-from workergate_proxy.engine.side_calls import SideCalls
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +29,16 @@ _LAST_PIECES = 8  # a stream's error is among them, followed at most by its usag
 _NO_ENGINE = 200, [("Content-Type", "application/json")], b'{"ok":true}'
 
 
-class Recipient(Protocol):
+class ResponseWriter(Protocol):
     """Where a reply goes. It leaves by cancelling the exchange, or raising ConnectionError."""
 
     request_idx: int | None
 
     @property
-    def is_behind(self) -> bool:
+    def has_unsent_bytes(self) -> bool:
         """Whether some of what it was given has yet to reach it."""
 
-    def outcome_of_leaving(self) -> Outcome: ...
+    def disconnect_outcome(self) -> Outcome: ...
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None: ...
 
@@ -55,12 +55,12 @@ class Recipient(Protocol):
         """So that the reply cannot be taken for a whole one."""
 
 
-class Ending(Struct, gc=False):
+class ExchangeResult(Struct, gc=False):
     """What happened."""
 
     outcome: Outcome
     first_byte_at: float = 0.0  # monotonic; 0 if there was none
-    refusal: Refusal | None = None  # the recipient has been sent nothing, and is owed this
+    refusal: HttpError | None = None  # the recipient has been sent nothing, and is owed this
     left: bool = False
     engine_status: int = 0
     unsent: bool = False  # the engine could not be reached, so it has not seen the request
@@ -78,7 +78,7 @@ class Onward(Struct, gc=False):
     """Where a request goes, and what its client adds to it."""
 
     target: str  # the path, with any query
-    trail_headers: bytes = b""  # whole lines
+    trace_headers: bytes = b""  # whole lines
     client_headers: bytes = b""
     watch: Callable[[bytes], None] | None = None  # sees the reply before the recipient does
 
@@ -87,15 +87,15 @@ class Exchanges:
     def __init__(
         self,
         engine: Upstream | None,
-        side_calls: SideCalls,
+        engine_control: EngineControlClient,
         hooks: HookThreads,
         on_unreachable: Callable[[Upstream], None],
     ) -> None:
         self.on_unreachable = on_unreachable
         self.engine = engine
-        self.side_calls = side_calls
+        self.engine_control = engine_control
         self.hooks = hooks
-        self.throttle = Throttle(log)
+        self.log_limiter = LogLimiter(log)
         self.abandoned: set[asyncio.Task[Any]] = set()  # their recipients have left
         self.waits_for_abandoned = True
         self.served_at = 0.0  # the last reply byte that was real work, and no error
@@ -104,11 +104,11 @@ class Exchanges:
         self,
         route: LoadedRoute,
         request: EngineRequest,
-        recipient: Recipient,
+        recipient: ResponseWriter,
         on_engine_free: Callable[[], None],
         onward: Onward,
-        tally: Tally | None = None,
-    ) -> Ending:
+        reply_stats: ReplyStats | None = None,
+    ) -> ExchangeResult:
         """Calls `on_engine_free` once, whatever happens."""
         engine = self.engine
         if type(request) is RelayedRequest:
@@ -117,8 +117,8 @@ class Exchanges:
         if engine is None:
             on_engine_free()
             await recipient.send_whole(*_NO_ENGINE)
-            return Ending(Outcome.SERVED)
-        exchange = _Exchange(self, engine, route, request, recipient, tally)
+            return ExchangeResult(Outcome.SERVED)
+        exchange = _Exchange(self, engine, route, request, recipient, reply_stats)
         return await exchange.run(on_engine_free, onward)
 
     def wait_for_abandoned(self, wanted: bool) -> None:
@@ -131,7 +131,7 @@ class Exchanges:
 class _Exchange:
     __slots__ = (
         *("_connection", "_engine", "_first_byte_at", "_request", "_last_pieces", "_recipient"),
-        *("_route", "_shared", "_tally", "_absent"),
+        *("_route", "_shared", "_reply_stats", "_absent"),
     )
 
     def __init__(
@@ -140,20 +140,20 @@ class _Exchange:
         engine: Upstream,
         route: LoadedRoute,
         request: EngineRequest,
-        recipient: Recipient,
-        tally: Tally | None,
+        recipient: ResponseWriter,
+        reply_stats: ReplyStats | None,
     ) -> None:
         self._shared = shared
         self._engine = self._absent = engine  # they differ if a hosted file finds its engine gone
         self._route = route
         self._request = request
         self._recipient = recipient
-        self._tally = tally
+        self._reply_stats = reply_stats
         self._connection: UpstreamConnection | None = None
         self._first_byte_at = 0.0
         self._last_pieces: collections.deque[bytes] | None = None  # None: it is not a stream
 
-    async def run(self, on_engine_free: Callable[[], None], onward: Onward) -> Ending:
+    async def run(self, on_engine_free: Callable[[], None], onward: Onward) -> ExchangeResult:
         outcome = None
         try:
             try:
@@ -164,8 +164,8 @@ class _Exchange:
                     connection.take_body(),
                 )
                 outcome = _outcome(status, connection.content_type, self._last_pieces or (body,))
-                if self._tally and self._last_pieces is None:
-                    self._tally.take_whole(connection.content_type, reply_headers, body)
+                if self._reply_stats and self._last_pieces is None:
+                    self._reply_stats.record_whole(connection.content_type, reply_headers, body)
                 if outcome is Outcome.SERVED:
                     self._shared.served_at = self._engine.heard_at
                 if onward.watch and status < 300:
@@ -174,8 +174,8 @@ class _Exchange:
                 return await self._go_on_alone()
             except UnreachableError as error:
                 self._shared.on_unreachable(self._absent)  # before the next in line gets its turn
-                refusal = Refusal(Cause.ENGINE_NOT_LISTENING, str(error))
-                return Ending(Outcome.REJECTED, refusal=refusal, unsent=True)
+                refusal = HttpError(Cause.ENGINE_NOT_LISTENING, str(error))
+                return ExchangeResult(Outcome.REJECTED, refusal=refusal, unsent=True)
             finally:  # the engine need not wait for a hook, or for a slow client's last bytes
                 if self._connection:
                     self._engine.release(self._connection)
@@ -188,17 +188,19 @@ class _Exchange:
                 await self._recipient.send_whole(status, reply_headers, body)
         except (asyncio.CancelledError, ConnectionError):
             if outcome is None or outcome is Outcome.SERVED:
-                outcome = self._recipient.outcome_of_leaving()
-            return Ending(outcome, self._first_byte_at, left=True)
+                outcome = self._recipient.disconnect_outcome()
+            return ExchangeResult(outcome, self._first_byte_at, left=True)
         except UpstreamError as error:
             return self._broken(error)
         except PayloadError as error:
-            return Ending(Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)}))
-        return Ending(outcome, self._first_byte_at, engine_status=status)
+            return ExchangeResult(
+                Outcome.ERROR, self._first_byte_at, malformed({"reply": str(error)})
+            )
+        return ExchangeResult(outcome, self._first_byte_at, engine_status=status)
 
     async def _receive(self, onward: Onward) -> UpstreamConnection:
         """The connection, once its reply is complete. A stream has been passed on by then."""
-        request, headers = self._request, onward.client_headers + onward.trail_headers
+        request, headers = self._request, onward.client_headers + onward.trace_headers
         connection = await self._engine.request(
             "POST",
             onward.target,
@@ -229,11 +231,11 @@ class _Exchange:
             connection.status, connection.headers, connection.transport
         )
         kept = _LAST_PIECES if may_hold_errors(connection.content_type) else 1
-        tally = self._tally
-        keeps_whole = tally and self._route.spec.delivered  # that hook reads all of it
+        reply_stats = self._reply_stats
+        keeps_whole = reply_stats and self._route.spec.delivered  # that hook reads all of it
         last_pieces = self._last_pieces = collections.deque(maxlen=None if keeps_whole else kept)
-        if tally:
-            tally.begin(connection.content_type, connection.headers, last_pieces)
+        if reply_stats:
+            reply_stats.begin(connection.content_type, connection.headers, last_pieces)
         shared, engine, succeeds = self._shared, self._engine, connection.status < 300
         # The end of the events is not work, and nor is a comment that keeps the stream open.
         is_events = connection.content_type.startswith("text/event-stream")
@@ -248,8 +250,8 @@ class _Exchange:
             if watch is not None:
                 watch(piece)
             write(piece)
-            if tally is not None:
-                tally.note(piece)
+            if reply_stats is not None:
+                reply_stats.record(piece)
 
         connection.sink = sink
         try:
@@ -273,28 +275,28 @@ class _Exchange:
             outcome if reply is given else _outcome(reply.status, reply.content_type, [reply.body])
         )
 
-    def _broken(self, error: UpstreamError) -> Ending:
+    def _broken(self, error: UpstreamError) -> ExchangeResult:
         if self._last_pieces is None:
-            refusal = Refusal(Cause.ENGINE_UNREACHABLE, str(error))
-            return Ending(Outcome.ERROR, self._first_byte_at, refusal)
-        self._shared.throttle.warn("cut", str(error), self._recipient.request_idx)
+            refusal = HttpError(Cause.ENGINE_UNREACHABLE, str(error))
+            return ExchangeResult(Outcome.ERROR, self._first_byte_at, refusal)
+        self._shared.log_limiter.warn("cut", str(error), self._recipient.request_idx)
         self._recipient.break_stream()
-        return Ending(Outcome.ERROR, self._first_byte_at)
+        return ExchangeResult(Outcome.ERROR, self._first_byte_at)
 
-    async def _go_on_alone(self) -> Ending:
+    async def _go_on_alone(self) -> ExchangeResult:
         """The recipient has left. Perhaps it had seen an error, or all that it wanted."""
         connection, pieces = self._connection, self._last_pieces or ()
-        outcome = self._recipient.outcome_of_leaving()
+        outcome = self._recipient.disconnect_outcome()
         if connection:
             is_over = connection.complete or b"".join(list(pieces)[-2:]).endswith(END_OF_EVENTS)
             seen = _outcome(connection.status, connection.content_type, pieces) if pieces else None
             if seen is not None and seen is not Outcome.SERVED:
                 outcome = seen
-            elif seen is not None and is_over and not self._recipient.is_behind:
+            elif seen is not None and is_over and not self._recipient.has_unsent_bytes:
                 outcome = Outcome.SERVED
             if not is_over and not connection.broken:
                 await self._wait_until_stopped(connection)
-        return Ending(outcome, self._first_byte_at, left=True)
+        return ExchangeResult(outcome, self._first_byte_at, left=True)
 
     async def _wait_until_stopped(self, connection: UpstreamConnection) -> None:
         """The request keeps its slot and its load for as long as the engine works on it."""
@@ -310,11 +312,11 @@ class _Exchange:
         impatience = not shared.waits_for_abandoned and task.get_loop().call_later(0.2, task.cancel)
         try:
             try:
-                await route.cancel(self._request, shared.side_calls.ask)
+                await route.cancel(self._request, shared.engine_control.ask)
             except (PayloadError, UpstreamError) as error:
                 cause = "the hook failed" if isinstance(error, PayloadError) else error
                 message = f"{route.path}: cannot cancel the job: {cause}"
-                shared.throttle.warn("cancel", message, self._recipient.request_idx)
+                shared.log_limiter.warn("cancel", message, self._recipient.request_idx)
             await connection.progress()
         except asyncio.CancelledError:
             pass

@@ -14,9 +14,9 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
-from workergate.http.refusals import Cause, Refusal, malformed
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, malformed
 from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.profiles.manifest import (
     CALLS_SOCKET,
@@ -50,9 +50,9 @@ class _Socket(Upstream):
         return await self.loop.create_unix_connection(lambda: UpstreamConnection(self), self._path)
 
 
-class HostedFile:
+class HostedWorker:
     def __init__(
-        self, manifest: Manifest, state_dir: Path, bodies: Bodies, stall_s: float | None
+        self, manifest: Manifest, state_dir: Path, body_budget: BodyBudget, stall_s: float | None
     ) -> None:
         self.hang = ""  # the error, while a callback hangs
         self.calls = _Socket(state_dir / CALLS_SOCKET)
@@ -64,7 +64,7 @@ class HostedFile:
             if route.kind in ("parsed", "relayed")
         }
         self._routes_socket = str(state_dir / ROUTES_SOCKET)
-        self._bodies = bodies
+        self._body_budget = body_budget
         self._watch = HangWatch(stall_s)
         self._held = 0  # requests that the file has parsed, and is to answer itself
         self._unanswered: dict[UpstreamConnection, float] = {}  # calls, and when they were sent
@@ -103,9 +103,9 @@ class HostedFile:
                 return await self._parse(step, memoryview(payload))
             return await self._hold(step, memoryview(body), origin)
         except UnreachableError as error:
-            raise Refusal(Cause.NOT_READY, f"the worker is not ready: {error}") from None
+            raise HttpError(Cause.NOT_READY, f"the worker is not ready: {error}") from None
         except UpstreamError as error:  # no 503: a retry would kill the next file too
-            raise Refusal(Cause.CALLBACK_FAILED, str(error)) from None
+            raise HttpError(Cause.CALLBACK_FAILED, str(error)) from None
 
     async def _call(self, step: str, body: memoryview) -> UpstreamConnection:
         sent: list[UpstreamConnection] = []
@@ -122,9 +122,9 @@ class HostedFile:
             for connection in sent:
                 connection.transport.abort()
             if isinstance(error, UpstreamError) and self._held_up.intersection(sent):
-                raise Refusal(Cause.NOT_READY, _NO_ANSWER) from None
+                raise HttpError(Cause.NOT_READY, _NO_ANSWER) from None
             if isinstance(error, UpstreamError) and sent and self.hang:
-                raise Refusal(Cause.CALLBACK_FAILED, "a callback has not returned") from None
+                raise HttpError(Cause.CALLBACK_FAILED, "a callback has not returned") from None
             raise
         finally:
             for connection in sent:
@@ -168,11 +168,11 @@ class HostedFile:
         self._held -= 1
         self.calls.release(connection)
 
-    async def pass_on(self, client: Client) -> web.StreamResponse:
+    async def pass_on(self, context: RequestContext) -> web.StreamResponse:
         """To a route that the file has appended, which takes no ticket and is not accounted."""
         if self.hang:
-            raise Refusal(Cause.NOT_READY, _NO_ANSWER)
-        request, connector = client.request, aiohttp.UnixConnector(self._routes_socket)
+            raise HttpError(Cause.NOT_READY, _NO_ANSWER)
+        request, connector = context.request, aiohttp.UnixConnector(self._routes_socket)
         own_session = aiohttp.ClientSession(
             connector=connector,
             auto_decompress=False,
@@ -181,25 +181,27 @@ class HostedFile:
         )
         async with own_session as http:
             try:
-                with self._bodies.room() as room:
+                with self._body_budget.reserve() as reservation:
                     reply = await http.request(
                         request.method,
                         URL(f"http://worker{_target(request)}", encoded=True),
-                        data=await room.read(request) or None,
+                        data=await reservation.read(request) or None,
                         headers=_passed_on(request),
                         allow_redirects=False,
                     )
             except aiohttp.ClientError:
-                raise Refusal(Cause.NOT_READY, _NO_ANSWER) from None
+                raise HttpError(Cause.NOT_READY, _NO_ANSWER) from None
             async with reply:
-                await client.begin_stream(reply.status, end_to_end(reply.headers.items(), ""), None)
+                await context.begin_stream(
+                    reply.status, end_to_end(reply.headers.items(), ""), None
+                )
                 try:
                     async for piece in reply.content.iter_any():
-                        await client.response.write(piece)
-                    await client.end_stream()
+                        await context.response.write(piece)
+                    await context.end_stream()
                 except (aiohttp.ClientError, ConnectionError):
-                    client.break_stream()
-        return client.response
+                    context.break_stream()
+        return context.response
 
 
 async def _workload(connection: UpstreamConnection) -> float:
@@ -208,7 +210,7 @@ async def _workload(connection: UpstreamConnection) -> float:
         return min(float(dict(connection.headers)[WORKLOAD_HEADER]), MAX_WORKLOAD)
     await connection.read_to_end()
     if connection.status != 422:
-        raise Refusal(Cause.CALLBACK_FAILED, "a callback of the worker's file has failed")
+        raise HttpError(Cause.CALLBACK_FAILED, "a callback of the worker's file has failed")
     said = msgspec.json.decode(connection.take_body())
     refusal = malformed({str(name): str(problem) for name, problem in said.items()})
     refusal.further_keys = said  # where the file's clients look for it

@@ -11,28 +11,28 @@ import msgspec
 
 from workergate.bus.events import Outcome
 from workergate.errors import PayloadError
-from workergate.http.bodies import Bodies, Room
-from workergate.http.refusals import Refusal
+from workergate.http.bodies import BodyBudget, Reservation
+from workergate.http.errors import HttpError
 from workergate.http.upstream import UpstreamError
 from workergate.jobs.records import End, StoredReply
 from workergate.payloads.bounded_json import split_object
 from workergate.payloads.error_text import error_text
 from workergate.profiles.routes import EngineRequest, LoadedRoute
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.tasks import Tasks
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
-from workergate_proxy.engine.exchange import Ending, Onward, RelayedRequest
-from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.engine.control import EngineControlClient
+from workergate_proxy.engine.exchange import ExchangeResult, Onward, RelayedRequest
 from workergate_proxy.jobs.result import ResultWriter
 from workergate_proxy.jobs.shelf import Held, Shelf
+from workergate_proxy.metering.meter import Meter
+from workergate_proxy.metering.request_cost import RequestCost
 from workergate_proxy.steps import Steps
 from workergate_proxy.tickets.envelope import team_in
 from workergate_proxy.tickets.permissions import Permissions
-from workergate_proxy.weighing.meter import Meter
-from workergate_proxy.weighing.tab import Tab
 
-_throttle = Throttle(logging.getLogger(__name__))
+_log_limiter = LogLimiter(logging.getLogger(__name__))
 
 _NOT_STARTED = {429, 503}
 _MOST_REFUSALS = 30  # a second apart, which gives the health probes time to find the engine away
@@ -45,11 +45,11 @@ class Means(NamedTuple):
     """The parts of the proxy that jobs use."""
 
     shelf: Shelf
-    bodies: Bodies
+    body_budget: BodyBudget
     steps: Steps
     meter: Meter
     journal: Journal
-    side_calls: SideCalls
+    engine_control: EngineControlClient
     tasks: Tasks
     permissions: Permissions
 
@@ -73,8 +73,8 @@ class Attempt:
         end_early: Callable[[End], object],
     ) -> None:
         self.held = held
-        self.tab: Tab | None = None
-        self.ending = Ending(Outcome.ERROR)
+        self.tab: RequestCost | None = None
+        self.ending = ExchangeResult(Outcome.ERROR)
         self.started_at = 0.0  # monotonic
         self._means = means
         self._route = route
@@ -105,33 +105,33 @@ class Attempt:
         return await asyncio.shield(last)
 
     async def _ask_progress(self, request: EngineRequest) -> dict[str, Any] | None:
-        asking = self._route.progress(request, self._means.side_calls.ask)
+        asking = self._route.progress(request, self._means.engine_control.ask)
         try:
             return await asyncio.wait_for(asking, _PROGRESS_PATIENCE_S)
         except PayloadError:
-            _throttle.warn("progress", f"{self._route.path}: the progress hook failed")
+            _log_limiter.warn("progress", f"{self._route.path}: the progress hook failed")
         except (UpstreamError, asyncio.TimeoutError):
             pass
         return None
 
     async def _run(self) -> End | None:
-        with self._means.bodies.room() as room:
+        with self._means.body_budget.reserve() as reservation:
             try:
-                request = await self._prepare(room)
+                request = await self._prepare(reservation)
                 if request is None or not await self._take_turn(request):
                     return None
                 return await self._exchange(request)
-            except Refusal as refusal:
+            except HttpError as refusal:
                 return failure(str(refusal))
             except OSError as error:
                 return failure(f"the job's file cannot be used: {error.strerror}")
             finally:
                 self._request = None
 
-    async def _prepare(self, room: Room) -> EngineRequest | None:
+    async def _prepare(self, reservation: Reservation) -> EngineRequest | None:
         """Again, because what the hooks made of it at its submission cannot be stored."""
         means, size = self._means, self.held.size
-        if not room.keep(size):
+        if not reservation.keep(size):
             return None
         stored = await asyncio.to_thread(means.shelf.folder.request_of, self.held.job.id)
         try:
@@ -140,10 +140,14 @@ class Attempt:
             self._team = team_in(fields["auth_data"])
         except (ValueError, KeyError, RecursionError):
             raise OSError(0, "it is damaged") from None
-        request = await means.steps.prepare(self._route, payload, stored, room, path)
-        if isinstance(request, Refusal):
+        request = await means.steps.prepare(self._route, payload, stored, reservation, path)
+        if isinstance(request, HttpError):
             return None
-        return request if room.keep(request.keeps_original * size + request.copied_bytes) else None
+        return (
+            request
+            if reservation.keep(request.keeps_original * size + request.copied_bytes)
+            else None
+        )
 
     async def _take_turn(self, request: EngineRequest) -> bool:
         """True once it has its place at the engine, and is on disk as running."""
@@ -155,7 +159,7 @@ class Attempt:
         try:
             if not queue.take_if_free():
                 await queue.wait(self.held.arrived_at)
-        except Refusal:  # the engine has failed, and may come back
+        except HttpError:  # the engine has failed, and may come back
             return False
         with contextlib.ExitStack() as unless_it_runs:
             unless_it_runs.callback(queue.release)

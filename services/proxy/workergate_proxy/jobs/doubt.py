@@ -10,15 +10,15 @@ from typing import NoReturn
 
 from workergate.hooks import EngineCall
 from workergate.http.upstream import UpstreamError
-from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.engine.control import EngineControlClient
 
 _LONGEST_S = 30  # by then the probes have found the engine away, or the route is wrong
 _ASK_AGAIN_S = 1
 
 
 class Doubt:
-    def __init__(self, side_calls: SideCalls, health_route: str | None) -> None:
-        self._side_calls = side_calls
+    def __init__(self, engine_control: EngineControlClient, health_route: str | None) -> None:
+        self._engine_control = engine_control
         self._route = health_route or ""
         self._begun = asyncio.Event()
 
@@ -41,7 +41,7 @@ class Doubt:
     async def _ask_until_well(self) -> None:
         while True:
             with contextlib.suppress(UpstreamError):
-                reply = await self._side_calls.ask(EngineCall(self._route, method="GET"))
+                reply = await self._engine_control.ask(EngineCall(self._route, method="GET"))
                 if reply.status == 200:
                     return
             await asyncio.sleep(_ASK_AGAIN_S)

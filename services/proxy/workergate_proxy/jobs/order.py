@@ -8,13 +8,13 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
-from workergate.http.refusals import malformed
+from workergate.http.errors import malformed
 from workergate.jobs.addresses import check_url
 from workergate.jobs.headers import read_headers
 from workergate.jobs.records import Delivery, Target
 from workergate.jobs.signing import signing_key
 from workergate.payloads.bounded_json import decode_value, split_object
-from workergate.vast.additions import teams_job_key
+from workergate.vast.extensions import team_scoped_key
 from workergate_proxy.tickets.envelope import parse_object
 
 _LARGEST_DECODED_BYTES = 262_144
@@ -37,7 +37,7 @@ class Order(Struct):
         """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
         if self.key is None:
             return "", ""
-        key = teams_job_key(team, self.key) if team else self.key
+        key = team_scoped_key(team, self.key) if team else self.key
         return _digest(key.encode()), _digest(self.route.encode(), _canonical(self.payload))
 
     def delivery(self) -> Delivery | None:

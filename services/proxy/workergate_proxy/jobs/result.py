@@ -19,7 +19,7 @@ _BEGINNING_BYTES = 2**16
 class ResultWriter:
     """The recipient of a job's exchange. `fail` ends the job, and so cancels that."""
 
-    is_behind = True  # until the job has ended, nobody has the reply
+    has_unsent_bytes = True  # until the job has ended, nobody has the reply
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class ResultWriter:
         self._source: asyncio.ReadTransport | None = None
         self._has_failed = False
 
-    def outcome_of_leaving(self) -> Outcome:
+    def disconnect_outcome(self) -> Outcome:
         return Outcome.CANCELLED
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:

@@ -9,8 +9,8 @@ from aiohttp import web
 from msgspec import Raw, Struct
 
 from workergate.bus.events import Kind, Outcome
-from workergate.http.client import Client
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError
 from workergate.jobs.records import End, Target
 from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
@@ -55,22 +55,22 @@ class JobRoutes:
     def routes(self) -> dict[str, Handler]:
         return {"/jobs/get": self._get, "/jobs/result": self._result, "/jobs/cancel": self._cancel}
 
-    async def _get(self, client: Client) -> web.Response:
-        return await self._describe(await self._claimed(client))
+    async def _get(self, context: RequestContext) -> web.Response:
+        return await self._describe(await self._claimed(context))
 
-    async def _cancel(self, client: Client) -> web.Response:
-        held = await self._claimed(client)
+    async def _cancel(self, context: RequestContext) -> web.Response:
+        held = await self._claimed(context)
         self._runner.end(held, End("cancelled", time.time()))
         if held.ending:
             await asyncio.shield(held.ending)
         return await self._describe(held)
 
-    async def _result(self, client: Client) -> web.StreamResponse:
-        held = await self._claimed(client)
+    async def _result(self, context: RequestContext) -> web.StreamResponse:
+        held = await self._claimed(context)
         job = held.job
         if not (job.end and job.end.reply):
             when = "has no result" if job.end else "has no result yet"
-            refusal = Refusal(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
+            refusal = HttpError(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
             refusal.further_keys = {"state": job.state}
             raise refusal
         reply = job.end.reply
@@ -81,19 +81,19 @@ class JobRoutes:
         self._downloads += 1
         try:
             headers = [*reply.headers, ("Content-Length", str(reply.size))]
-            await client.begin_stream(reply.status, headers, None)
+            await context.begin_stream(reply.status, headers, None)
             while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
-                await client.response.write(piece)
+                await context.response.write(piece)
             if file.tell() != reply.size:
                 raise OSError
-            await client.end_stream()
+            await context.end_stream()
             self._means.shelf.note_fetched(held)
         except OSError:
-            client.break_stream()
+            context.break_stream()
         finally:
             self._downloads -= 1
             file.close()
-        return client.response
+        return context.response
 
     async def _describe(self, held: Held) -> web.Response:
         job, progress = held.job, await self._runner.progress(held)
@@ -114,12 +114,12 @@ class JobRoutes:
             }
         )
 
-    async def _claimed(self, client: Client) -> Held:
-        with self._means.bodies.room() as room:
-            body = await room.read(client.request)
+    async def _claimed(self, context: RequestContext) -> Held:
+        with self._means.body_budget.reserve() as reservation:
+            body = await reservation.read(context.request)
             payload = parse_object(body, _Wrapping).payload
             claim = parse_object(payload or body, _Claim, "payload." if payload else "")
-            ticket = await self._verified_ticket(body, client) if payload else None
+            ticket = await self._verified_ticket(body, context) if payload else None
         held = self._shelf.by_id.get(claim.id.strip())
         is_open = held and hmac.compare_digest(
             claim.token.strip().encode(), held.job.token.encode()
@@ -131,14 +131,16 @@ class JobRoutes:
             raise _no_such_job()
         return held
 
-    async def _verified_ticket(self, body: bytes | bytearray, client: Client) -> AnyTicket | None:
+    async def _verified_ticket(
+        self, body: bytes | bytearray, context: RequestContext
+    ) -> AnyTicket | None:
         """Vast's client takes a ticket for every call. A bad one is no obstacle, and no entry."""
         try:
-            envelope, ticket = self._verifier.parse(body, client)
+            envelope, ticket = self._verifier.parse(body, context)
             if envelope.session_id is not None:
                 return None
-            self._verifier.spend(await self._verifier.verify(envelope, ticket, client))
-        except Refusal as refusal:
+            self._verifier.spend(await self._verifier.verify(envelope, ticket, context))
+        except HttpError as refusal:
             if refusal.hold:
                 await refusal.hold()
             return None
@@ -161,5 +163,5 @@ def _progress_of(target: Target | None) -> dict[str, Any] | None:
     return {"state": target.state, "tries": target.tries, "error": target.error}
 
 
-def _no_such_job() -> Refusal:
-    return Refusal(Cause.NO_SUCH_JOB, "no job has that id and token here; it may have expired")
+def _no_such_job() -> HttpError:
+    return HttpError(Cause.NO_SUCH_JOB, "no job has that id and token here; it may have expired")

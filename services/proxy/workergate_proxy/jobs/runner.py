@@ -18,7 +18,7 @@ from workergate.runtime.service import run_until_first_ends
 from workergate.settings import Settings
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.engine.exchange import Ending
+from workergate_proxy.engine.exchange import ExchangeResult
 from workergate_proxy.jobs.attempt import Attempt, Means, failure
 from workergate_proxy.jobs.doubt import Doubt
 from workergate_proxy.jobs.line import Line
@@ -204,7 +204,7 @@ class Runner:
     async def _settle(self, held: Held, attempt: Attempt | None) -> None:
         if awaited := [task for task in (held.ending, attempt and attempt.task) if task]:
             await asyncio.wait(awaited)
-        job, ending = held.job, attempt.ending if attempt else Ending(Outcome.ERROR)
+        job, ending = held.job, attempt.ending if attempt else ExchangeResult(Outcome.ERROR)
         if job.state == "cancelled":
             ending.outcome = Outcome.CANCELLED
         elif job.state == "failed" and ending.outcome in (Outcome.SERVED, Outcome.CANCELLED):

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from workergate.http.refusals import Cause, Refusal, busy
+from workergate.http.errors import Cause, HttpError, busy
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, End, Job
 from workergate.runtime.files import Pieces
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.settings import MB, Settings
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Held(Struct, eq=False):
     arrived_at: float  # monotonic
     refusals: int = 0  # by the engine
     was_fetched: bool = False
-    storing: "asyncio.Task[Refusal | None] | None" = None  # only until it is on disk
+    storing: "asyncio.Task[HttpError | None] | None" = None  # only until it is on disk
     ending: "asyncio.Task[None] | None" = None  # from its end until that is on disk
 
     @property
@@ -53,7 +53,7 @@ class Shelf:
         self._undelivered: dict[str, Held] = {}  # past their expiry, oldest first
         self._evicted: list[str] = []  # forgotten, but still on disk
         self._expiring = asyncio.Lock()  # a job must not expire while it gets new addresses
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
 
     @property
     def ended(self) -> int:
@@ -74,11 +74,11 @@ class Shelf:
                 heapq.heappush(self._expiries, (job.end.at + self.keep_s, job.id))
             yield held
 
-    def refusal(self, size: int) -> Refusal | None:
+    def refusal(self, size: int) -> HttpError | None:
         """For a new job of that many bytes."""
         allowed_bytes = _SHARE_FOR_NEW_JOBS * self._most_bytes
         if size > allowed_bytes:
-            return Refusal(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
+            return HttpError(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
         if len(self.by_id) - len(self._undelivered) >= self._most_jobs:
             message = f"this worker holds its limit of {self._most_jobs} jobs (MAX_JOBS)"
         elif not self._can_hold(size, allowed_bytes):
@@ -107,7 +107,9 @@ class Shelf:
         if held.job.key:
             self.by_key[held.job.key] = held
 
-    async def store(self, held: Held, request: Pieces, delivery: Delivery | None) -> Refusal | None:
+    async def store(
+        self, held: Held, request: Pieces, delivery: Delivery | None
+    ) -> HttpError | None:
         try:
             await asyncio.to_thread(self.folder.add, held.job, request, delivery)
         except OSError as error:
@@ -115,12 +117,12 @@ class Shelf:
             return _cannot_store(error)
         return None
 
-    async def readdress(self, held: Held, given: Delivery) -> Refusal | None:
+    async def readdress(self, held: Held, given: Delivery) -> HttpError | None:
         """Store a repeat's addresses. A job that has ended is delivered to them at once."""
         job, folder = held.job, self.folder
         async with self._expiring:
             if job.id not in self.by_id:
-                return Refusal(Cause.CANNOT_STORE, "the job has just expired; submit it again")
+                return HttpError(Cause.CANNOT_STORE, "the job has just expired; submit it again")
             self._let_expire(job.id)
             try:
                 if delivery := given.renewing(await asyncio.to_thread(folder.delivery_of, job.id)):
@@ -147,7 +149,7 @@ class Shelf:
         try:
             end = await asyncio.to_thread(self.folder.end, held.job, end)
         except OSError as error:
-            self._throttle.warn("end", f"cannot store the end of a job: {error}")
+            self._log_limiter.warn("end", f"cannot store the end of a job: {error}")
         held.job.end, held.ending = end, None
         self._resize(held, end.reply.size if end.reply else 0)
         heapq.heappush(self._expiries, (end.at + self.keep_s, held.job.id))
@@ -159,14 +161,14 @@ class Shelf:
                 try:
                     await self._expire_one(held)
                 except OSError as error:
-                    self._throttle.warn("remove", f"cannot remove an expired job: {error}")
+                    self._log_limiter.warn("remove", f"cannot remove an expired job: {error}")
                     self._forget(held)
         try:
             await self._leave_room_on_disk()
             while self._evicted:
                 await asyncio.to_thread(self.folder.remove, self._evicted.pop())
         except OSError as error:
-            self._throttle.warn("remove", f"cannot remove an undelivered job: {error}")
+            self._log_limiter.warn("remove", f"cannot remove an undelivered job: {error}")
 
     async def _expire_one(self, held: Held) -> None:
         job, folder = held.job, self.folder
@@ -202,7 +204,7 @@ class Shelf:
             job_id = next(iter(self._undelivered))
             self._forget(self._undelivered.pop(job_id))
             self._evicted.append(job_id)
-            self._throttle.warn("evict", f"deleting the undelivered job {job_id} to make room")
+            self._log_limiter.warn("evict", f"deleting the undelivered job {job_id} to make room")
 
     def _forget(self, held: Held) -> None:
         del self.by_id[held.job.id]
@@ -215,5 +217,5 @@ class Shelf:
         held.size = size
 
 
-def _cannot_store(error: OSError) -> Refusal:
-    return Refusal(Cause.CANNOT_STORE, f"the job cannot be stored: {error.strerror}")
+def _cannot_store(error: OSError) -> HttpError:
+    return HttpError(Cause.CANNOT_STORE, f"the job cannot be stored: {error.strerror}")

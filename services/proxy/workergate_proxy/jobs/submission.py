@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from workergate.bus.events import Kind, Outcome
 from workergate.hooks import encode_json
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, malformed
 from workergate.http.forwarding import refuse_query
-from workergate.http.refusals import Cause, Refusal, malformed
 from workergate.jobs.records import Delivery, Job
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.files import Pieces
 from workergate.runtime.http_server import json_response
 from workergate.settings import Settings
-from workergate.vast.additions import WILL_RETRY_HEADER, new_job_id
-from workergate_proxy.engine.exchange import Ending
+from workergate.vast.extensions import WILL_RETRY_HEADER, new_job_id
+from workergate_proxy.engine.exchange import ExchangeResult
 from workergate_proxy.jobs.attempt import Means
 from workergate_proxy.jobs.order import check_addresses, read_order
 from workergate_proxy.jobs.routes import settle_without_load
@@ -54,21 +54,23 @@ class Submissions:
     def routes(self) -> dict[str, Handler]:
         return {"/jobs/submit": self._submit} if self._settings.max_jobs else {}
 
-    async def _submit(self, client: Client) -> web.Response:
+    async def _submit(self, context: RequestContext) -> web.Response:
         means = self._means
-        with means.bodies.room() as room:
+        with means.body_budget.reserve() as reservation:
             # Read and verify
-            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+            envelope, ticket = self._verifier.parse(
+                await reservation.read(context.request), context
+            )
             session, mark = None, None
             if envelope.session_id is None:
-                mark = await self._verifier.verify(envelope, ticket, client)
+                mark = await self._verifier.verify(envelope, ticket, context)
             else:
-                session = await self._session_routes.session_of(envelope, ticket, client)
+                session = await self._session_routes.session_of(envelope, ticket, context)
                 ticket = replace(ticket, request_idx=None)  # the session's end settles it
-            refuse_query(client.request)
+            refuse_query(context.request)
             order = read_order(envelope.payload)
             route = self._route(order.route)
-            client.trail.begin("worker", route.path, client.request)
+            context.trace.begin("worker", route.path, context.request)
             # The gateway has already put its caller's team into the key.
             key, contents = order.digests("" if ticket.gateway else ticket.team)
             delivery = order.delivery()
@@ -85,7 +87,9 @@ class Submissions:
             size, body = sum(map(len, stored)), b""
             if self._settings.hosts_a_file:
                 body = b"".join(stored)
-            request = await means.steps.prepare(route, order.payload, body, room, order.route)
+            request = await means.steps.prepare(
+                route, order.payload, body, reservation, order.route
+            )
             tab = means.meter.weigh(route, request) if isinstance(request, EngineRequest) else None
 
             # Admit, with nothing awaited from here until it is on the shelf
@@ -95,7 +99,9 @@ class Submissions:
             if held := means.shelf.by_key.get(key):
                 return await self._repeat(held, contents, delivery, ticket)
             request = means.shelf.refusal(size) or request
-            _, entry = means.steps.admit(route, request, tab, Kind.JOB, ticket, room, client)
+            _, entry = means.steps.admit(
+                route, request, tab, Kind.JOB, ticket, reservation, context
+            )
             if session:
                 self._sessions.extend(session)
 
@@ -110,7 +116,7 @@ class Submissions:
                 has_webhook=order.webhook is not None,
             )
             means.shelf.accept(held := Held(job, size, time.monotonic()))
-            will_retry = WILL_RETRY_HEADER in client.request.headers
+            will_retry = WILL_RETRY_HEADER in context.request.headers
             held.storing = means.tasks.start(self._store(held, stored, delivery, will_retry))
             return await self._accept(held)
 
@@ -125,7 +131,7 @@ class Submissions:
         outcome = Outcome.CALLER_ERROR
         try:
             if contents != held.job.contents:
-                raise Refusal(Cause.KEY_IN_USE, "the key belongs to a job with another payload")
+                raise HttpError(Cause.KEY_IN_USE, "the key belongs to a job with another payload")
             if delivery:
                 await self._readdress(held, delivery)
             outcome = Outcome.SERVED
@@ -145,13 +151,16 @@ class Submissions:
 
     async def _store(
         self, held: Held, request: Pieces, delivery: Delivery | None, will_retry: bool
-    ) -> Refusal | None:
+    ) -> HttpError | None:
         refusal = await self._means.shelf.store(held, request, delivery)
         held.storing = None
         if refusal is None:
             self._runner.add(held)
         else:
-            job, ending = held.job, Ending(Outcome.CANCELLED if will_retry else Outcome.REJECTED)
+            job, ending = (
+                held.job,
+                ExchangeResult(Outcome.CANCELLED if will_retry else Outcome.REJECTED),
+            )
             self._means.steps.settle(job.route, job.entry, None, ending, held.arrived_at, 0.0)
         return refusal
 

@@ -5,41 +5,41 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from aiohttp import web
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, refuse_websocket
 from workergate.http.listener import RequestHandler
-from workergate.http.refusals import Cause, Refusal, refuse_websocket
-from workergate.http.trail import Trails
+from workergate.http.tracing import Tracing
 from workergate_proxy.refusals import Refusals
 
-Handler = Callable[[Client], Awaitable[web.StreamResponse]]
+Handler = Callable[[RequestContext], Awaitable[web.StreamResponse]]
 RouteTable = Mapping[tuple[str, str], Handler]  # by method and path
 Pattern = tuple[str, re.Pattern[str], Handler]  # a method or *, and the paths that it takes
 
 
 def dispatcher(
-    table: RouteTable, refusals: Refusals, trails: Trails, patterns: Sequence[Pattern] = ()
+    table: RouteTable, refusals: Refusals, tracing: Tracing, patterns: Sequence[Pattern] = ()
 ) -> RequestHandler:
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
-        client = Client(request)
-        connection = client.connection
+        context = RequestContext(request)
+        connection = context.connection
         connection.begin_request()
-        client.follow(trails.of(request))
+        context.follow(tracing.of(request))
         try:
             # A liveness probe must not take a full worker for a dead one.
-            if connection.surplus and (request.method, request.raw_path) != ("GET", "/ping"):
-                raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
+            if connection.is_over_limit and (request.method, request.raw_path) != ("GET", "/ping"):
+                raise HttpError(Cause.TOO_MANY_CONNECTIONS, "the worker has too many connections")
             # Most requests name their route exactly, which spares parsing the URL.
             handler = table.get((request.method, request.raw_path)) or _find(
                 table, patterns, request
             )
-            return client.finish(await handler(client))
-        except Refusal as refusal:
-            answer = refusals.answer(refusal, client.request_idx)
+            return context.finish(await handler(context))
+        except HttpError as refusal:
+            answer = refusals.answer(refusal, context.request_idx)
             if refusal.hold:  # only now, when the request's body has been let go
                 await refusal.hold()
-            return client.finish(answer)
+            return context.finish(answer)
         finally:
-            client.trail.end()
+            context.trace.end()
             connection.end_request()
 
     return dispatch
@@ -54,6 +54,6 @@ def _find(table: RouteTable, patterns: Sequence[Pattern], request: web.BaseReque
             return handler
     refuse_websocket(request)
     if methods := [method for method, known in table if known == path]:
-        raise Refusal(Cause.WRONG_METHOD, f"{path} takes {' or '.join(methods)}")
+        raise HttpError(Cause.WRONG_METHOD, f"{path} takes {' or '.join(methods)}")
     served = ", ".join(sorted({known for _, known in table}))
-    raise Refusal(Cause.UNKNOWN_ROUTE, f"no such route; this worker serves {served}")
+    raise HttpError(Cause.UNKNOWN_ROUTE, f"no such route; this worker serves {served}")

@@ -10,9 +10,9 @@ from msgspec import Meta, Struct
 from redis.asyncio.client import Pipeline
 
 from workergate.bus.events import Kind, Opened, Outcome
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
 from workergate.hooks import encode_json
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate.payloads.bounded_json import decode_value, is_deeper_than
 from workergate_proxy.accounting.journal import Journal
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 100
 
 
-class Terms(Struct):
+class SessionOptions(Struct):
     """The payload of /session/create."""
 
     lifetime: Annotated[float, Meta(ge=0, le=1e9)] = 60.0
@@ -34,7 +34,7 @@ class Session(Struct):
 
     id: str
     ticket: Any
-    terms: Terms
+    terms: SessionOptions
     expires_at: float
     entry: Opened
     notice_is_stored: bool = False  # its call to `on_close_route` was put on disk
@@ -48,7 +48,7 @@ class Session(Struct):
 
 class Sessions:
     def __init__(self, journal: Journal) -> None:
-        self.in_use: dict[Client, str] = {}  # who is being served, in which session
+        self.in_use: dict[RequestContext, str] = {}  # who is being served, in which session
         self._unsaved = False
         self._journal = journal
         self._by_id: dict[str, Session] = {}
@@ -69,16 +69,18 @@ class Sessions:
         restored = (session for session in self.all() if session.id in self._restored)
         return [session for session in restored if session.entry.entered_at < boot_began_at]
 
-    def create(self, ticket: Any, request_idx: int | None, cost: float, terms: Terms) -> Session:
+    def create(
+        self, ticket: Any, request_idx: int | None, cost: float, terms: SessionOptions
+    ) -> Session:
         now = time.time()
         entry = self._journal.open(Kind.SESSION, request_idx, cost, now)
         session = Session(secrets.token_hex(12), ticket, terms, now + terms.lifetime, entry)
         self._add(session)
         return session
 
-    def enter(self, session: Session, client: Client) -> None:
+    def enter(self, session: Session, context: RequestContext) -> None:
         """A request extends its session, which does not expire under it."""
-        self.in_use[client] = session.id
+        self.in_use[context] = session.id
         self.extend(session)
 
     def extend(self, session: Session) -> None:
@@ -86,20 +88,20 @@ class Sessions:
         self._deadlines[session.id] += session.terms.lifetime
         self._unsaved = True
 
-    def leave(self, client: Client) -> None:
-        self.in_use.pop(client, None)
+    def leave(self, context: RequestContext) -> None:
+        self.in_use.pop(context, None)
 
     def end(self, session: Session) -> None:
         entry, now = session.entry, session.expires_at - self.left_s(session)
         del self._by_id[session.id], self._deadlines[session.id]
         self._journal.close(entry, Outcome.SERVED, entry.entered_at, 0.0, now)
         self._unsaved = True
-        for client, session_id in list(self.in_use.items()):
+        for context, session_id in list(self.in_use.items()):
             if session_id == session.id:
-                client.hang_up()
+                context.disconnect()
 
-    async def restore(self, store: Store) -> None:
-        stored: Any = await store.redis.get(store.keys.sessions)
+    async def restore(self, bus: RedisBus) -> None:
+        stored: Any = await bus.redis.get(bus.keys.sessions)
         try:
             items = decode_value(stored or b"[]")
         except (ValueError, RecursionError):
@@ -108,12 +110,12 @@ class Sessions:
             log.warning("setting aside stored sessions that cannot be read")
             self._unreadable, self._unsaved = [stored], True
 
-    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+    def save(self, bus: RedisBus, write: Pipeline, *, everything: bool) -> None:
         if self._unreadable:
-            store.set_aside(write, "sessions", self._unreadable.pop())
+            bus.add_dead_letter(write, "sessions", self._unreadable.pop())
         if self._unsaved or everything:
             self._unsaved = False
-            write.set(store.keys.sessions, encode_json(self.all()))
+            write.set(bus.keys.sessions, encode_json(self.all()))
 
     def _restore_one(self, item: Any) -> bool:
         try:

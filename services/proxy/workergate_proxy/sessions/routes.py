@@ -8,17 +8,17 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from workergate.bus.events import Kind
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
-from workergate.http.refusals import Cause, Refusal, busy, malformed
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, busy, malformed
 from workergate.payloads.bounded_json import is_deeper_than
 from workergate.profiles.schema import Profile
 from workergate.runtime.http_server import json_response
 from workergate.runtime.service import poll_until
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.sessions.notices import Notices
-from workergate_proxy.sessions.registry import MAX_DEPTH, Session, Sessions, Terms
+from workergate_proxy.sessions.registry import MAX_DEPTH, Session, SessionOptions, Sessions
+from workergate_proxy.sessions.webhooks import SessionWebhooks
 from workergate_proxy.tickets.envelope import (
     MAX_FIELD_BYTES,
     AnyTicket,
@@ -43,40 +43,42 @@ class SessionRoutes:
         self,
         profile: Profile,
         sessions: Sessions,
-        bodies: Bodies,
+        body_budget: BodyBudget,
         verifier: Verifier,
         readiness: Readiness,
         journal: Journal,
-        notices: Notices,
+        webhooks: SessionWebhooks,
     ) -> None:
         self.boot_began_at = 0.0  # the reporter knows
         self._profile = profile
         self._sessions = sessions
-        self._bodies = bodies
+        self._body_budget = body_budget
         self._verifier = verifier
         self._readiness = readiness
         self._journal = journal
-        self._notices = notices
+        self._webhooks = webhooks
 
-    async def create(self, client: Client) -> web.Response:
-        with self._bodies.room() as room:
-            envelope, ticket = self._verifier.parse(await room.read(client.request), client)
+    async def create(self, context: RequestContext) -> web.Response:
+        with self._body_budget.reserve() as reservation:
+            envelope, ticket = self._verifier.parse(
+                await reservation.read(context.request), context
+            )
             # The terms stay in memory and in Redis for the session's whole life.
             if len(envelope.payload) > MAX_FIELD_BYTES:
                 raise malformed({"payload": f"longer than {MAX_FIELD_BYTES} bytes"})
-            terms = parse_object(envelope.payload, Terms, "payload.")
+            terms = parse_object(envelope.payload, SessionOptions, "payload.")
             given_ticket = whole_ticket(envelope.auth_data)
-            mark = await self._verifier.verify(envelope, ticket, client)
+            mark = await self._verifier.verify(envelope, ticket, context)
         await self._check(terms)
         self._verifier.spend(mark)
         if refusal := self._refusal():
             self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
         session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
-        self._notices.hold(session)
+        self._webhooks.hold(session)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 
-    async def get(self, client: Client) -> web.Response:
-        session = _existing(await self._claimed(client))
+    async def get(self, context: RequestContext) -> web.Response:
+        session = _existing(await self._claimed(context))
         return json_response(
             {
                 "session_id": session.id,
@@ -89,15 +91,15 @@ class SessionRoutes:
             }
         )
 
-    async def health(self, client: Client) -> web.Response:
-        return json_response({"ok": await self._claimed(client) is not None})
+    async def health(self, context: RequestContext) -> web.Response:
+        return json_response({"ok": await self._claimed(context) is not None})
 
-    async def end(self, client: Client) -> web.Response:
-        session = _existing(await self._claimed(client))
+    async def end(self, context: RequestContext) -> web.Response:
+        session = _existing(await self._claimed(context))
         await asyncio.wait([self._end(session)])
         return json_response({"ended": True, "removed_session": session.id})
 
-    async def release(self, _: Client) -> web.Response:
+    async def release(self, _: RequestContext) -> web.Response:
         """For a program on this machine that has finished the work it was reserved for."""
         sessions = self._sessions.all()
         for session in sessions:
@@ -106,20 +108,24 @@ class SessionRoutes:
             return json_response({"released": False, "reason": "no active session"})
         return json_response({"released": True, "session_ids": [each.id for each in sessions]})
 
-    async def session_of(self, envelope: Envelope, ticket: AnyTicket, client: Client) -> Session:
+    async def session_of(
+        self, envelope: Envelope, ticket: AnyTicket, context: RequestContext
+    ) -> Session:
         """A request in a session shows the ticket that opened it, which was verified then."""
         if session := self._sessions.get(envelope.session_id or ""):
             if isinstance(ticket, Ticket) and (whole_ticket(envelope.auth_data) != session.ticket):
-                raise Refusal(Cause.BAD_TICKET, "the ticket is not the one that opened the session")
+                raise HttpError(
+                    Cause.BAD_TICKET, "the ticket is not the one that opened the session"
+                )
             return session
-        await self._verifier.verify(envelope, ticket, client)
+        await self._verifier.verify(envelope, ticket, context)
         if not self._readiness.restored:  # the session may yet be found in Redis
             raise self._readiness.refusal()
         raise session_gone()
 
     async def expire_sessions(self) -> NoReturn:
         await poll_until(lambda: self._readiness.restored, math.inf)
-        await self._notices.send_left_over({session.id for session in self._sessions.all()})
+        await self._webhooks.send_left_over({session.id for session in self._sessions.all()})
         while True:
             await asyncio.sleep(_EXPIRY_CHECK_S)
             # An instance's usual stop is a kill, which leaves its sessions in Redis.
@@ -131,16 +137,16 @@ class SessionRoutes:
                 if has_expired or self._verifier.has_lost_its_key(session.ticket):
                     self._end(session)
 
-    async def _check(self, terms: Terms) -> None:
+    async def _check(self, terms: SessionOptions) -> None:
         if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
             raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
         try:
             if terms.on_close_route:
-                await self._notices.check(terms.on_close_route)
+                await self._webhooks.check(terms.on_close_route)
         except ValueError as error:
             raise malformed({"payload.on_close_route": str(error)}) from None
 
-    def _refusal(self) -> Refusal | None:
+    def _refusal(self) -> HttpError | None:
         if not self._readiness.score:
             return self._readiness.refusal()
         sessions, most = self._sessions.all(), self._profile.max_sessions
@@ -149,26 +155,26 @@ class SessionRoutes:
         message = f"this worker holds its limit of {most} sessions"
         return busy(Cause.TOO_MANY_SESSIONS, message, min(map(self._sessions.left_s, sessions)))
 
-    async def _claimed(self, client: Client) -> Session | None:
-        with self._bodies.room() as room:
-            claim = parse_object(await room.read(client.request), _Claim)
+    async def _claimed(self, context: RequestContext) -> Session | None:
+        with self._body_budget.reserve() as reservation:
+            claim = parse_object(await reservation.read(context.request), _Claim)
         if not self._readiness.restored:
             raise self._readiness.refusal()
         session = self._sessions.get(claim.session_id)
         if session and claim.session_auth != session.ticket:
-            raise Refusal(Cause.BAD_TICKET, "session_auth is not the ticket that opened it")
+            raise HttpError(Cause.BAD_TICKET, "session_auth is not the ticket that opened it")
         return session
 
     def _end(self, session: Session) -> "asyncio.Task[None]":
         self._sessions.end(session)
-        return self._notices.send(session, engine_is_up=self._readiness.engine_is_ready)
+        return self._webhooks.send(session, engine_is_up=self._readiness.engine_is_ready)
 
 
-def session_gone() -> Refusal:
-    return Refusal(Cause.SESSION_GONE, "the session has ended, or never existed")
+def session_gone() -> HttpError:
+    return HttpError(Cause.SESSION_GONE, "the session has ended, or never existed")
 
 
 def _existing(session: Session | None) -> Session:
     if session is None:
-        raise Refusal(Cause.NO_SUCH_SESSION, "the session has ended, or never existed")
+        raise HttpError(Cause.NO_SUCH_SESSION, "the session has ended, or never existed")
     return session

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 from workergate.vast.signatures import RsaKey, verifies
 from workergate.vast.wire import full_message, gateway_message, url_message
 from workergate_proxy.tickets.envelope import Ticket, whole_ticket
-from workergate_proxy.tickets.replay import UsedTickets, ticket_mark
+from workergate_proxy.tickets.replay import ReplayCache, ticket_mark
 
 
-class SignatureError(Refusal):
+class SignatureError(HttpError):
     def __init__(self) -> None:
         super().__init__(Cause.BAD_TICKET, "the ticket's signature does not match")
 
@@ -25,7 +25,7 @@ class _Signed(NamedTuple):
 class TicketChecker:
     """Vast's URL-signed tickets and our gateway's are reusable: each kind has one signature."""
 
-    def __init__(self, worker_url: str, used: UsedTickets, *, accept_url_form: bool) -> None:
+    def __init__(self, worker_url: str, used: ReplayCache, *, accept_url_form: bool) -> None:
         self.key: RsaKey | None = None
         self._worker_url = worker_url
         self._used = used
@@ -41,7 +41,7 @@ class TicketChecker:
     def recognises(self, ticket: Ticket) -> bool:
         """Whether it is a reusable ticket whose signature has been verified before."""
         if ticket.url.rstrip("/") != self._worker_url:
-            raise Refusal(Cause.BAD_TICKET, "the ticket is for another worker's URL")
+            raise HttpError(Cause.BAD_TICKET, "the ticket is for another worker's URL")
         known = self._reusable.get(ticket.gateway)
         return known is not None and hmac.compare_digest(ticket.signature.encode(), known.signature)
 
@@ -68,4 +68,4 @@ class TicketChecker:
 
     def spend(self, mark: int | None) -> None:
         if mark is not None and not self._used.use(mark):
-            raise Refusal(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")
+            raise HttpError(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")

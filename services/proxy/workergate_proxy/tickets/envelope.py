@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from workergate.http.refusals import Refusal, malformed
+from workergate.http.errors import HttpError, malformed
 from workergate.payloads.bounded_json import SMALL_BYTES, decode_value, split_object
 from workergate.profiles.routes import MAX_WORKLOAD
-from workergate_proxy.tickets.skimming import LONG_BYTES, Skimmed
+from workergate_proxy.tickets.elided_body import LONG_BYTES, ElidedBody
 
 T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview
@@ -128,7 +128,7 @@ class EnvelopeParser:
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
         try:
             ticket = self._ticket(envelope.auth_data)
-        except Refusal as refusal:
+        except HttpError as refusal:
             raise malformed((refusal.fields or {}) | problems) from None
         if problems:
             raise malformed(problems)
@@ -143,10 +143,10 @@ class EnvelopeParser:
         return parse_object(text, Envelope)
 
     def _skimmed(self, body: bytes | bytearray) -> Envelope | None:
-        skimmed = Skimmed(body)
+        skimmed = ElidedBody(body)
         try:
             envelope = self._envelope(skimmed.text)
-        except Refusal:
+        except HttpError:
             return None
         if (payload := skimmed.restored(envelope.payload)) is None:
             return None

@@ -16,7 +16,7 @@ import msgspec
 from workergate.runtime.http_client import describe_failure, read_at_most
 from workergate.settings import MB, Settings
 from workergate.settings.keys import master_token
-from workergate.vast.additions import ROUTER_HEADER, Bulletin, BulletinQuery
+from workergate.vast.extensions import ROUTER_HEADER, Bulletin, BulletinQuery
 from workergate.vast.signatures import RsaKey, parse_key
 
 _ERROR_AFTER_S = 15

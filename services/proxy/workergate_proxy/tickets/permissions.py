@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 import msgspec
 from msgspec import Raw
 
-from workergate.http.refusals import Cause, Refusal
+from workergate.http.errors import Cause, HttpError
 from workergate.payloads.bounded_json import split_object
 from workergate.payloads.response_ids import is_response_id
 from workergate_proxy.admission.readiness import Readiness
@@ -37,11 +37,11 @@ class Permissions:
             # An engine such as llama.cpp answers to any name. Only the fleet's names are refused.
             if (model := _text(fields.get("model"))) and model in other_models:
                 if in_session:  # which cannot move, so another try would not help
-                    raise Refusal(Cause.NO_SUCH_MODEL, "the session's worker has another model")
+                    raise HttpError(Cause.NO_SUCH_MODEL, "the session's worker has another model")
                 self._router.wanted_models.add(model)
                 # After a 503, Vast's client asks for another ticket.
                 message = "this worker does not have that model; ask /route/ again, with `model`"
-                raise Refusal(Cause.WRONG_MODEL, message)
+                raise HttpError(Cause.WRONG_MODEL, message)
             if path == _RESPONSES:
                 self._check_response(fields, ticket.team)
 
@@ -60,7 +60,7 @@ class Permissions:
         if fields.get("background", _OFF[0]) not in _OFF:
             # The engine would answer at once, and then work outside the queue and the accounts.
             message = "`background` is not served; submit the request as a job instead"
-            raise Refusal(Cause.UNSUPPORTED, message)
+            raise HttpError(Cause.UNSUPPORTED, message)
         previous, chosen = (_text(fields.get(name)) for name in _IDS)
         if not (team and (previous or chosen)):
             return
@@ -69,10 +69,10 @@ class Permissions:
         # vLLM stores a conversation under its `request_id`, in place of any that had it before.
         if chosen and not (is_response_id(chosen) and self._owners.reserve(chosen, team)):
             message = "use a request_id of your own, of up to 256 letters, digits and _.:=/+@-"
-            raise Refusal(Cause.UNSUPPORTED, message)
+            raise HttpError(Cause.UNSUPPORTED, message)
         if previous and not (is_response_id(previous) and self._owners.team_of(previous) == team):
             message = "this worker has given your team no response with that previous_response_id"
-            raise Refusal(Cause.NO_SUCH_RESPONSE, message)
+            raise HttpError(Cause.NO_SUCH_RESPONSE, message)
 
 
 def _levels(payload: Raw) -> list[dict[str, Raw]]:

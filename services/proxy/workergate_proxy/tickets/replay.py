@@ -6,7 +6,7 @@ from typing import Any
 
 from redis.asyncio.client import Pipeline
 
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
 
 WINDOW = 100_000
 _MARK_BYTES = 12
@@ -17,7 +17,7 @@ def ticket_mark(reqnum: int, message: bytes) -> int:
     return reqnum << 32 | int.from_bytes(hashlib.blake2s(message, digest_size=4).digest(), "big")
 
 
-class UsedTickets:
+class ReplayCache:
     """The newest `window` marks. Anything older than all of them counts as used."""
 
     def __init__(self, window: int = WINDOW) -> None:
@@ -33,16 +33,16 @@ class UsedTickets:
             self._unsaved.append(mark)
         return fresh
 
-    async def restore(self, store: Store) -> None:
-        marks: Any = await store.redis.zrange(store.keys.used_tickets, 0, -1)
+    async def restore(self, bus: RedisBus) -> None:
+        marks: Any = await bus.redis.zrange(bus.keys.used_tickets, 0, -1)
         for mark in marks:
             self._add(int.from_bytes(mark[:_MARK_BYTES], "big"))
 
-    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
+    def save(self, bus: RedisBus, write: Pipeline, *, everything: bool) -> None:
         marks, self._unsaved = self.marks if everything else self._unsaved, []
         if marks:
             # Equal scores sort by their bytes, which is by `reqnum`.
-            key = store.keys.used_tickets
+            key = bus.keys.used_tickets
             write.zadd(key, {mark.to_bytes(_MARK_BYTES, "big"): 0 for mark in marks})
             write.zremrangebyrank(key, 0, -self.window - 1)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from redis.asyncio.client import Pipeline
 
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
 from workergate.payloads.response_ids import ID_WITHIN_BYTES, response_id
 
 WINDOW = 100_000
@@ -47,14 +47,14 @@ class ResponseOwners:
 
         return read
 
-    async def restore(self, store: Store) -> None:
-        stored: Any = await store.redis.lrange(store.keys.response_owners, 0, -1)
+    async def restore(self, bus: RedisBus) -> None:
+        stored: Any = await bus.redis.lrange(bus.keys.response_owners, 0, -1)
         for item in stored:
             response, _, team = item.decode(errors="replace").partition(" ")
             self._add(response, team)
 
-    def save(self, store: Store, write: Pipeline, *, everything: bool) -> None:
-        key = store.keys.response_owners
+    def save(self, bus: RedisBus, write: Pipeline, *, everything: bool) -> None:
+        key = bus.keys.response_owners
         owners, self._unsaved = list(self._teams.items()) if everything else self._unsaved, []
         if owners:
             write.rpush(key, *map(" ".join, owners))

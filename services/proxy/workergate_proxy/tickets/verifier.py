@@ -4,11 +4,12 @@ import functools
 import time
 from typing import Any
 
-from workergate.http.client import Client
-from workergate.http.refusals import Cause, Refusal, busy
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, busy
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.tickets.auth_failures import AuthFailureLimiter
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
     AnyTicket,
@@ -16,13 +17,12 @@ from workergate_proxy.tickets.envelope import (
     EnvelopeParser,
     Ticket,
 )
-from workergate_proxy.tickets.forgeries import ForgeryBrake
 from workergate_proxy.tickets.key_source import PublicKeySource
-from workergate_proxy.tickets.replay import UsedTickets
+from workergate_proxy.tickets.replay import ReplayCache
 
 
 class Verifier:
-    def __init__(self, settings: Settings, readiness: Readiness, used: UsedTickets) -> None:
+    def __init__(self, settings: Settings, readiness: Readiness, used: ReplayCache) -> None:
         self._envelopes = EnvelopeParser(
             unsecured=settings.unsecured, max_ticket_bytes=settings.max_ticket_bytes
         )
@@ -31,16 +31,18 @@ class Verifier:
         )
         self.public_key = PublicKeySource(settings, self._tickets.set_key)
         self._readiness = readiness
-        self._brake = ForgeryBrake()
+        self._brake = AuthFailureLimiter()
         self.fetch_public_key = self.public_key.fetch_until_it_works
         self.spend = self._tickets.spend
 
-    def parse(self, body: bytes | bytearray, client: Client) -> tuple[Envelope, AnyTicket]:
+    def parse(self, body: bytes | bytearray, context: RequestContext) -> tuple[Envelope, AnyTicket]:
         envelope, ticket = self._envelopes.parse(body)
-        client.request_idx = ticket.request_idx
+        context.request_idx = ticket.request_idx
         return envelope, ticket
 
-    async def verify(self, envelope: Envelope, ticket: AnyTicket, client: Client) -> int | None:
+    async def verify(
+        self, envelope: Envelope, ticket: AnyTicket, context: RequestContext
+    ) -> int | None:
         """Returns what to `spend`, once the request is known to be well formed."""
         if not isinstance(ticket, Ticket):
             return None
@@ -48,18 +50,18 @@ class Verifier:
             raise self._readiness.refusal()
         if self._tickets.recognises(ticket):
             return None
-        if not client.has_shown_a_ticket and self._brake.rests(client.address):
+        if not context.is_authenticated and self._brake.rests(context.address):
             raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
         if ticket.team and not self.public_key.is_routers:
             await self.public_key.refetch()  # the control plane may have been upgraded
         key = self._tickets.key
         try:
-            return self._check(envelope, ticket, client)
+            return self._check(envelope, ticket, context)
         except SignatureError:
             await self.public_key.refetch()
             if self._tickets.key is key:
                 raise
-        return self._check(envelope, ticket, client)
+        return self._check(envelope, ticket, context)
 
     def has_lost_its_key(self, stored_ticket: Any) -> bool:
         match stored_ticket:
@@ -67,15 +69,15 @@ class Verifier:
                 return self.public_key.bulletin.has_removed(key_id, reqnum)
         return False
 
-    def _check(self, envelope: Envelope, ticket: Ticket, client: Client) -> int | None:
-        began, client.has_shown_a_ticket = time.thread_time(), False
+    def _check(self, envelope: Envelope, ticket: Ticket, context: RequestContext) -> int | None:
+        began, context.is_authenticated = time.thread_time(), False
         try:
             mark = self._tickets.verify(ticket, envelope.auth_data)
         except SignatureError as error:
             check_s = time.thread_time() - began
-            error.hold = functools.partial(self._brake.hold_answer, client.address, check_s)
+            error.hold = functools.partial(self._brake.hold_answer, context.address, check_s)
             raise
-        client.has_shown_a_ticket = True
+        context.is_authenticated = True
         if self.public_key.bulletin.has_removed(ticket.key_id, ticket.reqnum):
-            raise Refusal(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
+            raise HttpError(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
         return mark

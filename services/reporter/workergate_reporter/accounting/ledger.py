@@ -126,11 +126,11 @@ class Ledger(Struct):
             self.fresh.cancelled += known.workload
             self.fresh.rejected += known.workload
             return True
-        workload = end.spent.workload if end.spent else end.workload
+        workload = end.actual_cost.workload if end.actual_cost else end.workload
         self._correct((known or end).workload, workload, now)
         if end.outcome is Outcome.SERVED:
             self.fresh.served += workload
-        elif end.outcome in _NOT_DEMAND and not end.spent:
+        elif end.outcome in _NOT_DEMAND and not end.actual_cost:
             self.fresh.cancelled += workload
         return True
 

@@ -16,7 +16,7 @@ import msgspec
 from redis.asyncio.client import Pipeline
 
 from workergate.bus.events import Closed, Outcome, decode_batch
-from workergate.bus.store import Store
+from workergate.bus.redis_bus import RedisBus
 from workergate.bus.writer import Writer
 from workergate.settings import MB, Settings
 from workergate_reporter.accounting.deletions import Chunk, split_into_chunks
@@ -52,13 +52,13 @@ class _Changes:
 
 class LedgerStore:
     def __init__(
-        self, store: Store, settings: Settings, on_change: Callable[[list[Closed]], None]
+        self, bus: RedisBus, settings: Settings, on_change: Callable[[list[Closed]], None]
     ) -> None:
         self.loaded = False
         self.set_aside = 0
-        self._store = store
-        self._redis, self._keys = store.redis, store.keys
-        self._writer = Writer(store, settings.state_dir / "unwritten-reporter.v1", MB)
+        self._bus = bus
+        self._redis, self._keys = bus.redis, bus.keys
+        self._writer = Writer(bus, settings.state_dir / "unwritten-reporter.v1", MB)
         self._on_change = on_change
         self._stored = _Stored()
         self._saving = asyncio.Lock()
@@ -84,7 +84,7 @@ class LedgerStore:
 
     async def load(self, starts: list[float]) -> None:
         """`starts` are when the running services began. It is a new boot if all are new."""
-        await self._store.adopt_unnamed_keys()
+        await self._bus.adopt_unnamed_keys()
         await self._writer.write_left_overs()
         if stored := await self._redis.get(self._keys.ledger):
             await self._take_ledger(stored)
@@ -113,7 +113,7 @@ class LedgerStore:
         if entries:
             self._queue(settled)
             await self.save()
-        self.set_aside = await self._redis.xlen(self._keys.set_aside)
+        self.set_aside = await self._redis.xlen(self._keys.dead_letters)
         return len(entries) < ENTRIES_PER_READ
 
     async def has_unread_events(self) -> bool:
@@ -193,7 +193,7 @@ class LedgerStore:
         if changes.finished_chunks:
             write.xdel(keys.deletions, *changes.finished_chunks)
         for what, content in changes.set_aside:
-            self._store.set_aside(write, what, content)
+            self._bus.add_dead_letter(write, what, content)
         if changes.deleted_keys:
             write.delete(*changes.deleted_keys)
         return write
@@ -210,7 +210,7 @@ class LedgerStore:
             self._put_aside("ledger", stored)
 
     def _put_aside(self, what: str, item: Any) -> None:
-        log.warning("setting aside %s that cannot be used, in %s", what, self._keys.set_aside)
+        log.warning("setting aside %s that cannot be used, in %s", what, self._keys.dead_letters)
         self._changes.set_aside.append((what, msgspec.msgpack.encode(item)))
         self._unsaved = True
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from workergate.jobs.addresses import read_url
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.runtime.service import poll_until, run_until_first_ends, wait_for_event
 from workergate.runtime.tasks import Tasks
 from workergate.settings import Settings
@@ -53,7 +53,7 @@ class Courier:
         self._looked_at = 0.0
         self._repeats_until = math.inf
         self._wake = asyncio.Event()
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
 
     @property
     def owed(self) -> int:
@@ -127,7 +127,7 @@ class Courier:
                 await self._save(name, delivery)
             target = delivery.next_target
         except (OSError, ValueError) as error:
-            self._throttle.warn("unreadable", f"giving up the delivery {name}: {error}")
+            self._log_limiter.warn("unreadable", f"giving up the delivery {name}: {error}")
             target = None
         if target:
             pause = pause_s(target.tries, answer.retry_after, time.time(), random.random())
@@ -155,7 +155,7 @@ class Courier:
         if target.error:
             what = "giving up" if target.state == "failed" else "will repeat"
             message = f"{what} the delivery {name} to {_host_of(target)}: {target.error}"
-            self._throttle.warn(what, message)
+            self._log_limiter.warn(what, message)
         return answer
 
     async def _post(self, name: str, delivery: Delivery, target: Target) -> Answer:
@@ -195,7 +195,7 @@ class Courier:
         try:
             await asyncio.to_thread(self._folder.close_owed, name)
         except OSError as error:  # it stays known, and so is not made again
-            self._throttle.warn("close", f"cannot mark the delivery {name} as made: {error}")
+            self._log_limiter.warn("close", f"cannot mark the delivery {name} as made: {error}")
         else:
             self._known.discard(name)
 

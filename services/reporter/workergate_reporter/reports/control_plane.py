@@ -11,9 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate.runtime.http_client import describe_failure
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.settings import Settings
-from workergate.vast.additions import INNER_URL_HEADER, ROUTER_HEADER, WORKER_HEADER, Offer
+from workergate.vast.extensions import INNER_URL_HEADER, ROUTER_HEADER, WORKER_HEADER, Offer
 from workergate.vast.wire import DeleteRequests, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class ControlPlane:
         self._turns = {address: asyncio.Lock() for address in self._addresses}
         self._last_heard_by: str | None = None
         self._last_offer: Offer | None = None
-        self._throttle = Throttle(log, interval_s=30)
+        self._log_limiter = LogLimiter(log, interval_s=30)
         inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
         self._http = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=10, connect=3),
@@ -120,7 +120,7 @@ class ControlPlane:
         repeated = route in self.problems  # one failure is usual while the bundled router starts
         self.problems[route] = "; ".join(problems)
         if repeated:
-            self._throttle.warn(route, f"keeping a report to send again: {self.problems[route]}")
+            self._log_limiter.warn(route, f"keeping a report to send again: {self.problems[route]}")
         return None, receipt
 
     async def _post(self, address: str, route: str, report: object) -> _Answer:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from workergate.bus.signals import EngineState, Pressure, ProxyState, Signal
-from workergate.vast.additions import Offer
+from workergate.bus.signals import EngineMetrics, EngineState, ProxyState, Signal
+from workergate.vast.extensions import Offer
 
 # Long enough for a restart. After it the control plane should replace a worker that still costs.
 _MISSING_IS_AN_ERROR_S = 60
@@ -18,7 +18,7 @@ class Presence:
     def __init__(self, proxy_silence_s: float) -> None:
         self.proxy: ProxyState | None = None
         self.engine: EngineState | None = None
-        self.pressure: Pressure | None = None
+        self.engine_metrics: EngineMetrics | None = None
         self.offer: Offer | None = None  # outlives the proxy
         self.proxy_has_stopped = False  # by its last heartbeat, however long ago that was
         self.heard_at: dict[str, float] = {}
@@ -34,8 +34,8 @@ class Presence:
             self.offer, self.proxy_has_stopped = signal.offer, signal.stopped
         elif isinstance(signal, EngineState):
             self.engine, self.heard_at["bencher"] = signal, now
-        elif isinstance(signal, Pressure):
-            self.pressure, self.heard_at["metrics"] = signal, now
+        elif isinstance(signal, EngineMetrics):
+            self.engine_metrics, self.heard_at["metrics"] = signal, now
 
     def note_stream_read(self, last_entry: tuple[int, int], took_s: float, now: float) -> None:
         self.heard_at["redis"], self._redis_never_answered = now, False

@@ -7,8 +7,8 @@ import shutil
 import time
 from typing import NoReturn
 
+from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.bus.status import Report
-from workergate.bus.store import REDIS_ERRORS
 from workergate.runtime.service import wait_for_event
 from workergate.settings import Settings
 from workergate.settings.keys import master_token

@@ -56,7 +56,7 @@ def overview(
         last_report=last_report,
         report_problem=report_problem,
         services=services | {"reporter": Heartbeat(alive=True, silent_s=0)},
-        engine=presence.pressure if _heartbeat(presence, "metrics", now).alive else None,
+        engine=presence.engine_metrics if _heartbeat(presence, "metrics", now).alive else None,
         limits=engine.limits if engine else Limits(),
         curve=engine.curve if engine else (),
         outcomes=stats.outcomes,

@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from workergate.bus.signals import Pressure
+from workergate.bus.signals import EngineMetrics
 from workergate.bus.status import Status
 from workergate_reporter.status.stats import Stats
 
@@ -50,7 +50,7 @@ class _Snapshot(Collector):
 
 
 def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
-    engine = status.engine or Pressure()
+    engine = status.engine or EngineMetrics()
     reported_at = status.last_report.at if status.last_report else None
     return [
         ("ready", "1 while requests are admitted.", status.ready),

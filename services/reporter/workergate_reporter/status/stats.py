@@ -6,7 +6,7 @@ import itertools
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Histogram
 
-from workergate.bus.events import Closed, Kind, Outcome, Spent
+from workergate.bus.events import ActualCost, Closed, Kind, Outcome
 from workergate.bus.status import Tokens
 from workergate.runtime.percentiles import percentiles
 
@@ -67,11 +67,13 @@ class Stats:
 
     def add(self, settled: list[Closed]) -> None:
         self._outcomes.update([end.outcome for end in settled])
-        if counted := [end.spent for end in settled if end.spent and end.spent.prompt_tokens]:
+        if counted := [
+            end.actual_cost for end in settled if end.actual_cost and end.actual_cost.prompt_tokens
+        ]:
             self._add_tokens(counted)
         ran = [end for end in settled if end.started_at and end.kind is not Kind.SESSION]
         self._workloads.extend(
-            (end.spent or end).workload
+            (end.actual_cost or end).workload
             for end in ran[-_MEAN_REQUESTS:]
             if end.outcome is Outcome.SERVED
         )
@@ -95,14 +97,14 @@ class Stats:
         median, p95 = percentiles(durations, 0.5, 0.95) or (None, None)
         self.history.append(Moment(now, load, len(durations), first_byte, median, p95))
 
-    def _add_tokens(self, counted: list[Spent]) -> None:
+    def _add_tokens(self, counted: list[ActualCost]) -> None:
         self.tokens = tokens = self.tokens or Tokens()
         self.estimated_tokens = estimated = self.estimated_tokens or Tokens()
-        for spent in counted:
-            tokens.prompt += spent.prompt_tokens
-            tokens.answer += spent.answer_tokens
-            estimated.prompt += spent.prompt_tokens * spent.prompt_is_estimate
-            estimated.answer += spent.answer_tokens * spent.answer_is_estimate
+        for actual_cost in counted:
+            tokens.prompt += actual_cost.prompt_tokens
+            tokens.answer += actual_cost.answer_tokens
+            estimated.prompt += actual_cost.prompt_tokens * actual_cost.prompt_is_estimate
+            estimated.answer += actual_cost.answer_tokens * actual_cost.answer_is_estimate
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         name = f"workergate_{name}_seconds"

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from workergate.errors import SetupError
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
 from workergate.runtime.credentials import bearer, matches
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate.settings import variables as var
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
@@ -41,8 +41,10 @@ def hosts_to_certify(
 
 
 class CertificateService:
-    def __init__(self, settings: Settings, master_token: str, fleet: Fleet, bodies: Bodies) -> None:
-        self._bodies = bodies
+    def __init__(
+        self, settings: RouterSettings, master_token: str, fleet: Fleet, body_budget: BodyBudget
+    ) -> None:
+        self._body_budget = body_budget
         self._state_dir = settings.state_dir
         self._open_signing = settings.router_open_signing
         self._master_token = master_token
@@ -67,15 +69,15 @@ class CertificateService:
     @functools.cached_property
     def client_context(self) -> ssl.SSLContext:
         """Trust our root, and the system's too, for a worker with a certificate of its own."""
-        context = ssl.create_default_context()
-        context.load_verify_locations(cadata=self._authority.root_pem.decode())
-        return context
+        tls = ssl.create_default_context()
+        tls.load_verify_locations(cadata=self._authority.root_pem.decode())
+        return tls
 
-    async def _root(self, _: Client) -> web.Response:
+    async def _root(self, _: RequestContext) -> web.Response:
         return _pem_reply(self._authority.root_pem)
 
-    async def _sign(self, client: Client) -> web.Response:
-        request = client.request
+    async def _sign(self, context: RequestContext) -> web.Response:
+        request = context.request
         token = bearer(request)
         if (token or not self._open_signing) and not matches(token, self._master_token):
             raise RefusalError(
@@ -87,7 +89,7 @@ class CertificateService:
             instance_id = var.whole(0)(request.query.get("instance_id", ""))
         except ValueError as advice:
             raise RefusalError(400, f"the query needs instance_id, {advice}") from None
-        csr = self._authority.read_request(await read_small_body(request, self._bodies))
+        csr = self._authority.read_request(await read_small_body(request, self._body_budget))
         hosts = hosts_to_certify(
             csr.hosts,
             caller=request.remote or "",

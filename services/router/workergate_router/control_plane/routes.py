@@ -10,14 +10,14 @@ from typing import Annotated, Any, TypeVar
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
 from workergate.runtime.credentials import matches
 from workergate.runtime.http_server import json_response
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.settings import variables as var
 from workergate.vast import wire
-from workergate.vast.additions import (
+from workergate.vast.extensions import (
     INNER_URL_HEADER,
     ROUTER_HEADER,
     WORKER_HEADER,
@@ -66,17 +66,17 @@ class ControlPlane:
         issuer: TicketIssuer,
         keys: KeyRegistry,
         master_token: str,
-        bodies: Bodies,
+        body_budget: BodyBudget,
         on_status: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._issuer = issuer
         self._keys = keys
         self._master_token = master_token
-        self._bodies = bodies
+        self._body_budget = body_budget
         self._on_status = on_status
         self._scores = ScoreCache()
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._created_at = time.time()
 
     def routes(self) -> RouteTable:
@@ -92,25 +92,27 @@ class ControlPlane:
             ("GET", "/api/v0/endptjobs/*"): self._one_endpoint,
         }
 
-    async def _from_worker(self, client: Client, shape: type[T]) -> T:
-        body = await read_small_body(client.request, self._bodies)
+    async def _from_worker(self, context: RequestContext, shape: type[T]) -> T:
+        body = await read_small_body(context.request, self._body_budget)
         if not matches(decode_body(body, _Credentials).mtoken or "", self._master_token):
             advice = "set its MASTER_TOKEN to what `workergate key --master-token` prints"
-            self._throttle.warn("mtoken", f"refused a worker at {client.address}; {advice}")
+            self._log_limiter.warn("mtoken", f"refused a worker at {context.address}; {advice}")
             raise RefusalError(401, f"the worker's mtoken is wrong; {advice}")
         return decode_body(body, shape)
 
-    async def _from_client(self, client: Client, shape: type[T]) -> tuple[Key, T]:
-        body = await read_small_body(client.request, self._bodies)
-        key = self._keys.authenticate(client.request, decode_body(body, _Credentials).api_key or "")
+    async def _from_client(self, context: RequestContext, shape: type[T]) -> tuple[Key, T]:
+        body = await read_small_body(context.request, self._body_budget)
+        key = self._keys.authenticate(
+            context.request, decode_body(body, _Credentials).api_key or ""
+        )
         return key, decode_body(body, shape)
 
-    async def _public_key(self, _: Client) -> web.Response:
+    async def _public_key(self, _: RequestContext) -> web.Response:
         pem = self._issuer.public_key_pem
         return web.Response(body=pem, content_type="text/plain", headers={ROUTER_HEADER: "1"})
 
-    async def _bulletin(self, client: Client) -> web.Response:
-        query, now = await self._from_worker(client, BulletinQuery), time.monotonic()
+    async def _bulletin(self, context: RequestContext) -> web.Response:
+        query, now = await self._from_worker(context, BulletinQuery), time.monotonic()
         models = tuple(self._fleet.catalog.listed)
         # Vast's client tells only a worker which model it wants, and that one may have to be woken.
         for name in query.wanted_models.intersection(models):
@@ -118,35 +120,35 @@ class ControlPlane:
         reqnum = self._issuer.reqnums.latest(time.time())
         return json_response(Bulletin(key_ids=self._keys.ids, reqnum=reqnum, models=models))
 
-    async def _worker_status(self, client: Client) -> web.Response:
-        status = await self._from_worker(client, wire.WorkerStatus)
+    async def _worker_status(self, context: RequestContext) -> web.Response:
+        status = await self._from_worker(context, wire.WorkerStatus)
         _check_numbers(status)
         _check_paths(status)
         # A worker that failed to boot may not know its address.
         url = _address("url", status.url) if status.url or not status.error_msg else ""
-        inner = client.request.headers.get(INNER_URL_HEADER)
+        inner = context.request.headers.get(INNER_URL_HEADER)
         inner_url = _address(INNER_URL_HEADER, inner) if inner else url
-        is_pyworker, now = WORKER_HEADER not in client.request.headers, time.monotonic()
+        is_pyworker, now = WORKER_HEADER not in context.request.headers, time.monotonic()
         try:
             changed = self._fleet.record_status(status, inner_url, now, is_pyworker=is_pyworker)
         except RefusalError as refusal:
-            self._throttle.warn("id", str(refusal))
+            self._log_limiter.warn("id", str(refusal))
             raise
         if changed:
             log.info("%s", describe(changed, for_operator=True))
         self._on_status()
         return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
 
-    async def _delete_requests(self, client: Client) -> web.Response:
+    async def _delete_requests(self, context: RequestContext) -> web.Response:
         # Only acknowledged: statuses tell the router the load.
-        await self._from_worker(client, wire.DeleteRequests)
+        await self._from_worker(context, wire.DeleteRequests)
         return json_response({"success": True})
 
-    async def _exchange_score(self, client: Client) -> web.Response:
-        return json_response(self._scores.exchange(await self._from_worker(client, SharedScore)))
+    async def _exchange_score(self, context: RequestContext) -> web.Response:
+        return json_response(self._scores.exchange(await self._from_worker(context, SharedScore)))
 
-    async def _route(self, client: Client) -> web.Response:
-        key, query = await self._from_client(client, _RouteQuery)
+    async def _route(self, context: RequestContext) -> web.Response:
+        key, query = await self._from_client(context, _RouteQuery)
         _check_endpoint(query.endpoint, query.endpoint_id)
         request_idx = query.request_idx or self._issuer.new_request_idx()
         now = time.monotonic()
@@ -160,26 +162,26 @@ class ControlPlane:
         why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operator)
         return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
 
-    async def _endpoint_workers(self, client: Client) -> web.Response:
-        key, query = await self._from_client(client, _WorkersQuery)
+    async def _endpoint_workers(self, context: RequestContext) -> web.Response:
+        key, query = await self._from_client(context, _WorkersQuery)
         _check_endpoint(None, query.id)
         return json_response([_listed(each, key) for each in self._fleet.workers(time.monotonic())])
 
-    async def _endpoints(self, client: Client) -> web.Response:
-        return json_response({"success": True, "results": [self._endpoint(client)]})
+    async def _endpoints(self, context: RequestContext) -> web.Response:
+        return json_response({"success": True, "results": [self._endpoint(context)]})
 
-    async def _one_endpoint(self, client: Client) -> web.Response:
-        endpoint = self._endpoint(client)
-        if client.request.path.rstrip("/") != f"/api/v0/endptjobs/{ENDPOINT_ID}":
+    async def _one_endpoint(self, context: RequestContext) -> web.Response:
+        endpoint = self._endpoint(context)
+        if context.request.path.rstrip("/") != f"/api/v0/endptjobs/{ENDPOINT_ID}":
             raise RefusalError(404, f"no such endpoint; this router has only id {ENDPOINT_ID}")
         return json_response({"success": True, "result": endpoint})
 
-    def _endpoint(self, client: Client) -> dict[str, Any]:
+    def _endpoint(self, context: RequestContext) -> dict[str, Any]:
         return {
             "id": ENDPOINT_ID,
             "endpoint_name": ENDPOINT_NAME,
             "endpoint_state": "active",
-            "api_key": self._keys.authenticate(client.request).secret,  # never another caller's
+            "api_key": self._keys.authenticate(context.request).secret,  # never another caller's
             "user_id": 0,
             "created_at": self._created_at,
         }

@@ -1,6 +1,6 @@
 """The score cache keeps the workers' benchmarks, for new workers that are like them."""
 
-from workergate.vast.additions import SharedScore
+from workergate.vast.extensions import SharedScore
 
 _MOST_KEPT = 256
 

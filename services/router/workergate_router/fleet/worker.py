@@ -2,7 +2,7 @@
 
 import math
 
-from workergate.vast.additions import Offer, OfferedRoute
+from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.slow_start import SlowStart

@@ -5,10 +5,10 @@ import time
 
 from aiohttp import web
 
-from workergate.http.bodies import Bodies
-from workergate.http.client import Client
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
 from workergate.http.forwarding import refuse_query
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.jobs import Jobs
@@ -28,9 +28,9 @@ class Gateway:
     def __init__(
         self,
         *,
-        settings: Settings,
+        settings: RouterSettings,
         keys: KeyRegistry,
-        bodies: Bodies,
+        body_budget: BodyBudget,
         parser: RequestParser,
         fleet: Fleet,
         queue: RequestQueue,
@@ -40,7 +40,7 @@ class Gateway:
     ) -> None:
         self._ping_s = settings.stream_ping_seconds
         self._keys = keys
-        self._bodies = bodies
+        self._body_budget = body_budget
         self._parser = parser
         self._fleet = fleet
         self._queue = queue
@@ -61,37 +61,37 @@ class Gateway:
         )
         return bool(may_be_served_later) and not path.startswith("/v1/models")
 
-    async def serve(self, client: Client) -> web.StreamResponse:
+    async def serve(self, context: RequestContext) -> web.StreamResponse:
         # 1. Authenticate. From here on the request is recorded once, however it ends.
-        key = self._keys.authenticate(client.request)
-        path = client.request.path
+        key = self._keys.authenticate(context.request)
+        path = context.request.path
         # A worker's own route of the same name comes before a job route.
         job_path = None if path in self._fleet.catalog.paths else JOB_ROUTES.get(path)
-        record = RequestRecord(client, key, self._usage, self._fleet, self._scheduler)
-        with record, self._bodies.room() as room:
-            # 2. Parse. `room` reserves the body's memory until the request ends.
-            body = await read_body(client.request, room)
+        record = RequestRecord(context, key, self._usage, self._fleet, self._scheduler)
+        with record, self._body_budget.reserve() as reservation:
+            # 2. Parse. `reservation` reserves the body's memory until the request ends.
+            body = await read_body(context.request, reservation)
             if job_path is None:
-                await self._forward(self._parser.request(key, path, body), client, record)
+                await self._forward(self._parser.request(key, path, body), context, record)
             elif job_path == SUBMIT_PATH:
-                refuse_query(client.request)
+                refuse_query(context.request)
                 async with self._jobs.pin(self._parser.job(key, body), record) as request:
-                    await self._forward(request, client, record)
+                    await self._forward(request, context, record)
             else:
-                record.status = await self._jobs.look_up(job_path, body, client)
-        return client.response
+                record.status = await self._jobs.look_up(job_path, body, context)
+        return context.response
 
     async def _forward(
-        self, request: GatewayRequest, client: Client, record: RequestRecord
+        self, request: GatewayRequest, context: RequestContext, record: RequestRecord
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
-        relay = Relay(client, self._ping_s)
+        relay = Relay(context, self._ping_s)
         try:
             while True:
                 # 3. Lease a worker. Leaving this block releases it.
                 with self._queue.lease(request) as lease:
-                    client.trail.step("queue")
+                    context.trace.step("queue")
                     attempt = await lease.wait()
                     # 4. Send the request, and relay the reply as it arrives.
                     result = lease.result = await self._workers.send(request, attempt, relay)

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from workergate.http.client import Client
-from workergate.vast.additions import worker_of_job
+from workergate.http.context import RequestContext
+from workergate.vast.extensions import worker_of_job
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
@@ -49,7 +49,7 @@ class Jobs:
                 if record.worker_id is not None:
                     self._by_idempotency_hash.put([key], record.worker_id)
 
-    async def look_up(self, path: str, body: bytes | bytearray, client: Client) -> int:
+    async def look_up(self, path: str, body: bytes | bytearray, context: RequestContext) -> int:
         """Pass a call about a job to its worker, ready or not, and return the reply's status.
 
         Such a call does not wait in the queue, because it gives the engine no work.
@@ -62,8 +62,8 @@ class Jobs:
         query = json.dumps(credentials).encode()
         for worker in others:
             with contextlib.suppress(RefusalError):  # the next one may have the job
-                return await self._workers.ask_about_job(worker, path, query, client)
-        return await self._workers.ask_about_job(last, path, query, client)
+                return await self._workers.ask_about_job(worker, path, query, context)
+        return await self._workers.ask_about_job(last, path, query, context)
 
     def _workers_with(self, job_id: str) -> list[Worker]:
         if (worker_id := worker_of_job(job_id)) is not None:

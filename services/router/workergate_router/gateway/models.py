@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate.runtime.http_server import json_response
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
@@ -26,27 +26,27 @@ class ModelRoutes:
             ("DELETE", "/v1/models/*"): self._delete,
         }
 
-    async def _list(self, client: Client) -> web.Response:
-        self._keys.authenticate(client.request)
+    async def _list(self, context: RequestContext) -> web.Response:
+        self._keys.authenticate(context.request)
         entries = list(self._entries().values())
         page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
         return json_response({"object": "list", "data": entries, **page})
 
-    async def _retrieve(self, client: Client) -> web.Response:
-        self._keys.authenticate(client.request)
-        return json_response(self._named_entry(client))
+    async def _retrieve(self, context: RequestContext) -> web.Response:
+        self._keys.authenticate(context.request)
+        return json_response(self._named_entry(context))
 
-    async def _delete(self, client: Client) -> web.Response:
-        if not self._keys.authenticate(client.request).is_operator:
+    async def _delete(self, context: RequestContext) -> web.Response:
+        if not self._keys.authenticate(context.request).is_operator:
             raise RefusalError(403, "only the key named default may remove a model")
-        name = self._named_entry(client)["id"]
+        name = self._named_entry(context)["id"]
         if name in self._fleet.catalog.models:
             raise RefusalError(409, f"{name} has a worker or is in ROUTER_MODELS, so it stays")
         self._fleet.forget_model(name)
         return json_response({"id": name, "object": "model", "deleted": True})
 
-    def _named_entry(self, client: Client) -> dict[str, Any]:
-        entries, name = self._entries(), client.request.path.removeprefix("/v1/models/")
+    def _named_entry(self, context: RequestContext) -> dict[str, Any]:
+        entries, name = self._entries(), context.request.path.removeprefix("/v1/models/")
         if name not in entries:
             message = f"no such model; this router serves {', '.join(map(repr, entries))}"
             raise RefusalError(404, message, code="model_not_found")

@@ -6,7 +6,7 @@ import time
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.handlers import RouteTable
@@ -30,18 +30,18 @@ class MonitoringRoutes:
         handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
         return {("GET", path): handler for path, handler in handlers.items()}
 
-    async def _health(self, _: Client) -> web.Response:
+    async def _health(self, _: RequestContext) -> web.Response:
         """Answer 200 even without a worker, because workers must reach the router to join it."""
         ready = self._fleet.count_ready(time.monotonic())
         return json_response({"status": "ok", "ready_workers": ready})
 
-    async def _ready(self, _: Client) -> web.Response:
+    async def _ready(self, _: RequestContext) -> web.Response:
         """Tell a load balancer whether to send clients to this router."""
         is_ready = time.monotonic() >= self._ready_at
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def _metrics(self, client: Client) -> web.Response:
-        self._keys.authenticate(client.request)
+    async def _metrics(self, context: RequestContext) -> web.Response:
+        self._keys.authenticate(context.request)
         return web.Response(
             body=self._usage.render(), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
-from workergate.http.bodies import Room, out_of_buffer
+from workergate.http.bodies import Reservation, out_of_buffer
 from workergate.payloads.bounded_json import Json, decode_value, split_object
-from workergate.vast.additions import teams_job_key
+from workergate.vast.extensions import team_scoped_key
 from workergate_router.errors import RefusalError, bad_json
 from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.request import GatewayRequest, JobOptions, Payload
@@ -23,15 +23,15 @@ _LONGEST_NAME_BYTES = 2048
 _MOST_JOB_OPTIONS_BYTES = 262_144
 
 
-async def read_body(request: web.BaseRequest, room: Room) -> bytes | bytearray:
+async def read_body(request: web.BaseRequest, reservation: Reservation) -> bytes | bytearray:
     """Read the body, and keep its memory reserved. A multipart form is returned as JSON."""
-    body = await room.read(request)
+    body = await reservation.read(request)
     content_type = request.headers.get("Content-Type", "")
     if content_type[:19].lower() == "multipart/form-data":
-        if not room.grow(MOST_GROWTH * len(body)):
+        if not reservation.grow(MOST_GROWTH * len(body)):
             raise out_of_buffer()
         body = await form_as_json(content_type, body)
-    if not room.keep(len(body)):
+    if not reservation.keep(len(body)):
         raise out_of_buffer()
     return body
 
@@ -77,7 +77,7 @@ def _payload(body: Json) -> Payload:
 def _job_options(options: dict[str, msgspec.Raw], team: str) -> JobOptions:
     idempotency_hash = None
     if idempotency_key := text_of(options.get("key"), _MOST_JOB_OPTIONS_BYTES):
-        idempotency_key = teams_job_key(team, idempotency_key)
+        idempotency_key = team_scoped_key(team, idempotency_key)
         options["key"] = msgspec.Raw(json.dumps(idempotency_key))
         idempotency_hash = hash(idempotency_key)
     members = (b"%b:%b," % (json.dumps(name).encode(), value) for name, value in options.items())

@@ -3,8 +3,8 @@
 import logging
 import time
 
-from workergate.http.client import Client
-from workergate.http.refusals import Refusal
+from workergate.http.context import RequestContext
+from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, NotStarted, Result
 from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
@@ -25,14 +25,14 @@ class RequestRecord:
     """The request is counted once, when the record's `with` block ends."""
 
     __slots__ = (
-        *("_began_at", "_client", "_fleet", "_is_reported", "_key", "_model", "_request"),
+        *("_began_at", "_context", "_fleet", "_is_reported", "_key", "_model", "_request"),
         *("_route", "_scheduler", "_usage", "status", "worker_id"),
     )
 
     def __init__(
-        self, client: Client, key: Key, usage: Usage, fleet: Fleet, scheduler: Scheduler
+        self, context: RequestContext, key: Key, usage: Usage, fleet: Fleet, scheduler: Scheduler
     ) -> None:
-        self._client, self._key = client, key
+        self._context, self._key = context, key
         self._usage, self._fleet, self._scheduler = usage, fleet, scheduler
         self._began_at = time.monotonic()
         self._route = self._route_label()
@@ -43,13 +43,13 @@ class RequestRecord:
         self.worker_id: int | None = None  # of the worker that has the request, or may have
 
     def __enter__(self) -> None:
-        trail = self._client.trail
-        trail.begin("gateway", self._route, self._client.request)
-        trail.note("key", self._key.name)
+        trace = self._context.trace
+        trace.begin("gateway", self._route, self._context.request)
+        trace.set_attribute("key", self._key.name)
 
     def begin(self, request: GatewayRequest) -> None:
         self._request = request
-        self._client.request_idx = request.request_idx
+        self._context.request_idx = request.request_idx
 
     def add(self, attempt: Attempt, result: Result) -> None:
         """Record an attempt. This is the one place where tokens are counted."""
@@ -61,9 +61,9 @@ class RequestRecord:
         self._is_reported = True
         if not (isinstance(result, Completed) and result.error):
             self.worker_id = attempt.worker.id
-        if request.job or result.tally is None:
+        if request.job or result.reply_stats is None:
             return
-        if counts := count_tokens(request.payload, attempt, result.tally):
+        if counts := count_tokens(request.payload, attempt, result.reply_stats):
             self._usage.record_tokens(attempt.model, self._key.name, counts)
 
     def finish(self, status: int, first_byte_at: float) -> None:
@@ -75,11 +75,11 @@ class RequestRecord:
             first_byte_s, whole_s = (first_byte_at or now) - self._began_at, now - self._began_at
             self._usage.record_times(self._model or "", self._key.name, first_byte_s, whole_s)
         elif status >= 500:
-            self._client.trail.note_failure()
+            self._context.trace.record_failure()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         request, model, status = self._request, self._model, self.status
-        if isinstance(error, Refusal):
+        if isinstance(error, HttpError):
             error = RefusalError.of(error)
         if isinstance(error, RefusalError):
             status = error.status
@@ -89,12 +89,12 @@ class RequestRecord:
         self._usage.record_request(model, self._key.name, route, status)
         if request and status in _UNSERVED and not self._is_reported:
             self._fleet.record_unserved(model, time.monotonic())
-        self._client.trail.note("model", model)
+        self._context.trace.set_attribute("model", model)
         if log.isEnabledFor(logging.DEBUG):
-            about = {"request_idx": self._client.request_idx}
+            about = {"request_idx": self._context.request_idx}
             log.debug("%s of key %s ended: %d", route, self._key.name, status, extra=about)
 
     def _route_label(self) -> str:
         """Return the path only if it is known, so that no client can invent a label."""
-        path = self._client.request.path
+        path = self._context.request.path
         return path if path in self._fleet.catalog.paths or path in JOB_ROUTES else ""

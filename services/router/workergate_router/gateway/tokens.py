@@ -1,22 +1,22 @@
 """A request's tokens are the engine's counts where the reply has them, and otherwise estimates."""
 
+from workergate.payloads.reply_stats import Counts, ReplyStats, stated_counts
 from workergate.payloads.request_size import size_of
-from workergate.payloads.tally import Counts, Tally, stated_counts
 from workergate_router.attempt import Attempt
 from workergate_router.request import Payload
 
 
-def count_tokens(payload: Payload, attempt: Attempt, tally: Tally) -> Counts | None:
+def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) -> Counts | None:
     """Count an attempt that has reached its worker, whether or not a reply has come."""
     route, offer = attempt.route, attempt.worker.offer
     if not route.prompt:  # outside a `usage`, a number may be of tokens that were only counted
-        return stated_counts(tally.usage_object())
-    usage = tally.usage()
+        return stated_counts(reply_stats.usage_object())
+    usage = reply_stats.usage()
     if usage.prompt and usage.answer is not None and not route.usage_of_one:
         return stated_counts(usage)  # this spares nearly every request the search of its prompt
     size, rates = size_of(payload.fields, route, payload.token_limit), offer.token_rates
-    unseen = size.answers * min(rates.per_answer, size.limit) if tally.pieces else 0
-    counts = tally.counts(usage, size, rates, of_one=route.usage_of_one, unseen_answer=unseen)
+    unseen = size.answers * min(rates.per_answer, size.limit) if reply_stats.pieces else 0
+    counts = reply_stats.counts(usage, size, rates, of_one=route.usage_of_one, unseen_answer=unseen)
     if counts.prompt_is_estimate and (context := offer.context_lengths.get(attempt.model)):
         counts.prompt = min(counts.prompt, context * size.prompts)
     return counts

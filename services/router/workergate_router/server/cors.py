@@ -4,24 +4,24 @@ from collections.abc import Collection
 
 from aiohttp import web
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate_router.errors import RefusalError
 
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
 _PREFLIGHT_KEPT_S = "600"
 
 
-def apply_cors(client: Client, origins: Collection[str]) -> web.Response | None:
+def apply_cors(context: RequestContext, origins: Collection[str]) -> web.Response | None:
     """Add the CORS headers, and return the answer if the request is a preflight."""
-    headers = client.request.headers
+    headers = context.request.headers
     origin = headers.get("Origin", "").lower()
     allowed = "*" if "*" in origins else origin if origin in origins else None
     if origins:
-        client.own_headers["Vary"] = "Origin"
+        context.own_headers["Vary"] = "Origin"
     if allowed:
-        client.own_headers["Access-Control-Allow-Origin"] = allowed
-        client.own_headers["Access-Control-Expose-Headers"] = _EXPOSED
-    if client.request.method != "OPTIONS" or "Access-Control-Request-Method" not in headers:
+        context.own_headers["Access-Control-Allow-Origin"] = allowed
+        context.own_headers["Access-Control-Expose-Headers"] = _EXPOSED
+    if context.request.method != "OPTIONS" or "Access-Control-Request-Method" not in headers:
         return None
     if not allowed:
         raise RefusalError(403, f"add the origin {origin!r:.100} to ROUTER_CORS_ORIGINS")

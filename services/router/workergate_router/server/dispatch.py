@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 
 from aiohttp import web
 
-from workergate.http.client import Client
-from workergate.http.refusals import ENDS_THE_CONNECTION, Cause, Refusal, refuse_websocket
-from workergate.http.trail import Trails
+from workergate.http.context import RequestContext
+from workergate.http.errors import ENDS_THE_CONNECTION, Cause, HttpError, refuse_websocket
+from workergate.http.tracing import Tracing
 from workergate_router.errors import DO_NOT_REPEAT, RefusalError
 from workergate_router.handlers import Handler, RouteTable
 from workergate_router.server.cors import apply_cors
@@ -26,7 +26,7 @@ class Dispatcher:
         forward: Handler,
         is_forwarded: Callable[[str], bool],
         served_paths: Callable[[], Collection[str]],
-        trails: Trails,
+        tracing: Tracing,
         origins: Collection[str],
     ) -> None:
         """`control` is served even past MAX_CONNECTIONS, or a full router would lose its fleet."""
@@ -35,7 +35,7 @@ class Dispatcher:
         self._forward = forward
         self._is_forwarded = is_forwarded
         self._served_paths = served_paths
-        self._trails = trails
+        self._tracing = tracing
         self._origins = origins
         self.open_requests = 0
         self.open_client_requests = 0  # without those of the control plane
@@ -43,19 +43,19 @@ class Dispatcher:
         self.handing_over = self.stopping = False
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        client = Client(request)
-        client.connection.begin_request()
+        context = RequestContext(request)
+        context.connection.begin_request()
         self.open_requests += 1
-        closes = client.connection.surplus
+        closes = context.connection.is_over_limit
         if self.handing_over:
-            client.own_headers["Connection"] = "close"
+            context.own_headers["Connection"] = "close"
         try:
             try:
-                response = await self._serve(client)
+                response = await self._serve(context)
             except RefusalError as refusal:
                 response = refusal.reply(request)
                 refusal.__traceback__ = None  # it holds the body, in a cycle
-            except Refusal as refusal:
+            except HttpError as refusal:
                 response = RefusalError.of(refusal).reply(request)
                 refusal.__traceback__ = None
                 closes |= refusal.cause in ENDS_THE_CONNECTION
@@ -67,35 +67,35 @@ class Dispatcher:
                 response, closes = fault.reply(request), True
             if closes:
                 response.force_close()
-            return client.finish(response)
+            return context.finish(response)
         finally:
             self.open_requests -= 1
-            client.trail.end()
-            client.connection.end_request()
+            context.trace.end()
+            context.connection.end_request()
 
-    async def _serve(self, client: Client) -> web.StreamResponse:
-        request = client.request
+    async def _serve(self, context: RequestContext) -> web.StreamResponse:
+        request = context.request
         method = "GET" if request.method == "HEAD" else request.method
         handler = self._find(method, path := request.path)
         if (self._origins or method == "OPTIONS") and (
-            preflight := apply_cors(client, self._origins)
+            preflight := apply_cors(context, self._origins)
         ) is not None:
             return preflight
         if handler not in self._control:
-            client.follow(self._trails.of(request, make_id=True))
-            client.own_headers["Request-Id"] = client.trail.request_id  # Anthropic's name for it
+            context.follow(self._tracing.of(request, make_id=True))
+            context.own_headers["Request-Id"] = context.trace.request_id  # Anthropic's name for it
             if method == "GET":
                 refuse_websocket(request)
-            if client.connection.surplus:
-                raise Refusal(Cause.TOO_MANY_CONNECTIONS, "the router has too many connections")
+            if context.connection.is_over_limit:
+                raise HttpError(Cause.TOO_MANY_CONNECTIONS, "the router has too many connections")
             if self.stopping:
-                raise Refusal(Cause.DRAINING, "the router is stopping")
+                raise HttpError(Cause.DRAINING, "the router is stopping")
         if handler and handler in self._control:
-            return await handler(client)
+            return await handler(context)
         if handler:
             self.open_client_requests += 1
             try:
-                return await handler(client)
+                return await handler(context)
             finally:
                 self.open_client_requests -= 1
                 self.last_client_request_at = time.monotonic()

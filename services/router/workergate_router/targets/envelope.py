@@ -3,7 +3,7 @@
 import msgspec
 
 from workergate.runtime.files import Pieces
-from workergate.vast.additions import OfferedRoute
+from workergate.vast.extensions import OfferedRoute
 from workergate_router.request import GatewayRequest
 
 

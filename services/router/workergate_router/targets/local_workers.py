@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from workergate.http.client import Client
+from workergate.http.context import RequestContext
 from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
-from workergate.runtime.logs import Throttle
-from workergate.vast.additions import WILL_RETRY_HEADER
+from workergate.runtime.logs import LogLimiter
+from workergate.vast.extensions import WILL_RETRY_HEADER
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.errors import DO_NOT_REPEAT, RETRY_SOON, RefusalError
@@ -39,21 +39,21 @@ class LocalWorkers:
         self._issuer = issuer
         self._clients = clients
         self._on_response = on_response
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
 
     async def send(self, request: GatewayRequest, attempt: Attempt, relay: Relay) -> Result:
         """Send the request, relay a reply that is meant for the client, and return the result."""
-        worker, route, client = attempt.worker, attempt.route, relay.client
+        worker, route, context = attempt.worker, attempt.route, relay.context
         path = SUBMIT_PATH if request.job else request.path
-        client.trail.step("call", worker.inner_url, path)
-        client.trail.note("worker", worker.id)
+        context.trace.step("call", worker.inner_url, path)
+        context.trace.set_attribute("worker", worker.id)
         cost = request.payload.cost
         ticket = self._issuer.for_gateway(worker, cost, request.request_idx, request.key)
-        headers = client.trail.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
+        headers = context.trace.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
         is_standard_api = path.startswith("/v1/")
         if not request.job:
-            path = with_query(path, client.request)
-            headers += header_lines(client.request, route.headers)
+            path = with_query(path, context.request)
+            headers += header_lines(context.request, route.headers)
         will_stream = is_standard_api and route.prompt and request.payload.streams
 
         worker_client = self._clients.of(worker)
@@ -65,12 +65,12 @@ class LocalWorkers:
                 return NotStarted(Reason.UNREACHABLE)
             except UpstreamError as error:
                 message = f"{error}; the request may have started, so it was not sent again"
-                self._throttle.warn("broken", message, request.request_idx)
+                self._log_limiter.warn("broken", message, request.request_idx)
                 return Interrupted(RefusalError(502, message, DO_NOT_REPEAT))
             except asyncio.CancelledError:
                 if not exchange.was_sent:
                     raise
-                return Interrupted(None, relay.tally)  # the engine may have read the prompt
+                return Interrupted(None, relay.reply_stats)  # the engine may have read the prompt
             finally:
                 relay.may_begin_early = False
             # On a user's own route, most errors are relayed like any other reply.
@@ -87,28 +87,30 @@ class LocalWorkers:
                 RefusalError(502, f"worker {worker.id} did not answer with a stream")
             )
         if reply.status >= 500:
-            relay.client.own_headers |= DO_NOT_REPEAT
-        tally = relay.tally if reply.status < 300 else None
+            relay.context.own_headers |= DO_NOT_REPEAT
+        reply_stats = relay.reply_stats if reply.status < 300 else None
         is_response = request.path == _RESPONSES and not request.job
         on_first = partial(self._on_response, worker) if is_response else None
         try:
             if await relay.pass_on(reply, on_first):
-                return Completed(reply.status, tally)
+                return Completed(reply.status, reply_stats)
         except (asyncio.CancelledError, ConnectionError):
             if relay.has_sent_last_event:
-                return Completed(relay.client.response.status, tally)
-            return Interrupted(None, tally, has_reply=True)
+                return Completed(relay.context.response.status, reply_stats)
+            return Interrupted(None, reply_stats, has_reply=True)
         message = f"worker {worker.id} broke off its reply"
-        self._throttle.warn("cut", message, request.request_idx)
-        return Interrupted(RefusalError(502, message), tally, has_reply=True)
+        self._log_limiter.warn("cut", message, request.request_idx)
+        return Interrupted(RefusalError(502, message), reply_stats, has_reply=True)
 
-    async def ask_about_job(self, worker: Worker, path: str, query: bytes, client: Client) -> int:
+    async def ask_about_job(
+        self, worker: Worker, path: str, query: bytes, context: RequestContext
+    ) -> int:
         """Relay a worker's reply about a job and return its status, or raise its refusal."""
-        client.trail.note("worker", worker.id)
+        context.trace.set_attribute("worker", worker.id)
         worker_client = self._clients.of(worker)
         with Exchange(worker_client) as exchange:
             try:
-                reply = await exchange.post(path, query, client.trail.header_lines())
+                reply = await exchange.post(path, query, context.trace.header_lines())
             except UpstreamError as error:
                 if isinstance(error, UnreachableError):
                     self._clients.eject(worker_client, failure_of(error))
@@ -117,9 +119,9 @@ class LocalWorkers:
             if reply.status >= 400 and not (refusal := await read_error(reply)).is_from_engine:
                 raise refusal
             try:
-                if await Relay(client, 0).pass_on(reply):
+                if await Relay(context, 0).pass_on(reply):
                     return reply.status
             except ConnectionError:
                 raise asyncio.CancelledError from None
-        client.break_stream()
+        context.break_stream()
         return 502

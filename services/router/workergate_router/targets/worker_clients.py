@@ -14,7 +14,7 @@ from workergate.http.upstream import (
     UpstreamConnection,
     UpstreamError,
 )
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 
@@ -86,7 +86,7 @@ class Exchange:
 class WorkerClients:
     def __init__(
         self,
-        settings: Settings,
+        settings: RouterSettings,
         fleet: Fleet,
         tls: Callable[[], ssl.SSLContext],
         on_recovery: Callable[[], None],

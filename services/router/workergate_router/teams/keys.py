@@ -10,7 +10,7 @@ from aiohttp import web
 from workergate.errors import SetupError
 from workergate.runtime.credentials import bearer
 from workergate.runtime.threads import in_thread
-from workergate.settings import Settings
+from workergate.settings import RouterSettings
 from workergate.settings.keys import router_api_key
 from workergate_router.errors import RefusalError
 from workergate_router.teams.key_file import OPERATOR, Key, parse_keys
@@ -26,7 +26,7 @@ def _digest(secret: str) -> bytes:
 
 
 class KeyRegistry:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RouterSettings) -> None:
         self._operator = Key(OPERATOR, router_api_key(settings))
         self._path = settings.router_keys_file or settings.state_dir / "router-keys"
         self._by_digest: dict[bytes, Key] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.registry import Collector
 
-from workergate.payloads.tally import Counts
+from workergate.payloads.reply_stats import Counts
 from workergate_router.teams.metrics import Counter, Histogram
 
 _PREFIX = "workergate_gateway_"

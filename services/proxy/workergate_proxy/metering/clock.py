@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from workergate.bus.signals import Costs, CurvePoint
-from workergate_proxy.weighing.tab import Tab
+from workergate_proxy.metering.request_cost import RequestCost
 
 
 class EngineClock:
@@ -21,7 +21,7 @@ class EngineClock:
         self.engine_queues = False  # then it has nothing to spare, however few it runs
         self._token_s = 1.0  # of a full engine, in the benchmark
         self._spare_s = [0.0]
-        self._queued: OrderedDict[int, Tab] = OrderedDict()
+        self._queued: OrderedDict[int, RequestCost] = OrderedDict()
         self._at = 0.0
         # For one slot, since the start. A tab holds the difference between two readings.
         self._share_s = self._tokens = 0.0
@@ -38,7 +38,7 @@ class EngineClock:
             self._tokens += share_s / (self._token_s + (self._spare_s[running] if has_spare else 0))
         self._at = now
 
-    def start(self, tab: Tab, now: float) -> None:
+    def start(self, tab: RequestCost, now: float) -> None:
         tab.is_sent = True
         if self.running < self.slots and not self._queued:
             self.advance(now)
@@ -46,7 +46,7 @@ class EngineClock:
         else:
             self._queued[id(tab)] = tab
 
-    def stop(self, tab: Tab, now: float) -> None:
+    def stop(self, tab: RequestCost, now: float) -> None:
         self.advance(now)
         tab.share_s, tab.usual_tokens = self._read(tab)
         if tab.slots:
@@ -62,7 +62,7 @@ class EngineClock:
         self.slots = slots
         self._fill_slots()
 
-    def writable(self, tab: Tab) -> float:
+    def writable(self, tab: RequestCost) -> float:
         """Return what a request can have written so far, in the time that its prompt has left."""
         share_s, tokens = self._read(tab)
         writing_s = share_s - tab.reading / self.rate
@@ -70,19 +70,19 @@ class EngineClock:
             return 0
         return writing_s / (share_s / tokens - self._token_s + 1 / self.rate)
 
-    def took_s(self, tab: Tab, written: float) -> float:
+    def took_s(self, tab: RequestCost, written: float) -> float:
         """Return a stopped request's share of the time, without what empty slots left unused."""
         spare_s = tab.share_s / tab.usual_tokens - self._token_s if tab.usual_tokens else 0
         return tab.share_s - written * spare_s
 
-    def _read(self, tab: Tab) -> tuple[float, float]:
+    def _read(self, tab: RequestCost) -> tuple[float, float]:
         return tab.share_s + tab.slots * self._share_s, tab.usual_tokens + tab.slots * self._tokens
 
     def _fill_slots(self) -> None:
         while self._queued and self.running < self.slots:
             self._run(self._queued.popitem(last=False)[1])
 
-    def _run(self, tab: Tab) -> None:
+    def _run(self, tab: RequestCost) -> None:
         answers = tab.size.answers if tab.size else 1
         tab.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
         tab.share_s, tab.usual_tokens = -slots * self._share_s, -slots * self._tokens

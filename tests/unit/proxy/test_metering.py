@@ -13,9 +13,9 @@ from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Kind, Outcome
 from workergate.bus.signals import Costs, EngineState, Phase, TokenCounts
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import Ending
-from workergate_proxy.weighing.learned import LearnedFile
-from workergate_proxy.weighing.meter import Meter
+from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.metering.learned import LearnedFile
+from workergate_proxy.metering.meter import Meter
 
 ROUTES = routes_of(
     BACKEND="vllm", OPENAI_ROUTES="/v1/completions,/v1/chat/completions,/v1/embeddings"
@@ -47,9 +47,9 @@ class Scales:
         tab = self.start(self.weigh(route, **payload), self.now)
         tab.pieces, tab.events, tab.streams = [reply], events, bool(events)
         self.now += seconds
-        spent = self.meter.settle(tab, Ending(outcome), self.now)
+        actual_cost = self.meter.settle(tab, ExchangeResult(outcome), self.now)
         self.meter.tick(self.now)
-        return spent
+        return actual_cost
 
 
 def usage(prompt, answer, **more):
@@ -81,9 +81,9 @@ def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_o
     ],
 )
 def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
-    spent = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
+    actual_cost = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
 
-    assert spent.workload == pytest.approx(workload)
+    assert actual_cost.workload == pytest.approx(workload)
 
 
 @pytest.mark.parametrize(
@@ -101,18 +101,18 @@ def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, wor
         usage(2000, 200, cached_tokens=2000),
     )
 
-    spent = Scales().settle(reply, route=route, max_tokens=200, **request_)
+    actual_cost = Scales().settle(reply, route=route, max_tokens=200, **request_)
 
-    assert spent.workload == pytest.approx(workload, abs=1)
+    assert actual_cost.workload == pytest.approx(workload, abs=1)
 
 
 @pytest.mark.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
 def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
 
-    spent = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
+    actual_cost = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
 
-    assert spent.workload == pytest.approx(workload)
+    assert actual_cost.workload == pytest.approx(workload)
 
 
 def open_together(scales, count, route, **payload):
@@ -125,9 +125,9 @@ def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_
     for tab in tabs:
         scales.meter.stop(tab, 3)
 
-    spent = [scales.meter.settle(tab, Ending(Outcome.CANCELLED), 3) for tab in tabs]
+    actual_cost = [scales.meter.settle(tab, ExchangeResult(Outcome.CANCELLED), 3) for tab in tabs]
 
-    assert sum(each.workload for each in spent) == pytest.approx(3 * 10_000 * 0.2)
+    assert sum(each.workload for each in actual_cost) == pytest.approx(3 * 10_000 * 0.2)
 
 
 @pytest.mark.parametrize("left_one_in", [1, 3])
@@ -137,7 +137,7 @@ def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score
         tab.pieces = [usage(1, 500)]
         scales.meter.stop(tab, now := number / 2)
         outcome = Outcome.SERVED if number % left_one_in else Outcome.CANCELLED
-        scales.meter.settle(tab, Ending(outcome), now)
+        scales.meter.settle(tab, ExchangeResult(outcome), now)
         scales.meter.tick(now)
 
         assert scales.meter.learned.speed == pytest.approx(1, rel=0.05)
@@ -158,7 +158,7 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
         if number % 8 == 0:
             meter.tick(now)
         if number >= 128:
-            meter.settle(ended, Ending(outcome), now)
+            meter.settle(ended, ExchangeResult(outcome), now)
     return meter.learned.speed
 
 
@@ -181,9 +181,9 @@ def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     for n in range(100):
         counted = {"prompt": copies * 1000 * n, "cached": (copies * 1000 - 100) * n}
         scales.meter.note_counts(TokenCounts(**counted))
-        spent = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
+        actual_cost = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
 
-    assert spent.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
+    assert actual_cost.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -191,9 +191,9 @@ def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     [(Outcome.CANCELLED, 30, 40 + 30), (Outcome.CANCELLED, 0, 100), (Outcome.CALLER_ERROR, 0, 0)],
 )
 def test_an_unfinished_request_counts_for_what_the_engine_did(outcome, events, workload):
-    spent = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
+    actual_cost = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
 
-    assert spent.workload == pytest.approx(workload)
+    assert actual_cost.workload == pytest.approx(workload)
 
 
 def test_odd_replies_do_not_move_the_estimates_far():
@@ -209,9 +209,11 @@ def test_the_engines_counters_correct_what_is_guessed_of_streams():
     scales = Scales()
     for n in range(30):
         scales.meter.note_counts(TokenCounts(prompt=2000 * n, answer=150 * n))
-        spent = scales.settle(events=50, messages=PROMPT, max_tokens=300)
+        actual_cost = scales.settle(events=50, messages=PROMPT, max_tokens=300)
 
-    assert (spent.prompt_tokens, spent.answer_tokens) == pytest.approx((2000, 150), rel=0.1)
+    assert (actual_cost.prompt_tokens, actual_cost.answer_tokens) == pytest.approx(
+        (2000, 150), rel=0.1
+    )
 
 
 @pytest.mark.parametrize(
@@ -224,9 +226,9 @@ def test_one_clients_replies_do_not_change_how_anothers_stream_is_settled(reply,
     for _ in range(200):
         scales.settle(reply, events=events, messages=prompt, max_tokens=400)
 
-    spent = scales.settle(events=500, messages=PROMPT, max_tokens=4096)
+    actual_cost = scales.settle(events=500, messages=PROMPT, max_tokens=4096)
 
-    assert (spent.prompt_tokens, spent.answer_tokens) == (1000, 500)
+    assert (actual_cost.prompt_tokens, actual_cost.answer_tokens) == (1000, 500)
 
 
 def workflow(steps, seed):
@@ -327,9 +329,11 @@ def test_a_zero_for_cache_hits_is_believed_only_from_an_engine_that_has_shown_on
 def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_nothing():
     scales = Scales()
 
-    spent = scales.settle(usage(999_999_999, 1, cached_tokens=1), messages=PROMPT, max_tokens=1)
+    actual_cost = scales.settle(
+        usage(999_999_999, 1, cached_tokens=1), messages=PROMPT, max_tokens=1
+    )
 
-    assert (spent.prompt_tokens, spent.prompt_is_estimate) == (1000, True)
+    assert (actual_cost.prompt_tokens, actual_cost.prompt_is_estimate) == (1000, True)
     assert scales.weigh(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
 
 
@@ -337,9 +341,9 @@ def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_no
 def test_estimates_raise_the_bound_on_a_prompt_only_if_the_engine_took_that_long(seconds, tokens):
     scales = Scales()
     for _ in range(8):
-        spent = scales.settle(events=1, messages=PROMPT * 100, seconds=seconds)
+        actual_cost = scales.settle(events=1, messages=PROMPT * 100, seconds=seconds)
 
-    assert spent.prompt_tokens == pytest.approx(tokens, rel=0.01)
+    assert actual_cost.prompt_tokens == pytest.approx(tokens, rel=0.01)
 
 
 def test_a_cached_prompt_with_a_link_is_bounded_by_its_time_too():
@@ -372,17 +376,17 @@ def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
     tabs = open_together(scales, 300, CHAT, max_tokens=4096)
     for number, tab in enumerate(tabs):
         tab.pieces = [usage(1, 100 if number < 256 else 400)]
-        spent = scales.meter.settle(tab, Ending(Outcome.SERVED), 5)
+        actual_cost = scales.meter.settle(tab, ExchangeResult(Outcome.SERVED), 5)
 
-    assert (spent.answer_tokens, scales.weigh(max_tokens=4096).writing) == (400, 100)
+    assert (actual_cost.answer_tokens, scales.weigh(max_tokens=4096).writing) == (400, 100)
 
 
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     scales = Scales(score=900, score_is_given=True)
 
-    spent = scales.settle(usage(2000, 70), messages=PROMPT)
+    actual_cost = scales.settle(usage(2000, 70), messages=PROMPT)
 
-    assert (spent.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
+    assert (actual_cost.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
 
 
 @pytest.mark.parametrize(

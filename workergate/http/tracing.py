@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from workergate.http.trace_context import read_trace_context
+from workergate.http.w3c_trace import read_trace_context
 from workergate.runtime.threads import in_thread
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _is_request_id = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII).fullmatch
 _LAST_EXPORT_S = 1
 
 
-class Trail:
+class TraceContext:
     """Passes on what it was given. Only its subclass in `spans` records anything."""
 
     __slots__ = ("_context", "request_id")
@@ -46,21 +46,21 @@ class Trail:
     def step(self, name: str, server_url: str = "", path: str = "") -> None:
         """End the step before it. A step with a `server_url` is a POST to that server."""
 
-    def note(self, name: str, value: str | int) -> None: ...
+    def set_attribute(self, name: str, value: str | int) -> None: ...
 
-    def note_status(self, status: int) -> None: ...
+    def record_status(self, status: int) -> None: ...
 
-    def note_failure(self) -> None: ...
+    def record_failure(self) -> None: ...
 
     def end(self) -> None: ...
 
 
-NO_TRAIL = Trail("", {})
+NO_TRACE = TraceContext("", {})
 
 
-class Trails:
+class Tracing:
     def __init__(self, service: str) -> None:
-        self._traced: Callable[[str, dict[str, str]], Trail] | None = None
+        self._traced: Callable[[str, dict[str, str]], TraceContext] | None = None
         self._flush: Callable[[], None] | None = None
         if not _export_is_wanted():
             return
@@ -74,9 +74,9 @@ class Trails:
         except ValueError as error:
             log.warning("no spans are exported, because an OTEL_ variable is wrong: %s", error)
             return
-        self._traced, self._flush = exporter.trail, exporter.flush
+        self._traced, self._flush = exporter.trace, exporter.flush
 
-    def of(self, request: web.BaseRequest, *, make_id: bool = False) -> Trail:
+    def of(self, request: web.BaseRequest, *, make_id: bool = False) -> TraceContext:
         headers = request.headers
         request_id = headers.get(REQUEST_ID_HEADER)
         if not (request_id and _is_request_id(request_id)):
@@ -86,7 +86,7 @@ class Trails:
             context = read_trace_context(parents, headers.getall("tracestate", []))
         if self._traced:
             return self._traced(request_id, context)
-        return Trail(request_id, context) if request_id or context else NO_TRAIL
+        return TraceContext(request_id, context) if request_id or context else NO_TRACE
 
     async def flush(self) -> None:
         """A collector that is away must not hold up our exit."""

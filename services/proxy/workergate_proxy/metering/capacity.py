@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct
 
-from workergate.bus.signals import Pressure
-from workergate_proxy.weighing.learned import Learned
+from workergate.bus.signals import EngineMetrics
+from workergate_proxy.metering.learned import Learned
 
 _SLOWEST, _FASTEST = 0.25, 2.0  # times the speed in the benchmark
 _GAUGES_LAST_S = 5
@@ -38,20 +38,20 @@ class Capacity:
     def __init__(self, learned: Learned, now: float) -> None:
         self.engine_queues = False
         self._learned = learned
-        self._gauges = self._gauges_before = Pressure()
+        self._gauges = self._gauges_before = EngineMetrics()
         self._gauges_at = -math.inf
         self._ticked_at = now
         self._full_s = 0.0
         self._window: _Window | None = None
         self._sums = [0.0] * 4  # of the windows since the engine became full
 
-    def note_gauges(self, gauges: Pressure, now: float) -> None:
+    def note_gauges(self, gauges: EngineMetrics, now: float) -> None:
         self._gauges_before, self._gauges, self._gauges_at = self._gauges, gauges, now
 
     def tick(self, now: float, *, at_engine: int, downloading: int, held_back: int) -> None:
         """`held_back` wait in the proxy. `downloading` may wait for a file, not for the engine."""
         passed_s, self._ticked_at = now - self._ticked_at, now
-        gauges = self._gauges if now - self._gauges_at < _GAUGES_LAST_S else Pressure()
+        gauges = self._gauges if now - self._gauges_at < _GAUGES_LAST_S else EngineMetrics()
         learned = self._learned
         # Twice in a row, because a batching engine lists each arrival as waiting for a moment.
         waiting = min(gauges.waiting or 0, self._gauges_before.waiting or 0)

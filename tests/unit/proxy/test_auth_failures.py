@@ -5,20 +5,20 @@ import pytest
 
 from tests.support.simulated_engine import run_virtually
 from workergate_bencher.measure.pool import now
-from workergate_proxy.tickets import forgeries
-from workergate_proxy.tickets.forgeries import ForgeryBrake
+from workergate_proxy.tickets import auth_failures
+from workergate_proxy.tickets.auth_failures import AuthFailureLimiter
 
 CHECK_S = 0.001
 
 
 @pytest.fixture(autouse=True)
 def _virtual_time(monkeypatch):
-    monkeypatch.setattr(forgeries, "time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr(auth_failures, "time", SimpleNamespace(monotonic=now))
 
 
 def test_senders_that_await_their_answers_get_a_ninth_of_the_time_and_block_no_address():
     async def flood():
-        brake = ForgeryBrake()
+        brake = AuthFailureLimiter()
         await asyncio.gather(*(brake.hold_answer("a", CHECK_S) for _ in range(200)))
         return now(), brake.rests("a")
 
@@ -27,7 +27,7 @@ def test_senders_that_await_their_answers_get_a_ninth_of_the_time_and_block_no_a
 
 def test_a_sender_that_leaves_has_its_own_address_rest_instead():
     async def leave():
-        brake = ForgeryBrake()
+        brake = AuthFailureLimiter()
         holds = [asyncio.ensure_future(brake.hold_answer("a", CHECK_S)) for _ in range(10)]
         await asyncio.sleep(0)
         for hold in holds:

@@ -12,7 +12,7 @@ _REST_PER_CHECK = 9
 _MOST_ADDRESSES = 1000
 
 
-class ForgeryBrake:
+class AuthFailureLimiter:
     def __init__(self) -> None:
         self._last_answer_at = 0.0
         self._rests_until: dict[str | None, float] = {}

@@ -6,7 +6,7 @@ import secrets
 
 from msgspec import Struct
 
-from workergate.payloads.tally import TokenRates
+from workergate.payloads.reply_stats import TokenRates
 
 # Sent with a status when the bundled router must reach the worker at another address than `url`.
 INNER_URL_HEADER = "X-Workergate-Inner-Url"
@@ -24,7 +24,7 @@ def new_job_id(worker_id: int) -> str:
     return f"{worker_id}-{secrets.token_hex(12)}"
 
 
-def teams_job_key(team: str, key: str) -> str:
+def team_scoped_key(team: str, key: str) -> str:
     """Two teams may both think of "order-17", and must not get each other's job."""
     return json.dumps([team, key])
 

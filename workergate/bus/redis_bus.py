@@ -16,7 +16,7 @@ from redis.exceptions import RedisError
 from workergate.bus.owner import Ownership
 from workergate.bus.signals import Signal
 from workergate.errors import SetupError
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 from workergate.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 REDIS_ERRORS = (RedisError, OSError, asyncio.TimeoutError)
 RETRY_S = 0.1
 _TIMEOUT_S = 3
-_MOST_SET_ASIDE = 1000
+_MOST_DEAD_LETTERS = 1000
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
@@ -46,7 +46,7 @@ class Keys:
         self.ledger = f"{prefix}:ledger"
         self.deletions = f"{prefix}:deletions"
         self.backlog = f"{prefix}:backlog"
-        self.set_aside = f"{prefix}:set-aside"
+        self.dead_letters = f"{prefix}:set-aside"
 
     @property
     def stored(self) -> list[str]:
@@ -54,11 +54,11 @@ class Keys:
         return [key for key in vars(self).values() if key not in others]
 
 
-class Store:
+class RedisBus:
     def __init__(self, settings: Settings) -> None:
         self.redis = _connect(settings.redis_url)
         self.keys = Keys(settings.redis_namespace)
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
         self._is_shared = not settings.bundled_redis
         self._ownership = Ownership(self.redis, self.keys.owner, self.keys.signals, settings)
 
@@ -80,9 +80,9 @@ class Store:
                 move.renamenx(old_key, key)
             await move.execute(raise_on_error=False)  # a missing key is an error
 
-    def set_aside(self, write: Pipeline, what: str, content: bytes) -> None:
+    def add_dead_letter(self, write: Pipeline, what: str, content: bytes) -> None:
         """Keeps an item that cannot be used where it blocks nothing, and the status counts it."""
-        write.xadd(self.keys.set_aside, {what: content}, maxlen=_MOST_SET_ASIDE)
+        write.xadd(self.keys.dead_letters, {what: content}, maxlen=_MOST_DEAD_LETTERS)
 
     async def publish(self, signal: Signal) -> bool:
         """False if Redis is away. Nothing is kept: the next signal replaces this one."""
@@ -118,7 +118,7 @@ class Store:
         try:
             signal = _decode_signal(encoded)
         except (ValueError, RecursionError) as error:
-            self._throttle.warn("signal", f"ignoring a signal of an unknown kind: {error}")
+            self._log_limiter.warn("signal", f"ignoring a signal of an unknown kind: {error}")
         else:
             hear(signal)
 

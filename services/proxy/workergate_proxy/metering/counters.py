@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from workergate.bus.signals import TokenCounts
+from workergate.payloads.reply_stats import Counts
 from workergate.payloads.request_size import Size
-from workergate.payloads.tally import Counts
-from workergate_proxy.weighing.average import Average
-from workergate_proxy.weighing.learned import Learned
+from workergate_proxy.metering.average import Average
+from workergate_proxy.metering.learned import Learned
 
 _SETTLED_FOR_EACH_OPEN = 4  # the counters also hold what open requests have got so far
 _MOST_TOKENS_AN_EVENT = 16

@@ -17,21 +17,25 @@ from workergate.jobs.records import Delivery, Target
 from workergate.profiles.schema import Profile
 from workergate.runtime.tasks import Tasks
 from workergate.settings import Settings
-from workergate_proxy.engine.side_calls import SideCalls
+from workergate_proxy.engine.control import EngineControlClient
 from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
 from workergate_proxy.sessions.registry import Session
 
 log = logging.getLogger(__name__)
 
 
-class Notices:
+class SessionWebhooks:
     def __init__(
-        self, settings: Settings, profile: Profile, side_calls: SideCalls, tasks: Tasks
+        self,
+        settings: Settings,
+        profile: Profile,
+        engine_control: EngineControlClient,
+        tasks: Tasks,
     ) -> None:
         self._allowed_hosts = settings.job_allowed_hosts
         self._folder = JobFolder(settings.state_dir)
         self._profile = profile
-        self._side_calls = side_calls
+        self._engine_control = engine_control
         self._tasks = tasks
         self._in_order = asyncio.Lock()
 
@@ -77,7 +81,7 @@ class Notices:
             return
         if notice:
             call = EngineCall(close_path(route, self._profile), session.on_close_body())
-            await self._side_calls.tell(call, session.entry.request_idx)
+            await self._engine_control.tell(call, session.entry.request_idx)
         await self._on_disk(folder.drop_notice, session.id)
 
     def _notice_of(self, session: Session) -> Delivery | None:

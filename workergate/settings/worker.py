@@ -1,28 +1,22 @@
-"""Every setting, declared once. `docs/configuration.md` explains them.
+"""The worker's settings, which its services and its profile's hooks are given.
 
-A field is its variable's name in lower case; its annotation carries the reader. None leaves the
-choice to the profile, which `load_profile` merges these into.
+None leaves the choice to the profile, which `load_profile` merges these into.
 """
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
+from typing import Annotated
 
 from workergate.settings import variables as var
-from workergate.settings.redaction import HIDDEN, is_secret
+from workergate.settings.router import RouterSettings
+from workergate.settings.service import LOOPBACK, ServiceSettings
 
-LOOPBACK = "127.0.0.1"
-MB = 1_000_000
 REDIS_SOCKET = "redis.sock"
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(ServiceSettings, frozen=True, kw_only=True):
     # The engine
     backend: Annotated[str, str.lower] = ""
     engine_profile: Annotated[Path | None, var.path] = None
-    model_name: Annotated[str, str] = ""
     model_server_url: Annotated[str | None, var.url] = None
     model_log: Annotated[Path | None, var.path] = None
     rotate_model_log: Annotated[bool, var.flag] = False
@@ -80,9 +74,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     report_addr: Annotated[tuple[str, ...], var.commas(var.url)]
     report_to_all: Annotated[bool, var.flag] = False
     container_id: Annotated[int, var.whole(0)]
-    master_token: Annotated[str, var.secret] = ""
     protocol_version: Annotated[str, var.choice("1.1.0", "0.2.0")] = "1.1.0"
     unsecured: Annotated[bool, var.flag] = False
+    max_ticket_bytes: Annotated[int, var.whole(1)] = 8192
     force_update_file: Annotated[Path, var.path] = Path("/.force_update")
 
     # Listeners
@@ -99,63 +93,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     status_published_host: Annotated[str, var.host] = ""  # empty: it is STATUS_HOST
     status_port: Annotated[int, var.port] = 9300
 
-    # The bundled router
-    router_host: Annotated[str, var.host] = LOOPBACK
-    router_port: Annotated[int, var.port]
-    router_url: Annotated[str, var.url]
-    router_api_key: Annotated[str, var.secret] = ""
-    router_keys_file: Annotated[Path | None, var.path] = None
-    router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
-    router_models: Annotated[tuple[str, ...], var.commas(str)] = ()
-    router_open_signing: Annotated[bool, var.flag] = False
-    target_utilisation: Annotated[float, var.share] = 0.7
-    gateway_retry_seconds: Annotated[float, var.not_negative] = 30
-    stream_ping_seconds: Annotated[float, var.not_negative] = 0
-
-    # The processes
-    state_dir: Annotated[Path, var.path]
+    # Accounting
     redis_url: Annotated[str, var.redis_url]
-    drain_seconds: Annotated[float, var.positive]
-    handover_seconds: Annotated[float, var.not_negative] = 0
-    proxy_silence_seconds: Annotated[float, var.positive] = 10
-    log_level: Annotated[str, var.log_level] = "info"
-    log_format: Annotated[str, var.choice("text", "json")] = "text"
-
-    # Limits
-    max_body_mb: Annotated[float, var.positive] = 100
-    max_buffered_mb: Annotated[float, var.positive] = 512
-    max_unverified_mb: Annotated[float, var.positive] = 256
-    max_ticket_bytes: Annotated[int, var.whole(1)] = 8192
-    header_seconds: Annotated[float, var.positive] = 10
-    idle_seconds: Annotated[float, var.positive] = 75
-    body_seconds: Annotated[float, var.positive] = 60
-    send_seconds: Annotated[float, var.positive] = 60
-    max_connections: Annotated[int, var.whole(1)] = 4096
     max_held_requests: Annotated[int, var.whole(1)] = 200_000
     max_backlog_requests: Annotated[int, var.whole(1)] = 1_000_000
 
-    # Worked out from the above
+    # These are worked out from the variables above.
     worker_url: str
-    bundled_router: bool
+    bundled_router: RouterSettings | None  # None if the worker reports to another control plane
     bundled_redis: bool
-    in_a_pod: bool = False  # as one of a fleet, whose disk goes with it
+    in_a_pod: bool = False  # the worker is one of a Kubernetes fleet, and its disk goes with it
     redis_namespace: str = ""  # tells apart the workers that share a Redis
-    warnings: tuple[str, ...] = ()
 
     @property
     def hosts_a_file(self) -> bool:
         return bool(self.worker_file or self.worker_repo)
-
-    def __rich_repr__(self) -> list[tuple[str, Any]]:
-        fields = msgspec.structs.asdict(self).items()
-        return [(name, HIDDEN if value and is_secret(name) else value) for name, value in fields]
-
-    def __repr__(self) -> str:
-        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
-
-
-READERS: dict[str, Callable[[str], Any]] = {
-    field.name.upper(): field.type.__metadata__[0]
-    for field in msgspec.structs.fields(Settings)
-    if hasattr(field.type, "__metadata__")
-}

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable
 
-from workergate_proxy.weighing.tab import Tab
+from workergate_proxy.metering.request_cost import RequestCost
 
 # The share of the target that forecasts may fill. It settles where 3% of the requests are late.
 _FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.7, 0.2, 0.8
@@ -38,7 +38,11 @@ class LatencyTarget:
 
 
 def work_ahead(
-    tabs: Iterable[Tab], written: Callable[[Tab], float], slots: int, rate: float, now: float
+    tabs: Iterable[RequestCost],
+    written: Callable[[RequestCost], float],
+    slots: int,
+    rate: float,
+    now: float,
 ) -> float:
     """Return the cost of what comes before a new prompt is read. `tabs` are oldest first."""
     unread, being_read = 0.0, True

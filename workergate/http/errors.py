@@ -57,7 +57,7 @@ class Cause(enum.Enum):
 ENDS_THE_CONNECTION = (Cause.DRAINING, Cause.TOO_MANY_CONNECTIONS, Cause.SLOW_BODY, Cause.WEBSOCKET)
 
 
-class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
+class HttpError(Exception):
     def __init__(
         self,
         cause: Cause,
@@ -74,17 +74,17 @@ class Refusal(Exception):  # noqa: N818 - an answer, not a fault of ours
         self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before it is sent
 
 
-def malformed(fields: dict[str, str]) -> Refusal:
+def malformed(fields: dict[str, str]) -> HttpError:
     message = "; ".join(f"{name}: {problem}" for name, problem in fields.items())
-    return Refusal(Cause.MALFORMED, message, fields=fields)
+    return HttpError(Cause.MALFORMED, message, fields=fields)
 
 
 def refuse_websocket(request: web.BaseRequest) -> None:
     """Clients that try a WebSocket first turn to HTTP on 426, and try again on any other status."""
     if request.headers.get("Upgrade", "").strip().lower() == "websocket":
-        raise Refusal(Cause.WEBSOCKET, "WebSockets are not served; send the request over HTTP")
+        raise HttpError(Cause.WEBSOCKET, "WebSockets are not served; send the request over HTTP")
 
 
-def busy(cause: Cause, message: str, until_room_s: float) -> Refusal:
+def busy(cause: Cause, message: str, until_room_s: float) -> HttpError:
     retry_after_s = max(1, math.ceil(min(until_room_s, _MAX_RETRY_AFTER_S)))
-    return Refusal(cause, message, retry_after_s=retry_after_s)
+    return HttpError(cause, message, retry_after_s=retry_after_s)

@@ -1,13 +1,13 @@
 """One request, from its estimate to its settlement."""
 
 from workergate.bus.events import Opened
+from workergate.payloads.reply_stats import ReplyStats
 from workergate.payloads.request_size import Size
-from workergate.payloads.tally import Tally
 from workergate.profiles.routes import EngineRequest, LoadedRoute
-from workergate_proxy.weighing.learned import RequestKind
+from workergate_proxy.metering.learned import RequestKind
 
 
-class Tab(Tally, gc=False):
+class RequestCost(ReplyStats, gc=False):
     route: LoadedRoute
     # What is foreseen now. An answer's workload and its cost are the same number.
     workload: float  # of the prompt and of `writing`

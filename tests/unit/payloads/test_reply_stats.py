@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.engine import sse
+from workergate.payloads.reply_stats import Counts, ReplyStats, TokenRates
 from workergate.payloads.request_size import Size
-from workergate.payloads.tally import Counts, Tally, TokenRates
 from workergate.payloads.usage import Usage
 
 JSON, EVENTS, LINES = "application/json", "text/event-stream", "application/x-ndjson"
@@ -24,15 +24,15 @@ OPENING = sse(
 
 def tally_of(reply, content_type=JSON, piece_bytes=None, headers=()):
     body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-    tally = Tally()
+    reply_stats = ReplyStats()
     if piece_bytes is None:
-        tally.take_whole(content_type, headers, body)
-        return tally
-    tally.begin(content_type, headers, pieces := collections.deque(maxlen=8))
+        reply_stats.record_whole(content_type, headers, body)
+        return reply_stats
+    reply_stats.begin(content_type, headers, pieces := collections.deque(maxlen=8))
     for at in range(0, len(body), piece_bytes):
         pieces.append(piece := body[at : at + piece_bytes])
-        tally.note(piece)
-    return tally
+        reply_stats.record(piece)
+    return reply_stats
 
 
 @pytest.mark.parametrize("piece_bytes", [None, 61, 1448, 65_536])
@@ -113,7 +113,10 @@ def test_usage_of_a_real_llama_stream():
 def test_only_what_the_engine_has_not_counted_is_estimated_and_marked(
     content_type, reply, answers, prompts, of_one, counts
 ):
-    tally, size = tally_of(reply, content_type), Size(4000, 0, answers, math.inf, prompts)
+    reply_stats, size = tally_of(reply, content_type), Size(4000, 0, answers, math.inf, prompts)
     rates = TokenRates(per_byte=0.5, per_event=2)
 
-    assert tally.counts(tally.usage(), size, rates, of_one=of_one, unseen_answer=77) == counts
+    assert (
+        reply_stats.counts(reply_stats.usage(), size, rates, of_one=of_one, unseen_answer=77)
+        == counts
+    )

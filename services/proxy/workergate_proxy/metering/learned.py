@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from workergate.bus.signals import Costs
-from workergate.payloads.tally import TokenRates
+from workergate.payloads.reply_stats import TokenRates
 from workergate.runtime.files import replace_file
-from workergate_proxy.weighing.average import Average
+from workergate_proxy.metering.average import Average
 
 _MOST_KINDS = 1000
 

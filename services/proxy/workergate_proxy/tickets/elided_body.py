@@ -9,7 +9,7 @@ LONG_BYTES = 65_536
 _GAP = b"#"  # which is JSON only inside a string, so no bracket can have been left out
 
 
-class Skimmed:
+class ElidedBody:
     """The body without the ends of its long strings."""
 
     def __init__(self, body: bytes | bytearray) -> None:

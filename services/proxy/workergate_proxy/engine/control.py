@@ -5,20 +5,20 @@ import logging
 
 from workergate.hooks import EngineCall, Reply, encode_json
 from workergate.http.upstream import Upstream, UpstreamError
-from workergate.runtime.logs import Throttle
+from workergate.runtime.logs import LogLimiter
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 10
 
 
-class SideCalls:
+class EngineControlClient:
     """`engine` must not be the requests' own client, whose replies count as signs of work."""
 
     def __init__(self, engine: Upstream | None) -> None:
         self.pending: set[asyncio.Task[None]] = set()
         self._engine = engine
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
 
     async def ask(self, call: EngineCall) -> Reply:
         """Raises UpstreamError."""
@@ -35,7 +35,7 @@ class SideCalls:
             except UpstreamError as error:
                 problem = str(error)
             if problem:
-                self._throttle.warn("side_call", f"POST {call.path}: {problem}", request_idx)
+                self._log_limiter.warn("side_call", f"POST {call.path}: {problem}", request_idx)
 
         task = asyncio.create_task(tell())
         self.pending.add(task)

@@ -4,16 +4,16 @@ import logging
 
 from msgspec import Struct
 
-from workergate.bus.events import Spent
+from workergate.bus.events import ActualCost
 from workergate.errors import PayloadError
-from workergate.payloads.tally import Counts
+from workergate.payloads.reply_stats import Counts
 from workergate.payloads.usage import Usage
-from workergate.runtime.logs import Throttle
-from workergate_proxy.weighing.clock import EngineClock
-from workergate_proxy.weighing.counters import Counters
-from workergate_proxy.weighing.estimates import Estimates
-from workergate_proxy.weighing.learned import Learned
-from workergate_proxy.weighing.tab import Tab
+from workergate.runtime.logs import LogLimiter
+from workergate_proxy.metering.clock import EngineClock
+from workergate_proxy.metering.counters import Counters
+from workergate_proxy.metering.estimates import Estimates
+from workergate_proxy.metering.learned import Learned
+from workergate_proxy.metering.request_cost import RequestCost
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _LATEST_REQUESTS, _LATEST_ROUNDS = 24, 4
 
 
 class Settled(Struct, gc=False):
-    spent: Spent | None  # None: its estimate stands
+    actual_cost: ActualCost | None  # None: its estimate stands
     cost: float
     took_s: float  # of a full engine's time
     # The bounds of its cost, as far as they are known without the clock
@@ -52,20 +52,20 @@ class Settlement:
         # The engine's time that no request has been charged for. It is pooled, because a request
         # is held up by the prompts of all those that run beside it.
         self._unexplained = self._latest_took = 0.0
-        self._throttle = Throttle(log)
+        self._log_limiter = LogLimiter(log)
 
-    def written(self, tab: Tab) -> float:
+    def written(self, tab: RequestCost) -> float:
         """Return what a request has written so far: by its events, or else by its time."""
         if tab.size and tab.streams:
             return tab.events * self._estimates.rates.per_event
         return self._clock.writable(tab)
 
-    def of_unknown_work(self, tab: Tab, spent: Spent | None) -> Settled:
+    def of_unknown_work(self, tab: RequestCost, actual_cost: ActualCost | None) -> Settled:
         """Its time says nothing about the engine's speed."""
-        cost = spent.workload if spent else 0
-        return Settled(spent, cost, tab.share_s, 0, tab.share_s * self._clock.rate)
+        cost = actual_cost.workload if actual_cost else 0
+        return Settled(actual_cost, cost, tab.share_s, 0, tab.share_s * self._clock.rate)
 
-    def by_tokens(self, tab: Tab, *, is_whole: bool, now: float) -> Settled:
+    def by_tokens(self, tab: RequestCost, *, is_whole: bool, now: float) -> Settled:
         """`is_whole` is false if the client left."""
         learned, estimates, size = self._learned, self._estimates, tab.size
         spec, price = tab.route.spec.tokens, learned.costs.prompt_token or 0
@@ -107,20 +107,20 @@ class Settlement:
             estimates.learn_tokens(tab, counts, read, paid)
             if tab.request and (delivered := self._by_hook(tab)) is not None:
                 workload = cost = least = most = delivered
-        spent = Spent(
+        actual_cost = ActualCost(
             workload,
             round(prompt),
             round(answer),
             counts.prompt_is_estimate,
             counts.answer_is_estimate,
         )
-        return Settled(spent, cost, took_s, least, most)
+        return Settled(actual_cost, cost, took_s, least, most)
 
-    def by_formula(self, tab: Tab, *, is_whole: bool) -> Settled:
+    def by_formula(self, tab: RequestCost, *, is_whole: bool) -> Settled:
         """For a request that is not weighed in tokens."""
         assert tab.request
         if not is_whole:
-            return self.of_unknown_work(tab, Spent(min(self.written(tab), tab.most_writing)))
+            return self.of_unknown_work(tab, ActualCost(min(self.written(tab), tab.most_writing)))
         workload = self._by_hook(tab)
         is_timed = workload is None and tab.request.likeness is not None
         if is_timed or workload is not None:
@@ -131,11 +131,11 @@ class Settlement:
         # A bare formula may be in any unit, unless the score was measured with it.
         is_benchmarked = self._learned.costs.prompt_token is None and tab.route.spec.benchmark
         if is_timed or not (is_benchmarked or tab.route.spec.delivered):
-            return self.of_unknown_work(tab, Spent(workload))
+            return self.of_unknown_work(tab, ActualCost(workload))
         took_s = self._clock.took_s(tab, workload)
-        return Settled(Spent(workload), workload, took_s, workload, workload)
+        return Settled(ActualCost(workload), workload, took_s, workload, workload)
 
-    def _believable(self, tab: Tab, now: float) -> Usage:
+    def _believable(self, tab: RequestCost, now: float) -> Usage:
         """Return the reply's counts, unless they are more than the engine can have done."""
         costs, usage, size = self._learned.costs, tab.usage(), tab.size
         assert size
@@ -165,12 +165,12 @@ class Settlement:
         self._unexplained = min(max(unexplained - charged, -most), most)
         return charged
 
-    def _by_hook(self, tab: Tab) -> float | None:
+    def _by_hook(self, tab: RequestCost) -> float | None:
         assert tab.request
         if not tab.route.spec.delivered:
             return None
         try:
             return tab.route.delivered(tab.request, b"".join(tab.pieces))
         except PayloadError as error:
-            self._throttle.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
+            self._log_limiter.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
             return None

@@ -7,8 +7,8 @@ import pytest
 
 from workergate.errors import PayloadError
 from workergate.payloads.payload import Payload
+from workergate_proxy.tickets.elided_body import LONG_BYTES, ElidedBody
 from workergate_proxy.tickets.envelope import EnvelopeParser
-from workergate_proxy.tickets.skimming import LONG_BYTES, Skimmed
 
 PARSER = EnvelopeParser(unsecured=True, max_ticket_bytes=10_000)
 FILE = "A" * 20 * LONG_BYTES
@@ -32,7 +32,7 @@ def test_any_large_body_gives_its_own_payload_ticket_and_session():
 
         assert bytes(envelope.payload) == json.dumps(payload, ensure_ascii=number % 2).encode()
         assert (ticket.reqnum, envelope.session_id) == (number, "s")
-        skimmed += bool(Skimmed(body).text)
+        skimmed += bool(ElidedBody(body).text)
     assert skimmed >= 10
 
 
@@ -45,9 +45,9 @@ def test_another_field_that_looks_the_same_when_cut_is_not_taken_for_the_payload
 
 
 def test_nothing_is_skimmed_up_to_an_escaped_quote_or_outside_a_string():
-    assert not Skimmed(json.dumps([FILE + '"']).encode()).text
+    assert not ElidedBody(json.dumps([FILE + '"']).encode()).text
     with pytest.raises(json.JSONDecodeError):
-        json.loads(Skimmed(f'[{" " * len(FILE)}"a"]'.encode()).text)
+        json.loads(ElidedBody(f'[{" " * len(FILE)}"a"]'.encode()).text)
 
 
 def test_a_fault_inside_a_file_is_found_when_the_payload_is_read():

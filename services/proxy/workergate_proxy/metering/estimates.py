@@ -5,11 +5,11 @@ This runs for every request, so it compares where `min` would cost five times as
 
 import math
 
+from workergate.payloads.reply_stats import Counts
 from workergate.payloads.request_size import Size
-from workergate.payloads.tally import Counts
 from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest, LoadedRoute
-from workergate_proxy.weighing.learned import Learned
-from workergate_proxy.weighing.tab import Tab
+from workergate_proxy.metering.learned import Learned
+from workergate_proxy.metering.request_cost import RequestCost
 
 _FIRST_ANSWER_TOKENS = 500  # until replies say otherwise
 _USUAL_CONTEXT_TOKENS = 8192
@@ -30,7 +30,7 @@ class Estimates:
         self.rates = self._learned.token_rates
         self._samples_left = _SAMPLES_A_TICK
 
-    def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab:
+    def weigh(self, route: LoadedRoute, request: EngineRequest) -> RequestCost:
         learned, size = self._learned, request.size
         if size is None or (prompt_token := learned.costs.prompt_token) is None:
             return self._weigh_by_formula(route, request)
@@ -46,7 +46,7 @@ class Estimates:
         workload = tokens * learned.read_share.value * self._prompt_workload + writing
         reading = tokens * learned.paid_share.value * prompt_token
         for_hook = request if route.spec.delivered else None
-        return Tab(route, workload, reading, writing, most, size, kind, for_hook)
+        return RequestCost(route, workload, reading, writing, most, size, kind, for_hook)
 
     def possible_prompt(self, tokens: float, size: Size) -> float:
         """Bound a guess by what the engine can take. It will refuse or cut a longer prompt."""
@@ -57,7 +57,7 @@ class Estimates:
         proven = max(2 * self._learned.longest_prompt, _USUAL_CONTEXT_TOKENS)
         return min(tokens, min(proven, self.context_length or proven) * size.prompts)
 
-    def learn_tokens(self, tab: Tab, counts: Counts, read: float, paid: float) -> None:
+    def learn_tokens(self, tab: RequestCost, counts: Counts, read: float, paid: float) -> None:
         """Learn from a whole reply. `read` and `paid` are tokens of its prompt."""
         learned, size, prompt = self._learned, tab.size, counts.prompt
         assert size
@@ -79,16 +79,16 @@ class Estimates:
             learned.add_to_kind(tab.kind, counts.answer / size.answers)
             learned.answer_tokens.add(counts.answer / size.answers)
 
-    def learn_workload(self, tab: Tab, workload: float) -> None:
+    def learn_workload(self, tab: RequestCost, workload: float) -> None:
         """Learn from a request that is not weighed in tokens."""
         assert tab.request
         if asked := tab.request.workload:
             for kind in {tab.kind, (tab.route.path, None)}:
                 self._learned.add_to_kind(kind, min(workload / asked, MAX_WORKLOAD))
 
-    def _weigh_by_formula(self, route: LoadedRoute, request: EngineRequest) -> Tab:
+    def _weigh_by_formula(self, route: LoadedRoute, request: EngineRequest) -> RequestCost:
         kinds, kind = self._learned.kinds, (route.path, request.likeness)
         usual = kinds.get(kind) or kinds.get((route.path, None))
         workload = min(request.workload * (usual.value if usual else 1), MAX_WORKLOAD)
         most = workload if request.likeness is None else MAX_WORKLOAD
-        return Tab(route, workload, 0.0, workload, most, None, kind, request)
+        return RequestCost(route, workload, 0.0, workload, most, None, kind, request)

@@ -8,14 +8,14 @@ from aiohttp import HttpVersion11, web
 
 from workergate.bus.events import Outcome
 from workergate.http.listener import ClientConnection
-from workergate.http.trail import NO_TRAIL, REQUEST_ID_HEADER, Trail
+from workergate.http.tracing import NO_TRACE, REQUEST_ID_HEADER, TraceContext
 from workergate.http.whole_reply import SentReply, encode_reply
 from workergate.runtime.logs import current_request_id
 from workergate.runtime.reply_headers import Headers
 
 
-class Client:
-    __slots__ = ("connection", "own_headers", "request", "request_idx", "response", "trail")
+class RequestContext:
+    __slots__ = ("connection", "own_headers", "request", "request_idx", "response", "trace")
     response: web.StreamResponse
 
     def __init__(self, request: web.BaseRequest) -> None:
@@ -23,19 +23,19 @@ class Client:
         self.connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self.request_idx: int | None = None  # for the log
         self.own_headers: dict[str, str] = {}  # on any reply, in place of those of the same name
-        self.trail = NO_TRAIL
+        self.trace = NO_TRACE
 
-    def follow(self, trail: Trail) -> None:
-        self.trail = trail
-        if trail.request_id:
-            self.own_headers[REQUEST_ID_HEADER] = trail.request_id
-            current_request_id.set(trail.request_id)  # each request is a task of its own
+    def follow(self, trace: TraceContext) -> None:
+        self.trace = trace
+        if trace.request_id:
+            self.own_headers[REQUEST_ID_HEADER] = trace.request_id
+            current_request_id.set(trace.request_id)  # each request is a task of its own
 
     def finish(self, response: web.StreamResponse) -> web.StreamResponse:
         """For what a handler returns, sent or not."""
         if self.own_headers and not response.prepared:
             response.headers.update(self.own_headers)
-        self.trail.note_status(response.status)
+        self.trace.record_status(response.status)
         return response
 
     @property
@@ -43,22 +43,22 @@ class Client:
         return self.request.remote
 
     @property
-    def is_behind(self) -> bool:
+    def has_unsent_bytes(self) -> bool:
         return self.connection.blocked
 
     @property
-    def has_shown_a_ticket(self) -> bool:
+    def is_authenticated(self) -> bool:
         """Whether the last signature that was checked on this connection was valid."""
-        return self.connection.has_shown_a_ticket
+        return self.connection.is_authenticated
 
-    @has_shown_a_ticket.setter
-    def has_shown_a_ticket(self, valid: bool) -> None:
-        self.connection.has_shown_a_ticket = valid
+    @is_authenticated.setter
+    def is_authenticated(self, valid: bool) -> None:
+        self.connection.is_authenticated = valid
 
-    def outcome_of_leaving(self) -> Outcome:
+    def disconnect_outcome(self) -> Outcome:
         return Outcome.ERROR if self.connection.cut_by_us else Outcome.CANCELLED
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """As if the client had left."""
         self.connection.socket_transport.abort()
 

@@ -48,7 +48,7 @@ def stated_counts(usage: Usage | None) -> Counts | None:
     return Counts(usage.prompt or 0, usage.cached, usage.answer or 0, False, False)
 
 
-class Tally(Struct, kw_only=True, gc=False):
+class ReplyStats(Struct, kw_only=True, gc=False):
     """What a reply has delivered so far. It keeps only a few pieces, however long the reply is."""
 
     streams: bool = False  # the reply is known to be events or lines
@@ -61,12 +61,12 @@ class Tally(Struct, kw_only=True, gc=False):
     _unfinished: bytes = b""  # the end of the last piece, unless that ended a line
     _usage: Usage | None = None  # from pieces that may no longer be kept
 
-    def take_whole(
+    def record_whole(
         self, content_type: str, headers: Sequence[tuple[str, str]], body: bytes
     ) -> None:
         self.begin(content_type, headers, (body,))
         if self.streams:
-            self.note(body)
+            self.record(body)
 
     def begin(
         self,
@@ -74,12 +74,12 @@ class Tally(Struct, kw_only=True, gc=False):
         headers: Sequence[tuple[str, str]],
         pieces: deque[bytes] | tuple[bytes],
     ) -> None:
-        """The caller adds each piece to `pieces`, and then calls `note`."""
+        """The caller adds each piece to `pieces`, and then calls `record`."""
         self._mark = mark = event_mark(content_type)
         self.streams, self._headers, self.pieces = bool(mark), headers, pieces
         self._is_json = self.streams or "json" in content_type
 
-    def note(self, piece: bytes) -> None:
+    def record(self, piece: bytes) -> None:
         if self.streams:
             if self.events < 2 and len(self._opening) < LONGEST_USAGE_BYTES:
                 self._opening += piece[:LONGEST_USAGE_BYTES]

@@ -2,24 +2,24 @@
 
 import math
 
-from workergate.bus.events import Opened, Outcome, Spent
-from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, EngineState, Pressure, TokenCounts
+from workergate.bus.events import ActualCost, Opened, Outcome
+from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, EngineMetrics, EngineState, TokenCounts
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import Ending
-from workergate_proxy.weighing.capacity import Capacity
-from workergate_proxy.weighing.clock import EngineClock
-from workergate_proxy.weighing.counters import Counters
-from workergate_proxy.weighing.estimates import Estimates
-from workergate_proxy.weighing.latency import LatencyTarget, work_ahead
-from workergate_proxy.weighing.learned import Learned
-from workergate_proxy.weighing.settlement import Settlement
-from workergate_proxy.weighing.tab import Tab
+from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.metering.capacity import Capacity
+from workergate_proxy.metering.clock import EngineClock
+from workergate_proxy.metering.counters import Counters
+from workergate_proxy.metering.estimates import Estimates
+from workergate_proxy.metering.latency import LatencyTarget, work_ahead
+from workergate_proxy.metering.learned import Learned
+from workergate_proxy.metering.request_cost import RequestCost
+from workergate_proxy.metering.settlement import Settlement
 
 _HEADROOM = 1.25  # for a request that has outgrown its estimate
 _RECENT_S = 4  # the traffic that the score is for, in seconds of the engine's time
 _WIDEST_RATIO = 50  # between workload and cost, for traffic that has next to none of either
-_NOTHING = Spent(0.0)
+_NOTHING = ActualCost(0.0)
 _SERVED, _CANCELLED = Outcome.SERVED, Outcome.CANCELLED  # quicker to look up
 
 
@@ -42,7 +42,7 @@ class Meter:
         self._max_concurrency = max_concurrency or math.inf
         self._remembered = remembered
         self._clock = EngineClock()
-        self._tabs: dict[int, Tab] = {}
+        self._tabs: dict[int, RequestCost] = {}
         self._settled_workload = self._settled_cost = 0.0
         self._first_score = 0.0
         self._is_given = False
@@ -60,7 +60,7 @@ class Meter:
             self._start_from(engine, now)
         self._estimates.context_length = max(engine.context_lengths.values(), default=0)
 
-    def note_sample(self, sample: Pressure, now: float) -> None:
+    def note_sample(self, sample: EngineMetrics, now: float) -> None:
         if self.learned:
             self._capacity.note_gauges(sample, now)
             self._note_running(sample.running or 0, now)
@@ -69,10 +69,10 @@ class Meter:
         if self.learned:
             self._counters.note_reading(counts, len(self._tabs))
 
-    def weigh(self, route: LoadedRoute, request: EngineRequest) -> Tab | None:
+    def weigh(self, route: LoadedRoute, request: EngineRequest) -> RequestCost | None:
         return self._estimates.weigh(route, request) if self.learned else None
 
-    def late_by_s(self, tab: Tab, now: float) -> float:
+    def late_by_s(self, tab: RequestCost, now: float) -> float:
         """Above 0, admitting it would miss the latency target."""
         if self.target is None:
             return 0
@@ -83,13 +83,13 @@ class Meter:
         tab.due_at = now + wait_s + tab.reading / rate
         return self.target.excess_s(wait_s, tab.reading / rate, now)
 
-    def open(self, tab: Tab, entry: Opened, now: float) -> None:
+    def open(self, tab: RequestCost, entry: Opened, now: float) -> None:
         self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
 
-    def start(self, tab: Tab, now: float) -> None:
+    def start(self, tab: RequestCost, now: float) -> None:
         self._clock.start(tab, now)
 
-    def stop(self, tab: Tab, now: float) -> None:
+    def stop(self, tab: RequestCost, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
         assert tab.entry
         if not tab.is_stopped:
@@ -97,7 +97,7 @@ class Meter:
             del self._tabs[tab.entry.id]
             self._clock.stop(tab, now)
 
-    def settle(self, tab: Tab, ending: Ending, now: float) -> Spent | None:
+    def settle(self, tab: RequestCost, ending: ExchangeResult, now: float) -> ActualCost | None:
         """Return None if the worker failed or refused it, so that its estimate stays demand."""
         outcome, settlement = ending.outcome, self._settlement
         self.stop(tab, now)
@@ -111,13 +111,13 @@ class Meter:
             settled = settlement.by_formula(tab, is_whole=is_whole)
         if tab.share_s or settled.cost:
             self._capacity.note_end(settled.least, settled.most, settled.took_s, self.slots, now)
-        if settled.spent:
-            self._settled_workload += settled.spent.workload
+        if settled.actual_cost:
+            self._settled_workload += settled.actual_cost.workload
             self._settled_cost += settled.cost
         if self.target and tab.events:
             began_at = tab.admitted_at
             self.target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
-        return settled.spent
+        return settled.actual_cost
 
     def tick(self, now: float) -> None:
         """Call this once a second. It grows the requests that need it, and moves the score."""
@@ -168,7 +168,7 @@ class Meter:
     def _note_running(self, running: float, now: float) -> None:
         self._clock.set_slots(int(min(max(self.slots, running), self._max_concurrency)), now)
 
-    def _grow(self, tab: Tab, writing: float) -> None:
+    def _grow(self, tab: RequestCost, writing: float) -> None:
         assert tab.entry
         tab.workload, tab.writing = tab.workload + writing - tab.writing, writing
         self._journal.reweigh(tab.entry, tab.workload)

@@ -1,0 +1,19 @@
+"""The router's settings."""
+
+from pathlib import Path
+from typing import Annotated
+
+from workergate.settings import variables as var
+from workergate.settings.service import LOOPBACK, ServiceSettings
+
+
+class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
+    router_host: Annotated[str, var.host] = LOOPBACK
+    router_port: Annotated[int, var.port]
+    router_url: Annotated[str, var.url]
+    router_api_key: Annotated[str, var.secret] = ""
+    router_keys_file: Annotated[Path | None, var.path] = None
+    router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
+    router_models: Annotated[tuple[str, ...], var.commas(str)] = ()
+    router_open_signing: Annotated[bool, var.flag] = False
+    gateway_retry_seconds: Annotated[float, var.not_negative] = 30

@@ -1,0 +1,37 @@
+"""The settings that a worker and a router both have."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from workergate.settings import variables as var
+from workergate.settings.http import HttpLimits
+from workergate.settings.redaction import HIDDEN, is_secret
+
+LOOPBACK = "127.0.0.1"
+
+
+class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
+    model_name: Annotated[str, str] = ""
+    master_token: Annotated[str, var.secret] = ""
+    state_dir: Annotated[Path, var.path]
+    drain_seconds: Annotated[float, var.positive]
+    handover_seconds: Annotated[float, var.not_negative] = 0
+    proxy_silence_seconds: Annotated[float, var.positive] = 10
+    log_level: Annotated[str, var.log_level] = "info"
+    log_format: Annotated[str, var.choice("text", "json")] = "text"
+
+    # The router acts on these two, and a worker's hooks may read them.
+    target_utilisation: Annotated[float, var.share] = 0.7
+    stream_ping_seconds: Annotated[float, var.not_negative] = 0
+
+    warnings: tuple[str, ...] = ()  # about variables that were ignored
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        fields = msgspec.structs.asdict(self).items()
+        return [(name, HIDDEN if value and is_secret(name) else value) for name, value in fields]
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({fields})"
