@@ -1,4 +1,4 @@
-# The worker on one Docker host; docs/compose.md explains it. Settings come from `.env` or the shell.
+# The worker on one Docker host; docs/deploy.md explains it. Settings come from `.env` or the shell.
 #
 # `depends_on` gives the order of a stop: the proxy drains while everything else still runs. It
 # never waits for health, so an engine that loads slowly or fails is reported instead of awaited.

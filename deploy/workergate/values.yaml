@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the chart.
+# docs/deploy.md explains the chart.
 
 # The image of the proxy, the reporter, the bencher and the router. Build it and push it yourself.
 image: ""

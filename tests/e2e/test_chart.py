@@ -266,7 +266,7 @@ def test_a_mistake_in_the_values_is_named(changes, named):
 
 
 def test_the_manuals_values_render():
-    manual = (CHART.parents[1] / "docs/kubernetes.md").read_text()
+    manual = (CHART.parents[1] / "docs/deploy.md").read_text()
     first, *others = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", manual, re.S))
 
     for values in ({}, *others):

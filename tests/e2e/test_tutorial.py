@@ -1,4 +1,4 @@
-"""The steps of docs/tutorial.md, on ports of their own, with a stand-in for its model."""
+"""The steps of docs/your-model.md, on ports of their own, with a stand-in for its model."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from tests.support.waiting import free_port
 
 pytestmark = pytest.mark.docker
 
-PAGE = (CHECKOUT / "docs/tutorial.md").read_text()
+PAGE = (CHECKOUT / "docs/your-model.md").read_text().partition("## Run an existing worker.py")[0]
 # The page's server runs as it is. These take the place of the packages that bring the model.
 STAND_INS = {
     "soundfile": "LibsndfileError = OSError\n"

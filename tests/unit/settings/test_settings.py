@@ -109,7 +109,7 @@ def test_a_bad_secret_is_not_quoted(name, value):
 
 
 def test_every_variable_is_documented():
-    manual = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/settings.md").read_text()
 
     assert READERS.keys() - set(re.findall(r"`([A-Z\d_]+)`", manual)) == set()
 
