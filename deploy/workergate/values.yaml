@@ -23,7 +23,9 @@ defaults:
   env: {}           # settings of the worker, and variables of the engine
   secretEnv: []     # names of Secrets with more of those, such as HF_TOKEN
   resources: {}     # the engine's, beside its GPUs
-  workspace: {}     # the volume that models are downloaded to; if empty, the pod's own
+  # The volume for downloaded models; if empty, the pod's own. For example
+  # {persistentVolumeClaim: {claimName: models}}, which must be ReadWriteMany with several nodes.
+  workspace: {}
   nodeSelector: {}
   tolerations: []
   runtimeClassName: ""

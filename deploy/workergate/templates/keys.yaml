@@ -1,5 +1,6 @@
 {{- if not .Values.keys.existingSecret }}
 {{- $name := include "workergate.secret" . }}
+{{- /* lookup finds nothing if the chart is only rendered, as by Argo CD. That needs existingSecret. */}}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
 {{- $lines := "" }}
 {{- range $team, $key := .Values.keys.named }}
