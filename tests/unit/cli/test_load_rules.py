@@ -27,14 +27,14 @@ def settings(**env):
     ],
 )
 def test_each_instance_has_its_addresses_and_its_key(instance, autoscaler, console, key):
-    plane = plane_of(instance, settings(), {"VAST_API_KEY": "vasts"})
+    plane = plane_of(instance, {"ROUTER_API_KEY": "routers", "VAST_API_KEY": "vasts"})
 
     assert (plane.autoscaler_url, plane.console_url, plane.key) == (autoscaler, console, key)
 
 
 def test_vast_needs_its_own_key():
     with pytest.raises(SetupError, match="VAST_API_KEY is not set"):
-        plane_of("prod", settings(), {})
+        plane_of("prod", {})
 
 
 @pytest.mark.parametrize("name", sorted(set(built_in_names()) - {"null"}))

@@ -217,9 +217,11 @@ def test_no_secret_is_in_the_settings_repr():
     assert "worker_port=3000" in repr(settings)
 
 
-def test_every_setting_that_is_named_like_a_secret_is_text_and_is_hidden():
+def test_every_setting_that_is_named_like_a_secret_is_text_and_is_hidden(monkeypatch):
     for name in filter(is_secret, READERS):
-        settings = read_settings({name: "redis://hush"})
+        with monkeypatch.context() as environment:
+            environment.setenv(name, secret := "redis://hush" if name == "REDIS_URL" else "hush")
+            settings = read_settings({name: secret})
 
-        assert without_secrets("at redis://hush.", settings) == "at <key>.", name
+            assert without_secrets(f"at {secret}.", settings) == "at <key>.", name
     assert without_secrets("True False None 0 1", read_settings({})) == "True False None 0 1"
