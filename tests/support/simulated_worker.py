@@ -14,7 +14,7 @@ from workergate.bus.events import Kind, Outcome, decode_batch
 from workergate.bus.signals import EngineMetrics, EngineState, Phase, TokenCounts
 from workergate_bencher.measure.pool import now
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.learned import Learned
 from workergate_proxy.metering.meter import Meter
 from workergate_reporter.accounting.ledger import Ledger
@@ -100,28 +100,28 @@ class SimulatedWorker:
         await asyncio.sleep(2)
         return (self.reported_s - before) / sum(cost for _, cost, _ in results)
 
-    def weigh(self, ask):
+    def estimate(self, ask):
         text = {"type": "text", "text": "word ".ljust(BYTES_A_TOKEN) * ask.prompt}
         messages = [text, PICTURE] if ask.download_s else [text["text"]]
         payload = {"messages": messages, "max_tokens": ask.limit}
-        return self.meter.weigh(ROUTE, prepare(ROUTE, payload))
+        return self.meter.estimate(ROUTE, prepare(ROUTE, payload))
 
     async def send(self, *fields):
         ask, meter, journal, began_at = Ask(*fields), self.meter, self.journal, now()
-        tab = self.weigh(ask)
-        is_late = meter.late_by_s(tab, began_at) > 0 and journal.in_flight
-        entry = journal.open(Kind.REQUEST, 7, tab.workload, began_at)
+        request_cost = self.estimate(ask)
+        is_late = meter.late_by_s(request_cost, began_at) > 0 and journal.in_flight
+        entry = journal.open(Kind.REQUEST, 7, request_cost.workload, began_at)
         if is_late:
             journal.close(entry, Outcome.REJECTED, 0, 0, 0)
             return None
-        meter.open(tab, entry, began_at)
-        meter.start(tab, began_at)
+        meter.open(request_cost, entry, began_at)
+        meter.start(request_cost, began_at)
         streams = self._rng.random() < 0.7 or bool(ask.patience_s)
-        tab.begin("text/event-stream" if streams else "application/json", [], pieces := [])
+        request_cost.begin("text/event-stream" if streams else "application/json", [], pieces := [])
 
-        generating = asyncio.create_task(self._generate(ask, tab))
+        generating = asyncio.create_task(self._generate(ask, request_cost))
         await asyncio.wait([generating], timeout=ask.patience_s)
-        if ask.patience_s and not tab.events:
+        if ask.patience_s and not request_cost.events:
             generating.cancel()
         await asyncio.wait([generating])
         left = generating.cancelled()
@@ -131,14 +131,14 @@ class SimulatedWorker:
             usage = {"prompt_tokens": ask.prompt, "completion_tokens": ask.answer}
             usage |= {"cached_tokens": ask.cached} if self._tells == "usage" else {}
             pieces.append(json.dumps({"usage": usage}).encode())
-        actual_cost = meter.settle(tab, ExchangeResult(outcome, first_at), now())
+        actual_cost = meter.settle(request_cost, ExchangeResult(outcome, first_at), now())
         journal.close(entry, outcome, began_at, first_at, now()).actual_cost = actual_cost
         self.workloads += [] if left else [actual_cost.workload]
         return first_at - began_at
 
-    async def _generate(self, ask, tab):
+    async def _generate(self, ask, request_cost):
         def count(tokens):
-            tab.events += tokens * tab.streams
+            request_cost.events += tokens * request_cost.streams
             if tokens < 0.1:  # the prompt has been read
                 self._counted["prompt"] += ask.prompt
                 self._counted["cached"] += ask.cached
@@ -155,11 +155,11 @@ class SimulatedWorker:
             await asyncio.sleep(1)
             meter, running = self.meter, self.engine.running
             if self._gauges:
-                meter.note_sample(
+                meter.on_metrics(
                     EngineMetrics(waiting=self._at_engine - running, running=running), now()
                 )
             if self._tells == "counters":
-                meter.note_counts(TokenCounts(**self._counted))
+                meter.on_token_counts(TokenCounts(**self._counted))
             meter.tick(now())
             batch, _ = decode_batch(msgpack.encode(self.journal.take_batch()))
             self.ledger.apply((1, sequence), batch, now())

@@ -1,4 +1,4 @@
-"""One HTTP request as a service sees it, and the writing of its reply."""
+"""A request's context holds the request, its connection and its trace, and writes its reply."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from workergate.http.tracing import NO_TRACE, REQUEST_ID_HEADER, TraceContext
 from workergate.http.whole_reply import SentReply, encode_reply
 from workergate.runtime.logs import current_request_id
 from workergate.runtime.reply_headers import Headers
+from workergate.vast.extensions import WILL_RETRY_HEADER
 
 
 class RequestContext:
@@ -22,19 +23,21 @@ class RequestContext:
         self.request = request
         self.connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self.request_idx: int | None = None  # for the log
-        self.own_headers: dict[str, str] = {}  # on any reply, in place of those of the same name
+        self.own_headers: dict[str, str] = {}  # added to any reply; they replace its own
         self.trace = NO_TRACE
 
-    def follow(self, trace: TraceContext) -> None:
+    def set_trace(self, trace: TraceContext) -> None:
         self.trace = trace
         if trace.request_id:
             self.own_headers[REQUEST_ID_HEADER] = trace.request_id
             current_request_id.set(trace.request_id)  # each request is a task of its own
 
     def finish(self, response: web.StreamResponse) -> web.StreamResponse:
-        """For what a handler returns, sent or not."""
+        """Add our headers to a handler's response unless it has been sent, and trace its status."""
         if self.own_headers and not response.prepared:
             response.headers.update(self.own_headers)
+        if self.connection.is_over_limit:
+            response.force_close()
         self.trace.record_status(response.status)
         return response
 
@@ -43,12 +46,17 @@ class RequestContext:
         return self.request.remote
 
     @property
+    def gateway_will_retry(self) -> bool:
+        """Return whether a refusal would be retried by the gateway, and so is no lost demand."""
+        return WILL_RETRY_HEADER in self.request.headers
+
+    @property
     def has_unsent_bytes(self) -> bool:
         return self.connection.blocked
 
     @property
     def is_authenticated(self) -> bool:
-        """Whether the last signature that was checked on this connection was valid."""
+        """Return whether the last signature that was checked on this connection was valid."""
         return self.connection.is_authenticated
 
     @is_authenticated.setter
@@ -59,7 +67,7 @@ class RequestContext:
         return Outcome.ERROR if self.connection.cut_by_us else Outcome.CANCELLED
 
     def disconnect(self) -> None:
-        """As if the client had left."""
+        """Close the connection. The request then ends as if its client had left."""
         self.connection.socket_transport.abort()
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
@@ -74,9 +82,7 @@ class RequestContext:
         if connection.blocked:
             await request.writer.drain()
 
-    async def begin_stream(
-        self, status: int, headers: Headers, source: asyncio.ReadTransport | None
-    ) -> Callable[[bytes], None]:
+    async def begin_stream(self, status: int, headers: Headers) -> Callable[[bytes], None]:
         self.response = web.StreamResponse(status=status, headers=headers)
         self.response.headers.update(self.own_headers)
         await self.response.prepare(self.request)
@@ -84,9 +90,8 @@ class RequestContext:
             self.connection.socket_transport,
             "Transfer-Encoding" in self.response.headers,
         )
-        self.connection.source = source
         if self.request.version < HttpVersion11:
-            self.connection.reset_on_close(True)  # whatever ends it, even our own death
+            self.connection.reset_on_close(True)  # so that even our own crash is no clean end
 
         def write(piece: bytes) -> None:
             if not transport.is_closing():
@@ -94,7 +99,10 @@ class RequestContext:
 
         return write
 
-    def release_source(self) -> None:
+    def attach_source(self, source: asyncio.ReadTransport) -> None:
+        self.connection.source = source
+
+    def detach_source(self) -> None:
         self.connection.resume_source()
         self.connection.source = None
 

@@ -1,17 +1,20 @@
-"""Every way in which a request is answered in the engine's place."""
+"""The errors with which the proxy and the router answer a request themselves."""
 
 import enum
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aiohttp import web
+
+# OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
+DO_NOT_REPEAT = {"X-Should-Retry": "false"}
 
 _MAX_RETRY_AFTER_S = 3600
 
 
 class Cause(enum.Enum):
-    """The value is the label in logs and metrics, and the status."""
+    """A named reason for an error. Its value is its label in logs and metrics, and its status."""
 
     UNKNOWN_ROUTE = "unknown_route", 404
     WRONG_METHOD = "wrong_method", 405
@@ -44,34 +47,49 @@ class Cause(enum.Enum):
     FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
     TOO_MANY_JOBS = "too_many_jobs", 429
+    INTERNAL_ERROR = "internal_error", 500
     CANNOT_WRITE = "cannot_write", 500
     CALLBACK_FAILED = "callback_failed", 500
     ENGINE_UNREACHABLE = "engine_unreachable", 502
-    ENGINE_NOT_LISTENING = "engine_unreachable", 503  # so it has not seen the request
+    ENGINE_NOT_LISTENING = "engine_unreachable", 503  # the engine has not seen the request
 
     def __init__(self, label: str, status: int) -> None:
         self.label = label
         self.status = status
 
 
-ENDS_THE_CONNECTION = (Cause.DRAINING, Cause.TOO_MANY_CONNECTIONS, Cause.SLOW_BODY, Cause.WEBSOCKET)
-
-
 class HttpError(Exception):
+    """Raise this to answer a request with an error. Each service renders it in its API's shape.
+
+    The message goes to the client, so it must not hold a key.
+    """
+
     def __init__(
         self,
-        cause: Cause,
+        reason: Cause | int,
         message: str,
+        headers: Mapping[str, str] | None = None,
         *,
+        code: str | None = None,
         fields: dict[str, str] | None = None,
-        retry_after_s: int = 1,
     ) -> None:
+        """`reason` is a named cause, or a bare status."""
         super().__init__(message)
-        self.cause = cause
-        self.fields = fields
-        self.retry_after_s = retry_after_s
-        self.further_keys: dict[str, Any] = {}  # of the reply's JSON
-        self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before it is sent
+        self.cause = reason if isinstance(reason, Cause) else None
+        self.status = reason.status if isinstance(reason, Cause) else reason
+        if headers is None and self.cause and self.status in (429, 503):
+            headers = retry_after(1)
+        self.headers = headers
+        self.code = code  # in place of the status's usual `code` in OpenAI's shape
+        self.fields = fields  # what is wrong with each malformed field
+        self.details: dict[str, Any] = {}  # further keys for the reply's JSON
+        self.original: dict[str, Any] | None = None  # the JSON, if the error is another server's
+        self.delay: Callable[[], Awaitable[None]] | None = None  # awaited before the reply is sent
+
+
+def retry_after(seconds: float) -> dict[str, str]:
+    """Return the header that tells a client how long to wait before it tries again."""
+    return {"Retry-After": str(max(1, math.ceil(min(seconds, _MAX_RETRY_AFTER_S))))}
 
 
 def malformed(fields: dict[str, str]) -> HttpError:
@@ -80,11 +98,6 @@ def malformed(fields: dict[str, str]) -> HttpError:
 
 
 def refuse_websocket(request: web.BaseRequest) -> None:
-    """Clients that try a WebSocket first turn to HTTP on 426, and try again on any other status."""
+    """Answer a WebSocket with 426, the one status that makes its client fall back to HTTP."""
     if request.headers.get("Upgrade", "").strip().lower() == "websocket":
         raise HttpError(Cause.WEBSOCKET, "WebSockets are not served; send the request over HTTP")
-
-
-def busy(cause: Cause, message: str, until_room_s: float) -> HttpError:
-    retry_after_s = max(1, math.ceil(min(until_room_s, _MAX_RETRY_AFTER_S)))
-    return HttpError(cause, message, retry_after_s=retry_after_s)

@@ -24,6 +24,9 @@ class SentReply:
         self.status = status
         self.keep_alive = keep_alive
 
+    def force_close(self) -> None:
+        self.keep_alive = False
+
     async def prepare(self, request: web.BaseRequest) -> None: ...
 
     async def write_eof(self) -> None: ...

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import time
 from collections.abc import Callable, Collection, Coroutine
@@ -14,6 +15,12 @@ def stop_requested() -> asyncio.Event:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
+
+
+def freeze_startup_objects() -> None:
+    """Keep the garbage collector from walking what exists by now, which lives for good."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None:

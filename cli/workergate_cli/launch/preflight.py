@@ -95,7 +95,7 @@ def rotate_model_log(path: Path) -> None:
 
 def check_certificate(settings: Settings) -> None:
     if settings.tls_cert_file:
-        from workergate_proxy.server.tls_files import given_certificate
+        from workergate_proxy.tls.files import given_certificate
 
         given_certificate(settings)
 

@@ -4,9 +4,9 @@ import enum
 
 from msgspec import Struct
 
+from workergate.http.errors import HttpError
 from workergate.payloads.reply_stats import ReplyStats
 from workergate.vast.extensions import OfferedRoute
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.worker import Worker
 
 
@@ -23,7 +23,7 @@ class Completed(Struct, frozen=True):
 
     status: int
     reply_stats: ReplyStats | None = None  # present if tokens are to be counted
-    error: RefusalError | None = None
+    error: HttpError | None = None
 
 
 class Reason(enum.Enum):
@@ -37,7 +37,7 @@ class NotStarted(Struct, frozen=True):
     """The worker has certainly not started the request, so it is safe to send it again."""
 
     reason: Reason
-    error: RefusalError | None = None  # the worker's answer, unless it was unreachable
+    error: HttpError | None = None  # the worker's answer, unless it was unreachable
     cooldown_s: float = 0  # for how long the worker should get no requests
 
     @property
@@ -48,7 +48,7 @@ class NotStarted(Struct, frozen=True):
 class Interrupted(Struct, frozen=True):
     """The worker may have started the request, but the client has no whole reply."""
 
-    error: RefusalError | None  # None if the client has left
+    error: HttpError | None  # None if the client has left
     reply_stats: ReplyStats | None = None  # present if tokens are to be counted
     has_reply: bool = False  # the worker's reply had begun
 

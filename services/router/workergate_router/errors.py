@@ -1,16 +1,14 @@
-"""The router refuses a request with an error in the shape that its sender understands."""
+"""The router renders each error in the shape that its client understands."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
 
-from workergate.http.errors import Cause, HttpError
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.runtime.http_server import json_response
 
-# OpenAI's and Anthropic's clients repeat a request that ends in 5xx unless they are told not to.
-DO_NOT_REPEAT = {"X-Should-Retry": "false"}
-RETRY_SOON = {"Retry-After": "1"}
+RETRY_SOON = retry_after(1)
 
 _OPENAI_CODES = {
     401: "invalid_api_key",
@@ -30,49 +28,39 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def speaks_anthropic(request: web.BaseRequest) -> bool:
-    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+def status_of(error: HttpError) -> int:
+    """Return the error's status. A malformed request gets OpenAI's 400, not the worker's 422."""
+    return 400 if error.cause is Cause.MALFORMED else error.status
 
 
-class RefusalError(Exception):
-    """This error becomes a reply. Its message goes to the caller, and must not hold a key."""
-
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        headers: Mapping[str, str] | None = None,
-        *,
-        code: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers
-        self.code = code or _OPENAI_CODES.get(status)
-
-    @classmethod
-    def of(cls, refusal: HttpError) -> "RefusalError":
-        status = 400 if refusal.cause is Cause.MALFORMED else refusal.cause.status
-        if status != 503:
-            return cls(status, str(refusal))
-        wait = {"Retry-After": str(refusal.retry_after_s)}
-        return cls(status, str(refusal), wait, code=refusal.cause.label)
-
-    def document(self, request: web.BaseRequest) -> dict[str, Any]:
-        ours = self.status >= 500
-        if speaks_anthropic(request):
-            kind = "api_error" if ours else "invalid_request_error"
-            kind = _ANTHROPIC_TYPES.get(self.status, kind)
-            return {"type": "error", "error": {"type": kind, "message": str(self)}}
-        if not f"{request.path}/".startswith("/v1/"):
-            return {"error": str(self)}
-        kind = "server_error" if ours else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
-
-    def reply(self, request: web.BaseRequest) -> web.Response:
-        return json_response(self.document(request), self.status, self.headers)
+def render_error(error: HttpError, context: RequestContext) -> web.Response:
+    return json_response(error_json(error, context.request), status_of(error), error.headers)
 
 
-def bad_json(error: Exception) -> RefusalError:
-    return RefusalError(400, f"the body is not the JSON object expected: {error}")
+def error_json(error: HttpError, request: web.BaseRequest) -> dict[str, Any]:
+    """Return the error's JSON. An engine's error that has the right shape is left as it is."""
+    is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    if error.original and is_anthropic == (error.original.get("type") == "error"):
+        return error.original
+    if is_anthropic:
+        return error.details | {"type": "error", "error": _anthropic_error(error)}
+    is_openai = f"{request.path}/".startswith("/v1/")
+    return error.details | {"error": _openai_error(error) if is_openai else str(error)}
+
+
+def _anthropic_error(error: HttpError) -> dict[str, Any]:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    return {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": str(error)}
+
+
+def _openai_error(error: HttpError) -> dict[str, Any]:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else usual
+    code = error.code or _OPENAI_CODES.get(error.status)
+    if error.cause and error.status == 503:  # the router itself has no room, whatever its workers
+        code = error.cause.label
+    return {"message": str(error), "type": kind, "param": None, "code": code}
+
+
+def bad_json(error: Exception) -> HttpError:
+    return HttpError(400, f"the body is not the JSON object expected: {error}")

@@ -1,20 +1,22 @@
 """This module wires the router's parts together, runs them, and drains them at a stop."""
 
 import asyncio
-import gc
 import logging
 import time
 
 from workergate.http.bodies import BodyBudget
+from workergate.http.dispatch import Dispatcher
+from workergate.http.drain import Drain
 from workergate.http.listener import Listeners
 from workergate.http.tracing import Tracing
-from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
+from workergate.runtime.service import freeze_startup_objects, run_until_first_ends, stop_requested
 from workergate.settings import HttpLimits, RouterSettings, http_url
 from workergate.settings.keys import router_master_token
 from workergate_router.control_plane.certificate_service import CertificateService
 from workergate_router.control_plane.routes import ControlPlane
 from workergate_router.control_plane.snapshot import FleetSnapshot
 from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.errors import render_error
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.handler import Gateway
 from workergate_router.gateway.models import ModelRoutes
@@ -23,7 +25,7 @@ from workergate_router.gateway.parsing import RequestParser
 from workergate_router.gateway.scaling import ScalingMetrics
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.scheduling.scheduler import Scheduler
-from workergate_router.server.dispatch import Dispatcher
+from workergate_router.server.routing import Routes
 from workergate_router.targets.local_workers import LocalWorkers
 from workergate_router.targets.worker_clients import WorkerClients
 from workergate_router.teams.keys import KeyRegistry
@@ -33,15 +35,14 @@ log = logging.getLogger(__name__)
 
 _LARGEST_REPORT_MB = 2  # ten times a full post of deletions
 _ALL_REPORTS_MB = 32
+_SHORTEST_LINGER_S = 0.25
 _QUIET_S = 1  # a reply that began before the stop leaves its connection open for one more request
 
 
 async def serve(settings: RouterSettings) -> None:
     stop, router = stop_requested(), Router(settings)
     router.listen()
-    # What exists by now lives for good, and need not be walked by every collection.
-    gc.freeze()
-    gc.set_threshold(10_000)
+    freeze_startup_objects()
     await router.run(stop)
 
 
@@ -95,7 +96,7 @@ class Router:
             usage=usage,
         )
         self._monitoring = monitoring = MonitoringRoutes(fleet, keys, usage)
-        self._dispatcher = Dispatcher(
+        self._routes = Routes(
             control=control_plane.routes() | certificates.routes() | monitoring.routes(),
             listing=ModelRoutes(fleet, keys).routes(),
             forward=gateway.serve,
@@ -104,6 +105,7 @@ class Router:
             tracing=self._tracing,
             origins=settings.router_cors_origins,
         )
+        self._dispatcher = Dispatcher("router", self._routes.handle, render_error)
 
     def listen(self) -> None:
         host, port = self._settings.router_host, self._settings.router_port
@@ -123,32 +125,25 @@ class Router:
 
     async def _drain_when_asked(self, stop: asyncio.Event) -> None:
         await stop.wait()
-        dispatcher, connections = self._dispatcher, self._listeners.connections
-        ends_at = time.monotonic() + self._settings.drain_seconds
-        if self._settings.handover_seconds:
-            await self._hand_over()
+        settings, dispatcher = self._settings, self._dispatcher
+        drain = Drain(
+            self._listeners, grace_s=settings.drain_seconds, handover_s=settings.handover_seconds
+        )
+        if settings.handover_seconds:
+            # Go on serving, but have each client connect anew, which takes it to another router.
+            self._routes.handing_over = True
+            self._monitoring.mark_unready()
+            await drain.wait_until(self._clients_have_left)
         self._listeners.stop_listening()
-        dispatcher.stopping = True
+        self._routes.stopping = True
         self._queue.close()
-        await poll_until(lambda: not dispatcher.open_requests, ends_at - time.monotonic())
-        if dispatcher.open_requests:
-            log.warning("the grace period is over; cutting %d requests", dispatcher.open_requests)
-        for connection in list(connections):
-            connection.finish_or_cut()
-        await poll_until(lambda: not connections, max(ends_at - time.monotonic(), 0.25))
+        await drain.wait_until(lambda: not dispatcher.open_requests)
+        linger_s = max(drain.seconds_left, _SHORTEST_LINGER_S)
+        await drain.close_connections(dispatcher.open_requests, linger_s=linger_s)
 
-    async def _hand_over(self) -> None:
-        """Go on serving, but have each client connect anew, which takes it to another router."""
-        dispatcher = self._dispatcher
-        not_before = time.monotonic() + self._settings.handover_seconds
-        dispatcher.handing_over = True
-        self._monitoring.mark_unready()
-
-        def all_have_left() -> bool:
-            quiet_at = max(not_before, dispatcher.last_client_request_at + _QUIET_S)
-            return not dispatcher.open_client_requests and time.monotonic() >= quiet_at
-
-        await poll_until(all_have_left, self._settings.drain_seconds)
+    def _clients_have_left(self) -> bool:
+        quiet_s = time.monotonic() - self._routes.last_client_request_at
+        return not self._routes.open_client_requests and quiet_s >= _QUIET_S
 
 
 def _ready(fleet: Fleet) -> int:

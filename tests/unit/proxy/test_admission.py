@@ -9,15 +9,15 @@ def verdict(admission, in_flight, load=None, workload=100, now=0, **limit):
     """The cause and Retry-After, for a worker that does 100 a second."""
     load = 100 * in_flight if load is None else load
     refusal = admission.refusal(workload, in_flight, load, score=100, now=now, **limit)
-    return refusal and (refusal.cause, refusal.retry_after_s)
+    return refusal and (refusal.cause, int(refusal.headers["Retry-After"]))
 
 
 def sampled(admission, at_engine=1, **readings):
-    admission.note_sample(EngineMetrics(**readings), at_engine, now=0)
+    admission.on_metrics(EngineMetrics(**readings), at_engine, now=0)
     return admission
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("load", "expected"),
     [(500, None), (501, (Cause.QUEUE_TIME, 1)), (2500, (Cause.QUEUE_TIME, 20))],
 )
@@ -76,7 +76,7 @@ def test_settings_override_the_calibration():
     assert verdict(overridden, 1) is None
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("max_queue_s", "slots", "in_flight", "workload", "expected"),
     [
         (600, 1, 5, 100, 479),

@@ -2,8 +2,8 @@ import asyncio
 import threading
 
 from tests.support.waiting import until
-from workergate_proxy.engine import hook_threads
-from workergate_proxy.engine.hook_threads import HookThreads
+from workergate_proxy.backends import hook_threads
+from workergate_proxy.backends.hook_threads import HookThreads
 
 
 async def test_a_parse_that_hangs_is_counted_and_delays_the_next_only_for_a_while(monkeypatch):

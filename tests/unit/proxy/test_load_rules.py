@@ -56,7 +56,7 @@ def seconds_for(worker, mix, utilisation, requests):
     return max(requests * statistics.mean(costs) / utilisation, 30)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.nonce.parametrize("seed", range(40))
 def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     rng = random.Random(seed)
     worker, before, mix = random_worker(rng), random_mix(rng), random_mix(rng)
@@ -71,7 +71,7 @@ def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     assert worker.run(story) == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.nonce.parametrize("seed", range(8))
 def test_a_request_weighs_the_same_on_a_gpu_that_reads_slowly_and_that_has_the_lower_score(seed):
     rng = random.Random(seed)
     tells, prompt = rng.choice(["usage", "counters", "nowhere"]), rng.randint(500, 3000)
@@ -95,8 +95,8 @@ def test_a_request_weighs_the_same_on_a_gpu_that_reads_slowly_and_that_has_the_l
     assert slow[2] < 0.7 * fast[2]
 
 
-@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.mark.parametrize("slots", [1, 4, 16])
+@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.nonce.parametrize("slots", [1, 4, 16])
 def test_the_slower_writing_after_a_long_cached_opening_is_load(tells, slots):
     engine = {"slots": slots, "token_s": 0.01, "crowding": 1, "prompt_s": 0.004, "context": 0.0005}
     worker = SimulatedWorker(tells=tells, **engine)
@@ -147,8 +147,8 @@ def keep_open(worker, count, seconds, ask):
     return worker.run(story)
 
 
-@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.mark.parametrize("gauges", [True, False])
+@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.nonce.parametrize("gauges", [True, False])
 def test_prompts_whose_clients_leave_are_load_and_lower_no_score(tells, gauges):
     worker = SimulatedWorker(tells=tells, gauges=gauges, **ENGINE)
 
@@ -158,8 +158,8 @@ def test_prompts_whose_clients_leave_are_load_and_lower_no_score(tells, gauges):
     assert reported == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.mark.parametrize("gauges", [True, False])
+@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.nonce.parametrize("gauges", [True, False])
 def test_an_engine_that_waits_for_pictures_is_not_taken_for_a_slow_one(tells, gauges):
     worker = SimulatedWorker(tells=tells, gauges=gauges, **ENGINE)
 
@@ -176,7 +176,7 @@ def test_a_change_of_answers_is_followed_within_thirty_requests_and_one_outlier_
     async def guess_after(ask, times):
         for _ in range(times):
             await worker.send(*ask)
-        return worker.weigh(short).writing
+        return worker.estimate(short).writing
 
     async def story():
         long = Ask(5, 4000, 4096)
@@ -185,7 +185,7 @@ def test_a_change_of_answers_is_followed_within_thirty_requests_and_one_outlier_
     assert worker.run(story) == pytest.approx([4000, 10, 10], rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.nonce.parametrize("seed", range(5))
 def test_short_answers_after_a_few_long_ones_are_soon_admitted_under_a_latency_target(seed):
     worker = SimulatedWorker(2, seed=seed, slots=1, token_s=0.01, prompt_s=0.0002)
 
@@ -198,8 +198,8 @@ def test_short_answers_after_a_few_long_ones_are_soon_admitted_under_a_latency_t
     assert worker.run(story) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("tells", ["usage", "counters"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.nonce.parametrize("tells", ["usage", "counters"])
+@pytest.nonce.parametrize("seed", range(3))
 def test_rare_misses_of_a_very_long_opening_are_not_taken_for_a_faster_engine(tells, seed):
     worker = SimulatedWorker(tells=tells, seed=seed, **ENGINE)
 
@@ -215,7 +215,7 @@ def test_rare_misses_of_a_very_long_opening_are_not_taken_for_a_faster_engine(te
 
 def test_what_was_learned_survives_a_restart_of_the_proxy():
     worker, chat = SimulatedWorker(**ENGINE), Ask(4100, 60, 4096, 4000)
-    unlearned = worker.weigh(chat).workload
+    unlearned = worker.estimate(chat).workload
     worker.engine.slowdown = lambda _: 4
 
     async def story():
@@ -223,9 +223,9 @@ def test_what_was_learned_survives_a_restart_of_the_proxy():
         worker.engine.slowdown = lambda _: 1
         await worker.offer(lambda _: chat, 0.3, 30)
         await asyncio.sleep(1.5)
-        before = worker.weigh(chat).workload, worker.meter.score, worker.speed
+        before = worker.estimate(chat).workload, worker.meter.score, worker.speed
         worker.restart_proxy()
-        return before, (worker.weigh(chat).workload, worker.meter.score, worker.speed)
+        return before, (worker.estimate(chat).workload, worker.meter.score, worker.speed)
 
     before, after = worker.run(story)
 

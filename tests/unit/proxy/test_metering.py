@@ -13,7 +13,7 @@ from tests.support.profiles import prepare, routes_of
 from workergate.bus.events import Kind, Outcome
 from workergate.bus.signals import Costs, EngineState, Phase, TokenCounts
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.learned import LearnedFile
 from workergate_proxy.metering.meter import Meter
 
@@ -33,21 +33,27 @@ class Scales:
         engine = {"score": costs.score, "costs": costs} | engine
         self.meter.calibrate(EngineState(started_at=0, phase=Phase.READY, **engine), 0)
 
-    def weigh(self, route=CHAT, **payload):
-        return self.meter.weigh(route, prepare(route, payload))
+    def estimate(self, route=CHAT, **payload):
+        return self.meter.estimate(route, prepare(route, payload))
 
-    def start(self, tab, now):
-        self.meter.open(tab, self.journal.open(Kind.REQUEST, 1, tab.workload, 0), now)
-        self.meter.start(tab, now)
-        return tab
+    def start(self, request_cost, now):
+        self.meter.open(
+            request_cost, self.journal.open(Kind.REQUEST, 1, request_cost.workload, 0), now
+        )
+        self.meter.start(request_cost, now)
+        return request_cost
 
     def settle(
         self, reply=b"", *, events=0, seconds=5, outcome=Outcome.SERVED, route=CHAT, **payload
     ):
-        tab = self.start(self.weigh(route, **payload), self.now)
-        tab.pieces, tab.events, tab.streams = [reply], events, bool(events)
+        request_cost = self.start(self.estimate(route, **payload), self.now)
+        request_cost.pieces, request_cost.events, request_cost.streams = (
+            [reply],
+            events,
+            bool(events),
+        )
         self.now += seconds
-        actual_cost = self.meter.settle(tab, ExchangeResult(outcome), self.now)
+        actual_cost = self.meter.settle(request_cost, ExchangeResult(outcome), self.now)
         self.meter.tick(self.now)
         return actual_cost
 
@@ -59,16 +65,16 @@ def usage(prompt, answer, **more):
 
 def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_own():
     scales = Scales()
-    assert scales.weigh(messages=PROMPT, max_tokens=4096, n=2).workload == 200 + 2 * 500
+    assert scales.estimate(messages=PROMPT, max_tokens=4096, n=2).workload == 200 + 2 * 500
 
     for _ in range(100):
         scales.settle(usage(1000, 60), messages=PROMPT, max_tokens=4096)
 
-    assert scales.weigh(messages=PROMPT, max_tokens=5000).workload == pytest.approx(260)
-    assert scales.weigh(messages=PROMPT, max_tokens=200).workload == 200 + 200
+    assert scales.estimate(messages=PROMPT, max_tokens=5000).workload == pytest.approx(260)
+    assert scales.estimate(messages=PROMPT, max_tokens=200).workload == 200 + 200
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("reply", "events", "workload"),
     [
         (usage(2000, 70), 5, 400 + 70),
@@ -86,7 +92,7 @@ def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
     assert actual_cost.workload == pytest.approx(workload)
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("backend", "request_", "workload"),
     [
         ("vllm", {"prompt": PROMPT, "n": 8}, 200),
@@ -106,7 +112,7 @@ def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, wor
     assert actual_cost.workload == pytest.approx(workload, abs=1)
 
 
-@pytest.mark.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
+@pytest.nonce.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
 def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
 
@@ -116,28 +122,31 @@ def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(
 
 
 def open_together(scales, count, route, **payload):
-    return [scales.start(scales.weigh(route, **payload), 0) for _ in range(count)]
+    return [scales.start(scales.estimate(route, **payload), 0) for _ in range(count)]
 
 
 def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_do():
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
-    tabs = open_together(scales, 32, CHAT, messages=PROMPT * 10)
-    for tab in tabs:
-        scales.meter.stop(tab, 3)
+    open_requests = open_together(scales, 32, CHAT, messages=PROMPT * 10)
+    for request_cost in open_requests:
+        scales.meter.stop(request_cost, 3)
 
-    actual_cost = [scales.meter.settle(tab, ExchangeResult(Outcome.CANCELLED), 3) for tab in tabs]
+    actual_cost = [
+        scales.meter.settle(request_cost, ExchangeResult(Outcome.CANCELLED), 3)
+        for request_cost in open_requests
+    ]
 
     assert sum(each.workload for each in actual_cost) == pytest.approx(3 * 10_000 * 0.2)
 
 
-@pytest.mark.parametrize("left_one_in", [1, 3])
+@pytest.nonce.parametrize("left_one_in", [1, 3])
 def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score(left_one_in):
     scales = Scales(Costs(score=1000, saturating=4, prompt_token=0.1, tokens_per_byte=0.25))
-    for number, tab in enumerate(open_together(scales, 100, COMPLETIONS, prompt=""), 1):
-        tab.pieces = [usage(1, 500)]
-        scales.meter.stop(tab, now := number / 2)
+    for number, request_cost in enumerate(open_together(scales, 100, COMPLETIONS, prompt=""), 1):
+        request_cost.pieces = [usage(1, 500)]
+        scales.meter.stop(request_cost, now := number / 2)
         outcome = Outcome.SERVED if number % left_one_in else Outcome.CANCELLED
-        scales.meter.settle(tab, ExchangeResult(outcome), now)
+        scales.meter.settle(request_cost, ExchangeResult(outcome), now)
         scales.meter.tick(now)
 
         assert scales.meter.learned.speed == pytest.approx(1, rel=0.05)
@@ -154,7 +163,7 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
             meter.stop(ended := running.popleft(), now)
             outcome = Outcome.CANCELLED if rng.random() < leaving else Outcome.SERVED
             ended.pieces = [reply]
-        running.append(scales.start(meter.weigh(route, request), now))
+        running.append(scales.start(meter.estimate(route, request), now))
         if number % 8 == 0:
             meter.tick(now)
         if number >= 128:
@@ -162,7 +171,7 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
     return meter.learned.speed
 
 
-@pytest.mark.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
+@pytest.nonce.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
 def test_the_score_follows_although_some_clients_leave_without_a_stream(seconds_each, share):
     found = score_after_saturation(COMPLETIONS, {"prompt": ""}, usage(1, 500), seconds_each, 0.1)
 
@@ -175,18 +184,18 @@ def test_requests_that_run_no_model_do_not_move_the_score():
     assert score_after_saturation(tokenize, {"content": "x"}, b"{}", 5) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("copies", [1, 8])
+@pytest.nonce.parametrize("copies", [1, 8])
 def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     scales = Scales()
     for n in range(100):
         counted = {"prompt": copies * 1000 * n, "cached": (copies * 1000 - 100) * n}
-        scales.meter.note_counts(TokenCounts(**counted))
+        scales.meter.on_token_counts(TokenCounts(**counted))
         actual_cost = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
 
     assert actual_cost.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("outcome", "events", "workload"),
     [(Outcome.CANCELLED, 30, 40 + 30), (Outcome.CANCELLED, 0, 100), (Outcome.CALLER_ERROR, 0, 0)],
 )
@@ -202,13 +211,13 @@ def test_odd_replies_do_not_move_the_estimates_far():
         odd = n % 50 == 49
         scales.settle(usage(30_000, 30_000) if odd else usage(1000, 60), seconds=60, **payload)
 
-    assert scales.weigh(**payload).workload == pytest.approx(260, rel=0.05)
+    assert scales.estimate(**payload).workload == pytest.approx(260, rel=0.05)
 
 
 def test_the_engines_counters_correct_what_is_guessed_of_streams():
     scales = Scales()
     for n in range(30):
-        scales.meter.note_counts(TokenCounts(prompt=2000 * n, answer=150 * n))
+        scales.meter.on_token_counts(TokenCounts(prompt=2000 * n, answer=150 * n))
         actual_cost = scales.settle(events=50, messages=PROMPT, max_tokens=300)
 
     assert (actual_cost.prompt_tokens, actual_cost.answer_tokens) == pytest.approx(
@@ -216,7 +225,7 @@ def test_the_engines_counters_correct_what_is_guessed_of_streams():
     )
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("reply", "events", "prompt"),
     [(usage(10, 1), 4, "hi"), (usage(10, 300), 5, "hi"), (usage(1500, 20), 0, "a picture" * 20)],
     ids=["one token", "buffered", "more tokens than bytes"],
@@ -241,13 +250,13 @@ def test_a_comfyui_job_weighs_the_time_of_jobs_like_it():
         routes_of(BACKEND="comfyui-json")["/generate/sync"],
         Scales(Costs(score=20, saturating=1)),
     )
-    assert scales.weigh(route, **workflow(20, 1)).workload == 100
+    assert scales.estimate(route, **workflow(20, 1)).workload == 100
 
     assert scales.settle(seconds=2, route=route, **workflow(20, 2)).workload == 40
     assert scales.settle(seconds=300, route=route, **workflow(999, 3)).workload == 6000
 
-    assert scales.weigh(route, **workflow(20, 4)).workload == pytest.approx(40)
-    assert scales.weigh(route, **workflow(999, 5)).workload == pytest.approx(6000)
+    assert scales.estimate(route, **workflow(20, 4)).workload == pytest.approx(40)
+    assert scales.estimate(route, **workflow(999, 5)).workload == pytest.approx(6000)
 
 
 def own_route(tmp_path, text):
@@ -258,7 +267,7 @@ def own_route(tmp_path, text):
     return routes_of(ENGINE_PROFILE=tmp_path / "own.yaml")[text.partition(":")[0]]
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("reply", "workload"), [(b"7", 7), (b"-7", 100), (b"nan", 100), (b"?", 100)]
 )
 def test_a_routes_own_hook_settles_it_unless_it_fails(tmp_path, reply, workload):
@@ -283,7 +292,7 @@ def test_a_users_own_workload_wins_over_the_tokens_that_it_inherits(tmp_path):
     assert Scales().settle(usage(1000, 60), route=route, prompt=PROMPT).workload == 3
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("env", "workload"),
     [({}, 50_000), ({"WORKLOAD_MODE": " Requested"}, 4000), ({"BENCHMARK_MODE": "fixed"}, 4000)],
 )
@@ -293,7 +302,7 @@ def test_only_the_requested_mode_caps_a_formula(env, workload):
     assert prepare(route, {"input": "a" * 60_000}).workload == workload
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("context", "answered", "tokens", "believed"),
     [
         (4096, 0, 1_000_000, 4096),
@@ -310,9 +319,9 @@ def test_a_prompt_is_guessed_no_longer_than_the_engine_can_take(
     scales = Scales(context_lengths={"model": context})
     scales.settle(usage(answered, 1), messages="abc " * answered, seconds=60)
 
-    tab = scales.weigh(messages="abc " * tokens, max_tokens=1)
+    request_cost = scales.estimate(messages="abc " * tokens, max_tokens=1)
 
-    assert tab.workload == pytest.approx(0.2 * believed + 1, abs=1)
+    assert request_cost.workload == pytest.approx(0.2 * believed + 1, abs=1)
 
 
 def test_a_zero_for_cache_hits_is_believed_only_from_an_engine_that_has_shown_one():
@@ -334,10 +343,10 @@ def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_no
     )
 
     assert (actual_cost.prompt_tokens, actual_cost.prompt_is_estimate) == (1000, True)
-    assert scales.weigh(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
+    assert scales.estimate(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
 
 
-@pytest.mark.parametrize(("seconds", "tokens"), [(0.5, 10_000), (60, 100_000)])
+@pytest.nonce.parametrize(("seconds", "tokens"), [(0.5, 10_000), (60, 100_000)])
 def test_estimates_raise_the_bound_on_a_prompt_only_if_the_engine_took_that_long(seconds, tokens):
     scales = Scales()
     for _ in range(8):
@@ -354,7 +363,7 @@ def test_a_cached_prompt_with_a_link_is_bounded_by_its_time_too():
     ).workload == pytest.approx(60)
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     "damage",
     [
         {"speed": 0.0},
@@ -373,12 +382,12 @@ def test_stored_estimates_with_impossible_numbers_are_not_used(tmp_path, damage)
 
 def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
     scales = Scales()
-    tabs = open_together(scales, 300, CHAT, max_tokens=4096)
-    for number, tab in enumerate(tabs):
-        tab.pieces = [usage(1, 100 if number < 256 else 400)]
-        actual_cost = scales.meter.settle(tab, ExchangeResult(Outcome.SERVED), 5)
+    open_requests = open_together(scales, 300, CHAT, max_tokens=4096)
+    for number, request_cost in enumerate(open_requests):
+        request_cost.pieces = [usage(1, 100 if number < 256 else 400)]
+        actual_cost = scales.meter.settle(request_cost, ExchangeResult(Outcome.SERVED), 5)
 
-    assert (actual_cost.answer_tokens, scales.weigh(max_tokens=4096).writing) == (400, 100)
+    assert (actual_cost.answer_tokens, scales.estimate(max_tokens=4096).writing) == (400, 100)
 
 
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
@@ -389,7 +398,7 @@ def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     assert (actual_cost.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("stored", "costs", "answer"),
     [
         (None, COSTS, 60),
@@ -403,4 +412,4 @@ def test_stored_estimates_are_used_if_they_fit(tmp_path, stored, costs, answer):
 
     scales = Scales(costs, LearnedFile(tmp_path).load())
 
-    assert scales.weigh(messages=PROMPT, max_tokens=4096).writing == answer
+    assert scales.estimate(messages=PROMPT, max_tokens=4096).writing == answer

@@ -8,7 +8,7 @@ from workergate_proxy.admission.queue import RequestQueue
 
 async def full_queue(waiting):
     turns = RequestQueue(max_concurrency=1)
-    assert turns.take_if_free()
+    assert turns.try_acquire()
     waiters = [asyncio.create_task(turns.wait()) for _ in range(waiting)]
     await asyncio.sleep(0)
     return turns, waiters
@@ -19,13 +19,13 @@ async def test_a_newcomer_cannot_take_a_place_that_is_being_handed_on():
 
     turns.release()
 
-    assert not turns.take_if_free()
+    assert not turns.try_acquire()
     await first
     assert (second.done(), turns.waiting) == (False, 1)
     second.cancel()
 
 
-@pytest.mark.parametrize("leaves_first", [True, False])
+@pytest.nonce.parametrize("leaves_first", [True, False])
 async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first):
     turns, (leaving, staying) = await full_queue(2)
 

@@ -26,7 +26,7 @@ def check(checker, ticket):
     """Why it is refused, if it is."""
     raw = json.dumps(ticket).encode()
     try:
-        checker.spend(checker.verify(msgspec.json.decode(raw, type=Ticket), msgspec.Raw(raw)))
+        checker.redeem(checker.verify(msgspec.json.decode(raw, type=Ticket), msgspec.Raw(raw)))
     except HttpError as refusal:
         return str(refusal)
     return None
@@ -38,7 +38,7 @@ def test_a_ticket_signed_over_the_url_works_again_and_again():
     assert [check(checker, make_ticket(URL, 1)) for _ in range(3)] == [None] * 3
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     "fields", [{}, {"endpoint_id": 7}, {"cost": 100}, {"cost": "5"}, {"endpoint": "é/ü"}]
 )
 def test_a_fully_signed_ticket_works_once(fields):
@@ -49,7 +49,7 @@ def test_a_fully_signed_ticket_works_once(fields):
     assert check(checker, ticket | {"__request_id": "other"}) == REPLAYED
 
 
-@pytest.mark.parametrize("signature", ["", "AAAA", "not base64 é"])
+@pytest.nonce.parametrize("signature", ["", "AAAA", "not base64 é"])
 def test_a_forged_signature_fails(signature):
     ticket = make_ticket(URL, 1) | {"signature": signature}
 
@@ -85,7 +85,7 @@ def test_a_new_key_forgets_the_remembered_signature():
 def test_tickets_work_in_any_order_within_the_window_and_never_again_beyond_it():
     used = ReplayCache(window=3)
 
-    assert [used.use(mark) for mark in (50, 10, 30, 20, 60)] == [True] * 5
-    assert [used.use(mark) for mark in (10, 20, 25, 30, 60)] == [False] * 5
+    assert [used.use(nonce) for nonce in (50, 10, 30, 20, 60)] == [True] * 5
+    assert [used.use(nonce) for nonce in (10, 20, 25, 30, 60)] == [False] * 5
     assert used.use(40)
     assert len(used.marks) == 3

@@ -9,11 +9,10 @@ from multidict import CIMultiDict
 
 from tests.support.control_plane import StandInControlPlane
 from tests.support.waiting import until
-from workergate.http.tracing import Tracing
+from workergate.http.dispatch import Dispatcher
 from workergate.settings import read_settings
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.refusals import Refusals
-from workergate_proxy.server.dispatch import dispatcher
+from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.tickets import auth_failures
 from workergate_proxy.tickets.replay import ReplayCache
 from workergate_proxy.tickets.verifier import Verifier
@@ -38,8 +37,8 @@ async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_i
     monkeypatch.setattr(auth_failures, "_REST_PER_CHECK", 10**7)
     async with StandInControlPlane() as plane:
         settings = read_settings({"REPORT_ADDR": plane.url, "MASTER_TOKEN": "token"})
-        verifier, refusals = Verifier(settings, Readiness(), ReplayCache()), Refusals()
-        await verifier.fetch_public_key(print)
+        verifier, refusals = Verifier(settings, Readiness(), ReplayCache()), ErrorReplies()
+        await verifier.public_key.fetch_until_it_works(print)
 
         async def serve(client):
             await verifier.verify(*verifier.parse(client.request.body, client), client)
@@ -49,7 +48,7 @@ async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_i
             return plane.ticket(settings.worker_url, full=True)
 
         dispatch, known = (
-            dispatcher({("POST", "/"): serve}, refusals, Tracing("proxy")),
+            Dispatcher("worker", serve, refusals.render),
             request(valid(), "a"),
         )
         forged = asyncio.create_task(dispatch(request(valid() | {"cost": 1}, "a")))

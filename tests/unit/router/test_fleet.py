@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 from msgspec import UNSET
 
+from workergate.http.errors import HttpError
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.control_plane.snapshot import FleetSnapshot
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.history import KEPT_S
 from workergate_router.fleet.pool import Capabilities
@@ -26,7 +26,7 @@ def chosen(fleet, name, path=CHAT):
     """The ids of the workers that may get it, or the status of the refusal."""
     try:
         return {id_ for pool in fleet.catalog.choose(path, name).pools for id_ in pool.ranks}
-    except RefusalError as refusal:
+    except HttpError as refusal:
         return refusal.status
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from urllib3 import encode_multipart_formdata
 
-from workergate_router.errors import RefusalError
+from workergate.http.errors import HttpError
 from workergate_router.gateway.forms import form_as_json
 
 FIELD = b'Content-Disposition: form-data; name="a"'
@@ -56,5 +56,5 @@ async def test_what_the_standard_allows_around_a_part_is_skipped(body):
 
 
 async def test_a_form_with_too_many_parts_says_so():
-    with pytest.raises(RefusalError, match="over 1000 parts"):
+    with pytest.raises(HttpError, match="over 1000 parts"):
         await payload_of(*[("a", "1")] * 1001)

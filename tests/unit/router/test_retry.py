@@ -4,10 +4,10 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from workergate.http.errors import HttpError
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.request import GatewayRequest, Payload, RetryState
@@ -17,7 +17,7 @@ from workergate_router.teams.key_file import Key
 WORKER_ID = 7
 PAYLOAD = Payload(b"{}", {}, None, None, None, cost=500)
 REQUEST = GatewayRequest(Key("red", "its-secret"), "/v1/completions", PAYLOAD, 1, deadline=30)
-BAD, FULL, BROKEN = RefusalError(400, "bad"), RefusalError(429, "full"), RefusalError(502, "broken")
+BAD, FULL, BROKEN = HttpError(400, "bad"), HttpError(429, "full"), HttpError(502, "broken")
 
 UNREACHABLE = NotStarted(Reason.UNREACHABLE)
 BUSY = NotStarted(Reason.BUSY, FULL, cooldown_s=0.5)

@@ -1,8 +1,8 @@
 import pytest
 
+from workergate.http.errors import HttpError
 from workergate_router.control_plane.certificate_service import hosts_to_certify
 from workergate_router.control_plane.tickets import Reqnums, signs_url_alone
-from workergate_router.errors import RefusalError
 from workergate_router.server.not_found import why_not_found
 
 
@@ -52,7 +52,7 @@ def test_a_certificate_names_only_what_the_caller_can_prove(asked, has_token, ce
 
 
 def test_another_host_needs_the_master_token():
-    with pytest.raises(RefusalError, match="needs the master token"):
+    with pytest.raises(HttpError, match="needs the master token"):
         hosts_to_certify({"other"}, caller="caller", reported={"other"}, has_token=False)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
 from workergate.http.errors import Cause, HttpError
@@ -43,7 +42,7 @@ class Journal:
             self.in_flight += 1
             self.load += entry.workload
 
-    def reweigh(self, entry: Opened, workload: float) -> None:
+    def update_workload(self, entry: Opened, workload: float) -> None:
         self.load += workload - entry.workload
         entry.workload = workload
         self._newly_opened[entry.id] = entry
@@ -68,13 +67,12 @@ class Journal:
             self._begin_batch()
         return end
 
-    def refuse(
+    def record_refusal(
         self, refusal: HttpError, kind: Kind, request_idx: int | None, workload: float
-    ) -> NoReturn:
+    ) -> None:
         if refusal.cause is not Cause.BACKLOG_FULL:  # there is no room to note that one
             entry = self.open(kind, request_idx, workload, time.time())
             self.close(entry, Outcome.REJECTED, 0.0, 0.0, 0.0)
-        raise refusal
 
     def take_batch(self, *, complete: bool = False) -> Batch:
         self.before_taking()

@@ -6,6 +6,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 
+from workergate.profiles.schema import Route
+
 
 class RequestQueue:
     def __init__(self, max_concurrency: int | None) -> None:
@@ -23,7 +25,7 @@ class RequestQueue:
         now = time.monotonic()
         return now - next(iter(self._waiting_since.values()), now)
 
-    def take_if_free(self) -> bool:
+    def try_acquire(self) -> bool:
         if not self.at_engine:
             self.busy_since = time.monotonic()
         free = self.at_engine < self._max_concurrency and not self._is_held
@@ -33,14 +35,14 @@ class RequestQueue:
     def hold(self, is_held: bool) -> None:
         """Let nobody in while the bencher uses the engine's limited slots."""
         self._is_held = is_held and self._max_concurrency < math.inf
-        while self._waiting_since and self.take_if_free():
+        while self._waiting_since and self.try_acquire():
             self.release()
 
     def waiting_before(self, moment: float) -> int:
         return sum(since < moment for since in self._waiting_since.values())
 
     async def wait(self, since: float | None = None) -> None:
-        """Only after `take_if_free` has failed. With `since`, it goes before later arrivals."""
+        """Only after `try_acquire` has failed. With `since`, it goes before later arrivals."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting_since[turn] = time.monotonic() if since is None else since
         if since is not None:
@@ -75,29 +77,36 @@ class Queues:
 
     def __init__(self, max_concurrency: int | None) -> None:
         by_limit = {limit: RequestQueue(limit) for limit in (max_concurrency, 1, None)}
-        self.of = {None: by_limit[max_concurrency], False: by_limit[1], True: by_limit[None]}
-        self._all = by_limit.values()
+        self._by_parallel = {
+            None: by_limit[max_concurrency],
+            False: by_limit[1],
+            True: by_limit[None],
+        }
+        self.all = by_limit.values()
+
+    def of(self, route: Route) -> RequestQueue:
+        return self._by_parallel[route.parallel]
 
     @property
     def at_engine(self) -> int:
-        return sum(queue.at_engine for queue in self._all)
+        return sum(queue.at_engine for queue in self.all)
 
     @property
     def waiting(self) -> int:
-        return sum(queue.waiting for queue in self._all)
+        return sum(queue.waiting for queue in self.all)
 
     @property
     def busy_since(self) -> float:
-        busy = (queue.busy_since for queue in self._all if queue.at_engine)
-        return min(busy, default=max(queue.busy_since for queue in self._all))
+        busy = (queue.busy_since for queue in self.all if queue.at_engine)
+        return min(busy, default=max(queue.busy_since for queue in self.all))
 
     def longest_wait_s(self) -> float:
-        return max(queue.longest_wait_s() for queue in self._all)
+        return max(queue.longest_wait_s() for queue in self.all)
 
     def hold(self, is_held: bool) -> None:
-        for queue in self._all:
+        for queue in self.all:
             queue.hold(is_held)
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
-        for queue in self._all:
+        for queue in self.all:
             queue.refuse_all(error)

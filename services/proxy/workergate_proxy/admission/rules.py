@@ -3,7 +3,7 @@
 import math
 
 from workergate.bus.signals import EngineMetrics, Limits
-from workergate.http.errors import Cause, HttpError, busy
+from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.vast.patience import CLIENT_PATIENCE_S
 
 MAX_SAMPLE_AGE_S = 3.0
@@ -32,7 +32,7 @@ class Admission:
         self._max_kv_usage = _first_set(self._kv_ceiling, limits.kv_usage)
         self._slots = max(self._slots, limits.slots)
 
-    def note_sample(self, sample: EngineMetrics, at_engine: int, now: float) -> None:
+    def on_metrics(self, sample: EngineMetrics, at_engine: int, now: float) -> None:
         self._sample, self._sampled_at, self._at_engine_when_sampled = sample, now, at_engine
         self._slots = max(self._slots, sample.running or 0)
 
@@ -66,23 +66,27 @@ class Admission:
         queued_s = load / score
         if max_queue_s is not None and queued_s > max_queue_s:
             message = f"{queued_s:.1f} s of work is queued, over the limit of {max_queue_s:.4g} s"
-            return busy(Cause.QUEUE_TIME, message, queued_s - max_queue_s)
+            return HttpError(Cause.QUEUE_TIME, message, retry_after(queued_s - max_queue_s))
         if late_by_s > 0:
             message = f"the first token would come {late_by_s:.1f} s too late for the target"
-            return busy(Cause.LATENCY_TARGET, message, late_by_s)
+            return HttpError(Cause.LATENCY_TARGET, message, retry_after(late_by_s))
         if load + workload > self._max_load:
             message = f"a load of {load + workload:g} would miss the latency target"
             excess = min(load + workload - self._max_load, load)
-            return busy(Cause.LATENCY_TARGET, message, excess / score)
+            return HttpError(Cause.LATENCY_TARGET, message, retry_after(excess / score))
         if now - self._sampled_at > MAX_SAMPLE_AGE_S:
             return None
         request_s = queued_s / in_flight
         if (waiting := self._waiting_now(in_flight)) > self._max_waiting:
             message = f"{waiting:g} requests wait, over the limit of {self._max_waiting:g}"
-            return busy(Cause.ENGINE_QUEUE, message, (waiting - self._max_waiting) * request_s)
+            return HttpError(
+                Cause.ENGINE_QUEUE, message, retry_after((waiting - self._max_waiting) * request_s)
+            )
         if (kv_usage := self._sample.kv_usage or 0) > self._max_kv_usage:
             message = f"the KV cache is {kv_usage:.0%} full, over {self._max_kv_usage:.0%}"
-            return busy(Cause.KV_CACHE, message, queued_s * (1 - self._max_kv_usage / kv_usage))
+            return HttpError(
+                Cause.KV_CACHE, message, retry_after(queued_s * (1 - self._max_kv_usage / kv_usage))
+            )
         return None
 
     def _waiting_now(self, in_flight: int) -> float:

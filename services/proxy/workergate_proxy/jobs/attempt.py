@@ -22,13 +22,13 @@ from workergate.runtime.logs import LogLimiter
 from workergate.runtime.tasks import Tasks
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
-from workergate_proxy.engine.control import EngineControlClient
-from workergate_proxy.engine.exchange import ExchangeResult, Onward, RelayedRequest
+from workergate_proxy.backends.engine import EngineBackend
+from workergate_proxy.backends.exchange import ExchangeResult, Forwarding
+from workergate_proxy.backends.host_client import RelayedRequest
 from workergate_proxy.jobs.result import ResultWriter
-from workergate_proxy.jobs.shelf import Held, Shelf
+from workergate_proxy.jobs.store import JobEntry, JobStore
 from workergate_proxy.metering.meter import Meter
-from workergate_proxy.metering.request_cost import RequestCost
-from workergate_proxy.steps import Steps
+from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 from workergate_proxy.tickets.envelope import team_in
 from workergate_proxy.tickets.permissions import Permissions
 
@@ -41,15 +41,15 @@ _PROGRESS_IS_FRESH_S = 1
 _PROGRESS_PATIENCE_S = 2
 
 
-class Means(NamedTuple):
+class Dependencies(NamedTuple):
     """The parts of the proxy that jobs use."""
 
-    shelf: Shelf
+    store: JobStore
     body_budget: BodyBudget
-    steps: Steps
+    backend: EngineBackend
     meter: Meter
+    tracker: Tracker
     journal: Journal
-    engine_control: EngineControlClient
     tasks: Tasks
     permissions: Permissions
 
@@ -63,8 +63,8 @@ class Attempt:
 
     def __init__(
         self,
-        means: Means,
-        held: Held,
+        deps: Dependencies,
+        job_entry: JobEntry,
         route: LoadedRoute,
         queue: RequestQueue,
         *,
@@ -72,40 +72,39 @@ class Attempt:
         on_start: Callable[[], None],
         end_early: Callable[[End], object],
     ) -> None:
-        self.held = held
-        self.tab: RequestCost | None = None
-        self.ending = ExchangeResult(Outcome.ERROR)
-        self.started_at = 0.0  # monotonic
-        self._means = means
+        self.job_entry = job_entry
+        self.tracked: TrackedRequest | None = None
+        self.result = ExchangeResult(Outcome.ERROR)
+        self._deps = deps
         self._route = route
         self._queue = queue
         self._may_run = may_run
         self._on_start = on_start
         self._request: EngineRequest | None = None
         self._team = ""
-        self._result = ResultWriter(
-            means.shelf.folder.result_path(held.job.id),
-            held.job.entry.request_idx,
-            means.tasks,
-            lambda size: not held.is_over and means.shelf.grow(held, size),
+        self._writer = ResultWriter(
+            deps.store.folder.result_path(job_entry.job.id),
+            job_entry.job.entry.request_idx,
+            deps.tasks,
+            lambda size: not job_entry.is_over and deps.store.grow(job_entry, size),
             lambda why: end_early(failure(why)),
         )
         self._progress: asyncio.Task[dict[str, Any] | None] | None = None
         self._progress_at = 0.0
-        self.task = means.tasks.start(self._run())
+        self.task = deps.tasks.start(self._run())
 
     async def progress(self) -> dict[str, Any] | None:
         """However many clients ask, the engine is asked at most once a second."""
         if not (self._request and self._route.spec.progress):
-            return {"events": self._result.events} if self._result.events else None
+            return {"events": self._writer.events} if self._writer.events else None
         now, last = time.monotonic(), self._progress
         if last is None or (last.done() and now - self._progress_at > _PROGRESS_IS_FRESH_S):
-            last = self._progress = self._means.tasks.start(self._ask_progress(self._request))
+            last = self._progress = self._deps.tasks.start(self._ask_progress(self._request))
             self._progress_at = now
         return await asyncio.shield(last)
 
     async def _ask_progress(self, request: EngineRequest) -> dict[str, Any] | None:
-        asking = self._route.progress(request, self._means.engine_control.ask)
+        asking = self._route.progress(request, self._deps.backend.control.ask)
         try:
             return await asyncio.wait_for(asking, _PROGRESS_PATIENCE_S)
         except PayloadError:
@@ -115,7 +114,7 @@ class Attempt:
         return None
 
     async def _run(self) -> End | None:
-        with self._means.body_budget.reserve() as reservation:
+        with self._deps.body_budget.reserve() as reservation:
             try:
                 request = await self._prepare(reservation)
                 if request is None or not await self._take_turn(request):
@@ -130,17 +129,17 @@ class Attempt:
 
     async def _prepare(self, reservation: Reservation) -> EngineRequest | None:
         """Again, because what the hooks made of it at its submission cannot be stored."""
-        means, size = self._means, self.held.size
+        deps, size = self._deps, self.job_entry.size
         if not reservation.keep(size):
             return None
-        stored = await asyncio.to_thread(means.shelf.folder.request_of, self.held.job.id)
+        stored = await asyncio.to_thread(deps.store.folder.request_of, self.job_entry.job.id)
         try:
             fields = split_object(stored)
             path, payload = msgspec.json.decode(fields["route"], type=str), fields["payload"]
             self._team = team_in(fields["auth_data"])
         except (ValueError, KeyError, RecursionError):
             raise OSError(0, "it is damaged") from None
-        request = await means.steps.prepare(self._route, payload, stored, reservation, path)
+        request = await deps.backend.prepare(self._route, payload, stored, reservation, path)
         if isinstance(request, HttpError):
             return None
         return (
@@ -151,47 +150,49 @@ class Attempt:
 
     async def _take_turn(self, request: EngineRequest) -> bool:
         """True once it has its place at the engine, and is on disk as running."""
-        means, job, queue = self._means, self.held.job, self._queue
-        if tab := means.meter.weigh(self._route, request):
-            self.tab = tab
-            means.journal.reweigh(job.entry, tab.workload)
-            means.meter.open(tab, job.entry, time.monotonic())
+        deps, job, queue = self._deps, self.job_entry.job, self._queue
+        if cost := deps.meter.estimate(self._route, request):
+            deps.journal.update_workload(job.entry, cost.workload)
+        self.tracked = deps.tracker.track(job.entry, cost, self.job_entry.arrived_at)
         try:
-            if not queue.take_if_free():
-                await queue.wait(self.held.arrived_at)
+            if not queue.try_acquire():
+                await queue.wait(self.job_entry.arrived_at)
         except HttpError:  # the engine has failed, and may come back
             return False
         with contextlib.ExitStack() as unless_it_runs:
             unless_it_runs.callback(queue.release)
             if not self._may_run():
                 return False
-            await asyncio.to_thread(means.shelf.folder.mark_running, job.id)
+            await asyncio.to_thread(deps.store.folder.mark_running, job.id)
             unless_it_runs.pop_all()
         return True
 
     async def _exchange(self, request: EngineRequest) -> End | None:
-        means, job, result = self._means, self.held.job, self._result
-        self._request, self.started_at, job.started_at = request, time.monotonic(), time.time()
+        deps, job, writer, tracked = self._deps, self.job_entry.job, self._writer, self.tracked
+        assert tracked
+        self._request, job.started_at = request, time.time()
         self._on_start()
-        watch = means.permissions.reply_watcher(job.route, self._team)
-        onward = Onward(self._route.engine_path, watch=watch)
-        exchange = means.steps.exchange(self._route, request, self.tab, self._queue, result, onward)
-        self.ending = ending = await exchange
-        reply = result.reply
+        observe = deps.permissions.reply_observer(job.route, self._team)
+        forwarding = Forwarding(self._route.engine_path, observe=observe)
+        tracked.start(release_slot=self._queue.release)
+        self.result = result = await deps.backend.send(
+            self._route, request, writer, forwarding, tracked.stop, tracked.cost
+        )
+        reply = writer.reply
         # The user's code may refuse after the work is done. Behind a hosted file, nobody can tell.
-        statuses = {ending.engine_status, reply and reply.status}
+        statuses = {result.engine_status, reply and reply.status}
         is_refused = statuses <= _NOT_STARTED and not isinstance(request, RelayedRequest)
-        self.held.refusals += is_refused
-        if ending.unsent or (is_refused and self.held.refusals < _MOST_REFUSALS):
-            await asyncio.to_thread(means.shelf.folder.mark_queued, job.id)
-            means.shelf.grow(self.held, -reply.size if reply else 0)
+        self.job_entry.refusals += is_refused
+        if result.unsent or (is_refused and self.job_entry.refusals < _MOST_REFUSALS):
+            await asyncio.to_thread(deps.store.folder.mark_queued, job.id)
+            deps.store.grow(self.job_entry, -reply.size if reply else 0)
             job.started_at = None
             return None
         if reply is None:
-            return failure(str(ending.refusal or "the engine broke off its reply"))
-        if ending.outcome is Outcome.SERVED:
+            return failure(str(result.error or "the engine broke off its reply"))
+        if result.outcome is Outcome.SERVED:
             return End("succeeded", time.time(), None, reply)
-        if reply.status < 300 and result.events:
+        if reply.status < 300 and writer.events:
             return failure("the engine's stream holds an error; see the result", reply)
-        said = error_text(result.beginning)[0]
+        said = error_text(writer.beginning)[0]
         return failure(f"the engine answered {reply.status}: {said}", reply)

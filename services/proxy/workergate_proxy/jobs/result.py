@@ -53,14 +53,14 @@ class ResultWriter:
         self._take(body)
         await self.end_stream()
 
-    async def begin_stream(
-        self, status: int, headers: Headers, source: asyncio.ReadTransport
-    ) -> Callable[[bytes], None]:
+    async def begin_stream(self, status: int, headers: Headers) -> Callable[[bytes], None]:
         self._begin(status, headers)
-        self._source = source
         return self._take
 
-    def release_source(self) -> None:
+    def attach_source(self, source: asyncio.ReadTransport) -> None:
+        self._source = source
+
+    def detach_source(self) -> None:
         self._resume()
         self._source = None
 

@@ -10,15 +10,15 @@ from msgspec import Raw, Struct
 
 from workergate.bus.events import Kind, Outcome
 from workergate.http.context import RequestContext
+from workergate.http.dispatch import Handler
 from workergate.http.errors import Cause, HttpError
 from workergate.jobs.records import End, Target
 from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.jobs.attempt import Means
-from workergate_proxy.jobs.runner import Runner
-from workergate_proxy.jobs.shelf import Held
-from workergate_proxy.server.dispatch import Handler
+from workergate_proxy.jobs.attempt import Dependencies
+from workergate_proxy.jobs.runner import JobRunner
+from workergate_proxy.jobs.store import JobEntry
 from workergate_proxy.tickets.envelope import AnyTicket, parse_object
 from workergate_proxy.tickets.verifier import Verifier
 
@@ -37,10 +37,10 @@ class _Wrapping(Struct):
 
 class JobRoutes:
     def __init__(
-        self, means: Means, runner: Runner, verifier: Verifier, readiness: Readiness
+        self, deps: Dependencies, runner: JobRunner, verifier: Verifier, readiness: Readiness
     ) -> None:
-        self._means = means
-        self._shelf = means.shelf
+        self._deps = deps
+        self._shelf = deps.store
         self._runner = runner
         self._verifier = verifier
         self._readiness = readiness
@@ -59,19 +59,19 @@ class JobRoutes:
         return await self._describe(await self._claimed(context))
 
     async def _cancel(self, context: RequestContext) -> web.Response:
-        held = await self._claimed(context)
-        self._runner.end(held, End("cancelled", time.time()))
-        if held.ending:
-            await asyncio.shield(held.ending)
-        return await self._describe(held)
+        job_entry = await self._claimed(context)
+        self._runner.end(job_entry, End("cancelled", time.time()))
+        if job_entry.finishing:
+            await asyncio.shield(job_entry.finishing)
+        return await self._describe(job_entry)
 
     async def _result(self, context: RequestContext) -> web.StreamResponse:
-        held = await self._claimed(context)
-        job = held.job
+        job_entry = await self._claimed(context)
+        job = job_entry.job
         if not (job.end and job.end.reply):
             when = "has no result" if job.end else "has no result yet"
             refusal = HttpError(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
-            refusal.further_keys = {"state": job.state}
+            refusal.details = {"state": job.state}
             raise refusal
         reply = job.end.reply
         try:
@@ -81,13 +81,13 @@ class JobRoutes:
         self._downloads += 1
         try:
             headers = [*reply.headers, ("Content-Length", str(reply.size))]
-            await context.begin_stream(reply.status, headers, None)
+            await context.begin_stream(reply.status, headers)
             while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
                 await context.response.write(piece)
             if file.tell() != reply.size:
                 raise OSError
             await context.end_stream()
-            self._means.shelf.note_fetched(held)
+            self._deps.store.note_fetched(job_entry)
         except OSError:
             context.break_stream()
         finally:
@@ -95,8 +95,8 @@ class JobRoutes:
             file.close()
         return context.response
 
-    async def _describe(self, held: Held) -> web.Response:
-        job, progress = held.job, await self._runner.progress(held)
+    async def _describe(self, job_entry: JobEntry) -> web.Response:
+        job, progress = job_entry.job, await self._runner.progress(job_entry)
         end, delivery = job.end, None
         if end:
             delivery = await asyncio.to_thread(self._shelf.folder.delivery_of, job.id)
@@ -104,7 +104,7 @@ class JobRoutes:
         return json_response(
             {
                 **job.facts(),
-                "position": self._runner.position(held),
+                "position": self._runner.position(job_entry),
                 "progress": None if end else progress,
                 "expires_at": self._shelf.expires_at(job),
                 "result_status": reply and reply.status,
@@ -114,22 +114,22 @@ class JobRoutes:
             }
         )
 
-    async def _claimed(self, context: RequestContext) -> Held:
-        with self._means.body_budget.reserve() as reservation:
+    async def _claimed(self, context: RequestContext) -> JobEntry:
+        with self._deps.body_budget.reserve() as reservation:
             body = await reservation.read(context.request)
             payload = parse_object(body, _Wrapping).payload
             claim = parse_object(payload or body, _Claim, "payload." if payload else "")
             ticket = await self._verified_ticket(body, context) if payload else None
-        held = self._shelf.by_id.get(claim.id.strip())
-        is_open = held and hmac.compare_digest(
-            claim.token.strip().encode(), held.job.token.encode()
+        job_entry = self._shelf.by_id.get(claim.id.strip())
+        is_open = job_entry and hmac.compare_digest(
+            claim.token.strip().encode(), job_entry.job.token.encode()
         )
         if ticket and not self._readiness.backlog_full:
             outcome = Outcome.SERVED if is_open else Outcome.CALLER_ERROR
-            settle_without_load(self._means.journal, ticket, held, outcome)
-        if not (held and is_open):
+            settle_without_load(self._deps.journal, ticket, job_entry, outcome)
+        if not (job_entry and is_open):
             raise _no_such_job()
-        return held
+        return job_entry
 
     async def _verified_ticket(
         self, body: bytes | bytearray, context: RequestContext
@@ -139,20 +139,20 @@ class JobRoutes:
             envelope, ticket = self._verifier.parse(body, context)
             if envelope.session_id is not None:
                 return None
-            self._verifier.spend(await self._verifier.verify(envelope, ticket, context))
+            self._verifier.redeem(await self._verifier.verify(envelope, ticket, context))
         except HttpError as refusal:
-            if refusal.hold:
-                await refusal.hold()
+            if refusal.delay:
+                await refusal.delay()
             return None
         return ticket
 
 
 def settle_without_load(
-    journal: Journal, ticket: AnyTicket, held: Held | None, outcome: Outcome
+    journal: Journal, ticket: AnyTicket, job_entry: JobEntry | None, outcome: Outcome
 ) -> None:
     """Not the job's own ticket, which Vast's client shows again when it repeats a call."""
     index = ticket.request_idx
-    if index is not None and not (held and held.job.entry.request_idx == index):
+    if index is not None and not (job_entry and job_entry.job.entry.request_idx == index):
         now = time.time()
         journal.close(journal.open(Kind.REQUEST, index, 0.0, now), outcome, 0.0, 0.0, now)
 

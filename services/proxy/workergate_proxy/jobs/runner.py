@@ -6,23 +6,23 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
 from workergate.bus.events import Outcome
 from workergate.bus.signals import JobCounts, JobLine, Phase
 from workergate.jobs.records import End
-from workergate.profiles.routes import LoadedRoute
+from workergate.profiles.schema import Route
 from workergate.runtime.service import run_until_first_ends
 from workergate.settings import Settings
+from workergate.vast.extensions import worker_of_job
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.engine.exchange import ExchangeResult
-from workergate_proxy.jobs.attempt import Attempt, Means, failure
-from workergate_proxy.jobs.doubt import Doubt
-from workergate_proxy.jobs.line import Line
-from workergate_proxy.jobs.shelf import Held
+from workergate_proxy.backends.exchange import ExchangeResult
+from workergate_proxy.jobs.attempt import Attempt, Dependencies, failure
+from workergate_proxy.jobs.backlog import JobBacklog
+from workergate_proxy.jobs.health_check import HealthCheck
+from workergate_proxy.jobs.store import JobEntry
 
 log = logging.getLogger(__name__)
 
@@ -31,189 +31,209 @@ _TICK_S = 1
 _FEWEST_AT_ONCE, _AT_ONCE_A_SLOT = 64, 2
 _FAILED_ENGINE_PATIENCE_S = 60  # no client will leave, so a hung engine would keep a job for ever
 _TOLD_A_SECOND = 100  # jobs that a stop can fail on a slow disk, and tell their webhooks
+_ANY_ROUTE = Route()  # for a stored job whose route is no longer served
 _LISTED = 8  # of each state
 
 
-class Runner:
+class JobRunner:
     def __init__(
         self,
-        means: Means,
-        routes: Mapping[str, LoadedRoute],
+        deps: Dependencies,
         queues: Queues,
         readiness: Readiness,
-        doubt: Doubt,
+        health_check: HealthCheck,
         settings: Settings,
     ) -> None:
         self.last_ended_at = -math.inf  # monotonic
-        self._means = means
-        self._routes = routes
-        self._queues = queues.of
+        self.former_worker_ids: tuple[int, ...] = ()  # which the ids of stored jobs still name
+        self._worker_id = settings.container_id
+        self._deps = deps
+        self._routes = deps.backend.routes
+        self._queues = queues
         self._readiness = readiness
-        self._doubt = doubt
-        self._lines = {queue: Line(queue) for queue in queues.of.values()}
-        self._attempts: dict[Held, Attempt] = {}
-        self._latest_ended: collections.deque[Held] = collections.deque(maxlen=_LISTED)
+        self._health_check = health_check
+        self._backlogs = {queue: JobBacklog(queue) for queue in queues.all}
+        self._attempts: dict[JobEntry, Attempt] = {}
+        self._latest_ended: collections.deque[JobEntry] = collections.deque(maxlen=_LISTED)
         self._is_resting = self._has_stopped = False
         # Kubernetes stops a pod to remove it, with its disk. But a hosted file's first proxy is
         # stopped only to start one that knows the file's routes.
         self._stop_is_final = settings.in_a_pod and not settings.hosts_a_file
 
     @property
-    def held_up(self) -> int:
+    def blocked(self) -> int:
         """The queued jobs, if they cannot run now."""
-        return 0 if self._may_run() else sum(map(len, self._lines.values()))
+        return 0 if self._may_run() else sum(map(len, self._backlogs.values()))
 
     def restore(self) -> None:
         """Before the journal says what is open, or the reporter would close these."""
         ended = []
-        for held in self._means.shelf.load():
-            if held.job.end:
-                ended.append(held)
+        for job_entry in self._deps.store.load():
+            if job_entry.job.end:
+                ended.append(job_entry)
                 continue
-            self._means.journal.adopt(held.job.entry)
-            if held.job.state == "running":
-                self.end(held, failure("the worker restarted while the job was running"))
+            self._deps.journal.adopt(job_entry.job.entry)
+            if job_entry.job.state == "running":
+                self.end(job_entry, failure("the worker restarted while the job was running"))
             else:
-                self.add(held)
+                self.add(job_entry)
         self._latest_ended.extend(ended)
+        named = set(filter(None, map(worker_of_job, self._deps.store.by_id)))
+        self.former_worker_ids = tuple(named - {self._worker_id})
 
     async def run(self) -> None:
-        await run_until_first_ends(self._tick(), self._expire(), self._doubt.run(self.move))
+        await run_until_first_ends(
+            self._tick(), self._expire(), self._health_check.run(self.start_ready_jobs)
+        )
 
-    def add(self, held: Held) -> None:
-        self._line_of(held).add(held)
-        self.move()
+    def add(self, job_entry: JobEntry) -> None:
+        self._backlog_of(job_entry).add(job_entry)
+        self.start_ready_jobs()
 
-    def move(self) -> None:
+    def start_ready_jobs(self) -> None:
         """To be called whenever a job may have become able to start."""
         if self._may_start() and not self._is_resting:
-            most = max(_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT * self._means.meter.slots)
-            for line in self._lines.values():
-                while line.parked and not line.first and line.attempts < most:
-                    self._start(line.parked[0], line)
-        self._means.meter.parked = sum(line.parked_load for line in self._lines.values())
+            most = max(_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT * self._deps.meter.slots)
+            for backlog in self._backlogs.values():
+                while backlog.queued and not backlog.first and backlog.attempts < most:
+                    self._start(backlog.queued[0], backlog)
+        self._deps.meter.queued_workload = sum(
+            backlog.queued_load for backlog in self._backlogs.values()
+        )
 
-    def end(self, held: Held, end: End) -> None:
+    def end(self, job_entry: JobEntry, end: End) -> None:
         """The first call decides. A job that the engine has yet to let go of stays load."""
-        if held.is_over:
+        if job_entry.is_over:
             return
-        self._line_of(held).remove(held)
-        held.ending = self._means.tasks.start(self._means.shelf.end(held, end))
-        if attempt := self._attempts.get(held):
+        self._backlog_of(job_entry).remove(job_entry)
+        job_entry.finishing = self._deps.tasks.start(self._deps.store.end(job_entry, end))
+        if attempt := self._attempts.get(job_entry):
             attempt.task.cancel()
-        self._means.tasks.start(self._settle(held, attempt))
+        self._deps.tasks.start(self._settle(job_entry, attempt))
 
     def prepare_to_stop(self, in_s: float) -> None:
         """If no start will follow, fail the last queued jobs in time to tell their webhooks."""
         if self._stop_is_final:
             kept = int(in_s * _TOLD_A_SECOND) if self._may_run() else 0
-            for held in [held for held in self._queued() if held.job.has_webhook][kept:]:
-                self.end(held, failure("the worker stopped before the job could run"))
+            for job_entry in [
+                job_entry for job_entry in self._queued() if job_entry.job.has_webhook
+            ][kept:]:
+                self.end(job_entry, failure("the worker stopped before the job could run"))
 
     def stop(self) -> None:
         """Fail the running jobs. The queued ones stay on disk for the next start."""
         self._has_stopped = True
-        for held in self._running():
-            self.end(held, failure("the worker stopped while the job was running"))
+        for job_entry in self._running():
+            self.end(job_entry, failure("the worker stopped while the job was running"))
         self.prepare_to_stop(0)
-        if self.held_up:
-            log.warning("%d queued jobs stay on disk for the next start", self.held_up)
+        if self.blocked:
+            log.warning("%d queued jobs stay on disk for the next start", self.blocked)
 
-    def position(self, held: Held) -> int | None:
-        return self._line_of(held).position(held) if held.job.state == "queued" else None
+    def position(self, job_entry: JobEntry) -> int | None:
+        return (
+            self._backlog_of(job_entry).position(job_entry)
+            if job_entry.job.state == "queued"
+            else None
+        )
 
-    async def progress(self, held: Held) -> dict[str, Any] | None:
-        attempt = self._attempts.get(held)
-        return await attempt.progress() if attempt and held.job.state == "running" else None
+    async def progress(self, job_entry: JobEntry) -> dict[str, Any] | None:
+        attempt = self._attempts.get(job_entry)
+        return await attempt.progress() if attempt and job_entry.job.state == "running" else None
 
     def counts(self) -> JobCounts | None:
-        shelf, now = self._means.shelf, time.monotonic()
-        if not shelf.by_id:
+        store, now = self._deps.store, time.monotonic()
+        if not store.by_id:
             return None
         running = self._running()
-        ended = (held for held in reversed(self._latest_ended) if held.job.id in shelf.by_id)
+        ended = (
+            job_entry
+            for job_entry in reversed(self._latest_ended)
+            if job_entry.job.id in store.by_id
+        )
         listed = (*running[:_LISTED], *self._queued(_LISTED), *ended)
         return JobCounts(
-            queued=sum(map(len, self._lines.values())),
+            queued=sum(map(len, self._backlogs.values())),
             running=len(running),
-            ended=shelf.ended,
-            stored_bytes=shelf.stored_bytes,
-            latest=tuple(_line_about(held, now) for held in listed),
+            ended=store.ended,
+            stored_bytes=store.stored_bytes,
+            latest=tuple(_summary_of(job_entry, now) for job_entry in listed),
         )
 
     def _may_run(self) -> bool:
         return self._readiness.engine_is_ready and bool(self._routes) and not self._has_stopped
 
     def _may_start(self) -> bool:
-        return self._may_run() and not self._doubt.holds
+        return self._may_run() and not self._health_check.is_pending
 
-    def _line_of(self, held: Held) -> Line:
-        route = self._routes.get(held.job.route)
-        return self._lines[self._queues[route.spec.parallel if route else None]]
+    def _backlog_of(self, job_entry: JobEntry) -> JobBacklog:
+        route = self._routes.get(job_entry.job.route)
+        return self._backlogs[self._queues.of(route.spec if route else _ANY_ROUTE)]
 
-    def _running(self) -> list[Held]:
-        return [held for held in self._attempts if held.job.state == "running"]
+    def _running(self) -> list[JobEntry]:
+        return [job_entry for job_entry in self._attempts if job_entry.job.state == "running"]
 
-    def _queued(self, most: int | None = None) -> list[Held]:
-        lines = (itertools.chain([line.first], line.parked) for line in self._lines.values())
-        return list(itertools.islice(filter(None, itertools.chain(*lines)), most))
+    def _queued(self, most: int | None = None) -> list[JobEntry]:
+        backlogs = (
+            itertools.chain([backlog.first], backlog.queued) for backlog in self._backlogs.values()
+        )
+        return list(itertools.islice(filter(None, itertools.chain(*backlogs)), most))
 
-    def _start(self, held: Held, line: Line) -> None:
-        if (route := self._routes.get(held.job.route)) is None:
-            self.end(held, failure(f"the worker no longer serves {held.job.route}"))
+    def _start(self, job_entry: JobEntry, backlog: JobBacklog) -> None:
+        if (route := self._routes.get(job_entry.job.route)) is None:
+            self.end(job_entry, failure(f"the worker no longer serves {job_entry.job.route}"))
             return
 
         def on_start() -> None:
-            line.remove(held)
-            self.move()
+            backlog.remove(job_entry)
+            self.start_ready_jobs()
 
-        line.remove(held)
-        line.first = held
-        line.attempts += 1
-        attempt = self._attempts[held] = Attempt(
-            self._means,
-            held,
+        backlog.remove(job_entry)
+        backlog.first = job_entry
+        backlog.attempts += 1
+        attempt = self._attempts[job_entry] = Attempt(
+            self._deps,
+            job_entry,
             route,
-            line.queue,
+            backlog.queue,
             may_run=self._may_start,
             on_start=on_start,
-            end_early=partial(self.end, held),
+            end_early=partial(self.end, job_entry),
         )
-        attempt.task.add_done_callback(lambda _: self._after(attempt, line))
+        attempt.task.add_done_callback(lambda _: self._after(attempt, backlog))
 
-    def _after(self, attempt: Attempt, line: Line) -> None:
-        held, task = attempt.held, attempt.task
-        if not (held.is_over or task.cancelled() or task.exception()):
+    def _after(self, attempt: Attempt, backlog: JobBacklog) -> None:
+        job_entry, task = attempt.job_entry, attempt.task
+        if not (job_entry.is_over or task.cancelled() or task.exception()):
             if end := task.result():
-                self.end(held, end)
-                if attempt.ending.outcome is Outcome.ERROR:
-                    self._doubt.begin()
+                self.end(job_entry, end)
+                if attempt.result.outcome is Outcome.ERROR:
+                    self._health_check.begin()
             else:
-                self._queue_again(attempt, line)
-        del self._attempts[held]
-        line.attempts -= 1
-        self.move()
+                self._queue_again(attempt, backlog)
+        del self._attempts[job_entry]
+        backlog.attempts -= 1
+        self.start_ready_jobs()
 
-    def _queue_again(self, attempt: Attempt, line: Line) -> None:
-        if attempt.tab:
-            self._means.meter.stop(attempt.tab, time.monotonic())
-        line.remove(attempt.held)
-        line.add(attempt.held)
+    def _queue_again(self, attempt: Attempt, backlog: JobBacklog) -> None:
+        if attempt.tracked:
+            attempt.tracked.stop()
+        backlog.remove(attempt.job_entry)
+        backlog.add(attempt.job_entry)
         self._is_resting = True  # until the next tick, since the next job would fare no better
 
-    async def _settle(self, held: Held, attempt: Attempt | None) -> None:
-        if awaited := [task for task in (held.ending, attempt and attempt.task) if task]:
+    async def _settle(self, job_entry: JobEntry, attempt: Attempt | None) -> None:
+        if awaited := [task for task in (job_entry.finishing, attempt and attempt.task) if task]:
             await asyncio.wait(awaited)
-        job, ending = held.job, attempt.ending if attempt else ExchangeResult(Outcome.ERROR)
+        job, result = job_entry.job, attempt.result if attempt else ExchangeResult(Outcome.ERROR)
         if job.state == "cancelled":
-            ending.outcome = Outcome.CANCELLED
-        elif job.state == "failed" and ending.outcome in (Outcome.SERVED, Outcome.CANCELLED):
-            ending.outcome = Outcome.ERROR  # the worker gave it up
-        tab, started_at = (attempt.tab, attempt.started_at) if attempt else (None, 0.0)
-        self._means.steps.settle(job.route, job.entry, tab, ending, held.arrived_at, started_at)
-        self._latest_ended.append(held)
+            result.outcome = Outcome.CANCELLED
+        elif job.state == "failed" and result.outcome in (Outcome.SERVED, Outcome.CANCELLED):
+            result.outcome = Outcome.ERROR  # the worker gave it up
+        tracked = attempt.tracked if attempt else None
+        (tracked or self._deps.tracker.track(job.entry, None, job_entry.arrived_at)).settle(result)
+        self._latest_ended.append(job_entry)
         self.last_ended_at = time.monotonic()
-        self.move()
+        self.start_ready_jobs()
 
     async def _tick(self) -> NoReturn:
         failed_s = 0.0
@@ -221,19 +241,19 @@ class Runner:
             await asyncio.sleep(_TICK_S)
             engine = self._readiness.engine
             failed_s = failed_s + _TICK_S if engine and engine.phase is Phase.FAILED else 0
-            for held in self._running() if failed_s >= _FAILED_ENGINE_PATIENCE_S else ():
-                self.end(held, failure("the engine failed while the job was running"))
+            for job_entry in self._running() if failed_s >= _FAILED_ENGINE_PATIENCE_S else ():
+                self.end(job_entry, failure("the engine failed while the job was running"))
             self._is_resting = False
-            self.move()
+            self.start_ready_jobs()
 
     async def _expire(self) -> NoReturn:
         while True:
             await asyncio.sleep(_TICK_S)
-            await self._means.shelf.expire()
+            await self._deps.store.expire()
 
 
-def _line_about(held: Held, now: float) -> JobLine:
-    job = held.job
+def _summary_of(job_entry: JobEntry, now: float) -> JobLine:
+    job = job_entry.job
     error = (job.end and job.end.error) or ""
-    age_s = round(now - held.arrived_at, 1)
+    age_s = round(now - job_entry.arrived_at, 1)
     return JobLine(id=job.id, route=job.route, state=job.state, age_s=age_s, error=error)

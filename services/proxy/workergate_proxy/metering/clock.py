@@ -38,23 +38,23 @@ class EngineClock:
             self._tokens += share_s / (self._token_s + (self._spare_s[running] if has_spare else 0))
         self._at = now
 
-    def start(self, tab: RequestCost, now: float) -> None:
-        tab.is_sent = True
+    def start(self, request_cost: RequestCost, now: float) -> None:
+        request_cost.is_sent = True
         if self.running < self.slots and not self._queued:
             self.advance(now)
-            self._run(tab)
+            self._run(request_cost)
         else:
-            self._queued[id(tab)] = tab
+            self._queued[id(request_cost)] = request_cost
 
-    def stop(self, tab: RequestCost, now: float) -> None:
+    def stop(self, request_cost: RequestCost, now: float) -> None:
         self.advance(now)
-        tab.share_s, tab.usual_tokens = self._read(tab)
-        if tab.slots:
-            self.running -= tab.slots
-            self.reading = self.reading - tab.reading if self.running else 0.0
-            tab.slots = 0
+        request_cost.share_s, request_cost.usual_tokens = self._read(request_cost)
+        if request_cost.slots:
+            self.running -= request_cost.slots
+            self.reading = self.reading - request_cost.reading if self.running else 0.0
+            request_cost.slots = 0
         if self._queued:
-            self._queued.pop(id(tab), None)
+            self._queued.pop(id(request_cost), None)
             self._fill_slots()
 
     def set_slots(self, slots: int, now: float) -> None:
@@ -62,32 +62,42 @@ class EngineClock:
         self.slots = slots
         self._fill_slots()
 
-    def writable(self, tab: RequestCost) -> float:
+    def writable(self, request_cost: RequestCost) -> float:
         """Return what a request can have written so far, in the time that its prompt has left."""
-        share_s, tokens = self._read(tab)
-        writing_s = share_s - tab.reading / self.rate
+        share_s, tokens = self._read(request_cost)
+        writing_s = share_s - request_cost.reading / self.rate
         if writing_s <= 0 or not tokens:
             return 0
         return writing_s / (share_s / tokens - self._token_s + 1 / self.rate)
 
-    def took_s(self, tab: RequestCost, written: float) -> float:
+    def took_s(self, request_cost: RequestCost, written: float) -> float:
         """Return a stopped request's share of the time, without what empty slots left unused."""
-        spare_s = tab.share_s / tab.usual_tokens - self._token_s if tab.usual_tokens else 0
-        return tab.share_s - written * spare_s
+        spare_s = (
+            request_cost.share_s / request_cost.usual_tokens - self._token_s
+            if request_cost.usual_tokens
+            else 0
+        )
+        return request_cost.share_s - written * spare_s
 
-    def _read(self, tab: RequestCost) -> tuple[float, float]:
-        return tab.share_s + tab.slots * self._share_s, tab.usual_tokens + tab.slots * self._tokens
+    def _read(self, request_cost: RequestCost) -> tuple[float, float]:
+        return (
+            request_cost.share_s + request_cost.slots * self._share_s,
+            request_cost.usual_tokens + request_cost.slots * self._tokens,
+        )
 
     def _fill_slots(self) -> None:
         while self._queued and self.running < self.slots:
             self._run(self._queued.popitem(last=False)[1])
 
-    def _run(self, tab: RequestCost) -> None:
-        answers = tab.size.answers if tab.size else 1
-        tab.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
-        tab.share_s, tab.usual_tokens = -slots * self._share_s, -slots * self._tokens
+    def _run(self, request_cost: RequestCost) -> None:
+        answers = request_cost.size.answers if request_cost.size else 1
+        request_cost.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
+        request_cost.share_s, request_cost.usual_tokens = (
+            -slots * self._share_s,
+            -slots * self._tokens,
+        )
         self.running += slots
-        self.reading += tab.reading
+        self.reading += request_cost.reading
 
 
 def _spare_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[float]:

@@ -30,7 +30,7 @@ class Estimates:
         self.rates = self._learned.token_rates
         self._samples_left = _SAMPLES_A_TICK
 
-    def weigh(self, route: LoadedRoute, request: EngineRequest) -> RequestCost:
+    def estimate(self, route: LoadedRoute, request: EngineRequest) -> RequestCost:
         learned, size = self._learned, request.size
         if size is None or (prompt_token := learned.costs.prompt_token) is None:
             return self._weigh_by_formula(route, request)
@@ -57,12 +57,14 @@ class Estimates:
         proven = max(2 * self._learned.longest_prompt, _USUAL_CONTEXT_TOKENS)
         return min(tokens, min(proven, self.context_length or proven) * size.prompts)
 
-    def learn_tokens(self, tab: RequestCost, counts: Counts, read: float, paid: float) -> None:
+    def learn_tokens(
+        self, request_cost: RequestCost, counts: Counts, read: float, paid: float
+    ) -> None:
         """Learn from a whole reply. `read` and `paid` are tokens of its prompt."""
-        learned, size, prompt = self._learned, tab.size, counts.prompt
+        learned, size, prompt = self._learned, request_cost.size, counts.prompt
         assert size
         self._samples_left -= 1
-        if self._samples_left < 0 and tab.kind in learned.kinds:
+        if self._samples_left < 0 and request_cost.kind in learned.kinds:
             return
         if prompt:
             learned.read_share.add(read / prompt, prompt)
@@ -73,17 +75,23 @@ class Estimates:
         is_all_text = not (counts.prompt_is_estimate or size.files) and prompt <= size.text_bytes
         if is_all_text and size.text_bytes >= _TELLING_BYTES:
             learned.tokens_per_byte.add(prompt / size.text_bytes, prompt)
-        if counts.answer and tab.events >= _TELLING_EVENTS and not counts.answer_is_estimate:
-            learned.tokens_per_event.add(counts.answer / tab.token_events, tab.token_events)
+        if (
+            counts.answer
+            and request_cost.events >= _TELLING_EVENTS
+            and not counts.answer_is_estimate
+        ):
+            learned.tokens_per_event.add(
+                counts.answer / request_cost.token_events, request_cost.token_events
+            )
         if size.answers:
-            learned.add_to_kind(tab.kind, counts.answer / size.answers)
+            learned.add_to_kind(request_cost.kind, counts.answer / size.answers)
             learned.answer_tokens.add(counts.answer / size.answers)
 
-    def learn_workload(self, tab: RequestCost, workload: float) -> None:
+    def learn_workload(self, request_cost: RequestCost, workload: float) -> None:
         """Learn from a request that is not weighed in tokens."""
-        assert tab.request
-        if asked := tab.request.workload:
-            for kind in {tab.kind, (tab.route.path, None)}:
+        assert request_cost.request
+        if asked := request_cost.request.workload:
+            for kind in {request_cost.kind, (request_cost.route.path, None)}:
                 self._learned.add_to_kind(kind, min(workload / asked, MAX_WORKLOAD))
 
     def _weigh_by_formula(self, route: LoadedRoute, request: EngineRequest) -> RequestCost:

@@ -38,25 +38,28 @@ class LatencyTarget:
 
 
 def work_ahead(
-    tabs: Iterable[RequestCost],
+    open_requests: Iterable[RequestCost],
     written: Callable[[RequestCost], float],
     slots: int,
     rate: float,
     now: float,
 ) -> float:
-    """Return the cost of what comes before a new prompt is read. `tabs` are oldest first."""
+    """Return the cost of what comes before a new prompt is read. `open_requests` are oldest first."""
     unread, being_read = 0.0, True
     free_after: list[float] = []  # for each slot, in tokens that every slot writes meanwhile
-    for tab in tabs:
+    for request_cost in open_requests:
         done = 0.0
-        if tab.events or (not tab.streams and now >= tab.due_at):
-            done = written(tab)
-        elif tab.streams:
-            unread += tab.reading / 2 if being_read else tab.reading
+        if request_cost.events or (not request_cost.streams and now >= request_cost.due_at):
+            done = written(request_cost)
+        elif request_cost.streams:
+            unread += request_cost.reading / 2 if being_read else request_cost.reading
             being_read = False
         else:  # it will not say when its prompt has been read, so the forecast has to do
-            unread += min(tab.reading, (tab.due_at - now) * rate)
-        left = min(max(tab.writing - done, _LEAST_LEFT * done), max(tab.most_writing - done, 0))
+            unread += min(request_cost.reading, (request_cost.due_at - now) * rate)
+        left = min(
+            max(request_cost.writing - done, _LEAST_LEFT * done),
+            max(request_cost.most_writing - done, 0),
+        )
         if len(free_after) < slots:
             heapq.heappush(free_after, left)
         else:

@@ -6,7 +6,7 @@ from workergate.bus.events import ActualCost, Opened, Outcome
 from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, EngineMetrics, EngineState, TokenCounts
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
-from workergate_proxy.engine.exchange import ExchangeResult
+from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.capacity import Capacity
 from workergate_proxy.metering.clock import EngineClock
 from workergate_proxy.metering.counters import Counters
@@ -36,13 +36,13 @@ class Meter:
         self.score = 0.0
         self.learned: Learned | None = None
         self.target: LatencyTarget | None = None
-        self.parked = 0.0  # the workload of the queued jobs that have no tab yet
+        self.queued_workload = 0.0  # the workload of the queued jobs that have no tab yet
         self._journal = journal
         self._slo_ttft_s = slo_ttft_s
         self._max_concurrency = max_concurrency or math.inf
         self._remembered = remembered
         self._clock = EngineClock()
-        self._tabs: dict[int, RequestCost] = {}
+        self._open_requests: dict[int, RequestCost] = {}
         self._settled_workload = self._settled_cost = 0.0
         self._first_score = 0.0
         self._is_given = False
@@ -60,82 +60,99 @@ class Meter:
             self._start_from(engine, now)
         self._estimates.context_length = max(engine.context_lengths.values(), default=0)
 
-    def note_sample(self, sample: EngineMetrics, now: float) -> None:
+    def on_metrics(self, sample: EngineMetrics, now: float) -> None:
         if self.learned:
             self._capacity.note_gauges(sample, now)
             self._note_running(sample.running or 0, now)
 
-    def note_counts(self, counts: TokenCounts) -> None:
+    def on_token_counts(self, counts: TokenCounts) -> None:
         if self.learned:
-            self._counters.note_reading(counts, len(self._tabs))
+            self._counters.note_reading(counts, len(self._open_requests))
 
-    def weigh(self, route: LoadedRoute, request: EngineRequest) -> RequestCost | None:
-        return self._estimates.weigh(route, request) if self.learned else None
+    def estimate(self, route: LoadedRoute, request: EngineRequest) -> RequestCost | None:
+        return self._estimates.estimate(route, request) if self.learned else None
 
-    def late_by_s(self, tab: RequestCost, now: float) -> float:
+    def late_by_s(self, request_cost: RequestCost, now: float) -> float:
         """Above 0, admitting it would miss the latency target."""
         if self.target is None:
             return 0
         self._clock.advance(now)
         rate = self._clock.rate
-        ahead = work_ahead(self._tabs.values(), self._settlement.written, self.slots, rate, now)
-        wait_s = ahead / rate + self.parked / self.score
-        tab.due_at = now + wait_s + tab.reading / rate
-        return self.target.excess_s(wait_s, tab.reading / rate, now)
+        ahead = work_ahead(
+            self._open_requests.values(), self._settlement.written, self.slots, rate, now
+        )
+        wait_s = ahead / rate + self.queued_workload / self.score
+        request_cost.due_at = now + wait_s + request_cost.reading / rate
+        return self.target.excess_s(wait_s, request_cost.reading / rate, now)
 
-    def open(self, tab: RequestCost, entry: Opened, now: float) -> None:
-        self._tabs[entry.id], tab.entry, tab.admitted_at = tab, entry, now
+    def open(self, request_cost: RequestCost, entry: Opened, now: float) -> None:
+        self._open_requests[entry.id], request_cost.entry, request_cost.admitted_at = (
+            request_cost,
+            entry,
+            now,
+        )
 
-    def start(self, tab: RequestCost, now: float) -> None:
-        self._clock.start(tab, now)
+    def start(self, request_cost: RequestCost, now: float) -> None:
+        self._clock.start(request_cost, now)
 
-    def stop(self, tab: RequestCost, now: float) -> None:
+    def stop(self, request_cost: RequestCost, now: float) -> None:
         """The engine has let go of it, or it has left the queue."""
-        assert tab.entry
-        if not tab.is_stopped:
-            tab.is_stopped = True
-            del self._tabs[tab.entry.id]
-            self._clock.stop(tab, now)
+        assert request_cost.entry
+        if not request_cost.is_stopped:
+            request_cost.is_stopped = True
+            del self._open_requests[request_cost.entry.id]
+            self._clock.stop(request_cost, now)
 
-    def settle(self, tab: RequestCost, ending: ExchangeResult, now: float) -> ActualCost | None:
+    def settle(
+        self, request_cost: RequestCost, result: ExchangeResult, now: float
+    ) -> ActualCost | None:
         """Return None if the worker failed or refused it, so that its estimate stays demand."""
-        outcome, settlement = ending.outcome, self._settlement
-        self.stop(tab, now)
+        outcome, settlement = result.outcome, self._settlement
+        self.stop(request_cost, now)
         is_whole = outcome is _SERVED
-        if not (is_whole or (outcome is _CANCELLED and (tab.share_s or tab.events))):
+        if not (
+            is_whole or (outcome is _CANCELLED and (request_cost.share_s or request_cost.events))
+        ):
             is_demand = outcome not in (_CANCELLED, Outcome.CALLER_ERROR)
-            settled = settlement.of_unknown_work(tab, None if is_demand else _NOTHING)
-        elif tab.size:
-            settled = settlement.by_tokens(tab, is_whole=is_whole, now=now)
+            settled = settlement.of_unknown_work(request_cost, None if is_demand else _NOTHING)
+        elif request_cost.size:
+            settled = settlement.by_tokens(request_cost, is_whole=is_whole, now=now)
         else:
-            settled = settlement.by_formula(tab, is_whole=is_whole)
-        if tab.share_s or settled.cost:
+            settled = settlement.by_formula(request_cost, is_whole=is_whole)
+        if request_cost.share_s or settled.cost:
             self._capacity.note_end(settled.least, settled.most, settled.took_s, self.slots, now)
         if settled.actual_cost:
             self._settled_workload += settled.actual_cost.workload
             self._settled_cost += settled.cost
-        if self.target and tab.events:
-            began_at = tab.admitted_at
-            self.target.note_first_token(tab.due_at - began_at, ending.first_byte_at - began_at)
+        if self.target and request_cost.events:
+            began_at = request_cost.admitted_at
+            self.target.note_first_token(
+                request_cost.due_at - began_at, result.first_byte_at - began_at
+            )
         return settled.actual_cost
 
     def tick(self, now: float) -> None:
         """Call this once a second. It grows the requests that need it, and moves the score."""
         if not (learned := self.learned):
             return
-        clock, tabs = self._clock, self._tabs.values()
+        clock, open_requests = self._clock, self._open_requests.values()
         clock.advance(now)
-        for tab in tabs:
-            if (written := self._settlement.written(tab)) > tab.writing < tab.most_writing:
-                self._grow(tab, min(_HEADROOM * written, tab.most_writing))
-        sent = [tab for tab in tabs if tab.is_sent]
+        for request_cost in open_requests:
+            if (
+                (written := self._settlement.written(request_cost))
+                > request_cost.writing
+                < request_cost.most_writing
+            ):
+                self._grow(request_cost, min(_HEADROOM * written, request_cost.most_writing))
+        sent = [request_cost for request_cost in open_requests if request_cost.is_sent]
         self._capacity.tick(
             now,
             at_engine=len(sent),
             downloading=sum(
-                bool(tab.size and tab.size.has_links and not tab.events) for tab in sent
+                bool(request_cost.size and request_cost.size.has_links and not request_cost.events)
+                for request_cost in sent
             ),
-            held_back=len(tabs) - len(sent),
+            held_back=len(open_requests) - len(sent),
         )
         clock.engine_queues = self._capacity.engine_queues
         self._estimates.tick()
@@ -168,10 +185,13 @@ class Meter:
     def _note_running(self, running: float, now: float) -> None:
         self._clock.set_slots(int(min(max(self.slots, running), self._max_concurrency)), now)
 
-    def _grow(self, tab: RequestCost, writing: float) -> None:
-        assert tab.entry
-        tab.workload, tab.writing = tab.workload + writing - tab.writing, writing
-        self._journal.reweigh(tab.entry, tab.workload)
+    def _grow(self, request_cost: RequestCost, writing: float) -> None:
+        assert request_cost.entry
+        request_cost.workload, request_cost.writing = (
+            request_cost.workload + writing - request_cost.writing,
+            writing,
+        )
+        self._journal.update_workload(request_cost.entry, request_cost.workload)
 
     def _follow_the_traffic(self, learned: Learned) -> None:
         """Make the score the workload that the engine serves in a second of such traffic.
@@ -183,8 +203,12 @@ class Meter:
         learned.recent_workload = kept * learned.recent_workload + self._settled_workload
         learned.recent_cost = kept * learned.recent_cost + self._settled_cost
         self._settled_workload = self._settled_cost = 0.0
-        tabs = self._tabs.values()
-        workload = learned.recent_workload + sum(tab.workload for tab in tabs)
-        cost = learned.recent_cost + sum(tab.reading + tab.writing for tab in tabs)
+        open_requests = self._open_requests.values()
+        workload = learned.recent_workload + sum(
+            request_cost.workload for request_cost in open_requests
+        )
+        cost = learned.recent_cost + sum(
+            request_cost.reading + request_cost.writing for request_cost in open_requests
+        )
         followed = rate * min(max(workload / cost, 1 / _WIDEST_RATIO), _WIDEST_RATIO)
         self.score = self._first_score if self._is_given else followed

@@ -54,42 +54,48 @@ class Settlement:
         self._unexplained = self._latest_took = 0.0
         self._log_limiter = LogLimiter(log)
 
-    def written(self, tab: RequestCost) -> float:
+    def written(self, request_cost: RequestCost) -> float:
         """Return what a request has written so far: by its events, or else by its time."""
-        if tab.size and tab.streams:
-            return tab.events * self._estimates.rates.per_event
-        return self._clock.writable(tab)
+        if request_cost.size and request_cost.streams:
+            return request_cost.events * self._estimates.rates.per_event
+        return self._clock.writable(request_cost)
 
-    def of_unknown_work(self, tab: RequestCost, actual_cost: ActualCost | None) -> Settled:
+    def of_unknown_work(self, request_cost: RequestCost, actual_cost: ActualCost | None) -> Settled:
         """Its time says nothing about the engine's speed."""
         cost = actual_cost.workload if actual_cost else 0
-        return Settled(actual_cost, cost, tab.share_s, 0, tab.share_s * self._clock.rate)
+        return Settled(
+            actual_cost, cost, request_cost.share_s, 0, request_cost.share_s * self._clock.rate
+        )
 
-    def by_tokens(self, tab: RequestCost, *, is_whole: bool, now: float) -> Settled:
+    def by_tokens(self, request_cost: RequestCost, *, is_whole: bool, now: float) -> Settled:
         """`is_whole` is false if the client left."""
-        learned, estimates, size = self._learned, self._estimates, tab.size
-        spec, price = tab.route.spec.tokens, learned.costs.prompt_token or 0
+        learned, estimates, size = self._learned, self._estimates, request_cost.size
+        spec, price = request_cost.route.spec.tokens, learned.costs.prompt_token or 0
         assert size
         assert spec
-        usage = self._believable(tab, now)
-        by_time = min(self.written(tab), tab.most_writing) if usage.answer is None else 0
-        counts = tab.counts(
+        usage = self._believable(request_cost, now)
+        by_time = (
+            min(self.written(request_cost), request_cost.most_writing)
+            if usage.answer is None
+            else 0
+        )
+        counts = request_cost.counts(
             usage, size, estimates.rates, of_one=spec.usage_of_one, unseen_answer=by_time
         )
         if counts.prompt_is_estimate:
             counts.prompt = estimates.possible_prompt(counts.prompt, size)
         self._counters.note_settled(
-            size, counts, by_events=counts.answer_is_estimate and tab.streams
+            size, counts, by_events=counts.answer_is_estimate and request_cost.streams
         )
         prompt, answer = counts.prompt, counts.answer
 
-        known = self._read_tokens(counts, has_begun=bool(is_whole or tab.events))
+        known = self._read_tokens(counts, has_begun=bool(is_whole or request_cost.events))
         read, surely_read = known or (0, 0)
         least = surely_read * price + answer
 
         # The rest is charged as far as there was time for it. That may be the reading of what
         # was not cached, or the slower writing that a long context brings.
-        took_s = self._clock.took_s(tab, answer)
+        took_s = self._clock.took_s(request_cost, answer)
         doubtful = (prompt - surely_read) * price
         took = took_s * self._clock.rate
         if size.has_links:  # its time includes the wait for its files, so no other request gets it
@@ -104,8 +110,8 @@ class Settlement:
         workload, cost = read * self._prompt_workload + answer, least + charged
         most = least + doubtful
         if is_whole:
-            estimates.learn_tokens(tab, counts, read, paid)
-            if tab.request and (delivered := self._by_hook(tab)) is not None:
+            estimates.learn_tokens(request_cost, counts, read, paid)
+            if request_cost.request and (delivered := self._by_hook(request_cost)) is not None:
                 workload = cost = least = most = delivered
         actual_cost = ActualCost(
             workload,
@@ -116,33 +122,39 @@ class Settlement:
         )
         return Settled(actual_cost, cost, took_s, least, most)
 
-    def by_formula(self, tab: RequestCost, *, is_whole: bool) -> Settled:
+    def by_formula(self, request_cost: RequestCost, *, is_whole: bool) -> Settled:
         """For a request that is not weighed in tokens."""
-        assert tab.request
+        assert request_cost.request
         if not is_whole:
-            return self.of_unknown_work(tab, ActualCost(min(self.written(tab), tab.most_writing)))
-        workload = self._by_hook(tab)
-        is_timed = workload is None and tab.request.likeness is not None
+            return self.of_unknown_work(
+                request_cost, ActualCost(min(self.written(request_cost), request_cost.most_writing))
+            )
+        workload = self._by_hook(request_cost)
+        is_timed = workload is None and request_cost.request.likeness is not None
         if is_timed or workload is not None:
-            workload = self.written(tab) if workload is None else workload
-            self._estimates.learn_workload(tab, workload)
+            workload = self.written(request_cost) if workload is None else workload
+            self._estimates.learn_workload(request_cost, workload)
         else:
-            workload = tab.workload
+            workload = request_cost.workload
         # A bare formula may be in any unit, unless the score was measured with it.
-        is_benchmarked = self._learned.costs.prompt_token is None and tab.route.spec.benchmark
-        if is_timed or not (is_benchmarked or tab.route.spec.delivered):
-            return self.of_unknown_work(tab, ActualCost(workload))
-        took_s = self._clock.took_s(tab, workload)
+        is_benchmarked = (
+            self._learned.costs.prompt_token is None and request_cost.route.spec.benchmark
+        )
+        if is_timed or not (is_benchmarked or request_cost.route.spec.delivered):
+            return self.of_unknown_work(request_cost, ActualCost(workload))
+        took_s = self._clock.took_s(request_cost, workload)
         return Settled(ActualCost(workload), workload, took_s, workload, workload)
 
-    def _believable(self, tab: RequestCost, now: float) -> Usage:
+    def _believable(self, request_cost: RequestCost, now: float) -> Usage:
         """Return the reply's counts, unless they are more than the engine can have done."""
-        costs, usage, size = self._learned.costs, tab.usage(), tab.size
+        costs, usage, size = self._learned.costs, request_cost.usage(), request_cost.size
         assert size
         prompt = usage.prompt or 0
         read = prompt - usage.cached if usage.cached else 0  # else it may be cached unsaid
         cost = read * (costs.prompt_token or 0) + (usage.answer or 0)
-        is_too_fast = cost > _FASTEST * costs.score * (now - tab.admitted_at + _LEAST_TIME_S)
+        is_too_fast = cost > _FASTEST * costs.score * (
+            now - request_cost.admitted_at + _LEAST_TIME_S
+        )
         is_too_long = prompt > size.text_bytes + (size.files + 1) * _MOST_UNSEEN_TOKENS
         return Usage() if is_too_fast or is_too_long else usage
 
@@ -165,12 +177,14 @@ class Settlement:
         self._unexplained = min(max(unexplained - charged, -most), most)
         return charged
 
-    def _by_hook(self, tab: RequestCost) -> float | None:
-        assert tab.request
-        if not tab.route.spec.delivered:
+    def _by_hook(self, request_cost: RequestCost) -> float | None:
+        assert request_cost.request
+        if not request_cost.route.spec.delivered:
             return None
         try:
-            return tab.route.delivered(tab.request, b"".join(tab.pieces))
+            return request_cost.route.delivered(request_cost.request, b"".join(request_cost.pieces))
         except PayloadError as error:
-            self._log_limiter.warn("delivered", f"{tab.route.path} keeps its estimate: {error}")
+            self._log_limiter.warn(
+                "delivered", f"{request_cost.route.path} keeps its estimate: {error}"
+            )
             return None

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from workergate.bus.events import Kind
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
-from workergate.http.errors import Cause, HttpError, busy, malformed
+from workergate.http.errors import Cause, HttpError, malformed, retry_after
 from workergate.payloads.bounded_json import is_deeper_than
 from workergate.profiles.schema import Profile
 from workergate.runtime.http_server import json_response
@@ -68,11 +68,12 @@ class SessionRoutes:
                 raise malformed({"payload": f"longer than {MAX_FIELD_BYTES} bytes"})
             terms = parse_object(envelope.payload, SessionOptions, "payload.")
             given_ticket = whole_ticket(envelope.auth_data)
-            mark = await self._verifier.verify(envelope, ticket, context)
+            nonce = await self._verifier.verify(envelope, ticket, context)
         await self._check(terms)
-        self._verifier.spend(mark)
+        self._verifier.redeem(nonce)
         if refusal := self._refusal():
-            self._journal.refuse(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
+            self._journal.record_refusal(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
+            raise refusal
         session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
         self._webhooks.hold(session)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
@@ -153,7 +154,9 @@ class SessionRoutes:
         if not most or len(sessions) < most:
             return None
         message = f"this worker holds its limit of {most} sessions"
-        return busy(Cause.TOO_MANY_SESSIONS, message, min(map(self._sessions.left_s, sessions)))
+        return HttpError(
+            Cause.TOO_MANY_SESSIONS, message, retry_after(min(map(self._sessions.left_s, sessions)))
+        )
 
     async def _claimed(self, context: RequestContext) -> Session | None:
         with self._body_budget.reserve() as reservation:

@@ -17,7 +17,7 @@ from workergate.jobs.records import Delivery, Target
 from workergate.profiles.schema import Profile
 from workergate.runtime.tasks import Tasks
 from workergate.settings import Settings
-from workergate_proxy.engine.control import EngineControlClient
+from workergate_proxy.backends.control import EngineControlClient
 from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
 from workergate_proxy.sessions.registry import Session
 

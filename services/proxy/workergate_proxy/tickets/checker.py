@@ -9,7 +9,7 @@ from workergate.http.errors import Cause, HttpError
 from workergate.vast.signatures import RsaKey, verifies
 from workergate.vast.wire import full_message, gateway_message, url_message
 from workergate_proxy.tickets.envelope import Ticket, whole_ticket
-from workergate_proxy.tickets.replay import ReplayCache, ticket_mark
+from workergate_proxy.tickets.replay import ReplayCache, ticket_nonce
 
 
 class SignatureError(HttpError):
@@ -46,7 +46,7 @@ class TicketChecker:
         return known is not None and hmac.compare_digest(ticket.signature.encode(), known.signature)
 
     def verify(self, ticket: Ticket, raw: Raw) -> int | None:
-        """Returns the mark of a fully signed ticket, for `spend`."""
+        """Returns the mark of a fully signed ticket, for `redeem`."""
         if self.recognises(ticket):
             return None
         assert self.key is not None
@@ -54,7 +54,7 @@ class TicketChecker:
         if not ticket.gateway:
             message = full_message(whole_ticket(raw))
             if verifies(self.key, message, signature):
-                return ticket_mark(ticket.reqnum, message)
+                return ticket_nonce(ticket.reqnum, message)
         # Once the URL's one signature is known, a forgery costs one check, not two.
         known = self._reusable.get(ticket.gateway)
         may_be_new = (ticket.gateway or self._accept_url_form) and not (
@@ -66,6 +66,6 @@ class TicketChecker:
         self._reusable[ticket.gateway] = _Signed(ticket.url, signature)
         return None
 
-    def spend(self, mark: int | None) -> None:
-        if mark is not None and not self._used.use(mark):
+    def redeem(self, nonce: int | None) -> None:
+        if nonce is not None and not self._used.use(nonce):
             raise HttpError(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")

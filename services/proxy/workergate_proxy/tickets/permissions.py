@@ -52,7 +52,7 @@ class Permissions:
             return ()
         return {*ticket.models, *self._router.bulletin.models}.difference(engine.models)
 
-    def reply_watcher(self, path: str, team: str) -> Callable[[bytes], None] | None:
+    def reply_observer(self, path: str, team: str) -> Callable[[bytes], None] | None:
         """Return what must see the reply's pieces before the client does, if anything."""
         return self._owners.recorder(team) if team and path == _RESPONSES else None
 

@@ -1,11 +1,12 @@
 """Where a request's ticket is checked."""
 
+import asyncio
 import functools
 import time
 from typing import Any
 
 from workergate.http.context import RequestContext
-from workergate.http.errors import Cause, HttpError, busy
+from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
 from workergate_proxy.admission.readiness import Readiness
@@ -20,6 +21,8 @@ from workergate_proxy.tickets.envelope import (
 from workergate_proxy.tickets.key_source import PublicKeySource
 from workergate_proxy.tickets.replay import ReplayCache
 
+_PUBLIC_KEY = "the control plane's public key"
+
 
 class Verifier:
     def __init__(self, settings: Settings, readiness: Readiness, used: ReplayCache) -> None:
@@ -31,9 +34,19 @@ class Verifier:
         )
         self.public_key = PublicKeySource(settings, self._tickets.set_key)
         self._readiness = readiness
-        self._brake = AuthFailureLimiter()
-        self.fetch_public_key = self.public_key.fetch_until_it_works
-        self.spend = self._tickets.spend
+        self._auth_failures = AuthFailureLimiter()
+        self._needs_key = not settings.unsecured
+        self.redeem = self._tickets.redeem
+        if self._needs_key:
+            readiness.wait_for(_PUBLIC_KEY)
+
+    async def fetch_public_key(self) -> None:
+        """Fetch the key that verifies tickets. No request is admitted until it has come."""
+        if self._needs_key:
+            on_problem = functools.partial(self._readiness.record_problem, _PUBLIC_KEY)
+            await self.public_key.fetch_until_it_works(on_problem)
+            self._readiness.record_problem(_PUBLIC_KEY, "")
+        await asyncio.Future()
 
     def parse(self, body: bytes | bytearray, context: RequestContext) -> tuple[Envelope, AnyTicket]:
         envelope, ticket = self._envelopes.parse(body)
@@ -43,15 +56,19 @@ class Verifier:
     async def verify(
         self, envelope: Envelope, ticket: AnyTicket, context: RequestContext
     ) -> int | None:
-        """Returns what to `spend`, once the request is known to be well formed."""
+        """Returns what to `redeem`, once the request is known to be well formed."""
         if not isinstance(ticket, Ticket):
             return None
         if self._tickets.key is None:
             raise self._readiness.refusal()
         if self._tickets.recognises(ticket):
             return None
-        if not context.is_authenticated and self._brake.rests(context.address):
-            raise busy(Cause.FORGERIES, "too many forged tickets have come from this address", 1)
+        if not context.is_authenticated and self._auth_failures.rests(context.address):
+            raise HttpError(
+                Cause.FORGERIES,
+                "too many forged tickets have come from this address",
+                retry_after(1),
+            )
         if ticket.team and not self.public_key.is_routers:
             await self.public_key.refetch()  # the control plane may have been upgraded
         key = self._tickets.key
@@ -72,12 +89,14 @@ class Verifier:
     def _check(self, envelope: Envelope, ticket: Ticket, context: RequestContext) -> int | None:
         began, context.is_authenticated = time.thread_time(), False
         try:
-            mark = self._tickets.verify(ticket, envelope.auth_data)
+            nonce = self._tickets.verify(ticket, envelope.auth_data)
         except SignatureError as error:
             check_s = time.thread_time() - began
-            error.hold = functools.partial(self._brake.hold_answer, context.address, check_s)
+            error.delay = functools.partial(
+                self._auth_failures.hold_answer, context.address, check_s
+            )
             raise
         context.is_authenticated = True
         if self.public_key.bulletin.has_removed(ticket.key_id, ticket.reqnum):
             raise HttpError(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
-        return mark
+        return nonce

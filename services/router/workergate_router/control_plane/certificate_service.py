@@ -11,12 +11,13 @@ from aiohttp import web
 from workergate.errors import SetupError
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
+from workergate.http.dispatch import RouteTable
+from workergate.http.errors import HttpError
 from workergate.runtime.credentials import bearer, matches
 from workergate.settings import RouterSettings
 from workergate.settings import variables as var
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.handlers import RouteTable, read_small_body
+from workergate_router.small_bodies import read_small_body
 
 if TYPE_CHECKING:
     from workergate_router.control_plane.certificates import Authority
@@ -32,7 +33,7 @@ def hosts_to_certify(
     if has_token:
         return named if named and named == asked else named | reported | {caller}
     if others := named - {caller}:
-        raise RefusalError(
+        raise HttpError(
             401,
             f"a certificate for {', '.join(sorted(others))} needs the master token, "
             f"as `Authorization: Bearer TOKEN`; without it you get one for {caller} only",
@@ -64,7 +65,7 @@ class CertificateService:
         try:
             return Authority(self._state_dir)
         except SetupError as error:
-            raise RefusalError(500, str(error)) from None
+            raise HttpError(500, str(error)) from None
 
     @functools.cached_property
     def client_context(self) -> ssl.SSLContext:
@@ -80,7 +81,7 @@ class CertificateService:
         request = context.request
         token = bearer(request)
         if (token or not self._open_signing) and not matches(token, self._master_token):
-            raise RefusalError(
+            raise HttpError(
                 401,
                 f"the master token is {'wrong' if token else 'missing'}; send what "
                 "`workergate key --master-token` prints, as `Authorization: Bearer TOKEN`",
@@ -88,7 +89,7 @@ class CertificateService:
         try:
             instance_id = var.whole(0)(request.query.get("instance_id", ""))
         except ValueError as advice:
-            raise RefusalError(400, f"the query needs instance_id, {advice}") from None
+            raise HttpError(400, f"the query needs instance_id, {advice}") from None
         csr = self._authority.read_request(await read_small_body(request, self._body_budget))
         hosts = hosts_to_certify(
             csr.hosts,

@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from workergate.http.errors import HttpError
 from workergate.runtime.x509 import host_name, key_usage, private_pem
 from workergate.settings.keys import damaged, kept_secret
-from workergate_router.errors import RefusalError
 
 _ROOT_DAYS = 20 * 365
 _WORKER_DAYS = 825  # the most that Apple's clients accept; a worker gets a new one at each start
@@ -43,11 +43,11 @@ class SigningRequest:
             }
             signed = csr.is_signature_valid
         except _UNREADABLE:
-            raise RefusalError(400, "the body is not a certificate request in PEM form") from None
+            raise HttpError(400, "the body is not a certificate request in PEM form") from None
         if not signed:
-            raise RefusalError(400, "the certificate request is not signed by its own key")
+            raise HttpError(400, "the certificate request is not signed by its own key")
         if not all(host.isascii() for host in self.hosts):
-            raise RefusalError(400, "a host name in the request is not ASCII; use its xn-- form")
+            raise HttpError(400, "a host name in the request is not ASCII; use its xn-- form")
 
 
 class Authority:

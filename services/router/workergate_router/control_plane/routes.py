@@ -12,6 +12,8 @@ from msgspec import Meta, Struct
 
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
+from workergate.http.dispatch import RouteTable
+from workergate.http.errors import HttpError
 from workergate.runtime.credentials import matches
 from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import LogLimiter
@@ -27,11 +29,10 @@ from workergate.vast.extensions import (
 )
 from workergate_router.control_plane.scores import ScoreCache
 from workergate_router.control_plane.tickets import TicketIssuer
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker, describe, error_of
-from workergate_router.handlers import RouteTable, decode_body, read_small_body
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
+from workergate_router.small_bodies import decode_body, read_small_body
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.keys import KeyRegistry
 
@@ -97,7 +98,7 @@ class ControlPlane:
         if not matches(decode_body(body, _Credentials).mtoken or "", self._master_token):
             advice = "set its MASTER_TOKEN to what `workergate key --master-token` prints"
             self._log_limiter.warn("mtoken", f"refused a worker at {context.address}; {advice}")
-            raise RefusalError(401, f"the worker's mtoken is wrong; {advice}")
+            raise HttpError(401, f"the worker's mtoken is wrong; {advice}")
         return decode_body(body, shape)
 
     async def _from_client(self, context: RequestContext, shape: type[T]) -> tuple[Key, T]:
@@ -131,7 +132,7 @@ class ControlPlane:
         is_pyworker, now = WORKER_HEADER not in context.request.headers, time.monotonic()
         try:
             changed = self._fleet.record_status(status, inner_url, now, is_pyworker=is_pyworker)
-        except RefusalError as refusal:
+        except HttpError as refusal:
             self._log_limiter.warn("id", str(refusal))
             raise
         if changed:
@@ -173,7 +174,7 @@ class ControlPlane:
     async def _one_endpoint(self, context: RequestContext) -> web.Response:
         endpoint = self._endpoint(context)
         if context.request.path.rstrip("/") != f"/api/v0/endptjobs/{ENDPOINT_ID}":
-            raise RefusalError(404, f"no such endpoint; this router has only id {ENDPOINT_ID}")
+            raise HttpError(404, f"no such endpoint; this router has only id {ENDPOINT_ID}")
         return json_response({"success": True, "result": endpoint})
 
     def _endpoint(self, context: RequestContext) -> dict[str, Any]:
@@ -190,10 +191,10 @@ class ControlPlane:
 def _check_endpoint(name: str | None, number: int | None) -> None:
     advice = f"this router has one endpoint: {ENDPOINT_NAME!r}, with id {ENDPOINT_ID}"
     if name is None and number is None:
-        raise RefusalError(400, f"give `endpoint` or `endpoint_id`; {advice}")
+        raise HttpError(400, f"give `endpoint` or `endpoint_id`; {advice}")
     for given, known in ((name, ENDPOINT_NAME), (number, ENDPOINT_ID)):
         if given not in (None, known):
-            raise RefusalError(400, f"there is no endpoint {given!r:.100}; {advice}")
+            raise HttpError(400, f"there is no endpoint {given!r:.100}; {advice}")
 
 
 def _check_numbers(status: wire.WorkerStatus) -> None:
@@ -207,21 +208,21 @@ def _check_numbers(status: wire.WorkerStatus) -> None:
         "loadtime",
     ):
         if not math.isfinite(value := getattr(status, name)):
-            raise RefusalError(400, f"{name} is {value}; use a finite number")
+            raise HttpError(400, f"{name} is {value}; use a finite number")
 
 
 def _check_paths(status: wire.WorkerStatus) -> None:
     """Refuse a route that is not a path, because the gateway writes it into its requests."""
     for route in status.serves.routes if status.serves else ():
         if not re.fullmatch(r"/[!-~]*", route.path):
-            raise RefusalError(400, f"it serves {route.path!r:.100}, which is not a path")
+            raise HttpError(400, f"it serves {route.path!r:.100}, which is not a path")
 
 
 def _address(place: str, text: str) -> str:
     try:
         return var.url(text)
     except ValueError as advice:
-        raise RefusalError(400, f"{place} is {text!r:.100}; use {advice}") from None
+        raise HttpError(400, f"{place} is {text!r:.100}; use {advice}") from None
 
 
 def _listed(worker: Worker, key: Key) -> dict[str, Any]:

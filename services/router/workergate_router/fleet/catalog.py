@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workergate_router.errors import RefusalError
+from workergate.http.errors import HttpError
 from workergate_router.fleet.pool import Capabilities, Pool
 from workergate_router.identity import ENDPOINT_NAME
 
@@ -48,7 +48,7 @@ class Catalog:
         return self.base_models.get(name, name)
 
     def choose(self, path: str | None, name: str | None) -> Choice:
-        """Find the model and its pools, or raise RefusalError. `path` is None for a ticket."""
+        """Find the model and its pools, or raise HttpError. `path` is None for a ticket."""
         if self._is_one_model and name not in self.base_models:
             name = None
         if (choice := self._choices.get((path, name))) is None:
@@ -77,10 +77,10 @@ class Catalog:
             return Choice(base_models.pop() if len(base_models) == 1 else "", pools)
         names = ", ".join(sorted(listed))
         if name is None:
-            raise RefusalError(400, f"give `model`; the models are: {names}")
+            raise HttpError(400, f"give `model`; the models are: {names}")
         where = f" at {path}" if name in self.base_models else ""
         message = f"no worker serves the model {name!r:.200}{where}; the models are: {names}"
-        raise RefusalError(404, message, code="model_not_found")
+        raise HttpError(404, message, code="model_not_found")
 
     def models_of(self, pool: Pool) -> tuple[str, ...]:
         return (

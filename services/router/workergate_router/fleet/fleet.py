@@ -43,7 +43,7 @@ class Fleet:
     ) -> Worker | None:
         """Record a status. Return the worker if it is new, or its readiness or error changed.
 
-        Raise RefusalError for a second worker that has the id of another.
+        Raise HttpError for a second worker that has the id of another.
         """
         self.advance(now)
         # Our worker sends its offer only once it knows that we are a router, in its next status.

@@ -2,9 +2,9 @@
 
 import math
 
+from workergate.http.errors import HttpError
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.slow_start import SlowStart
 
 # A worker reports at least every 10 s, so this forgives one lost report and a late one.
@@ -49,7 +49,7 @@ class Worker:
         if status.url == self.status.url or not (self.ready and status.max_perf > 0):
             return
         if status.url == self._rival_url:
-            raise RefusalError(
+            raise HttpError(
                 409,
                 f"the worker at {status.url} has the id {self.id}, as the one at "
                 f"{self.status.url} does; give each its own CONTAINER_ID, or none",

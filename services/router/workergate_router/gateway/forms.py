@@ -21,9 +21,9 @@ from aiohttp import (
 from aiohttp.helpers import parse_mimetype
 from aiohttp.http import HeadersParser, HttpProcessingError
 
+from workergate.http.errors import HttpError
 from workergate.payloads.data_urls import write_head
 from workergate.payloads.payload import encode_json
-from workergate_router.errors import RefusalError
 
 # The JSON's size over the form's. Base64 adds a third, and escapes double quotes and line ends.
 # Only control characters, which take six bytes each, can go beyond this.
@@ -54,17 +54,17 @@ async def form_as_json(content_type: str, body: bytes | bytearray) -> bytearray:
     try:
         for count, part in enumerate(_parts(content_type, body), 1):
             if count > _MOST_PARTS:
-                raise RefusalError(400, f"the form has over {_MOST_PARTS} parts; send fewer")
+                raise HttpError(400, f"the form has over {_MOST_PARTS} parts; send fewer")
             fields.setdefault(part.name, []).append(part)
             await asyncio.sleep(0)  # all is here already, so nothing else would let streams go on
         for piece in _object(fields):
             payload += piece
             if len(payload) > MOST_GROWTH * len(body) + _GROWTH_MARGIN_BYTES:
                 advice = "send binary data as a file, with a filename"
-                raise RefusalError(400, f"the form's text is full of control characters; {advice}")
+                raise HttpError(400, f"the form's text is full of control characters; {advice}")
             await asyncio.sleep(0)
     except (ValueError, HttpProcessingError):
-        raise RefusalError(400, "the body is not the multipart form that it claims to be") from None
+        raise HttpError(400, "the body is not the multipart form that it claims to be") from None
     return payload
 
 

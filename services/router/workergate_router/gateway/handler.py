@@ -7,16 +7,16 @@ from aiohttp import web
 
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
+from workergate.http.errors import HttpError
 from workergate.http.forwarding import refuse_query
 from workergate.settings import RouterSettings
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.jobs import Jobs
 from workergate_router.gateway.parsing import RequestParser, read_body
 from workergate_router.gateway.record import RequestRecord
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.queueing.queue import RequestQueue
-from workergate_router.relay import Relay
+from workergate_router.reply import ClientReply
 from workergate_router.request import JOB_ROUTES, SUBMIT_PATH, GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.targets.local_workers import LocalWorkers
@@ -86,7 +86,7 @@ class Gateway:
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
-        relay = Relay(context, self._ping_s)
+        client_reply = ClientReply(context, self._ping_s)
         try:
             while True:
                 # 3. Lease a worker. Leaving this block releases it.
@@ -94,7 +94,7 @@ class Gateway:
                     context.trace.step("queue")
                     attempt = await lease.wait()
                     # 4. Send the request, and relay the reply as it arrives.
-                    result = lease.result = await self._workers.send(request, attempt, relay)
+                    result = lease.result = await self._workers.send(request, attempt, client_reply)
                 record.add(attempt, result)
 
                 # 5. Decide what follows from the result.
@@ -109,13 +109,13 @@ class Gateway:
                         raise error or self._scheduler.why_unavailable(request, now)
                     case Cancel():
                         raise asyncio.CancelledError
-        except RefusalError as failure:
-            if not relay.has_begun:
+        except HttpError as failure:
+            if not client_reply.has_begun:
                 raise
             # The traceback is in a reference cycle that would keep the body in memory.
             failure.__traceback__ = None
-            await relay.end_with(failure)
+            await client_reply.end_with(failure)
             status = failure.status
         finally:
-            relay.stop_pinging()
-        record.finish(status, relay.first_byte_at)
+            client_reply.stop_pinging()
+        record.finish(status, client_reply.first_byte_at)

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from workergate.http.context import RequestContext
+from workergate.http.errors import HttpError
 from workergate.vast.extensions import worker_of_job
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.parsing import fields_of, text_of
@@ -57,11 +57,11 @@ class Jobs:
         fields = fields_of(body)
         credentials = {name: text_of(fields.get(name)) or "" for name in ("id", "token")}
         if not all(credentials.values()):
-            raise RefusalError(422, "give the job's `id` and `token`, as its submission got them")
+            raise HttpError(422, "give the job's `id` and `token`, as its submission got them")
         *others, last = self._workers_with(credentials["id"].strip())
         query = json.dumps(credentials).encode()
         for worker in others:
-            with contextlib.suppress(RefusalError):  # the next one may have the job
+            with contextlib.suppress(HttpError):  # the next one may have the job
                 return await self._workers.ask_about_job(worker, path, query, context)
         return await self._workers.ask_about_job(last, path, query, context)
 
@@ -70,4 +70,4 @@ class Jobs:
             if workers := self._fleet.job_workers(worker_id, time.monotonic()):
                 return workers
             require_job_worker(self._fleet, worker_id)
-        raise RefusalError(404, "no worker of this router has a job with that id")
+        raise HttpError(404, "no worker of this router has a job with that id")

@@ -6,10 +6,10 @@ from typing import Any
 from aiohttp import web
 
 from workergate.http.context import RequestContext
+from workergate.http.dispatch import RouteTable
+from workergate.http.errors import HttpError
 from workergate.runtime.http_server import json_response
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.handlers import RouteTable
 from workergate_router.teams.keys import KeyRegistry
 
 
@@ -38,10 +38,10 @@ class ModelRoutes:
 
     async def _delete(self, context: RequestContext) -> web.Response:
         if not self._keys.authenticate(context.request).is_operator:
-            raise RefusalError(403, "only the key named default may remove a model")
+            raise HttpError(403, "only the key named default may remove a model")
         name = self._named_entry(context)["id"]
         if name in self._fleet.catalog.models:
-            raise RefusalError(409, f"{name} has a worker or is in ROUTER_MODELS, so it stays")
+            raise HttpError(409, f"{name} has a worker or is in ROUTER_MODELS, so it stays")
         self._fleet.forget_model(name)
         return json_response({"id": name, "object": "model", "deleted": True})
 
@@ -49,7 +49,7 @@ class ModelRoutes:
         entries, name = self._entries(), context.request.path.removeprefix("/v1/models/")
         if name not in entries:
             message = f"no such model; this router serves {', '.join(map(repr, entries))}"
-            raise RefusalError(404, message, code="model_not_found")
+            raise HttpError(404, message, code="model_not_found")
         return entries[name]
 
     def _entries(self) -> dict[str, dict[str, Any]]:

@@ -7,9 +7,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from workergate.http.context import RequestContext
+from workergate.http.dispatch import RouteTable
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.handlers import RouteTable
 from workergate_router.teams.keys import KeyRegistry
 from workergate_router.teams.usage import Usage
 

@@ -9,9 +9,10 @@ import msgspec
 from aiohttp import web
 
 from workergate.http.bodies import Reservation, out_of_buffer
+from workergate.http.errors import HttpError
 from workergate.payloads.bounded_json import Json, decode_value, split_object
 from workergate.vast.extensions import team_scoped_key
-from workergate_router.errors import RefusalError, bad_json
+from workergate_router.errors import bad_json
 from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.request import GatewayRequest, JobOptions, Payload
 from workergate_router.teams.key_file import Key
@@ -52,12 +53,10 @@ class RequestParser:
         options = fields_of(body)
         route, payload = text_of(options.get("route")), options.pop("payload", None)
         if route is None or payload is None or memoryview(payload)[0] != ord("{"):
-            raise RefusalError(
-                422, "give the job's `route` as text, and its `payload` as an object"
-            )
+            raise HttpError(422, "give the job's `route` as text, and its `payload` as an object")
         if len(body) - len(payload) > _MOST_JOB_OPTIONS_BYTES:
             message = f"the job's fields beside `payload` have over {_MOST_JOB_OPTIONS_BYTES} bytes"
-            raise RefusalError(422, message)
+            raise HttpError(422, message)
         path = "/" + route.strip().removeprefix("/")
         return self.request(key, path, payload, _job_options(options, key.name))
 

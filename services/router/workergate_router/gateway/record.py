@@ -6,7 +6,7 @@ import time
 from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, NotStarted, Result
-from workergate_router.errors import RefusalError
+from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.tokens import count_tokens
 from workergate_router.request import JOB_ROUTES, GatewayRequest
@@ -80,9 +80,9 @@ class RequestRecord:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         request, model, status = self._request, self._model, self.status
         if isinstance(error, HttpError):
-            error = RefusalError.of(error)
-        if isinstance(error, RefusalError):
-            status = error.status
+            status = status_of(error)
+        elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
+            status = 500
         if model is None:
             model = self._scheduler.model_for(request) if request else ""
         route = self._route or self._route_label()  # its worker may have joined meanwhile

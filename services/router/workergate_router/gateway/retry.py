@@ -8,8 +8,8 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
-from workergate_router.errors import RefusalError
 from workergate_router.request import GatewayRequest
 
 _MOST_DOUBLINGS = 10
@@ -31,7 +31,7 @@ class Retry(Struct, frozen=True):
 class Fail(Struct, frozen=True):
     """The client gets an error."""
 
-    error: RefusalError | None  # None if no worker has answered; the scheduler then says why
+    error: HttpError | None  # None if no worker has answered; the scheduler then says why
 
 
 class Cancel(Struct, frozen=True):

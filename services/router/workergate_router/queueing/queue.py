@@ -8,8 +8,8 @@ import math
 import time
 from typing import NamedTuple
 
+from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Result
-from workergate_router.errors import RefusalError
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.request import GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
@@ -46,7 +46,7 @@ class Lease:
         return self
 
     async def wait(self) -> Attempt:
-        """Wait for a worker. Raise RefusalError if none can have even a final attempt."""
+        """Wait for a worker. Raise HttpError if none can have even a final attempt."""
         if not self._queue.try_acquire(self):
             await self._queue.wait(self)
         if self.attempt is None:
@@ -85,7 +85,7 @@ class RequestQueue:
         return Lease(self, self._scheduler, request)
 
     def try_acquire(self, lease: Lease) -> bool:
-        """Acquire a worker at once if nobody waits. Raise RefusalError if waiting is useless."""
+        """Acquire a worker at once if nobody waits. Raise HttpError if waiting is useless."""
         now = time.monotonic()
         self._fleet.advance(now)
         if self._waiters:
@@ -145,7 +145,7 @@ class RequestQueue:
                 self._wake(key, waiter)
 
     def _acquire(self, lease: Lease, now: float) -> bool:
-        with contextlib.suppress(RefusalError):  # a worker with its model may still join
+        with contextlib.suppress(HttpError):  # a worker with its model may still join
             lease.attempt = self._scheduler.acquire(lease.request, now)
         return lease.attempt is not None
 

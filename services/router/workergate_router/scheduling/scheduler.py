@@ -2,9 +2,10 @@
 
 import math
 
+from workergate.http.errors import HttpError
 from workergate.payloads.response_ids import response_id
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Result
-from workergate_router.errors import RETRY_SOON, RefusalError
+from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.catalog import Choice
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Availability
@@ -14,10 +15,10 @@ from workergate_router.scheduling import affinity
 
 
 def require_job_worker(fleet: Fleet, worker_id: int) -> None:
-    """Raise RefusalError if the worker that has a job has stopped reporting."""
+    """Raise HttpError if the worker that has a job has stopped reporting."""
     if fleet.is_missing(worker_id):
         message = f"worker {worker_id} has that job and is not reporting; it may come back"
-        raise RefusalError(503, message, RETRY_SOON)
+        raise HttpError(503, message, RETRY_SOON)
 
 
 class Scheduler:
@@ -27,7 +28,7 @@ class Scheduler:
         self._by_response = affinity.AffinityMap()
 
     def check(self, request: GatewayRequest) -> None:
-        """Raise RefusalError if the model is unknown, or its job's worker is out of reach."""
+        """Raise HttpError if the model is unknown, or its job's worker is out of reach."""
         self._best(request, self._choose(request))
 
     def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
@@ -41,7 +42,7 @@ class Scheduler:
         return self._begin(request, choice, worker, now, is_final=is_final)
 
     def acquire_final(self, request: GatewayRequest, now: float) -> Attempt:
-        """Give a request whose wait is over to a worker in cooldown, or raise RefusalError.
+        """Give a request whose wait is over to a worker in cooldown, or raise HttpError.
 
         If that worker refuses it, the worker reports it as rejected load.
         """
@@ -78,7 +79,7 @@ class Scheduler:
         """Return the fleet's name for the request's model, or "" if there is none."""
         try:
             return self._choose(request).model
-        except RefusalError:
+        except HttpError:
             return ""
 
     def pinned_worker_id(self, request: GatewayRequest) -> int | None:
@@ -92,25 +93,25 @@ class Scheduler:
         if name := response_id(first_piece):
             self._by_response.put([hash(name)], worker.id)
 
-    def why_unavailable(self, request: GatewayRequest, now: float) -> RefusalError:
+    def why_unavailable(self, request: GatewayRequest, now: float) -> HttpError:
         """Return the error for a request that no worker has taken by its deadline."""
         fleet, choice = self._fleet, self._choose(request)
         worker, availability = self._best(request, choice)
         may_come = request.path in fleet.catalog.paths or choice.model in fleet.catalog.absent
         if not may_come and fleet.has_a_ready_worker:
-            return RefusalError(404, f"no worker serves {request.path:.100}")
+            return HttpError(404, f"no worker serves {request.path:.100}")
         if worker is None or availability is Availability.NOT_READY:
             why = fleet.why_not_ready(now, choice.model, for_operator=request.key.is_operator)
-            return RefusalError(503, why, RETRY_SOON)
+            return HttpError(503, why, RETRY_SOON)
         wait_s = math.ceil(max(worker.slow_start.cooldown_ends_at - now, 1))
         own = None if availability is Availability.UNREACHABLE else request.retries.last_refusal
-        return RefusalError(*(own or worker.last_refusal), {"Retry-After": str(wait_s)})
+        return HttpError(*(own or worker.last_refusal), {"Retry-After": str(wait_s)})
 
     def _choose(self, request: GatewayRequest) -> Choice:
         """Return the request's model, and the pools that serve it on the request's route."""
         pinned = request.job.pinned_worker_id if request.job else None
         if pinned is not None and self._fleet.is_starting_without(pinned, request.path):
-            raise RefusalError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
+            raise HttpError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
         return self._fleet.catalog.choose(request.path, request.payload.model)
 
     def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from aiohttp import web
 
 from workergate.http.context import RequestContext
-from workergate_router.errors import RefusalError
+from workergate.http.errors import HttpError
 
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
 _PREFLIGHT_KEPT_S = "600"
@@ -24,7 +24,7 @@ def apply_cors(context: RequestContext, origins: Collection[str]) -> web.Respons
     if context.request.method != "OPTIONS" or "Access-Control-Request-Method" not in headers:
         return None
     if not allowed:
-        raise RefusalError(403, f"add the origin {origin!r:.100} to ROUTER_CORS_ORIGINS")
+        raise HttpError(403, f"add the origin {origin!r:.100} to ROUTER_CORS_ORIGINS")
     asked = headers.get("Access-Control-Request-Headers", "")
     granted = {
         "Access-Control-Allow-Methods": "GET, POST",

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from functools import partial
 
 from workergate.http.context import RequestContext
+from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
 from workergate.runtime.logs import LogLimiter
 from workergate.vast.extensions import WILL_RETRY_HEADER
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.control_plane.tickets import TicketIssuer
-from workergate_router.errors import DO_NOT_REPEAT, RETRY_SOON, RefusalError
+from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.worker import Worker
-from workergate_router.relay import Relay
+from workergate_router.reply import ClientReply
 from workergate_router.request import SUBMIT_PATH, GatewayRequest
 from workergate_router.targets.envelope import envelope
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
@@ -41,9 +42,11 @@ class LocalWorkers:
         self._on_response = on_response
         self._log_limiter = LogLimiter(log)
 
-    async def send(self, request: GatewayRequest, attempt: Attempt, relay: Relay) -> Result:
+    async def send(
+        self, request: GatewayRequest, attempt: Attempt, client_reply: ClientReply
+    ) -> Result:
         """Send the request, relay a reply that is meant for the client, and return the result."""
-        worker, route, context = attempt.worker, attempt.route, relay.context
+        worker, route, context = attempt.worker, attempt.route, client_reply.context
         path = SUBMIT_PATH if request.job else request.path
         context.trace.step("call", worker.inner_url, path)
         context.trace.set_attribute("worker", worker.id)
@@ -57,7 +60,9 @@ class LocalWorkers:
         will_stream = is_standard_api and route.prompt and request.payload.streams
 
         worker_client = self._clients.of(worker)
-        with Exchange(worker_client, relay.expect_stream if will_stream else None) as exchange:
+        with Exchange(
+            worker_client, client_reply.expect_stream if will_stream else None
+        ) as exchange:
             try:
                 reply = await exchange.post(path, envelope(request, ticket, route), headers)
             except UnreachableError as error:
@@ -66,41 +71,43 @@ class LocalWorkers:
             except UpstreamError as error:
                 message = f"{error}; the request may have started, so it was not sent again"
                 self._log_limiter.warn("broken", message, request.request_idx)
-                return Interrupted(RefusalError(502, message, DO_NOT_REPEAT))
+                return Interrupted(HttpError(502, message, DO_NOT_REPEAT))
             except asyncio.CancelledError:
                 if not exchange.was_sent:
                     raise
-                return Interrupted(None, relay.reply_stats)  # the engine may have read the prompt
+                return Interrupted(None, client_reply.stats)  # the engine may have read the prompt
             finally:
-                relay.may_begin_early = False
+                client_reply.may_begin_early = False
             # On a user's own route, most errors are relayed like any other reply.
             status = reply.status
             if status in _NEVER_RELAYED or (status >= 400 and (is_standard_api or request.job)):
                 return classify(await read_error(reply), worker, is_job=bool(request.job))
-            return await self._relay(reply, request, worker, relay)
+            return await self._relay(reply, request, worker, client_reply)
 
     async def _relay(
-        self, reply: UpstreamConnection, request: GatewayRequest, worker: Worker, relay: Relay
+        self,
+        reply: UpstreamConnection,
+        request: GatewayRequest,
+        worker: Worker,
+        client_reply: ClientReply,
     ) -> Result:
-        if relay.has_begun and not reply.content_type.startswith("text/event-stream"):
-            return Interrupted(
-                RefusalError(502, f"worker {worker.id} did not answer with a stream")
-            )
+        if client_reply.has_begun and not reply.content_type.startswith("text/event-stream"):
+            return Interrupted(HttpError(502, f"worker {worker.id} did not answer with a stream"))
         if reply.status >= 500:
-            relay.context.own_headers |= DO_NOT_REPEAT
-        reply_stats = relay.reply_stats if reply.status < 300 else None
+            client_reply.context.own_headers |= DO_NOT_REPEAT
+        reply_stats = client_reply.stats if reply.status < 300 else None
         is_response = request.path == _RESPONSES and not request.job
         on_first = partial(self._on_response, worker) if is_response else None
         try:
-            if await relay.pass_on(reply, on_first):
+            if await client_reply.pass_on(reply, on_first):
                 return Completed(reply.status, reply_stats)
         except (asyncio.CancelledError, ConnectionError):
-            if relay.has_sent_last_event:
-                return Completed(relay.context.response.status, reply_stats)
+            if client_reply.has_sent_last_event:
+                return Completed(client_reply.context.response.status, reply_stats)
             return Interrupted(None, reply_stats, has_reply=True)
         message = f"worker {worker.id} broke off its reply"
         self._log_limiter.warn("cut", message, request.request_idx)
-        return Interrupted(RefusalError(502, message), reply_stats, has_reply=True)
+        return Interrupted(HttpError(502, message), reply_stats, has_reply=True)
 
     async def ask_about_job(
         self, worker: Worker, path: str, query: bytes, context: RequestContext
@@ -114,12 +121,12 @@ class LocalWorkers:
             except UpstreamError as error:
                 if isinstance(error, UnreachableError):
                     self._clients.eject(worker_client, failure_of(error))
-                raise RefusalError(503, failure_of(error), RETRY_SOON) from None
+                raise HttpError(503, failure_of(error), RETRY_SOON) from None
             # An engine's error is the job's result, and passes as it is.
             if reply.status >= 400 and not (refusal := await read_error(reply)).is_from_engine:
                 raise refusal
             try:
-                if await Relay(context, 0).pass_on(reply):
+                if await ClientReply(context, 0).pass_on(reply):
                     return reply.status
             except ConnectionError:
                 raise asyncio.CancelledError from None

@@ -3,13 +3,12 @@
 import re
 
 import msgspec
-from aiohttp import web
 
+from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.error_text import error_text
 from workergate.runtime.reply_headers import describes_the_body
 from workergate_router.attempt import Completed, NotStarted, Reason
-from workergate_router.errors import DO_NOT_REPEAT, RefusalError, speaks_anthropic
 from workergate_router.fleet.worker import Worker
 
 NOT_STARTED = (429, 503)  # with these statuses, the engine has done no work
@@ -22,33 +21,27 @@ _CAUSE = re.compile(rb'"cause": ?"(\w+)"')
 _NO_ROOM_FOR_JOBS = (b"too_many_jobs", b"cannot_store")
 
 
-class WorkerError(RefusalError):
+class WorkerError(HttpError):
     def __init__(self, reply: UpstreamConnection, body: bytes) -> None:
-        message, self._document = error_text(body)
+        message, original = error_text(body)
         headers = {name: value for name, value in reply.headers if not describes_the_body(name)}
         status = reply.status
         if status == 401:
             # The caller's own key was right, and a 401 would say otherwise.
             message = f"the worker refused the router's ticket, or the engine its key: {message}"
-            status, headers, self._document = 502, {}, None
+            status, headers, original = 502, {}, None
         elif status >= 500 and status not in NOT_STARTED:
             headers |= DO_NOT_REPEAT
         super().__init__(status, message, headers)
+        self.original = original
         cause = _CAUSE.search(body)
         self.is_from_engine = cause is None
         # The proxy's other fields are passed on, such as a job's `state`.
-        self._details = {} if cause is None else _details_of(body)
+        self.details = {} if cause is None else _details_of(body)
         self.has_no_room_for_jobs = cause is not None and cause[1] in _NO_ROOM_FOR_JOBS
         asked = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         asked_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", asked.strip()) else 0
         self.cooldown_s = min(max(asked_s, _SHORTEST_COOLDOWN_S), _LONGEST_COOLDOWN_S)
-
-    def document(self, request: web.BaseRequest) -> dict[str, object]:
-        """Return the error's JSON. An engine's error that has the right shape is left as it is."""
-        given = self._document
-        if given and speaks_anthropic(request) == (given.get("type") == "error"):
-            return given
-        return self._details | super().document(request)
 
 
 def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed | NotStarted:

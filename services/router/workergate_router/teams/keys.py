@@ -8,11 +8,11 @@ from typing import NoReturn
 from aiohttp import web
 
 from workergate.errors import SetupError
+from workergate.http.errors import HttpError
 from workergate.runtime.credentials import bearer
 from workergate.runtime.threads import in_thread
 from workergate.settings import RouterSettings
 from workergate.settings.keys import router_api_key
-from workergate_router.errors import RefusalError
 from workergate_router.teams.key_file import OPERATOR, Key, parse_keys
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class KeyRegistry:
         for secret in given:
             if key := self._by_digest.get(_digest(secret)):
                 return key
-        raise RefusalError(
+        raise HttpError(
             401,
             f"the API key is {'wrong' if any(given) else 'missing'}; send your own or the one "
             "that `workergate key` prints, as `Authorization: Bearer KEY` or `x-api-key: KEY`",

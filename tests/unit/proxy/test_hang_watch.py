@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from workergate_proxy.engine.file_hang import HangWatch
+from workergate_proxy.backends.hang_watch import HangWatch
 
 
 def first_error_at(stall_s=None, asked_at=0, serving_from=0, at_work_until=-1):
@@ -14,7 +14,7 @@ def first_error_at(stall_s=None, asked_at=0, serving_from=0, at_work_until=-1):
     return None
 
 
-@pytest.mark.parametrize(
+@pytest.nonce.parametrize(
     ("situation", "second"),
     [
         ({}, 31),

@@ -1,10 +1,14 @@
-"""The proxy's side of a hosted worker.py: asking its callbacks, and passing requests on to it."""
+"""This client talks to the process that runs a hosted worker.py, over two Unix sockets.
+
+One socket runs the file's callbacks on a payload. The other reaches the file's own routes.
+"""
 
 import asyncio
 import contextlib
 import math
 import string
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote
@@ -23,19 +27,24 @@ from workergate.profiles.manifest import (
     JOB_HEADER,
     ROUTES_SOCKET,
     WORKLOAD_HEADER,
-    Manifest,
+    FileRoute,
 )
 from workergate.profiles.routes import MAX_WORKLOAD, EngineRequest
 from workergate.runtime.reply_headers import Headers, end_to_end
-from workergate_proxy.engine.exchange import RelayedRequest
-from workergate_proxy.engine.file_hang import HangWatch
-
-Origin = web.BaseRequest | str  # the client's own request or, for a job, the path that it names
+from workergate_proxy.backends.engine import Origin
+from workergate_proxy.backends.hang_watch import HangWatch
 
 _JSON = "application/json"
 _ASK_EVERY_S = 1
 _NO_ANSWER = "the worker's file does not answer"
 _WRITTEN_ANEW = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
+
+
+class RelayedRequest(EngineRequest, kw_only=True, gc=False):
+    """The hosted file answers this request itself, in the engine's place."""
+
+    path: str
+    headers: bytes
 
 
 class _Socket(Upstream):
@@ -50,17 +59,21 @@ class _Socket(Upstream):
         return await self.loop.create_unix_connection(lambda: UpstreamConnection(self), self._path)
 
 
-class HostedWorker:
+class HostClient:
     def __init__(
-        self, manifest: Manifest, state_dir: Path, body_budget: BodyBudget, stall_s: float | None
+        self,
+        routes: Sequence[FileRoute],
+        state_dir: Path,
+        body_budget: BodyBudget,
+        stall_s: float | None,
     ) -> None:
         self.hang = ""  # the error, while a callback hangs
         self.calls = _Socket(state_dir / CALLS_SOCKET)
         self.relay = _Socket(state_dir / ROUTES_SOCKET)
         # The paths of the routes that have callbacks, and where those are asked.
-        self.steps = {
+        self.callback_paths = {
             route.path: f"/{route.kind}/{number}"
-            for number, route in enumerate(manifest.routes)
+            for number, route in enumerate(routes)
             if route.kind in ("parsed", "relayed")
         }
         self._routes_socket = str(state_dir / ROUTES_SOCKET)
@@ -97,25 +110,25 @@ class HostedWorker:
         self, path: str, payload: msgspec.Raw, body: bytes | bytearray, origin: Origin
     ) -> EngineRequest:
         """For a verified request. Raises Refusal."""
-        step = self.steps[path]
+        callback_path = self.callback_paths[path]
         try:
-            if step.startswith("/parsed/"):
-                return await self._parse(step, memoryview(payload))
-            return await self._hold(step, memoryview(body), origin)
+            if callback_path.startswith("/parsed/"):
+                return await self._parse(callback_path, memoryview(payload))
+            return await self._hold(callback_path, memoryview(body), origin)
         except UnreachableError as error:
             raise HttpError(Cause.NOT_READY, f"the worker is not ready: {error}") from None
         except UpstreamError as error:  # no 503: a retry would kill the next file too
             raise HttpError(Cause.CALLBACK_FAILED, str(error)) from None
 
-    async def _call(self, step: str, body: memoryview) -> UpstreamConnection:
+    async def _call(self, callback_path: str, body: memoryview) -> UpstreamConnection:
         sent: list[UpstreamConnection] = []
 
-        def note_sent(connection: UpstreamConnection) -> None:
+        def on_sent(connection: UpstreamConnection) -> None:
             sent.append(connection)
             self._unanswered[connection] = time.monotonic()
 
         try:
-            answered = await self.calls.request("POST", step, _JSON, body, on_sent=note_sent)
+            answered = await self.calls.request("POST", callback_path, _JSON, body, on_sent=on_sent)
             self._watch.answered_at = time.monotonic()
             return answered
         except BaseException as error:
@@ -131,8 +144,8 @@ class HostedWorker:
                 del self._unanswered[connection]
                 self._held_up.discard(connection)
 
-    async def _parse(self, step: str, payload: memoryview) -> EngineRequest:
-        connection = await self._call(step, payload)
+    async def _parse(self, callback_path: str, payload: memoryview) -> EngineRequest:
+        connection = await self._call(callback_path, payload)
         try:
             workload = await _workload(connection)
             await connection.read_to_end()
@@ -141,13 +154,13 @@ class HostedWorker:
             self.calls.release(connection)
         return EngineRequest((body,), _JSON, workload, None, copied_bytes=len(body))
 
-    async def _hold(self, step: str, body: memoryview, origin: Origin) -> RelayedRequest:
+    async def _hold(self, callback_path: str, body: memoryview, origin: Origin) -> RelayedRequest:
         """The file keeps what it has parsed for as long as this connection stays open."""
-        connection = await self._call(step, body)
+        connection = await self._call(callback_path, body)
         task = asyncio.current_task()
         assert task
         self._held += 1
-        task.add_done_callback(lambda _: self._let_go(connection))
+        task.add_done_callback(lambda _: self._release_held(connection))
         workload = await _workload(connection)
         given = [] if isinstance(origin, str) else _passed_on(origin)
         headers = [pair for pair in given if pair[0].lower() != "content-type"]
@@ -159,12 +172,11 @@ class HostedWorker:
             workload,
             None,
             copied_bytes=2 * len(body),  # in the file's process
-            upstream=self.relay,
             path=_target(origin),
             headers=lines.encode(errors="surrogateescape"),
         )
 
-    def _let_go(self, connection: UpstreamConnection) -> None:
+    def _release_held(self, connection: UpstreamConnection) -> None:
         self._held -= 1
         self.calls.release(connection)
 
@@ -192,9 +204,7 @@ class HostedWorker:
             except aiohttp.ClientError:
                 raise HttpError(Cause.NOT_READY, _NO_ANSWER) from None
             async with reply:
-                await context.begin_stream(
-                    reply.status, end_to_end(reply.headers.items(), ""), None
-                )
+                await context.begin_stream(reply.status, end_to_end(reply.headers.items(), ""))
                 try:
                     async for piece in reply.content.iter_any():
                         await context.response.write(piece)
@@ -213,7 +223,7 @@ async def _workload(connection: UpstreamConnection) -> float:
         raise HttpError(Cause.CALLBACK_FAILED, "a callback of the worker's file has failed")
     said = msgspec.json.decode(connection.take_body())
     refusal = malformed({str(name): str(problem) for name, problem in said.items()})
-    refusal.further_keys = said  # where the file's clients look for it
+    refusal.details = said  # where the file's clients look for it
     raise refusal
 
 

@@ -10,20 +10,20 @@ from typing import NoReturn
 
 from workergate.hooks import EngineCall
 from workergate.http.upstream import UpstreamError
-from workergate_proxy.engine.control import EngineControlClient
+from workergate_proxy.backends.control import EngineControlClient
 
 _LONGEST_S = 30  # by then the probes have found the engine away, or the route is wrong
 _ASK_AGAIN_S = 1
 
 
-class Doubt:
+class HealthCheck:
     def __init__(self, engine_control: EngineControlClient, health_route: str | None) -> None:
         self._engine_control = engine_control
         self._route = health_route or ""
         self._begun = asyncio.Event()
 
     @property
-    def holds(self) -> bool:
+    def is_pending(self) -> bool:
         return self._begun.is_set()
 
     def begin(self) -> None:

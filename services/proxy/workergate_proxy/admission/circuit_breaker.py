@@ -14,24 +14,24 @@ from workergate_proxy.admission.readiness import Readiness
 _ASK_AGAIN_S = 0.2
 
 
-class Absence:
+class CircuitBreaker:
     def __init__(self, readiness: Readiness, queues: Queues) -> None:
         self._readiness = readiness
         self._queues = queues
-        self._absent: asyncio.Queue[Upstream] = asyncio.Queue()
+        self._unreachable: asyncio.Queue[Upstream] = asyncio.Queue()
 
-    def begin(self, engine: Upstream) -> None:
-        if not self._readiness.engine_is_away:
-            self._readiness.engine_is_away = True
+    def open(self, engine: Upstream) -> None:
+        if not self._readiness.engine_is_unreachable:
+            self._readiness.engine_is_unreachable = True
             self._readiness.update()
             self._queues.refuse_all(self._readiness.refusal)
-            self._absent.put_nowait(engine)
+            self._unreachable.put_nowait(engine)
 
-    async def run(self, on_end: Callable[[], None]) -> NoReturn:
+    async def run(self, on_close: Callable[[], None]) -> NoReturn:
         while True:
-            engine = await self._absent.get()
+            engine = await self._unreachable.get()
             while not await engine.takes_connections():  # noqa: ASYNC110 - it cannot tell us
                 await asyncio.sleep(_ASK_AGAIN_S)
-            self._readiness.engine_is_away = False
+            self._readiness.engine_is_unreachable = False
             self._readiness.update()
-            on_end()
+            on_close()

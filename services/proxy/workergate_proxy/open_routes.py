@@ -12,7 +12,7 @@ from workergate.http.upstream import UpstreamError
 from workergate.profiles.manifest import REPOSITORY_STAMP
 from workergate.runtime.http_server import json_response
 from workergate.settings import Settings
-from workergate_proxy.engine.control import EngineControlClient
+from workergate_proxy.backends.control import EngineControlClient
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from workergate.http.errors import Cause, HttpError, busy
+from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, End, Job
 from workergate.runtime.files import Pieces
@@ -26,31 +26,31 @@ _SHARE_FOR_NEW_JOBS = 0.75  # the rest is for the results of those already taken
 _LOOK_AGAIN_S = 10
 
 
-class Held(Struct, eq=False):
+class JobEntry(Struct, eq=False):
     job: Job
     size: int  # on disk: its request until it ends, and its result
     arrived_at: float  # monotonic
     refusals: int = 0  # by the engine
     was_fetched: bool = False
     storing: "asyncio.Task[HttpError | None] | None" = None  # only until it is on disk
-    ending: "asyncio.Task[None] | None" = None  # from its end until that is on disk
+    finishing: "asyncio.Task[None] | None" = None  # from its end until that is on disk
 
     @property
     def is_over(self) -> bool:
-        return bool(self.ending or self.job.end)
+        return bool(self.finishing or self.job.end)
 
 
-class Shelf:
+class JobStore:
     def __init__(self, settings: Settings) -> None:
         self.folder = JobFolder(settings.state_dir)
-        self.by_id: dict[str, Held] = {}
-        self.by_key: dict[str, Held] = {}
+        self.by_id: dict[str, JobEntry] = {}
+        self.by_key: dict[str, JobEntry] = {}
         self.stored_bytes = 0
         self.keep_s = settings.job_keep_seconds
         self._most_jobs = settings.max_jobs
         self._most_bytes = settings.job_storage_mb * MB
         self._expiries: list[tuple[float, str]] = []
-        self._undelivered: dict[str, Held] = {}  # past their expiry, oldest first
+        self._undelivered: dict[str, JobEntry] = {}  # past their expiry, oldest first
         self._evicted: list[str] = []  # forgotten, but still on disk
         self._expiring = asyncio.Lock()  # a job must not expire while it gets new addresses
         self._log_limiter = LogLimiter(log)
@@ -64,15 +64,15 @@ class Shelf:
             return None
         return job.end.at + self.keep_s
 
-    def load(self) -> Iterator[Held]:
+    def load(self) -> Iterator[JobEntry]:
         """What earlier proxies have left, oldest first. It blocks."""
         now, steady_now = time.time(), time.monotonic()
         for job, size in sorted(self.folder.load(), key=lambda f: f.job.entry.id):
-            held = Held(job, size, steady_now - max(now - job.entry.entered_at, 0))
-            self._put(held)
+            job_entry = JobEntry(job, size, steady_now - max(now - job.entry.entered_at, 0))
+            self._put(job_entry)
             if job.end:
                 heapq.heappush(self._expiries, (job.end.at + self.keep_s, job.id))
-            yield held
+            yield job_entry
 
     def refusal(self, size: int) -> HttpError | None:
         """For a new job of that many bytes."""
@@ -86,40 +86,40 @@ class Shelf:
         else:
             return None
         until_room_s = self._expiries[0][0] - time.time() if self._expiries else self.keep_s
-        return busy(Cause.TOO_MANY_JOBS, message, until_room_s)
+        return HttpError(Cause.TOO_MANY_JOBS, message, retry_after(until_room_s))
 
-    def accept(self, held: Held) -> None:
+    def accept(self, job_entry: JobEntry) -> None:
         """Take a job that `refusal` has let through."""
-        self._put(held)
+        self._put(job_entry)
         self._make_room(_SHARE_FOR_NEW_JOBS * self._most_bytes, self._most_jobs)
 
-    def note_fetched(self, held: Held) -> None:
-        held.was_fetched = True
-        self._let_expire(held.job.id)
+    def note_fetched(self, job_entry: JobEntry) -> None:
+        job_entry.was_fetched = True
+        self._let_expire(job_entry.job.id)
 
     def _let_expire(self, job_id: str) -> None:
         if self._undelivered.pop(job_id, None):
             heapq.heappush(self._expiries, (time.time() + self.keep_s, job_id))
 
-    def _put(self, held: Held) -> None:
-        self.by_id[held.job.id] = held
-        self.stored_bytes += held.size
-        if held.job.key:
-            self.by_key[held.job.key] = held
+    def _put(self, job_entry: JobEntry) -> None:
+        self.by_id[job_entry.job.id] = job_entry
+        self.stored_bytes += job_entry.size
+        if job_entry.job.key:
+            self.by_key[job_entry.job.key] = job_entry
 
     async def store(
-        self, held: Held, request: Pieces, delivery: Delivery | None
+        self, job_entry: JobEntry, request: Pieces, delivery: Delivery | None
     ) -> HttpError | None:
         try:
-            await asyncio.to_thread(self.folder.add, held.job, request, delivery)
+            await asyncio.to_thread(self.folder.add, job_entry.job, request, delivery)
         except OSError as error:
-            self._forget(held)
+            self._forget(job_entry)
             return _cannot_store(error)
         return None
 
-    async def readdress(self, held: Held, given: Delivery) -> HttpError | None:
+    async def readdress(self, job_entry: JobEntry, given: Delivery) -> HttpError | None:
         """Store a repeat's addresses. A job that has ended is delivered to them at once."""
-        job, folder = held.job, self.folder
+        job, folder = job_entry.job, self.folder
         async with self._expiring:
             if job.id not in self.by_id:
                 return HttpError(Cause.CANNOT_STORE, "the job has just expired; submit it again")
@@ -128,41 +128,41 @@ class Shelf:
                 if delivery := given.renewing(await asyncio.to_thread(folder.delivery_of, job.id)):
                     await asyncio.to_thread(folder.address, job.id, delivery)
                     job.has_webhook = delivery.webhook is not None
-                if held.ending:
-                    await asyncio.wait([held.ending])
+                if job_entry.finishing:
+                    await asyncio.wait([job_entry.finishing])
                 if job.end:
                     await asyncio.to_thread(folder.hand_over, job.id)
             except OSError as error:
                 return _cannot_store(error)
         return None
 
-    def grow(self, held: Held, size: int) -> bool:
+    def grow(self, job_entry: JobEntry, size: int) -> bool:
         """False if there is no room for that much more of its result."""
         fits = size <= 0 or self._can_hold(size, self._most_bytes)
         if fits:
-            self._resize(held, held.size + size)
+            self._resize(job_entry, job_entry.size + size)
             self._make_room(self._most_bytes, self._most_jobs)
         return fits
 
-    async def end(self, held: Held, end: End) -> None:
+    async def end(self, job_entry: JobEntry, end: End) -> None:
         """Nobody is told of an end before a crash could no longer take it back."""
         try:
-            end = await asyncio.to_thread(self.folder.end, held.job, end)
+            end = await asyncio.to_thread(self.folder.end, job_entry.job, end)
         except OSError as error:
             self._log_limiter.warn("end", f"cannot store the end of a job: {error}")
-        held.job.end, held.ending = end, None
-        self._resize(held, end.reply.size if end.reply else 0)
-        heapq.heappush(self._expiries, (end.at + self.keep_s, held.job.id))
+        job_entry.job.end, job_entry.finishing = end, None
+        self._resize(job_entry, end.reply.size if end.reply else 0)
+        heapq.heappush(self._expiries, (end.at + self.keep_s, job_entry.job.id))
 
     async def expire(self) -> None:
         while self._expiries and self._expiries[0][0] <= time.time():
             async with self._expiring:
-                held = self.by_id[heapq.heappop(self._expiries)[1]]
+                job_entry = self.by_id[heapq.heappop(self._expiries)[1]]
                 try:
-                    await self._expire_one(held)
+                    await self._expire_one(job_entry)
                 except OSError as error:
                     self._log_limiter.warn("remove", f"cannot remove an expired job: {error}")
-                    self._forget(held)
+                    self._forget(job_entry)
         try:
             await self._leave_room_on_disk()
             while self._evicted:
@@ -170,18 +170,18 @@ class Shelf:
         except OSError as error:
             self._log_limiter.warn("remove", f"cannot remove an undelivered job: {error}")
 
-    async def _expire_one(self, held: Held) -> None:
-        job, folder = held.job, self.folder
+    async def _expire_one(self, job_entry: JobEntry) -> None:
+        job, folder = job_entry.job, self.folder
         if await asyncio.to_thread(folder.is_owed, job.id):
             heapq.heappush(self._expiries, (time.time() + min(self.keep_s, _LOOK_AGAIN_S), job.id))
             return
-        if job.state == "succeeded" and not held.was_fetched:
+        if job.state == "succeeded" and not job_entry.was_fetched:
             delivery = await asyncio.to_thread(folder.delivery_of, job.id)
             if delivery and delivery.has_failed:
-                self._undelivered[job.id] = held
+                self._undelivered[job.id] = job_entry
                 return
         await asyncio.to_thread(folder.remove, job.id)
-        self._forget(held)
+        self._forget(job_entry)
 
     async def _leave_room_on_disk(self) -> None:
         """A disk may be smaller than JOB_STORAGE_MB, so undelivered results get half its room."""
@@ -196,7 +196,7 @@ class Shelf:
         return excess <= 0 or excess <= self._undelivered_bytes()
 
     def _undelivered_bytes(self) -> int:
-        return sum(held.size for held in self._undelivered.values())
+        return sum(job_entry.size for job_entry in self._undelivered.values())
 
     def _make_room(self, most_bytes: float, most_jobs: int) -> None:
         """Give up undelivered results, oldest first, until no more than this much is held."""
@@ -206,15 +206,15 @@ class Shelf:
             self._evicted.append(job_id)
             self._log_limiter.warn("evict", f"deleting the undelivered job {job_id} to make room")
 
-    def _forget(self, held: Held) -> None:
-        del self.by_id[held.job.id]
-        if self.by_key.get(held.job.key) is held:
-            del self.by_key[held.job.key]
-        self._resize(held, 0)
+    def _forget(self, job_entry: JobEntry) -> None:
+        del self.by_id[job_entry.job.id]
+        if self.by_key.get(job_entry.job.key) is job_entry:
+            del self.by_key[job_entry.job.key]
+        self._resize(job_entry, 0)
 
-    def _resize(self, held: Held, size: int) -> None:
-        self.stored_bytes += size - held.size
-        held.size = size
+    def _resize(self, job_entry: JobEntry, size: int) -> None:
+        self.stored_bytes += size - job_entry.size
+        job_entry.size = size
 
 
 def _cannot_store(error: OSError) -> HttpError:

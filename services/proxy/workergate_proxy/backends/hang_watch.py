@@ -7,7 +7,7 @@ request is weighed or counted.
 import math
 
 from workergate.vast.patience import CLIENT_PATIENCE_S
-from workergate_proxy.engine.hook_threads import HUNG_AFTER_S
+from workergate_proxy.backends.hook_threads import HUNG_AFTER_S
 
 
 class HangWatch:

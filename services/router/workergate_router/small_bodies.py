@@ -1,20 +1,14 @@
-"""The router's handlers share these types, and this way to read a small JSON body."""
+"""The router's own routes read their small JSON bodies with these functions."""
 
-from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from workergate.http.bodies import BodyBudget
-from workergate.http.context import RequestContext
 from workergate_router.errors import bad_json
 
 T = TypeVar("T")
-
-Handler = Callable[[RequestContext], Awaitable[web.StreamResponse]]
-# The keys are a method and a path. A path that ends in /* takes anything there.
-RouteTable = dict[tuple[str, str], Handler]
 
 
 async def read_small_body(request: web.BaseRequest, body_budget: BodyBudget) -> bytes:

@@ -11,7 +11,7 @@ from workergate_proxy.admission.queue import RequestQueue
 _BENCHER_SILENT_S = 5  # it speaks each second
 
 
-class BencherTurn:
+class ProbeSlot:
     def __init__(self, queue: RequestQueue, heartbeat_due: asyncio.Event) -> None:
         self.given = 0.0
         self._wanted = 0.0
@@ -19,7 +19,7 @@ class BencherTurn:
         self._heartbeat_due = heartbeat_due
         self._heard = asyncio.Event()
 
-    def hear(self, wanted: float) -> None:
+    def on_request(self, wanted: float) -> None:
         self._wanted = wanted
         self._heard.set()
 
@@ -31,7 +31,7 @@ class BencherTurn:
                     await run_until_first_ends(self._hold(turn), self._until_unwanted(turn))
 
     async def _hold(self, turn: float) -> None:
-        if not self._queue.take_if_free():
+        if not self._queue.try_acquire():
             await self._queue.wait()
         try:
             self.given = turn

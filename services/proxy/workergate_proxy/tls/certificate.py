@@ -17,8 +17,8 @@ from workergate.runtime.http_client import describe_failure, read_at_most
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
 from workergate.vast.addresses import VAST_CONSOLE
-from workergate_proxy.server.csr import new_key_and_request
-from workergate_proxy.server.tls_files import given_certificate, load_certificate
+from workergate_proxy.tls.csr import new_key_and_request
+from workergate_proxy.tls.files import given_certificate, load_certificate
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ class Webhook(Struct, forbid_unknown_fields=True):
     secret: Annotated[str, Meta(max_length=1024)] | None = None
 
 
-class Order(Struct):
+class JobRequest(Struct):
     route: Annotated[str, Meta(max_length=2048)]
     payload: Raw
     key: Annotated[str, Meta(min_length=1)] | None = None
@@ -72,16 +72,16 @@ def _field(name: str) -> Iterator[None]:
         raise malformed({f"payload.{name}": str(error)}) from None
 
 
-def read_order(payload: Raw) -> Order:
-    order = parse_object(payload, Order, "payload.")
+def read_job_request(payload: Raw) -> JobRequest:
+    job_request = parse_object(payload, JobRequest, "payload.")
     # A misspelt `key` or `webhook` would otherwise be found out only when it is missed.
-    if unknown := sorted(split_object(payload).keys() - Order.__struct_fields__):
-        known = ", ".join(Order.__struct_fields__)
+    if unknown := sorted(split_object(payload).keys() - JobRequest.__struct_fields__):
+        known = ", ".join(JobRequest.__struct_fields__)
         raise malformed({"payload": f"{unknown[0]!r:.50} is not one of its fields: {known}"})
-    if memoryview(order.payload)[0] != ord("{"):
+    if memoryview(job_request.payload)[0] != ord("{"):
         raise malformed({"payload.payload": "expected an object"})
-    order.route = "/" + order.route.strip().removeprefix("/")
-    return order
+    job_request.route = "/" + job_request.route.strip().removeprefix("/")
+    return job_request
 
 
 def _canonical(payload: Raw) -> bytes | Raw:

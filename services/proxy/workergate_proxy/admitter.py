@@ -1,0 +1,79 @@
+"""The admitter estimates a request's workload, and opens it in the accounts or refuses it.
+
+A refusal for lack of capacity is accounted too, because it tells the autoscaler to add workers.
+"""
+
+import time
+from typing import NoReturn
+
+from workergate.bus.events import Kind, Opened
+from workergate.http.bodies import Reservation, out_of_buffer
+from workergate.http.context import RequestContext
+from workergate.http.errors import HttpError
+from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.rules import Admission
+from workergate_proxy.metering.meter import Meter
+from workergate_proxy.metering.request_cost import RequestCost
+from workergate_proxy.tickets.envelope import AnyTicket, cost_of
+
+
+class Admitter:
+    def __init__(
+        self, readiness: Readiness, rules: Admission, meter: Meter, journal: Journal
+    ) -> None:
+        self._readiness = readiness
+        self._rules = rules
+        self._meter = meter
+        self._journal = journal
+
+    def admit(
+        self,
+        route: LoadedRoute,
+        prepared: EngineRequest | HttpError,
+        kind: Kind,
+        ticket: AnyTicket,
+        reservation: Reservation,
+        context: RequestContext,
+    ) -> tuple[EngineRequest, Opened, RequestCost | None]:
+        """Return the request, its entry in the accounts and its estimated cost, or raise HttpError.
+
+        `prepared` is an error if the worker had no capacity even to prepare the request.
+        """
+        journal, score = self._journal, self._readiness.score
+        if isinstance(prepared, HttpError):
+            self._refuse(prepared, kind, ticket, cost_of(ticket), context)
+        # Without a benchmark's costs there is no estimate, and the profile's workload is used.
+        cost = self._meter.estimate(route, prepared)
+        workload = cost.workload if cost else prepared.workload
+        if not score:
+            self._refuse(self._readiness.refusal(), kind, ticket, workload, context)
+        kept_bytes = prepared.keeps_original * reservation.body_bytes + prepared.copied_bytes
+        if not reservation.keep(kept_bytes):
+            self._refuse(out_of_buffer(), kind, ticket, workload, context)
+
+        now = time.monotonic()
+        late_by_s = self._meter.late_by_s(cost, now) if cost and self._meter.target else 0
+        max_queue_s = route.max_queue_time
+        if kind is not Kind.JOB:  # no client waits on a connection for a job
+            max_queue_s = self._rules.longest_queue_s(
+                max_queue_s, workload, journal.in_flight, score
+            )
+        if refusal := self._rules.refusal(
+            workload, journal.in_flight, journal.load, score, now, late_by_s, max_queue_s
+        ):
+            self._refuse(refusal, kind, ticket, workload, context)
+        return prepared, journal.open(kind, ticket.request_idx, workload, time.time()), cost
+
+    def _refuse(
+        self,
+        refusal: HttpError,
+        kind: Kind,
+        ticket: AnyTicket,
+        workload: float,
+        context: RequestContext,
+    ) -> NoReturn:
+        if not context.gateway_will_retry:
+            self._journal.record_refusal(refusal, kind, ticket.request_idx, workload)
+        raise refusal

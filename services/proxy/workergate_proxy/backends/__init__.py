@@ -1,0 +1,1 @@
+"""A backend serves the admitted requests: the engine itself, or a hosted worker.py."""

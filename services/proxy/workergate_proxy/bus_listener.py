@@ -1,0 +1,77 @@
+"""The bus listener applies what the bencher and the reporter publish to the proxy's parts."""
+
+import asyncio
+import time
+from typing import NoReturn
+
+from workergate.bus.signals import BootState, EngineMetrics, EngineState, Phase, Signal, TokenCounts
+from workergate_proxy.admission.probe_slot import ProbeSlot
+from workergate_proxy.admission.queue import Queues
+from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.rules import Admission
+from workergate_proxy.backends.engine import EngineBackend
+from workergate_proxy.jobs.runner import JobRunner
+from workergate_proxy.metering.meter import Meter
+from workergate_proxy.metering.score_updater import ScoreUpdater
+from workergate_proxy.sessions.routes import SessionRoutes
+
+_LONGEST_HOLD_S = 5
+
+
+class BusListener:
+    def __init__(
+        self,
+        *,
+        readiness: Readiness,
+        admission: Admission,
+        queues: Queues,
+        probe_slot: ProbeSlot,
+        backend: EngineBackend,
+        meter: Meter,
+        score: ScoreUpdater,
+        sessions: SessionRoutes,
+        jobs: JobRunner,
+    ) -> None:
+        self._readiness = readiness
+        self._admission = admission
+        self._queues = queues
+        self._probe_slot = probe_slot
+        self._backend = backend
+        self._meter = meter
+        self._score = score
+        self._sessions = sessions
+        self._jobs = jobs
+
+    def on_signal(self, signal: Signal) -> None:
+        if isinstance(signal, EngineState):
+            self._on_engine_state(signal)
+        elif isinstance(signal, EngineMetrics):
+            self._admission.on_metrics(signal, self._queues.at_engine, time.monotonic())
+            self._meter.on_metrics(signal, time.monotonic())
+        elif isinstance(signal, TokenCounts):
+            self._meter.on_token_counts(signal)
+        elif isinstance(signal, BootState):
+            self._sessions.boot_began_at = signal.began_at
+
+    async def end_stale_holds(self) -> NoReturn:
+        """Open the queues that the bencher has held, if it or Redis has gone silent since."""
+        while True:
+            await asyncio.sleep(1)
+            if self._queues.longest_wait_s() > _LONGEST_HOLD_S:
+                self._queues.hold(False)
+
+    def _on_engine_state(self, engine: EngineState) -> None:
+        self._admission.calibrate(engine.limits)
+        self._meter.calibrate(engine, time.monotonic())
+        self._readiness.engine = engine
+        self._probe_slot.on_request(engine.wanted_turn)
+        self._queues.hold(engine.measures_further)
+        self._score.update()
+        for route in self._backend.routes.values():
+            route.model = engine.model or route.model
+            route.set_workload_mode("measured" if engine.costs else "requested")
+        is_up = engine.phase in (Phase.READY, Phase.BENCHMARKING)
+        if not is_up:
+            self._queues.refuse_all(self._readiness.refusal)
+        self._backend.exchanges.wait_for_abandoned(is_up)
+        self._jobs.start_ready_jobs()

@@ -1,1 +1,0 @@
-"""The engine's side: connections to it, and one request from sending to its end."""

@@ -1,0 +1,99 @@
+"""Tracking follows an admitted request through the meter, and closes its entry in the accounts."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from workergate.bus.events import Closed, Opened, Outcome
+from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.backends.exchange import ExchangeResult
+from workergate_proxy.metering.meter import Meter
+from workergate_proxy.metering.request_cost import RequestCost
+
+log = logging.getLogger(__name__)
+
+
+class TrackedRequest:
+    """Use this as a context manager, and set `result` before the block ends.
+
+    Without a result, the request is settled as an error.
+    """
+
+    __slots__ = (
+        *("_admitted_at", "_entry", "_meter", "_release_slot", "_started_at", "_tracker"),
+        *("cost", "result"),
+    )
+
+    def __init__(
+        self, tracker: "Tracker", entry: Opened, cost: RequestCost | None, admitted_at: float
+    ) -> None:
+        self.cost = cost
+        self.result: ExchangeResult | None = None
+        self._tracker = tracker
+        self._meter = tracker.meter
+        self._entry = entry
+        self._admitted_at = admitted_at
+        self._started_at = 0.0
+        self._release_slot: Callable[[], None] | None = None
+
+    def __enter__(self) -> "TrackedRequest":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.settle(self.result or ExchangeResult(Outcome.ERROR))
+
+    def start(self, release_slot: Callable[[], None]) -> None:
+        """Record that the request goes to the engine. `stop` will call `release_slot`."""
+        self._started_at, self._release_slot = time.monotonic(), release_slot
+        if self.cost:
+            self._meter.start(self.cost, self._started_at)
+
+    def stop(self) -> None:
+        """Record that the request no longer occupies the engine, or no longer waits for it."""
+        if self.cost:
+            self._meter.stop(self.cost, time.monotonic())
+        if release_slot := self._release_slot:
+            self._release_slot = None
+            release_slot()
+
+    def settle(self, result: ExchangeResult) -> None:
+        """Close the request's entry in the accounts."""
+        entry, now = self._entry, time.monotonic()
+        # The accounts hold epoch times, but durations must not change when the clock is set.
+        epoch = entry.entered_at - self._admitted_at
+        closed = self._tracker.journal.close(
+            entry,
+            result.outcome,
+            self._started_at and max(epoch + self._started_at, entry.entered_at),
+            result.first_byte_at and epoch + result.first_byte_at,
+            epoch + now,
+        )
+        if self.cost:
+            self._tracker.awaiting_cost.append((closed, self.cost, result, now))
+        if self._tracker.logs_each:
+            about = {"request_idx": entry.request_idx}
+            log.debug("the request ended: %s", result.outcome.name.lower(), extra=about)
+
+
+class Tracker:
+    def __init__(self, meter: Meter, journal: Journal) -> None:
+        self.meter = meter
+        self.journal = journal
+        self.awaiting_cost: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
+        self.logs_each = log.isEnabledFor(logging.DEBUG)
+        journal.before_taking = self._add_actual_costs
+
+    def track(
+        self, entry: Opened, cost: RequestCost | None, admitted_at: float | None = None
+    ) -> TrackedRequest:
+        """Begin to track a request. `admitted_at` is for a job, which was admitted earlier."""
+        now = time.monotonic()
+        if cost:
+            self.meter.open(cost, entry, now)
+        return TrackedRequest(self, entry, cost, now if admitted_at is None else admitted_at)
+
+    def _add_actual_costs(self) -> None:
+        """Work out what the ended requests really cost. A batch is far cheaper than one by one."""
+        ended, self.awaiting_cost = self.awaiting_cost, []
+        for closed, cost, result, ended_at in ended:
+            closed.actual_cost = self.meter.settle(cost, result, ended_at)

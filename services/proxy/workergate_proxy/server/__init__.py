@@ -1,1 +1,0 @@
-"""The client's side: which handler a request goes to, and the certificate."""

@@ -1,0 +1,126 @@
+"""A gateway client's reply: the worker's own, and pings while its stream is silent."""
+
+import asyncio
+import time
+
+from workergate.http.context import RequestContext
+from workergate.http.errors import HttpError
+from workergate.http.relay import PieceHandler, StreamRelay
+from workergate.http.upstream import UpstreamConnection
+from workergate.payloads.payload import encode_json
+from workergate.payloads.reply_stats import ReplyStats
+from workergate.runtime.reply_headers import Headers
+from workergate_router.errors import error_json
+
+_EVENTS = "text/event-stream"
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
+_PING = b": ping\n\n"
+
+
+class ClientReply:
+    """One of these serves all attempts of a request, because pings may begin the reply early."""
+
+    __slots__ = (
+        *("_is_relaying", "_pinger", "_relay", "_takes_pings", "_write", "_wrote_at"),
+        *("context", "may_begin_early", "stats"),
+    )
+
+    def __init__(self, context: RequestContext, ping_s: float) -> None:
+        self.context = context
+        self.stats = ReplyStats()
+        # While this is set, a ping may begin the reply with a 200 before the worker has answered.
+        self.may_begin_early = False
+        self._relay = StreamRelay(context, self.stats)
+        self._write: PieceHandler | None = None
+        self._takes_pings = False
+        self._is_relaying = False  # a worker's stream has begun, and not just our pings
+        self._wrote_at = time.monotonic()
+        self._pinger = asyncio.create_task(self._ping(ping_s)) if ping_s else None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._write is not None
+
+    @property
+    def first_byte_at(self) -> float:
+        return self._relay.first_byte_at
+
+    @property
+    def has_sent_last_event(self) -> bool:
+        return self._relay.has_seen_last_event and not self.context.has_unsent_bytes
+
+    def expect_stream(self) -> None:
+        """Let a ping begin the reply, once the worker has had a whole interval to refuse in."""
+        self.may_begin_early = True
+        if not self.has_begun:
+            self._wrote_at = time.monotonic()
+
+    def stop_pinging(self) -> None:
+        if self._pinger:
+            self._pinger.cancel()
+
+    async def pass_on(
+        self, reply: UpstreamConnection, on_first_piece: PieceHandler | None = None
+    ) -> bool:
+        """Relay a reply. Return False if it broke off; the client's stream is then still open."""
+        relay = self._relay
+        if self._write is None and reply.complete:
+            body, relay.first_byte_at = reply.take_body(), time.monotonic()
+            self.stats.record_whole(reply.content_type, reply.headers, body)
+            relay.last_pieces.append(body)
+            if on_first_piece:
+                on_first_piece(body)
+            await self.context.send_whole(reply.status, reply.headers, body)
+            return True
+
+        def observe(piece: bytes) -> None:
+            if on_first_piece and not relay.last_pieces:
+                on_first_piece(piece)
+            self._wrote_at = time.monotonic()
+
+        write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
+        self._is_relaying = True
+        try:
+            await relay.run(reply, write, observe if on_first_piece or self._pinger else None)
+        finally:
+            self.stop_pinging()
+        if reply.broken:
+            return False
+        await self.context.end_stream()
+        return True
+
+    async def end_with(self, error: HttpError) -> None:
+        """End a stream whose status has been sent, in a way that cannot look like success."""
+        assert self._write
+        self.stop_pinging()
+        if self._is_relaying:  # it may have stopped within an event
+            self.context.break_stream()
+            return
+        document = encode_json(error_json(error, self.context.request))
+        self._write(b"event: error\ndata: %b\n\n" % document)
+        await self.context.end_stream()
+
+    async def _begin(self, status: int, headers: Headers, content_type: str) -> PieceHandler:
+        self.context.own_headers["X-Accel-Buffering"] = "no"  # nginx obeys it
+        self._write = await self.context.begin_stream(status, headers)
+        # A length would no longer be true with pings, and they cannot be put into compressed bytes.
+        sent = self.context.response.headers
+        is_plain = "Content-Length" not in sent and "Content-Encoding" not in sent
+        self._takes_pings = is_plain and content_type.startswith(_EVENTS)
+        return self._write
+
+    async def _ping(self, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(self._wrote_at + interval_s - time.monotonic())
+            if time.monotonic() - self._wrote_at < interval_s:
+                continue
+            self._wrote_at = time.monotonic()
+            if self._write is None and self.may_begin_early:
+                headers = [("Content-Type", _EVENTS), ("Cache-Control", "no-cache")]
+                try:
+                    await self._begin(200, headers, _EVENTS)
+                except ConnectionError:
+                    return
+            between_events = not self._relay.last_pieces or self._relay.ends_with(_EVENT_ENDS)
+            if self._write and self._takes_pings and between_events:
+                self._write(_PING)
