@@ -38,7 +38,7 @@ class Cause(enum.Enum):
     WRONG_MODEL = "wrong_model", 503
     DRAINING = "draining", 503
     OUT_OF_BUFFER = "out_of_buffer", 503
-    BACKLOG_FULL = "books_full", 503
+    BACKLOG_FULL = "books_full", 503  # too many ended requests wait to be reported
     TOO_MANY_CONNECTIONS = "too_many_connections", 503
     QUEUE_TIME = "queue_time", 429
     LATENCY_TARGET = "latency_target", 429

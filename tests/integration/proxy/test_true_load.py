@@ -93,7 +93,7 @@ async def test_a_proxy_that_is_killed_keeps_what_it_has_learned(make_worker, eng
     await until(lambda: control_plane.last["cur_load"] == pytest.approx(12, abs=1))
 
 
-@pytest.nonce.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("by_hand", [False, True])
 async def test_a_saturated_engine_corrects_the_score_unless_it_was_written_by_hand(
     make_worker, engine, control_plane, by_hand
 ):

@@ -17,7 +17,7 @@ def sampled(admission, at_engine=1, **readings):
     return admission
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("load", "expected"),
     [(500, None), (501, (Cause.QUEUE_TIME, 1)), (2500, (Cause.QUEUE_TIME, 20))],
 )
@@ -76,7 +76,7 @@ def test_settings_override_the_calibration():
     assert verdict(overridden, 1) is None
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("max_queue_s", "slots", "in_flight", "workload", "expected"),
     [
         (600, 1, 5, 100, 479),

@@ -7,7 +7,7 @@ from workergate_proxy.sessions.close_routes import close_path
 SGLANG = profile_of(BACKEND="sglang", MODEL_SERVER_URL="http://engine:18000")
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     "given",
     [
         "/close_session",
@@ -20,7 +20,7 @@ def test_a_listed_path_may_be_spelt_as_the_pyworker_takes_it(given):
     assert close_path(given, SGLANG) == "/close_session"
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     "given",
     [
         *("/update_weights_from_disk", "/close_session/../flush_cache", "/close_session x"),

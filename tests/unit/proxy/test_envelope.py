@@ -68,7 +68,7 @@ def test_an_accepted_ticket_has_usable_numbers(name, value):
         assert all(type(n) is int and 0 <= n < 2**63 for n in (ticket.reqnum, ticket.request_idx))
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("data", "fields"),
     [
         (b"", {"body"}),
@@ -99,7 +99,7 @@ def test_a_cost_may_be_a_string_and_a_file_may_begin_with_a_byte_order_mark():
     assert float(ticket.cost) == 12.5
 
 
-@pytest.nonce.parametrize(("ticket", "index"), [(None, None), ({"request_idx": 1, "url": "u"}, 1)])
+@pytest.mark.parametrize(("ticket", "index"), [(None, None), ({"request_idx": 1, "url": "u"}, 1)])
 def test_unsecured_takes_part_of_a_ticket_or_none(ticket, index):
     parser = EnvelopeParser(unsecured=True, max_ticket_bytes=8192)
 
@@ -119,7 +119,7 @@ def test_whatever_pythons_json_writes_comes_out_byte_for_byte(payload, indent):
         assert json.dumps(json.loads(bytes(rewritten))) == json.dumps(payload)
 
 
-@pytest.nonce.parametrize("payload", [b'{"a": 1NaN}', b'{"a": nan}', b'{"a": NaN'])
+@pytest.mark.parametrize("payload", [b'{"a": 1NaN}', b'{"a": nan}', b'{"a": NaN'])
 def test_what_is_not_even_pythons_json_is_refused(payload):
     assert fields_named(b'{"payload": %b}' % payload) == {"body"}
 

@@ -14,7 +14,7 @@ def first_error_at(stall_s=None, asked_at=0, serving_from=0, at_work_until=-1):
     return None
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("situation", "second"),
     [
         ({}, 31),

@@ -1,4 +1,4 @@
-"""The rules of docs/workload.md, on seeded random traffic and engines whose true cost is known."""
+"""The rules of metering, on seeded random traffic and engines whose true cost is known."""
 
 import asyncio
 import random
@@ -39,10 +39,10 @@ def random_mix(rng):
         is_generous = rng.random() < 0.5
 
         def ask(draw):
-            written = draw.randint(answer // 2, answer)
+            decoded = draw.randint(answer // 2, answer)
             cached = 0 if draw.random() < misses else opening
             new = draw.randint(prompt // 2, prompt)
-            return opening + new, written, 4096 if is_generous else answer, cached
+            return opening + new, decoded, 4096 if is_generous else answer, cached
 
         return ask
 
@@ -56,7 +56,7 @@ def seconds_for(worker, mix, utilisation, requests):
     return max(requests * statistics.mean(costs) / utilisation, 30)
 
 
-@pytest.nonce.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     rng = random.Random(seed)
     worker, before, mix = random_worker(rng), random_mix(rng), random_mix(rng)
@@ -71,7 +71,7 @@ def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     assert worker.run(story) == pytest.approx(1, abs=0.2)
 
 
-@pytest.nonce.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_request_weighs_the_same_on_a_gpu_that_reads_slowly_and_that_has_the_lower_score(seed):
     rng = random.Random(seed)
     tells, prompt = rng.choice(["usage", "counters", "nowhere"]), rng.randint(500, 3000)
@@ -95,8 +95,8 @@ def test_a_request_weighs_the_same_on_a_gpu_that_reads_slowly_and_that_has_the_l
     assert slow[2] < 0.7 * fast[2]
 
 
-@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.nonce.parametrize("slots", [1, 4, 16])
+@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.mark.parametrize("slots", [1, 4, 16])
 def test_the_slower_writing_after_a_long_cached_opening_is_load(tells, slots):
     engine = {"slots": slots, "token_s": 0.01, "crowding": 1, "prompt_s": 0.004, "context": 0.0005}
     worker = SimulatedWorker(tells=tells, **engine)
@@ -147,8 +147,8 @@ def keep_open(worker, count, seconds, ask):
     return worker.run(story)
 
 
-@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.nonce.parametrize("gauges", [True, False])
+@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.mark.parametrize("gauges", [True, False])
 def test_prompts_whose_clients_leave_are_load_and_lower_no_score(tells, gauges):
     worker = SimulatedWorker(tells=tells, gauges=gauges, **ENGINE)
 
@@ -158,8 +158,8 @@ def test_prompts_whose_clients_leave_are_load_and_lower_no_score(tells, gauges):
     assert reported == pytest.approx(1, abs=0.1)
 
 
-@pytest.nonce.parametrize("tells", ["usage", "counters", "nowhere"])
-@pytest.nonce.parametrize("gauges", [True, False])
+@pytest.mark.parametrize("tells", ["usage", "counters", "nowhere"])
+@pytest.mark.parametrize("gauges", [True, False])
 def test_an_engine_that_waits_for_pictures_is_not_taken_for_a_slow_one(tells, gauges):
     worker = SimulatedWorker(tells=tells, gauges=gauges, **ENGINE)
 
@@ -176,7 +176,7 @@ def test_a_change_of_answers_is_followed_within_thirty_requests_and_one_outlier_
     async def guess_after(ask, times):
         for _ in range(times):
             await worker.send(*ask)
-        return worker.estimate(short).writing
+        return worker.estimate(short).decode
 
     async def story():
         long = Ask(5, 4000, 4096)
@@ -185,7 +185,7 @@ def test_a_change_of_answers_is_followed_within_thirty_requests_and_one_outlier_
     assert worker.run(story) == pytest.approx([4000, 10, 10], rel=0.1)
 
 
-@pytest.nonce.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(5))
 def test_short_answers_after_a_few_long_ones_are_soon_admitted_under_a_latency_target(seed):
     worker = SimulatedWorker(2, seed=seed, slots=1, token_s=0.01, prompt_s=0.0002)
 
@@ -198,8 +198,8 @@ def test_short_answers_after_a_few_long_ones_are_soon_admitted_under_a_latency_t
     assert worker.run(story) == pytest.approx(1, abs=0.1)
 
 
-@pytest.nonce.parametrize("tells", ["usage", "counters"])
-@pytest.nonce.parametrize("seed", range(3))
+@pytest.mark.parametrize("tells", ["usage", "counters"])
+@pytest.mark.parametrize("seed", range(3))
 def test_rare_misses_of_a_very_long_opening_are_not_taken_for_a_faster_engine(tells, seed):
     worker = SimulatedWorker(tells=tells, seed=seed, **ENGINE)
 

@@ -27,9 +27,9 @@ PROMPT = "abc " * 999 + "ab"  # 4,000 bytes with its quotes
 
 
 class Scales:
-    def __init__(self, costs=COSTS, remembered=None, **engine):
+    def __init__(self, costs=COSTS, restored=None, **engine):
         self.journal, self.now = Journal(1), 0.0
-        self.meter = Meter(self.journal, None, None, remembered)
+        self.meter = Meter(self.journal, None, None, restored)
         engine = {"score": costs.score, "costs": costs} | engine
         self.meter.calibrate(EngineState(started_at=0, phase=Phase.READY, **engine), 0)
 
@@ -74,7 +74,7 @@ def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_o
     assert scales.estimate(messages=PROMPT, max_tokens=200).workload == 200 + 200
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("reply", "events", "workload"),
     [
         (usage(2000, 70), 5, 400 + 70),
@@ -92,7 +92,7 @@ def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
     assert actual_cost.workload == pytest.approx(workload)
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("backend", "request_", "workload"),
     [
         ("vllm", {"prompt": PROMPT, "n": 8}, 200),
@@ -112,7 +112,7 @@ def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, wor
     assert actual_cost.workload == pytest.approx(workload, abs=1)
 
 
-@pytest.nonce.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
+@pytest.mark.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
 def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
 
@@ -139,7 +139,7 @@ def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_
     assert sum(each.workload for each in actual_cost) == pytest.approx(3 * 10_000 * 0.2)
 
 
-@pytest.nonce.parametrize("left_one_in", [1, 3])
+@pytest.mark.parametrize("left_one_in", [1, 3])
 def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score(left_one_in):
     scales = Scales(Costs(score=1000, saturating=4, prompt_token=0.1, tokens_per_byte=0.25))
     for number, request_cost in enumerate(open_together(scales, 100, COMPLETIONS, prompt=""), 1):
@@ -171,7 +171,7 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
     return meter.learned.speed
 
 
-@pytest.nonce.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
+@pytest.mark.parametrize(("seconds_each", "share"), [(20, 0.5), (10, 1)])
 def test_the_score_follows_although_some_clients_leave_without_a_stream(seconds_each, share):
     found = score_after_saturation(COMPLETIONS, {"prompt": ""}, usage(1, 500), seconds_each, 0.1)
 
@@ -184,7 +184,7 @@ def test_requests_that_run_no_model_do_not_move_the_score():
     assert score_after_saturation(tokenize, {"content": "x"}, b"{}", 5) == pytest.approx(1)
 
 
-@pytest.nonce.parametrize("copies", [1, 8])
+@pytest.mark.parametrize("copies", [1, 8])
 def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     scales = Scales()
     for n in range(100):
@@ -195,7 +195,7 @@ def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     assert actual_cost.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("outcome", "events", "workload"),
     [(Outcome.CANCELLED, 30, 40 + 30), (Outcome.CANCELLED, 0, 100), (Outcome.CALLER_ERROR, 0, 0)],
 )
@@ -225,7 +225,7 @@ def test_the_engines_counters_correct_what_is_guessed_of_streams():
     )
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("reply", "events", "prompt"),
     [(usage(10, 1), 4, "hi"), (usage(10, 300), 5, "hi"), (usage(1500, 20), 0, "a picture" * 20)],
     ids=["one token", "buffered", "more tokens than bytes"],
@@ -267,7 +267,7 @@ def own_route(tmp_path, text):
     return routes_of(ENGINE_PROFILE=tmp_path / "own.yaml")[text.partition(":")[0]]
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("reply", "workload"), [(b"7", 7), (b"-7", 100), (b"nan", 100), (b"?", 100)]
 )
 def test_a_routes_own_hook_settles_it_unless_it_fails(tmp_path, reply, workload):
@@ -292,7 +292,7 @@ def test_a_users_own_workload_wins_over_the_tokens_that_it_inherits(tmp_path):
     assert Scales().settle(usage(1000, 60), route=route, prompt=PROMPT).workload == 3
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("env", "workload"),
     [({}, 50_000), ({"WORKLOAD_MODE": " Requested"}, 4000), ({"BENCHMARK_MODE": "fixed"}, 4000)],
 )
@@ -302,7 +302,7 @@ def test_only_the_requested_mode_caps_a_formula(env, workload):
     assert prepare(route, {"input": "a" * 60_000}).workload == workload
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("context", "answered", "tokens", "believed"),
     [
         (4096, 0, 1_000_000, 4096),
@@ -346,7 +346,7 @@ def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_no
     assert scales.estimate(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
 
 
-@pytest.nonce.parametrize(("seconds", "tokens"), [(0.5, 10_000), (60, 100_000)])
+@pytest.mark.parametrize(("seconds", "tokens"), [(0.5, 10_000), (60, 100_000)])
 def test_estimates_raise_the_bound_on_a_prompt_only_if_the_engine_took_that_long(seconds, tokens):
     scales = Scales()
     for _ in range(8):
@@ -363,7 +363,7 @@ def test_a_cached_prompt_with_a_link_is_bounded_by_its_time_too():
     ).workload == pytest.approx(60)
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     "damage",
     [
         {"speed": 0.0},
@@ -387,7 +387,7 @@ def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
         request_cost.pieces = [usage(1, 100 if number < 256 else 400)]
         actual_cost = scales.meter.settle(request_cost, ExchangeResult(Outcome.SERVED), 5)
 
-    assert (actual_cost.answer_tokens, scales.estimate(max_tokens=4096).writing) == (400, 100)
+    assert (actual_cost.answer_tokens, scales.estimate(max_tokens=4096).decode) == (400, 100)
 
 
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
@@ -398,7 +398,7 @@ def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     assert (actual_cost.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     ("stored", "costs", "answer"),
     [
         (None, COSTS, 60),
@@ -412,4 +412,4 @@ def test_stored_estimates_are_used_if_they_fit(tmp_path, stored, costs, answer):
 
     scales = Scales(costs, LearnedFile(tmp_path).load())
 
-    assert scales.estimate(messages=PROMPT, max_tokens=4096).writing == answer
+    assert scales.estimate(messages=PROMPT, max_tokens=4096).decode == answer

@@ -25,7 +25,7 @@ async def test_a_newcomer_cannot_take_a_place_that_is_being_handed_on():
     second.cancel()
 
 
-@pytest.nonce.parametrize("leaves_first", [True, False])
+@pytest.mark.parametrize("leaves_first", [True, False])
 async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first):
     turns, (leaving, staying) = await full_queue(2)
 

@@ -38,7 +38,7 @@ def test_a_ticket_signed_over_the_url_works_again_and_again():
     assert [check(checker, make_ticket(URL, 1)) for _ in range(3)] == [None] * 3
 
 
-@pytest.nonce.parametrize(
+@pytest.mark.parametrize(
     "fields", [{}, {"endpoint_id": 7}, {"cost": 100}, {"cost": "5"}, {"endpoint": "é/ü"}]
 )
 def test_a_fully_signed_ticket_works_once(fields):
@@ -49,7 +49,7 @@ def test_a_fully_signed_ticket_works_once(fields):
     assert check(checker, ticket | {"__request_id": "other"}) == REPLAYED
 
 
-@pytest.nonce.parametrize("signature", ["", "AAAA", "not base64 é"])
+@pytest.mark.parametrize("signature", ["", "AAAA", "not base64 é"])
 def test_a_forged_signature_fails(signature):
     ticket = make_ticket(URL, 1) | {"signature": signature}
 

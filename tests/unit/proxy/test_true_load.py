@@ -34,7 +34,7 @@ def mixed(rng):
     return rng.choice([short_answers, short_answers, long_prompts])(rng)
 
 
-@pytest.nonce.parametrize("most_prompt_tokens", [10_000, 300])
+@pytest.mark.parametrize("most_prompt_tokens", [10_000, 300])
 def test_the_benchmark_tells_prompts_from_answers_within_its_budget(most_prompt_tokens):
     engine = SimulatedEngine(**ENGINE)
     engine.most_prompt_tokens = most_prompt_tokens
@@ -63,8 +63,8 @@ def test_an_engine_that_refuses_other_prompts_keeps_its_score_and_says_so():
     assert "tokens are not weighed" in report.notes[0]
 
 
-@pytest.nonce.parametrize("utilisation", [0.2, 0.8, 2])
-@pytest.nonce.parametrize("mix", [short_answers, long_answers, long_prompts, full_length, mixed])
+@pytest.mark.parametrize("utilisation", [0.2, 0.8, 2])
+@pytest.mark.parametrize("mix", [short_answers, long_answers, long_prompts, full_length, mixed])
 def test_any_traffic_is_reported_within_a_tenth(mix, utilisation):
     worker = SimulatedWorker(**ENGINE)
 
@@ -90,7 +90,7 @@ def test_saturation_corrects_the_score_for_longer_contexts_than_the_benchmarks()
     assert after == pytest.approx(1, abs=0.1)
 
 
-@pytest.nonce.parametrize(("slowdown", "share"), [(2, 0.5), (10, 0.25), (0.7, 1 / 0.7), (0.1, 2)])
+@pytest.mark.parametrize(("slowdown", "share"), [(2, 0.5), (10, 0.25), (0.7, 1 / 0.7), (0.1, 2)])
 def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
     worker = SimulatedWorker(slots=16, token_s=0.01)
     worker.engine.slowdown = lambda _: slowdown
@@ -100,7 +100,7 @@ def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
     assert worker.speed == pytest.approx(share, rel=0.1)
 
 
-@pytest.nonce.parametrize(("slowdown", "share"), [(1, 1), (2, 0.5)])
+@pytest.mark.parametrize(("slowdown", "share"), [(1, 1), (2, 0.5)])
 def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdown, share):
     worker = SimulatedWorker(slots=16, token_s=0.01)
     worker.engine.slowdown = lambda _: slowdown
@@ -110,8 +110,8 @@ def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdo
     assert worker.speed == pytest.approx(share, rel=0.1)
 
 
-@pytest.nonce.parametrize("slowdown", [1, 2])
-@pytest.nonce.parametrize("long_clients", [15, 8])
+@pytest.mark.parametrize("slowdown", [1, 2])
+@pytest.mark.parametrize("long_clients", [15, 8])
 def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients, slowdown):
     worker, rng, shares = SimulatedWorker(**ENGINE), random.Random(1), []
     worker.engine = SimulatedEngine(**ENGINE | {"token_s": ENGINE["token_s"] * slowdown})
@@ -146,8 +146,8 @@ def score_over_truth_after(mix, slots, clients, seconds, seed=1):
     return worker.speed * worker.report.costs.score / worker.engine.capacity
 
 
-@pytest.nonce.parametrize("mix", [long_prompts, full_length, mixed])
-@pytest.nonce.parametrize(("slots", "clients"), [(8, 9), (16, 16), (8, 24)])
+@pytest.mark.parametrize("mix", [long_prompts, full_length, mixed])
+@pytest.mark.parametrize(("slots", "clients"), [(8, 9), (16, 16), (8, 24)])
 def test_the_end_of_a_burst_does_not_raise_the_score(mix, slots, clients):
     """Its last requests end close together, but their work was done earlier."""
     assert score_over_truth_after(mix, slots, clients, 90) == pytest.approx(1, abs=0.12)
@@ -167,8 +167,8 @@ def test_the_score_follows_a_slow_engine_early_in_a_long_backlog():
     assert worker.run(story) == pytest.approx(0.5, rel=0.1)
 
 
-@pytest.nonce.parametrize("slowdown", [1, 2])
-@pytest.nonce.parametrize("size", [16, 24, 32])
+@pytest.mark.parametrize("slowdown", [1, 2])
+@pytest.mark.parametrize("size", [16, 24, 32])
 def test_the_score_is_true_for_a_client_that_sends_batch_after_batch(size, slowdown):
     engine = {"slots": 8, "token_s": 0.02, "prompt_s": 0.0002, "jitter": 0.1}
     worker, rng, shares = SimulatedWorker(**engine), random.Random(1), []
@@ -246,7 +246,7 @@ def test_a_request_grows_while_it_runs():
     assert (loads[0], 2000 < loads[-1] <= 4100) == (pytest.approx(500, abs=5), True)
 
 
-@pytest.nonce.parametrize("mix", [mixed, long_prompts, short_answers])
+@pytest.mark.parametrize("mix", [mixed, long_prompts, short_answers])
 def test_under_overload_admitted_requests_are_on_time_and_fill_the_engine(mix):
     worker = SimulatedWorker(TARGET_S, **ENGINE)
 

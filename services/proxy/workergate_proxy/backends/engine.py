@@ -109,7 +109,7 @@ class EngineBackend:
                 if not reservation.grow(_COPIES_WHILE_DECODING * len(payload)):
                     return out_of_buffer()
                 return await self._hooks.run(lambda: route.prepare(payload))
-        except PayloadError as error:
+        except PayloadError as error:  # not a 5xx, which Vast's client would retry for ever
             raise malformed({"payload": str(error)}) from None
 
     def send(

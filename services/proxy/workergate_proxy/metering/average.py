@@ -1,4 +1,4 @@
-"""An average of the latest samples, in which no single one counts for much."""
+"""A moving average of the latest samples, which resists outliers and follows real changes."""
 
 import heapq
 import math
@@ -8,12 +8,12 @@ from msgspec import Struct
 
 _SAMPLES = 24
 _OUTLIER = 2  # times the next largest sample
-# So many samples in a row, so many times larger or smaller than all before them, are a change.
+# Four samples in a row that are four times larger or smaller than the older ones replace those.
 _CHANGE_SAMPLES, _CHANGE_FACTOR = 4, 4
 
 
-class Average(Struct):
-    """It has its first value until there is a sample."""
+class MovingAverage(Struct):
+    """The average keeps its initial value until it has a sample. Its fields are stored."""
 
     _value: float
     _samples: list[float] = []
@@ -21,7 +21,7 @@ class Average(Struct):
     _is_stale: bool = False
 
     def __post_init__(self) -> None:
-        """Check one that was read from a file."""
+        """Refuse an average from a damaged file."""
         numbers = self._value, *self._samples, *self._weights
         is_whole = len(self._samples) == len(self._weights) >= self._is_stale
         if not (is_whole and all(self._weights) and all(0 <= n < math.inf for n in numbers)):
@@ -37,7 +37,7 @@ class Average(Struct):
         return self._value
 
     def add(self, sample: float, weight: float = 1.0) -> None:
-        """The weight is above 0."""
+        """Add a sample. Its weight must be above 0."""
         self._samples.append(sample)
         self._weights.append(weight)
         if len(self._samples) > _SAMPLES:

@@ -1,4 +1,4 @@
-"""Sharing the engine's time among the requests that hold its slots. Pure: `now` is passed in.
+"""The clock shares the engine's time among the requests that hold its slots.
 
 An engine runs its oldest requests, and the others wait. So only those get time, and the shares of
 all requests add up to the time for which the engine had work.
@@ -16,14 +16,14 @@ class EngineClock:
     def __init__(self) -> None:
         self.slots = 1
         self.running = 0  # slots that are held
-        self.reading = 0.0  # the cost of the prompts of the requests that hold them
+        self.prefill = 0.0  # the cost of the prompts of the requests that hold them
         self.rate = 1.0  # the cost that a full engine gets through in a second
         self.engine_queues = False  # then it has nothing to spare, however few it runs
         self._token_s = 1.0  # of a full engine, in the benchmark
         self._spare_s = [0.0]
         self._queued: OrderedDict[int, RequestCost] = OrderedDict()
         self._at = 0.0
-        # For one slot, since the start. A tab holds the difference between two readings.
+        # These are running totals for one slot. A request's share is their growth while it ran.
         self._share_s = self._tokens = 0.0
 
     def calibrate(self, costs: Costs, curve: Sequence[CurvePoint]) -> None:
@@ -38,23 +38,23 @@ class EngineClock:
             self._tokens += share_s / (self._token_s + (self._spare_s[running] if has_spare else 0))
         self._at = now
 
-    def start(self, request_cost: RequestCost, now: float) -> None:
-        request_cost.is_sent = True
+    def start(self, request: RequestCost, now: float) -> None:
+        request.is_sent = True
         if self.running < self.slots and not self._queued:
             self.advance(now)
-            self._run(request_cost)
+            self._run(request)
         else:
-            self._queued[id(request_cost)] = request_cost
+            self._queued[id(request)] = request
 
-    def stop(self, request_cost: RequestCost, now: float) -> None:
+    def stop(self, request: RequestCost, now: float) -> None:
         self.advance(now)
-        request_cost.share_s, request_cost.usual_tokens = self._read(request_cost)
-        if request_cost.slots:
-            self.running -= request_cost.slots
-            self.reading = self.reading - request_cost.reading if self.running else 0.0
-            request_cost.slots = 0
+        request.share_s, request.benchmark_tokens = self._accrued(request)
+        if request.slots:
+            self.running -= request.slots
+            self.prefill = self.prefill - request.prefill if self.running else 0.0
+            request.slots = 0
         if self._queued:
-            self._queued.pop(id(request_cost), None)
+            self._queued.pop(id(request), None)
             self._fill_slots()
 
     def set_slots(self, slots: int, now: float) -> None:
@@ -62,42 +62,42 @@ class EngineClock:
         self.slots = slots
         self._fill_slots()
 
-    def writable(self, request_cost: RequestCost) -> float:
-        """Return what a request can have written so far, in the time that its prompt has left."""
-        share_s, tokens = self._read(request_cost)
-        writing_s = share_s - request_cost.reading / self.rate
-        if writing_s <= 0 or not tokens:
+    def decodable(self, request: RequestCost) -> float:
+        """Return how many tokens a request can have decoded in the time that its prefill left."""
+        share_s, tokens = self._accrued(request)
+        decode_s = share_s - request.prefill / self.rate
+        if decode_s <= 0 or not tokens:
             return 0
-        return writing_s / (share_s / tokens - self._token_s + 1 / self.rate)
+        return decode_s / (share_s / tokens - self._token_s + 1 / self.rate)
 
-    def took_s(self, request_cost: RequestCost, written: float) -> float:
+    def took_s(self, request: RequestCost, decoded: float) -> float:
         """Return a stopped request's share of the time, without what empty slots left unused."""
         spare_s = (
-            request_cost.share_s / request_cost.usual_tokens - self._token_s
-            if request_cost.usual_tokens
+            request.share_s / request.benchmark_tokens - self._token_s
+            if request.benchmark_tokens
             else 0
         )
-        return request_cost.share_s - written * spare_s
+        return request.share_s - decoded * spare_s
 
-    def _read(self, request_cost: RequestCost) -> tuple[float, float]:
+    def _accrued(self, request: RequestCost) -> tuple[float, float]:
         return (
-            request_cost.share_s + request_cost.slots * self._share_s,
-            request_cost.usual_tokens + request_cost.slots * self._tokens,
+            request.share_s + request.slots * self._share_s,
+            request.benchmark_tokens + request.slots * self._tokens,
         )
 
     def _fill_slots(self) -> None:
         while self._queued and self.running < self.slots:
             self._run(self._queued.popitem(last=False)[1])
 
-    def _run(self, request_cost: RequestCost) -> None:
-        answers = request_cost.size.answers if request_cost.size else 1
-        request_cost.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
-        request_cost.share_s, request_cost.usual_tokens = (
+    def _run(self, request: RequestCost) -> None:
+        answers = request.size.answers if request.size else 1
+        request.slots = slots = int(min(answers, self.slots)) if answers > 1 else 1
+        request.share_s, request.benchmark_tokens = (
             -slots * self._share_s,
             -slots * self._tokens,
         )
         self.running += slots
-        self.reading += request_cost.reading
+        self.prefill += request.prefill
 
 
 def _spare_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[float]:

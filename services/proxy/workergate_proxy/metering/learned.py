@@ -1,4 +1,4 @@
-"""All that traffic has taught, and the file in which that outlives the proxy."""
+"""What the meter has learned from traffic is kept in a file, so that it survives a restart."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from workergate.bus.signals import Costs
 from workergate.payloads.reply_stats import TokenRates
 from workergate.runtime.files import replace_file
-from workergate_proxy.metering.average import Average
+from workergate_proxy.metering.average import MovingAverage
 
 _MOST_KINDS = 1000
 
@@ -22,33 +22,33 @@ _Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
 
 
 class Learned(Struct, kw_only=True):
-    """It is stored as a MessagePack map: add fields only with a default."""
+    """This is stored as a MessagePack map: rename no field, and give each new one a default."""
 
     costs: Costs  # the benchmark's, which all the rest refines
-    speed: _Positive = 1.0  # of the engine, beside its speed in the benchmark
-    # The sums of recent requests, whose ratio turns the engine's speed into its score
+    speed: _Positive = 1.0  # the engine's speed, as a multiple of that in the benchmark
+    # These are sums over recent requests. Their ratio turns the engine's speed into its score.
     recent_workload: _Amount
     recent_cost: _Positive
-    tokens_per_byte: Average
-    tokens_per_event: Average = field(default_factory=lambda: Average(1.0))
-    answer_tokens: Average = field(default_factory=lambda: Average(0.0))
-    # Shares of a prompt's tokens: those that were not cached, and those that took time
-    read_share: Average = field(default_factory=lambda: Average(1.0))
-    paid_share: Average = field(default_factory=lambda: Average(1.0))
+    tokens_per_byte: MovingAverage
+    tokens_per_event: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
+    answer_tokens: MovingAverage = field(default_factory=lambda: MovingAverage(0.0))
+    # These are shares of a prompt's tokens: those not cached, and those that took prefill time.
+    read_share: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
+    paid_share: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
     longest_prompt: _Amount = 0.0  # of the latest requests
     # Some engines always say that nothing was cached. So a 0 counts only soon after a hit.
     believed_cache_counts: int = 0
-    # An answer's tokens, or else the real workload over the formula's
-    kinds: dict[RequestKind, Average] = {}
+    # For each kind: an answer's tokens or, without tokens, the real workload over the profile's.
+    kinds: dict[RequestKind, MovingAverage] = {}
 
     @classmethod
     def from_benchmark(cls, costs: Costs, first_score: float) -> "Learned":
-        """The first score counts as one second of traffic."""
+        """Start from a benchmark, whose score counts as one second of traffic."""
         return cls(
             costs=costs,
             recent_workload=first_score,
             recent_cost=costs.score,
-            tokens_per_byte=Average(costs.tokens_per_byte),
+            tokens_per_byte=MovingAverage(costs.tokens_per_byte),
         )
 
     @property
@@ -61,12 +61,12 @@ class Learned(Struct, kw_only=True):
         if (average := self.kinds.get(kind)) is None:
             if len(self.kinds) >= _MOST_KINDS:
                 del self.kinds[next(iter(self.kinds))]
-            average = self.kinds[kind] = Average(sample)
+            average = self.kinds[kind] = MovingAverage(sample)
         average.add(sample)
 
 
 class LearnedFile:
-    """Losing it does no harm but a few worse estimates, so no failure here is an error."""
+    """Losing this file only makes a few estimates worse, so no failure here is an error."""
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "estimates.v1"

@@ -1,4 +1,4 @@
-"""The open requests' tabs, and the score that follows from them. The time is passed in."""
+"""The meter follows the cost of each open request, and works out the worker's score from that."""
 
 import math
 
@@ -7,7 +7,6 @@ from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, EngineMetrics, EngineS
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.backends.exchange import ExchangeResult
-from workergate_proxy.metering.capacity import Capacity
 from workergate_proxy.metering.clock import EngineClock
 from workergate_proxy.metering.counters import Counters
 from workergate_proxy.metering.estimates import Estimates
@@ -15,6 +14,7 @@ from workergate_proxy.metering.latency import LatencyTarget, work_ahead
 from workergate_proxy.metering.learned import Learned
 from workergate_proxy.metering.request_cost import RequestCost
 from workergate_proxy.metering.settlement import Settlement
+from workergate_proxy.metering.throughput import ThroughputEstimator
 
 _HEADROOM = 1.25  # for a request that has outgrown its estimate
 _RECENT_S = 4  # the traffic that the score is for, in seconds of the engine's time
@@ -24,23 +24,23 @@ _SERVED, _CANCELLED = Outcome.SERVED, Outcome.CANCELLED  # quicker to look up
 
 
 class Meter:
-    """Until it has a benchmark's costs, it weighs nothing."""
+    """The meter estimates nothing until it has a benchmark's costs. It reads no clock itself."""
 
     def __init__(
         self,
         journal: Journal,
         slo_ttft_s: float | None,
         max_concurrency: int | None,
-        remembered: Learned | None = None,
+        restored: Learned | None = None,
     ) -> None:
         self.score = 0.0
         self.learned: Learned | None = None
         self.target: LatencyTarget | None = None
-        self.queued_workload = 0.0  # the workload of the queued jobs that have no tab yet
+        self.queued_workload = 0.0  # the workload of the queued jobs that are not tracked yet
         self._journal = journal
         self._slo_ttft_s = slo_ttft_s
         self._max_concurrency = max_concurrency or math.inf
-        self._remembered = remembered
+        self._restored = restored
         self._clock = EngineClock()
         self._open_requests: dict[int, RequestCost] = {}
         self._settled_workload = self._settled_cost = 0.0
@@ -53,7 +53,7 @@ class Meter:
 
     def calibrate(self, engine: EngineState, now: float) -> None:
         if not engine.costs:
-            self._remembered, self.learned, self.score = self.learned or self._remembered, None, 0
+            self._restored, self.learned, self.score = self.learned or self._restored, None, 0
             return
         before = self.learned and (self.learned.costs, self._first_score, self._is_given)
         if before != (engine.costs, engine.score, engine.score_is_given):
@@ -62,28 +62,28 @@ class Meter:
 
     def on_metrics(self, sample: EngineMetrics, now: float) -> None:
         if self.learned:
-            self._capacity.note_gauges(sample, now)
-            self._note_running(sample.running or 0, now)
+            self._throughput.on_metrics(sample, now)
+            self._raise_slots_to(sample.running or 0, now)
 
     def on_token_counts(self, counts: TokenCounts) -> None:
         if self.learned:
-            self._counters.note_reading(counts, len(self._open_requests))
+            self._counters.on_token_counts(counts, len(self._open_requests))
 
     def estimate(self, route: LoadedRoute, request: EngineRequest) -> RequestCost | None:
         return self._estimates.estimate(route, request) if self.learned else None
 
     def late_by_s(self, request_cost: RequestCost, now: float) -> float:
-        """Above 0, admitting it would miss the latency target."""
+        """Return by how much the first token would miss the latency target; 0 or less if not."""
         if self.target is None:
             return 0
         self._clock.advance(now)
         rate = self._clock.rate
         ahead = work_ahead(
-            self._open_requests.values(), self._settlement.written, self.slots, rate, now
+            self._open_requests.values(), self._settlement.decoded, self.slots, rate, now
         )
         wait_s = ahead / rate + self.queued_workload / self.score
-        request_cost.due_at = now + wait_s + request_cost.reading / rate
-        return self.target.excess_s(wait_s, request_cost.reading / rate, now)
+        request_cost.due_at = now + wait_s + request_cost.prefill / rate
+        return self.target.excess_s(wait_s, request_cost.prefill / rate, now)
 
     def open(self, request_cost: RequestCost, entry: Opened, now: float) -> None:
         self._open_requests[entry.id], request_cost.entry, request_cost.admitted_at = (
@@ -96,7 +96,7 @@ class Meter:
         self._clock.start(request_cost, now)
 
     def stop(self, request_cost: RequestCost, now: float) -> None:
-        """The engine has let go of it, or it has left the queue."""
+        """Record that the engine has finished with the request, or that it has left the queue."""
         assert request_cost.entry
         if not request_cost.is_stopped:
             request_cost.is_stopped = True
@@ -106,7 +106,10 @@ class Meter:
     def settle(
         self, request_cost: RequestCost, result: ExchangeResult, now: float
     ) -> ActualCost | None:
-        """Return None if the worker failed or refused it, so that its estimate stays demand."""
+        """Return what the request really cost.
+
+        Return None if the worker failed or refused it: its estimate then counts as demand.
+        """
         outcome, settlement = result.outcome, self._settlement
         self.stop(request_cost, now)
         is_whole = outcome is _SERVED
@@ -120,32 +123,36 @@ class Meter:
         else:
             settled = settlement.by_formula(request_cost, is_whole=is_whole)
         if request_cost.share_s or settled.cost:
-            self._capacity.note_end(settled.least, settled.most, settled.took_s, self.slots, now)
+            self._throughput.record_request(
+                settled.least, settled.most, settled.took_s, self.slots, now
+            )
         if settled.actual_cost:
             self._settled_workload += settled.actual_cost.workload
             self._settled_cost += settled.cost
         if self.target and request_cost.events:
             began_at = request_cost.admitted_at
-            self.target.note_first_token(
+            self.target.record_first_token(
                 request_cost.due_at - began_at, result.first_byte_at - began_at
             )
         return settled.actual_cost
 
     def tick(self, now: float) -> None:
-        """Call this once a second. It grows the requests that need it, and moves the score."""
+        """Call this once a second. It raises outgrown estimates, and updates the score."""
         if not (learned := self.learned):
             return
         clock, open_requests = self._clock, self._open_requests.values()
         clock.advance(now)
         for request_cost in open_requests:
             if (
-                (written := self._settlement.written(request_cost))
-                > request_cost.writing
-                < request_cost.most_writing
+                (decoded := self._settlement.decoded(request_cost))
+                > request_cost.decode
+                < request_cost.max_decode
             ):
-                self._grow(request_cost, min(_HEADROOM * written, request_cost.most_writing))
+                self._raise_estimate(
+                    request_cost, min(_HEADROOM * decoded, request_cost.max_decode)
+                )
         sent = [request_cost for request_cost in open_requests if request_cost.is_sent]
-        self._capacity.tick(
+        self._throughput.tick(
             now,
             at_engine=len(sent),
             downloading=sum(
@@ -154,46 +161,46 @@ class Meter:
             ),
             held_back=len(open_requests) - len(sent),
         )
-        clock.engine_queues = self._capacity.engine_queues
+        clock.engine_queues = self._throughput.engine_queues
         self._estimates.tick()
-        self._follow_the_traffic(learned)
+        self._update_score(learned)
 
     def _start_from(self, engine: EngineState, now: float) -> None:
-        costs, learned = engine.costs, self.learned or self._remembered
+        costs, learned = engine.costs, self.learned or self._restored
         assert costs
         if not learned or learned.costs != costs:
             learned = Learned.from_benchmark(costs, engine.score)
-        self.learned, self._remembered = learned, None
+        self.learned, self._restored = learned, None
         self._first_score, self._is_given = engine.score, engine.score_is_given
-        # A given score cannot follow the traffic, so the workloads have to be this engine's costs.
+        # A score that the user has set is never changed, so workloads must be this engine's costs.
         own = costs.prompt_token or 0
         prompt_workload = own if self._is_given else PROMPT_TOKEN_WORKLOAD
         self._estimates = Estimates(learned, prompt_workload)
         self._counters = Counters(learned)
-        self._capacity = Capacity(learned, now)
+        self._throughput = ThroughputEstimator(learned, now)
         self._settlement = Settlement(
             learned, self._clock, self._estimates, self._counters, prompt_workload
         )
         self._clock.calibrate(costs, engine.curve)
         self._clock.slots = costs.saturating
-        self._note_running(engine.limits.slots, now)
+        self._raise_slots_to(engine.limits.slots, now)
         # Without tokens, the benchmark's limit on the load keeps the target.
         target_s = None if costs.prompt_token is None else self._slo_ttft_s
         self.target = LatencyTarget(target_s) if target_s else None
-        self._follow_the_traffic(learned)
+        self._update_score(learned)
 
-    def _note_running(self, running: float, now: float) -> None:
+    def _raise_slots_to(self, running: float, now: float) -> None:
         self._clock.set_slots(int(min(max(self.slots, running), self._max_concurrency)), now)
 
-    def _grow(self, request_cost: RequestCost, writing: float) -> None:
+    def _raise_estimate(self, request_cost: RequestCost, decode: float) -> None:
         assert request_cost.entry
-        request_cost.workload, request_cost.writing = (
-            request_cost.workload + writing - request_cost.writing,
-            writing,
+        request_cost.workload, request_cost.decode = (
+            request_cost.workload + decode - request_cost.decode,
+            decode,
         )
         self._journal.update_workload(request_cost.entry, request_cost.workload)
 
-    def _follow_the_traffic(self, learned: Learned) -> None:
+    def _update_score(self, learned: Learned) -> None:
         """Make the score the workload that the engine serves in a second of such traffic.
 
         Open requests count too, so that the score is ready for their load when that is reported.
@@ -208,7 +215,7 @@ class Meter:
             request_cost.workload for request_cost in open_requests
         )
         cost = learned.recent_cost + sum(
-            request_cost.reading + request_cost.writing for request_cost in open_requests
+            request_cost.prefill + request_cost.decode for request_cost in open_requests
         )
         followed = rate * min(max(workload / cost, 1 / _WIDEST_RATIO), _WIDEST_RATIO)
         self.score = self._first_score if self._is_given else followed

@@ -1,4 +1,4 @@
-"""One request, from its estimate to its settlement."""
+"""A request's cost is estimated at admission, and corrected while its reply passes."""
 
 from workergate.bus.events import Opened
 from workergate.payloads.reply_stats import ReplyStats
@@ -8,22 +8,24 @@ from workergate_proxy.metering.learned import RequestKind
 
 
 class RequestCost(ReplyStats, gc=False):
+    """This holds a request's current estimate, beside the counts of its reply so far."""
+
     route: LoadedRoute
-    # What is foreseen now. An answer's workload and its cost are the same number.
-    workload: float  # of the prompt and of `writing`
-    reading: float  # the cost of the prompt
-    writing: float
-    most_writing: float
-    size: Size | None = None  # None: it is not weighed in tokens
-    kind: RequestKind = ("", None)  # of the requests whose answers foretell its own
-    # Only where settling needs it: a tab outlasts its exchange, and this holds the body.
-    request: EngineRequest | None = None
+    workload: float  # of the prompt and the answer together
+    prefill: float  # the cost of the prompt
+    decode: float  # the cost of the answer, which is also its workload
+    max_decode: float  # the most that the request's token limit allows
+    size: Size | None = None  # None if the route is not metered in tokens
+    kind: RequestKind = ("", None)  # requests of one kind predict each other's answers
+    # This is kept only if settling needs it, because it holds the request's body.
+    engine_request: EngineRequest | None = None
     entry: Opened | None = None
     admitted_at: float = 0.0
-    due_at: float = 0.0  # under a latency target, when its first token was foreseen
-    # The rest is the clock's.
+    due_at: float = 0.0  # when its first token is expected; set only under a latency target
+
+    # `EngineClock` keeps the rest.
     is_sent: bool = False
     is_stopped: bool = False
-    slots: int = 0  # that it holds now
+    slots: int = 0  # how many of the engine's slots it holds now
     share_s: float = 0.0  # its share of the engine's time
-    usual_tokens: float = 0.0  # what a request of the benchmark wrote in such a share
+    benchmark_tokens: float = 0.0  # what a request of the benchmark decoded in that share

@@ -113,6 +113,7 @@ class ControlPlane:
         return web.Response(body=pem, content_type="text/plain", headers={ROUTER_HEADER: "1"})
 
     async def _bulletin(self, context: RequestContext) -> web.Response:
+        """Tell a worker which API keys are valid, and which models the fleet has."""
         query, now = await self._from_worker(context, BulletinQuery), time.monotonic()
         models = tuple(self._fleet.catalog.listed)
         # Vast's client tells only a worker which model it wants, and that one may have to be woken.
@@ -146,6 +147,7 @@ class ControlPlane:
         return json_response({"success": True})
 
     async def _exchange_score(self, context: RequestContext) -> web.Response:
+        """Answer with the newest benchmark of the workers that are like the caller."""
         return json_response(self._scores.exchange(await self._from_worker(context, SharedScore)))
 
     async def _route(self, context: RequestContext) -> web.Response:

@@ -1,4 +1,7 @@
-"""The score cache keeps the workers' benchmarks, for new workers that are like them."""
+"""The score cache keeps the workers' benchmarks, for new workers that are like them.
+
+It is only in memory, so a score is lost if every router restarts while its model has no worker.
+"""
 
 from workergate.vast.extensions import SharedScore
 

@@ -93,6 +93,10 @@ class Worker:
 
     @property
     def wait_s(self) -> float:
+        """Return the estimated wait: the reported load and the work sent since, over the score.
+
+        Counting the new work spreads a burst before any worker has reported it.
+        """
         return round((self._other_load + self._gateway_load) / self.status.max_perf, 6)
 
     def record_ticket(self, cost: float) -> None:

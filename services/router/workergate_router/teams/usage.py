@@ -24,10 +24,14 @@ class Usage:
         for name, (meaning, read) in gauges.items():
             Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
         self._requests = Counter(
-            _PREFIX + "requests", "Requests that have ended", (*_LABELS, "route", "status")
+            _PREFIX + "requests",
+            "Requests that have ended. Status 499: the client left; 502: the worker broke off",
+            (*_LABELS, "route", "status"),
         )
         self._tokens = Counter(
-            _PREFIX + "tokens", "Tokens read and written", (*_LABELS, "kind", "source")
+            _PREFIX + "tokens",
+            "Tokens of requests, but not of jobs. The cached ones are part of the prompt",
+            (*_LABELS, "kind", "source"),
         )
         self._first_byte = Histogram(
             _PREFIX + "first_byte_seconds", "Until a successful reply's first byte", _LABELS

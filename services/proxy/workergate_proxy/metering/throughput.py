@@ -1,4 +1,4 @@
-"""The engine's speed, corrected only while it is full. Pure: `now` is passed in."""
+"""The engine's speed is estimated only while it is full, because an idle engine proves nothing."""
 
 import math
 
@@ -10,13 +10,13 @@ from workergate_proxy.metering.learned import Learned
 _SLOWEST, _FASTEST = 0.25, 2.0  # times the speed in the benchmark
 _GAUGES_LAST_S = 5
 _NEARLY_FULL = 0.75  # of the requests at once that gave the benchmark its full throughput
-# Being full counts once it has lasted a while, and as long as it holds four fifths of the time.
+# The engine counts as full after 3 s of it, and for as long as it is full four fifths of the time.
 _SUSTAINED_S = 3
 _COOLING = 4
 _SHORTEST_WINDOW_S = 5
 _FEWEST_REQUESTS = 4
 _LEAST_ACCOUNTED = 0.8  # of a window's time; the rest belongs to requests that still run
-# Of each window into the next, because a request's time and its work may fall in different ones
+# This share of a window carries over, because a request's time and work may fall in different ones.
 _CARRIED = 0.75
 _FOLLOWS_IN_S = 15
 _LARGEST_STEP = 0.5
@@ -25,7 +25,7 @@ _RECOVERS_IN_S = 3600
 
 
 class _Window(Struct):
-    """The sums of the requests that have ended in about one round of the engine's slots."""
+    """A window sums up the requests that have ended in about one round of the engine's slots."""
 
     began_at: float
     least: float = 0.0
@@ -34,7 +34,7 @@ class _Window(Struct):
     ended: int = 0
 
 
-class Capacity:
+class ThroughputEstimator:
     def __init__(self, learned: Learned, now: float) -> None:
         self.engine_queues = False
         self._learned = learned
@@ -45,15 +45,19 @@ class Capacity:
         self._window: _Window | None = None
         self._sums = [0.0] * 4  # of the windows since the engine became full
 
-    def note_gauges(self, gauges: EngineMetrics, now: float) -> None:
+    def on_metrics(self, gauges: EngineMetrics, now: float) -> None:
         self._gauges_before, self._gauges, self._gauges_at = self._gauges, gauges, now
 
     def tick(self, now: float, *, at_engine: int, downloading: int, held_back: int) -> None:
-        """`held_back` wait in the proxy. `downloading` may wait for a file, not for the engine."""
+        """Decide whether the engine is full.
+
+        `held_back` requests wait in the proxy. `downloading` ones may be waiting for a linked file,
+        and so do not show that the engine is busy.
+        """
         passed_s, self._ticked_at = now - self._ticked_at, now
         gauges = self._gauges if now - self._gauges_at < _GAUGES_LAST_S else EngineMetrics()
         learned = self._learned
-        # Twice in a row, because a batching engine lists each arrival as waiting for a moment.
+        # It takes two readings, because a batching engine lists each arrival as waiting briefly.
         waiting = min(gauges.waiting or 0, self._gauges_before.waiting or 0)
         self.engine_queues = waiting > downloading and at_engine > 1
         if gauges.running is None:
@@ -68,8 +72,10 @@ class Capacity:
         if self._full_s < _SUSTAINED_S:
             self._window = None
 
-    def note_end(self, least: float, most: float, took_s: float, slots: int, now: float) -> None:
-        """Note a request that cost between `least` and `most`.
+    def record_request(
+        self, least: float, most: float, took_s: float, slots: int, now: float
+    ) -> None:
+        """Record a request that cost between `least` and `most`.
 
         The speed moves away from the benchmark's only as far as these bounds demand.
         """
@@ -86,10 +92,10 @@ class Capacity:
         has_a_round = window.ended >= max(slots, _FEWEST_REQUESTS)
         is_accounted = window.took_s >= _LEAST_ACCOUNTED * passed_s
         if has_a_round and is_accounted and passed_s >= _SHORTEST_WINDOW_S:
-            self._follow(window, passed_s)
+            self._update_speed(window, passed_s)
             self._window = _Window(now)
 
-    def _follow(self, window: _Window, passed_s: float) -> None:
+    def _update_speed(self, window: _Window, passed_s: float) -> None:
         learned = self._learned
         sums = window.least, window.most, window.took_s, passed_s
         self._sums = [_CARRIED * old + new for old, new in zip(self._sums, sums, strict=True)]
