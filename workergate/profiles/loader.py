@@ -119,7 +119,6 @@ def _extended(path: Path, children: tuple[Path, ...]) -> Section:
         raise SetupError(f"{place}: extends goes round in a loop ({loop}); remove one link")
     inherited = _extended(parent, chain)
     if parent.parent == ENGINES_DIR != path.parent:
-        inherited.values.pop("on_close_routes", None)  # a user's engine may have paths of its own
         _yield_to_own_workloads(inherited, section)
     inherited.values.pop("aliases", None)
     return inherited.extended_by(section)
@@ -156,6 +155,7 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         "max_concurrency": settings.max_concurrency,
         "max_queue_time": settings.max_queue_time,
         "max_sessions": settings.max_sessions,
+        "on_close_routes": settings.on_close_routes,
         "loading_seconds": settings.loading_seconds,
         "stall_seconds": settings.stall_seconds or max(filter(None, stall_limits), default=None),
         "release_port": profile.release_port and settings.null_control_port,

@@ -211,7 +211,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     max_concurrency: Count | None = None
     max_queue_time: NotNegative | None = None
     max_sessions: Annotated[int, var.whole(0)] = 10  # 0: no limit
-    on_close_routes: tuple[UrlPath, ...] | None = None  # what a session may name; None: any path
+    on_close_routes: tuple[UrlPath, ...] | None = None  # None: those of `routes`
     loading_seconds: Positive = 3600
     stall_seconds: Positive | None = None
     score: Positive | None = None  # reported instead of a benchmark's

@@ -60,6 +60,7 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     max_queue_time: Annotated[float | None, var.not_negative] = None
     max_concurrency: Annotated[int | None, var.whole(1)] = None
     max_sessions: Annotated[int | None, var.whole(0)] = None
+    on_close_routes: Annotated[tuple[str, ...] | None, var.commas(var.route)] = None
     slo_ttft_seconds: Annotated[float | None, var.positive] = None
     target_waiting: Annotated[float | None, var.not_negative] = None
     kv_ceiling: Annotated[float | None, var.share] = None

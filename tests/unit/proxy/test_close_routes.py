@@ -38,10 +38,26 @@ def test_every_built_in_engine_has_a_list():
     assert [each.name for each in profiles if each.on_close_routes is None] == ["null"]
 
 
-def test_a_users_profile_allows_any_path_until_it_lists_some(tmp_path):
-    (mine := tmp_path / "mine.yaml").write_text("extends: vllm")
-    assert close_path("/cleanup?all", profile_of(ENGINE_PROFILE=mine)) == "/cleanup?all"
+@pytest.mark.parametrize(
+    ("text", "allowed"),
+    [
+        ("extends: vllm", "/v1/completions"),
+        ("extends: vllm\non_close_routes: [/bye]", "/bye"),
+        ("engine_url: http://engine:1\nscore: 1\nhealth: {route: /ok}\nroutes: {/a: {}}", "/a"),
+    ],
+)
+def test_a_users_profile_allows_no_path_that_it_does_not_name(tmp_path, text, allowed):
+    (mine := tmp_path / "mine.yaml").write_text(text)
+    profile = profile_of(ENGINE_PROFILE=mine)
 
-    mine.write_text("extends: vllm\non_close_routes: [/bye]")
-    with pytest.raises(ValueError, match="allows /bye"):
-        close_path("/cleanup", profile_of(ENGINE_PROFILE=mine))
+    assert close_path(f"{allowed}?all", profile) == f"{allowed}?all"
+    with pytest.raises(ValueError, match=f"allows {allowed}.*ON_CLOSE_ROUTES"):
+        close_path("/v1/load_lora_adapter", profile)
+
+
+def test_the_variable_replaces_the_profiles_list():
+    profile = profile_of(BACKEND="vllm", ON_CLOSE_ROUTES="bye, /cleanup/")
+
+    assert [close_path(path, profile) for path in ("/bye", "/cleanup")] == ["/bye", "/cleanup"]
+    with pytest.raises(ValueError, match="allows /bye, /cleanup"):
+        close_path("/v1/completions", profile)
