@@ -1,3 +1,3 @@
 """What the services share: settings, profiles, events, signals and wire formats."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
