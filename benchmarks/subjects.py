@@ -81,6 +81,8 @@ async def running(name, engine, **env):
             return
         if name == "workergate":
             worker.store_costs(prompt_token=0.1)
+        else:
+            worker.with_bare_score()
         if name == "peer":
             mapped = {f"VAST_TCP_PORT_{worker.port}": worker.port}
             worker.env |= {"CONTAINER_ID": 1, "PUBLIC_IPADDR": HOST} | mapped

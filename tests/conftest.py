@@ -76,19 +76,24 @@ async def control_plane():
 
 
 @pytest.fixture
-async def make_worker(state_dir, engine, control_plane, http):
+def worker_class():
+    return Worker
+
+
+@pytest.fixture
+async def make_worker(worker_class, state_dir, engine, control_plane, http):
     """Makes workers that are not started yet. Their output is shown if the test fails."""
     workers = []
 
     def make(engine=engine, control_plane=control_plane, **options):
         directory = state_dir / str(len(workers))
         directory.mkdir()
-        workers.append(Worker(directory, engine, control_plane, http, **options))
+        workers.append(worker_class(directory, engine, control_plane, http, **options))
         return workers[-1]
 
     yield make
     for worker in workers:
-        worker.kill()
+        await worker.close()
         print(worker.output()[-20_000:])
 
 

@@ -97,7 +97,7 @@ def worker_for(make_worker, wrapper, benchmark=None, **env):
     log = {"MODEL_LOG": path} if (path := os.environ.get("COMFYUI_WRAPPER_LOG")) else {}
     if benchmark:
         env |= {"score": None, "BENCHMARK_JSON_PATH": "benchmark.json", "BENCHMARK_SECONDS": 15}
-    worker = make_worker(wrapper, BACKEND="comfyui-json", **log, **env)
+    worker = make_worker(wrapper, BACKEND="comfyui-json", **log, **env).with_bare_score()
     (worker.directory / "benchmark.json").write_text(json.dumps(benchmark))
     return worker
 

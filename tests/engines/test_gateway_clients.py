@@ -49,6 +49,7 @@ async def router_url(make_worker):
             workers.append(
                 worker := make_worker(engine, score=100, OPENAI_ROUTES=routes, **settings)
             )
+            worker.with_bare_score()  # made-up costs would misjudge a real engine
             engine.start(worker.model_log, model, context, more)
             worker.spawn()
         await until(

@@ -14,6 +14,8 @@ from aiohttp import web
 from tests.support.server import StandInServer
 
 READY_LINE = "INFO:     Application startup complete."
+# A prompt this short only labels a request. It counts no token, so workloads are whole numbers.
+_LABEL_CHARS = 16
 
 
 @dataclass
@@ -119,7 +121,9 @@ class StandInEngine(StandInServer):
     async def _generate(self, request, payload):
         tokens = payload.get("max_tokens")
         tokens = tokens if type(tokens) is int and 0 < tokens < 10**6 else 16
-        usage = {"prompt_tokens": 1, "completion_tokens": tokens, "total_tokens": tokens + 1}
+        prompt = payload.get("prompt") or payload.get("messages") or payload.get("input")
+        read = int(len(str(prompt)) > _LABEL_CHARS)
+        usage = {"prompt_tokens": read, "completion_tokens": tokens, "total_tokens": read + tokens}
         choice = {"index": 0, "text": "word ", "delta": {"content": "word "}}
         stream = await start_stream(request) if payload.get("stream") else None
         async with self._slots:

@@ -38,7 +38,7 @@ def hosting(worker, code):
         "MODEL_SERVER_URL": f"http://{HOST}",
         "ENGINE_PORT": worker.engine.port,
     }
-    return worker
+    return worker.with_bare_score()  # a hosted file is always in the `requested` mode
 
 
 async def ask(worker, route, headers=None, ticket=None, **payload):

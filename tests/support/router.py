@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.engine import sse, start_stream
 from tests.support.server import StandInServer
 from tests.support.waiting import HOST, free_port, until
-from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment
+from tests.support.worker import MASTER_TOKEN, WORKERGATE, clean_environment, run_command
 from workergate.settings import read_router_settings
 from workergate.vast.extensions import WORKER_HEADER
 from workergate_router import main
@@ -101,11 +101,11 @@ class Router:
             stderr=subprocess.PIPE,
         )
 
-    async def command(self, *arguments, **options):
-        process = await self.spawn(*arguments, **options)
-        stdout, stderr = (output.decode() for output in await process.communicate())
-        assert "Traceback" not in stderr, stderr
-        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+    async def command(self, *arguments, **env):
+        """Run a `workergate` command that has this router's settings."""
+        done = await run_command(arguments, self.env | env, self.env["STATE_DIR"])
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
 
 
 async def until_ready(http, router_url, workers):

@@ -1,23 +1,20 @@
 """Polling with a deadline, and ports to listen on."""
 
 import asyncio
+import contextlib
+import functools
 import inspect
 import itertools
-import os
 import socket
 import time
 
 HOST = "127.0.0.1"
-# Below the kernel's range for outgoing connections. A port is not bound until some time after it
-# was found free, so each of pytest's processes draws from a range of its own.
-_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1").removeprefix("gw")) + 1
-_FIRST_PORT = 10_000 + 2000 * (_PROCESS % 6)
-_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000, 2))
-for _ in range(os.getpid() * 373 % 1000):  # and a second run begins elsewhere in it
-    next(_ports)
+_PORT_BLOCK = 300
+# Above the engines' default ports, and below the kernel's range for outgoing connections.
+_TEST_PORTS = range(19_000, 32_400, _PORT_BLOCK)
 
 
-async def until(condition, seconds=30.0, what=None):
+async def until(condition, seconds=30.0, what=None, pause_s=0.025):
     """The first true value of `condition`, which may be async."""
     deadline = time.monotonic() + seconds
     while True:
@@ -29,12 +26,28 @@ async def until(condition, seconds=30.0, what=None):
         if time.monotonic() > deadline:
             what = what or inspect.getsource(condition).strip()
             raise AssertionError(f"not within {seconds:g} s: {what}")
-        await asyncio.sleep(0.025)
+        await asyncio.sleep(pause_s)
+
+
+@functools.cache
+def _own_ports():
+    """Claim a block of ports for this process, by a socket that lives as long as it does.
+
+    A port is not bound until some time after it was found free, so no two processes may draw from
+    the same block.
+    """
+    claim = socket.socket(socket.AF_UNIX)
+    for first in reversed(_TEST_PORTS):
+        with contextlib.suppress(OSError):
+            claim.bind(f"\0workergate-test-ports-{first}")
+            claim.detach()
+            return itertools.cycle(range(first, first + _PORT_BLOCK, 2))
+    raise AssertionError("other test runs have claimed every block of ports")
 
 
 def free_port():
     """A free port whose successor is free too, for WORKER_HTTP_PORT."""
-    for port in _ports:
+    for port in _own_ports():
         try:
             with socket.create_server((HOST, port)), socket.create_server((HOST, port + 1)):
                 return port

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from tests.support.engine import READY_LINE
+from tests.support.forking import ForkedCommand, can_fork_with
 from tests.support.waiting import HOST, free_port, is_listening, until
+from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, Costs
 
 WORKERGATE = [sys.executable, "-m", "workergate_cli"]
 MASTER_TOKEN = "master-token-of-the-tests"
@@ -23,8 +26,38 @@ def clean_environment(env):
     return inherited | {name: str(value) for name, value in env.items() if value is not None}
 
 
+def store_score(directory, score, **costs):
+    """Write the files of a benchmark that has measured these costs.
+
+    `score` is the rate of answer tokens. Unless `costs` says otherwise, it is the reported score
+    too, and prompts are estimated at no tokens, so a request weighs exactly its `max_tokens`.
+    """
+    costs = costs or {"prompt_token": PROMPT_TOKEN_WORKLOAD, "tokens_per_byte": 0}
+    costs = Costs(score=score, **{"saturating": 8} | costs)
+    report = {"score": costs.first_score, "costs": costs}
+    (directory / ".has_benchmark.json").write_bytes(msgspec.json.encode(report))
+    (directory / ".has_benchmark").write_text(str(costs.first_score))
+
+
+async def run_command(arguments, env, cwd):
+    """Run a forked `workergate ARGUMENTS` to its end."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = ForkedCommand(arguments, clean_environment(env), cwd, *outputs)
+        try:
+            await until(lambda: process.poll() is not None, 150, f"{arguments} ends")
+        finally:
+            process.kill()
+        texts = [output.read_text() for output in outputs]
+    return subprocess.CompletedProcess(arguments, process.poll(), *texts)
+
+
 class Worker:
-    """`env` adds to the settings; None unsets one. `score=None` makes it run its benchmark."""
+    """A worker that has a stored score with measured costs, as after its first benchmark.
+
+    With `score=None` it has yet to run that benchmark. `env` adds to its settings, where None
+    unsets one.
+    """
 
     def __init__(self, directory: Path, engine, control_plane, http, score=1e9, **env):
         self.directory = directory
@@ -36,8 +69,6 @@ class Worker:
         self.model_log = directory / "model.log"
         self.model_log.touch()
         self.indicator = directory / ".has_benchmark"
-        if score is not None:
-            self.indicator.write_text(str(score))
         self.env = {
             "BACKEND": "vllm",
             "MODEL_NAME": "stand-in",
@@ -54,19 +85,31 @@ class Worker:
         self.router_url = f"http://{HOST}:{self.env['ROUTER_PORT']}"
         self.process = None
         self._calls = []
+        if score is not None:
+            store_score(directory, score)
+            if self.env.get("WORKLOAD_MODE") == "requested":
+                self.with_bare_score()
 
     def store_costs(self, **costs):
-        """As if the score had been measured together with them."""
-        score = float(self.indicator.read_text())
-        report = {"score": score, "costs": {"score": score, "saturating": 8, **costs}}
-        (self.directory / ".has_benchmark.json").write_text(json.dumps(report))
+        """Replace the costs that were stored with the score."""
+        store_score(self.directory, float(self.indicator.read_text()), **costs)
         return self
 
-    def spawn(self, command=(*WORKERGATE, "up")):
-        with (self.directory / "output.log").open("ab") as output:
+    def with_bare_score(self):
+        """Keep only the number, as the PyWorker stores it. That selects the `requested` mode."""
+        (self.directory / ".has_benchmark.json").unlink(missing_ok=True)
+        return self
+
+    def spawn(self, command=None):
+        """Start `command`, or else `workergate up`, which is forked where that is possible."""
+        env, log = clean_environment(self.env), self.directory / "output.log"
+        if command is None and can_fork_with(env):
+            self.process = ForkedCommand(["up"], env, self.directory, log, log)
+            return
+        with log.open("ab") as output:
             self.process = subprocess.Popen(
-                command,
-                env=clean_environment(self.env),
+                command or [*WORKERGATE, "up"],
+                env=env,
                 cwd=self.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -90,21 +133,16 @@ class Worker:
 
     async def command(self, *arguments, **env):
         """Run another `workergate` command with this worker's settings."""
-        return await asyncio.to_thread(
-            subprocess.run,
-            [*WORKERGATE, *arguments],
-            env=clean_environment(self.env | env),
-            cwd=self.directory,
-            capture_output=True,
-            text=True,
-            timeout=150,
-        )
+        return await run_command(arguments, self.env | env, self.directory)
 
     def processes(self):
         if self.process is None or self.process.poll() is not None:
             return []
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        try:
+            root = psutil.Process(self.process.pid)
+            return [root, *root.children(recursive=True)]
+        except psutil.NoSuchProcess:  # it has just ended, and the fork server has reaped it
+            return []
 
     def service(self, name):
         """The live child that is "proxy", "reporter", "bencher", "router" or "redis-server"."""
@@ -130,6 +168,9 @@ class Worker:
                 process.kill()
         if self.process:
             self.process.wait()
+
+    async def close(self):
+        self.kill()
 
     def log(self, line):
         with self.model_log.open("a") as file:

@@ -1,13 +1,13 @@
 """`workergate bencher` alone, on a real Redis. The test hears its signals and plays the proxy."""
 
 import asyncio
-import subprocess
 
 import psutil
 import pytest
 
+from tests.support.forking import ForkedCommand
 from tests.support.waiting import until
-from tests.support.worker import WORKERGATE, clean_environment
+from tests.support.worker import clean_environment, store_score
 from workergate.bus.redis_bus import RedisBus
 from workergate.bus.signals import EngineMetrics, EngineState, ProxyState
 from workergate.settings import read_settings
@@ -18,6 +18,8 @@ class Bencher:
         self.directory = directory
         self.model_log = directory / "model.log"
         self.model_log.touch()
+        self.output = directory / "output.log"
+        self.output.touch()
         self.indicator = directory / ".has_benchmark"
         self.env = {
             "BACKEND": "vllm",
@@ -37,11 +39,11 @@ class Bencher:
 
     def start(self, score=None, **env):
         if score:
-            self.indicator.write_text(str(score))
+            store_score(self.directory, score)
         self.env |= env
         self.states.clear()
-        self.process = subprocess.Popen(
-            [*WORKERGATE, "bencher"], env=clean_environment(self.env), cwd=self.directory
+        self.process = ForkedCommand(
+            ["bencher"], clean_environment(self.env), self.directory, self.output, self.output
         )
 
     async def kill(self):
@@ -88,6 +90,7 @@ async def bencher(tmp_path, engine, redis_url):
     tasks = [asyncio.create_task(job) for job in (made.bus.listen(made.hear), made.play_proxy())]
     yield made
     await made.kill()
+    print(made.output.read_text(errors="replace"))
     for task in tasks:
         task.cancel()
     await made.bus.redis.aclose()

@@ -103,7 +103,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
     engine.key = "engine-secret"
     bencher.proxy = {}
     ready = await bencher.reaches("ready")
-    assert (ready.score, bencher.indicator.read_text()) == (50, "50")
+    assert ready.score == float(bencher.indicator.read_text()) == 50
     assert "the score stays" in ready.warning
     assert (ready.benchmark.job_id, "401" in ready.benchmark.error) == ("first", True)
     assert "failed" not in bencher.phases()

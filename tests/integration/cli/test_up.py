@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.traffic import assert_books_balance
 from tests.support.waiting import HOST, free_port, until
-from tests.support.worker import MASTER_TOKEN
+from tests.support.worker import MASTER_TOKEN, WORKERGATE
 
 
 async def test_a_loading_worker_refuses_and_books_requests_until_it_is_ready(
@@ -192,7 +192,7 @@ async def test_a_clock_that_is_set_back_changes_no_duration(make_worker, engine,
 
 async def test_cryptography_is_loaded_only_for_certificates(make_worker):
     worker = make_worker(REPORT_ADDR=None, MASTER_TOKEN=None)
-    worker.spawn()
+    worker.spawn([*WORKERGATE, "up"])
     await until(lambda: "the control plane knows" in worker.output(), 60)
 
     def libraries(name):

@@ -13,6 +13,8 @@ from tests.support.traffic import status_of
 from tests.support.waiting import until
 
 HELD = {"modifier": "Text2Image", "request_id": "same", "hold": True}
+# A measured job weighs the time that it takes, which no test can know beforehand.
+EXACT_LOAD = {"WORKLOAD_MODE": "requested"}
 SAVE = {"class_type": "SaveImage", "inputs": {"images": ["1", 0]}}
 
 
@@ -46,7 +48,7 @@ async def test_the_reply_to_a_request_or_a_job_holds_its_picture(make_worker, wr
 async def test_a_cancelled_job_keeps_its_slot_and_load_until_it_has_stopped(
     make_worker, wrapper, control_plane
 ):
-    worker = await make_worker(wrapper, BACKEND="comfyui-json").start()
+    worker = await make_worker(wrapper, BACKEND="comfyui-json", **EXACT_LOAD).start()
     wrapper.stops.clear()
     first, second = worker.ticket(), worker.ticket()
     running = asyncio.create_task(generate(worker, HELD, first))
@@ -86,7 +88,7 @@ async def test_a_job_in_the_wrappers_queue_is_cancelled_only_once_it_runs(make_w
 async def test_a_broken_workflow_gets_422_with_its_reason_and_is_no_demand(
     make_worker, wrapper, control_plane
 ):
-    worker = await make_worker(wrapper, BACKEND="comfyui-json").start()
+    worker = await make_worker(wrapper, BACKEND="comfyui-json", **EXACT_LOAD).start()
 
     status, reply = await generate(
         worker, {"workflow_json": {"2": SAVE}}, ticket := worker.ticket()

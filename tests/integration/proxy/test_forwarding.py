@@ -55,6 +55,7 @@ async def test_the_query_and_a_routes_own_headers_reach_the_engine(
     assert "X-Other" not in call.headers
 
 
+@pytest.mark.processes
 async def test_a_worker_takes_no_work_while_its_engine_takes_no_connection(
     worker, engine, control_plane
 ):
@@ -186,8 +187,8 @@ async def test_a_client_that_hangs_up_after_the_last_event_was_served(
 
 
 async def test_overload_gets_429_and_is_booked_as_rejected(make_worker, engine, control_plane):
-    worker = await make_worker(score=100, MAX_QUEUE_TIME=5).start()
-    worker.call_in_background(max_tokens=1200, hold="first")
+    worker = await make_worker(score=10, MAX_QUEUE_TIME=5).start()
+    worker.call_in_background(max_tokens=120, hold="first")
     await until(lambda: engine.open)
 
     ticket = worker.ticket()

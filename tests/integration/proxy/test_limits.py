@@ -15,7 +15,7 @@ from tests.support.traffic import assert_books_balance
 from tests.support.waiting import HOST, until
 
 MB = 1_000_000
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.processes]
 
 
 def capped_proxy(worker, extra_mb):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from aiohttp import web
 
 from tests.support.engine import sse, start_stream
@@ -40,6 +41,7 @@ async def test_an_error_inside_a_200_is_an_error_also_if_the_client_hangs_up_on_
     assert control_plane.total("cur_perf") == 0
 
 
+@pytest.mark.processes
 async def test_llama_keeps_the_slot_of_an_unstreamed_job_until_it_ends(
     make_worker, engine, control_plane
 ):
@@ -120,6 +122,7 @@ async def test_flowing_replies_outweigh_failed_probes_but_errors_do_not(
     await until(turned_away)
 
 
+@pytest.mark.processes
 async def test_hung_response_hooks_cost_only_their_own_requests(make_worker, engine, tmp_path):
     hook = "def wait(reply, payload, _):\n    time.sleep(payload.get('hang', 0))\n    return reply"
     (tmp_path / "mine.py").write_text(f"import time\n{hook}")

@@ -23,7 +23,7 @@ async def open_session(worker, ticket, **terms):
 async def test_a_session_is_one_request_in_the_books_until_it_ends(
     make_worker, engine, control_plane
 ):
-    worker = await make_worker(score=1, MAX_QUEUE_TIME=10).start()  # its cost alone is over that
+    worker = await make_worker(score=100, MAX_QUEUE_TIME=1).start()  # its cost alone is over that
     ticket = worker.ticket(full=True, cost=250)
     claim = await open_session(
         worker, ticket, on_close_route="v1/completions", on_close_payload={"job": 3}
@@ -97,6 +97,7 @@ async def test_a_session_expires_but_not_under_a_running_request(worker, engine,
     assert (await control_plane.deletion_of(busy))["status"] == "Success"
 
 
+@pytest.mark.processes
 @pytest.mark.core
 @pytest.mark.parametrize("how", ["kill", "terminate"])
 async def test_sessions_and_used_tickets_survive_a_proxy_restart(worker, control_plane, how):
@@ -116,6 +117,7 @@ async def test_sessions_and_used_tickets_survive_a_proxy_restart(worker, control
     assert control_plane.total("new_load") == 270
 
 
+@pytest.mark.processes
 async def test_a_worker_that_stops_settles_its_sessions_for_good(worker, control_plane):
     claim = await open_session(worker, ticket := worker.ticket())
 
@@ -128,6 +130,7 @@ async def test_a_worker_that_stops_settles_its_sessions_for_good(worker, control
     assert await session_call(worker, "health", **claim) == (200, {"ok": False})
 
 
+@pytest.mark.processes
 async def test_sessions_end_with_a_boot_that_was_killed(worker, control_plane):
     claim = await open_session(worker, ticket := worker.ticket(), lifetime=3600)
     await until(lambda: control_plane.last["cur_load"])
@@ -140,6 +143,7 @@ async def test_sessions_end_with_a_boot_that_was_killed(worker, control_plane):
     assert await session_call(worker, "health", **claim) == (200, {"ok": False})
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("how", ["stopped", "killed", "killed, with Redis's data lost"])
 async def test_sessions_that_end_with_their_worker_make_their_calls_once(
     make_worker, engine, control_plane, how
@@ -178,6 +182,7 @@ async def test_sessions_that_end_with_their_worker_make_their_calls_once(
     assert not list(webhooks.glob("*/*"))
 
 
+@pytest.mark.processes
 async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engine, control_plane):
     worker = await make_worker(MAX_SESSIONS=0).start()
     odd = {"p": float("inf"), "text": "\ud83d"}
@@ -192,6 +197,7 @@ async def test_what_the_pyworker_takes_for_a_session_is_taken(make_worker, engin
     assert engine.calls[-1].payload == {"session_id": claims[0]["session_id"]} | odd
 
 
+@pytest.mark.processes
 async def test_a_killed_workers_session_makes_its_call_while_a_hosted_file_still_loads(
     make_worker, engine, control_plane
 ):

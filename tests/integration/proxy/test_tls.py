@@ -5,6 +5,7 @@ import socket
 import ssl
 
 import aiohttp
+import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
@@ -40,6 +41,7 @@ def client(context):
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=context))
 
 
+@pytest.mark.processes
 async def test_an_expired_certificate_is_reported_until_its_file_is_renewed(
     make_worker, control_plane, tmp_path
 ):
@@ -54,6 +56,7 @@ async def test_an_expired_certificate_is_reported_until_its_file_is_renewed(
         assert await worker.call() == 200
 
 
+@pytest.mark.processes
 async def test_stalled_handshakes_count_as_connections(make_worker, tmp_path):
     context = write_certificate(pem := tmp_path / "own.pem", days_left=1)
     worker = await with_tls(make_worker, pem, MAX_CONNECTIONS=20, HEADER_SECONDS=60).start()

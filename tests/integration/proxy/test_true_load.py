@@ -78,6 +78,7 @@ async def test_an_inflated_limit_locks_nobody_out_but_unread_prompts_do(make_wor
         assert (reply.status, (await reply.json())["cause"]) == (429, "latency_target")
 
 
+@pytest.mark.processes
 async def test_a_proxy_that_is_killed_keeps_what_it_has_learned(make_worker, engine, control_plane):
     worker = await make_worker(score=10_000).store_costs(prompt_token=0.1).start()
 
@@ -121,10 +122,11 @@ async def test_a_saturated_engine_corrects_the_score_unless_it_was_written_by_ha
     )
 
 
+@pytest.mark.processes
 async def test_an_older_score_keeps_the_formulas_until_it_is_measured_again(
     make_worker, control_plane
 ):
-    worker = await make_worker(BENCHMARK_SECONDS=1).start()
+    worker = await make_worker(BENCHMARK_SECONDS=1).with_bare_score().start()
 
     assert await worker.call(route="/v1/embeddings", input="a" * 60_000) == 200
     await until(lambda: control_plane.total("cur_perf") == 4000)
@@ -137,8 +139,9 @@ async def test_an_older_score_keeps_the_formulas_until_it_is_measured_again(
     assert json.loads((worker.directory / ".has_benchmark.json").read_text())["costs"]
 
 
+@pytest.mark.processes
 async def test_the_load_test_compares_reported_with_measured_utilisation(make_worker, engine):
-    worker = make_worker(score=1000, REPORT_ADDR=None).store_costs(prompt_token=0)
+    worker = make_worker(score=1000, REPORT_ADDR=None)
     worker.spawn()
     await until(lambda: "the control plane knows" in worker.output(), 60)
     engine.token_s = 0.01
@@ -150,6 +153,6 @@ async def test_the_load_test_compares_reported_with_measured_utilisation(make_wo
     results = json.loads(path.read_text())
     found, rate = results["utilisation"], results["summary"]["sent_per_s"]
     assert found["measured"] == pytest.approx(rate / found["saturating_rps"])
-    assert found["reported"] == pytest.approx(20 * rate / 1000, rel=0.01)
+    assert found["reported"] == pytest.approx(20.2 * rate / 1000, rel=0.01)
     assert f"Utilisation: {found['reported']:.2f} reported" in done.stdout
     assert len(engine.calls[-1].payload["prompt"].split()) == 1500

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import subprocess
 import sys
 
 from aiohttp import web
@@ -21,7 +22,10 @@ WITHOUT_MATPLOTLIB = [
 
 
 async def load(router, *arguments, **env):
-    return await router.command("load", *arguments, program=WITHOUT_MATPLOTLIB, **env)
+    process = await router.spawn("load", *arguments, program=WITHOUT_MATPLOTLIB, **env)
+    stdout, stderr = (output.decode() for output in await process.communicate())
+    assert "Traceback" not in stderr, stderr
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
 def stored(directory):
