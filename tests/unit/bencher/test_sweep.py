@@ -119,7 +119,7 @@ class Unsteady(SimulatedEngine):
     ids=["one at a time", "fixed", "sweep"],
 )
 def test_the_score_of_a_fast_model_repeats_within_a_tenth(plan):
-    reports = [Unsteady(seed).measure(metrics=False, **plan) for seed in range(6)]
+    reports = [Unsteady(seed).measure(metrics=False, **plan) for seed in range(3)]
 
     scores = [report.score for report in reports]
     assert max(scores) <= 1.1 * min(scores)

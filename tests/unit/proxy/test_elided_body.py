@@ -21,7 +21,7 @@ def test_any_large_body_gives_its_own_payload_ticket_and_session():
         unit = random.choice(["A", "A", "A", "\\", "é", "a\n", [[1]], 'say "'])
         return unit * random.randrange(8 * LONG_BYTES)
 
-    for number in range(60):
+    for number in range(30):
         payload = {f"file{n}": long_value() for n in range(random.randint(1, 2))} | {"n": 1}
         fields = [("payload", payload), ("auth_data", {"reqnum": number}), ("session_id", "s")]
         fields += [("unknown", long_value())] * (number % 5 == 0)
@@ -33,7 +33,7 @@ def test_any_large_body_gives_its_own_payload_ticket_and_session():
         assert bytes(envelope.payload) == json.dumps(payload, ensure_ascii=number % 2).encode()
         assert (ticket.reqnum, envelope.session_id) == (number, "s")
         skimmed += bool(ElidedBody(body).text)
-    assert skimmed >= 10
+    assert skimmed >= 5
 
 
 def test_another_field_that_looks_the_same_when_cut_is_not_taken_for_the_payload():

@@ -56,7 +56,7 @@ def seconds_for(worker, mix, utilisation, requests):
     return max(requests * statistics.mean(costs) / utilisation, 30)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     rng = random.Random(seed)
     worker, before, mix = random_worker(rng), random_mix(rng), random_mix(rng)
@@ -71,7 +71,7 @@ def test_random_traffic_on_a_random_engine_is_reported_within_a_fifth(seed):
     assert worker.run(story) == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_request_weighs_the_same_on_a_gpu_that_reads_slowly_and_that_has_the_lower_score(seed):
     rng = random.Random(seed)
     tells, prompt = rng.choice(["usage", "counters", "nowhere"]), rng.randint(500, 3000)

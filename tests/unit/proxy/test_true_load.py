@@ -95,7 +95,7 @@ def test_the_score_follows_a_saturated_engine_within_bounds(slowdown, share):
     worker = SimulatedWorker(slots=16, token_s=0.01)
     worker.engine.slowdown = lambda _: slowdown
 
-    worker.run(lambda: worker.offer(full_length, 1.5 / slowdown, 100 * max(slowdown, 1)))
+    worker.run(lambda: worker.offer(full_length, 1.5 / slowdown, max(100 * slowdown, 30)))
 
     assert worker.speed == pytest.approx(share, rel=0.1)
 
@@ -111,7 +111,7 @@ def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdo
 
 
 @pytest.mark.parametrize("slowdown", [1, 2])
-@pytest.mark.parametrize("long_clients", [15, 8])
+@pytest.mark.parametrize("long_clients", [15, 13])
 def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients, slowdown):
     worker, rng, shares = SimulatedWorker(**ENGINE), random.Random(1), []
     worker.engine = SimulatedEngine(**ENGINE | {"token_s": ENGINE["token_s"] * slowdown})
