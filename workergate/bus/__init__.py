@@ -1,1 +1,1 @@
-"""What the services tell each other through Redis: events, signals and the status."""
+"""This package defines what the services share through Redis: events, signals and the status."""

@@ -1,4 +1,4 @@
-"""The accounting events that the proxy appends to the stream and the reporter folds.
+"""The proxy appends these accounting events to a stream, and the reporter adds them up.
 
 They are stored as MessagePack arrays: add fields only at the end and with a default, or raise
 `redis_bus.FORMAT_VERSION` and migrate.
@@ -26,7 +26,7 @@ class Outcome(enum.IntEnum):
 
 
 class ActualCost(Struct, array_like=True, gc=False):
-    """What the engine really did for a request."""
+    """This is the work that the engine really did for a request."""
 
     workload: float
     prompt_tokens: int = 0
@@ -36,11 +36,15 @@ class ActualCost(Struct, array_like=True, gc=False):
 
 
 class Opened(Struct, array_like=True, gc=False):
-    """It is sent again, with its new workload, when a request outgrows its estimate."""
+    """A request, session or job was admitted.
 
-    id: int  # ours, because clients repeat theirs
+    The event is sent again, with the new workload, when a request outgrows its estimate.
+    """
+
+    id: int  # The proxy assigns this id, because clients may repeat a `request_idx`.
     kind: Kind
-    request_idx: int | None  # None: let in without a ticket, under UNSECURED
+    # This is None for a request that UNSECURED let in without a ticket.
+    request_idx: int | None
     workload: float
     entered_at: float
 
@@ -61,26 +65,31 @@ class Opened(Struct, array_like=True, gc=False):
 
 
 class Closed(Opened, array_like=True, omit_defaults=True, gc=False):
-    """Repeats its `Opened`, which is left out when both would fall in one batch."""
+    """A request, session or job has ended.
+
+    The event repeats the fields of its `Opened`, which is left out if both fall in one batch.
+    """
 
     outcome: Outcome
-    # Epoch seconds; 0 if it never happened.
+    # These times are epoch seconds, or 0 for a step that never happened.
     started_at: float
     first_byte_at: float
     completed_at: float
-    actual_cost: ActualCost | None = None  # None: it was not measured, and `workload` stands
+    # If the cost was not measured, this is None and `workload` counts.
+    actual_cost: ActualCost | None = None
 
 
 class Batch(Struct, array_like=True, gc=False):
-    """One stream entry. `closed` applies first."""
+    """A batch is one entry of the stream. Its `closed` events apply before its `opened` ones."""
 
     opened: list[Opened] = []
     closed: list[Closed] = []
-    # True: `opened` is all that the proxy has open, and whatever else the ledger holds is dead.
+    # If this is true, `opened` lists everything that the proxy has open, and the ledger closes any
+    # other entry.
     complete: bool = False
 
 
-class _UnreadBatch(Struct, array_like=True):
+class _RawBatch(Struct, array_like=True):
     opened: list[Raw] = []
     closed: list[Raw] = []
     complete: bool = False
@@ -90,18 +99,21 @@ _decode_batch = msgpack.Decoder(Batch).decode
 
 
 def decode_batch(encoded: bytes) -> tuple[Batch | None, bool]:
-    """What can be read of it, and whether that is all. An unknown outcome becomes an error."""
+    """Return the readable part of a batch, and whether all of it was readable.
+
+    A `Closed` event with an unknown outcome is read as an error.
+    """
     with suppress(ValueError):
         return _decode_batch(encoded), True
     try:
-        unread = msgpack.decode(encoded, type=_UnreadBatch)
+        raw_batch = msgpack.decode(encoded, type=_RawBatch)
     except (ValueError, RecursionError):
         return None, False
-    batch = Batch(complete=unread.complete)
-    for raw in unread.opened:
+    batch = Batch(complete=raw_batch.complete)
+    for raw in raw_batch.opened:
         with suppress(ValueError):
             batch.opened.append(msgpack.decode(raw, type=Opened))
-    for raw in unread.closed:
+    for raw in raw_batch.closed:
         try:
             batch.closed.append(msgpack.decode(raw, type=Closed))
         except ValueError:

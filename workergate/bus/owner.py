@@ -1,9 +1,9 @@
-"""Keeping a second worker with the same id away from a worker's keys in a shared Redis.
+"""This module keeps two workers with the same id from using the same keys in a shared Redis.
 
-A key names the worker that owns the others. A worker is known by its URL and by a random mark in
-its STATE_DIR, so all its services agree, and so do their restarts. Only the owner sends signals.
-A worker that finds another's name therefore listens: if it hears one it stops, and otherwise the
-owner is gone and it takes over.
+One key names the worker that owns the other keys. A worker's name is its URL and a random token in
+its STATE_DIR, so all its services have the same name, even after a restart. Only the owner
+publishes signals. A worker that finds another's name therefore listens for a signal. If one
+arrives, the worker stops. If none does, the owner is gone and the worker takes over.
 """
 
 import asyncio
@@ -21,7 +21,8 @@ from workergate.runtime.files import create_private_file
 from workergate.settings import Settings
 
 _CHECK_EVERY_S = 1
-_GONE_AFTER_S = 5  # an owner speaks each second, but may need 3 s to find its connection dead
+# An owner publishes every second, but may need 3 s to notice a dead connection.
+_GONE_AFTER_S = 5
 
 
 class Ownership:
@@ -32,27 +33,28 @@ class Ownership:
         self._settings = settings
         self._name = b""
         self._checked_at = -math.inf
-        self._has_given_way = False
+        self._has_raised = False
 
     async def claim(self) -> None:
         """Return once the keys are this worker's. Raise IdInUseError if another one uses them."""
         while time.monotonic() - self._checked_at > _CHECK_EVERY_S:
             name = self._name = self._name or await asyncio.to_thread(self._read_name)
             owner: Any = await self._redis.get(self._key)
-            if owner not in (None, name) and await self._hears_a_signal():
+            if owner not in (None, name) and await self._owner_is_publishing():
                 if await self._redis.get(self._key) == owner:
-                    await self._give_way(owner)
+                    await self._raise_id_in_use(owner)
             elif owner == name or await self._replace(owner):
                 self._checked_at = time.monotonic()
 
     def _read_name(self) -> bytes:
         path = self._settings.state_dir / "worker-mark"
         if not path.exists():
-            with contextlib.suppress(FileExistsError):  # another of its services was first
+            # Another service of this worker may have created the file first.
+            with contextlib.suppress(FileExistsError):
                 create_private_file(path, secrets.token_hex(16).encode())
         return b"%b %b" % (self._settings.worker_url.encode(), path.read_bytes())
 
-    async def _hears_a_signal(self) -> bool:
+    async def _owner_is_publishing(self) -> bool:
         async with self._redis.pubsub() as channel:
             await channel.subscribe(self._signals)
             deadline = time.monotonic() + _GONE_AFTER_S
@@ -62,7 +64,7 @@ class Ownership:
         return False
 
     async def _replace(self, owner: bytes | None) -> bool:
-        """Return False if another service or worker has changed the owner meanwhile."""
+        """Make this worker the owner. Return False if the owner has changed meanwhile."""
         async with self._redis.pipeline() as write:
             await write.watch(self._key)
             if await write.get(self._key) != owner:
@@ -73,14 +75,16 @@ class Ownership:
                 await write.execute()
             except WatchError:
                 return False
-            except ResponseError:  # a Redis that takes no writes can mix no accounts
+            # A Redis that refuses all writes cannot mix up two workers' data.
+            except ResponseError:
                 pass
         return True
 
-    async def _give_way(self, owner: bytes) -> NoReturn:
-        if self._has_given_way:  # another task has raised, and the process is ending
+    async def _raise_id_in_use(self, owner: bytes) -> NoReturn:
+        # Another task has already raised the error, and the process is ending.
+        if self._has_raised:
             await asyncio.Future()
-        self._has_given_way = True
+        self._has_raised = True
         url = owner.partition(b" ")[0].decode(errors="replace")
         raise IdInUseError(
             f"the worker at {url} already has the id {self._settings.redis_namespace} in this "

@@ -1,4 +1,4 @@
-"""Redis: the connection, the names of what is kept there, and the signal channel."""
+"""This module holds the Redis connection, the names of the keys, and the signal channel."""
 
 import asyncio
 import logging
@@ -26,13 +26,13 @@ FORMAT_VERSION = 1
 REDIS_ERRORS = (RedisError, OSError, asyncio.TimeoutError)
 RETRY_S = 0.1
 _TIMEOUT_S = 3
-_MOST_DEAD_LETTERS = 1000
+_MAX_DEAD_LETTERS = 1000
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
 
 class Keys:
-    """One worker's names. In a Redis that others may share, they carry its `namespace`."""
+    """These are one worker's key names. In a shared Redis, they include its `namespace`."""
 
     def __init__(self, namespace: str = "") -> None:
         self.prefix = prefix = f"workergate:v{FORMAT_VERSION}{namespace and ':'}{namespace}"
@@ -63,12 +63,12 @@ class RedisBus:
         self._ownership = Ownership(self.redis, self.keys.owner, self.keys.signals, settings)
 
     async def claim(self) -> None:
-        """Make sure that no other worker uses these keys. Every write and signal begins with it."""
+        """Make sure that no other worker uses these keys. Call this before any write or signal."""
         if self._is_shared:
             await self._ownership.claim()
 
     async def adopt_unnamed_keys(self) -> None:
-        """The first release put no namespace in its keys. Call this before reading any."""
+        """Migrate the first release's keys, which had no namespace. Call this before any read."""
         await self.claim()
         old, redis = Keys(), self.redis
         if old.prefix == self.keys.prefix or not await redis.exists(*old.stored):
@@ -78,14 +78,18 @@ class RedisBus:
             move = redis.pipeline()
             for old_key, key in zip(old.stored, self.keys.stored, strict=True):
                 move.renamenx(old_key, key)
-            await move.execute(raise_on_error=False)  # a missing key is an error
+            # Renaming a key that does not exist is an error, which is harmless here.
+            await move.execute(raise_on_error=False)
 
     def add_dead_letter(self, write: Pipeline, what: str, content: bytes) -> None:
-        """Keeps an item that cannot be used where it blocks nothing, and the status counts it."""
-        write.xadd(self.keys.dead_letters, {what: content}, maxlen=_MOST_DEAD_LETTERS)
+        """Keep an unusable item in a separate stream, where it blocks nothing but is counted."""
+        write.xadd(self.keys.dead_letters, {what: content}, maxlen=_MAX_DEAD_LETTERS)
 
     async def publish(self, signal: Signal) -> bool:
-        """False if Redis is away. Nothing is kept: the next signal replaces this one."""
+        """Publish a signal, and return False if Redis is unreachable.
+
+        A lost signal is not retried, because the next one replaces it.
+        """
         try:
             await self.claim()
             await self.redis.publish(self.keys.signals, msgspec.msgpack.encode(signal))
@@ -94,37 +98,40 @@ class RedisBus:
         return True
 
     async def listen(
-        self, hear: Callable[[Signal], None], subscribed: asyncio.Event | None = None
+        self, on_signal: Callable[[Signal], None], subscribed: asyncio.Event | None = None
     ) -> NoReturn:
-        """Call `hear` with every signal, through any outage."""
+        """Call `on_signal` with every signal, and reconnect after any outage."""
         while True:
             try:
                 async with self.redis.pubsub() as channel:
                     await channel.subscribe(self.keys.signals)
                     # Signals come each second, so a long silence may be a dead connection.
-                    heard_at = time.monotonic()
-                    while time.monotonic() - heard_at < _TIMEOUT_S:
+                    received_at = time.monotonic()
+                    while time.monotonic() - received_at < _TIMEOUT_S:
                         message = await channel.get_message(timeout=1)
                         if message and subscribed:
                             subscribed.set()
                         if message and message["type"] == "message":
-                            heard_at = time.monotonic()
-                            self._pass_on(message["data"], hear)
+                            received_at = time.monotonic()
+                            self._dispatch(message["data"], on_signal)
             except REDIS_ERRORS as error:
                 log.debug("cannot listen to Redis: %s", error)
                 await asyncio.sleep(RETRY_S)
 
-    def _pass_on(self, encoded: bytes, hear: Callable[[Signal], None]) -> None:
+    def _dispatch(self, encoded: bytes, on_signal: Callable[[Signal], None]) -> None:
         try:
             signal = _decode_signal(encoded)
         except (ValueError, RecursionError) as error:
             self._log_limiter.warn("signal", f"ignoring a signal of an unknown kind: {error}")
         else:
-            hear(signal)
+            on_signal(signal)
 
 
 def _connect(url: str) -> Redis:
-    """A lazy connection that fails fast: only the caller knows whether a retry is safe."""
+    """Create a client that connects lazily and never retries.
+
+    Only the caller knows whether a retry is safe.
+    """
     try:
         client: Redis = Redis.from_url(
             url,
@@ -134,14 +141,15 @@ def _connect(url: str) -> Redis:
             retry=Retry(NoBackoff(), 0),
         )
         pool = client.connection_pool
-        pool.connection_class(**pool.connection_kwargs)  # does not connect, but checks the options
+        # Creating a connection object checks the URL's options without connecting.
+        pool.connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError) as error:
         raise SetupError(f"REDIS_URL is not valid: {error}") from None
     return client
 
 
 async def execute_once(transaction: Pipeline) -> list[Any]:
-    """Run a transaction that may be a retry: an entry that a stream has had is no error."""
+    """Run a transaction that may be a retry, ignoring stream entries that were already added."""
     replies = await transaction.execute(raise_on_error=False)
     for reply in replies:
         if isinstance(reply, RedisError) and "equal or smaller" not in str(reply):

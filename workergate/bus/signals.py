@@ -1,7 +1,7 @@
-"""What the services tell each other about the present, over one Redis channel.
+"""Signals tell the other services about one service's current state, over one Redis channel.
 
-Signals are published, never stored. So a listener knows only what was said since it started, no
-verdict outlives a reboot, and a full disk silences nobody.
+They are published and never stored. So a listener knows only what was sent since it started, no
+state survives a reboot, and signals still get through when the disk is full.
 """
 
 import enum
@@ -10,10 +10,11 @@ from msgspec import Struct, field
 
 from workergate.vast.extensions import Offer
 
-# What a prompt token weighs beside an answer token, on every GPU. Vast adds up the workers' loads
-# and compares their scores, so the unit cannot be each worker's own.
+# This is the workload of a prompt token, where an answer token is 1. It is the same on every GPU,
+# because Vast adds up the workers' loads and compares their scores.
 PROMPT_TOKEN_WORKLOAD = 0.2
-_FIRST_PROMPT_SHARE = 0.25  # prompt tokens for each answer token, until there has been traffic
+# This many prompt tokens are assumed for each answer token, until there has been traffic.
+_FIRST_PROMPT_SHARE = 0.25
 
 
 class Phase(str, enum.Enum):
@@ -24,7 +25,7 @@ class Phase(str, enum.Enum):
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """Admission limits from the benchmark. None: no limit."""
+    """These admission limits come from the benchmark. None means that there is no limit."""
 
     load: float | None = None
     waiting: float | None = None
@@ -33,17 +34,19 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 class Costs(Struct, frozen=True, kw_only=True):
-    """What the benchmark found beside the score, for WORKLOAD_MODE=measured."""
+    """These are the engine's costs as the benchmark measured them, for WORKLOAD_MODE=measured."""
 
-    score: float  # answer tokens a second with no prompts to read, if `prompt_token` is set
-    saturating: int  # requests at once that get all of the throughput
-    # The time to read a token over the time to write one. None: the score is not in tokens.
+    # If `prompt_token` is set, this is the answer tokens a second with no time spent on prefill.
+    score: float
+    saturating: int  # the concurrency at which the engine reaches its full throughput
+    # This is the time to prefill a token divided by the time to decode one. It is None if the score
+    # is not in tokens.
     prompt_token: float | None = None
-    tokens_per_byte: float = 0.25  # of a prompt
+    tokens_per_byte: float = 0.25  # for a prompt's text
 
     @property
     def first_score(self) -> float:
-        """The workload that the engine serves in a second, if requests have short prompts."""
+        """Return the workload that the engine serves in a second if requests have short prompts."""
         if self.prompt_token is None:
             return self.score
         workload = 1 + _FIRST_PROMPT_SHARE * PROMPT_TOKEN_WORKLOAD
@@ -55,43 +58,50 @@ class CurvePoint(Struct, frozen=True, kw_only=True):
     throughput: float
     ttft_p95_s: float | None
     chosen: bool = False
-    spare_s: float | None = None  # how much more of the engine's time a token takes than at best
+    # This is the extra engine time that a token takes here, compared with the best step.
+    spare_s: float | None = None
 
 
 class BenchmarkRun(Struct, frozen=True, kw_only=True):
-    """The benchmark that is running, or that ended a moment ago."""
+    """This describes the benchmark that is running, or that has just ended."""
 
     job_id: str
     ended: bool = False
-    report: bytes = b""  # as JSON. With neither this nor an error, it was called off
+    # The report is JSON. An ended run with neither a report nor an error was cancelled.
+    report: bytes = b""
     error: str = ""
 
 
 class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     """From the bencher, on every change and each second."""
 
-    started_at: float  # the bencher's own start
+    started_at: float  # when the bencher started
     phase: Phase
     waiting_for: str = ""
-    error: str = ""  # set exactly when failed
+    error: str = ""  # This is set only in the failed phase.
     warning: str = ""
-    model: str = ""  # MODEL_NAME, or else the engine's own word
+    model: str = ""  # MODEL_NAME, or else the name that the engine lists
     models: tuple[str, ...] = ()  # every name that clients can ask for
-    context_lengths: dict[str, int] = {}  # in tokens, for those names where the engine says
+    # These lengths are in tokens. A model is left out if the engine does not give its length.
+    context_lengths: dict[str, int] = {}
     score: float = 0
-    score_is_given: bool = False  # by hand or by the profile, so it is never corrected
-    costs: Costs | None = None  # None: requests are weighed by what they ask for
+    # The score was set by hand or by the profile, so traffic never corrects it.
+    score_is_given: bool = False
+    costs: Costs | None = None  # If this is None, a request's workload is what it asks for.
     limits: Limits = field(default_factory=Limits)
     curve: tuple[CurvePoint, ...] = ()
-    measurable: bool = False  # it is loaded, and at most its benchmark has failed
+    # The engine has loaded, and has no fault other than a failed benchmark.
+    measurable: bool = False
     metrics_problem: str = ""
     benchmark: BenchmarkRun | None = None
-    measures_further: bool = False  # it loads the ready engine, until it hears of a request
-    wanted_turn: float = 0  # above 0, it names a test request that needs a place in the queue
+    # A longer benchmark is running on the ready engine. It stops when a request arrives.
+    measures_further: bool = False
+    # A value above 0 identifies a test request that needs a slot in the proxy's queue.
+    wanted_turn: float = 0
 
 
 class EngineMetrics(Struct, frozen=True, kw_only=True, tag="pressure"):
-    """From the bencher, for each reading of the engine's metrics. None: the engine has none."""
+    """The bencher publishes each reading of the engine's metrics. A missing metric is None."""
 
     waiting: float | None = None
     running: float | None = None
@@ -99,14 +109,16 @@ class EngineMetrics(Struct, frozen=True, kw_only=True, tag="pressure"):
 
 
 class TokenCounts(Struct, frozen=True, kw_only=True, tag="tokens"):
-    """From the bencher: the engine's own counters, since it started."""
+    """The bencher publishes the engine's own token counters, which start with the engine."""
 
-    prompt: float | None = None  # with the cached ones
+    prompt: float | None = None  # This includes the cached tokens.
     cached: float | None = None
     answer: float | None = None
 
 
 class JobLine(Struct, frozen=True, kw_only=True):
+    """This is one row of the status page's list of jobs."""
+
     id: str
     route: str
     state: str
@@ -117,39 +129,41 @@ class JobLine(Struct, frozen=True, kw_only=True):
 class JobCounts(Struct, frozen=True, kw_only=True):
     queued: int
     running: int
-    ended: int  # and not yet expired
+    ended: int  # This counts only jobs that have not expired.
     stored_bytes: int
-    latest: tuple[JobLine, ...]  # some that run, the next few, and the last to have ended
+    # This lists some running jobs, the next few in the queue, and the last to end.
+    latest: tuple[JobLine, ...]
 
 
 class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
-    """The proxy's heartbeat: when it starts or stops admitting, and each second."""
+    """The proxy publishes this heartbeat once a second, and when it starts or stops admitting."""
 
     started_at: float
-    score: float = 0  # above 0 exactly while it admits
+    score: float = 0  # This is above 0 only while the proxy admits requests.
     waiting_for: str = ""
     error: str = ""
     warning: str = ""
     draining: bool = False
-    stopped: bool = False  # its last word: every event is in the stream
+    stopped: bool = False  # This is the last heartbeat, and every event is in the stream.
     at_engine: int = 0
     waiting: int = 0
     longest_wait_s: float = 0
-    # The last reply byte or, if later, the moment an idle engine was given work. On the proxy's
-    # monotonic clock, so only a change means something.
+    # This is the time of the last reply byte or, if later, when an idle engine was given work. It
+    # is on the proxy's monotonic clock, so others can only tell whether it has changed.
     last_byte_at: float = 0
     served_ago_s: float | None = None  # since the last byte of a successful reply
-    held_requests: int = 0  # ends that Redis has not taken yet
-    backlog_requests: int = 0  # ends in Redis that the control plane has not acknowledged
-    refusals: dict[str, int] = {}  # by cause, since its start
+    held_requests: int = 0  # ended requests that are not written to Redis yet
+    backlog_requests: int = 0  # ended requests in Redis that are not acknowledged yet
+    refusals: dict[str, int] = {}  # counts by cause, since the proxy started
     offer: Offer | None = None
-    jobs: JobCounts | None = None  # None: it holds none
-    given_turn: float = 0  # the bencher's `wanted_turn`, while that has its place
-    file_hangs: bool = False  # a hosted worker.py does
+    jobs: JobCounts | None = None  # This is None if the proxy holds no jobs.
+    # This repeats the bencher's `wanted_turn` while its test request holds a slot.
+    given_turn: float = 0
+    file_hangs: bool = False  # The hosted worker.py has stopped responding.
 
 
 class BootState(Struct, frozen=True, kw_only=True, tag="boot"):
-    """From the reporter, each second."""
+    """The reporter publishes the time of the worker's boot once a second."""
 
     began_at: float
 

@@ -1,8 +1,9 @@
-"""A service's writes to Redis, and the file that keeps those that Redis has not taken.
+"""This module writes to Redis, and keeps in a file the writes that Redis has not taken.
 
-The file's space is claimed at the start, so it can be written on a full disk. Redis acknowledges
-the write that finds the disk full and then loses it, so the last acknowledged ones are kept too.
-Every transaction must therefore be safe to repeat.
+The file's space is reserved at the start, so it can be written on a full disk. That does not hold
+on a copy-on-write file system such as Btrfs or ZFS. Redis acknowledges the write that finds the
+disk full and then loses it, so the last acknowledged writes are kept too. Every transaction must
+therefore be safe to repeat.
 
 The file is a series of records, which ends at a length of zero. Each record is a length of 8 bytes,
 and then Redis commands as zlib-compressed MessagePack.
@@ -25,20 +26,23 @@ from workergate.runtime.logs import LogLimiter
 log = logging.getLogger(__name__)
 
 _LENGTH_BYTES = 8
-_NO_MORE = bytes(_LENGTH_BYTES)
+_END_MARKER = bytes(_LENGTH_BYTES)
 Commands = list[tuple[Any, ...]]
 
 
 class Writer:
-    """The methods that write the file block, and must be called one at a time."""
+    """A writer runs one service's transactions.
+
+    The methods that write the file block, and must be called one at a time.
+    """
 
     def __init__(self, bus: RedisBus, path: Path, reserve_bytes: int) -> None:
-        self.refused = False  # Redis answers, but takes no writes; waiting will not help
+        self.refused = False  # Redis answers but refuses writes, so waiting will not help.
         self.left_over: list[Commands] = []  # the records that the file held at the start
         self._bus = bus
         self._path = path
         self._recent: tuple[Commands, Commands] = [], []
-        self._end = 0  # of the file's last record
+        self._end = 0  # the offset at which the file's last record ends
         self._log_limiter = LogLimiter(log)
         self._open(reserve_bytes)
 
@@ -55,7 +59,7 @@ class Writer:
         return replies
 
     async def write_left_overs(self) -> None:
-        """Give Redis what the last process kept. Call this before reading anything."""
+        """Replay the writes that the last process left in the file. Call this before any read."""
         for record in self.left_over:
             transaction = self._bus.redis.pipeline()
             for command in record:
@@ -76,7 +80,7 @@ class Writer:
         return is_written
 
     def keep(self, unwritten: Pipeline) -> bool:
-        """Replace the file's records with this one, which takes less room than they did."""
+        """Replace the file's records with one transaction, which takes less room than they did."""
         self.forget()
         return self.append(unwritten)
 
@@ -101,11 +105,11 @@ class Writer:
             log.warning("cannot use %s beyond byte %d: %s", self._path, self._end, error)
 
     def _write_record(self, content: bytes) -> bool:
-        """Write in place, with the length last, so that a cut write adds nothing."""
+        """Write a record in place. The length goes last, so an interrupted write adds nothing."""
         try:
             with self._path.open("r+b") as file:
                 for offset, part in (
-                    (self._end + _LENGTH_BYTES, content + _NO_MORE),
+                    (self._end + _LENGTH_BYTES, content + _END_MARKER),
                     (self._end, len(content).to_bytes(_LENGTH_BYTES, "big")),
                 ):
                     file.seek(offset)

@@ -1,1 +1,1 @@
-"""Jobs on disk, where the proxy keeps them and the reporter finds what it is to deliver."""
+"""This package stores jobs on disk, where the proxy writes them and the reporter reads them."""

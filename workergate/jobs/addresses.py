@@ -1,5 +1,7 @@
-"""Where the worker may deliver to. Clients name the address, so it must be one that they could
-reach themselves, and nothing on the worker's own machine or network.
+"""These rules decide which addresses the worker may deliver to.
+
+Clients choose the address, so it must be one that they could reach themselves, and not one on the
+worker's own machine or network.
 """
 
 import asyncio
@@ -10,20 +12,20 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from yarl import URL
 
-_LONGEST_URL = 8192
+_MAX_URL_LENGTH = 8192
 _RESOLVE_S = 10
 _PUBLIC_IPV6 = ip_network("2000::/3")
-_PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons take it for public
+_PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # Older Pythons treat this range as public.
 _NAT64 = ip_network("64:ff9b::/96")
 
 NOT_PUBLIC = "its host is not a public address; the worker's JOB_ALLOWED_HOSTS can allow it"
 
 
 def read_url(text: str) -> URL:
-    """Raises ValueError. The path and the query stay as they are, because they may be signed."""
+    """Parse a URL, or raise ValueError. The path and query may be signed, so they stay as given."""
     advice = ValueError("expected an http or https URL, in ASCII and without spaces")
-    if len(text) > _LONGEST_URL:
-        raise ValueError(f"longer than {_LONGEST_URL} characters")
+    if len(text) > _MAX_URL_LENGTH:
+        raise ValueError(f"longer than {_MAX_URL_LENGTH} characters")
     try:
         url = URL(text, encoded=True)
         usable = url.scheme in ("http", "https") and url.raw_host and url.port
@@ -52,7 +54,10 @@ def _is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 async def check_url(text: str, allowed_hosts: Collection[str]) -> None:
-    """Raises ValueError. A name may resolve otherwise later, so each connection is checked too."""
+    """Raise ValueError unless the URL's host is allowed or resolves only to public addresses.
+
+    A name may resolve differently later, so each connection is checked too.
+    """
     url = read_url(text)
     if is_listed(url, allowed_hosts):
         return

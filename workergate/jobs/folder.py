@@ -1,15 +1,15 @@
-"""The files of jobs. Every call blocks, and may raise OSError.
+"""This module keeps the files of jobs. Every call blocks, and may raise OSError.
 
-A job moves on by the renaming of a file, which a crash cannot tear and a full disk still allows:
+A job changes state by renaming a file, which is atomic and works on a full disk:
 
-    ID.queued > ID.running > ID.ended     its record on one line; until the end, its request too
+    ID.queued > ID.running > ID.ended     a line with the record, then the request until it ends
     ID.result                             the body of the engine's reply
-    ID.to > owed/ID.new                   its delivery, until the proxy has handed it over
-    owed/ID.json > ID.delivered           its delivery, once the reporter has taken it over
+    ID.to > owed/ID.new                   the job's delivery, which the proxy hands over at the end
+    owed/ID.json > ID.delivered           the job's delivery, once the reporter has taken it over
     sessions/ID.json > owed/ID.new        the call that is to be made when a session ends
 
-A repeat of a job may bring new addresses. They take the same way, so that the proxy never writes a
-file that the reporter is working on.
+A resubmitted job may bring new addresses. They pass through the same files, so that the proxy never
+writes a file that the reporter is working on.
 """
 
 import collections
@@ -28,11 +28,12 @@ from workergate.runtime.files import Pieces, flush_folder, replace_file
 
 log = logging.getLogger(__name__)
 
-_RECORDS = ("ended", "running", "queued")  # where a crash has left two, the first counts
+# If a crash has left two records of a job, the one that is first in this list counts.
+_RECORDS = ("ended", "running", "queued")
 _UNREADABLE = "unreadable"
 
 
-class Found(NamedTuple):
+class StoredJob(NamedTuple):
     job: Job
     size: int
 
@@ -40,7 +41,7 @@ class Found(NamedTuple):
 class JobFolder:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "jobs.v1"
-        self._owed = self.path / "owed"
+        self._pending = self.path / "owed"
         self._sessions = self.path / "sessions"
 
     def add(self, job: Job, request: Pieces, delivery: Delivery | None) -> None:
@@ -54,7 +55,7 @@ class JobFolder:
             raise
 
     def address(self, job_id: str, delivery: Delivery) -> None:
-        self._owed.mkdir(parents=True, exist_ok=True)
+        self._pending.mkdir(parents=True, exist_ok=True)
         _write(self._file(job_id, "to"), delivery)
 
     def hand_over(self, job_id: str) -> None:
@@ -75,7 +76,10 @@ class JobFolder:
         self._file(job_id, "running").replace(self._file(job_id, "queued"))
 
     def end(self, job: Job, end: End) -> End:
-        """Returns the end that the disk now shows, which on a full one is a failure."""
+        """Store a job's result, and return the result that is now on disk.
+
+        If the disk is full, that is a failure, whatever the job's own result was.
+        """
         ended = self._file(job.id, "ended")
         try:
             _write(ended, replace(job, end=end))
@@ -84,11 +88,11 @@ class JobFolder:
             for suffix in ("queued", "running"):
                 with contextlib.suppress(FileNotFoundError):
                     self._file(job.id, suffix).replace(ended)
-        self._tidy(job.id, end)
+        self._clean_up(job.id, end)
         return end
 
     def ended(self, job_id: str) -> Job:
-        """Raises ValueError too."""
+        """Read an ended job. Raise ValueError if its record is damaged."""
         return self._read(job_id, "ended")
 
     def result_path(self, job_id: str) -> Path:
@@ -98,8 +102,8 @@ class JobFolder:
         for suffix in ("queued", "running", "to", "result", "delivered", "ended"):
             self._file(job_id, suffix).unlink(missing_ok=True)
 
-    def load(self) -> Iterator[Found]:
-        """Also finishes or clears away whatever a crash has left half done."""
+    def load(self) -> Iterator[StoredJob]:
+        """Yield the stored jobs, and finish or remove whatever a crash has left half done."""
         suffixes = collections.defaultdict(set)
         for file in self.path.glob("*.*"):
             job_id, _, suffix = file.name.partition(".")
@@ -112,7 +116,8 @@ class JobFolder:
                 log.warning("leaving out the stored job %s: %s", job_id, error)
 
     def hold_notice(self, session_id: str, delivery: Delivery) -> None:
-        self._owed.mkdir(parents=True, exist_ok=True)
+        """Store the call that is to be made when the session ends."""
+        self._pending.mkdir(parents=True, exist_ok=True)
         _write(self._notice_file(session_id), delivery)
 
     def holds_notice(self, session_id: str) -> bool:
@@ -122,57 +127,61 @@ class JobFolder:
         self._notice_file(session_id).unlink(missing_ok=True)
 
     def release_notice(self, session_id: str) -> None:
+        """Give an ended session's call to the reporter."""
         _move(self._notice_file(session_id), self._new_file(session_id))
 
     def release_notices(self, open_sessions: Collection[str] = ()) -> None:
-        """Hand over the calls of all other sessions, which have ended without their proxy."""
+        """Give the reporter the calls of all sessions that are not in `open_sessions`."""
         for file in self._sessions.glob("*"):
-            if file.suffix != ".json":  # a killed proxy's draft
+            if file.suffix != ".json":  # This is a temporary file that a killed proxy left.
                 file.unlink()
             elif file.stem not in open_sessions:
                 self.release_notice(file.stem)
 
     def handed_over(self) -> set[str]:
-        return {file.stem for file in self._owed.glob("*.new")}
+        return {file.stem for file in self._pending.glob("*.new")}
 
     def take_over(self, name: str) -> bool:
-        """Return True if the proxy has handed over a delivery, which replaces any earlier one."""
-        return _move(self._new_file(name), self._owed_file(name))
+        """Accept a delivery that the proxy has handed over, and return whether there was one.
 
-    def owe(self, name: str, delivery: Delivery) -> None:
-        _write(self._owed_file(name), delivery)
+        It replaces any earlier delivery of that name.
+        """
+        return _move(self._new_file(name), self._pending_file(name))
 
-    def clear_owed_drafts(self) -> None:
-        """Those of a reporter that was killed while it wrote. They hold a webhook's secret."""
-        for draft in self._owed.glob("*.json.*"):
+    def save_pending(self, name: str, delivery: Delivery) -> None:
+        _write(self._pending_file(name), delivery)
+
+    def remove_pending_drafts(self) -> None:
+        """Remove the temporary files of a killed reporter, which may hold a webhook's secret."""
+        for draft in self._pending.glob("*.json.*"):
             draft.unlink()
 
-    def owed_names(self) -> set[str]:
-        return {file.stem for file in self._owed.glob("*.json")}
+    def pending_names(self) -> set[str]:
+        return {file.stem for file in self._pending.glob("*.json")}
 
-    def owed(self, name: str) -> Delivery:
-        """Raises ValueError too."""
-        file = new if (new := self._new_file(name)).exists() else self._owed_file(name)
+    def read_pending(self, name: str) -> Delivery:
+        """Read a pending delivery. Raise ValueError if its file is damaged."""
+        file = new if (new := self._new_file(name)).exists() else self._pending_file(name)
         return msgspec.json.decode(file.read_bytes(), type=Delivery)
 
     def is_owed(self, name: str) -> bool:
-        return self._new_file(name).exists() or self._owed_file(name).exists()
+        return self._new_file(name).exists() or self._pending_file(name).exists()
 
-    def close_owed(self, name: str) -> None:
-        """It stays beside its job, if it has one, to say how it went."""
+    def close_pending(self, name: str) -> None:
+        """Mark a delivery as finished. A job's delivery is kept, so clients can see how it went."""
         if self._file(name, "ended").exists():
-            self._owed_file(name).replace(self._file(name, "delivered"))
+            self._pending_file(name).replace(self._file(name, "delivered"))
         else:
-            self._owed_file(name).unlink()
+            self._pending_file(name).unlink()
 
     def delivery_of(self, job_id: str) -> Delivery | None:
-        owed = self._new_file(job_id), self._owed_file(job_id)
-        for file in (self._file(job_id, "to"), *owed, self._file(job_id, "delivered")):
+        pending = self._new_file(job_id), self._pending_file(job_id)
+        for file in (self._file(job_id, "to"), *pending, self._file(job_id, "delivered")):
             with contextlib.suppress(OSError, ValueError):
                 return msgspec.json.decode(file.read_bytes(), type=Delivery)
         return None
 
-    def _load_one(self, job_id: str, present: set[str]) -> Found | None:
+    def _load_one(self, job_id: str, present: set[str]) -> StoredJob | None:
         for draft in (suffix for suffix in present if "." in suffix):
             self._file(job_id, draft).unlink()
         if (suffix := next((each for each in _RECORDS if each in present), None)) is None:
@@ -187,12 +196,14 @@ class JobFolder:
             return None
         if job.end is None:
             stat = file.stat()
-            job.started_at = stat.st_ctime if suffix == "running" else None  # its renaming
-            if "to" in present and not job.has_webhook:  # a repeat may have added one
+            # Renaming the file to `.running` set its ctime.
+            job.started_at = stat.st_ctime if suffix == "running" else None
+            # A resubmission may have added a webhook.
+            if "to" in present and not job.has_webhook:
                 job.has_webhook = bool((self.delivery_of(job_id) or Delivery()).webhook)
-            return Found(job, stat.st_size)
-        self._tidy(job_id, job.end)
-        return Found(job, job.end.reply.size if job.end.reply else 0)
+            return StoredJob(job, stat.st_size)
+        self._clean_up(job_id, job.end)
+        return StoredJob(job, job.end.reply.size if job.end.reply else 0)
 
     def _read(self, job_id: str, suffix: str) -> Job:
         with self._file(job_id, suffix).open("rb") as file:
@@ -201,7 +212,7 @@ class JobFolder:
             job.end = _unwritten_end()
         return job
 
-    def _tidy(self, job_id: str, end: End) -> None:
+    def _clean_up(self, job_id: str, end: End) -> None:
         self.hand_over(job_id)
         for suffix in ("queued", "running", *(() if end.reply else ("result",))):
             self._file(job_id, suffix).unlink(missing_ok=True)
@@ -209,11 +220,11 @@ class JobFolder:
     def _file(self, job_id: str, suffix: str) -> Path:
         return self.path / f"{job_id}.{suffix}"
 
-    def _owed_file(self, name: str) -> Path:
-        return self._owed / f"{name}.json"
+    def _pending_file(self, name: str) -> Path:
+        return self._pending / f"{name}.json"
 
     def _new_file(self, name: str) -> Path:
-        return self._owed / f"{name}.new"
+        return self._pending / f"{name}.new"
 
     def _notice_file(self, session_id: str) -> Path:
         return self._sessions / f"{session_id}.json"

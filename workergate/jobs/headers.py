@@ -1,21 +1,21 @@
-"""The headers that a client may have sent with its upload. Pure."""
+"""These pure rules check the headers that a client wants sent with its upload."""
 
 import re
 from collections.abc import Mapping
 
 from workergate.runtime.reply_headers import NOT_PASSED
 
-_MOST_BYTES = 8192  # all of them together, which is also S3's limit
+_MAX_BYTES = 8192  # This limits all headers together, as S3 does.
 _NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _VALUE = re.compile(r"[ -~]*")
-# These say where the request goes or where it ends, which only the worker may decide.
+# These headers route or frame the request, so only the worker may set them.
 _RESERVED = NOT_PASSED - {"date"} | {"host", "content-length", "expect"}
 
 
 def read_headers(given: Mapping[str, str]) -> dict[str, str]:
     """Return the headers with their names in lower case, or raise ValueError."""
-    if sum(len(name) + len(value) for name, value in given.items()) > _MOST_BYTES:
-        raise ValueError(f"longer than {_MOST_BYTES} characters in all")
+    if sum(len(name) + len(value) for name, value in given.items()) > _MAX_BYTES:
+        raise ValueError(f"longer than {_MAX_BYTES} characters in all")
     headers: dict[str, str] = {}
     for typed, value in given.items():
         if not _NAME.fullmatch(typed.strip()):

@@ -1,4 +1,4 @@
-"""What is stored of a job, as JSON: add fields only with a default. Times are epoch seconds."""
+"""These records are stored as JSON, so a new field needs a default. Times are epoch seconds."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ FinalState = Literal["succeeded", "failed", "cancelled"]
 
 
 class StoredReply(Struct, frozen=True, gc=False):
-    """The head of the engine's reply, whose body is in a file of its own."""
+    """This is the head of the engine's reply. The body is in a file of its own."""
 
     status: int
     headers: Headers
@@ -30,13 +30,13 @@ class End(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """All of it stays in memory, so nothing here is of a length that a client chooses."""
+    """A job's record stays in memory, so it has no field whose length a client can choose."""
 
     id: str
     token: str
     route: str  # as the profile names it
     entry: Opened
-    # Digests of the client's key, and of what was submitted under it
+    # These are digests of the client's idempotency key, and of the request submitted under it.
     key: str = ""
     contents: str = ""
     has_webhook: bool = False
@@ -44,7 +44,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     end: End | None = None
 
     def facts(self) -> dict[str, Any]:
-        """What both /jobs/get and the webhook say."""
+        """Return the fields that /jobs/get and the webhook have in common."""
         end = self.end
         return {
             "id": self.id,
@@ -61,17 +61,17 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class Target(Struct):
-    """An address of the client's, and how far the delivery to it has come."""
+    """A target is an address that the client gave, with the state of the delivery to it."""
 
     url: str
     secret: str | None = None
     state: Literal["pending", "delivered", "failed", "skipped"] = "pending"
     tries: int = 0
     error: str | None = None
-    headers: dict[str, str] = {}  # the client's own, with their names in lower case
+    headers: dict[str, str] = {}  # the client's headers, with their names in lower case
 
     def replaces(self, earlier: "Target | None") -> bool:
-        """Say whether this address is new, or is one that has been given up."""
+        """Return whether this target differs from the earlier one, or that one has failed."""
         if earlier is None or earlier.state == "failed":
             return True
         return replace(earlier, state=self.state, tries=self.tries, error=self.error) != self
@@ -80,18 +80,21 @@ class Target(Struct):
 class Delivery(Struct, omit_defaults=True):
     upload: Target | None = None
     webhook: Target | None = None
-    notice: str | None = None  # the webhook's whole body, where there is no job to speak of
-    to_engine: bool = False  # the notice goes to the worker's own engine, with its key
-    renewals: int = 0  # of the upload's address, each of which the webhook hears of anew
+    # This is the webhook's whole body, for a delivery that belongs to a session and not a job.
+    notice: str | None = None
+    # The notice goes to the worker's own engine, with the engine's key.
+    to_engine: bool = False
+    # This counts how often the upload's address was replaced. Each time, the webhook is sent again.
+    renewals: int = 0
 
     @property
     def has_failed(self) -> bool:
-        """Say whether the result's way to the client, upload or else webhook, was given up."""
+        """Return whether the upload was given up or, if there is no upload, the webhook."""
         target = self.upload or self.webhook
         return target is not None and target.state == "failed"
 
     def renewing(self, earlier: "Delivery | None") -> "Delivery | None":
-        """Return what is owed after a repeat with these addresses, or None if nothing changes."""
+        """Return the delivery after a resubmission with these targets, or None if unchanged."""
         earlier = earlier or Delivery()
         if self.upload and self.upload.replaces(earlier.upload):
             hook = self.webhook or earlier.webhook

@@ -1,11 +1,11 @@
-"""A webhook's headers, as the Standard Webhooks specification has them. Pure."""
+"""These pure functions sign a webhook as the Standard Webhooks specification describes."""
 
 import base64
 import hmac
 
 
 def signing_key(secret: str) -> bytes:
-    """Raises ValueError."""
+    """Decode a webhook secret, or raise ValueError."""
     encoded = secret.strip().removeprefix("whsec_").rstrip("=")
     try:
         key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)

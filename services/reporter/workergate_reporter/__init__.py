@@ -1,1 +1,1 @@
-"""The reporter: the ledger, every report to the control plane, and the status pages."""
+"""The reporter keeps the ledger, reports to the control plane, and serves the status pages."""

@@ -13,8 +13,8 @@ from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
 from workergate.runtime.service import run_until_first_ends
 from workergate.settings import read_settings
-from workergate_reporter.deliveries.courier import Courier
 from workergate_reporter.deliveries.sending import SendError, post_webhook
+from workergate_reporter.deliveries.worker import DeliveryWorker
 
 
 async def test_the_upload_and_then_the_webhook_are_repeated_until_they_are_taken(make_worker):
@@ -161,9 +161,11 @@ async def test_a_receiver_that_asks_for_a_pause_gets_it(tmp_path):
     async with Receiver(429) as limited, Receiver(429, 429) as other:
         limited.headers = {"Retry-After": "300"}
         for name, receiver in (("limited", limited), ("other", other)):
-            JobFolder(tmp_path).owe(name, Delivery(webhook=Target(url=receiver.url), notice="{}"))
+            JobFolder(tmp_path).save_pending(
+                name, Delivery(webhook=Target(url=receiver.url), notice="{}")
+            )
 
-        await run_until_first_ends(Courier(settings).run(), until(lambda: other.taken))
+        await run_until_first_ends(DeliveryWorker(settings).run(), until(lambda: other.taken))
 
     assert len(limited.tries) == 1
 
@@ -201,10 +203,12 @@ async def test_a_stop_does_not_go_on_repeating_while_it_waits_for_a_slow_receive
     settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
     async with Receiver(delays_s={"POST": 9}) as slow, Receiver(*[500] * 10) as failing:
         for name, receiver in (("slow", slow), ("failing", failing)):
-            JobFolder(tmp_path).owe(name, Delivery(webhook=Target(url=receiver.url), notice="{}"))
-        courier = Courier(settings)
+            JobFolder(tmp_path).save_pending(
+                name, Delivery(webhook=Target(url=receiver.url), notice="{}")
+            )
+        delivery_worker = DeliveryWorker(settings)
 
-        await run_until_first_ends(courier.run(), courier.finish(120))
+        await run_until_first_ends(delivery_worker.run(), delivery_worker.finish(120))
 
     assert len(slow.taken) == 1
     assert 1 <= len(failing.tries) <= 3  # a fourth would be due after 7 s

@@ -1,4 +1,4 @@
-"""The rule alone: nothing here opens a connection or asks a name server."""
+"""These tests check the address rules without opening a connection or asking a name server."""
 
 import pytest
 

@@ -10,9 +10,9 @@ from workergate.jobs.headers import read_headers
 from workergate.jobs.records import Delivery, End, Job, StoredReply, Target
 from workergate.jobs.signing import signing_key, webhook_headers
 from workergate_reporter.deliveries.rules import (
-    Answer,
-    note_try,
-    pause_s,
+    AttemptResult,
+    record_attempt,
+    retry_delay_s,
     upload_headers,
     webhook_body,
 )
@@ -36,20 +36,20 @@ def test_a_secret_that_no_receiver_could_use_is_refused(secret):
 @pytest.mark.parametrize(
     ("kind", "answer", "tries", "minutes"),
     [
-        ("upload", Answer(503), 10, 10),
-        ("upload", Answer(429), 10, 10),
-        ("upload", Answer(reason="no answer"), 10, 10),
-        ("upload", Answer(307), 10, 10),
-        ("upload", Answer(400, "RequestTimeout"), 10, 10),
-        ("upload", Answer(400, "InvalidArgument"), 1, 0),
-        ("upload", Answer(403), 1, 0),
-        ("upload", Answer(301), 1, 0),
-        ("webhook", Answer(404), 15, 64),
-        ("webhook", Answer(410), 1, 0),
-        ("engine", Answer(503), 15, 64),
-        ("engine", Answer(500), 1, 0),
-        ("engine", Answer(reason="it broke off"), 1, 0),
-        ("engine", Answer(unsent=True), 15, 64),
+        ("upload", AttemptResult(503), 10, 10),
+        ("upload", AttemptResult(429), 10, 10),
+        ("upload", AttemptResult(reason="no answer"), 10, 10),
+        ("upload", AttemptResult(307), 10, 10),
+        ("upload", AttemptResult(400, "RequestTimeout"), 10, 10),
+        ("upload", AttemptResult(400, "InvalidArgument"), 1, 0),
+        ("upload", AttemptResult(403), 1, 0),
+        ("upload", AttemptResult(301), 1, 0),
+        ("webhook", AttemptResult(404), 15, 64),
+        ("webhook", AttemptResult(410), 1, 0),
+        ("engine", AttemptResult(503), 15, 64),
+        ("engine", AttemptResult(500), 1, 0),
+        ("engine", AttemptResult(reason="it broke off"), 1, 0),
+        ("engine", AttemptResult(unsent=True), 15, 64),
     ],
 )
 def test_when_a_delivery_is_given_up(kind, answer, tries, minutes):
@@ -58,10 +58,10 @@ def test_when_a_delivery_is_given_up(kind, answer, tries, minutes):
     delivery = Delivery(**{"webhook" if to_engine else kind: target}, to_engine=to_engine)
 
     while delivery.next_target:
-        note_try(delivery, target, answer)
+        record_attempt(delivery, target, answer)
 
     assert (target.state, target.tries) == ("failed", tries)
-    assert round(sum(pause_s(each, "", 0, 0.5) for each in range(1, tries)) / 60) == minutes
+    assert round(sum(retry_delay_s(each, "", 0, 0.5) for each in range(1, tries)) / 60) == minutes
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,10 @@ def test_when_a_delivery_is_given_up(kind, answer, tries, minutes):
     ],
 )
 def test_a_pause_is_at_least_what_the_receiver_asks_for_and_varies(retry_after, seconds):
-    assert [pause_s(3, retry_after, 100, chance) for chance in (0, 1)] == [seconds, 1.25 * seconds]
+    assert [retry_delay_s(3, retry_after, 100, chance) for chance in (0, 1)] == [
+        seconds,
+        1.25 * seconds,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,6 @@ def test_the_jobs_of_format_1_open_whole(tmp_path):
     reply = ended.job.end.reply
     assert (ended.job.state, reply.header("content-type")[:16]) == ("succeeded", "application/json")
     assert len(folder.result_path(ended.job.id).read_bytes()) == reply.size
-    assert folder.owed_names() == {ended.job.id}
-    owed = folder.owed(ended.job.id)
-    assert (owed.upload.state, owed.webhook.error) == ("delivered", "status 503")
+    assert folder.pending_names() == {ended.job.id}
+    pending = folder.read_pending(ended.job.id)
+    assert (pending.upload.state, pending.webhook.error) == ("delivered", "status 503")

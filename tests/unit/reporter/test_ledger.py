@@ -35,9 +35,9 @@ def ledger_after(*batches):
     ],
 )
 def test_each_outcome_counts_where_it_should(outcome, new, served, rejected):
-    flow = ledger_after(Batch(closed=[closed(opened(1), outcome)])).begin_report(now=9)
+    counters = ledger_after(Batch(closed=[closed(opened(1), outcome)])).begin_report(now=9)
 
-    assert (flow.new_load, flow.served, flow.rejected) == (new, served, rejected)
+    assert (counters.new_load, counters.served, counters.rejected) == (new, served, rejected)
 
 
 def test_taking_back_load_that_was_reported_already_never_goes_below_zero():
@@ -105,9 +105,9 @@ def test_a_request_that_the_engine_soon_refuses_is_never_reported_as_new_load():
 def test_a_request_that_is_turned_away_after_waiting_is_rejected_load_and_not_new():
     turned_away = closed(opened(1), Outcome.REJECTED)
 
-    flow = ledger_after(Batch([opened(1)]), Batch(closed=[turned_away])).begin_report(now=9)
+    counters = ledger_after(Batch([opened(1)]), Batch(closed=[turned_away])).begin_report(now=9)
 
-    assert (flow.new_load, flow.rejected) == (0, 10)
+    assert (counters.new_load, counters.rejected) == (0, 10)
 
 
 def test_an_event_of_an_unknown_kind_costs_only_itself():
@@ -131,8 +131,8 @@ def test_an_overestimate_comes_off_the_next_reports_but_not_off_much_later_ones(
     ledger.acknowledge_report()
 
     ledger.apply((1, 2), Batch(closed=[settled(opened(1), 7)]), 5)
-    flow = ledger.begin_report(now=6)
-    assert (flow.new_load, flow.served) == (0, 7)
+    counters = ledger.begin_report(now=6)
+    assert (counters.new_load, counters.served) == (0, 7)
     ledger.acknowledge_report()
     ledger.apply((1, 3), Batch([opened(2)]), now=later)
 
@@ -153,5 +153,5 @@ def test_a_job_outlasts_a_dead_proxy_and_is_settled_by_the_next():
     job = opened(2, Kind.JOB)
     ledger = ledger_after(Batch([opened(1), job]))
 
-    assert [end.id for end in ledger.give_up(Outcome.ERROR, now=6)] == [1]
+    assert [end.id for end in ledger.close_abandoned(Outcome.ERROR, now=6)] == [1]
     assert [end.id for end in ledger.apply((2, 1), Batch(closed=[closed(job)]), now=7)] == [2]

@@ -1,4 +1,7 @@
-"""The real journal and ledger around a list for a stream, under any order of events and crashes."""
+"""These tests run the real journal and ledger through any order of events and crashes.
+
+A list stands in for the Redis stream.
+"""
 
 import collections
 import itertools
@@ -10,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from workergate.bus.events import Kind, Outcome
 from workergate_proxy.accounting.journal import Journal
-from workergate_reporter.accounting.ledger import Flow, Ledger
+from workergate_reporter.accounting.ledger import Ledger, LoadCounters
 
 workloads = st.integers(0, 1000)
 endings = st.sampled_from([each for each in Outcome if each is not Outcome.REJECTED])
@@ -21,10 +24,10 @@ class Books(RuleBasedStateMachine):
         super().__init__()
         self.epoch = 0
         self.stream = []
-        self.flushed = {}  # every request that Redis has heard of: its last event
+        self.flushed = {}  # the last event of each request that has reached Redis
         self.saved = msgspec.msgpack.encode(Ledger())
         self.deleted = []
-        self.acknowledged = Flow()
+        self.acknowledged = LoadCounters()
         self.restart_proxy()
         self.restart_reporter()
 
@@ -67,7 +70,7 @@ class Books(RuleBasedStateMachine):
         self.folded, self.settled, self.in_flight = 0, [], None
 
     @rule(count=st.integers(1, 4))
-    def fold(self, count):
+    def consume_events(self, count):
         for entry_id, batch in self.stream[self.folded : self.folded + count]:
             self.settled += self.ledger.apply(entry_id, batch, now=3)
             self.folded += 1
@@ -75,7 +78,7 @@ class Books(RuleBasedStateMachine):
     @precondition(lambda self: self.folded == len(self.stream))
     @rule()
     def proxy_falls_silent(self):
-        self.settled += self.ledger.give_up(Outcome.ERROR, now=3)
+        self.settled += self.ledger.close_abandoned(Outcome.ERROR, now=3)
 
     @rule()
     def save(self):
@@ -86,7 +89,7 @@ class Books(RuleBasedStateMachine):
 
     @rule()
     def send_report(self):
-        self.in_flight = self.ledger.begin_report(now=9)  # any earlier one has failed
+        self.in_flight = self.ledger.begin_report(now=9)  # Any earlier report has failed.
 
     @precondition(lambda self: self.in_flight)
     @rule()
@@ -103,7 +106,7 @@ class Books(RuleBasedStateMachine):
         while self.running:
             self.end(0, Outcome.SERVED)
         self.flush(complete=False)
-        self.fold(len(self.stream))
+        self.consume_events(len(self.stream))
         self.send_report()
         self.acknowledge()
 
@@ -115,7 +118,7 @@ class Books(RuleBasedStateMachine):
         assert all(
             end.outcome is Outcome.ERROR or end == self.flushed[end.id] for end in self.deleted
         )
-        assert self.acknowledged == Flow(
+        assert self.acknowledged == LoadCounters(
             admitted=total(*set(Outcome) - {Outcome.REJECTED}),
             cancelled=total(Outcome.CANCELLED, Outcome.CALLER_ERROR),
             rejected=total(Outcome.REJECTED),

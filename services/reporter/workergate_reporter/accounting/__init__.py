@@ -1,1 +1,1 @@
-"""The ledger: the proxy's events, added up and kept in Redis."""
+"""This package adds up the proxy's events into the ledger, and keeps the ledger in Redis."""

@@ -1,4 +1,7 @@
-"""Settled requests on their way to /delete_requests/. Pure."""
+"""These pure rules group settled requests into posts to /delete_requests/.
+
+A deletion tells the control plane that a request has ended.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,39 +17,46 @@ _STATUS = {
     Outcome.REJECTED: "Rejected",
 }
 _FAILURES = frozenset({Outcome.ERROR, Outcome.REJECTED})
-_REFUSALS_ALLOWED = 30
+# A request is dead-lettered once the weights of its refusals add up to this.
+_MAX_REFUSAL_WEIGHT = 30
 
 
 class Chunk(NamedTuple):
-    """Stored and acknowledged as one. It fits in a post, and holds successes or failures only."""
+    """A chunk is a group of deletions that is stored and acknowledged as a unit.
+
+    It fits in one post, and holds either only successes or only failures.
+    """
 
     id: bytes
-    ends: list[Closed]
-    refusals: int | None = None  # set once it was part of a refused post; it then goes alone
+    events: list[Closed]
+    # This is set once its requests were in a refused post. The chunk is then posted alone.
+    refusals: int | None = None
 
     @property
     def success(self) -> bool:
-        return self.ends[0].outcome not in _FAILURES
+        return self.events[0].outcome not in _FAILURES
 
 
 def split_into_chunks(settled: list[Closed]) -> Iterator[list[Closed]]:
+    """Split settled requests into chunks, leaving out those unknown to the control plane."""
     successes: list[Closed] = []
     failures: list[Closed] = []
-    for end in settled:
-        if end.kind is not Kind.IN_SESSION and end.request_idx is not None:
-            (failures if end.outcome in _FAILURES else successes).append(end)
-    for ends in (successes, failures):
-        for start in range(0, len(ends), MAX_DELETIONS_PER_POST):
-            yield ends[start : start + MAX_DELETIONS_PER_POST]
+    for event in settled:
+        if event.kind is not Kind.IN_SESSION and event.request_idx is not None:
+            (failures if event.outcome in _FAILURES else successes).append(event)
+    for events in (successes, failures):
+        for start in range(0, len(events), MAX_DELETIONS_PER_POST):
+            yield events[start : start + MAX_DELETIONS_PER_POST]
 
 
 def group_into_posts(chunks: list[Chunk], version: str) -> Iterator[list[Chunk]]:
-    one_flag_a_post = version == OLD_PROTOCOL
+    """Combine chunks into posts. The old protocol cannot mix successes and failures in one."""
+    separate_failures = version == OLD_PROTOCOL
     post: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda each: one_flag_a_post and each.success):
-        too_many = sum(len(each.ends) for each in (*post, chunk)) > MAX_DELETIONS_PER_POST
+    for chunk in sorted(chunks, key=lambda each: separate_failures and each.success):
+        too_many = sum(len(each.events) for each in (*post, chunk)) > MAX_DELETIONS_PER_POST
         alone = any(each.refusals is not None for each in (*post, chunk))
-        if post and (too_many or alone or (one_flag_a_post and chunk.success != post[0].success)):
+        if post and (too_many or alone or (separate_failures and chunk.success != post[0].success)):
             yield post
             post = []
         post.append(chunk)
@@ -54,33 +64,34 @@ def group_into_posts(chunks: list[Chunk], version: str) -> Iterator[list[Chunk]]
         yield post
 
 
-def after_refusal(post: list[Chunk], counts: int) -> list[Chunk]:
-    """What to send in its place: halves, until the culprit is alone, and in the end nothing.
+def retries_after_refusal(post: list[Chunk], weight: int) -> list[Chunk]:
+    """Return the chunks to send in place of a refused post.
 
-    `counts` is how much this refusal weighs against a request that is alone.
+    The post is halved until the request that causes the refusal is alone. Each further refusal adds
+    `weight` to that request's count, and at the limit nothing is returned.
     """
-    ends = [end for chunk in post for end in chunk.ends]
-    if len(ends) > 1:
-        halves = ends[: len(ends) // 2], ends[len(ends) // 2 :]
+    events = [event for chunk in post for event in chunk.events]
+    if len(events) > 1:
+        halves = events[: len(events) // 2], events[len(events) // 2 :]
         return [Chunk(b"", part, 0) for half in halves for part in split_into_chunks(half)]
-    refusals = (post[0].refusals or 0) + counts
-    return [Chunk(b"", ends, refusals)] if refusals < _REFUSALS_ALLOWED else []
+    refusals = (post[0].refusals or 0) + weight
+    return [Chunk(b"", events, refusals)] if refusals < _MAX_REFUSAL_WEIGHT else []
 
 
 def post_body(post: list[Chunk], version: str, worker_id: int, mtoken: str) -> DeleteRequests:
     body = DeleteRequests(worker_id=worker_id, mtoken=mtoken)
     requests = [
         Deletion(
-            end.request_idx,
-            end.outcome not in _FAILURES,
-            _STATUS[end.outcome],
-            end.entered_at,
-            end.started_at,
-            end.completed_at,
+            event.request_idx,
+            event.outcome not in _FAILURES,
+            _STATUS[event.outcome],
+            event.entered_at,
+            event.started_at,
+            event.completed_at,
         )
         for chunk in post
-        for end in chunk.ends
-        if end.request_idx is not None
+        for event in chunk.events
+        if event.request_idx is not None
     ]
     if version == OLD_PROTOCOL:
         body.request_idxs, body.success = [each.request_idx for each in requests], post[0].success

@@ -1,7 +1,7 @@
-"""The accounts, folded from the proxy's events. Pure: no I/O, and the time is passed in.
+"""The ledger adds up the proxy's events. It does no I/O, and the caller passes in the time.
 
-Two things always hold. A request is settled once, however often its events arrive. And load leaves
-the counters only when a report that carried it has been acknowledged.
+Two rules always hold. A request is settled once, however often its events arrive. Load leaves the
+counters only when the control plane has acknowledged a report that carried it.
 """
 
 import math
@@ -10,21 +10,23 @@ from msgspec import Struct, field
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
 
-# An engine refuses within this time. Until then a request is not reported as new load, because a
-# report cannot be taken back, and a refused request may have asked for any amount.
-TRIAL_S = 1.0
+# An engine that refuses a request does so within this time. Until then the request is not reported
+# as new load, because a report cannot be taken back, and a refused request may have asked for any
+# amount of work.
+HOLD_BACK_S = 1.0
 
-# Load that was overestimated is taken off later reports, but not off traffic that comes much later.
+# Overestimated load becomes a credit that is subtracted from later reports. The credit expires
+# after this time, so that it does not hide traffic that comes much later.
 CREDIT_LASTS_S = 30
 
 _NOT_DEMAND = (Outcome.CANCELLED, Outcome.CALLER_ERROR)
 
 
-class Flow(Struct):
-    """Workload that has moved over some time."""
+class LoadCounters(Struct):
+    """These counters hold the workload that was admitted, rejected or served over some period."""
 
     admitted: float = 0.0
-    cancelled: float = 0.0  # admitted, and then found not to be work
+    cancelled: float = 0.0  # the part of `admitted` that turned out to need no work
     rejected: float = 0.0
     served: float = 0.0
 
@@ -32,8 +34,8 @@ class Flow(Struct):
     def new_load(self) -> float:
         return max(self.admitted - self.cancelled, 0.0)
 
-    def plus(self, other: "Flow") -> "Flow":
-        return Flow(
+    def plus(self, other: "LoadCounters") -> "LoadCounters":
+        return LoadCounters(
             self.admitted + other.admitted,
             self.cancelled + other.cancelled,
             self.rejected + other.rejected,
@@ -42,28 +44,36 @@ class Flow(Struct):
 
 
 class Boot(Struct):
+    """A boot is one run of the whole worker. It outlasts the restart of a single service."""
+
     began_at: float = 0.0
     loadtime: float = 0.0
     loadtime_acknowledged: bool = False
-    received: int = 0
+    received: int = 0  # the number of requests received during this boot
 
 
 class Ledger(Struct):
-    """Stored as a MessagePack map: add fields only with a default."""
+    """The ledger holds the open requests, and the load that is still to be reported.
 
-    last_entry: tuple[int, int] = (0, 0)  # epoch and sequence
+    It is stored as a MessagePack map, so a new field needs a default.
+    """
+
+    last_entry: tuple[int, int] = (0, 0)  # the epoch and sequence of the last applied batch
     open: dict[int, Opened] = {}
-    given_up: set[int] = set()  # closed for a silent proxy, whose own end may still come
-    fresh: Flow = field(default_factory=Flow)
-    unacknowledged: Flow = field(default_factory=Flow)
+    # These requests were closed while the proxy was silent. Its own `Closed` events may still
+    # arrive, and must then be ignored.
+    given_up: set[int] = set()
+    # `fresh` has not been in a report yet. `unacknowledged` was sent, but may not have arrived.
+    fresh: LoadCounters = field(default_factory=LoadCounters)
+    unacknowledged: LoadCounters = field(default_factory=LoadCounters)
     boot: Boot = field(default_factory=Boot)
-    # Was or will be reported as load, and then was not needed; by the second when that was seen.
+    # Credits are overestimated load, keyed by the epoch second in which the error was found.
     credits: dict[int, float] = {}
-    demand: float = 0.0  # all that the reports have been given
+    demand: float = 0.0  # the total of new and rejected load that has gone into reports
 
     @property
     def working(self) -> list[Opened]:
-        """A session stands for the requests inside it."""
+        """Return the open entries that count as load. A session stands in for its requests."""
         return [entry for entry in self.open.values() if entry.kind is not Kind.IN_SESSION]
 
     @property
@@ -71,16 +81,16 @@ class Ledger(Struct):
         return math.fsum(entry.workload for entry in self.working)
 
     def apply(self, entry_id: tuple[int, int], batch: Batch, now: float) -> list[Closed]:
-        """Returns what this batch settles."""
+        """Apply a batch of events unless it is a repeat, and return the requests it settles."""
         if entry_id[0] == self.last_entry[0] and entry_id <= self.last_entry:
             return []
         self.last_entry = entry_id
-        settled = [end for end in batch.closed if self._close(end, now)]
+        settled = [event for event in batch.closed if self._close(event, now)]
         if batch.complete:
             alive = {entry.id for entry in batch.opened}
             self.given_up &= alive
             dead = [entry for entry in self.open.values() if entry.id not in alive]
-            settled += [self._close_for_proxy(entry, Outcome.ERROR, now) for entry in dead]
+            settled += [self._force_close(entry, Outcome.ERROR, now) for entry in dead]
         for entry in batch.opened:
             if known := self.open.get(entry.id):
                 self._correct(known.workload, entry.workload, now)
@@ -90,57 +100,65 @@ class Ledger(Struct):
                 self._receive(entry, rejected=False)
         return settled
 
-    def give_up(self, outcome: Outcome, now: float) -> list[Closed]:
-        """Settle what is open, because the proxy no longer can. Jobs wait for the next proxy."""
+    def close_abandoned(self, outcome: Outcome, now: float) -> list[Closed]:
+        """Settle the open requests of a proxy that is gone. Jobs stay open for the next proxy."""
         lost = [entry for entry in self.open.values() if entry.kind is not Kind.JOB]
-        settled = [self._close_for_proxy(entry, outcome, now) for entry in lost]
-        self.given_up.update(end.id for end in settled)
+        settled = [self._force_close(entry, outcome, now) for entry in lost]
+        self.given_up.update(event.id for event in settled)
         return settled
 
-    def begin_report(self, now: float) -> Flow:
-        """All that is not acknowledged yet. What comes later waits for the next report."""
-        young = (entry for entry in self.open.values() if 0 <= now - entry.entered_at < TRIAL_S)
-        held = min(math.fsum(entry.workload for entry in young), self.fresh.admitted)
+    def begin_report(self, now: float) -> LoadCounters:
+        """Return all unacknowledged load for a report. Later events go into the next report."""
+        recent = (
+            entry for entry in self.open.values() if 0 <= now - entry.entered_at < HOLD_BACK_S
+        )
+        held = min(math.fsum(entry.workload for entry in recent), self.fresh.admitted)
         self.fresh.admitted -= held
-        self._repay(now)
+        self._apply_credits(now)
         self.demand += self.fresh.new_load + self.fresh.rejected
-        self.unacknowledged, self.fresh = self.unacknowledged.plus(self.fresh), Flow(admitted=held)
+        self.unacknowledged, self.fresh = (
+            self.unacknowledged.plus(self.fresh),
+            LoadCounters(admitted=held),
+        )
         return self.unacknowledged
 
     def acknowledge_report(self) -> None:
-        self.unacknowledged = Flow()
+        self.unacknowledged = LoadCounters()
 
-    def _close_for_proxy(self, entry: Opened, outcome: Outcome, now: float) -> Closed:
-        end = entry.closed(outcome, 0.0, 0.0, now)
-        self._close(end, now)
-        return end
+    def _force_close(self, entry: Opened, outcome: Outcome, now: float) -> Closed:
+        event = entry.closed(outcome, 0.0, 0.0, now)
+        self._close(event, now)
+        return event
 
-    def _close(self, end: Closed, now: float) -> bool:
-        if end.id in self.given_up:
-            self.given_up.remove(end.id)
+    def _close(self, event: Closed, now: float) -> bool:
+        """Account for a request's end. Return False if the request was already settled."""
+        if event.id in self.given_up:
+            self.given_up.remove(event.id)
             return False
-        rejected = end.outcome is Outcome.REJECTED
-        if (known := self.open.pop(end.id, None)) is None:
-            self._receive(end, rejected=rejected)
-        elif rejected:  # after it had been admitted
+        rejected = event.outcome is Outcome.REJECTED
+        if (known := self.open.pop(event.id, None)) is None:
+            self._receive(event, rejected=rejected)
+        elif rejected:  # It was admitted first and rejected later.
             self.fresh.cancelled += known.workload
             self.fresh.rejected += known.workload
             return True
-        workload = end.actual_cost.workload if end.actual_cost else end.workload
-        self._correct((known or end).workload, workload, now)
-        if end.outcome is Outcome.SERVED:
+        workload = event.actual_cost.workload if event.actual_cost else event.workload
+        self._correct((known or event).workload, workload, now)
+        if event.outcome is Outcome.SERVED:
             self.fresh.served += workload
-        elif end.outcome in _NOT_DEMAND and not end.actual_cost:
+        elif event.outcome in _NOT_DEMAND and not event.actual_cost:
             self.fresh.cancelled += workload
         return True
 
-    def _correct(self, booked: float, workload: float, now: float) -> None:
-        if workload > booked:
-            self.fresh.admitted += workload - booked
-        elif workload < booked:
-            self.credits[int(now)] = self.credits.get(int(now), 0) + booked - workload
+    def _correct(self, estimate: float, workload: float, now: float) -> None:
+        """Add an underestimate to the new load, or keep an overestimate as a credit."""
+        if workload > estimate:
+            self.fresh.admitted += workload - estimate
+        elif workload < estimate:
+            self.credits[int(now)] = self.credits.get(int(now), 0) + estimate - workload
 
-    def _repay(self, now: float) -> None:
+    def _apply_credits(self, now: float) -> None:
+        """Subtract the credits from the new load, and drop those that have expired."""
         credits, self.credits = self.credits, {}
         for second, credit in credits.items():
             if abs(now - second) <= CREDIT_LASTS_S:
@@ -154,7 +172,8 @@ class Ledger(Struct):
             self.fresh.rejected += entry.workload
         else:
             self.fresh.admitted += entry.workload
-        # Ids count up from their proxy's start in nanoseconds, whatever the clock has done since.
+        # Ids count up from the proxy's start time in nanoseconds, so an id places a request in this
+        # boot even if the clock has been set back since.
         of_this_boot = max(entry.entered_at, entry.id / 1e9) >= self.boot.began_at
         if entry.kind is not Kind.IN_SESSION and of_this_boot:
             self.boot.received += 1

@@ -1,8 +1,8 @@
-"""The ledger in Redis.
+"""This module keeps the ledger in Redis.
 
-One transaction stores the ledger, queues the deletions that its newest events produced, and removes
-those events from the stream. It is safe to repeat, so no crash loses or doubles anything. A stored
-item that cannot be read is set aside in the same way.
+One transaction stores the ledger, queues the deletions that the newest events produced, and removes
+those events from the stream. The transaction is safe to repeat, so a crash neither loses nor
+doubles anything. It also moves stored items that cannot be read to the dead letters.
 """
 
 import asyncio
@@ -26,24 +26,24 @@ log = logging.getLogger(__name__)
 
 ENTRIES_PER_READ = 32
 
-_decode_ends = msgspec.msgpack.Decoder(list[Closed]).decode
+_decode_events = msgspec.msgpack.Decoder(list[Closed]).decode
 
 
 class _Stored(msgspec.Struct):
     ledger: Ledger = msgspec.field(default_factory=Ledger)
     saved_at: float = 0.0
-    chunks_made: int = 0
-    undeleted: int = 0
+    chunks_made: int = 0  # the id of the last chunk that was queued
+    undeleted: int = 0  # the number of requests whose deletion is not acknowledged yet
 
 
 @dataclass
 class _Changes:
-    """What the next transaction does beside storing the ledger."""
+    """These are the writes that the next transaction makes besides storing the ledger."""
 
-    folded_entries: list[bytes] = field(default_factory=list)
+    applied_entries: list[bytes] = field(default_factory=list)
     new_chunks: list[tuple[int, dict[Any, Any]]] = field(default_factory=list)
     finished_chunks: list[bytes] = field(default_factory=list)
-    set_aside: list[tuple[str, bytes]] = field(default_factory=list)
+    dead_letters: list[tuple[str, bytes]] = field(default_factory=list)
     deleted_keys: list[str] = field(default_factory=list)
 
     def lists(self) -> list[list[Any]]:
@@ -55,7 +55,7 @@ class LedgerStore:
         self, bus: RedisBus, settings: Settings, on_change: Callable[[list[Closed]], None]
     ) -> None:
         self.loaded = False
-        self.set_aside = 0
+        self.dead_letter_count = 0
         self._bus = bus
         self._redis, self._keys = bus.redis, bus.keys
         self._writer = Writer(bus, settings.state_dir / "unwritten-reporter.v1", MB)
@@ -82,21 +82,25 @@ class LedgerStore:
     def redis_refuses_writes(self) -> bool:
         return self._writer.refused
 
-    async def load(self, starts: list[float]) -> None:
-        """`starts` are when the running services began. It is a new boot if all are new."""
+    async def load(self, start_times: list[float]) -> None:
+        """Load the ledger from Redis.
+
+        `start_times` says when each running service started. If they all started after the ledger
+        was last saved, the worker has booted anew.
+        """
         await self._bus.adopt_unnamed_keys()
         await self._writer.write_left_overs()
         if stored := await self._redis.get(self._keys.ledger):
-            await self._take_ledger(stored)
-        if min(starts) > self._stored.saved_at:
-            self.ledger.boot = Boot(began_at=min(starts))
+            await self._restore_ledger(stored)
+        if min(start_times) > self._stored.saved_at:
+            self.ledger.boot = Boot(began_at=min(start_times))
         self._booted_at = time.monotonic() - max(time.time() - self.ledger.boot.began_at, 0)
         self.loaded = True
         self._on_change([])
 
-    async def fold(self, wait_s: float) -> bool:
-        """Fold and save the oldest events. True if that was all of them."""
-        await self.save()  # so the stream holds only what is not folded yet
+    async def consume_events(self, wait_s: float) -> bool:
+        """Apply the oldest events and save the ledger. Return True if no more were waiting."""
+        await self.save()  # After this, the stream holds only events that are not applied yet.
         streams: Any = await self._redis.xread(
             {self._keys.events: "0-0"}, count=ENTRIES_PER_READ, block=int(wait_s * 1000)
         )
@@ -105,23 +109,23 @@ class LedgerStore:
         for entry_id, entry in entries:
             batch, is_whole = decode_batch(entry.get(b"batch", b""))
             if not is_whole:
-                self._put_aside("events", entry)
+                self._add_dead_letter("events", entry)
             if batch:
                 epoch, sequence = map(int, entry_id.split(b"-"))
                 settled += self.ledger.apply((epoch, sequence), batch, time.time())
-            self._changes.folded_entries.append(entry_id)
+            self._changes.applied_entries.append(entry_id)
         if entries:
             self._queue(settled)
             await self.save()
-        self.set_aside = await self._redis.xlen(self._keys.dead_letters)
+        self.dead_letter_count = await self._redis.xlen(self._keys.dead_letters)
         return len(entries) < ENTRIES_PER_READ
 
     async def has_unread_events(self) -> bool:
         return bool(await self._redis.xlen(self._keys.events))
 
-    def give_up(self, outcome: Outcome) -> int:
-        """Settle all but jobs. A later proxy must not revive the sessions among it."""
-        if settled := self.ledger.give_up(outcome, time.time()):
+    def close_abandoned(self, outcome: Outcome) -> int:
+        """Settle everything but jobs, and delete the sessions so no later proxy restores them."""
+        if settled := self.ledger.close_abandoned(outcome, time.time()):
             self._changes.deleted_keys.append(self._keys.sessions)
             self._queue(settled)
         return len(settled)
@@ -131,30 +135,34 @@ class LedgerStore:
         async with self._saving:
             entries: Any = await self._redis.xrange(self._keys.deletions, count=ENTRIES_PER_READ)
             if not entries and not self._changes.new_chunks and self.undeleted:
-                self._stored.undeleted, self._unsaved = 0, True  # lost with Redis's data
+                # Redis has lost its data, so there is nothing left to deliver.
+                self._stored.undeleted, self._unsaved = 0, True
         chunks = []
         for chunk_id, entry in entries:
             if chunk := _as_chunk(chunk_id, entry):
                 chunks.append(chunk)
             else:
-                self._put_aside("deletions", entry)
+                self._add_dead_letter("deletions", entry)
                 self._changes.finished_chunks.append(chunk_id)
         return chunks
 
-    def note_delivered(self, post: list[Chunk]) -> None:
+    def record_delivered(self, post: list[Chunk]) -> None:
         self._changes.finished_chunks += [chunk.id for chunk in post]
-        self._stored.undeleted -= sum(len(chunk.ends) for chunk in post)
+        self._stored.undeleted -= sum(len(chunk.events) for chunk in post)
         self._unsaved = True
 
-    def note_refused(self, post: list[Chunk], again: list[Chunk]) -> None:
-        """`again` takes the post's place, at the end of the queue. With none, it is given up."""
-        self.note_delivered(post)
-        for chunk in again:
-            self._add_chunk(chunk.ends, chunk.refusals)
-        if not again:
-            self._put_aside("deletions", [end for chunk in post for end in chunk.ends])
+    def record_refused(self, post: list[Chunk], retries: list[Chunk]) -> None:
+        """Remove a refused post, and put `retries` at the end of the queue in its place.
 
-    def note_ledger_changed(self) -> None:
+        If there are no retries, the post's requests go to the dead letters.
+        """
+        self.record_delivered(post)
+        for chunk in retries:
+            self._add_chunk(chunk.events, chunk.refusals)
+        if not retries:
+            self._add_dead_letter("deletions", [event for chunk in post for event in chunk.events])
+
+    def mark_unsaved(self) -> None:
         self._unsaved = True
 
     async def save(self) -> None:
@@ -169,15 +177,18 @@ class LedgerStore:
                 self._unsaved = True
                 raise
             for each, size in zip(self._changes.lists(), sizes, strict=True):
-                del each[:size]  # more may have come meanwhile
+                del each[:size]  # More changes may have been added during the write.
 
     async def close(self) -> None:
-        """Raises one of REDIS_ERRORS, and `keep_unsaved` is then due."""
+        """Save the ledger. If this raises one of REDIS_ERRORS, call `keep_unsaved`."""
         await self.save()
-        self._unsaved = True  # only a further write shows that the last one reached the disk
+        # Redis acknowledges the write that fills the disk and then loses it. Only a second write
+        # shows that the first one was kept.
+        self._unsaved = True
         await self.save()
 
     def keep_unsaved(self) -> None:
+        """Write the unsaved changes to a file, from which the next start gives them to Redis."""
         if self.loaded:
             self._writer.keep(self._transaction())
 
@@ -188,42 +199,43 @@ class LedgerStore:
         write.set(keys.backlog, self.undeleted)
         for number, entry in changes.new_chunks:
             write.xadd(keys.deletions, entry, id=f"{number}-0")
-        if changes.folded_entries:
-            write.xdel(keys.events, *changes.folded_entries)
+        if changes.applied_entries:
+            write.xdel(keys.events, *changes.applied_entries)
         if changes.finished_chunks:
             write.xdel(keys.deletions, *changes.finished_chunks)
-        for what, content in changes.set_aside:
+        for what, content in changes.dead_letters:
             self._bus.add_dead_letter(write, what, content)
         if changes.deleted_keys:
             write.delete(*changes.deleted_keys)
         return write
 
-    async def _take_ledger(self, stored: Any) -> None:
+    async def _restore_ledger(self, stored: Any) -> None:
+        """Decode the stored ledger. If it is damaged, start anew but keep the queued deletions."""
         try:
             self._stored = msgspec.msgpack.decode(stored, type=_Stored)
         except ValueError:
             entries: Any = await self._redis.xrange(self._keys.deletions)
             chunks = filter(None, (_as_chunk(*entry) for entry in entries))
-            # Above any number that a chunk has had, or Redis would take a new one for a repeat.
+            # New chunk ids must be above all earlier ones, or Redis would drop them as repeats.
             self._stored.chunks_made = time.time_ns() // 1000
-            self._stored.undeleted = sum(len(chunk.ends) for chunk in chunks)
-            self._put_aside("ledger", stored)
+            self._stored.undeleted = sum(len(chunk.events) for chunk in chunks)
+            self._add_dead_letter("ledger", stored)
 
-    def _put_aside(self, what: str, item: Any) -> None:
+    def _add_dead_letter(self, what: str, item: Any) -> None:
         log.warning("setting aside %s that cannot be used, in %s", what, self._keys.dead_letters)
-        self._changes.set_aside.append((what, msgspec.msgpack.encode(item)))
+        self._changes.dead_letters.append((what, msgspec.msgpack.encode(item)))
         self._unsaved = True
 
-    def _add_chunk(self, ends: list[Closed], refusals: int | None = None) -> None:
+    def _add_chunk(self, events: list[Closed], refusals: int | None = None) -> None:
         self._stored.chunks_made += 1
-        self._stored.undeleted += len(ends)
-        entry = {"ends": msgspec.msgpack.encode(ends)}
-        marks = {} if refusals is None else {"refusals": refusals}
-        self._changes.new_chunks.append((self._stored.chunks_made, {**entry, **marks}))
+        self._stored.undeleted += len(events)
+        entry = {"ends": msgspec.msgpack.encode(events)}
+        refusal_field = {} if refusals is None else {"refusals": refusals}
+        self._changes.new_chunks.append((self._stored.chunks_made, {**entry, **refusal_field}))
 
     def _queue(self, settled: list[Closed]) -> None:
-        for ends in split_into_chunks(settled):
-            self._add_chunk(ends)
+        for events in split_into_chunks(settled):
+            self._add_chunk(events)
         self._unsaved = True
         self._on_change(settled)
 
@@ -231,7 +243,7 @@ class LedgerStore:
 def _as_chunk(chunk_id: bytes, entry: dict[bytes, bytes]) -> Chunk | None:
     try:
         refusals = int(entry[b"refusals"]) if b"refusals" in entry else None
-        ends = _decode_ends(entry[b"ends"])
+        events = _decode_events(entry[b"ends"])
     except (KeyError, ValueError):
         return None
-    return Chunk(chunk_id, ends, refusals) if ends else None
+    return Chunk(chunk_id, events, refusals) if events else None

@@ -1,1 +1,1 @@
-"""Uploads and webhooks, which the proxy leaves on disk when a job or a session ends."""
+"""This package sends the uploads and webhooks that are due when a job or a session ends."""

@@ -1,4 +1,7 @@
-"""One try at an upload or a webhook. Each returns the receiver's answer, or raises SendError."""
+"""These functions make one attempt at an upload or a webhook.
+
+Each returns the receiver's answer, or raises SendError.
+"""
 
 import asyncio
 import contextlib
@@ -15,18 +18,22 @@ from workergate.jobs.addresses import NOT_PUBLIC, are_public, is_listed, read_ur
 from workergate.jobs.records import StoredReply, Target
 from workergate.jobs.signing import webhook_headers
 from workergate.runtime.http_client import describe_failure
-from workergate_reporter.deliveries.rules import Answer, upload_headers
+from workergate_reporter.deliveries.rules import AttemptResult, upload_headers
 
 _CONNECT_S = 10
 _ANSWER_S = 30
-_SLOWEST_BYTES_A_SECOND = 100_000
-_PIECE_BYTES = 2**18
+_MIN_BYTES_PER_S = 100_000
+_CHUNK_BYTES = 2**18
 _ERROR_BYTES = 4096
-_ERROR_CODE = re.compile(rb"<Code>([\w.]{1,64})</Code>")  # as S3, Google and Azure write it
+# S3, Google and Azure all write their error codes this way.
+_ERROR_CODE = re.compile(rb"<Code>([\w.]{1,64})</Code>")
 
 
 class SendError(Exception):
-    """Its text is shown to the client and logged, so it holds nothing of a URL but the host."""
+    """An attempt got no answer.
+
+    The message is logged and shown to the client, so it must hold no part of a URL but the host.
+    """
 
     def __init__(self, message: str, *, unsent: bool = False) -> None:
         super().__init__(message)
@@ -35,7 +42,7 @@ class SendError(Exception):
 
 async def post_webhook(
     target: Target, name: str, body: bytes, allowed_hosts: Collection[str]
-) -> Answer:
+) -> AttemptResult:
     headers = webhook_headers(name, body, target.secret, time.time()) | target.headers
     headers["Content-Type"] = "application/json"
     return await _send("POST", target.url, body, len(body), headers, allowed_hosts)
@@ -43,13 +50,13 @@ async def post_webhook(
 
 async def put_result(
     target: Target, reply: StoredReply, file: BinaryIO, allowed_hosts: Collection[str]
-) -> Answer:
-    async def pieces() -> AsyncIterator[bytes]:
-        while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
-            yield piece
+) -> AttemptResult:
+    async def chunks() -> AsyncIterator[bytes]:
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            yield chunk
 
     headers = upload_headers(target, reply)
-    return await _send("PUT", target.url, pieces(), reply.size, headers, allowed_hosts)
+    return await _send("PUT", target.url, chunks(), reply.size, headers, allowed_hosts)
 
 
 async def _send(
@@ -59,11 +66,11 @@ async def _send(
     size: int,
     headers: dict[str, str],
     allowed_hosts: Collection[str],
-) -> Answer:
+) -> AttemptResult:
     url = read_url(address)
     guard = None if is_listed(url, allowed_hosts) else _public_socket
     headers = {"user-agent": f"workergate/{__version__}", **headers, "content-length": str(size)}
-    allowed_s = _ANSWER_S + size / _SLOWEST_BYTES_A_SECOND
+    allowed_s = _ANSWER_S + size / _MIN_BYTES_PER_S
     timeout = aiohttp.ClientTimeout(allowed_s, connect=_CONNECT_S)
     connector = aiohttp.TCPConnector(socket_factory=guard)
     try:
@@ -74,7 +81,7 @@ async def _send(
             http.request(method, url, data=body, headers=headers, allow_redirects=False) as reply,
         ):
             code = await _error_code(reply) if method == "PUT" and reply.status >= 300 else ""
-            return Answer(reply.status, code, reply.headers.get("Retry-After", ""))
+            return AttemptResult(reply.status, code, reply.headers.get("Retry-After", ""))
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         raise SendError(describe_failure(error), unsent=unsent) from None
@@ -85,14 +92,17 @@ async def _send(
 async def _error_code(reply: aiohttp.ClientResponse) -> str:
     text = b""
     with contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError):
-        while piece := await reply.content.read(_ERROR_BYTES - len(text)):
-            text += piece
+        while chunk := await reply.content.read(_ERROR_BYTES - len(text)):
+            text += chunk
     found = _ERROR_CODE.search(text)
     return found[1].decode() if found else ""
 
 
 def _public_socket(info: aiohttp.AddrInfoType) -> socket.socket:
-    """The check is on the very address that is connected to, whatever the name resolved to."""
+    """Create a socket only for a public address.
+
+    Checking at connection time covers a name that resolves differently than it did at submission.
+    """
     family, kind, protocol, _, address = info
     if not are_public([address[0]]):
         raise OSError(0, NOT_PUBLIC)

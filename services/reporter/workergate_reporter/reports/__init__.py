@@ -1,1 +1,1 @@
-"""What the control plane is told, and when."""
+"""This package decides what the control plane is told, and when."""

@@ -1,1 +1,1 @@
-"""What the operator is shown: the status page, its JSON and the metrics."""
+"""This package serves the status page, its JSON and the metrics to the operator."""

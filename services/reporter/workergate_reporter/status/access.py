@@ -1,4 +1,4 @@
-"""Who may see what on the status port, which other users, containers and web pages can reach."""
+"""These rules limit access to the status port, which other users and web pages can reach."""
 
 import contextlib
 import ipaddress
@@ -16,7 +16,7 @@ from workergate.settings.keys import STATUS_KEY_FILE, master_token, status_key_o
 log = logging.getLogger(__name__)
 
 _WITHHELD = "(shown with the status key: run `workergate status` where the worker runs)"
-_PRIVATE_SUFFIXES = (".localhost", ".internal")  # no public site can have these
+_PRIVATE_SUFFIXES = (".localhost", ".internal")  # No public site can have these suffixes.
 
 
 def status_key(settings: Settings) -> str:
@@ -29,13 +29,13 @@ def status_key(settings: Settings) -> str:
     try:
         if key != kept:
             replace_file(path, key.encode(), durable=False)
-    except OSError as error:  # a full disk must not stop the reports
+    except OSError as error:  # A full disk must not stop the reports.
         log.warning("cannot write %s: %s", path, error.strerror)
     return key
 
 
-def is_foreign(host: str) -> bool:
-    """Whether a Host header holds a name that a web site could point at this machine's loopback."""
+def is_foreign_host(host: str) -> bool:
+    """Return whether a Host header holds a name that a web site could use for DNS rebinding."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(name)
@@ -44,7 +44,7 @@ def is_foreign(host: str) -> bool:
     return "." in name and not name.endswith(_PRIVATE_SUFFIXES)
 
 
-def without_others_text(status: Status) -> Status:
+def without_quoted_text(status: Status) -> Status:
     """Withhold every field that can quote an engine, a hosted file or a client."""
 
     def withheld(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The status and the histograms in Prometheus's text format."""
+"""This module renders the status and the histograms in Prometheus's text format."""
 
 from collections.abc import Iterator
 
@@ -30,23 +30,48 @@ class _Snapshot(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        yield _counter("requests", "Settled requests.", "outcome", status.outcomes)
-        yield _counter("refusals", "Answers that the proxy gave itself.", "cause", status.refusals)
+        yield _counter(
+            "requests",
+            "Requests that have ended, by outcome: served, caller_error (the engine's 4xx), "
+            "error, cancelled or rejected.",
+            "outcome",
+            status.outcomes,
+        )
+        yield _counter(
+            "refusals",
+            "Requests that the proxy refused itself, by cause.",
+            "cause",
+            status.refusals,
+        )
         if status.tokens:
-            yield _counter("tokens", "Tokens of settled requests.", "kind", asdict(status.tokens))
+            yield _counter(
+                "tokens", "Tokens of requests that have ended.", "kind", asdict(status.tokens)
+            )
         if estimated := status.estimated_tokens:
-            yield _counter("estimated_tokens", "Those without a count.", "kind", asdict(estimated))
-        alive = GaugeMetricFamily("workergate_service_up", "Heard lately.", labels=["service"])
+            yield _counter(
+                "estimated_tokens",
+                "The part of workergate_tokens_total that is estimated, "
+                "because the engine gave no count.",
+                "kind",
+                asdict(estimated),
+            )
+        alive = GaugeMetricFamily(
+            "workergate_service_up",
+            "1 if the service has sent a heartbeat in the last 3.5 seconds.",
+            labels=["service"],
+        )
         for name, heartbeat in status.services.items():
             alive.add_metric([name], heartbeat.alive)
         yield alive
-        jobs = GaugeMetricFamily("workergate_jobs", "Jobs that are held.", labels=["state"])
+        jobs = GaugeMetricFamily(
+            "workergate_jobs", "Jobs that the worker holds, by state.", labels=["state"]
+        )
         for state in ("queued", "running", "ended") if status.services["proxy"].alive else ():
             jobs.add_metric([state], getattr(status.jobs, state, 0))
         yield jobs
-        for name, meaning, value in _gauges(status):
-            if value is not None:  # a missing reading is not a zero
-                yield GaugeMetricFamily(f"workergate_{name}", meaning, value)
+        for name, help_text, value in _gauges(status):
+            if value is not None:  # A missing reading must not show as zero.
+                yield GaugeMetricFamily(f"workergate_{name}", help_text, value)
 
 
 def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
@@ -54,28 +79,52 @@ def _gauges(status: Status) -> list[tuple[str, str, float | None]]:
     reported_at = status.last_report.at if status.last_report else None
     return [
         ("ready", "1 while requests are admitted.", status.ready),
-        ("score", "Workload a second, as it is reported.", status.score),
-        ("measured_score", "The benchmark's, before any correction.", status.measured_score),
-        ("utilisation_ratio", "Reported load over score, in the last minute.", status.utilisation),
-        ("mean_workload", "Of the latest requests that were served.", status.mean_workload),
+        ("score", "The workload a second that the worker reports it can serve.", status.score),
+        (
+            "measured_score",
+            "The benchmark's score, before traffic corrects it.",
+            status.measured_score,
+        ),
+        (
+            "utilisation_ratio",
+            "The last minute's reported load divided by the score.",
+            status.utilisation,
+        ),
+        (
+            "mean_workload",
+            "The mean workload of the last 200 requests that were served.",
+            status.mean_workload,
+        ),
         ("load", "Workload in flight.", status.load),
-        ("working_requests", "Admitted and not ended.", status.working),
-        ("waiting_requests", "In the proxy's queue.", status.waiting),
-        ("longest_wait_seconds", "Age of the first in the queue.", status.longest_wait_s),
+        ("working_requests", "Open requests and jobs, including queued ones.", status.working),
+        (
+            "waiting_requests",
+            "Requests in the proxy's queue. Of the queued jobs, only the next one counts.",
+            status.waiting,
+        ),
+        (
+            "longest_wait_seconds",
+            "How long the oldest queued request has waited.",
+            status.longest_wait_s,
+        ),
         ("sessions", "Open sessions.", status.sessions),
-        ("job_bytes", "What jobs take on disk.", status.jobs.stored_bytes if status.jobs else 0),
+        ("job_bytes", "Disk space that jobs take.", status.jobs.stored_bytes if status.jobs else 0),
         ("owed_deliveries", "Uploads and webhooks still to be made.", status.deliveries),
-        ("backlog_requests", "Ended and not acknowledged.", status.backlog),
+        (
+            "backlog_requests",
+            "Requests that have ended, but that the control plane has not acknowledged.",
+            status.backlog,
+        ),
         ("set_aside_items", "Stored items that could not be used.", status.set_aside),
-        ("last_report_timestamp_seconds", "The last acknowledged status.", reported_at),
-        ("engine_waiting_requests", "In the engine's own queue.", engine.waiting),
-        ("engine_running_requests", "Running in the engine.", engine.running),
+        ("last_report_timestamp_seconds", "When a status was last acknowledged.", reported_at),
+        ("engine_waiting_requests", "Requests in the engine's own queue.", engine.waiting),
+        ("engine_running_requests", "Requests running in the engine.", engine.running),
         ("engine_kv_usage_ratio", "Share of the KV cache in use.", engine.kv_usage),
     ]
 
 
-def _counter(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:
-    family = CounterMetricFamily(f"workergate_{name}", meaning, labels=[label])
+def _counter(name: str, help_text: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"workergate_{name}", help_text, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
     return family

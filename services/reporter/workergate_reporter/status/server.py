@@ -1,4 +1,4 @@
-"""/status, /metrics, /history, the probes and the live page, on STATUS_PORT."""
+"""This server answers on STATUS_PORT with /status, /metrics, /history, the probes and a page."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ from workergate.runtime.http_server import json_response, server_log
 from workergate.runtime.sockets import listening_sockets
 from workergate.settings import Settings
 from workergate.settings.variables import is_loopback
-from workergate_reporter.status.access import is_foreign, status_key, without_others_text
+from workergate_reporter.status.access import is_foreign_host, status_key, without_quoted_text
 from workergate_reporter.status.prometheus import render_metrics
 from workergate_reporter.status.stats import Stats
 
@@ -25,7 +25,7 @@ _SELF_CONTAINED = (
 
 @web.middleware
 async def _refuse_foreign_names(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if is_foreign(request.headers.get("Host", "")):
+    if is_foreign_host(request.headers.get("Host", "")):
         raise web.HTTPForbidden(text="ask for this page as 127.0.0.1 or localhost\n")
     return await handler(request)
 
@@ -40,15 +40,15 @@ async def start_status_server(
 
     async def status(request: web.Request) -> web.Response:
         is_operator = matches(bearer(request), key)
-        return json_response(current() if is_operator else without_others_text(current()))
+        return json_response(current() if is_operator else without_quoted_text(current()))
 
     async def ready(_: web.Request) -> web.Response:
         now = current()
-        said = {"ready": now.ready, "state": now.state, "waiting_for": now.waiting_for}
-        return json_response(said, 200 if now.ready else 503)
+        body = {"ready": now.ready, "state": now.state, "waiting_for": now.waiting_for}
+        return json_response(body, 200 if now.ready else 503)
 
     async def live(_: web.Request) -> web.Response:
-        """Whatever the engine's state: a restart would only begin its loading again."""
+        """Answer 200 in any engine state, because a restart would only begin the loading again."""
         return json_response({"live": True})
 
     async def history(_: web.Request) -> web.Response:

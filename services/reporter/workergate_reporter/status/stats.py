@@ -1,4 +1,4 @@
-"""Counts, histograms and recent history for the operator. They start afresh with the reporter."""
+"""This module keeps the operator's counts, histograms and history, until the reporter restarts."""
 
 import collections
 import itertools
@@ -16,8 +16,8 @@ _UTILISATION_POINTS = 60
 _MEAN_REQUESTS = 200
 
 
-class Moment(Struct, gc=False):
-    """The latencies are of the requests that ended since the moment before."""
+class Sample(Struct, gc=False):
+    """A sample is one point of /history. It covers the requests that ended since the last one."""
 
     at: float
     load: float
@@ -33,11 +33,11 @@ class Stats:
         self._queue = self._histogram("queue", "Time in the proxy's queue.")
         self._first_byte = self._histogram("first_byte", "Time to the reply's first byte.")
         self._duration = self._histogram("duration", "Time to the reply's end.")
-        self.history: collections.deque[Moment] = collections.deque(maxlen=HISTORY_POINTS)
+        self.history: collections.deque[Sample] = collections.deque(maxlen=HISTORY_POINTS)
         self.tokens: Tokens | None = None
         self.estimated_tokens: Tokens | None = None
         self._workloads: collections.deque[float] = collections.deque(maxlen=_MEAN_REQUESTS)
-        # Each second: the time, all demand so far, and the score.
+        # One entry is added each second, with the time, the total demand so far, and the score.
         self._demand: collections.deque[tuple[float, float, float]] = collections.deque(
             maxlen=_UTILISATION_POINTS + 1
         )
@@ -62,24 +62,28 @@ class Stats:
     def mean_workload(self) -> float | None:
         return sum(self._workloads) / len(self._workloads) if self._workloads else None
 
-    def note_demand(self, demand: float, score: float, now: float) -> None:
+    def record_demand(self, demand: float, score: float, now: float) -> None:
         self._demand.append((now, demand, score))
 
     def add(self, settled: list[Closed]) -> None:
-        self._outcomes.update([end.outcome for end in settled])
+        self._outcomes.update([event.outcome for event in settled])
         if counted := [
-            end.actual_cost for end in settled if end.actual_cost and end.actual_cost.prompt_tokens
+            event.actual_cost
+            for event in settled
+            if event.actual_cost and event.actual_cost.prompt_tokens
         ]:
             self._add_tokens(counted)
-        ran = [end for end in settled if end.started_at and end.kind is not Kind.SESSION]
+        ran = [event for event in settled if event.started_at and event.kind is not Kind.SESSION]
         self._workloads.extend(
-            (end.actual_cost or end).workload
-            for end in ran[-_MEAN_REQUESTS:]
-            if end.outcome is Outcome.SERVED
+            (event.actual_cost or event).workload
+            for event in ran[-_MEAN_REQUESTS:]
+            if event.outcome is Outcome.SERVED
         )
-        first_bytes = [end.first_byte_at - end.entered_at for end in ran if end.first_byte_at]
-        durations = [end.completed_at - end.entered_at for end in ran]
-        waits = [end.started_at - end.entered_at for end in ran]
+        first_bytes = [
+            event.first_byte_at - event.entered_at for event in ran if event.first_byte_at
+        ]
+        durations = [event.completed_at - event.entered_at for event in ran]
+        waits = [event.started_at - event.entered_at for event in ran]
         for histogram, times in (
             (self._queue, waits),
             (self._first_byte, first_bytes),
@@ -90,12 +94,12 @@ class Stats:
         self._recent_first_bytes += first_bytes
         self._recent_durations += durations
 
-    def note_moment(self, load: float, now: float) -> None:
+    def record_sample(self, load: float, now: float) -> None:
         first_bytes, durations = self._recent_first_bytes, self._recent_durations
         self._recent_first_bytes, self._recent_durations = [], []
         first_byte = next(iter(percentiles(first_bytes, 0.95)), None)
         median, p95 = percentiles(durations, 0.5, 0.95) or (None, None)
-        self.history.append(Moment(now, load, len(durations), first_byte, median, p95))
+        self.history.append(Sample(now, load, len(durations), first_byte, median, p95))
 
     def _add_tokens(self, counted: list[ActualCost]) -> None:
         self.tokens = tokens = self.tokens or Tokens()
@@ -106,6 +110,6 @@ class Stats:
             estimated.prompt += actual_cost.prompt_tokens * actual_cost.prompt_is_estimate
             estimated.answer += actual_cost.answer_tokens * actual_cost.answer_is_estimate
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
+    def _histogram(self, name: str, help_text: str) -> Histogram:
         name = f"workergate_{name}_seconds"
-        return Histogram(name, meaning, buckets=BUCKETS_S, registry=self.histograms)
+        return Histogram(name, help_text, buckets=BUCKETS_S, registry=self.histograms)
