@@ -8,8 +8,8 @@ import selectors
 
 from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.measure.context import RequestSize
+from workergate_bencher.measure.load_generator import now
 from workergate_bencher.measure.method import Measurement, Plan
-from workergate_bencher.measure.pool import now
 from workergate_bencher.measure.steps import Call, Readings
 
 FULL_TOKENS = 500
@@ -82,7 +82,7 @@ class SimulatedEngine:
     def slowdown(self, running):
         return 1 + self._crowding * (running - 1)
 
-    async def honest_scale(self, scale):
+    async def proportional_scale(self, scale):
         return max(scale, 8 / FULL_TOKENS)
 
     async def send(self, scale):

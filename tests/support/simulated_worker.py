@@ -12,7 +12,7 @@ from tests.support.profiles import prepare, routes_of
 from tests.support.simulated_engine import BYTES_A_TOKEN, SimulatedEngine, run_virtually
 from workergate.bus.events import Kind, Outcome, decode_batch
 from workergate.bus.signals import EngineMetrics, EngineState, Phase, TokenCounts
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.learned import Learned

@@ -73,7 +73,7 @@ class BenchmarkRun(Struct, frozen=True, kw_only=True):
 
 
 class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
-    """From the bencher, on every change and each second."""
+    """The bencher publishes the engine's state on every change, and once a second."""
 
     started_at: float  # when the bencher started
     phase: Phase

@@ -48,14 +48,14 @@ def run_bench(
     ) as progress:
         line = progress.add_task("starting")
 
-        def tell(stage: str) -> None:
+        def on_stage(stage: str) -> None:
             progress.update(line, description=printable(stage))
             if not console.is_terminal:
                 console.print(printable(stage))
 
         try:
             report, applied = uvloop.run(
-                _measure(settings, bool(engine_url), seconds, metrics, tell)
+                _measure(settings, bool(engine_url), seconds, metrics, on_stage)
             )
         except BenchmarkError as error:
             raise click.ClickException(printable(str(error))) from None
@@ -68,24 +68,26 @@ async def _measure(
     bare: bool,
     seconds: float | None,
     metrics: MetricsUse,
-    tell: Callable[[str], None],
+    on_stage: Callable[[str], None],
 ) -> tuple[Report, bool]:
     """The report, and whether a worker now runs by it."""
     if not bare:
         try:
-            return await benchmark_worker(settings, seconds, metrics, tell), True
+            return await benchmark_worker(settings, seconds, metrics, on_stage), True
         except NoWorkerError as error:
             if not settings.model_server_url:
                 raise SetupError(
                     f"{error}. Give this command an engine's URL, or the worker's STATE_DIR or "
                     "REDIS_URL (under Compose: docker compose exec bencher workergate bench)"
                 ) from None
-            tell(f"no worker is running, so measuring {settings.model_server_url} itself")
+            on_stage(f"no worker is running, so measuring {settings.model_server_url} itself")
     profile = load_profile(settings)
     probe = await asyncio.to_thread(probe_engine, profile, settings, _PROBE_TIMEOUT_S)
     if probe.detail:
         raise BenchmarkError(f"the engine is not ready: {probe.detail}")
-    report = await run_benchmark(profile, settings, seconds=seconds, metrics=metrics, tell=tell)
+    report = await run_benchmark(
+        profile, settings, seconds=seconds, metrics=metrics, on_stage=on_stage
+    )
     return report, False
 
 

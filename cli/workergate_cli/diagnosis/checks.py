@@ -19,7 +19,7 @@ from workergate.runtime.blocking_http import get, no_answer
 from workergate.settings import Settings, read_settings
 from workergate.vast.signatures import parse_key
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
-from workergate_bencher.engine.probe import Answer, probe_engine
+from workergate_bencher.engine.probe import ProbeStatus, probe_engine
 from workergate_cli.clients.status import fetch_complete_status, status_url
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import own_engine
@@ -86,10 +86,10 @@ def _settings(settings: Settings) -> Finding:
 
 def _engine_checks(profile: Profile, settings: Settings) -> Iterator[tuple[str, Finding]]:
     probe = probe_engine(profile, settings, _TIMEOUT_S)
-    if probe.answer is not Answer.PASSED:
+    if probe.status is not ProbeStatus.PASSED:
         advice = (
             "start the engine, or set MODEL_SERVER_URL to its address and port"
-            if probe.answer is Answer.REFUSED
+            if probe.status is ProbeStatus.REFUSED
             else "if it is not still loading, check the port in MODEL_SERVER_URL, and its log"
         )
         yield "engine", Finding(Grade.FAIL, f"{probe.detail}; {advice}")

@@ -4,7 +4,7 @@ import asyncio
 
 import aiohttp
 
-from workergate_bencher.measure.pool import Pool, now
+from workergate_bencher.measure.load_generator import LoadGenerator, now
 from workergate_bencher.measure.steps import Call, Readings
 from workergate_cli.clients.tickets import ControlPlaneError, TicketClient, excerpt, reason
 from workergate_cli.loadtest.payloads import Traffic
@@ -37,11 +37,11 @@ async def saturating_rate(
         task.add_done_callback(open_calls.discard)
         return await asyncio.shield(task)
 
-    pool = Pool(send, Readings())
+    generator = LoadGenerator(send, Readings())
     try:
-        step = await pool.step(at_once, 1.0, seconds)
+        step = await generator.step(at_once, 1.0, seconds)
     finally:
-        await pool.stop()
+        await generator.stop()
     await asyncio.gather(*open_calls)
     if not step.throughput:
         raise ControlPlaneError(f"no request succeeded: {step.first_failure}")

@@ -1,1 +1,1 @@
-"""The bencher: the engine's state, its metrics and its benchmark."""
+"""The bencher tracks the engine's state, reads its metrics and benchmarks it."""

@@ -1,4 +1,4 @@
-"""The bencher: derives the engine's state and publishes it, and has the engine benchmarked."""
+"""The bencher's entry point starts the tasks that watch, publish and benchmark the engine."""
 
 from workergate.bus.redis_bus import RedisBus
 from workergate.bus.signals import Costs
@@ -26,21 +26,21 @@ async def _run(settings: Settings) -> None:
     profile = load_profile(settings)
     if profile.score:
         report: Report | None = _given_report(profile.score, profile, settings)
-    else:  # a hosted file has no route to measure until it has called `run`
+    else:  # A hosted file has no route to measure until it has called `run`.
         report = load_report(profile, settings) if profile.benchmark_route else None
     state = State(settings, profile, report)
     watchers = Watchers(state)
     bus = RedisBus(settings)
     runner = Runner(state, bus)
-    await watchers.look_first()
+    await watchers.initialize()
     await run_until_first_ends(
         state.publish_forever(bus),
-        bus.listen(state.hear),
+        bus.listen(state.on_signal),
         watchers.watch_health(),
         watchers.watch_log(),
         watchers.watch_file(),
         watchers.watch_metrics(bus),
-        watchers.restart_what_stays_failed(),
+        watchers.restart_when_due(),
         runner.run_forever(),
         runner.share_forever(),
     )

@@ -1,4 +1,4 @@
-"""When the engine is benchmarked, and what becomes of the result."""
+"""The runner decides when the engine is benchmarked or tested, and stores the result."""
 
 import asyncio
 import contextlib
@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 _JOB_COMMAND = python_command("workergate_bencher.score.job")
 _TICK_S = 0.1
 _QUEUE_POLL_S = 1
-_LONGEST_RETRY_S = 300
+_MAX_RETRY_S = 300
 _JOB_EXIT_S = 2
 _SHARE_S = 8
 _IDLE_ENOUGH_S = 20
-_SETTLING_S = 1  # for the engine to drop the requests of a measurement that was called off
-_LONGEST_MESSAGE_BYTES = 2**22
+_SETTLING_S = 1  # This gives the engine time to drop the requests of a cancelled benchmark.
+_MAX_MESSAGE_BYTES = 2**22
 
 _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
 
@@ -54,9 +54,9 @@ class Runner:
         while True:
             faults = self._lifecycle.faults.keys()
             retry_due = time.monotonic() >= self._retry_at
-            test_due = self._lifecycle.owes_an_answer and retry_due
+            test_due = self._lifecycle.needs_test_request and retry_due
             if test_due and self._lifecycle.phase is Phase.READY:
-                await self._test_in_turn()
+                await self._test_through_queue()
             elif test_due and faults and not self._state.stall.open_requests:
                 await self._test_engine()
             elif self._state.report is None:
@@ -72,7 +72,7 @@ class Runner:
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
 
     async def share_forever(self) -> NoReturn:
-        """Again and again, because a router forgets the score when it restarts."""
+        """Send the score to the routers repeatedly, because a router forgets it at a restart."""
         while True:
             if self._state.report and self._lifecycle.phase is Phase.READY:
                 await self._exchange_score()
@@ -88,17 +88,18 @@ class Runner:
         )
 
     async def _get_first_score(self) -> None:
-        # A benchmark that has failed here shows that this engine is not like the others.
+        # If a benchmark has failed here, this engine differs from the others, so their score is not
+        # used.
         if not self._lifecycle.faults and (report := await self._exchange_score()):
             log.info("taking the score that a worker like this one has measured")
-            self._accept(Outcome(report=report))
+            self._record_outcome(Outcome(report=report))
             self._lifecycle.score_wanted = False
-            self._show("")
+            self._set_activity("")
         else:
             await self._measure("first")
 
     async def _queued_job(self) -> str:
-        """Its id, if there is one."""
+        """Return the id of the queued benchmark job, or an empty string if there is none."""
         with contextlib.suppress(*REDIS_ERRORS):
             job_id: Any = await self._redis.lindex(queue_key(self._state.settings), 0)
             return str((job_id or b"").decode())
@@ -107,33 +108,36 @@ class Runner:
     async def _measure(self, task_name: str) -> None:
         state = self._state
         self._lifecycle.score_wanted = True
-        if await self._wait_until_idle(withdrawable=task_name == "queued"):
+        if await self._wait_until_idle(cancellable=task_name == "queued"):
             job_id = await self._queued_job() or new_job_id(state.settings)
-            state.note_benchmark(BenchmarkRun(job_id=job_id))
-            self._show("the benchmark")
+            state.record_benchmark(BenchmarkRun(job_id=job_id))
+            self._set_activity("the benchmark")
             outcome = await self._run_job([task_name, job_id], lambda: self._lifecycle.measurable)
-            self._accept(outcome)
+            self._record_outcome(outcome)
             report = msgspec.json.encode(outcome.report) if outcome.report else b""
-            state.note_benchmark(
+            state.record_benchmark(
                 BenchmarkRun(job_id=job_id, ended=True, report=report, error=outcome.error)
             )
         self._lifecycle.score_wanted = state.report is None
-        self._show(
+        self._set_activity(
             "the next try of the benchmark" if Fault.BENCHMARK in self._lifecycle.faults else ""
         )
 
     def _should_measure_further(self, report: Report) -> bool:
         state = self._state
         # The stored score may come from a longer sweep than the next one would be.
-        useless = 2 * report.seconds / state.settings.benchmark_seconds
-        self._further_budgets = [each for each in self._further_budgets if each > useless]
+        min_budgets = 2 * report.seconds / state.settings.benchmark_seconds
+        self._further_budgets = [each for each in self._further_budgets if each > min_budgets]
         if not (report.ran_out_of_time and self._further_budgets):
             return False
         is_idle = self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
         return is_idle and is_as_measured(report, state.settings.state_dir)
 
     async def _measure_further(self) -> None:
-        """The worker stays ready, and the first request or `workergate bench` calls this off."""
+        """Run a longer benchmark while the worker stays ready.
+
+        The first request, or `workergate bench`, cancels it.
+        """
         state, outcome = self._state, Outcome()
 
         def is_undisturbed() -> bool:
@@ -154,31 +158,32 @@ class Runner:
         state.changed()
         await run_until_first_ends(measure(), until_queued())
         if outcome.report or outcome.error:
-            self._accept(outcome)
-        if outcome.error or self._lifecycle.faults:  # the load may have been too much for it
+            self._record_outcome(outcome)
+        # The load may have been too much for the engine.
+        if outcome.error or self._lifecycle.faults:
             self._further_budgets.clear()
         elif not outcome.report:
             self._further_budgets.insert(0, budgets)
             self._idle_enough_s *= 2
         await asyncio.sleep(_SETTLING_S)
         state.measures_further = False
-        self._show("")
+        self._set_activity("")
 
-    async def _wait_until_idle(self, *, withdrawable: bool) -> bool:
+    async def _wait_until_idle(self, *, cancellable: bool) -> bool:
         while busy_with := self._state.why_not_idle():
-            self._show(busy_with)
+            self._set_activity(busy_with)
             await asyncio.sleep(_TICK_S)
-            if not self._lifecycle.measurable or (withdrawable and not await self._queued_job()):
+            if not self._lifecycle.measurable or (cancellable and not await self._queued_job()):
                 return False
         return True
 
-    def _accept(self, outcome: Outcome) -> None:
+    def _record_outcome(self, outcome: Outcome) -> None:
         state = self._state
         if outcome.report:
             state.report, self._unsaved = outcome.report, True
             state.warn("benchmark", "; ".join(outcome.report.notes))
             self._lifecycle.faults.pop(Fault.BENCHMARK, None)
-            self._lifecycle.saw_answer("", time.monotonic())
+            self._lifecycle.on_test_result("", time.monotonic())
             self._retry_s = state.settings.probe_seconds
             self._save()
         elif outcome.error and state.report:
@@ -189,41 +194,45 @@ class Runner:
             self._lifecycle.faults[Fault.BENCHMARK] = f"the benchmark failed: {outcome.error}"
             self._back_off()
         elif state.report:
-            self._back_off()  # or a job that Redis cannot hand over would keep the worker closed
+            # Otherwise a job that Redis cannot hand over would keep the worker from serving.
+            self._back_off()
 
     async def _test_engine(self) -> None:
-        """Send one request, because no client's may come to show whether the engine works."""
+        """Send a test request, because no client may send one that shows if the engine works."""
         state, lifecycle = self._state, self._lifecycle
         failure = ""
         if state.profile.benchmark_route:
-            failure = (await self._run_job(["check"], lambda: lifecycle.owes_an_answer)).error
-        if lifecycle.owes_an_answer:
-            lifecycle.saw_answer(failure, time.monotonic())
+            failure = (await self._run_job(["check"], lambda: lifecycle.needs_test_request)).error
+        if lifecycle.needs_test_request:
+            lifecycle.on_test_result(failure, time.monotonic())
         if failure:
             self._back_off()
         else:
             self._retry_s = state.settings.probe_seconds
         state.changed()
 
-    async def _test_in_turn(self) -> None:
-        """The worker goes on serving, and a request that succeeds first makes the test needless."""
+    async def _test_through_queue(self) -> None:
+        """Test the engine through the proxy's queue, while the worker goes on serving.
+
+        The test is dropped if a client's request succeeds first.
+        """
         state, lifecycle = self._state, self._lifecycle
 
-        def is_owed() -> bool:
-            return lifecycle.owes_an_answer and lifecycle.phase is Phase.READY
+        def is_needed() -> bool:
+            return lifecycle.needs_test_request and lifecycle.phase is Phase.READY
 
         state.wanted_turn = time.time()
         state.changed()
-        await poll_until(lambda: state.has_turn or not is_owed(), math.inf)
-        if is_owed():
-            lifecycle.saw_test_begin(time.monotonic())
+        await poll_until(lambda: state.has_turn or not is_needed(), math.inf)
+        if is_needed():
+            lifecycle.on_test_start(time.monotonic())
             await self._test_engine()
         state.wanted_turn = 0
         state.changed()
 
     def _back_off(self) -> None:
         self._retry_at = time.monotonic() + self._retry_s
-        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+        self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S)
 
     def _save(self) -> None:
         if not (self._unsaved and self._state.report):
@@ -237,12 +246,16 @@ class Runner:
             self._unsaved = False
             self._state.warn("disk", "")
 
-    def _show(self, activity: str) -> None:
+    def _set_activity(self, activity: str) -> None:
         self._state.benchmark_activity = activity
         self._state.changed()
 
     async def _run_job(self, arguments: list[str], still_wanted: Callable[[], bool]) -> Outcome:
-        """An outcome with neither report nor error: there was no job, or it was called off."""
+        """Run the job process, and return its outcome.
+
+        An outcome with neither a report nor an error means that there was no job or it was
+        cancelled.
+        """
         setup = self._state.setup
         child = await asyncio.create_subprocess_exec(
             *_JOB_COMMAND,
@@ -251,40 +264,43 @@ class Runner:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             preexec_fn=die_with_parent,
-            limit=_LONGEST_MESSAGE_BYTES,
+            limit=_MAX_MESSAGE_BYTES,
         )
-        answer = asyncio.create_task(self._read_answer(child))
+        answer = asyncio.create_task(self._read_outcome(child))
         try:
             while still_wanted() and not changes(setup, self._state.setup):
                 if (await asyncio.wait([answer], timeout=_TICK_S))[0]:
-                    return _of_setup(answer.result(), self._state.setup)
+                    return _with_setup(answer.result(), self._state.setup)
             return Outcome()
         finally:
-            # With an answer given, it only has RQ's bookkeeping left to do.
-            await _end(child, interrupt=not answer.done())
+            # A process that has answered only has RQ's bookkeeping left, so it is not interrupted.
+            await _stop_child(child, interrupt=not answer.done())
             answer.cancel()
 
-    async def _read_answer(self, child: asyncio.subprocess.Process) -> Outcome:
+    async def _read_outcome(self, child: asyncio.subprocess.Process) -> Outcome:
         assert child.stdout
         async for line in child.stdout:
             message = _decode_message(line)
             if isinstance(message, Outcome):
                 return message
             log.info("benchmark: %s", message.text)
-            self._show(f"the benchmark ({message.text})")
+            self._set_activity(f"the benchmark ({message.text})")
         status = await child.wait()
         return Outcome(error=f"its process ended with status {status}" if status else "")
 
 
-def _of_setup(outcome: Outcome, setup: Setup) -> Outcome:
-    """The job cannot see the setup itself: the files may have changed since the engine started."""
+def _with_setup(outcome: Outcome, setup: Setup) -> Outcome:
+    """Add the engine's setup to the report's fingerprint.
+
+    The job cannot read the setup itself, because files may have changed since the engine started.
+    """
     if not (outcome.report and outcome.report.fingerprint):
         return outcome
-    marks = replace(outcome.report.fingerprint, engine=dict(setup))
-    return replace(outcome, report=replace(outcome.report, fingerprint=marks))
+    fingerprint = replace(outcome.report.fingerprint, engine=dict(setup))
+    return replace(outcome, report=replace(outcome.report, fingerprint=fingerprint))
 
 
-async def _end(child: asyncio.subprocess.Process, *, interrupt: bool) -> None:
+async def _stop_child(child: asyncio.subprocess.Process, *, interrupt: bool) -> None:
     with contextlib.suppress(ProcessLookupError):
         if interrupt:
             child.terminate()

@@ -1,4 +1,4 @@
-"""The score of an engine that is too slow for the benchmark to send requests of full length."""
+"""These tests score an engine that is too slow for the benchmark to send full-length requests."""
 
 import itertools
 import random
@@ -58,7 +58,7 @@ def test_prompts_that_do_not_fit_the_time_are_shorter_and_the_line_is_drawn_on()
 
 
 class Eager(SimulatedEngine):
-    """It sends its role at once, and then pings until the first token."""
+    """This engine sends its role at once, and then pings until the first token."""
 
     async def send_prompt(self, words, tokens=1):
         call = await super().send_prompt(words, tokens)

@@ -1,22 +1,22 @@
-"""The engine's phases and the stall rule, with a supplied clock."""
+"""These tests check the engine's phases and the stall rule, with a supplied clock."""
 
 import pytest
 
 from workergate.bus.signals import ProxyState
 from workergate.profiles.schema import Health, LogMarkers, Profile
 from workergate_bencher.engine.lifecycle import Lifecycle
-from workergate_bencher.engine.log_reader import Line, Mark
+from workergate_bencher.engine.log_reader import LogLine, LogMarker
 from workergate_bencher.engine.metrics import Reading
-from workergate_bencher.engine.model_log import History
-from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.engine.model_log import LogHistory
+from workergate_bencher.engine.probe import Probe, ProbeStatus
 from workergate_bencher.engine.restarts import RestartWatch
 from workergate_bencher.engine.stall import StallWatch, stall_limit_s
 
 PROBES = {
-    "200": Answer.PASSED,
-    "503": Answer.FAILED,
-    "refused": Answer.REFUSED,
-    "silent": Answer.FAILED,
+    "200": ProbeStatus.PASSED,
+    "503": ProbeStatus.FAILED,
+    "refused": ProbeStatus.REFUSED,
+    "silent": ProbeStatus.FAILED,
 }
 
 
@@ -34,17 +34,17 @@ def live_through(story, route="/health", observe=lambda *_: None, **health):
     for word in story.split():
         now += 0.001
         if word in PROBES:
-            lifecycle.saw_probe(Probe(PROBES[word], word, word == "silent"), now)
+            lifecycle.on_probe(Probe(PROBES[word], word, word == "silent"), now)
         elif word.startswith("+"):
             now += int(word)
         elif word == "work":
-            lifecycle.saw_work(now)
+            lifecycle.on_progress(now)
         elif word == "asks":
-            lifecycle.saw_test_begin(now)
+            lifecycle.on_test_start(now)
         elif word in ("answers", "fails"):
-            lifecycle.saw_answer("it answered 500" if word == "fails" else "", now)
+            lifecycle.on_test_result("it answered 500" if word == "fails" else "", now)
         else:
-            lifecycle.saw_line(Line(Mark[word.upper()], f"a line of kind {word}"), now)
+            lifecycle.on_log_line(LogLine(LogMarker[word.upper()], f"a line of kind {word}"), now)
         lifecycle.update_phase(now)
         observe(lifecycle, now)
     return lifecycle
@@ -82,16 +82,16 @@ def live_through(story, route="/health", observe=lambda *_: None, **health):
         ("200 +500 start refused", "loading"),
         ("200 start 503 503 503 503", "loading"),
         ("200 start 503 +101 503", "failed"),
-        # Unless the profile says that no client can cause it.
+        # No probe is needed if the profile says that no client can cause the line.
         ("200 certain 200 200", "failed"),
         ("200 certain ready 200", "ready"),
         ("200 certain refused 200", "ready"),
-        # Probes alone
+        # Failed probes are enough without any line.
         ("200 503 503", "ready"),
         ("200 503 503 200 503 503", "ready"),
         ("200 503 503 refused", "failed"),
         ("200 503 503 503 error 200", "ready"),
-        # Work outweighs them, unless the port is closed.
+        # Work outweighs failed probes, unless the port is closed.
         ("200 503 503 work +5 503 503", "ready"),
         ("200 work fatal 503 503 503 503", "ready"),
         ("200 work fatal 503 +2 503", "failed"),
@@ -175,7 +175,7 @@ def test_the_log_supplies_the_cause(story, words):
 def test_without_a_health_route_a_request_decides_on_a_fatal_line(story, phase, is_asked):
     lifecycle = live_through(story, route=None)
 
-    assert (lifecycle.phase.value, lifecycle.owes_an_answer) == (phase, is_asked)
+    assert (lifecycle.phase.value, lifecycle.needs_test_request) == (phase, is_asked)
 
 
 DEAD = "200 503 503 503"
@@ -196,10 +196,10 @@ DEAD = "200 503 503 503"
         (f"{DEAD} +11 +19", {}, 1),
         (f"{DEAD} +11 +21", {}, 2),
         (f"{DEAD} +11 {DEAD} +11", {}, 2),
-        # It may be at a long job.
+        # The engine may be working on a long job.
         (f"{DEAD} +109", {"open_requests": 1}, 0),
         (f"{DEAD} +111", {"open_requests": 1}, 1),
-        # It may be loading, which has 100 s here.
+        # The engine may be loading, for which it has 100 s here.
         ("503 error +199", {}, 0),
         ("503 error +201", {}, 1),
         ("200 fatal refused start 503 +199", {}, 0),
@@ -213,7 +213,7 @@ def test_only_a_lasting_failure_leads_to_a_restart(story, situation, restarts):
 
     def observe(lifecycle, now):
         if watch.is_due(lifecycle, now, **situation):
-            watch.note_restart(now)
+            watch.record_restart(now)
             times.append(now)
 
     live_through(story, observe=observe)
@@ -224,7 +224,7 @@ def test_only_a_lasting_failure_leads_to_a_restart(story, situation, restarts):
 def test_engine_without_a_score_benchmarks_before_it_is_ready():
     lifecycle = live_through("503")
     lifecycle.score_wanted = True
-    lifecycle.saw_probe(Probe(Answer.PASSED), 0)
+    lifecycle.on_probe(Probe(ProbeStatus.PASSED), 0)
     lifecycle.update_phase(0)
 
     assert lifecycle.phase.value == "benchmarking"
@@ -242,11 +242,11 @@ def test_engine_without_a_score_benchmarks_before_it_is_ready():
     ],
 )
 def test_only_the_latest_run_in_an_old_log_counts(marks, ready_line_seen, error):
-    history = History(ready_line_seen=False)
+    history = LogHistory(ready_line_seen=False)
     for name in marks.split():
-        history.add(Line(Mark[name], name))
+        history.add(LogLine(LogMarker[name], name))
 
-    first = next((line.text for line in history.bad_news), None)
+    first = next((line.text for line in history.error_lines), None)
     assert (history.ready_line_seen, first) == (ready_line_seen, error)
 
 
@@ -254,10 +254,10 @@ def watch_for(seconds, limit_s=10, at_engine=1, last_byte_at=lambda _: 0, readin
     watch = StallWatch(limit_s, 0)
     for now in range(0, seconds + 1, every_s):
         if reading:
-            watch.read_metrics(reading(now), now)
+            watch.on_metrics(reading(now), now)
         proxy = ProxyState(started_at=0, at_engine=at_engine, last_byte_at=last_byte_at(now))
-        watch.heard_proxy(proxy, now)
-    return watch.verdict()
+        watch.on_heartbeat(proxy, now)
+    return watch.error()
 
 
 @pytest.mark.parametrize(

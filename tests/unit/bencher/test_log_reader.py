@@ -5,9 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workergate_bencher.engine.log_reader import Cursor, Line, LogReader, Mark, find_lines
+from workergate_bencher.engine.log_reader import Cursor, LogLine, LogMarker, LogReader, find_lines
 
-MARKERS = {Mark.READY: ["READY"], Mark.ERROR: ["Traceback"], Mark.FATAL: ["READY_TIMEOUT"]}
+MARKERS = {
+    LogMarker.READY: ["READY"],
+    LogMarker.ERROR: ["Traceback"],
+    LogMarker.FATAL: ["READY_TIMEOUT"],
+}
 SMALL_PIECE = 256
 
 
@@ -43,11 +47,11 @@ def reader(log):
 @pytest.mark.parametrize(
     ("piece", "expected"),
     [
-        (b"a\nnow READY\r\nb\n", Line(Mark.READY, "now READY")),
-        (b"10%\r50%\rREADY\r", Line(Mark.READY, "READY")),
-        (b"\x1b[1;32mRE\x1b[0mADY\n", Line(Mark.READY, "READY")),
-        (b"\xff\xfe Traceback\n", Line(Mark.ERROR, "\ufffd\ufffd Traceback")),
-        (b"READY_TIMEOUT\n", Line(Mark.FATAL, "READY_TIMEOUT")),
+        (b"a\nnow READY\r\nb\n", LogLine(LogMarker.READY, "now READY")),
+        (b"10%\r50%\rREADY\r", LogLine(LogMarker.READY, "READY")),
+        (b"\x1b[1;32mRE\x1b[0mADY\n", LogLine(LogMarker.READY, "READY")),
+        (b"\xff\xfe Traceback\n", LogLine(LogMarker.ERROR, "\ufffd\ufffd Traceback")),
+        (b"READY_TIMEOUT\n", LogLine(LogMarker.FATAL, "READY_TIMEOUT")),
     ],
 )
 def test_marked_line_is_found_as_a_person_would_read_it(piece, expected):
@@ -59,7 +63,7 @@ def test_half_written_line_is_not_judged_until_its_writer_pauses(log, reader):
     assert drain(reader) == []
     append(log, b"_TIMEOUT")
     assert drain(reader) == []
-    assert drain(reader) == [Line(Mark.FATAL, "READY_TIMEOUT")]
+    assert drain(reader) == [LogLine(LogMarker.FATAL, "READY_TIMEOUT")]
     append(log, b"\n")
     assert drain(reader) == []
 
@@ -87,10 +91,10 @@ def test_marker_anywhere_in_an_endless_line_is_found_once(before, after):
         log = Path(directory, "model.log")
         log.write_bytes(b"x" * before + b"Traceback" + b"y" * after + b"\n")
         reader = LogReader(log, MARKERS, Cursor(), SMALL_PIECE)
-        marks = [line.mark for line in drain(reader)]
+        marks = [line.marker for line in drain(reader)]
         reader.close()
 
-    assert marks == [Mark.ERROR]
+    assert marks == [LogMarker.ERROR]
 
 
 noise = st.binary(max_size=40).map(lambda junk: junk.translate(None, b"RT\r\n\x1b"))

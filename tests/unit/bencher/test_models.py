@@ -1,4 +1,4 @@
-"""The listings have the shape of each engine's own."""
+"""These tests use model listings in the shape that each engine gives them."""
 
 import json
 
@@ -52,9 +52,9 @@ def test_only_the_workers_own_model_is_offered(entries, name, offered):
 def test_without_a_name_the_first_model_stays_while_it_is_listed():
     state = State(read_settings({}), Profile(engine_url="http://engine"), None)
 
-    state.note_models(listing(OLLAMA[1:]))
-    state.note_models(listing(OLLAMA))
+    state.record_models(listing(OLLAMA[1:]))
+    state.record_models(listing(OLLAMA))
     assert list(state.models) == ["b:70b"]
 
-    state.note_models(listing(VLLM))
+    state.record_models(listing(VLLM))
     assert state.models == ALL_OF_VLLM

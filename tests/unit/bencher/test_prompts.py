@@ -1,14 +1,14 @@
-"""How the time of prompts is taken out of the score, and put into a prompt token's cost."""
+"""These tests check how prefill time moves from the score into the cost of a prompt token."""
 
 import pytest
 
 from tests.support.simulated_engine import SimulatedEngine
-from workergate_bencher.measure.prompts import Prompts, costs_of
+from workergate_bencher.measure.prompts import PrefillTiming, costs_of
 from workergate_bencher.measure.report import Step
 
 
 class DearLongPrompts(SimulatedEngine):
-    """As llama.cpp on a CPU: a token of a long prompt takes three times as long to read."""
+    """As with llama.cpp on a CPU, a token of a long prompt takes three times as long to prefill."""
 
     async def generate(self, prompt, tokens, on_tokens=None):
         return await super().generate(prompt * (3 if prompt > 500 else 1), tokens, on_tokens)
@@ -46,13 +46,13 @@ def test_answers_that_stop_early_do_not_make_the_sweeps_prompts_look_long():
 
 @pytest.mark.parametrize(("prompt", "token_s"), [(0, 0), (20, 0.01), (300, 0.01), (900, 0.04)])
 def test_a_steps_prompts_are_charged_as_the_timed_ones_of_their_length(prompt, token_s):
-    prompts = Prompts(0.04, 0.2, {32: 0.02, 256: 0.01, 1000: 0.041})
+    prompts = PrefillTiming(0.04, 0.2, {32: 0.02, 256: 0.01, 1000: 0.041})
     throughput = 500 / (500 / 25 + prompt * token_s)
 
     assert costs_of(step_of(prompt, 500, throughput), 4, prompts).score == pytest.approx(25)
 
 
 def test_prompts_timed_too_dear_take_at_most_three_quarters_of_a_step():
-    costs = costs_of(step_of(100, 100, throughput=10), 4, Prompts(0.5, 0.2, {100: 0.5}))
+    costs = costs_of(step_of(100, 100, throughput=10), 4, PrefillTiming(0.5, 0.2, {100: 0.5}))
 
     assert (costs.score, costs.prompt_token) == (40, 3)

@@ -1,4 +1,4 @@
-"""What the bencher publishes of failed probes around a cut in its own network."""
+"""These tests check what the bencher publishes when its own network is cut and probes fail."""
 
 import asyncio
 from types import SimpleNamespace
@@ -9,16 +9,18 @@ from workergate.bus.signals import Phase
 from workergate.profiles.schema import Health, Profile
 from workergate.settings import read_settings
 from workergate_bencher import state as state_module
-from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.engine.probe import Probe, ProbeStatus
 from workergate_bencher.measure.report import Report
 
 
 async def phases_published(monkeypatch, engine, redis):
-    """One character a second: `+` is reachable. In the result, `!` is failed and `.` is ready."""
+    """Play one character a second, where `+` is reachable. Return `!` for failed, `.` for ready."""
     clock, published = SimpleNamespace(now=0), []
 
     def probe(passes):
-        state.lifecycle.saw_probe(Probe(Answer.PASSED if passes else Answer.FAILED), clock.now)
+        state.lifecycle.on_probe(
+            Probe(ProbeStatus.PASSED if passes else ProbeStatus.FAILED), clock.now
+        )
 
     async def publish(signal):
         reachable = redis[clock.now] == "+"

@@ -1,4 +1,4 @@
-"""What the real engines printed and sent, run through their profiles."""
+"""These tests run the logs and metrics of real engines through their profiles."""
 
 from pathlib import Path
 
@@ -12,10 +12,10 @@ from workergate_bencher.engine.lifecycle import Lifecycle
 from workergate_bencher.engine.log_reader import find_lines
 from workergate_bencher.engine.metrics import Reading, parse_metrics
 from workergate_bencher.engine.model_log import markers_of
-from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.engine.probe import Probe, ProbeStatus
 
 SAMPLES = Path(__file__).parents[2] / "samples"
-PASSED, FAILED, REFUSED = (Probe(answer, "no") for answer in Answer)
+PASSED, FAILED, REFUSED = (Probe(answer, "no") for answer in ProbeStatus)
 WARNING = "(EngineCore pid=70) WARNING 01-02 03:04:05 [start.py:9] "
 
 
@@ -29,13 +29,13 @@ def after(backend, *story, line_by_line=True, **env):
     lifecycle, now = Lifecycle(profile, 0), 0
     for step in story:
         if isinstance(step, Probe):
-            lifecycle.saw_probe(step, now)
+            lifecycle.on_probe(step, now)
             lifecycle.update_phase(now)
             continue
         for piece in step.splitlines(keepends=True) if line_by_line else [step]:
             now += 0.001
             for line in find_lines(piece, markers_of(profile)):
-                lifecycle.saw_line(line, now)
+                lifecycle.on_log_line(line, now)
             lifecycle.update_phase(now)
     return lifecycle
 
@@ -99,7 +99,7 @@ def test_a_message_that_goes_on_in_the_next_line_is_whole():
 def test_a_dead_core_fails_the_engine_at_the_first_probe_that_agrees(probe):
     story = ("vllm", log("vllm-startup"), PASSED, log("vllm-core-killed"))
 
-    assert after(*story).in_doubt
+    assert after(*story).needs_probe
     assert not after(*story, PASSED).error
     assert "EngineDeadError: EngineCore encountered an issue" in after(*story, probe).error
 
@@ -122,7 +122,7 @@ def test_without_a_health_route_a_profiles_fatal_line_has_the_engine_asked(tmp_p
 
     lifecycle = after(*serving, b"WARN exited: gpu\n", PASSED, ENGINE_PROFILE=profile)
 
-    assert (lifecycle.error, lifecycle.owes_an_answer) == ("", True)
+    assert (lifecycle.error, lifecycle.needs_test_request) == ("", True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Which changes to an engine outdate its score, and which do not."""
+"""These tests check which changes to an engine outdate its score, and which do not."""
 
 import os
 import subprocess

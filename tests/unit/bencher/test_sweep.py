@@ -1,4 +1,4 @@
-"""The benchmark's method, against a simulated engine whose true capacity is known."""
+"""These tests run the benchmark against a simulated engine whose true capacity is known."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.simulated_engine import FULL_TOKENS, SimulatedEngine
 from workergate.runtime.percentiles import percentiles
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 from workergate_bencher.measure.steps import BenchmarkError, Call, rate_between
 
 SLOTS = [1, 2, 3, 5, 8, 17, 33, 48, 64, 100, 129, 200, 256]
@@ -70,7 +70,7 @@ def test_serial_engine_takes_its_few_runs():
 
 def test_job_that_cannot_be_shortened_is_timed_once_even_past_the_budget():
     engine = SimulatedEngine(1, token_s=1)
-    engine.honest_scale = lambda _: asyncio.sleep(0, 1.0)
+    engine.proportional_scale = lambda _: asyncio.sleep(0, 1.0)
 
     report = engine.measure(max_concurrency=1, runs=8, seconds=60)
 
@@ -103,7 +103,7 @@ def test_slow_engine_is_scored_on_longer_requests_than_the_search_used():
 
 
 class Unsteady(SimulatedEngine):
-    """A trivial model on a shared machine, whose speed changes twenty times a second."""
+    """This is a trivial model on a shared machine, whose speed changes twenty times a second."""
 
     def __init__(self, seed):
         super().__init__(1, 0.002 / FULL_TOKENS)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.simulated_engine import run_virtually
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 from workergate_proxy.tickets import auth_failures
 from workergate_proxy.tickets.auth_failures import AuthFailureLimiter
 

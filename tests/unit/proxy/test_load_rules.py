@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.simulated_worker import Ask, SimulatedWorker
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 
 ENGINE = {"slots": 16, "token_s": 0.01, "crowding": 0.05, "prompt_s": 0.0002}
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.simulated_worker import Ask, SimulatedWorker
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 
 ENGINE = {"slots": 16, "token_s": 0.01, "crowding": 0.05, "prompt_s": 0.0002}
 TARGET_S = 2

@@ -1,1 +1,1 @@
-"""Whether the engine is loading, ready or failed, from its probes, log and metrics."""
+"""This package decides from probes, log and metrics if the engine is loading, ready or failed."""

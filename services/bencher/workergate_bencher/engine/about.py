@@ -1,4 +1,4 @@
-"""Asking the engine for the fields of its profile's `about`. This blocks."""
+"""This module asks the engine for the fields that its profile's `about` names. The call blocks."""
 
 import json
 
@@ -7,13 +7,16 @@ from workergate.runtime.blocking_http import get, no_answer
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 
-_LONGEST_FACT = 80
+_MAX_VALUE_LENGTH = 80
 
 
-def ask_about(
+def fetch_about(
     about: About, engine_url: str, settings: Settings, timeout_s: float
 ) -> tuple[dict[str, str] | None, str]:
-    """Return parts of the setup, or None if it is worth asking again, and what went wrong."""
+    """Return the parts of the setup that the engine reports, and a description of any problem.
+
+    The parts are None if it is worth asking again.
+    """
     url = engine_url + about.route
     try:
         status, body = get(url, settings.engine_api_key, timeout_s)
@@ -22,15 +25,15 @@ def ask_about(
     if status != 200:
         return {} if status == 404 else None, f"{url} answers {status}"
     try:
-        facts = json.loads(body)
-        found = {name: facts.get(name) for name in about.fields}
+        body_fields = json.loads(body)
+        found = {name: body_fields.get(name) for name in about.fields}
     except (ValueError, AttributeError, RecursionError):
         return {}, f"{url} answers with no JSON object"
     parts = {
         # The prefix keeps a field such as `commit` apart from our own part of that name.
-        f"reported {name}": without_secrets(str(fact), settings)[:_LONGEST_FACT]
-        for name, fact in found.items()
-        if isinstance(fact, str | int | float)
+        f"reported {name}": without_secrets(str(value), settings)[:_MAX_VALUE_LENGTH]
+        for name, value in found.items()
+        if isinstance(value, str | int | float)
     }
     missing = ", ".join(name for name in found if f"reported {name}" not in parts)
     return parts, missing and f"{url} gives no text or number as {missing}"

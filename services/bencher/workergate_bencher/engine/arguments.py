@@ -1,7 +1,7 @@
-"""An engine's arguments and variables, reduced to what can change its speed. No I/O.
+"""These pure functions reduce an engine's arguments and variables to what can affect its speed.
 
-Only what is known to be an address or a secret is left out. Anything else that changes costs one
-benchmark, whereas a setting that was left out by a guess would keep a stale score.
+They leave out only what is known to be an address or a secret. Including too much costs one extra
+benchmark, whereas leaving out a setting that matters would keep a stale score.
 """
 
 import re
@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 
 from workergate.settings.redaction import is_secret
 
-_IDLE_OPTION = re.compile(r"--(host|([\w-]+-)?port|api-key|hf-token)")
-# With those that Kubernetes sets for a Service.
+_IGNORED_OPTION = re.compile(r"--(host|([\w-]+-)?port|api-key|hf-token)")
+# The pattern includes the variables that Kubernetes sets for a Service.
 _ADDRESS_VARIABLE = re.compile(r"(.*_)?(HOST|HOSTNAME|HOST_IP|PORT|PORT_\d+_.*|SERVICE_PORT_.*)")
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
 _SCRIPT_OPTION = re.compile(r"-[a-z]*c")  # as in `sh -c` and `bash -lc`
@@ -19,11 +19,11 @@ _CONTINUED_LINE = re.compile(r"\\\r?\n")
 
 
 def split_words(text: str) -> list[str]:
-    """Split as a shell would, and a script among the words too."""
+    """Split text into words as a shell would, including a script that is passed with `-c`."""
     text = _CONTINUED_LINE.sub(" ", text)
     try:
         words = shlex.split(text)
-    except ValueError:  # the launcher complains about it
+    except ValueError:  # The launcher reports the bad quoting.
         return text.split()
     return [
         part.rstrip(";")
@@ -35,34 +35,35 @@ def split_words(text: str) -> list[str]:
 def reduced_arguments(words: Iterable[str]) -> list[list[str]]:
     """Return the words before the first option, and then each option with its values."""
     groups: list[list[str]] = [[""]]
-    is_idle_value = False
+    is_ignored_value = False
     for word in words:
         name, equals, value = word.partition("=")
         option = name.replace("_", "-")
-        if is_idle_value and not word.startswith("--"):
-            is_idle_value = False
-        elif _IDLE_OPTION.fullmatch(option):
-            is_idle_value = not equals
+        if is_ignored_value and not word.startswith("--"):
+            is_ignored_value = False
+        elif _IGNORED_OPTION.fullmatch(option):
+            is_ignored_value = not equals
         elif _OPTION.fullmatch(name):
-            is_idle_value = False
-            groups.append([option, *([_unspaced(value)] if equals else [])])
-        elif not (equals and name.isupper() and _is_idle(name)):
-            groups[-1].append(_unspaced(word))
-    return sorted(groups, key=lambda group: group[0])  # of a repeated option, the last may win
+            is_ignored_value = False
+            groups.append([option, *([_without_spaces(value)] if equals else [])])
+        elif not (equals and name.isupper() and _is_ignored(name)):
+            groups[-1].append(_without_spaces(word))
+    # The sort is stable, because the order of a repeated option's values can matter.
+    return sorted(groups, key=lambda group: group[0])
 
 
 def reduced_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {
-        # Which of a machine's cards it is makes no difference.
-        name: str(text.count(",")) if name.endswith("_VISIBLE_DEVICES") else _unspaced(text)
+        # Only the number of GPUs matters, not which ones they are.
+        name: str(text.count(",")) if name.endswith("_VISIBLE_DEVICES") else _without_spaces(text)
         for name, text in sorted(variables.items())
-        if text.strip() and not _is_idle(name)
+        if text.strip() and not _is_ignored(name)
     }
 
 
-def _is_idle(variable: str) -> bool:
+def _is_ignored(variable: str) -> bool:
     return is_secret(variable) or bool(_ADDRESS_VARIABLE.fullmatch(variable))
 
 
-def _unspaced(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

@@ -1,10 +1,12 @@
-"""The engine's phases, and what moves it between them. No I/O, and `now` is passed in.
+"""This state machine moves the engine between its phases.
 
-The engine is failed exactly while a fault stands, and each kind of fault has its own way to clear.
+It does no I/O, and the caller passes in the time. The engine is failed for as long as any fault is
+present, and each kind of fault clears in its own way.
 
-Engines log what clients send them, line breaks included. So from the moment that clients can reach
-an engine until its port is seen closed, a line only raises a suspicion, which a probe must confirm.
-An open port proves little, so an engine without a health route must also answer a request.
+Engines log what clients send them, including line breaks, so a client can forge a log line. From
+the moment that clients can reach an engine until its port is seen closed, a line is therefore only
+evidence, which a probe must confirm. An open port proves little, so an engine without a health
+route must also answer a test request.
 """
 
 import enum
@@ -14,17 +16,18 @@ from dataclasses import dataclass
 from workergate.bus.signals import Phase
 from workergate.profiles.schema import Profile
 from workergate.vast.patience import CLIENT_PATIENCE_S
-from workergate_bencher.engine.causes import Causes
-from workergate_bencher.engine.log_reader import Line, Mark
-from workergate_bencher.engine.probe import Answer, Probe
+from workergate_bencher.engine.causes import FailureCauses
+from workergate_bencher.engine.log_reader import LogLine, LogMarker
+from workergate_bencher.engine.probe import Probe, ProbeStatus
 
 FAILED_PROBES_ALLOWED = 2
-_SUSPICION_S = 10
+_EVIDENCE_TTL_S = 10
 _WORK_OUTWEIGHS_S = 1.25  # a little more than the time between the proxy's heartbeats
 _RECENT_S = 30
-_DYING_S = 5  # an engine that was well this long after a line had got over it
-_CAUSE_AWAITED_S = 1  # a traceback's last line may come a moment after the line that convicts
-_LOG_LAG_S = 1  # a line is read this long after it was written, at most
+_RECOVERY_S = 5  # An engine that is healthy this long after a log line has recovered from it.
+# A traceback's last line may come a moment after the line that marks the failure.
+_CAUSE_WAIT_S = 1
+_LOG_LAG_S = 1  # the longest time between the writing of a line and its reading
 
 
 class Fault(enum.Enum):
@@ -32,7 +35,7 @@ class Fault(enum.Enum):
     LOG = enum.auto()
     DEADLINE = enum.auto()
     HEALTH = enum.auto()
-    ANSWER = enum.auto()
+    TEST_REQUEST = enum.auto()
     STALL = enum.auto()
     BENCHMARK = enum.auto()
 
@@ -61,31 +64,31 @@ TRANSITIONS = {
 
 
 @dataclass
-class _Suspicion:
-    """What the log has claimed of an engine that clients can reach."""
+class _LogEvidence:
+    """This is what the log claims about an engine that clients can reach, until a probe agrees."""
 
     until: float
-    fatal: Line | None = None
+    fatal: LogLine | None = None
     restarted: bool = False
     ready_again: bool = False
 
 
 @dataclass
 class _PendingFault:
-    line: Line
+    line: LogLine
     due_at: float
 
 
 class Lifecycle:
-    """Tell it what was seen, then call `settle`."""
+    """This class tracks the engine's phase. Call the `on_*` methods, and then `update_phase`."""
 
     def __init__(self, profile: Profile, now: float) -> None:
         self.phase = Phase.LOADING
         self.faults: dict[Fault, str] = {}
         self.score_wanted = False
         self.ready_line_seen = False
-        self.loaded = False  # this run of the engine has been loaded, whatever came after
-        self.clients_can_write = False  # into the log of this run
+        self.loaded = False  # This run of the engine has loaded, even if it has failed since.
+        self.clients_can_write = False  # Clients' text may have reached this run's log.
         self._profile = profile
         self._ready_line = ""
         if profile.model_log and profile.log.ready:
@@ -96,19 +99,23 @@ class Lifecycle:
         self._ready_signs = ", or ".join(sign for sign in signs if sign)
         self._needs_ready_line = profile.health.needs_ready_line and bool(self._ready_signs)
         self.file_awaited = ""
-        self._causes = Causes()
-        self._suspicion: _Suspicion | None = None
+        self._causes = FailureCauses()
+        self._evidence: _LogEvidence | None = None
         self._pending_fault: _PendingFault | None = None
-        self._questioned_at: float | None = None  # by a fatal line, with no success since
+        # This is when a fatal line appeared, if no request has succeeded since.
+        self._test_required_at: float | None = None
         self._test_began_at = math.inf
-        self._answered_at = -math.inf
-        self._probe = Probe(Answer.FAILED, "not probed yet")
-        self._failed_probes = 0  # since one passed, or the engine was seen to work
-        self._well_at = now
+        self._test_passed_at = -math.inf
+        self._probe = Probe(ProbeStatus.FAILED, "not probed yet")
+        # The count restarts when a probe passes or the engine is seen to work.
+        self._failed_probes = 0
+        self._healthy_at = now
         self._worked_at = self._failed_at = -math.inf
         self._went_down = False
-        self._was_loaded = False  # and nothing says that it has been started again
-        self._certainly_dead = False  # until it shows that it has started again
+        # The engine has loaded, and nothing shows that it has been restarted since.
+        self._was_loaded = False
+        # This stays true until the engine shows that it has restarted.
+        self._certainly_dead = False
         self.loading_since = now
 
     @property
@@ -117,7 +124,7 @@ class Lifecycle:
 
     @property
     def looks_loaded(self) -> bool:
-        passed = self._probe.answer is Answer.PASSED and not self._certainly_dead
+        passed = self._probe.status is ProbeStatus.PASSED and not self._certainly_dead
         if self.file_awaited:
             return False
         return passed and (self.ready_line_seen or not self._needs_ready_line)
@@ -128,53 +135,53 @@ class Lifecycle:
 
     @property
     def has_served(self) -> bool:
-        """Whether a failure is that of a run which had loaded, even if that run has died since."""
+        """Return whether the failing run had loaded, even if that run has died since."""
         return (self.loaded or self._was_loaded) and not self.file_awaited
 
     @property
-    def owes_an_answer(self) -> bool:
-        """Whether only a request can show that the engine works."""
-        doubted = self._questioned_at is not None or Fault.STALL in self.faults
-        return doubted and self.faults.keys() <= {Fault.ANSWER, Fault.STALL, Fault.BENCHMARK}
+    def needs_test_request(self) -> bool:
+        """Return whether only a test request can show that the engine works."""
+        unproven = self._test_required_at is not None or Fault.STALL in self.faults
+        return unproven and self.faults.keys() <= {Fault.TEST_REQUEST, Fault.STALL, Fault.BENCHMARK}
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether the next probe should not wait its turn."""
-        return self._suspicion is not None or self._probe.answer is Answer.REFUSED
+    def needs_probe(self) -> bool:
+        """Return whether the engine should be probed at once, ahead of the usual interval."""
+        return self._evidence is not None or self._probe.status is ProbeStatus.REFUSED
 
     @property
     def waiting_for(self) -> str:
-        """What the engine has yet to do. Empty if it is up to the benchmark, or ready."""
+        """Describe what the engine has yet to do. This is empty if it is ready or benchmarking."""
         if self.file_awaited:
             return self.file_awaited
         if Fault.LOG in self.faults:
             return "the engine to restart and load"
         if self.phase in (Phase.READY, Phase.BENCHMARKING):
             return ""
-        if self._probe.answer is not Answer.PASSED:
+        if self._probe.status is not ProbeStatus.PASSED:
             return f"the engine to {'recover' if self.loaded else 'load'}: {self._probe.detail}"
         if not self.looks_loaded:
             return self._ready_signs
-        return "the engine to answer a request" if self.owes_an_answer else ""
+        return "the engine to answer a request" if self.needs_test_request else ""
 
-    def saw_line(self, line: Line, now: float) -> None:
-        if line.mark is Mark.READY:
+    def on_log_line(self, line: LogLine, now: float) -> None:
+        if line.marker is LogMarker.READY:
             self.ready_line_seen, self._certainly_dead = True, False
-            if self._suspicion:
-                self._suspicion.ready_again = True
-        elif line.mark is Mark.START and not self.clients_can_write:
-            # A standing log fault stays, so that a crash loop is one error and not a flicker.
+            if self._evidence:
+                self._evidence.ready_again = True
+        elif line.marker is LogMarker.START and not self.clients_can_write:
+            # An existing log fault stays, so a crash loop shows as one steady error.
             self._raise_log_fault(now)
-            self._causes.forget()
+            self._causes.clear()
             self._begin_loading(now)
             self.ready_line_seen = self._was_loaded = False
-        elif line.mark is Mark.START:
-            self._suspect(now).restarted = True
-        elif line.mark is not Mark.INFO:
-            self._saw_bad_news(line, now)
+        elif line.marker is LogMarker.START:
+            self._extend_evidence(now).restarted = True
+        elif line.marker is not LogMarker.INFO:
+            self._on_error_line(line, now)
 
-    def saw_file(self, waiting_for: str, error: str) -> None:
-        """A hosted worker.py, without which the engine counts as not loaded."""
+    def on_file_state(self, waiting_for: str, error: str) -> None:
+        """Record the state of a hosted worker.py. Until it is up, the engine is not loaded."""
         self.file_awaited = waiting_for
         if error:
             self.faults[Fault.FILE] = error
@@ -182,46 +189,51 @@ class Lifecycle:
             self.faults.pop(Fault.FILE, None)
         if waiting_for:
             self._went_down, self._was_loaded = True, False
-            self._on(Event.RESTARTED)
+            self._transition(Event.RESTARTED)
 
-    def saw_work(self, at: float) -> None:
-        """Reply bytes or moving counters, which outweigh a health route that is slow or wrong."""
-        if at > self._worked_at and self._probe.answer is not Answer.REFUSED:
-            self._worked_at, self._well_at = at, max(at, self._well_at)
+    def on_progress(self, at: float) -> None:
+        """Record that the engine made progress, which outweighs a slow or wrong health route.
+
+        Progress is reply bytes, or a change in the engine's counters.
+        """
+        if at > self._worked_at and self._probe.status is not ProbeStatus.REFUSED:
+            self._worked_at, self._healthy_at = at, max(at, self._healthy_at)
             self._failed_probes = 0
-            if self._questioned_at is not None and at > self._questioned_at:
-                self._drop_question()
+            if self._test_required_at is not None and at > self._test_required_at:
+                self._clear_test()
             if Fault.HEALTH in self.faults and at > self._failed_at:
                 del self.faults[Fault.HEALTH]
-                self._probe = Probe(Answer.PASSED)
+                self._probe = Probe(ProbeStatus.PASSED)
 
-    def saw_test_begin(self, now: float) -> None:
+    def on_test_start(self, now: float) -> None:
         """Time the test request from now, because it may have waited behind a long job."""
         self._test_began_at = min(now, self._test_began_at)
 
-    def saw_answer(self, failure: str, now: float) -> None:
-        """Note how a request of the bencher's own has ended."""
+    def on_test_result(self, failure: str, now: float) -> None:
+        """Record how one of the bencher's own requests ended. `failure` is empty on success."""
         if not failure:
-            self._answered_at = now
-            self._drop_question()
+            self._test_passed_at = now
+            self._clear_test()
             self.faults.pop(Fault.STALL, None)
-        elif self._questioned_at is not None:
-            self._fail_answer(f"the engine fails a test request: {failure}")
+        elif self._test_required_at is not None:
+            self._fail_test(f"the engine fails a test request: {failure}")
 
-    def saw_probe(self, probe: Probe, now: float) -> None:
+    def on_probe(self, probe: Probe, now: float) -> None:
         self._probe = probe
-        if probe.answer is Answer.PASSED:
-            self._failed_probes, self._well_at = 0, now
+        if probe.status is ProbeStatus.PASSED:
+            self._failed_probes, self._healthy_at = 0, now
             self.faults.pop(Fault.HEALTH, None)
-            if self._went_down:  # a new run of the engine, even if its log does not say so
+            # This is a new run of the engine, even if its log does not say so.
+            if self._went_down:
                 self._went_down = False
-                self._drop_question()
+                self._clear_test()
                 self.faults.pop(Fault.STALL, None)
-            if self._suspicion and now > self._suspicion.until:
-                self._suspicion = None
+            if self._evidence and now > self._evidence.until:
+                self._evidence = None
             return
-        refused = probe.answer is Answer.REFUSED
-        if refused and self.loaded and self.file_awaited:  # the engine has gone with its file
+        refused = probe.status is ProbeStatus.REFUSED
+        # The engine has stopped together with its hosted file.
+        if refused and self.loaded and self.file_awaited:
             self._begin_loading(now)
             self.ready_line_seen = self.clients_can_write = False
         self._went_down |= refused
@@ -229,19 +241,19 @@ class Lifecycle:
         self._failed_probes += 1
         if not refused and now - self._worked_at < _WORK_OUTWEIGHS_S:
             return
-        paused = not refused and now - self._well_at < self._profile.health.pause_seconds
-        if self._suspicion and not (paused and probe.timed_out):
-            self._confirm(self._suspicion, now, gone=refused)
+        paused = not refused and now - self._healthy_at < self._profile.health.pause_seconds
+        if self._evidence and not (paused and probe.timed_out):
+            self._confirm(self._evidence, now, gone=refused)
         if self.loaded and self._failed_probes > FAILED_PROBES_ALLOWED and not paused:
             self._fail_health(now)
 
     def update_phase(self, now: float) -> None:
         if self._pending_fault and now >= self._pending_fault.due_at:
             self._raise_log_fault(now)
-        if self.phase is Phase.READY and self._questioned_at is not None:
+        if self.phase is Phase.READY and self._test_required_at is not None:
             limit_s = self._profile.stall_seconds or CLIENT_PATIENCE_S
             if now - self._test_began_at > limit_s:
-                self._fail_answer(f"the engine has answered no request for {limit_s:g} s")
+                self._fail_test(f"the engine has answered no request for {limit_s:g} s")
         if self.looks_loaded:
             self._pending_fault = None
             self.faults.pop(Fault.LOG, None)
@@ -252,95 +264,98 @@ class Lifecycle:
                 f"(LOADING_SECONDS); still waiting for {self.waiting_for}"
             )
             self.faults.setdefault(Fault.DEADLINE, self._with_cause(late, -math.inf))
-        self._on(Event.FAULT if self.faults else Event.CLEARED)
+        self._transition(Event.FAULT if self.faults else Event.CLEARED)
         if self.looks_loaded and self.phase is Phase.LOADING:
             self.loaded = self._was_loaded = self.clients_can_write = True
-            self._causes.forget()
-            self._on(Event.LOADED)
-        self._on(Event.SCORE_WANTED if self.score_wanted else Event.SCORE_KNOWN)
+            self._causes.clear()
+            self._transition(Event.LOADED)
+        self._transition(Event.SCORE_WANTED if self.score_wanted else Event.SCORE_KNOWN)
 
-    def _on(self, event: Event) -> None:
+    def _transition(self, event: Event) -> None:
         self.phase = TRANSITIONS.get((self.phase, event), self.phase)
 
-    def _saw_bad_news(self, line: Line, now: float) -> None:
-        names_cause = self._causes.hear(line, now)
-        if line.mark is Mark.CERTAIN:
+    def _on_error_line(self, line: LogLine, now: float) -> None:
+        names_cause = self._causes.record(line, now)
+        if line.marker is LogMarker.CERTAIN:
             self._certainly_dead, self.clients_can_write = True, False
         if self.clients_can_write:
-            if line.mark is Mark.FATAL:
-                self._suspect(now).fatal = line
-                self._question(now)
+            if line.marker is LogMarker.FATAL:
+                self._extend_evidence(now).fatal = line
+                self._require_test(now)
             return
-        if line.mark is not Mark.EXCEPTION:
-            self._pending_fault = self._pending_fault or _PendingFault(line, now + _CAUSE_AWAITED_S)
-            if line.mark is not Mark.ERROR:
+        if line.marker is not LogMarker.EXCEPTION:
+            self._pending_fault = self._pending_fault or _PendingFault(line, now + _CAUSE_WAIT_S)
+            if line.marker is not LogMarker.ERROR:
                 self._begin_loading(now)
                 self.ready_line_seen = False
         if self._pending_fault and names_cause:
             self._pending_fault.due_at = now
 
-    def _question(self, now: float) -> None:
-        can_ask = self._profile.benchmark_route and not self._profile.health.route
-        # A test request that succeeds may cause such a line too, and must not lead to the next.
-        if can_ask and self._questioned_at is None and now - self._answered_at > _LOG_LAG_S:
-            self._questioned_at = now
+    def _require_test(self, now: float) -> None:
+        can_test = self._profile.benchmark_route and not self._profile.health.route
+        # A successful test request may log a fatal line too, which must not trigger another test.
+        if can_test and self._test_required_at is None and now - self._test_passed_at > _LOG_LAG_S:
+            self._test_required_at = now
 
-    def _drop_question(self) -> None:
-        self._questioned_at, self._test_began_at = None, math.inf
-        self.faults.pop(Fault.ANSWER, None)
+    def _clear_test(self) -> None:
+        self._test_required_at, self._test_began_at = None, math.inf
+        self.faults.pop(Fault.TEST_REQUEST, None)
 
-    def _fail_answer(self, error: str) -> None:
-        assert self._questioned_at is not None
-        since = self._questioned_at - _DYING_S
-        self.faults.setdefault(Fault.ANSWER, self._with_cause(error, since))
+    def _fail_test(self, error: str) -> None:
+        assert self._test_required_at is not None
+        since = self._test_required_at - _RECOVERY_S
+        self.faults.setdefault(Fault.TEST_REQUEST, self._with_cause(error, since))
 
-    def _suspect(self, now: float) -> _Suspicion:
-        suspicion = self._suspicion = self._suspicion or _Suspicion(now)
-        suspicion.until, suspicion.ready_again = now + _SUSPICION_S, False
-        return suspicion
+    def _extend_evidence(self, now: float) -> _LogEvidence:
+        evidence = self._evidence = self._evidence or _LogEvidence(now)
+        evidence.until, evidence.ready_again = now + _EVIDENCE_TTL_S, False
+        return evidence
 
-    def _confirm(self, suspicion: _Suspicion, now: float, *, gone: bool) -> None:
-        """The engine agrees with its log. `gone`: so does its port, and the run is over."""
-        if suspicion.fatal and self.loaded and not gone:
+    def _confirm(self, evidence: _LogEvidence, now: float, *, gone: bool) -> None:
+        """Act on the log's evidence, which a failed probe has confirmed.
+
+        `gone` means that the engine's port is closed, so its run is over.
+        """
+        if evidence.fatal and self.loaded and not gone:
             self._fail_health(now)
-        # One that has started again would answer that it loads. Silence is a frozen engine's.
-        restarts = suspicion.restarted and not (suspicion.ready_again or self._probe.timed_out)
+        # A restarted engine would answer that it is loading. A timeout means that it is frozen.
+        restarts = evidence.restarted and not (evidence.ready_again or self._probe.timed_out)
         if gone or restarts:
-            self._was_loaded &= not suspicion.restarted
+            self._was_loaded &= not evidence.restarted
             self._begin_loading(now)
         if gone:
-            self.clients_can_write, self._suspicion = False, None
-            self.ready_line_seen = suspicion.ready_again
-            if suspicion.fatal:
-                self._pending_fault = _PendingFault(suspicion.fatal, now)
+            self.clients_can_write, self._evidence = False, None
+            self.ready_line_seen = evidence.ready_again
+            if evidence.fatal:
+                self._pending_fault = _PendingFault(evidence.fatal, now)
 
     def _fail_health(self, now: float) -> None:
         if Fault.HEALTH not in self.faults:
             failing = f"the engine fails its probes: {self._probe.detail}"
             self.faults[Fault.HEALTH], self._failed_at = (
-                self._with_cause(failing, self._recently(now)),
+                self._with_cause(failing, self._causes_since(now)),
                 now,
             )
 
     def _raise_log_fault(self, now: float) -> None:
         if self._pending_fault:
-            convicting = f"the model log says: {self._pending_fault.line.text}"
+            quoted = f"the model log says: {self._pending_fault.line.text}"
             self.faults.setdefault(
-                Fault.LOG, self._causes.summary(self._recently(now)) or convicting
+                Fault.LOG, self._causes.summary(self._causes_since(now)) or quoted
             )
             self._pending_fault = None
 
-    def _recently(self, now: float) -> float:
-        return max(now - _RECENT_S, self._well_at - _DYING_S)
+    def _causes_since(self, now: float) -> float:
+        return max(now - _RECENT_S, self._healthy_at - _RECOVERY_S)
 
     def _with_cause(self, error: str, since: float) -> str:
         return "; ".join(filter(None, (error, self._causes.summary(since))))
 
     def _begin_loading(self, now: float) -> None:
-        if self.loaded or self._probe.answer is Answer.PASSED:
-            self._probe = Probe(Answer.FAILED, "it has stopped")
+        if self.loaded or self._probe.status is ProbeStatus.PASSED:
+            self._probe = Probe(ProbeStatus.FAILED, "it has stopped")
         if self.loaded or not self.clients_can_write:
             self.loading_since = now
         self.loaded, self._went_down = False, True
         self.faults.pop(Fault.BENCHMARK, None)
-        self._on(Event.RESTARTED)
+        self._transition(Event.RESTARTED)

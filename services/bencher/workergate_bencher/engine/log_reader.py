@@ -1,6 +1,7 @@
-"""Finding marked lines in the model log: in bounded pieces, in order, and never twice.
+"""This module finds the marked lines of the model log, in order and each only once.
 
-Nothing is held between reads but a cursor, which stands at the start of the first unread line.
+It reads the log in chunks of bounded size. Between reads it keeps a cursor, which points at the
+start of the first unread line.
 """
 
 import enum
@@ -12,20 +13,23 @@ from pathlib import Path
 
 from msgspec import Struct
 
-PIECE_BYTES = 256 * 1024
-_SHOWN_BYTES = 400  # of a line, on each side of its marker
+CHUNK_BYTES = 256 * 1024
+_SHOWN_BYTES = 400  # This much of a line is kept on each side of its marker.
 _CHECKED_BYTES = 256
 _COLOUR_CODE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _EXCEPTION_MARKERS = ("Error: ", "Exception: ")
-# A traceback's last line, after whatever the logger puts before each line.
+# This matches a traceback's last line, after any prefix that the logger adds.
 _EXCEPTION = re.compile(rb"(|.*?[])] )[\w.]*(?:Error|Exception): ")
-# These say where an exception was raised, but not what it was.
+# These lines say where an exception was raised, but not what it was.
 TRACEBACK_FRAME = re.compile(r'Traceback \(most recent call last\)|File ".*", line \d')
 _WARNING = re.compile(rb"\bWARN(ING)?\b")
 
 
-class Mark(enum.Enum):
-    """In order of precedence: `BACKENDS_READY_TIMEOUT` holds a ready marker, yet is an error."""
+class LogMarker(enum.Enum):
+    """These are the kinds of marker that a log line can hold, in order of precedence.
+
+    For example, `BACKENDS_READY_TIMEOUT` contains a ready marker, but is an error.
+    """
 
     START = enum.auto()
     CERTAIN = enum.auto()
@@ -33,107 +37,113 @@ class Mark(enum.Enum):
     ERROR = enum.auto()
     READY = enum.auto()
     INFO = enum.auto()
-    EXCEPTION = enum.auto()  # found in every log, and only ever a cause
+    # Exceptions appear in every log, so they only explain a failure and never cause one.
+    EXCEPTION = enum.auto()
 
 
-class Line(Struct, frozen=True):
-    mark: Mark
+class LogLine(Struct, frozen=True):
+    marker: LogMarker
     text: str
 
 
 class Cursor(Struct, frozen=True):
     inode: int = 0
     offset: int = 0
-    # Of the file's first bytes and those before the offset. It shows a truncation even when the
-    # file has grown back, and a new file that was given the old one's inode.
+    # The checksum covers the file's first bytes and the bytes before the offset. It reveals a
+    # truncation even if the file has grown back, and a new file that reuses the old inode.
     checksum: int = 0
 
 
-Markers = Mapping[Mark, Sequence[str]]
+Markers = Mapping[LogMarker, Sequence[str]]
 
 
-def find_lines(piece: bytes, markers: Markers) -> list[Line]:
-    """Searches the piece as a whole: nearly every line has no marker, and logs reach gigabytes."""
-    text = (_COLOUR_CODE.sub(b"", piece) if b"\x1b" in piece else piece).replace(b"\r", b"\n")
-    found: dict[int, Line] = {}
-    for mark in Mark:
-        wanted = _EXCEPTION_MARKERS if mark is Mark.EXCEPTION else markers.get(mark, ())
-        for marker in (marker.encode() for marker in wanted if marker):
+def find_lines(chunk: bytes, markers: Markers) -> list[LogLine]:
+    """Return the marked lines of a chunk of the log.
+
+    The chunk is searched as a whole, because few lines have a marker and logs reach gigabytes.
+    """
+    text = (_COLOUR_CODE.sub(b"", chunk) if b"\x1b" in chunk else chunk).replace(b"\r", b"\n")
+    found: dict[int, LogLine] = {}
+    for marker in LogMarker:
+        wanted = _EXCEPTION_MARKERS if marker is LogMarker.EXCEPTION else markers.get(marker, ())
+        for needle in (needle.encode() for needle in wanted if needle):
             end = 0
-            while (at := text.find(marker, end)) >= 0:
+            while (at := text.find(needle, end)) >= 0:
                 start, end = text.rfind(b"\n", 0, at) + 1, _line_end(text, at + 1)
-                if start not in found and (line := _marked_line(mark, text, start, at, end)):
+                if start not in found and (line := _marked_line(marker, text, start, at, end)):
                     found[start] = line
     return [found[start] for start in sorted(found)]
 
 
 def _line_end(text: bytes, start: int) -> int:
-    return text.find(b"\n", start) % (len(text) + 1)  # the text's end if there is none
+    # If no newline is found, the -1 becomes the text's length.
+    return text.find(b"\n", start) % (len(text) + 1)
 
 
-def _marked_line(mark: Mark, text: bytes, start: int, at: int, end: int) -> Line | None:
+def _marked_line(marker: LogMarker, text: bytes, start: int, at: int, end: int) -> LogLine | None:
     start = max(start, at - _SHOWN_BYTES)
     shown = text[start : min(end, at + _SHOWN_BYTES)]
     exception = _EXCEPTION.match(shown)
     in_traceback = exception or TRACEBACK_FRAME.search(shown.decode(errors="replace"))
     if in_traceback and _WARNING.search(text, start, at):
-        return None  # the engine itself says that it goes on
+        return None  # The engine logged the exception as a warning, so it keeps running.
     if exception:
-        # Its message may go on in the next line, as pydantic's does.
+        # The exception's message may continue on the next line, as pydantic's does.
         indent = exception[1] + b"  "
         if text.startswith(indent, end + 1):
             rest = text[end + 1 + len(indent) : _line_end(text, end + 1)]
             shown += b": " + rest[:_SHOWN_BYTES]
-    elif mark is Mark.EXCEPTION:
+    elif marker is LogMarker.EXCEPTION:
         return None
-    return Line(mark, shown.decode(errors="replace").strip())
+    return LogLine(marker, shown.decode(errors="replace").strip())
 
 
 class LogReader:
     def __init__(
-        self, path: Path, markers: Markers, cursor: Cursor, piece_bytes: int = PIECE_BYTES
+        self, path: Path, markers: Markers, cursor: Cursor, chunk_bytes: int = CHUNK_BYTES
     ) -> None:
         self.path = path
         self.cursor = cursor
         self._markers = markers
-        self._piece_bytes = piece_bytes
+        self._chunk_bytes = chunk_bytes
         self._descriptor: int | None = None
         self._unfinished = b""
 
-    def read(self) -> list[Line] | None:
-        """The marked lines of the next piece, or None at the log's end. Raises OSError."""
+    def read(self) -> list[LogLine] | None:
+        """Return the next chunk's marked lines, or None at the log's end. May raise OSError."""
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         descriptor = self._descriptor
         if self._cursor_at(descriptor, self.cursor.offset) != self.cursor:
             self.cursor = self._cursor_at(descriptor, 0)
-        piece = os.pread(descriptor, self._piece_bytes, self.cursor.offset)
-        length, lines = self._take(piece)
+        chunk = os.pread(descriptor, self._chunk_bytes, self.cursor.offset)
+        length, lines = self._consume(chunk)
         if length:
             self.cursor = self._cursor_at(descriptor, self.cursor.offset + length)
             return lines
         if self.path.stat().st_ino == self.cursor.inode:
             return None
-        self.close()  # rotated, and only now is the old file read to its end
-        return find_lines(piece, self._markers)
+        self.close()  # The log was rotated, and the old file has been read to its end.
+        return find_lines(chunk, self._markers)
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _take(self, piece: bytes) -> tuple[int, list[Line]]:
-        """How many of the piece's bytes are dealt with, and their marked lines."""
+    def _consume(self, chunk: bytes) -> tuple[int, list[LogLine]]:
+        """Return how many of the chunk's bytes were consumed, and the marked lines in them."""
         before, self._unfinished = self._unfinished, b""
-        if length := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1:
-            return length, find_lines(piece[:length], self._markers)
-        lines = find_lines(piece, self._markers)
-        if len(piece) == self._piece_bytes:
-            # An endless line. Step back, so that a marker across the cut is whole next time.
-            return len(piece) - (0 if lines else len(piece) // 8), lines
-        if lines and piece == before:  # its writer has left it without a line end
-            return len(piece), lines
-        self._unfinished = piece
+        if length := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
+            return length, find_lines(chunk[:length], self._markers)
+        lines = find_lines(chunk, self._markers)
+        if len(chunk) == self._chunk_bytes:
+            # The line is longer than a chunk. Step back, so that a marker that spans the cut is
+            # whole in the next read.
+            return len(chunk) - (0 if lines else len(chunk) // 8), lines
+        if lines and chunk == before:  # The writer has left this line without a newline.
+            return len(chunk), lines
+        self._unfinished = chunk
         return 0, []
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The one reader of the engine's metrics, for admission, the benchmark and `workergate doctor`.
+"""This module reads the engine's metrics for admission, the benchmark and `workergate doctor`.
 
 A number that the engine did not give is None, never 0.
 """
@@ -17,7 +17,7 @@ from workergate.profiles.schema import Metrics, Profile
 from workergate.runtime.blocking_http import get, no_answer
 from workergate.settings import Settings
 
-# Series that differ only in these describe the same requests: each shard of one model repeats
+# Series that differ only in these labels describe the same requests. Each shard of a model repeats
 # its scheduler's numbers, and SGLang lists a total beside its split by priority.
 _REPEATING_LABELS = frozenset({"tp_rank", "pp_rank", "moe_ep_rank", "priority"})
 _LIBRARY_PREFIXES = frozenset({"python", "process", "http", "go", "promhttp"})
@@ -25,19 +25,20 @@ _PREFIX = re.compile(r"^([a-zA-Z]+)[:_][\w:]+(?:\{| [-+\dN])", re.MULTILINE)
 
 
 class MetricsError(Exception):
-    """The metrics cannot be read. The text is a sentence with the cause and the fix."""
+    """The metrics cannot be read. The message gives the cause and the fix."""
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None
-    progress: float | None = None  # means nothing, except that it moves while the engine works
+    # The value means nothing, but it changes while the engine works.
+    progress: float | None = None
     tokens: TokenCounts | None = None
 
 
 def read_metrics(profile: Profile, settings: Settings, timeout_s: float = 3) -> Reading:
-    """Blocks. Raises MetricsError."""
+    """Fetch and parse the engine's metrics, or raise MetricsError. The call blocks."""
     names = profile.metrics
     if names is None or profile.engine_url is None:
         raise MetricsError(f"the {profile.name} profile names no metrics")
@@ -47,7 +48,7 @@ def read_metrics(profile: Profile, settings: Settings, timeout_s: float = 3) -> 
     except OSError as error:
         raise MetricsError(no_answer(url, error)) from None
     if status != 200:
-        raise MetricsError(f"{url} answers {status}{_refusal(status, names, settings)}")
+        raise MetricsError(f"{url} answers {status}{_advice(status, names, settings)}")
     try:
         return parse_metrics(body.decode(errors="replace"), names)
     except MetricsError as error:
@@ -87,12 +88,12 @@ def parse_metrics(page: str, names: Metrics) -> Reading:
         tokens=None if tokens == TokenCounts() else tokens,
     )
     if reading == Reading():
-        raise MetricsError(_none_found(page, names, wanted))
+        raise MetricsError(_explain_missing(page, names, wanted))
     return reading
 
 
 def _parse_queue_sizes(page: str, names: Metrics) -> Reading:
-    """ComfyUI's wrapper answers in JSON, with one key for each of its queues."""
+    """Parse the metrics of ComfyUI's wrapper, which are JSON with one key for each queue."""
     try:
         fields = msgspec.json.decode(page)
     except msgspec.DecodeError:
@@ -118,7 +119,7 @@ def _switch_on(names: Metrics) -> str:
     return f"switch them on in the engine{f' ({names.switch})' if names.switch else ''}"
 
 
-def _refusal(status: int, names: Metrics, settings: Settings) -> str:
+def _advice(status: int, names: Metrics, settings: Settings) -> str:
     if status in (401, 403) and not settings.engine_metrics_key:
         return ": it needs a key and no key was given; set ENGINE_API_KEY or ENGINE_METRICS_KEY"
     if status in (401, 403):
@@ -129,7 +130,7 @@ def _refusal(status: int, names: Metrics, settings: Settings) -> str:
     return ": the engine is loading or unwell"
 
 
-def _none_found(page: str, names: Metrics, wanted: tuple[str, ...]) -> str:
+def _explain_missing(page: str, names: Metrics, wanted: tuple[str, ...]) -> str:
     ours = set(_PREFIX.findall("".join(f"{name} 0\n" for name in wanted)))
     found = Counter(prefix for prefix in _PREFIX.findall(page) if prefix not in _LIBRARY_PREFIXES)
     expected = ", ".join(wanted[:3])

@@ -1,4 +1,4 @@
-"""Following the model log across restarts. An earlier boot's lines never decide this one."""
+"""This module follows the model log across restarts, ignoring the lines of an earlier boot."""
 
 import asyncio
 import collections
@@ -16,68 +16,69 @@ from workergate.profiles.schema import Profile
 from workergate.runtime.files import replace_file
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
-from workergate_bencher.engine.log_reader import Cursor, Line, LogReader, Mark, Markers
+from workergate_bencher.engine.log_reader import Cursor, LogLine, LogMarker, LogReader, Markers
 
 log = logging.getLogger(__name__)
 
-# Written by the wrapper that starts the engine, in compose and in the per-engine images.
+# The wrapper that starts the engine writes this line, in Compose and in the per-engine images.
 START_LINE = "workergate: starting the engine"
 
 _FORMAT_VERSION = 1
 _SAVE_EVERY_S = 5
 
 
-class _Bookmark(msgspec.Struct, frozen=True):
+class _Checkpoint(msgspec.Struct, frozen=True):
     version: int
     boot_id: str
     cursor: Cursor
     ready_line_seen: bool
 
 
-class History:
-    """What the lines written while no bencher was reading say about the engine's latest run."""
+class LogHistory:
+    """This summarizes the engine's latest run from the lines that no bencher has read yet."""
 
     def __init__(self, ready_line_seen: bool) -> None:
         self.ready_line_seen = ready_line_seen
-        self.was_serving = ready_line_seen  # so clients may have written any of these lines
-        self.was_ready = False  # whatever it has logged since, short of a new start
-        # Since the engine last started or was ready.
-        self.bad_news: collections.deque[Line] = collections.deque(maxlen=20)
+        # If it was serving, clients may have written any of these lines.
+        self.was_serving = ready_line_seen
+        self.was_ready = False  # Only a new start resets this, whatever else the engine logs.
+        # These are the error lines since the engine last started or became ready.
+        self.error_lines: collections.deque[LogLine] = collections.deque(maxlen=20)
 
-    def add(self, line: Line) -> None:
-        if line.mark in (Mark.START, Mark.READY):
-            self.ready_line_seen = self.was_ready = line.mark is Mark.READY
-            self.bad_news.clear()
-        elif line.mark in (Mark.CERTAIN, Mark.FATAL):
+    def add(self, line: LogLine) -> None:
+        if line.marker in (LogMarker.START, LogMarker.READY):
+            self.ready_line_seen = self.was_ready = line.marker is LogMarker.READY
+            self.error_lines.clear()
+        elif line.marker in (LogMarker.CERTAIN, LogMarker.FATAL):
             self.ready_line_seen = False
-            self.bad_news.append(line)
-        elif line.mark is not Mark.INFO and not self.ready_line_seen:
-            self.bad_news.append(line)
+            self.error_lines.append(line)
+        elif line.marker is not LogMarker.INFO and not self.ready_line_seen:
+            self.error_lines.append(line)
 
 
 def markers_of(profile: Profile) -> Markers:
     return {
-        Mark.START: (START_LINE,),
-        Mark.CERTAIN: profile.log.certain,
-        Mark.FATAL: profile.log.fatal,
-        Mark.ERROR: profile.log.error,
-        Mark.READY: profile.log.ready,
-        Mark.INFO: profile.log.info,
+        LogMarker.START: (START_LINE,),
+        LogMarker.CERTAIN: profile.log.certain,
+        LogMarker.FATAL: profile.log.fatal,
+        LogMarker.ERROR: profile.log.error,
+        LogMarker.READY: profile.log.ready,
+        LogMarker.INFO: profile.log.info,
     }
 
 
 class ModelLog:
     def __init__(self, path: Path, profile: Profile, settings: Settings) -> None:
-        self.problem = ""  # why the log cannot be read at present
-        self._bookmark_path = settings.state_dir / "model-log.json"
+        self.problem = ""  # why the log cannot be read, if it cannot
+        self._checkpoint_path = settings.state_dir / "model-log.json"
         self._settings = settings
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._saved = self._load_bookmark()
+        self._saved = self._load_checkpoint()
         self._saved_at = 0.0
         self._reader = LogReader(path, markers_of(profile), self._saved.cursor)
 
-    async def catch_up(self, *, engine_absent: bool) -> History:
-        """Read all that is there at the start. `engine_absent`: its port refuses connections."""
+    async def catch_up(self, *, engine_absent: bool) -> LogHistory:
+        """Read the log's unread lines at startup. `engine_absent` means its port is closed."""
         same_run = untouched = False
         with contextlib.suppress(OSError):
             file = self._reader.path.stat()
@@ -87,20 +88,20 @@ class ModelLog:
                 self._saved.boot_id,
             )
             untouched = file.st_mtime < _booted_at()
-        history = History(self._saved.ready_line_seen and same_run and not engine_absent)
+        history = LogHistory(self._saved.ready_line_seen and same_run and not engine_absent)
         async for line in self.new_lines():
             history.add(line)
         history.ready_line_seen |= history.was_serving
         if untouched:
-            return History(history.ready_line_seen and not engine_absent)
+            return LogHistory(history.ready_line_seen and not engine_absent)
         return history
 
-    async def new_lines(self) -> AsyncIterator[Line]:
+    async def new_lines(self) -> AsyncIterator[LogLine]:
         try:
             while (lines := self._reader.read()) is not None:
                 for line in lines:
                     if not _quotes_the_wrapper(line):
-                        yield Line(line.mark, without_secrets(line.text, self._settings))
+                        yield LogLine(line.marker, without_secrets(line.text, self._settings))
                 await asyncio.sleep(0)
             self.problem = ""
         except OSError as error:
@@ -111,32 +112,37 @@ class ModelLog:
             )
 
     def save(self, ready_line_seen: bool, *, urgent: bool) -> None:
-        """Only unmarked lines may be read again after a kill, so a marked one makes it urgent."""
-        bookmark = _Bookmark(_FORMAT_VERSION, self._boot_id, self._reader.cursor, ready_line_seen)
+        """Save the checkpoint, at once if `urgent` and otherwise every few seconds.
+
+        A marked line makes it urgent, because such a line must not be read again after a kill.
+        """
+        checkpoint = _Checkpoint(
+            _FORMAT_VERSION, self._boot_id, self._reader.cursor, ready_line_seen
+        )
         now = time.monotonic()
-        if bookmark == self._saved or not (urgent or now - self._saved_at > _SAVE_EVERY_S):
+        if checkpoint == self._saved or not (urgent or now - self._saved_at > _SAVE_EVERY_S):
             return
         self._saved_at = now
         try:
-            replace_file(self._bookmark_path, msgspec.json.encode(bookmark), durable=False)
-            self._saved = bookmark
+            replace_file(self._checkpoint_path, msgspec.json.encode(checkpoint), durable=False)
+            self._saved = checkpoint
         except OSError as error:
-            log.debug("cannot write %s: %s", self._bookmark_path, error.strerror)
+            log.debug("cannot write %s: %s", self._checkpoint_path, error.strerror)
 
-    def _load_bookmark(self) -> _Bookmark:
+    def _load_checkpoint(self) -> _Checkpoint:
         with contextlib.suppress(OSError, ValueError):
-            bookmark = msgspec.json.decode(self._bookmark_path.read_bytes(), type=_Bookmark)
-            if bookmark.version == _FORMAT_VERSION:
-                return bookmark
-        return _Bookmark(_FORMAT_VERSION, "", Cursor(), ready_line_seen=False)
+            checkpoint = msgspec.json.decode(self._checkpoint_path.read_bytes(), type=_Checkpoint)
+            if checkpoint.version == _FORMAT_VERSION:
+                return checkpoint
+        return _Checkpoint(_FORMAT_VERSION, "", Cursor(), ready_line_seen=False)
 
 
-def _quotes_the_wrapper(line: Line) -> bool:
-    """The wrapper's own lines begin with its words."""
+def _quotes_the_wrapper(line: LogLine) -> bool:
+    """Return whether a line only quotes the wrapper, whose own lines begin with its marker."""
     return any(line.text.find(own) > 0 for own in (START_LINE, ENGINE_EXIT_MARKER))
 
 
 def _booted_at() -> float:
-    """When process 1 started: this container or, outside one, the machine. Epoch seconds."""
+    """Return the epoch time at which process 1 started, in this container or on the machine."""
     ticks = int(Path("/proc/1/stat").read_text().rpartition(")")[2].split()[19])
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,4 @@
-"""Which of the models that an engine lists are this worker's own. No I/O.
+"""These pure functions decide which of the models that an engine lists are this worker's own.
 
 An engine may list models that it has not loaded: Ollama lists all that are on its disk. So another
 entry counts only if the listing ties it to the worker's model, by `root`, `parent` or `aliases`.
@@ -9,15 +9,16 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-_DEFAULT_TAG = ":latest"  # Ollama lists a model with it, and serves the model with or without it
+# Ollama lists a model with this tag, and serves it with or without the tag.
+_DEFAULT_TAG = ":latest"
 
 
 class _LlamaDetails(Struct, frozen=True):
-    n_ctx: int | None = None  # of one slot
+    n_ctx: int | None = None  # the context length of one slot
 
 
 class ListedModel(Struct, frozen=True):
-    """An entry of `/v1/models`."""
+    """This is one entry of `/v1/models`."""
 
     id: str
     root: str | None = None  # where its weights come from
@@ -54,7 +55,7 @@ def offered_models(listing: Sequence[ListedModel], name: str) -> dict[str, int |
     """Return `name`, then its other names and its adapters, each with its context length."""
     own = find_model(listing, name)
     if own is None:
-        # The engine has its own word for the model, such as a path, which clients need not see.
+        # The engine lists the model under another name, such as a path, which clients need not see.
         bases = [model for model in listing if not model.parent]
         is_only_model = len({_weights_of(model, listing) for model in bases}) == 1
         return {name: bases[0].context_length if is_only_model else None}
@@ -69,7 +70,7 @@ def offered_models(listing: Sequence[ListedModel], name: str) -> dict[str, int |
 def _parse_entry(entry: dict[str, object]) -> ListedModel:
     try:
         return msgspec.convert(entry, ListedModel, strict=False)
-    except msgspec.ValidationError:  # another server may use these fields for something else
+    except msgspec.ValidationError:  # Another server may use these fields for something else.
         return msgspec.convert({"id": entry["id"]}, ListedModel)
 
 

@@ -1,8 +1,13 @@
-"""What the engine is made of, as far as the worker can see. These calls block.
+"""These blocking calls describe the engine's setup, so that a change can outdate its score.
 
-A setup maps each part, such as `arguments`, to text that changes when the part does. A part that
-cannot be seen is left out. Whatever might hold a secret is kept only as a digest. A digest also
-holds whether its files were written after the engine's start, and so may not be what runs.
+A setup maps each part to text that changes when the part does. The parts are `arguments` (the
+launch command and every variable that ends in `_ARGS`), `variables` (those that the engine or the
+user's code reads), `code` (the source files beside the profile or the hosted file), `packages`,
+`image` and `commit`. `about.py` adds what the engine says of itself, such as its version.
+
+A part that the worker cannot see is left out, and one that might hold a secret is kept only as a
+digest. A digest also covers whether its files were written after the engine started, because such
+files may not be what is running.
 """
 
 import contextlib
@@ -35,11 +40,11 @@ from workergate_bencher.engine.sources import (
 Setup = Mapping[str, str]
 
 _DIGEST = "sha256:"
-_IMAGE_VARIABLE = "WORKERGATE_ENGINE_IMAGE"  # set by Compose and by `workergate build`
+_IMAGE_VARIABLE = "WORKERGATE_ENGINE_IMAGE"  # Compose and `workergate build` set this.
 _HARDWARE_VARIABLES = (
     *("GPU_COUNT", "AUTO_PARALLEL", "USE_ALL_GPUS", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
 )
-# What a shell, a login or a platform sets, often anew for each start.
+# A shell, a login or a platform sets these variables, often to new values at each start.
 _SYSTEM_VARIABLE = re.compile(
     r"(OLD)?PWD|(PYTHON)?PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|DISPLAY|LANG|TE?MP(DIR)?"
     r"|VIRTUAL_ENV|(SSH|XDG|LC|VAST|KUBERNETES|POD|OTEL|WORKERGATE)_.*"
@@ -51,7 +56,8 @@ _INCLUDED_FILE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*(\S+
 
 def read_setup(profile: Profile, settings: Settings, environ: Mapping[str, str]) -> Setup:
     launch, started_at = profile.launch, _started_at(profile, settings)
-    # A hosted file or a start script does not say which list it reads, so each one counts.
+    # A hosted file or a start script does not say which `_ARGS` variable it reads, so all of them
+    # count.
     lists = [name for name, text in environ.items() if name.endswith("_ARGS") and text.strip()]
     lists = sorted(filter(None, {*lists, launch.arguments_variable}))
     words = _words(launch, [environ.get(name, "") for name in lists])
@@ -82,7 +88,7 @@ def read_setup(profile: Profile, settings: Settings, environ: Mapping[str, str])
 
 
 def changes(before: Setup, now: Setup) -> str:
-    """Say what differs among the parts that both know, or nothing."""
+    """Describe the changes in the parts that both setups have, or return an empty string."""
     return "; ".join(
         f"the engine's {part} changed"
         + ("" if now[part].startswith(_DIGEST) else f" from {before[part]!r} to {now[part]!r}")
@@ -96,7 +102,7 @@ def _digest(value: object) -> str:
 
 
 def _started_at(profile: Profile, settings: Settings) -> float:
-    """Whoever starts the engine or the hosted file makes its restart pipe anew at that moment."""
+    """Return when the engine or hosted file started, which is when its restart pipe was made."""
     with contextlib.suppress(OSError):
         if settings.hosts_a_file:
             return file_pipe(settings.state_dir).stat().st_mtime
@@ -106,7 +112,10 @@ def _started_at(profile: Profile, settings: Settings) -> float:
 
 
 def _words(launch: Launch, given: list[str]) -> list[str]:
-    """The placeholders stay unfilled, because they stand for ports, keys and folders."""
+    """Return the words of the launch command and its arguments.
+
+    Placeholders stay unfilled, because they stand for ports, keys and folders.
+    """
     if launch.arguments_file:
         with contextlib.suppress(SetupError):
             given = [*given, read_user_text(Path(launch.arguments_file))]
@@ -124,12 +133,12 @@ def _code_folder(profile: Profile, settings: Settings) -> Path | None:
 def _packages(
     profile: Profile, settings: Settings, environ: Mapping[str, str], started_at: float
 ) -> list[object]:
-    """Those that are asked for, and those that are installed if this process can see them."""
+    """Return the required packages, and the installed ones if this process can see them."""
     launch, wanted = profile.launch, ""
     files = [
         Path(launch.folder, entry) for entry in launch.packages if entry.lower().endswith(".txt")
     ]
-    with contextlib.suppress(SetupError):  # the engine's launcher says what is wrong
+    with contextlib.suppress(SetupError):  # The engine's launcher reports the error.
         wanted = requirements_of(launch)
         wanted += _included(wanted, Path(launch.folder), files)
     if settings.worker_file:
@@ -163,7 +172,10 @@ def _included(requirements: str, folder: Path, seen: list[Path]) -> str:
 
 
 def _image(launch: Launch, environ: Mapping[str, str]) -> str:
-    """Compose cannot read a profile, so for a default image it names the profile's key."""
+    """Return the engine's image.
+
+    Compose cannot read a profile, so for a default image it gives the name of the profile's key.
+    """
     name = environ.get(_IMAGE_VARIABLE, "").strip()
     defaults = {"launch.image": launch.image, "launch.cpu_image": launch.cpu_image or launch.image}
     return (defaults[name] or "workergate's own") if name in defaults else name

@@ -1,4 +1,4 @@
-"""Reading the user's code, its packages and its commit. These calls block."""
+"""These blocking calls read the user's code, its installed packages and its commit."""
 
 import collections
 import contextlib
@@ -17,38 +17,41 @@ _CODE = frozenset(
     {".py", ".pyx", ".sh", ".js", ".mjs", ".cjs", ".ts", ".go", ".rs", ".rb", ".java", ".jl"}
     | {".lua", ".r", ".c", ".cc", ".cpp", ".cu", ".h"}
 )
-# A server may write such files too, so they count only where its arguments name them.
+# A server may write such files itself, so they count only if its arguments name them.
 _CONFIGURATION = frozenset({".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".jinja"})
 _BINARY = frozenset({".gguf", ".safetensors", ".onnx", ".pt", ".pth", ".bin", ".jar"})
-_FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
-_MARKS_OF_FOREIGN_FOLDERS = ("pyvenv.cfg", "conda-meta", "up.lock", "CACHEDIR.TAG")
-# What a server writes cannot be told from a user's edit once it has stopped, except by its name.
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+_SKIP_MARKERS = ("pyvenv.cfg", "conda-meta", "up.lock", "CACHEDIR.TAG")
+# Once a server has stopped, only the name tells a file that it wrote from a user's edit.
 _OUTPUT_NAME = re.compile(
     r"(^|[_.-])(caches?|out|outputs?|results?|uploads?|logs?|stats|metrics|te?mp|torchinductor)"
     r"($|[_.-])",
     re.IGNORECASE,
 )
-_MOST_FOLDERS = _MOST_FILES = 2000  # the folder may be the user's home
-_MOST_ENTRIES = 1000  # a subfolder with more holds data
-_LARGEST_TEXT_BYTES = 1_000_000
+# The limits matter because the folder may be the user's home.
+_MAX_FOLDERS = _MAX_FILES = 2000
+_MAX_ENTRIES = 1000  # A subfolder with more entries is taken to hold data.
+_MAX_TEXT_BYTES = 1_000_000
 _READ_VARIABLE = re.compile(rb"""(?:["']|\$\{?|env\.)([A-Z][A-Z\d_]+)""")
 
 
 class Code(NamedTuple):
-    digests: list[tuple[str, str, bool]]  # each file's name, what it holds, and if it came late
-    variables: set[str]  # the names that it may read from its environment
+    # Each entry is a file's name, its digest, and whether it was written after the engine started.
+    digests: list[tuple[str, str, bool]]
+    variables: set[str]  # the environment variables that the code may read
 
 
 def read_code(folder: Path, named: Iterable[str], started_at: float) -> Code:
     """Read the source files under `folder`, and those of the `named` words that are files.
 
-    A file that was written after the engine's start may not be what runs. It is marked, so that the
-    score does not hold for a later run that does start with it. If it is JSON, it is left out
-    instead, which has the same effect, and also covers a server that writes it anew at each start.
+    A file that was written after the engine started may not be what is running. Its entry is
+    flagged, so that the score does not hold for a later run that does start with that file. A JSON
+    file is left out instead. That has the same effect, and also suits a server that rewrites the
+    file at each start.
     """
     files = {str(path.relative_to(folder)): path for path in _sources_under(folder)}
     for word in named:
-        with contextlib.suppress(OSError, ValueError):  # most words are no paths
+        with contextlib.suppress(OSError, ValueError):  # Most words are not paths.
             if (path := folder / word).is_file() and _is_input(path):
                 files[path.name if Path(word).is_absolute() else str(Path(word))] = path
     code = Code([], set())
@@ -57,7 +60,7 @@ def read_code(folder: Path, named: Iterable[str], started_at: float) -> Code:
             is_late = written_since(path, started_at)
             if is_late and path.suffix.lower() == ".json":
                 continue
-            if (size := path.stat().st_size) > _LARGEST_TEXT_BYTES:
+            if (size := path.stat().st_size) > _MAX_TEXT_BYTES:
                 code.digests.append((name, str(size), is_late))
                 continue
             lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
@@ -70,7 +73,8 @@ def read_code(folder: Path, named: Iterable[str], started_at: float) -> Code:
 def written_since(path: Path, moment: float) -> bool:
     with contextlib.suppress(OSError):
         status = path.stat()
-        return min(status.st_mtime, status.st_ctime) > moment  # a copy may be dated in the future
+        # A copied file may have an mtime in the future.
+        return min(status.st_mtime, status.st_ctime) > moment
     return False
 
 
@@ -83,7 +87,7 @@ def installed_packages(python: Path) -> list[str]:
 
 
 def checked_out_commit(clone: Path) -> str:
-    """Return the commit of a clone that is on no branch, as that of WORKER_REPO is."""
+    """Return the commit of a clone with a detached HEAD, such as the clone of WORKER_REPO."""
     with contextlib.suppress(OSError, ValueError):
         return (clone / ".git/HEAD").read_text().strip()[:12]
     return ""
@@ -98,10 +102,10 @@ def _is_input(path: Path) -> bool:
 
 
 def _sources_under(folder: Path) -> Iterator[Path]:
-    """The nearest come first, so that a limit cuts off only those that are deep down."""
+    """Yield source files breadth first, so that a limit cuts off only the deepest ones."""
     waiting, files = collections.deque([folder]), 0
-    for _ in range(_MOST_FOLDERS):
-        if not waiting or files >= _MOST_FILES:
+    for _ in range(_MAX_FOLDERS):
+        if not waiting or files >= _MAX_FILES:
             break
         with contextlib.suppress(OSError):
             current = waiting.popleft()
@@ -120,19 +124,19 @@ def _sources_under(folder: Path) -> Iterator[Path]:
 
 
 def _worth_reading(folder: Path, *, is_top: bool) -> list[Path]:
-    """Return its source files and subfolders, or nothing if it is not the user's code."""
+    """Return a folder's source files and subfolders, or nothing if it is not the user's code."""
     is_output = _OUTPUT_NAME.search(folder.name) and not (folder / "__init__.py").exists()
-    if not is_top and (is_output or any((folder / m).exists() for m in _MARKS_OF_FOREIGN_FOLDERS)):
+    if not is_top and (is_output or any((folder / m).exists() for m in _SKIP_MARKERS)):
         return []
     suffixes = tuple(_CODE)
     with os.scandir(folder) as listing:
-        entries = listing if is_top else list(itertools.islice(listing, _MOST_ENTRIES + 1))
-        if isinstance(entries, list) and len(entries) > _MOST_ENTRIES:
+        entries = listing if is_top else list(itertools.islice(listing, _MAX_ENTRIES + 1))
+        if isinstance(entries, list) and len(entries) > _MAX_ENTRIES:
             log.warning("%s has too many entries for an edit in it to outdate the score", folder)
             return []
         return [
             Path(entry)
             for entry in entries
-            if not entry.name.startswith(".") and entry.name not in _FOREIGN_FOLDERS
+            if not entry.name.startswith(".") and entry.name not in _SKIPPED_FOLDERS
             if entry.name.lower().endswith(suffixes) or entry.is_dir()
         ]

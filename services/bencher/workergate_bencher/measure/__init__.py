@@ -1,1 +1,1 @@
-"""Measuring the engine. Only the short-lived job and `workergate bench` import this."""
+"""This package measures the engine, for the benchmark's job process and `workergate bench`."""

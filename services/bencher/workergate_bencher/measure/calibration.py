@@ -1,4 +1,4 @@
-"""From the steps to admission limits that hold for requests of full length. Pure."""
+"""These pure rules turn a benchmark's steps into admission limits for requests of full length."""
 
 import math
 from collections.abc import Sequence
@@ -15,22 +15,26 @@ def choose_step(steps: Sequence[Step], slo_ttft_s: float | None) -> Step:
 
 
 def calibrate(steps: Sequence[Step], slo_ttft_s: float | None, full_workload: float) -> Limits:
-    """`full_workload` is that of a request of full length; the steps' may have been shorter.
+    """Return the admission limits that the chosen step supports.
 
-    A running request takes one slot whatever its length, but a waiting one delays the others by
-    its length. So the slots carry over as a count, and the queue as an amount of work.
+    `full_workload` is the workload of a request of full length. The steps may have used shorter
+    ones. A running request takes one slot whatever its length, but a waiting one delays the others
+    by its length. So the slots carry over as a count, and the queue as an amount of work.
     """
     step = choose_step(steps, slo_ttft_s)
     scale = step.load / step.concurrency / full_workload
     running = _running(step, steps[0])
     queued = (step.concurrency - running) * scale
     if slo_ttft_s and step is steps[-1] and step.ttft_s:
-        # The sweep ended before the target broke. The seconds to spare can be spent in the queue.
+        # The sweep ended before the target was missed, so the spare seconds can be spent queueing.
         queued += max(slo_ttft_s - step.ttft_s.p95, 0) * step.throughput / full_workload
-    # Slots that come free together serve the queue in rounds; part of a round waits a whole one.
+    # Slots that come free together serve the queue in rounds. A partial round waits as long as a
+    # whole one, so the queue is rounded down to whole rounds.
     queued = math.floor(round(queued, 3))
     queued = queued - queued % running if queued > running else queued
-    waiting = None if step.waiting is None else max(queued, _seen_beside_free_slots(step, running))
+    waiting = (
+        None if step.waiting is None else max(queued, _waiting_despite_free_slots(step, running))
+    )
     return Limits(
         load=float(round((running + queued) * full_workload, 3)),
         waiting=None if waiting is None else float(waiting),
@@ -40,7 +44,7 @@ def calibrate(steps: Sequence[Step], slo_ttft_s: float | None, full_workload: fl
 
 
 def _running(step: Step, alone: Step) -> int:
-    """How many of the step's requests ran at once: the engine's word, else by their time queued."""
+    """Return how many requests ran at once, from the metrics or else from their time queued."""
     if step.running:
         return max(min(round(step.running), step.concurrency), 1)
     if not (step.ttft_s and step.duration_s and alone.ttft_s):
@@ -49,6 +53,9 @@ def _running(step: Step, alone: Step) -> int:
     return max(round(step.concurrency * (1 - queued_share)), 1)
 
 
-def _seen_beside_free_slots(step: Step, running: int) -> int:
-    """A batching engine lists arrivals as waiting until their prompts are read, even with room."""
+def _waiting_despite_free_slots(step: Step, running: int) -> int:
+    """Return how many requests were listed as waiting although there were free slots.
+
+    A batching engine lists new requests as waiting until their prompts are prefilled.
+    """
     return round(step.waiting or 0) if running == step.concurrency else 0

@@ -1,4 +1,4 @@
-"""Sending the profile's benchmark requests straight to the engine, as the proxy would send them."""
+"""This client sends benchmark requests straight to the engine, as the proxy would send them."""
 
 import asyncio
 import contextlib
@@ -22,14 +22,14 @@ from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.context import RequestSize
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 from workergate_bencher.measure.steps import BenchmarkError, Call, from_first_token
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
-_SIDE_CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _REDRAWS = 20
-_USUAL_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 4, 16
+_USUAL_BYTES_PER_TOKEN, _MAX_BYTES_PER_TOKEN = 4, 16
 _TEMPLATE_TOKENS = 2000
 _LAST_CANCEL_S = 1
 _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, PayloadError)
@@ -52,22 +52,24 @@ class EngineClient:
         ]
         self._last_payload: Any = None
         self._redraws = _REDRAWS
-        self.abandoned: set[asyncio.Task[None]] = set()  # jobs that the engine may still be running
-        self._rng = random.Random()  # unseeded: an engine's cache may remember an earlier run
+        # These are requests that the engine may still be running.
+        self.abandoned: set[asyncio.Task[None]] = set()
+        # It is not seeded, because the engine's cache may remember an earlier run.
+        self._rng = random.Random()
         self.full_workload = 0.0
         self.full_size: RequestSize | None = None
 
-    async def weigh_full_request(self) -> None:
+    async def measure_full_request(self) -> None:
         request = await self._prepare(self._sample(1.0, random.Random(0)))
         self.full_workload, size = request.workload, self._size_of(request)
         if size and size.answers == 1 and not size.files and self.can_vary_prompts:
-            # The timing of long prompts takes the workload for the answer's tokens.
+            # Timing long prompts works only if the workload equals the answer's token limit.
             other = await self._prepare(self._with_prompt(words=100, tokens=2))
             if (request.workload, other.workload) == (size.limit, 2):
                 self.full_size = RequestSize(size.text_bytes, size.limit)
 
     def _size_of(self, request: EngineRequest) -> Size | None:
-        """With WORKLOAD_MODE=requested, a request does not come with its size."""
+        """Return a request's size, computing it if WORKLOAD_MODE=requested has left it out."""
         if request.size or not (self.route.tokens and request.payload):
             return request.size
         return self.route.tokens.size_of(as_payload(request.payload).fields, request.workload)
@@ -75,8 +77,11 @@ class EngineClient:
     async def workload_at(self, scale: float) -> float:
         return (await self._prepare(self._sample(scale, random.Random(0)))).workload
 
-    async def honest_scale(self, scale: float) -> float:
-        """A constant formula, or one with a floor, would weigh a short request as a long one."""
+    async def proportional_scale(self, scale: float) -> float:
+        """Return the least scale, from this one up, at which the workload shrinks in proportion.
+
+        A constant formula, or one with a minimum, would count a short request as a long one.
+        """
         share = await self.workload_at(scale) / self.full_workload
         return min(max(scale, share), 1.0)
 
@@ -95,7 +100,7 @@ class EngineClient:
 
     def _with_prompt(self, words: int, tokens: int) -> Any:
         fields, sample = self.route.tokens, Sample(self._rng)
-        # Bare words ask for nothing, so an engine might end its answer to them at once.
+        # Random words ask for nothing, so an engine might end its answer to them at once.
         prompt = question(sample, words) if tokens > 1 else sample.words(words)
         return fields and fields.rewritten(self._sample(1.0, self._rng), prompt, limit=tokens)
 
@@ -112,7 +117,7 @@ class EngineClient:
                 self._abandon(request, exchange)
             raise
         except aiohttp.ClientConnectorError as error:
-            # Whatever was measured before, it was not measured to the end on one run of the engine.
+            # The engine has stopped, so the earlier steps cannot be completed on the same run.
             raise BenchmarkError(f"the engine does not answer: {error}") from None
         except _FAILURES as error:
             if isinstance(error, asyncio.TimeoutError):
@@ -128,7 +133,7 @@ class EngineClient:
             workload=request.workload,
             delivered=delivered,
             prompt_bytes=size.text_bytes if size else 0,
-            prompt_tokens=_tokens_read(size.text_bytes, reply) if size else 0,
+            prompt_tokens=_prefilled_tokens(size.text_bytes, reply) if size else 0,
             first_byte_at=chunks_at[0] if chunks_at else ended_at,
             gaps_s=[b - a for a, b in itertools.pairwise(chunks_at)] if streamed else (),
         )
@@ -144,11 +149,12 @@ class EngineClient:
         return self.route.sample_payload(Sample(rng, scale, stream=True))
 
     def _new_payload(self, scale: float) -> Any:
-        """Unlike the last one if it can be, for an engine that answers a repeat from its cache."""
+        """Return a payload that differs from the last, so the engine's cache cannot answer it."""
         draws = (self._sample(scale, self._rng) for _ in range(self._redraws))
         payload = next((each for each in draws if each != self._last_payload), None)
         if payload is None:
-            payload, self._redraws = self._last_payload, 1  # it has nothing that varies
+            # The profile's payload never varies.
+            payload, self._redraws = self._last_payload, 1
         self._last_payload = payload
         return payload
 
@@ -174,7 +180,7 @@ class EngineClient:
             return Reply(response.status, b"".join(chunks), response.content_type), chunks_at
 
     async def _check(self, request: EngineRequest, reply: Reply) -> None:
-        """Raises PayloadError if the reply is not a success."""
+        """Raise PayloadError if the reply is not a success."""
         seen = await self.route.rewrite_reply(reply, request, asyncio.to_thread)
         if not 200 <= seen.status < 300:
             advice = self._advice(seen.status)
@@ -182,8 +188,8 @@ class EngineClient:
                 f"{self.route.path} answered {seen.status}{advice}{self._quote(seen)}"
             )
         if may_hold_errors(seen.content_type) and holds_error([seen.body]):
-            last_words = Reply(seen.status, seen.body[-_SHOWN_CHARACTERS:])
-            raise PayloadError(f"{self.route.path} answered with an error{self._quote(last_words)}")
+            tail = Reply(seen.status, seen.body[-_SHOWN_CHARACTERS:])
+            raise PayloadError(f"{self.route.path} answered with an error{self._quote(tail)}")
 
     def _delivered(self, request: EngineRequest, reply: Reply) -> float:
         delivered = self.route.delivered_workload(request, reply.body)
@@ -209,7 +215,7 @@ class EngineClient:
                 exchange.cancel()
             try:
                 with contextlib.suppress(*_FAILURES):
-                    await self.route.cancel(request, self._ask)
+                    await self.route.cancel(request, self._control_call)
                 await asyncio.gather(exchange, return_exceptions=True)
             finally:
                 exchange.cancel()
@@ -218,46 +224,48 @@ class EngineClient:
         self.abandoned.add(task)
         task.add_done_callback(self.abandoned.discard)
 
-    async def _ask(self, call: EngineCall) -> Reply:
+    async def _control_call(self, call: EngineCall) -> Reply:
         async with self._http.request(
             call.method,
             URL(self._engine_url + call.path, encoded=True),
             data=None if call.method == "GET" else encode_json(call.json),
             headers={"Content-Type": "application/json"},
-            timeout=_SIDE_CALL_TIMEOUT,
+            timeout=_CONTROL_TIMEOUT,
         ) as response:
             return Reply(response.status, await response.read(), response.content_type)
 
 
-def _tokens_read(prompt_bytes: int, reply: Reply) -> float:
+def _prefilled_tokens(prompt_bytes: int, reply: Reply) -> float:
     usage = read_usage(reply.body)
     if (
         usage.prompt
-        and prompt_bytes / _MOST_BYTES_A_TOKEN <= usage.prompt <= prompt_bytes + _TEMPLATE_TOKENS
+        and prompt_bytes / _MAX_BYTES_PER_TOKEN <= usage.prompt <= prompt_bytes + _TEMPLATE_TOKENS
     ):
         return max(usage.prompt - (usage.cached or 0), 0)
-    return prompt_bytes / _USUAL_BYTES_A_TOKEN
+    return prompt_bytes / _USUAL_BYTES_PER_TOKEN
 
 
 @contextlib.asynccontextmanager
 async def engine_client(profile: Profile, settings: Settings) -> AsyncIterator[EngineClient]:
     key = settings.engine_api_key
     async with aiohttp.ClientSession(
-        # llama.cpp closes a connection after a stream without notice, failing the next request.
+        # llama.cpp closes a connection after a stream without notice, which would fail the next
+        # request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {key}"} if key else {},
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_read=profile.stall_seconds or profile.loading_seconds),
     ) as http:
         client = EngineClient(http, profile, settings)
-        await client.weigh_full_request()
+        await client.measure_full_request()
         if not client.full_workload:
             raise BenchmarkError(
                 f"the workload formula of {client.route.path} gives its benchmark 0"
             )
         try:
             yield client
-            await client.wait_until_idle()  # or the first clients would queue behind our jobs
+            # Otherwise the first clients would queue behind the benchmark's requests.
+            await client.wait_until_idle()
         finally:
             if client.abandoned:
                 await asyncio.wait(client.abandoned, timeout=_LAST_CANCEL_S)

@@ -1,4 +1,4 @@
-"""Benchmark requests of a hosted worker.py, which makes and sends each one itself."""
+"""This client benchmarks a hosted worker.py, which builds and sends each request itself."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from workergate.profiles.manifest import CALLS_SOCKET
 from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
-from workergate_bencher.measure.pool import now
+from workergate_bencher.measure.load_generator import now
 from workergate_bencher.measure.steps import BenchmarkError, Call
 
 
@@ -19,11 +19,11 @@ class FileClient:
     full_size = None
 
     def __init__(self, http: aiohttp.ClientSession, settings: Settings) -> None:
-        self.full_workload = 1.0  # the largest seen
+        self.full_workload = 1.0  # the largest workload so far
         self._http = http
         self._settings = settings
 
-    async def honest_scale(self, scale: float) -> float:
+    async def proportional_scale(self, scale: float) -> float:
         return 1.0
 
     async def send_prompt(self, words: int, tokens: int = 1) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What a score depends on, and whether a stored one still holds."""
+"""A fingerprint lists what a score depends on, and shows whether a stored score still holds."""
 
 import contextlib
 import json
@@ -27,14 +27,17 @@ def fingerprint(profile: Profile, settings: Settings) -> Fingerprint:
 
 
 def difference(stored: Fingerprint, profile: Profile, settings: Settings) -> str:
-    """What has changed since the score was taken, or nothing."""
-    current = replace(fingerprint(profile, settings), engine=stored.engine)  # once it has loaded
-    if profile.models_route and not settings.model_name:  # compared when the engine names it
+    """Describe what has changed since the score was taken, or return an empty string."""
+    # The engine's setup is compared later, once the engine has loaded.
+    current = replace(fingerprint(profile, settings), engine=stored.engine)
+    # The model is compared later, when the engine lists it.
+    if profile.models_route and not settings.model_name:
         current = replace(current, model=stored.model)
     if stored.profile in _earlier_digests(profile, settings):
         current = replace(current, profile=stored.profile)
         if _is_tgi(profile) and not (stored.max_concurrency or settings.max_concurrency):
-            current = replace(current, max_concurrency=None)  # its profile had no limit
+            # The earlier TGI profile had no limit.
+            current = replace(current, max_concurrency=None)
     for name, before in asdict(stored).items():
         if before != (now := getattr(current, name)):
             return changed(name, before, now)
@@ -51,8 +54,10 @@ def _sizes(settings: Settings) -> list[int]:
 
 
 def _shape(profile: Profile, settings: Settings, *more: object) -> str:
-    """What shapes the benchmark's requests and weighs them. Each part is named here, so that a new
-    key of the profile outdates no score."""
+    """Return, as text, everything that shapes the benchmark's requests or sets their workload.
+
+    Each part is listed here by name, so that a new key in the profile outdates no score.
+    """
     route = profile.routes.get(profile.benchmark_route or "", Route())
     spec, formula = route.benchmark, route.workload
     parts = [
@@ -68,7 +73,7 @@ def _shape(profile: Profile, settings: Settings, *more: object) -> str:
 def _digest(profile: Profile, settings: Settings, shape: str) -> str:
     workflow = b""
     if settings.benchmark_json_path:
-        with contextlib.suppress(OSError):  # the benchmark will say what is wrong with it
+        with contextlib.suppress(OSError):  # The benchmark reports an unreadable file.
             workflow = settings.benchmark_json_path.read_bytes()
     return f"{profile.name}:{zlib.crc32(shape.encode() + workflow):08x}"
 
@@ -80,12 +85,16 @@ def _is_tgi(profile: Profile) -> bool:
 
 def _earlier_digests(profile: Profile, settings: Settings) -> Iterator[str]:
     yield from _first_release_digests(profile, settings)
-    if profile.manifest:  # the file's text was part of it, before the engine's setup held the code
+    # Scores stored before the setup covered the code have the file's checksum in this digest.
+    if profile.manifest:
         yield _digest(profile, settings, _shape(profile, settings, profile.manifest.checksum))
 
 
 def _first_release_digests(profile: Profile, settings: Settings) -> Iterator[str]:
-    """That release hashed this text. Some of its built-in profiles have been corrected since."""
+    """Yield the digests that the first release may have stored for this profile.
+
+    There are several, because some of its built-in profiles differ from today's.
+    """
     paths = [profile.benchmark_route or ""]
     if _is_tgi(profile) and not settings.benchmark_route:
         paths.append("/generate")
@@ -105,13 +114,14 @@ def _first_release_formulas(formula: Any) -> Iterator[str]:
         yield repr(formula)
         return
     yield f"FirstOf(first_of={formula.first_of!r}, default={formula.default!r})"
-    if formula.first_of == ("max_tokens",):  # completions on vLLM and SGLang, and chat on Ollama
+    # This covers completions on vLLM and SGLang, and chat on Ollama.
+    if formula.first_of == ("max_tokens",):
         yield "FirstOf(first_of=('max_tokens',), default=500.0)"
         yield "FirstOf(first_of=('max_completion_tokens', 'max_tokens'), default=500.0)"
 
 
 def _gpus() -> tuple[str, ...]:
-    """From the driver, which a container can read without being given the GPU."""
+    """Return the GPUs' names from the driver, which a container can read without having a GPU."""
     try:
         pages = [
             path.read_text() for path in Path("/proc/driver/nvidia/gpus").glob("*/information")

@@ -1,4 +1,22 @@
-"""The two ways to measure, `sweep` and `fixed`, within a time budget. See `docs/capacity.md`."""
+"""This module measures an engine within a time budget, by a sweep or by the fixed method.
+
+A sweep has five stages:
+
+1. Warm up, and shorten the requests if the budget would not hold about 40 of them.
+2. Time new prompts with answers of one token, which gives the cost of a prompt token.
+3. Raise the concurrency until throughput stops growing and the latency target, if there is one, is
+   missed.
+4. Go back to the highest concurrency that meets the target or, without a target, to the lowest that
+   has nearly the best throughput.
+5. Confirm the best step with longer requests or a longer timing. If requests of full length do not
+   fit in the time, `context.py` estimates their rate.
+
+The fixed method is the PyWorker's: it sends `runs` batches of `concurrency` requests and takes the
+best. An engine that serves one request at a time is always measured that way.
+
+In both methods only successful requests count, and only for the tokens that they delivered. Each
+prompt is new, so that the engine's cache does not help.
+"""
 
 import asyncio
 import contextlib
@@ -16,11 +34,11 @@ from workergate_bencher.measure.context import (
     is_streamed,
     time_full_length,
 )
-from workergate_bencher.measure.pool import Pool, at_once, now
+from workergate_bencher.measure.load_generator import LoadGenerator, now, send_batch
 from workergate_bencher.measure.prompts import costs_at, costs_of, time_prompts
 from workergate_bencher.measure.report import FURTHER_BUDGETS, OUT_OF_TIME, FullLength, Report, Step
 from workergate_bencher.measure.search import (
-    MOST_CONCURRENCY,
+    MAX_CONCURRENCY,
     Search,
     Trial,
     filling_step,
@@ -31,14 +49,15 @@ from workergate_bencher.measure.search import (
 )
 from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
 
-SMALLEST_SCALE = 1 / 64
-_NO_HURRY_S = 1e6
-_STEADY_SHARE = 1 / 8  # of the budget: the least time for which the score is timed
-_REQUESTS_A_SWEEP = 40  # the budget, in lone requests: enough to pass 256 slots and look beyond
-_NEARLY_FULL = 0.7  # not worth shortening
+MIN_SCALE = 1 / 64
+_NO_DEADLINE_S = 1e6
+_STEADY_SHARE = 1 / 8  # The score is timed for at least this share of the budget.
+# The budget should hold this many requests in a row, which is enough to sweep past 256 slots.
+_REQUESTS_PER_SWEEP = 40
+_NEARLY_FULL = 0.7  # Requests at this scale or above are not worth shortening.
 _WARM_UP_TRIES = 3
 _PROMPTS_SHARE = 0.12  # of the budget
-_FULL_LENGTH_SHARE = 0.4  # of the budget, even if less is left
+_FULL_LENGTH_SHARE = 0.4  # It gets this share of the budget even if less is left.
 _NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not weighed"
 
 
@@ -46,36 +65,38 @@ class Sender(Protocol):
     full_workload: float
 
     async def send(self, scale: float) -> Call:
-        """One new request, to its end. Raises BenchmarkError if going on is pointless."""
+        """Send one new request and await its end. Raise BenchmarkError to end the benchmark."""
 
     @property
     def can_vary_prompts(self) -> bool: ...
 
     @property
     def full_size(self) -> RequestSize | None:
-        """That of a request of full length, if it is one prompt that `send_prompt` can vary."""
+        """Return the size of a full request, if it is one prompt that `send_prompt` can vary."""
 
     async def send_prompt(self, words: int, tokens: int = 1) -> Call:
-        """A new prompt of that length, with an answer of that length."""
+        """Send a new prompt of `words` words, and ask for an answer of `tokens` tokens."""
 
-    async def honest_scale(self, scale: float) -> float:
-        """The least scale, from this one up, at which the workload shrinks with the request."""
+    async def proportional_scale(self, scale: float) -> float:
+        """Return the least scale, from this one up, at which the workload shrinks in proportion."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
     seconds: float
-    budgets: int = 1  # it may take this many times as long, with requests that are no longer
-    hurries: bool = True  # if not, `seconds` only says for how long a quick model is timed
+    # The benchmark may take this many times `seconds`, but its requests get no longer.
+    budgets: int = 1
+    # Without a deadline, `seconds` only sets how long a fast model is timed.
+    has_deadline: bool = True
     sweep: bool = True
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
-    concurrency: int = 1  # and runs: of the fixed method
+    concurrency: int = 1  # This and `runs` apply to the fixed method.
     runs: int = 3
     warm_up: bool = True
     max_concurrency: int | None = None
     slo_ttft_s: float | None = None
 
 
-class _Found(NamedTuple):
+class _Results(NamedTuple):
     steps: list[Step]
     confirmation: Step | None
     full_length: FullLength | None
@@ -83,39 +104,44 @@ class _Found(NamedTuple):
 
 class Measurement:
     def __init__(
-        self, plan: Plan, sender: Sender, readings: Readings, tell: Callable[[str], None]
+        self, plan: Plan, sender: Sender, readings: Readings, on_stage: Callable[[str], None]
     ) -> None:
         self._steady_s = _STEADY_SHARE * plan.seconds
-        self._plan = plan = plan if plan.hurries else replace(plan, seconds=_NO_HURRY_S)
+        self._plan = plan = plan if plan.has_deadline else replace(plan, seconds=_NO_DEADLINE_S)
         self._sender = sender
         self._readings = readings
-        self._tell = tell
-        self._most = plan.max_concurrency or MOST_CONCURRENCY
-        self._sweeps = plan.sweep and self._most > 1
-        self._lacked_time = False  # for the long prompts
+        self._on_stage = on_stage
+        self._max_concurrency = plan.max_concurrency or MAX_CONCURRENCY
+        self._sweeps = plan.sweep and self._max_concurrency > 1
+        self._lacked_time = False  # There was no time for the long prompts.
         self._deadline = now() + plan.seconds * plan.budgets
 
     async def run(self) -> Report:
-        """Raises BenchmarkError. The first timed request or run is awaited whatever the budget."""
+        """Measure the engine, or raise BenchmarkError.
+
+        The first timed request or run is awaited even if it exceeds the budget.
+        """
         plan = self._plan
         if plan.warm_up:
             await self._warm_up()
         prompts, has_prompts = None, plan.costs and self._sender.can_vary_prompts
         if has_prompts:
-            self._tell("timing prompts")
+            self._on_stage("timing prompts")
             seconds = _PROMPTS_SHARE * plan.seconds
-            prompts = await time_prompts(self._sender.send_prompt, self._most, seconds)
+            prompts = await time_prompts(self._sender.send_prompt, self._max_concurrency, seconds)
         if self._sweeps:
-            scale, _ = await self._fit_scale(1, plan.seconds / _REQUESTS_A_SWEEP)
+            scale, _ = await self._fit_scale(1, plan.seconds / _REQUESTS_PER_SWEEP)
             steps, confirmation, full = await self._sweep(scale)
         else:
-            steps, confirmation, full = await self._fixed(min(plan.concurrency, self._most))
+            steps, confirmation, full = await self._fixed(
+                min(plan.concurrency, self._max_concurrency)
+            )
         top = max(steps, key=lambda step: step.throughput)
         top = confirmation if confirmation and confirmation.throughput else top
         if top.throughput <= 0:
             raise BenchmarkError(f"no timed request succeeded: {steps[0].first_failure}")
         # Noise can put the knee beyond the point where the engine only queues.
-        saturating = min(knee(steps).concurrency, known_slots(steps) or self._most)
+        saturating = min(knee(steps).concurrency, known_slots(steps) or self._max_concurrency)
         if full:
             costs = costs_at(full, self._sender.full_workload, saturating, prompts)
         else:
@@ -137,9 +163,9 @@ class Measurement:
         return self._deadline - now()
 
     async def _warm_up(self) -> None:
-        self._tell("warming up")
+        self._on_stage("warming up")
         for tries_left in reversed(range(_WARM_UP_TRIES)):
-            call = await self._sender.send(await self._sender.honest_scale(SMALLEST_SCALE))
+            call = await self._sender.send(await self._sender.proportional_scale(MIN_SCALE))
             if not call.failure:
                 return
             if not tries_left or self._left_s() <= 0:
@@ -147,10 +173,10 @@ class Measurement:
             await asyncio.sleep(min(1, self._plan.seconds / 20))
 
     async def _fit_scale(self, concurrency: int, target_s: float) -> tuple[float, Step | None]:
-        """How long requests may be for a batch to take `target_s`, and the last batch tried."""
-        smallest = scale = await self._sender.honest_scale(SMALLEST_SCALE)
+        """Return the scale at which a batch takes `target_s`, and the last batch that was tried."""
+        smallest = scale = await self._sender.proportional_scale(MIN_SCALE)
         tried = None
-        while scale < 1:  # from below, which is cheap
+        while scale < 1:  # Starting with short requests wastes the least time.
             calls, took_s = await self._batch(concurrency, scale)
             delivered = sum(call.delivered for call in calls)
             tried = summarize(
@@ -161,27 +187,28 @@ class Measurement:
                 throughput=delivered / took_s,
                 seconds=took_s,
             )
-            if delivered:  # had none stopped early:
+            # Estimate the time that the batch would have taken if no answer had stopped early.
+            if delivered:
                 took_s *= sum(call.workload for call in calls if not call.failure) / delivered
             fitting = scale * target_s / took_s
             if fitting >= 1 or took_s > target_s / 5:
                 scale = max(fitting, smallest)
                 break
-            scale = await self._sender.honest_scale(fitting / 3)
-        return 1.0 if scale >= _NEARLY_FULL else await self._sender.honest_scale(scale), tried
+            scale = await self._sender.proportional_scale(fitting / 3)
+        return 1.0 if scale >= _NEARLY_FULL else await self._sender.proportional_scale(scale), tried
 
     async def _batch(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
-        return await at_once(lambda: self._sender.send(scale), concurrency)
+        return await send_batch(lambda: self._sender.send(scale), concurrency)
 
-    async def _fixed(self, concurrency: int) -> _Found:
+    async def _fixed(self, concurrency: int) -> _Results:
         runs = self._plan.runs
         scale, tried = await self._fit_scale(concurrency, self._left_s() / (runs + 1))
         seconds = _FULL_LENGTH_SHARE * self._plan.seconds * self._plan.budgets
-        if goes_on := scale < 1 and tried and self._can_time_full_length(tried, seconds):
-            # Leave time to see what the shortening hides.
-            scale = await self._sender.honest_scale(scale * (1 - _FULL_LENGTH_SHARE))
+        if continues := scale < 1 and tried and self._can_time_full_length(tried, seconds):
+            # Leave time for long prompts, whose cost the shortened requests do not show.
+            scale = await self._sender.proportional_scale(scale * (1 - _FULL_LENGTH_SHARE))
         steps = [await self._best_run(concurrency, scale)]
-        return _Found(steps, None, await self._time_full_length(steps) if goes_on else None)
+        return _Results(steps, None, await self._time_full_length(steps) if continues else None)
 
     async def _best_run(self, concurrency: int, scale: float) -> Step:
         calls: list[Call] = []
@@ -191,7 +218,7 @@ class Measurement:
         for run in range(1, self._plan.runs + 1):
             if run > 1 and took_s > self._left_s():
                 break
-            self._tell(f"run {run} of {self._plan.runs}, {concurrency} at once")
+            self._on_stage(f"run {run} of {self._plan.runs}, {concurrency} at once")
             batches, took_s = await self._run(concurrency, scale)
             calls += batches
             best = max(best, sum(call.delivered for call in batches) / took_s)
@@ -205,7 +232,7 @@ class Measurement:
         )
 
     async def _run(self, concurrency: int, scale: float) -> tuple[list[Call], float]:
-        """One batch, or as many as fill the run's share of a steady timing."""
+        """Send one batch, or as many as fill this run's share of the minimum timing."""
         calls: list[Call] = []
         began_at, shortest_s = now(), self._steady_s / self._plan.runs
         while True:
@@ -215,19 +242,19 @@ class Measurement:
             if took_s >= shortest_s or all(call.failure for call in batch):
                 return calls, max(took_s, 1e-3)
 
-    async def _sweep(self, scale: float) -> _Found:
+    async def _sweep(self, scale: float) -> _Results:
         plan, full = self._plan, None
-        pool = Pool(self._sender.send, self._readings)
-        search = Search(plan.seconds, self._steady_s, scale, self._most, plan.slo_ttft_s)
+        generator = LoadGenerator(self._sender.send, self._readings)
+        search = Search(plan.seconds, self._steady_s, scale, self._max_concurrency, plan.slo_ttft_s)
 
         async def follow(next_trial: Callable[[float], Trial | None]) -> None:
-            # Once the budget is spent, half a step says nothing.
+            # A step that the deadline cuts short is discarded.
             with contextlib.suppress(asyncio.TimeoutError):
                 while trial := next_trial(self._left_s()):
                     steps = search.steps
                     so_far = f", best {search.best.throughput:,.1f} a second" if steps else ""
-                    self._tell(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
-                    step = pool.step(*trial)
+                    self._on_stage(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
+                    step = generator.step(*trial)
                     search.add(await asyncio.wait_for(step, self._left_s() if steps else None))
 
         try:
@@ -235,13 +262,13 @@ class Measurement:
             is_short = search.closing_scale(self._left_s()) < 1
             top = filling_step(search.steps)
             if is_short and self._can_time_full_length(top, self._full_length_s()):
-                await pool.stop()
+                await generator.stop()
                 full = await self._time_full_length(search.steps)
             if not full and self._left_s() > 0:
                 await follow(search.closing_trial)
         finally:
-            await pool.stop()
-        return _Found(search.steps, search.confirmation, full)
+            await generator.stop()
+        return _Results(search.steps, search.confirmation, full)
 
     def _full_length_s(self) -> float:
         return max(self._left_s(), _FULL_LENGTH_SHARE * self._plan.seconds)
@@ -257,7 +284,7 @@ class Measurement:
         if size is None or not top.throughput:
             return None
         count = min(top.concurrency, known_slots(steps) or top.concurrency)
-        self._tell(f"{count} at once, with long prompts")
+        self._on_stage(f"{count} at once, with long prompts")
         send, seconds = self._sender.send_prompt, self._full_length_s()
         try:
             return await time_full_length(send, count, top.throughput, size, seconds)
@@ -266,23 +293,26 @@ class Measurement:
             return None
 
     def _remedy(self) -> str:
-        goes_on = self._plan.budgets < FURTHER_BUDGETS[-1]
-        return "a worker measures further when idle" if goes_on else "raise BENCHMARK_SECONDS"
+        continues = self._plan.budgets < FURTHER_BUDGETS[-1]
+        return "a worker measures further when idle" if continues else "raise BENCHMARK_SECONDS"
 
     def _length_notes(self, top: Step, full: FullLength | None) -> tuple[str, ...]:
-        """Shortened requests flatter only an engine that writes tokens."""
+        """Return a warning if shortened requests may have inflated the score.
+
+        That can happen only on an engine that generates tokens.
+        """
         is_whole = not full.is_cut_off if full else top.scale >= _NEARLY_FULL
         if is_whole or not self._sender.can_vary_prompts:
             return ()
-        doubt = "so the score may be too high for requests of full length"
+        warning = "so the score may be too high for requests of full length"
         if full or self._lacked_time:
-            return (f"{OUT_OF_TIME} before a long context was timed, {doubt}; {self._remedy()}",)
-        return (f"only shortened requests could be timed, {doubt}; raise BENCHMARK_SECONDS",)
+            return (f"{OUT_OF_TIME} before a long context was timed, {warning}; {self._remedy()}",)
+        return (f"only shortened requests could be timed, {warning}; raise BENCHMARK_SECONDS",)
 
     def _notes(self, steps: list[Step]) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
         notes = []
-        if self._sweeps and still_growing(steps) and last.concurrency < self._most:
+        if self._sweeps and still_growing(steps) and last.concurrency < self._max_concurrency:
             notes.append(
                 f"{OUT_OF_TIME} at {last.concurrency} at once while throughput was still "
                 f"growing, so the score may be low; {self._remedy()}"

@@ -1,12 +1,14 @@
-"""What a benchmark found: the format of `.has_benchmark.json` and of `workergate bench`'s JSON."""
+"""A benchmark's report is the format of `.has_benchmark.json` and of `workergate bench`'s JSON."""
 
 from msgspec import Struct, field
 
 from workergate.bus.signals import Costs, CurvePoint, Limits
 
 FORMAT_VERSION = 1
-FURTHER_BUDGETS = (4, 16)  # for a benchmark that ran out of time: times BENCHMARK_SECONDS, in turn
-OUT_OF_TIME = "the time ran out"  # stored notes begin with these words
+# A benchmark that ran out of time is repeated with these multiples of BENCHMARK_SECONDS.
+FURTHER_BUDGETS = (4, 16)
+# Stored notes begin with these words, so they must not change.
+OUT_OF_TIME = "the time ran out"
 
 
 class Percentiles(Struct, frozen=True):
@@ -15,22 +17,24 @@ class Percentiles(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True, kw_only=True):
-    """One concurrency. None is a number that could not be had, never a zero."""
+    """A step is the measurement at one concurrency. A missing number is None, never zero."""
 
     concurrency: int
-    scale: float = 1  # below 1, its requests were shortened to fit the time
+    scale: float = 1  # Below 1, the requests were shortened to fit the time.
     seconds: float
     successes: int
     failures: int = 0
     first_failure: str = ""
     throughput: float  # workload a second
     load: float  # workload in flight
-    prompt_tokens_each: float | None = None  # read for each unit of the throughput
-    prompt_length: float | None = None  # the tokens read for a request
-    ttft_s: Percentiles | None = None
-    between_tokens_s: Percentiles | None = None
+    # This many prompt tokens were prefilled for each unit of throughput.
+    prompt_tokens_each: float | None = None
+    prompt_length: float | None = None  # prompt tokens prefilled for each request
+    ttft_s: Percentiles | None = None  # the time to the first token
+    between_tokens_s: Percentiles | None = None  # the time between a stream's chunks
     duration_s: Percentiles | None = None
     writing: int | None = None  # the most streams that got tokens at the same time
+    # These three are the highest readings of the engine's metrics during the step.
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None
@@ -38,18 +42,18 @@ class Step(Struct, frozen=True, kw_only=True):
 
 
 class FullLength(Struct, frozen=True, kw_only=True):
-    """The engine's speed on requests of full length, found without sending one."""
+    """This is the engine's speed on requests of full length, estimated without sending one."""
 
     concurrency: int
     context: float  # the mean number of tokens before a token of such a request's answer
     timed_context: float
-    writing: float  # the answers' workload a second at `context`, with no prompts to read
-    reading_s: float  # the engine's time for such a request's prompt
-    is_cut_off: bool = False  # the timed contexts were too short to reach `context`
+    writing: float  # the decode workload a second at `context`, without any prefill
+    reading_s: float  # the engine's time to prefill such a request's prompt
+    is_cut_off: bool = False  # The timed contexts were too short to extrapolate to `context`.
 
 
 class Fingerprint(Struct, frozen=True, kw_only=True):
-    """What a score depends on."""
+    """A fingerprint holds everything that a score depends on."""
 
     model: str
     profile: str
@@ -57,7 +61,8 @@ class Fingerprint(Struct, frozen=True, kw_only=True):
     mode: str
     max_concurrency: int | None
     slo_ttft_s: float | None
-    engine: dict[str, str] = field(default_factory=dict)  # its setup, as far as it was seen
+    # This holds the known parts of the engine's setup.
+    engine: dict[str, str] = field(default_factory=dict)
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -68,11 +73,14 @@ class Report(Struct, frozen=True, kw_only=True):
     measured_at: float = 0  # epoch seconds
     seconds: float = 0
     steps: tuple[Step, ...] = ()
-    confirmation: Step | None = None  # the top again, longer or with longer requests
-    full_length: FullLength | None = None  # where the steps were shortened, it gives the score
+    # This repeats the best step, for longer or with longer requests.
+    confirmation: Step | None = None
+    # If this is set, the steps were shortened and the score comes from it.
+    full_length: FullLength | None = None
     chosen: int | None = None  # the concurrency that the limits come from
     limits: Limits = field(default_factory=Limits)
-    costs: Costs | None = None  # None: it was not measured for WORKLOAD_MODE=measured
+    # This is None unless it was measured for WORKLOAD_MODE=measured.
+    costs: Costs | None = None
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers
 
     @property
@@ -103,8 +111,8 @@ class Report(Struct, frozen=True, kw_only=True):
             return None
         best = max(self.steps, key=lambda each: each.throughput)
         spare_s = 1 / step.throughput - 1 / best.throughput
-        # Throughput also rises because one request is set up while another runs, as on Ollama.
-        # That is no gain for each token, and the time between tokens leaves it out.
+        # Throughput also rises because one request is set up while another runs, as on Ollama. That
+        # does not make a token cheaper, and the time between tokens leaves it out.
         if step.between_tokens_s and step.writing and best.between_tokens_s and best.writing:
             token_s = step.between_tokens_s.p50 / step.writing
             spare_s = min(spare_s, token_s - best.between_tokens_s.p50 / best.writing)

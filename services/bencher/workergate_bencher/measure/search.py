@@ -1,4 +1,4 @@
-"""Which concurrency the sweep tries next. Pure. Steps are given in order of concurrency."""
+"""These pure rules choose the sweep's next concurrency. Steps must be sorted by concurrency."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 from workergate_bencher.measure.report import Step
 
-MOST_CONCURRENCY = 2048
-_GROWTH = 1.05  # throughput that gains less than this from a doubling has stopped growing
+MAX_CONCURRENCY = 2048
+# Throughput has stopped growing if doubling the concurrency gains less than this.
+_GROWTH = 1.05
 _NEARLY_LINEAR = 0.7
-_NEAR_ENOUGH = 1.2  # two concurrencies closer than this need no step between them
+_NEAR_ENOUGH = 1.2  # Two concurrencies within this ratio need no step between them.
 _FAILURES_TOLERATED = 0.05
-_ROUNDS_A_STEP = 2.2  # one to settle, one to measure, and a margin
+_ROUNDS_PER_STEP = 2.2  # A step takes one round to settle, one to measure, and a margin.
 _WINDOW_SHARE = 1 / 60  # of the budget
 _LONG_WINDOW_SHARE = 1 / 5
 _ENOUGH_REQUESTS = 30
 _AGREEMENT = 1.02
-_ROUNDS_A_CONFIRMATION = 2.6
-_WORTH_CONFIRMING = 2  # times longer
+_ROUNDS_PER_CONFIRMATION = 2.6
+# A confirmation is worthwhile if its requests can be this many times longer.
+_WORTH_CONFIRMING = 2
 
 
 def meets_target(step: Step, slo_ttft_s: float) -> bool:
@@ -29,7 +31,8 @@ def still_growing(steps: Sequence[Step]) -> bool:
     *earlier, last = steps
     queues = last.running and last.running <= min(last.waiting or 0, last.concurrency / 2)
     if queues and not _nearly_linear(steps):
-        return False  # the engine says that half of the callers only wait, and their times agree
+        # The metrics show that half of the callers only wait, and the timings agree.
+        return False
     return all(
         last.throughput
         > step.throughput * _GROWTH ** math.log2(last.concurrency / step.concurrency)
@@ -38,18 +41,21 @@ def still_growing(steps: Sequence[Step]) -> bool:
 
 
 def knee(steps: Sequence[Step]) -> Step:
-    """The least concurrency that gets nearly all of the throughput."""
+    """Return the step with the lowest concurrency that has nearly the best throughput."""
     best = max(step.throughput for step in steps)
     return next(step for step in steps if step.throughput * _GROWTH >= best)
 
 
 def known_slots(steps: Sequence[Step]) -> int:
-    """How many requests the engine says that it ran while others waited, or 0."""
+    """Return how many requests the engine says that it ran while others waited, or 0."""
     return int(max((step.running or 0 for step in steps if step.waiting), default=0))
 
 
 def filling_step(steps: Sequence[Step]) -> Step:
-    """Long requests gain more from batching than short ones, so this fills every known slot."""
+    """Return the first step that fills every known slot.
+
+    It may be above the knee, because long requests gain more from batching than short ones.
+    """
     least = min(max(known_slots(steps), knee(steps).concurrency), steps[-1].concurrency)
     return next(step for step in steps if step.concurrency >= least)
 
@@ -61,21 +67,26 @@ def last_on_target(steps: Sequence[Step], slo_ttft_s: float) -> Step | None:
 class Trial(NamedTuple):
     concurrency: int
     scale: float
-    shortest_s: float  # of its measuring window
+    shortest_s: float  # the least time for which it is measured
 
 
 class Search:
-    """Up while anything is gained, back to the knee or the target, then the top once more."""
+    """The search climbs while throughput grows, returns to the knee or target, then confirms."""
 
     def __init__(
-        self, budget_s: float, steady_s: float, scale: float, most: int, slo_ttft_s: float | None
+        self,
+        budget_s: float,
+        steady_s: float,
+        scale: float,
+        max_concurrency: int,
+        slo_ttft_s: float | None,
     ) -> None:
         self.steps: list[Step] = []
         self.confirmation: Step | None = None
         self._scale = scale
         self._budget_s = budget_s
         self._steady_s = steady_s
-        self._most = most
+        self._max_concurrency = max_concurrency
         self._slo_ttft_s = slo_ttft_s
         self._repeated: set[int] = set()
         self._went_back = self._confirms = False
@@ -95,13 +106,13 @@ class Search:
         self._went_back |= step is not self.steps[-1]
 
     def next_trial(self, left_s: float) -> Trial | None:
-        """None when the curve is known, or there is no time to learn more of it."""
+        """Return the next trial, or None if the curve is known or there is no time for one."""
         steps, target, window_s = self.steps, self._slo_ttft_s, self._budget_s * _WINDOW_SHARE
         if not steps:
             return Trial(1, self._scale, window_s)
         on_target = target is not None and meets_target(steps[-1], target)
-        rising = on_target or still_growing(steps) or _may_be_a_hiccup(steps)
-        wanted = _higher(steps, self._most) if rising else []
+        rising = on_target or still_growing(steps) or _may_be_warming_up(steps)
+        wanted = _higher(steps, self._max_concurrency) if rising else []
         if target is not None:
             wanted += _at_the_target(steps, target)
         elif not self._went_back:
@@ -112,40 +123,45 @@ class Search:
         return None
 
     def closing_trial(self, left_s: float) -> Trial | None:
-        """The top once more, for a better score. None if it is good enough, or time is up."""
+        """Return a trial that repeats the best step, or None if it is needless or time is up."""
         if self.confirmation:
             return None
-        left_s = min(left_s, self._budget_s)  # any time beyond it is only for the climb
+        # Any time beyond one budget is only for raising the concurrency.
+        left_s = min(left_s, self._budget_s)
         trial = self._longer_requests(left_s) or self._longer_timing(left_s)
         self._confirms = trial is not None
-        return trial or self._second_look(left_s)
+        return trial or self._repeat_best(left_s)
 
     def closing_scale(self, left_s: float) -> float:
-        """How long the requests of the closing trial would be."""
+        """Return the scale that the requests of the closing trial would have."""
         trial = self._longer_requests(min(left_s, self._budget_s))
         return trial.scale if trial else self._scale
 
     def _longer_requests(self, left_s: float) -> Trial | None:
-        """Short requests overweigh what each request costs, and underweigh a long context."""
+        """Return a trial with longer requests, if there is time for one.
+
+        Short requests overstate the overhead of a request, and understate the cost of a long
+        context.
+        """
         top = filling_step(self.steps)
         if top.duration_s is None:
             return None
-        growth = min(left_s / (_ROUNDS_A_CONFIRMATION * top.duration_s.p95), 1 / self._scale)
+        growth = min(left_s / (_ROUNDS_PER_CONFIRMATION * top.duration_s.p95), 1 / self._scale)
         if growth < _WORTH_CONFIRMING:
             return None
         window_s = self._long_window_s(left_s, growth * top.duration_s.p95)
         return Trial(top.concurrency, min(self._scale * growth, 1.0), window_s)
 
     def _longer_timing(self, left_s: float) -> Trial | None:
-        """A step of quick requests is over so soon that it shows the luck of the moment."""
+        """Return a longer trial of the best step, if that was too brief to average out noise."""
         best = self.best
         if best.duration_s is None or best.seconds >= self._steady_s / 2:
             return None
-        window_s = min(self._steady_s, left_s - _ROUNDS_A_CONFIRMATION * best.duration_s.p95)
+        window_s = min(self._steady_s, left_s - _ROUNDS_PER_CONFIRMATION * best.duration_s.p95)
         return Trial(best.concurrency, self._scale, window_s) if window_s > best.seconds else None
 
-    def _second_look(self, left_s: float) -> Trial | None:
-        """The best of several short measurements may be a lucky one. A longer one replaces it."""
+    def _repeat_best(self, left_s: float) -> Trial | None:
+        """Return a longer trial to replace the best step, if that may have been a lucky outlier."""
         best = self.best
         if best.successes >= _ENOUGH_REQUESTS or best.concurrency in self._repeated:
             return None
@@ -160,25 +176,31 @@ class Search:
         )
 
     def _long_window_s(self, left_s: float, round_s: float) -> float:
-        spare_s = left_s - _ROUNDS_A_CONFIRMATION * round_s
+        spare_s = left_s - _ROUNDS_PER_CONFIRMATION * round_s
         return max(min(spare_s, self._budget_s * _LONG_WINDOW_SHARE), round_s / 4)
 
 
-def _may_be_a_hiccup(steps: Sequence[Step]) -> bool:
-    """One flat step with nobody waiting: engines pause to compile for a new batch size."""
+def _may_be_warming_up(steps: Sequence[Step]) -> bool:
+    """Return whether one flat step with no queue may be a pause to compile for a batch size."""
     return len(steps) > 1 and steps[-1].waiting == 0 and still_growing(steps[:-1])
 
 
-def _higher(steps: Sequence[Step], most: int) -> list[int]:
-    """Long strides while each caller gets nearly as much as before; shorter ones cost less time."""
+def _higher(steps: Sequence[Step], max_concurrency: int) -> list[int]:
+    """Return the higher concurrencies to try, with the largest first.
+
+    The stride is long while throughput grows almost linearly. The shorter strides take less time.
+    """
     last = steps[-1]
     strides = (4, 2, 1.5) if _nearly_linear(steps) else (2, 1.5)
-    wanted = (min(math.ceil(last.concurrency * stride), most) for stride in strides)
+    wanted = (min(math.ceil(last.concurrency * stride), max_concurrency) for stride in strides)
     return [concurrency for concurrency in wanted if concurrency > last.concurrency]
 
 
 def _at_the_knee(steps: Sequence[Step]) -> list[int]:
-    """A long stride may have passed the knee by far. Try where the line below it meets the top."""
+    """Return a guess at the knee, if a long stride may have passed it by far.
+
+    The guess is where linear growth from the step below would reach the top throughput.
+    """
     top = knee(steps)
     below = [step for step in steps if step.concurrency < top.concurrency and step.throughput]
     if not below:
@@ -206,11 +228,15 @@ def _per_caller(step: Step) -> float:
 
 
 def _seconds_for(concurrency: int, steps: Sequence[Step]) -> float:
-    """Past the knee, added callers only wait their turn. Before it, hope: the deadline is hard."""
+    """Estimate how long a step at this concurrency would take.
+
+    Past the knee, added callers only wait, so the time grows in proportion. Before the knee the
+    estimate is optimistic, which is safe because the deadline stops a step that runs over.
+    """
     below = next(step for step in reversed(steps) if step.concurrency < concurrency)
     if below.duration_s is None:
         return math.inf
     slowdown = concurrency / below.concurrency
     if below is steps[-1] and still_growing(steps):
         slowdown = math.sqrt(slowdown)
-    return _ROUNDS_A_STEP * below.duration_s.p50 * slowdown
+    return _ROUNDS_PER_STEP * below.duration_s.p50 * slowdown

@@ -1,1 +1,1 @@
-"""The benchmark as an RQ job, and the files that keep its score."""
+"""This package runs the benchmark as an RQ job, and stores and shares its score."""

@@ -1,4 +1,8 @@
-"""The stored score: `.has_benchmark`, a bare number as Vast's worker writes it, and our details."""
+"""This module stores the score.
+
+`.has_benchmark` holds a bare number, as Vast's worker writes it, and a user may edit it.
+`.has_benchmark.json` holds the benchmark's whole report.
+"""
 
 import contextlib
 import logging
@@ -23,7 +27,7 @@ DETAILS_FILE = ".has_benchmark.json"
 
 
 def load_report(profile: Profile, settings: Settings) -> Report | None:
-    """None if the engine has to be measured."""
+    """Return the stored report, or None if the engine has to be measured."""
     if not (settings.state_dir / SCORE_FILE).exists():
         return None
     try:
@@ -34,21 +38,24 @@ def load_report(profile: Profile, settings: Settings) -> Report | None:
 
 
 def report_for_model(report: Report, model: str, state_dir: Path) -> Report | None:
-    """None if it is another model's. One that names no model is this one's from now on."""
+    """Return the report, or None if it is for another model.
+
+    A report that names no model is assigned to this one.
+    """
     if report.fingerprint is None or report.fingerprint.model == model:
         return report
     if report.fingerprint.model:
         log.warning("measuring again: %s", changed("model", report.fingerprint.model, model))
         return None
-    return _marked(report, replace(report.fingerprint, model=model), state_dir)
+    return _with_fingerprint(report, replace(report.fingerprint, model=model), state_dir)
 
 
 def report_for_setup(
     report: Report, setup: Setup, profile: Profile, settings: Settings
 ) -> Report | None:
-    """None if the engine has changed, unless the user has edited the score.
+    """Return the report, or None if the engine has changed and the user has not edited the score.
 
-    A part that the score does not know is added to it.
+    Parts of the setup that the report's fingerprint lacks are added to it.
     """
     if (stored := report.fingerprint) is None:
         return report
@@ -62,20 +69,25 @@ def report_for_setup(
         log.warning("measuring again: %s", change)
         return None
     engine = {**stored.engine, **setup}
+    if engine == stored.engine:
+        return report
     current = replace(fingerprint(profile, settings), model=stored.model, engine=engine)
-    return report if engine == stored.engine else _marked(report, current, settings.state_dir)
+    return _with_fingerprint(report, current, settings.state_dir)
 
 
-def _marked(report: Report, marks: Fingerprint, state_dir: Path) -> Report:
+def _with_fingerprint(report: Report, updated: Fingerprint, state_dir: Path) -> Report:
     with contextlib.suppress(OSError, SetupError, ValueError):
         # After a full disk, the file may still hold the score of an earlier engine.
         if (details := _read_details(state_dir)).measured_at == report.measured_at:
-            _write_details(state_dir, replace(details, fingerprint=marks))
-    return replace(report, fingerprint=marks)
+            _write_details(state_dir, replace(details, fingerprint=updated))
+    return replace(report, fingerprint=updated)
 
 
 def _is_edited(report: Report, state_dir: Path) -> bool:
-    """Unlike `not is_as_measured`, this is false for a score that could not be saved."""
+    """Return whether the user has replaced this report's score with another number.
+
+    A score that could not be saved is not edited, although `is_as_measured` is false for it.
+    """
     with contextlib.suppress(SetupError, ValueError):
         details = _read_details(state_dir)
         return details.measured_at == report.measured_at and details.score != report.score
@@ -83,14 +95,14 @@ def _is_edited(report: Report, state_dir: Path) -> bool:
 
 
 def is_as_measured(report: Report, state_dir: Path) -> bool:
-    """False for a number that someone has written."""
+    """Return whether the score comes from a benchmark, and equals the one in the saved details."""
     with contextlib.suppress(SetupError, ValueError):
         return report.fingerprint is not None and report.score == _read_details(state_dir).score
     return False
 
 
 def score_in(folder: Path, state_dir: Path) -> float | None:
-    """One that a hosted file has in its working directory, where Vast's worker looks for it."""
+    """Return the score in a hosted file's working directory, where Vast's worker looks for it."""
     with contextlib.suppress(SetupError, ValueError):
         if folder.resolve() != state_dir.resolve():
             return _read_score(folder / SCORE_FILE)
@@ -104,9 +116,10 @@ def _usable_report(profile: Profile, settings: Settings) -> Report:
     report = _read_details(settings.state_dir)
     if report.fingerprint and (change := difference(report.fingerprint, profile, settings)):
         raise ValueError(change)
-    if report.costs and settings.workload_mode != "measured":  # its unit is another
+    if report.costs and settings.workload_mode != "measured":  # That score is in another unit.
         raise ValueError(changed("WORKLOAD_MODE", "measured", settings.workload_mode))
-    return replace(report, score=score)  # a number written by hand wins
+    # A number that the user has written overrides the measured one.
+    return replace(report, score=score)
 
 
 def _read_details(state_dir: Path) -> Report:
@@ -136,10 +149,14 @@ def _read_score(path: Path) -> float:
 
 
 def save_report(state_dir: Path, report: Report) -> None:
-    """Raises OSError. The fingerprint goes first, because a score without one would be trusted."""
+    """Store the report and its score, or raise OSError.
+
+    The report goes first, because a score without a fingerprint would be trusted.
+    """
     _write_details(state_dir, report)
     try:
         replace_file(state_dir / SCORE_FILE, str(report.score).encode())
     except OSError:
-        (state_dir / SCORE_FILE).unlink(missing_ok=True)  # it does not belong to these details
+        # The old score does not belong to the new details.
+        (state_dir / SCORE_FILE).unlink(missing_ok=True)
         raise

@@ -1,7 +1,7 @@
-"""The short-lived process that benchmarks, so that the resident bencher stays small.
+"""This short-lived process runs the benchmark, so that the resident bencher stays small.
 
-It answers its parent on a pipe, not through Redis, so that neither an outage nor a full disk can
-cost a finished measurement. The bencher then publishes the result for `workergate bench`.
+It answers its parent on a pipe and not through Redis, so that neither an outage nor a full disk can
+lose a finished measurement. The bencher then publishes the result for `workergate bench`.
 """
 
 import asyncio
@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 
 class _Parent:
-    """RQ calls the job with JSON arguments alone, so the job finds the pipe here."""
+    """This holds the pipe to the bencher, because RQ can pass a job only JSON arguments."""
 
     pipe: BinaryIO
     answered = False
 
     @classmethod
-    def tell(cls, message: Stage | Outcome) -> None:
+    def send(cls, message: Stage | Outcome) -> None:
         cls.answered |= isinstance(message, Outcome)
         cls.pipe.write(msgspec.json.encode(message) + b"\n")
         cls.pipe.flush()
@@ -48,7 +48,7 @@ class _Parent:
 def benchmark(
     seconds: float | None = None, metrics: MetricsUse = "optional", budgets: int = 1
 ) -> None:
-    """The RQ job."""
+    """Run one benchmark. This is the function that RQ calls."""
     settings = read_settings(os.environ)
     measuring = run_benchmark(
         load_profile(settings),
@@ -56,20 +56,24 @@ def benchmark(
         seconds=seconds,
         metrics=metrics,
         budgets=budgets,
-        tell=lambda text: _Parent.tell(Stage(text)),
+        on_stage=lambda text: _Parent.send(Stage(text)),
     )
-    uvloop.run(_answer(measuring))
+    uvloop.run(_run_and_reply(measuring))
 
 
 def main() -> None:
-    """Arguments: `first JOB_ID` (queue it and run it), `queued`, `further BUDGETS`, or `check`."""
+    """Run the task in the arguments: `first JOB_ID`, `queued`, `further BUDGETS` or `check`.
+
+    `first` queues the job and runs it, and `queued` runs a job that is already in the queue.
+    """
     _Parent.pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a hook may print
+    # A hook may print, which must not reach the pipe.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     settings = read_settings(os.environ)
     configure_logging("bencher", settings.log_level, settings.log_format)
     task_name = sys.argv[1]
     if task_name == "check":
-        uvloop.run(_answer(check_engine(load_profile(settings), settings)))
+        uvloop.run(_run_and_reply(check_engine(load_profile(settings), settings)))
         return
     if task_name == "further":
         benchmark(budgets=int(sys.argv[2]))
@@ -85,7 +89,7 @@ def main() -> None:
         benchmark()
 
 
-async def _answer(work: Coroutine[Any, Any, Report | None]) -> None:
+async def _run_and_reply(work: Coroutine[Any, Any, Report | None]) -> None:
     task = asyncio.create_task(work)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -98,4 +102,4 @@ async def _answer(work: Coroutine[Any, Any, Report | None]) -> None:
     except Exception as error:
         log.exception("the benchmark crashed")
         outcome = Outcome(error=f"it crashed ({type(error).__name__}); see the worker's log")
-    _Parent.tell(outcome)
+    _Parent.send(outcome)

@@ -1,4 +1,4 @@
-"""The benchmark's RQ queue."""
+"""This module opens the benchmark's RQ queue and adds jobs to it."""
 
 from redis import Redis
 from redis.backoff import NoBackoff
@@ -11,7 +11,8 @@ from workergate_bencher.score.messages import queue_name
 
 _TIMEOUT_S = 3
 _KEPT_S = 600
-_NO_TIME_LIMIT = -1  # the benchmark keeps its own, and one video job outlasts RQ's default
+# The benchmark has its own limit, and one video request outlasts RQ's default.
+_NO_TIME_LIMIT = -1
 
 
 def open_queue(settings: Settings) -> Queue:
@@ -28,7 +29,7 @@ def open_queue(settings: Settings) -> Queue:
 def enqueue(
     queue: Queue, job_id: str, *, seconds: float | None = None, metrics: str = "optional"
 ) -> str:
-    """Returns the id of the job that will run. Asking twice queues one benchmark."""
+    """Queue a benchmark unless one is waiting, and return the id of the job that will run."""
     if waiting := queue.get_job_ids(0, 1):
         return str(waiting[0])
     queue.enqueue(

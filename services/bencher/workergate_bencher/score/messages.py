@@ -1,4 +1,4 @@
-"""What the bencher, its job process and `workergate bench` agree on."""
+"""The bencher, its job process and `workergate bench` share these names and messages."""
 
 import secrets
 
@@ -10,7 +10,7 @@ from workergate_bencher.measure.report import Report
 
 
 def queue_name(settings: Settings) -> str:
-    """It begins the ids of its jobs too, so it holds only what RQ allows there."""
+    """Return the queue's name. It prefixes job ids, so it has only characters valid in those."""
     namespace = settings.redis_namespace.encode().hex()
     return f"workergate-v{FORMAT_VERSION}{namespace and '-'}{namespace}-benchmarks"
 
@@ -20,7 +20,7 @@ def new_job_id(settings: Settings) -> str:
 
 
 def queue_key(settings: Settings) -> str:
-    """Where RQ keeps the queue. The resident bencher does not import RQ."""
+    """Return the Redis key of RQ's queue, so that the resident bencher need not import RQ."""
     return f"rq:queue:{queue_name(settings)}"
 
 

@@ -1,4 +1,4 @@
-"""Asking the routers for the score of a worker like this one, and leaving ours with them."""
+"""This module shares scores between identical workers, through the routers."""
 
 import asyncio
 import hashlib
@@ -22,10 +22,12 @@ _TIMEOUT = aiohttp.ClientTimeout(total=3)
 async def exchange_score(
     own: Report | None, model: str, setup: Setup, profile: Profile, settings: Settings
 ) -> Report | None:
-    """The newest that any router knows for this worker's group and fingerprint."""
-    marks = replace(fingerprint(profile, settings), model=model, engine=dict(sorted(setup.items())))
-    alike = FORMAT_VERSION, settings.score_group, settings.workload_mode, marks
-    offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(alike)).hexdigest())
+    """Offer this worker's score, and return the newest report for its group and fingerprint."""
+    current = replace(
+        fingerprint(profile, settings), model=model, engine=dict(sorted(setup.items()))
+    )
+    identity = FORMAT_VERSION, settings.score_group, settings.workload_mode, current
+    offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(identity)).hexdigest())
     if own and is_as_measured(own, settings.state_dir):
         offer = replace(
             offer, measured_at=own.measured_at, report=msgspec.json.encode(own).decode()
@@ -38,7 +40,9 @@ async def exchange_score(
                 known = msgspec.json.decode(await reply.read(), type=SharedScore)
             return msgspec.json.decode(known.report, type=Report)
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError):
-            return None  # the reporter says when a router is away, and measuring always works
+            # The reporter already logs an unreachable router, and the worker can measure for
+            # itself.
+            return None
 
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as http:
         reports = await asyncio.gather(*map(ask, settings.report_addr))

@@ -36,7 +36,10 @@ def build_status(
     if state == "ready" and not acknowledged:
         waiting_for = "the control plane to acknowledge that it is ready"
     proxy, engine = liveness.proxy or ProxyState(started_at=0), liveness.engine
-    unusable = f"{dead_letter_count} items could not be used, and are set aside in Redis ({dead_letters_key})"
+    unusable = (
+        f"{dead_letter_count} items could not be used, "
+        f"and are set aside in Redis ({dead_letters_key})"
+    )
     warnings = (engine and engine.warning, proxy.warning, dead_letter_count and unusable)
     mode = wanted_mode if not engine or not engine.score or engine.costs else "requested"
     return Status(

@@ -1,4 +1,4 @@
-"""A closed loop: each caller sends its next request the moment that its last one ends."""
+"""This module generates closed-loop load: each caller sends a request when its last one ends."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,8 +17,8 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def at_once(send: Callable[[], Awaitable[Call]], count: int) -> tuple[list[Call], float]:
-    """The calls, and the seconds that they took together."""
+async def send_batch(send: Callable[[], Awaitable[Call]], count: int) -> tuple[list[Call], float]:
+    """Send `count` requests at once, and return the calls and the seconds that they took."""
     began_at = now()
     sends = [asyncio.ensure_future(send()) for _ in range(count)]
     try:
@@ -27,17 +27,18 @@ async def at_once(send: Callable[[], Awaitable[Call]], count: int) -> tuple[list
         await cancel_until_ended(sends, _CANCEL_AGAIN_S)
 
 
-class Pool:
-    """The load stays on from step to step, so no time goes on emptying and refilling the engine."""
+class LoadGenerator:
+    """This keeps the load on between steps, so no time is lost in emptying the engine."""
 
     def __init__(self, send: Callable[[float], Awaitable[Call]], readings: Readings) -> None:
         self._send = send
         self._readings = readings
         self._scale = 1.0
         self._callers: list[asyncio.Task[None]] = []
-        self._began_at: dict[int, float] = {}  # of each caller's open request, oldest first
+        # This holds when each caller's open request began, oldest first.
+        self._began_at: dict[int, float] = {}
         self._calls: list[Call] = []
-        self._moved = asyncio.Event()
+        self._request_ended = asyncio.Event()
         self._error: Exception | None = None
 
     async def step(self, concurrency: int, scale: float, shortest_s: float) -> Step:
@@ -49,11 +50,11 @@ class Pool:
             self._began_at[caller] = began_at
             self._callers.append(asyncio.create_task(self._call_forever(caller)))
         if concurrency > 1:
-            # The first requests found a shorter queue than all later ones will, so they flatter.
-            await self._outlive(began_at)
+            # The first requests met a shorter queue than later ones will, so they are not timed.
+            await self._wait_for_requests(began_at)
         start, self._calls = now(), []
         self._readings.restart()
-        end = await self._outlive(start + shortest_s)
+        end = await self._wait_for_requests(start + shortest_s)
         return summarize(
             self._calls,
             self._readings,
@@ -64,17 +65,17 @@ class Pool:
         )
 
     async def stop(self) -> None:
-        # A caller that took its cancel for a failed request would go on for ever.
+        # The cancel is repeated, because a caller may mistake it for a failed request and go on.
         await cancel_until_ended(self._callers, _CANCEL_AGAIN_S)
         self._callers, self._began_at = [], {}
 
-    async def _outlive(self, moment: float) -> float:
-        """Wait for every request that began by then. Returns when the oldest open one began."""
+    async def _wait_for_requests(self, moment: float) -> float:
+        """Wait for the requests that began by `moment`. Return when the oldest open one began."""
         while self._error is None:
             if (oldest := next(iter(self._began_at.values()))) > moment:
                 return oldest
-            self._moved.clear()
-            await self._moved.wait()
+            self._request_ended.clear()
+            await self._request_ended.wait()
         raise self._error
 
     async def _call_forever(self, caller: int) -> None:
@@ -83,14 +84,14 @@ class Pool:
                 call = await self._send(self._scale)
             except Exception as error:
                 self._error = error
-                self._moved.set()
+                self._request_ended.set()
                 return
             if call.failure:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
-            # Back to back, so that a caller's requests cover its whole time.
+            # Each request starts where the last ended, so that they cover the caller's whole time.
             ended_at = now()
             self._calls.append(
                 replace(call, began_at=self._began_at.pop(caller), ended_at=ended_at)
             )
             self._began_at[caller] = ended_at
-            self._moved.set()
+            self._request_ended.set()
