@@ -1,4 +1,6 @@
-"""What Vast's start script runs when PYWORKER_REPO names this repository. Becomes `workergate up`.
+"""Vast's start script runs this when PYWORKER_REPO names this repository.
+
+It starts `workergate up`.
 
 The code runs straight from the clone, so a pull updates it. With arguments, this is the
 `workergate` command: `python worker.py status`.
@@ -21,7 +23,7 @@ VAST_KEY = Path("/etc/instance.key")
 
 
 def run(*command: "str | Path") -> str:
-    """Why the command failed, or nothing if it did not."""
+    """Run a command. Return why it failed, or "" if it succeeded."""
     from workergate.runtime.children import without_worker_secrets
 
     quiet = without_worker_secrets(os.environ) | {"DEBIAN_FRONTEND": "noninteractive"}
@@ -29,7 +31,8 @@ def run(*command: "str | Path") -> str:
         done = subprocess.run(
             command,
             env=quiet,
-            stdin=subprocess.DEVNULL,  # which is the rest of Vast's script, piped into bash
+            # Our stdin is the rest of Vast's script, which is piped into bash.
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
@@ -50,15 +53,16 @@ def has_requirements() -> bool:
             wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
             for wanted in map(Requirement, filter(None, lines))
         )
-    except ImportError:  # PackageNotFoundError is one
+    except ImportError:  # This includes PackageNotFoundError.
         return False
 
 
 def get_requirements() -> str:
-    """Why they cannot be had, or nothing.
+    """Install our requirements if they are missing. Return why that failed, or "".
 
-    The script installs them once, not after a pull, and never with USE_SYSTEM_PYTHON; and `vastai`
-    may replace some. They then go in a folder of ours, because the engine may share this Python.
+    Vast's script installs them only once: not after a pull, and never with USE_SYSTEM_PYTHON.
+    Installing `vastai` may also replace some. We install them in a folder of our own, because the
+    engine may share this Python.
     """
     if has_requirements():
         return ""
@@ -78,11 +82,12 @@ def get_requirements() -> str:
 
 
 def get_redis() -> str:
-    """Why it cannot be had, or nothing."""
+    """Install redis-server if it is missing. Return why that failed, or ""."""
     if shutil.which("redis-server"):
         return ""
     print("workergate: installing redis-server", flush=True)
-    run("apt-get", "update")  # one broken source fails it, and may not be the one that we need
+    # Ignore a failure here: the broken source may not be the one that we need.
+    run("apt-get", "update")
     options = ("--yes", "--no-install-recommends", "--option", "DPkg::Lock::Timeout=300")
     if failure := run("apt-get", "install", *options, "redis-server"):
         return f"cannot install redis-server ({failure}); add it to the image, or set REDIS_URL"
@@ -90,7 +95,10 @@ def get_redis() -> str:
 
 
 def script_left_certificate() -> bool:
-    """It asks for one only for this exact word, and older ones save the signer's error page."""
+    """Return whether Vast's start script has left a usable certificate.
+
+    The script asks for one only if USE_SSL is exactly "true".
+    """
     if os.environ.get("USE_SSL") != "true":
         return False
     try:
@@ -101,7 +109,7 @@ def script_left_certificate() -> bool:
 
 
 def adopt_score(state_dir: Path) -> None:
-    """Once only, so that deleting ours still measures again."""
+    """Copy the PyWorker's score into STATE_DIR, but only once, so that it can be deleted there."""
     theirs, ours = CLONE / ".has_benchmark", state_dir / ".has_benchmark"
     seen = state_dir / "pyworker-score-seen"
     if theirs.is_file() and not seen.exists():
@@ -113,7 +121,7 @@ def adopt_score(state_dir: Path) -> None:
 
 
 def prepare() -> str:
-    """Why the worker cannot start, or nothing."""
+    """Prepare the worker's start. Return why it cannot start, or ""."""
     if sys.version_info < (3, 10):  # noqa: UP036 - USE_SYSTEM_PYTHON may bring any version
         return f"{sys.executable} is older than 3.10; unset USE_SYSTEM_PYTHON"
     if failure := get_requirements():
@@ -128,7 +136,7 @@ def prepare() -> str:
         return str(error)
     except OSError as error:
         return f"cannot keep the PyWorker's score: {error}"
-    os.environ["ROTATE_MODEL_LOG"] = "false"  # the script has seen to it
+    os.environ["ROTATE_MODEL_LOG"] = "false"  # Vast's script has already rotated the log.
     if settings.tls_cert_file is None and script_left_certificate():
         os.environ.update(TLS_CERT_FILE=str(VAST_CERTIFICATE), TLS_KEY_FILE=str(VAST_KEY))
     return get_redis() if settings.bundled_redis else ""
@@ -152,7 +160,8 @@ def main(arguments: "list[str]") -> None:
     folders = [str(folder) for folder in IMPORT_PATH]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
-    os.environ["WORKERGATE_OWN_PATH"] = os.pathsep.join(folders)  # kept from a hosted worker.py
+    # These folders are removed from a hosted worker.py's PYTHONPATH.
+    os.environ["WORKERGATE_OWN_PATH"] = os.pathsep.join(folders)
     if not arguments:
         prepare_until_it_works()
     command = arguments or ["up", "--stay"]

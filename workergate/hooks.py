@@ -46,12 +46,15 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Form(msgspec.Struct, frozen=True):
-    """Sent to the engine as multipart/form-data. A name may repeat, and bytes are UTF-8 text."""
+    """A form goes to the engine as multipart/form-data.
+
+    A field's name may repeat, and a `bytes` value is UTF-8 text.
+    """
 
     fields: list[tuple[str, str | bytes | File]]
 
     def get(self, name: str) -> str | bytes | File | None:
-        """The first value of that name."""
+        """Return the first value of the field `name`, or None."""
         return next((value for key, value in self.fields if key == name), None)
 
 
@@ -71,7 +74,7 @@ class Reply(msgspec.Struct, frozen=True):
 
 
 class EngineCall(msgspec.Struct, frozen=True):
-    """A request to a path on the engine."""
+    """A cancel or progress hook returns this to have a request sent to the engine."""
 
     path: str
     json: Any = None
@@ -79,16 +82,16 @@ class EngineCall(msgspec.Struct, frozen=True):
 
 
 class Sample(msgspec.Struct, frozen=True):
-    """What to build one benchmark payload from."""
+    """A benchmark hook builds one payload from these options."""
 
     rng: random.Random
-    scale: float = 1.0  # below 1, a shorter request for a slow engine
+    scale: float = 1.0  # A scale below 1 asks for a shorter request, for a slow engine.
     stream: bool = True
-    dry_run: bool = False  # made only to check the profile at the start; it is not sent
+    dry_run: bool = False  # A dry run only checks the profile at startup. Its payload is not sent.
 
     def scaled(self, size: int, least: int = 1) -> int:
         return max(least, round(size * self.scale))
 
     def words(self, count: int) -> str:
-        """Common English words in a new order."""
+        """Return `count` common English words, chosen at random."""
         return " ".join(self.rng.choices(WORDS, k=count))

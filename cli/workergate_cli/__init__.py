@@ -1,1 +1,1 @@
-"""The `workergate` command."""
+"""This package is the `workergate` command."""

@@ -1,4 +1,4 @@
-"""The command group. A command's module is imported only when it runs, to keep services small."""
+"""This is the command group. It imports a command only when that runs, to keep services small."""
 
 import importlib
 from pathlib import Path
@@ -11,7 +11,7 @@ from workergate.errors import SetupError
 from workergate.runtime.logs import printable
 from workergate.settings.env_file import load_env_files
 
-# command: the module in `commands` that defines a click command of that name
+# This maps each command to the module in `commands` that defines it.
 _MODULES = {
     "up": "up",
     "ask": "ask",

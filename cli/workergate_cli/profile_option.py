@@ -1,8 +1,8 @@
-"""What `--profile` means, for the commands that take it."""
+"""This module interprets `--profile` for the commands that take it."""
 
 
 def profile_variables(profile: str | None) -> dict[str, str]:
-    """The settings that a `--profile NAME|FILE` stands for."""
+    """Return the settings that `--profile NAME|FILE` stands for."""
     if not profile:
         return {}
     is_file = "/" in profile or "." in profile

@@ -1,9 +1,10 @@
-# What the profiles for ComfyUI behind ai-dock's API wrapper share. Not a profile of its own.
+# The profiles for ComfyUI behind ai-dock's API wrapper extend this file. It is not a profile
+# itself.
 engine_url: http://127.0.0.1:18288
 model_log: /var/log/portal/comfyui.log
 max_concurrency: 1
 max_queue_time: 10
-stall_seconds: 3900  # a job shows no progress, and the wrapper gives it up after an hour
+stall_seconds: 3900  # A job shows no progress, and the wrapper gives up on it after an hour.
 on_close_routes: []
 health: {route: /health, needs_ready_line: true}
 log:
@@ -27,14 +28,16 @@ routes:
       delivered: workergate.engines.comfyui:check_completed
       runs: 1
 # ComfyUI's makers publish no image. Vast's holds ComfyUI and the API wrapper, and its entrypoint
-# fetches the models of PROVISIONING_SCRIPT, so that entrypoint is run as the engine.
+# fetches the models of PROVISIONING_SCRIPT, so that entrypoint is run as the engine. The image is
+# built for CUDA 13, which needs NVIDIA's driver 580 or newer.
 launch:
   image: vastai/comfy:v0.35.0-cuda-13.2-py312
   command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh {images}/serve-comfyui.sh
   environment:
     COMFYUI_API_BASE: http://127.0.0.1:18188
-    OUTPUT_BASE64_MAX_BYTES: "100000000"  # a video may exceed the wrapper's 10 MB
-    API_CACHE_TTL: "4000"  # just over its longest job, since it keeps each reply in memory so long
+    OUTPUT_BASE64_MAX_BYTES: "100000000"  # A video may exceed the wrapper's default of 10 MB.
+    # The wrapper keeps each reply in memory this long, which is just over its longest job.
+    API_CACHE_TTL: "4000"
   loopback_ports: [18288, 18188]
   compose:
     environment: {COMFYUI_API_BASE: "http://127.0.0.1:18188"}  # the user's is for the bencher

@@ -1,4 +1,4 @@
-# What the OpenAI-compatible engines share. Not a profile of its own.
+# The profiles of the OpenAI-compatible engines extend this file. It is not a profile itself.
 engine_url: http://127.0.0.1:18000
 max_queue_time: 600
 stall_seconds: 600
@@ -33,7 +33,7 @@ routes:
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
     tokens: {prompt: [messages, tools, system]}
-  /v1/messages/count_tokens: {unwrap: always, workload: 1}  # the model does not run
+  /v1/messages/count_tokens: {unwrap: always, workload: 1}  # This route does not run the model.
   /v1/embeddings:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
@@ -57,7 +57,8 @@ routes:
       delivered: workergate.engines.openai:tokens_delivered
       concurrency: 10
 
-  # A media job sends no byte and moves no token counter until it is done: hence the stall limits.
+  # These routes raise stall_seconds, because a media job sends no byte and changes no token counter
+  # until it is done.
   /v1/audio/speech:
     optional: true
     unwrap: object

@@ -4,7 +4,7 @@ routes:
   /generate/sync:
     workload: 1000
     benchmark:
-      # A song of 180 seconds in 65 steps.
+      # This makes a song of 180 seconds in 65 steps.
       payload:
         input:
           workflow_json:

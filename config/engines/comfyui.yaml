@@ -4,7 +4,7 @@ model_log: /var/log/portal/comfyui.log
 requires: [COMFY_MODEL]
 max_concurrency: 1
 on_close_routes: []
-stall_seconds: 14400  # a job shows no progress until it is done, and it may be any workflow
+stall_seconds: 14400  # A job may be any workflow, and shows no progress until it is done.
 log:
   ready: ["To see the GUI go to: http://127.0.0.1:18188"]
   error: [MetadataIncompleteBuffer, "Value not in list: unet_name"]
@@ -28,7 +28,7 @@ routes:
     likeness: workergate.engines.comfyui_legacy:likeness
     response: workergate.engines.comfyui_legacy:inline_pictures
 launch:
-  # The `v2` tags no longer have the /runsync API, and SERVERLESS=true would switch it off.
+  # The `v2` tags lack the /runsync API, and SERVERLESS=true would switch it off.
   image: ghcr.io/ai-dock/comfyui:pytorch-2.1.2-py3.10-cuda-12.1.0-runtime-22.04
   warning: No working base is known for comfyui. The default one predates SD3 and Flux, and updates
     itself to a ComfyUI that its PyTorch cannot run. Give --base, or use comfyui-json.

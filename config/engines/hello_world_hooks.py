@@ -1,4 +1,4 @@
-"""The hooks of hello_world.yaml."""
+"""These are the hooks that hello_world.yaml names."""
 
 import json
 import re
@@ -16,7 +16,7 @@ def parse(payload, settings):
 
 
 def count_tokens(payload, settings):
-    """Words and punctuation marks. A real model would use its tokenizer."""
+    """Count the prompt's words and punctuation marks. A real model would use its tokenizer."""
     return sum(1 for _ in re.finditer(r"\w+|\S", payload["prompt"]))
 
 

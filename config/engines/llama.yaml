@@ -14,7 +14,7 @@ metrics:
   # The token counters move only when a request ends; this one moves with each step.
   progress: ["llamacpp:n_decode_total"]
 routes:
-  # While it is busy, it notices a closed connection only when it writes to it.
+  # A busy llama-server notices a closed connection only when it writes to it.
   /v1/completions:
     workload: {first_of: [n_predict, max_tokens]}
     tokens: {usage_of_one: true}
@@ -36,7 +36,8 @@ launch:
   model_variable: LLAMA_MODEL
   default_model: bartowski/SmolLM2-135M-Instruct-GGUF:Q8_0
   arguments_variable: LLAMA_ARGS
-  # It finds its libraries only in the current folder, which an on-start command does not set.
+  # llama-server finds its libraries only in the current folder, which an on-start command does not
+  # set.
   command: env --chdir=/app sh {images}/serve-llama.sh ./llama-server {model} {arguments}
     --host {host} --port {port}
   environment:

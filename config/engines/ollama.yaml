@@ -5,10 +5,12 @@ model_log: /var/log/portal/ollama.log
 about: {route: /api/version, fields: [version]}
 requires: [MODEL_NAME]
 needs_model: true
-stall_seconds: 1800  # it has no metrics, so a long answer that is not streamed shows no progress
+# Ollama has no metrics, so a long answer that is not streamed shows no progress.
+stall_seconds: 1800
 health:
   route: /
-  # It is healthy without a model. A launcher prints the line; a plain `ollama serve` is asked.
+  # Ollama is healthy even without a model. A launcher script prints the ready line, and a plain
+  # `ollama serve` is asked for its models.
   needs_ready_line: true
   ready_check: {route: /api/tags, hook: workergate.engines.ollama:has_model}
 log:
@@ -17,14 +19,14 @@ log:
   fatal: ["Ollama server process exited unexpectedly"]
   info: ["Pulling model: "]
 routes:
-  # It ignores `n`, `best_of` and `max_completion_tokens`.
+  # Ollama ignores `n`, `best_of` and `max_completion_tokens`.
   /v1/completions:
     tokens: {copies: []}
   /v1/chat/completions:
     workload: {first_of: [max_tokens]}
     tokens: {copies: []}
   /v1/images/edits:
-    parse: null  # it takes JSON, not a form
+    parse: null  # Ollama takes JSON here, not a form.
   /api/generate: &native
     unwrap: object
     workload: {first_of: [options.num_predict], default: 500}
@@ -42,10 +44,10 @@ launch:
   command: env OLLAMA_HOST={host}:{port} sh {images}/serve-ollama.sh {model} {arguments}
   environment:
     OLLAMA_MODELS: "{workspace}/ollama/models"
-    OLLAMA_KEEP_ALIVE: -1  # or it unloads the model after five idle minutes
+    OLLAMA_KEEP_ALIVE: -1  # Otherwise Ollama unloads the model after five idle minutes.
   compose:
     user: 10001:10001
     environment:
       HOME: /workspace
       OLLAMA_MODELS: ${OLLAMA_MODELS:-/workspace/.ollama/models}
-      OLLAMA_HOST: 0.0.0.0:18000  # for `docker compose exec engine ollama`
+      OLLAMA_HOST: 0.0.0.0:18000  # `docker compose exec engine ollama` needs this.

@@ -2,7 +2,7 @@ extends: _openai.yaml
 description: SGLang
 model_log: /var/log/portal/sglang.log
 about: {route: /get_server_info, fields: [version, tp_size, dp_size]}
-health: {pause_seconds: 600}  # it stands still for minutes while it compiles a kernel
+health: {pause_seconds: 600}  # SGLang stops answering for minutes while it compiles a kernel.
 on_close_routes: [/v1/completions, /v1/chat/completions, /close_session]
 log:
   ready: ["The server is fired up and ready to roll!"]
@@ -14,7 +14,8 @@ metrics:
   waiting: ["sglang:num_queue_reqs", sglang_num_queue_reqs]
   running: ["sglang:num_running_reqs", sglang_num_running_reqs]
   kv_usage: ["sglang:token_usage", sglang_token_usage]
-  # Its other token counters move only when a request ends. Old versions have just the gauge.
+  # SGLang's other token counters change only when a request ends. Some versions lack the realtime
+  # counter, and have only the throughput gauge.
   progress:
     ["sglang:realtime_tokens_total", sglang_realtime_tokens_total,
      "sglang:gen_throughput", sglang_gen_throughput]
@@ -37,4 +38,4 @@ launch:
     --host {host} --port {port}
   environment:
     HF_HOME: "{workspace}/.hf_home"
-    SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0  # or each probe waits behind the requests
+    SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0  # Otherwise each probe waits behind the requests.

@@ -4,12 +4,12 @@ engine_url: http://127.0.0.1:8000
 model_log: /var/log/portal/trtllm.log
 about: {route: /version, fields: [version]}
 needs_model: true
-stall_seconds: 1800  # after an idle spell its gauges stand still until a request ends
+stall_seconds: 1800  # After an idle spell, the gauges do not change until a request ends.
 log:
   ready: ["Application startup complete."]
   fatal: ["INFO exited: trtllm", 'bin/trtllm-serve", line ']
 metrics:
-  # Not /metrics, which is a JSON list that each read empties.
+  # The route /metrics is of no use: it is a JSON list that each read empties.
   route: /prometheus/metrics
   switch: set return_perf_metrics and enable_iter_perf_stats in --extra_llm_api_options
   waiting: [trtllm_num_requests_waiting]
@@ -18,7 +18,7 @@ metrics:
   # The counter moves only when a request ends; the gauge changes with each step.
   progress: [trtllm_generation_tokens_total, trtllm_iteration_latency_seconds]
 launch:
-  # A release candidate, because 1.2 has no gauges for waiting and running requests.
+  # This is a release candidate, because 1.2 has no gauges for waiting and running requests.
   image: nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc17
   model_variable: MODEL_NAME
   arguments_variable: TRTLLM_ARGS

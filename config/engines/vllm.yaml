@@ -5,7 +5,7 @@ model_log: /var/log/portal/vllm.log
 about: {route: /version, fields: [version]}
 log:
   ready: ["Application startup complete."]
-  # It survives many tracebacks, but none that reaches its own command: the last two.
+  # vLLM survives many tracebacks. The last two markers match those that reach its main function.
   fatal:
     ["INFO exited: vllm", "RuntimeError: Engine", EngineDeadError,
      'bin/vllm", line ', in _run_module_as_main]

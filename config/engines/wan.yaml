@@ -4,7 +4,8 @@ routes:
   /generate/sync:
     workload: 10000
     benchmark:
-      # 81 frames of 640x640 in 20 steps: ten by the high-noise expert, ten by the low-noise one.
+      # This makes 81 frames of 640x640 in 20 steps: ten by the high-noise expert, and ten by the
+      # low-noise one.
       payload:
         input:
           workflow_json:

@@ -1,4 +1,4 @@
-"""A model server. Put your model in `predict`, or replace this file with any HTTP server."""
+"""This is a model server. Put your model in `predict`, or use any other HTTP server."""
 
 import json
 import sys

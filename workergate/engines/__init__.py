@@ -1,1 +1,1 @@
-"""Hooks of the built-in engines, named by the profiles in `config/engines`."""
+"""This package holds the hooks that the built-in profiles in `config/engines` name."""

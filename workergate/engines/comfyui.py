@@ -1,8 +1,7 @@
-"""ComfyUI behind ai-dock's API wrapper: whose job is whose, whose fault a failure is, and when
-it is ready.
+"""These hooks run, cancel and follow jobs on ComfyUI behind ai-dock's API wrapper.
 
-The wrapper files a job under its `request_id`, which clients choose and may repeat. A job keeps
-its client's id unless another still holds it, so that cancelling one can never reach a second.
+The wrapper stores a job under its `request_id`, which clients choose and may repeat. A job keeps
+its client's id unless another job is using it, so that cancelling one never cancels another.
 """
 
 import collections
@@ -18,12 +17,13 @@ import msgspec
 
 from workergate.hooks import EngineCall, Payload, PayloadError, Reply, Settings
 
-# The wrapper makes a folder of the id, and searches errors that quote it for words such as
-# "illegal memory access", after which it gives the GPU up.
+# The wrapper uses the id as a folder's name. It also searches error messages, which may quote the
+# id, for words such as "illegal memory access", and then stops using the GPU.
 _SAFE_ID = re.compile(r"(?!/|.*\.\.(/|$))[!-~]{1,200}")
 _BROKEN_WORKFLOW = re.compile(
     r"Preprocessing failed|Generation failed: (ComfyUI (node errors|error|4\d\d)|Execution error"
-    r'|"Result" object has no field)'  # its words for a job that ends at once without an output
+    # The wrapper says this of a job that ends at once without an output.
+    r'|"Result" object has no field)'
 )
 _MACHINES_FAULT = re.compile(
     r"OSError|Errno|MemoryError|out of memory|Accelerator|CUDA|CUDNN|CUBLAS|Triton|Safetensor", re.I
@@ -37,11 +37,11 @@ _STOPPING_S, _STOPPING_UNSEEN_S = 600, 10
 
 
 class _Claim:
-    """An id is taken for as long as its claim is referred to."""
+    """A request id stays reserved for as long as something refers to this object."""
 
 
 _claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()
-# The wrapper notices a cancellation seconds later, so such an id is not free when its client is.
+# The wrapper notices a cancellation seconds later, so a cancelled job's id stays reserved.
 _cancelled: collections.deque[_Claim] = collections.deque(maxlen=1000)
 
 
@@ -77,13 +77,19 @@ def parse_job(payload: Payload, settings: Settings) -> Job:
 
 
 def _names_a_bucket(fields: Payload) -> bool:
-    """The wrapper's own examples send `s3` with every field empty."""
+    """Return whether a job names an S3 bucket.
+
+    The wrapper's examples send `s3` with empty fields.
+    """
     s3 = fields.value("s3")
     return s3.is_object and not Payload(s3.raw).value("bucket_name").is_empty
 
 
 def _check_nodes(workflow: msgspec.Raw | None) -> None:
-    """ComfyUI answers these with 500, and after three of those the wrapper gives it up for good."""
+    """Refuse a workflow whose entries are not nodes.
+
+    ComfyUI would answer it with 500, and after three of those the wrapper stops using ComfyUI.
+    """
     if workflow is None or memoryview(workflow)[0] != ord("{"):
         return
     for name, node in Payload(workflow).fields.items():
@@ -97,9 +103,9 @@ def _check_nodes(workflow: msgspec.Raw | None) -> None:
 
 
 def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]:
-    """Cancels the job once it runs, and ends when the wrapper has let go of it.
+    """Cancel a job once it is running, and return when the wrapper has finished with it.
 
-    A job that is cancelled while it waits in the wrapper's queue ends the wrapper's only worker.
+    Cancelling a job that still waits in the wrapper's queue would crash the wrapper's only worker.
     """
     look = _look_at(job)
     for _ in range(_LOOKS_FOR_A_NEW_JOB):
@@ -120,9 +126,9 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
 
 
 def job_progress(job: Job, _: Settings) -> Generator[EngineCall, Reply, dict[str, Any] | None]:
-    """The percentage is that of the node that runs now, such as a sampler's steps."""
+    """Return a job's progress. The percentage is that of the running node, such as a sampler."""
     result = _result((yield _look_at(job)))
-    # The wrapper also says "failed" of a job that it has yet to read.
+    # The wrapper also reports "failed" for a job that it has not read yet.
     has_failed = result.get("status", "failed") == "failed"
     if has_failed or not isinstance(message := result.get("message"), str):
         return None
@@ -147,7 +153,10 @@ def cancel_job(job: Job, _: Settings) -> EngineCall:
 
 
 def restore_id(reply: Reply, job: Job, _: Settings) -> Reply:
-    """Also answers 422 for a broken workflow: Vast's client would retry the wrapper's 500."""
+    """Put the client's request id back into the reply, and answer 422 for a broken workflow.
+
+    The wrapper answers 500 for that, which Vast's client would retry.
+    """
     result, status = _result(reply), reply.status
     changes: dict[str, Any] = {}
     if job.client_id not in ("", job.engine_id) and result.get("id") == job.engine_id:
@@ -162,20 +171,22 @@ def restore_id(reply: Reply, job: Job, _: Settings) -> Reply:
 def _workflows_fault(message: Any) -> str:
     if not isinstance(message, str) or not _BROKEN_WORKFLOW.match(message):
         return ""
-    if message.endswith(_NO_REASON):  # the wrapper drops ComfyUI's own sentence
+    if message.endswith(_NO_REASON):  # The wrapper has dropped ComfyUI's own explanation.
         return (
             "ComfyUI refused the workflow: a class_type is missing or unknown, or it has no output"
         )
     if '"Result" object' in message[:40]:
         return "the workflow gave no output; ComfyUI's log says which node failed"
-    if "ComfyUI" in message[:40]:  # its checks ran nothing
+    if "ComfyUI" in message[:40]:  # ComfyUI refused the workflow before it ran anything.
         return message
-    exception = message.partition("'traceback': [")[0]  # what follows quotes the client's inputs
+    # The text after this quotes the client's inputs.
+    exception = message.partition("'traceback': [")[0]
     return "" if _MACHINES_FAULT.search(exception) else message
 
 
 def check_completed(body: bytes, _job: Job, _: Settings) -> None:
-    """Old wrappers answer 200 for a job that failed, which would pass for a fast one."""
+    """Fail a benchmark run whose job did not complete, which would otherwise count as a fast one.
+    """
     result = Payload(msgspec.Raw(body), "the engine's reply")
     if (status := result.get("status")) in ("failed", "cancelled"):
         raise PayloadError(f"the job's status is {status}: {str(result.get('message'))[:300]}")

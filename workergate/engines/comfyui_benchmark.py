@@ -1,4 +1,4 @@
-"""The benchmark of `comfyui-json`: the user's workflow, or else a small picture."""
+"""The benchmark of `comfyui-json` runs the user's workflow, or else draws a small image."""
 
 import functools
 import json
@@ -19,7 +19,8 @@ from workergate.runtime.paths import CONFIG_DIR
 
 USUAL_PLACES = (
     CONFIG_DIR / "engines/comfyui-json/benchmark.json",
-    Path("/opt/comfyui-api-wrapper/workflows/pyworker_benchmark.json"),  # on Vast's image
+    # Vast's image has one here.
+    Path("/opt/comfyui-api-wrapper/workflows/pyworker_benchmark.json"),
 )
 
 
@@ -29,7 +30,8 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
         try:
             workflow, places = _read_workflow(path)
             job = {"input": {"workflow_json": workflow}}
-            # A worker that has a score starts even with a workflow that cannot be measured.
+            # A dry run skips this check, so that a worker with a stored score can start even if its
+            # workflow cannot be measured.
             varied = job if sample.dry_run else vary_job(job, settings)
             return dict(fill_placeholders(varied, sample, places))
         except (PayloadError, SetupError) as error:
@@ -49,7 +51,8 @@ def sample_job(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 def _read_workflow(path: Path) -> tuple[dict[str, Any], dict[str, SourceLocation]]:
     text = read_user_text(path)
     workflow = json.loads(only_payload_in(text, str(path)))
-    for wrapper in ("input", "workflow_json"):  # a whole request, saved as a client sends it
+    # The file may hold a whole request, as a client sends it.
+    for wrapper in ("input", "workflow_json"):
         if isinstance(workflow, dict):
             workflow = workflow.get(wrapper, workflow)
     nodes = workflow.values() if isinstance(workflow, dict) else ()

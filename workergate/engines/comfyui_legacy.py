@@ -1,4 +1,5 @@
-"""The 2024 ComfyUI worker: a prompt or a workflow goes in, and the pictures come back inline."""
+"""These hooks serve BACKEND=comfyui, which takes a prompt or a workflow and returns inline images.
+"""
 
 import base64
 import functools
@@ -17,12 +18,12 @@ from workergate.runtime.paths import CONFIG_DIR
 _Amount = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 _Request = TypeVar("_Request", bound=msgspec.Struct)
 
-# A standard picture counts 200 for each second that the model takes over it on an RTX 4090.
+# A standard image has a workload of 200 for each second that it takes on an RTX 4090.
 _STANDARD_WORKLOAD = {"sd3": 6 * 200, "flux": 23 * 200}
 
 
 class Size(msgspec.Struct):
-    """The defaults are the standard picture."""
+    """This is an image's size and number of steps. The defaults are the standard image."""
 
     width: _Amount = 1024
     height: _Amount = 1024
@@ -34,7 +35,8 @@ class Size(msgspec.Struct):
 
 
 class _Prompt(msgspec.Struct):
-    prompt: msgspec.Raw  # decoding it could take four times its size
+    # The prompt stays encoded, because decoding could take four times its size.
+    prompt: msgspec.Raw
     width: _Amount
     height: _Amount
     steps: _Amount
@@ -122,7 +124,10 @@ def inline_pictures(reply: Reply, _job: Job, _: Settings) -> Reply:
 
 
 def check_pictures(body: bytes, _job: Job, _: Settings) -> None:
-    """Takes the engine's own reply, or the one that a client gets."""
+    """Fail a benchmark run that made no image.
+
+    The body may be the engine's or the rewritten one.
+    """
     if not _picture_paths(body) and not Payload(msgspec.Raw(body), "the reply").get("images"):
         raise PayloadError(f"the workflow produced no image: {body[:300].decode(errors='replace')}")
 

@@ -1,4 +1,4 @@
-"""Which ComfyUI jobs take about equally long."""
+"""This hook groups ComfyUI jobs that take about the same time."""
 
 import re
 import zlib
@@ -17,9 +17,10 @@ _SETS_THE_EFFORT = re.compile(
 
 
 def job_likeness(job: Payload, _: Settings) -> Hashable:
-    """The same nodes, models and sizes. Prompts, seeds and pictures may differ.
+    """Return a key that is equal for jobs with the same nodes, models and sizes.
 
-    Values count by their checksums, because one may be as large as the body.
+    Prompts, seeds and input images may differ. The key holds checksums of the values, because a
+    value may be as large as the body.
     """
     fields = Payload(job.fields["input"])
     workflow = fields.fields.get("workflow_json")

@@ -1,4 +1,4 @@
-"""Making a workflow new for each benchmark run, because ComfyUI answers a repeat from its cache."""
+"""This hook varies a workflow's seeds for each benchmark run, because ComfyUI caches repeats."""
 
 import copy
 import re
@@ -8,14 +8,14 @@ from typing import Any
 from workergate.hooks import PayloadError, Settings
 from workergate.profiles.placeholders import RANDOM_INT, holds_placeholder
 
-_NEW_SEED = "__RANDOM_INT_1_2147483647__"  # some nodes take no more than 31 bits
+_NEW_SEED = "__RANDOM_INT_1_2147483647__"  # Some nodes accept no more than 31 bits.
 _OUTPUT = re.compile("Save|Preview|VideoCombine")
 
-Nodes = Mapping[str, dict[str, Any]]  # each node's inputs, by its id
+Nodes = Mapping[str, dict[str, Any]]  # This maps a node's id to its inputs.
 
 
 def vary_job(payload: Mapping[str, Any], _: Settings) -> Mapping[str, Any]:
-    """The job with a placeholder for each seed. Refuses one that the cache would answer."""
+    """Return the job with a placeholder for each seed. Refuse a job that would still be cached."""
     varied = copy.deepcopy(payload)
     job = varied.get("input")
     if not isinstance(job, dict):
@@ -33,7 +33,7 @@ def vary_job(payload: Mapping[str, Any], _: Settings) -> Mapping[str, Any]:
     outputs = _outputs(with_inputs, nodes)
     upstream = _upstream_of(outputs, nodes)
     _vary_seeds({name: nodes[name] for name in sorted(upstream | outputs)})
-    # An output's other inputs only name the file in which a cached picture is saved.
+    # Of an output node's inputs, only seeds count. The others just name the file to save.
     seeds = [nodes[name][key] for name in outputs for key in nodes[name] if _is_seed(key)]
     if not holds_placeholder([seeds, [nodes[name] for name in upstream]]):
         raise _from_the_cache("the workflow has no seed")
@@ -56,7 +56,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _source(value: Any, nodes: Nodes) -> str | None:
-    """The node that a link comes from."""
+    """Return the id of the node that an input is linked to, or None if it is not a link."""
     is_link = isinstance(value, list) and len(value) == 2 and str(value[0]) in nodes
     return str(value[0]) if is_link else None
 
@@ -71,7 +71,7 @@ def _upstream_of(names: set[str], nodes: Nodes) -> set[str]:
 
 
 def _outputs(workflow: Mapping[str, Any], nodes: Nodes) -> set[str]:
-    """ComfyUI runs only what leads to these. Which classes are outputs is a guess from the name."""
+    """Return the output nodes, guessed from class names. ComfyUI runs only what leads to them."""
     last = set(nodes) - _upstream_of(set(nodes), nodes)
     return {name for name in last if _OUTPUT.search(str(workflow[name].get("class_type")))} or {
         name for name in last if len(last) == 1 or _upstream_of({name}, nodes)
@@ -93,7 +93,7 @@ def _vary_seeds(nodes: Nodes) -> None:
 def _vary(inputs: dict[str, Any], key: str, nodes: Nodes, visited: set[str]) -> None:
     value = inputs[key]
     if _is_number(value):
-        # With a space it stays text, and `int` still reads it.
+        # A leading space keeps the value a string, and `int` still reads it.
         inputs[key] = _NEW_SEED if type(value) is int else f" {_NEW_SEED}"
     elif (source := _source(value, nodes)) and source not in visited:
         upstream = nodes[source]
@@ -102,7 +102,7 @@ def _vary(inputs: dict[str, Any], key: str, nodes: Nodes, visited: set[str]) -> 
             for name, item in upstream.items()
             if _is_number(item) or _source(item, nodes) or holds_placeholder(item)
         ]
-        # Among several numbers, a guess could change the picture's size.
+        # Vary only the likely seeds, because another number could be the image's size.
         likely = [name for name in feeds if _is_seed(name)] or [
             name for name in feeds if len(feeds) == 1 or name in ("value", "a")
         ]

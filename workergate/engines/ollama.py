@@ -1,4 +1,4 @@
-"""Ollama, whose health route answers before it has a model."""
+"""This hook tells when Ollama is ready. Its health route answers before it has a model."""
 
 import msgspec
 
@@ -8,7 +8,7 @@ _DEFAULT_PREFIXES = ("registry.ollama.ai/", "library/")
 
 
 def has_model(body: bytes, settings: Settings) -> bool:
-    """Whether the reply of /api/tags lists MODEL_NAME."""
+    """Return whether the reply of /api/tags lists MODEL_NAME."""
     models = msgspec.json.decode(body).get("models") or ()
     return _short_name(settings.model_name) in (_short_name(model["name"]) for model in models)
 

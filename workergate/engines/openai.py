@@ -1,7 +1,7 @@
-"""The text routes of OpenAI-compatible engines.
+"""These hooks serve the text routes of OpenAI-compatible engines.
 
-One score divides the load of every route, so all are weighed in the benchmark's units: a
-reference request of any route counts as much as 500 generated tokens.
+A worker has one score for all its routes, so their workloads share one unit. Each route has a
+reference request, which counts as much as 500 generated tokens.
 """
 
 import math
@@ -16,11 +16,12 @@ REFERENCE_TOKENS = 500
 BATCH_SIZE = 4
 
 _LEAST_SHARE = 0.1
-_MOST_REQUESTED_SHARE = 8  # as in the PyWorker
+_MOST_REQUESTED_SHARE = 8  # The PyWorker has the same limit.
 _CHARS_PER_TOKEN = 4
 _QUERY_CHARS, _DOCUMENT_CHARS, _DOCUMENTS = 60, 250, 16
 _MOST_COUNTED_CHATS = 10_000
-_HUGE_BYTES = 1_000_000  # too costly to decode, so its bytes are taken for characters
+# A larger field is too costly to decode, so each byte counts as a character.
+_HUGE_BYTES = 1_000_000
 
 
 def in_reference_units(size: float, reference: float, settings: Settings) -> float:
@@ -29,7 +30,7 @@ def in_reference_units(size: float, reference: float, settings: Settings) -> flo
 
 
 def positive(value: Any, default: float) -> float:
-    """A client's number, or its text, if that is finite and above 0."""
+    """Return a client's value as a number if that is finite and above 0, and else `default`."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -42,7 +43,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def scaled_size(sample: Sample, size: int) -> int:
-    """Never so small that it would count for more than it is."""
+    """Scale a benchmark request's size, but not below the least size that a workload counts."""
     return sample.scaled(size, least=math.ceil(size * _LEAST_SHARE))
 
 
@@ -64,14 +65,18 @@ def embeddings_workload(payload: Payload, settings: Settings) -> float:
             return len(item)
         return _CHARS_PER_TOKEN * (len(item) if isinstance(item, list) else 1)
 
-    name = "texts" if "texts" in payload else "input"  # Cohere's word, or OpenAI's
+    # Cohere's API says `texts`, and OpenAI's `input`.
+    name = "texts" if "texts" in payload else "input"
     if (size := len(payload.fields.get(name, b""))) <= _HUGE_BYTES:
         size = sum(map(chars, _as_list(payload.get(name))))
     return in_reference_units(size, settings.benchmark_embed_chars, settings)
 
 
 def pairs_workload(payload: Payload, settings: Settings) -> float:
-    """Rerank and score: one query is read with every document, several are read pairwise."""
+    """Return the workload of a rerank or score request.
+
+    A single query is read once with every document. Several queries are paired with the documents.
+    """
 
     def sizes(*names: str) -> list[int]:
         value = next((v for name in names if (v := payload.get(name)) is not None), None)
@@ -127,7 +132,7 @@ def score_sample(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 
 
 def tokens_delivered(body: bytes, _payload: Payload, _: Settings) -> float | None:
-    """The engine's own count, else the chunks of a stream that hold text."""
+    """Return the engine's count of answer tokens, or else the number of streamed text chunks."""
     events = objects_in(body)
     for event in reversed(events):
         if isinstance(tokens := (event.get("usage") or {}).get("completion_tokens"), int):

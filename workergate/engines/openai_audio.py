@@ -1,4 +1,4 @@
-"""The audio routes of OpenAI-compatible engines: speech, sound and transcription."""
+"""These hooks serve the speech, sound and transcription routes of OpenAI-compatible engines."""
 
 import io
 import wave
@@ -24,11 +24,12 @@ from workergate.hooks import (
 )
 from workergate.runtime.paths import CONFIG_DIR
 
-_SPEECH_CHARS = 500  # a reference request; cloning a voice costs as much again
-_RECORDING_S = 30  # a reference request: one window of Whisper
+_SPEECH_CHARS = 500  # This is the reference request. Cloning a voice costs as much again.
+_RECORDING_S = 30  # This is the reference request: one window of Whisper.
 _BYTES_PER_S = {"audio/wav": 32_000, "audio/flac": 12_000, "audio/ogg": 8_000, "audio/webm": 8_000}
 _OTHER_BYTES_PER_S = 16_000
-# Words, because noise would leave a transcriber's decoder idle and overstate its speed.
+# The clip is a sentence spoken by eSpeak NG. Noise would leave a transcriber's decoder idle, and so
+# overstate its speed.
 _SPOKEN_CLIP = CONFIG_DIR / "engines/speech.wav"
 
 
@@ -72,7 +73,8 @@ def parse_speech_batch(payload: Payload, _: Settings) -> Payload:
     if not payload.value("items").is_list or not all(item.is_object for item in items):
         raise PayloadError('items must be a list of objects such as {"input": "Hello"}')
     changes, has_empty_voice = _empty_voices(payload), False
-    for item in map(Value.fields, items):  # one at a time, because split objects take memory
+    # Split one item at a time, because split objects take memory.
+    for item in map(Value.fields, items):
         uploads.check_references(_voices(item), "ref_audio")
         has_empty_voice |= bool(_empty_voices(item))
     if has_empty_voice:
@@ -105,7 +107,7 @@ def recording_workload(form: Form, settings: Settings) -> float:
 def _duration_s(file: File) -> float:
     damaged = (wave.Error, EOFError, RuntimeError, ZeroDivisionError)
     with suppress(*damaged), wave.open(io.BytesIO(file.content)) as audio:
-        # A recorder that streams cannot know the length, and writes 0 or the largest there is.
+        # A streaming recorder does not know the length, and writes 0 or the maximum in the header.
         frames_held = len(file.content) // (audio.getsampwidth() * audio.getnchannels())
         return float(min(audio.getnframes() or frames_held, frames_held) / audio.getframerate())
     # Clients declare one format in several ways, such as video/webm or audio/webm;codecs=opus.
@@ -114,7 +116,8 @@ def _duration_s(file: File) -> float:
 
 
 def _spoken(settings: Settings, **payload: Any) -> Mapping[str, Any]:
-    voice = settings.benchmark_speech_voice  # engines share no voice name, so there is no default
+    # There is no default, because engines share no voice name.
+    voice = settings.benchmark_speech_voice
     return with_model(settings, **payload, **({"voice": voice} if voice else {}))
 
 
@@ -133,7 +136,7 @@ def sound_sample(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 
 
 def recording_sample(sample: Sample, settings: Settings) -> Mapping[str, Any]:
-    """The clip, repeated from a new starting point, because engines cache by content."""
+    """Return the clip, repeated from a random starting point, because engines cache by content."""
     with wave.open(str(_SPOKEN_CLIP)) as clip:
         shape, frames = clip.getparams(), clip.readframes(clip.getnframes())
     size = _RECORDING_S * shape.framerate * shape.sampwidth

@@ -1,4 +1,4 @@
-"""The image and video routes of OpenAI-compatible engines.
+"""These hooks serve the image and video routes of OpenAI-compatible engines.
 
 Samples keep their full size on a slow engine, because many models take only certain sizes.
 """
@@ -13,7 +13,7 @@ from workergate.engines.openai import in_reference_units, positive, with_model
 from workergate.engines.uploads import AUDIO, IMAGE, MAX_FILES_PER_FIELD, VIDEO, Upload
 from workergate.hooks import Form, Payload, PayloadError, Sample, Settings, as_payload
 
-# The reference requests, whose sizes also stand in for any that a request leaves to the engine.
+# These are the sizes of the reference requests. They are also assumed if a request gives none.
 _SIDE = 1024
 _WIDTH, _HEIGHT, _FRAMES, _FPS = 832, 480, 33, 24
 
@@ -62,7 +62,7 @@ def _number(request: Payload, name: str, default: float) -> float:
 
 
 def _pixels(request: Payload, width: float, height: float) -> float:
-    """`size` is "WxH", or a word such as "auto"."""
+    """Return the number of pixels in `size`, which is "WxH" or a word such as "auto"."""
     across, separator, down = str(request.value("size").short()).lower().partition("x")
     return positive(across, width) * positive(down, height) if separator else width * height
 
@@ -97,7 +97,7 @@ def video_sample(sample: Sample, settings: Settings) -> Mapping[str, Any]:
 
 
 def _stripes(sample: Sample) -> bytes:
-    """A PNG in new colours each time, because engines cache by content."""
+    """Return a PNG with random stripes, because engines cache by content."""
     rows = b"".join(b"\0" + sample.rng.randbytes(3) * _SIDE for _ in range(_SIDE))
     header = struct.pack(">2I5B", _SIDE, _SIDE, 8, 2, 0, 0, 0)  # 8-bit RGB
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND")

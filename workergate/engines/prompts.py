@@ -1,4 +1,4 @@
-"""Benchmark text: a short shared beginning, as real traffic has, then text that never repeats."""
+"""This module makes benchmark prompts: a short shared prefix, as in real traffic, then new text."""
 
 from workergate.hooks import Sample
 

@@ -1,4 +1,4 @@
-"""Reading an engine's whole reply, streamed or not."""
+"""These helpers read an engine's whole reply, whether or not it was streamed."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,9 +11,9 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def objects_in(body: bytes) -> list[dict[str, Any]]:
-    """The one object of a JSON reply, or each of a stream of events or lines.
+    """Return the object of a JSON reply, or each object of a stream of events or lines.
 
-    Raises PayloadError if one reports an error: a stream cannot take back its status 200.
+    Raise PayloadError if one reports an error, since a stream that fails still has status 200.
     """
     try:
         objects = [_decode_object(body)]

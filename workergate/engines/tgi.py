@@ -1,4 +1,4 @@
-"""Text Generation Inference's own routes."""
+"""These hooks serve the native routes of Text Generation Inference."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ def generate_sample(sample: Sample, _: Settings) -> Mapping[str, Any]:
         "max_new_tokens": sample.scaled(128, least=8),
         "temperature": 0.7,
         "return_full_text": False,
-        "details": True,  # it cannot be told not to stop early, so have it count
+        "details": True,  # TGI may always stop early, so have it count the tokens.
     }
     return {"inputs": prompts.prompt(sample), "parameters": parameters}
 

@@ -1,4 +1,4 @@
-"""Files inside a JSON payload: base64 or `data:` uploads, and URLs that the engine will fetch.
+"""This module handles files in a JSON payload: base64 uploads, and URLs for the engine to fetch.
 
 Any value may be as large as the body, so none is decoded whole.
 """
@@ -19,10 +19,11 @@ MIB = 1024 * 1024
 MAX_FILE_BYTES = 25 * MIB
 MAX_REQUEST_BYTES = 64 * MIB
 MAX_FILES_PER_FIELD = 16
-MAX_VALUES = 1000  # of a form, or of a list
+MAX_VALUES = 1000  # This limits the values in a form or a list.
 
-# Engines choose a decoder by extension or by content type, so a file gets both. The first extension
-# of a table names a file of which nothing is known, and the first of a type names one of that type.
+# Engines choose a decoder by extension or by content type, so a file gets both. A file of unknown
+# type gets its table's first extension, and one of a known type gets the first extension of that
+# type.
 AUDIO = {
     "wav": "audio/wav",
     "flac": "audio/flac",
@@ -43,12 +44,13 @@ _EXTENSIONS = {
 # Clients send these for a file whose type they do not know.
 _NO_TYPE = re.compile(r"$|\w+/octet-stream|text/plain|application/x-www-form|multipart/")
 _FETCHABLE = re.compile(r"https?://|data:", re.I)
-# A `str` can take four times the memory, so past this much text only short ones are decoded.
+# A `str` can take four times the memory of its bytes. So once a form holds this much text, only
+# short values are decoded.
 _DECODED_TEXT_BYTES, _SHORT_TEXT_BYTES = MIB, 1024
 
 
 class Upload(msgspec.Struct, frozen=True):
-    """A payload field that holds files."""
+    """This describes a payload field that holds files."""
 
     name_field: str
     types: Mapping[str, str]
@@ -68,7 +70,10 @@ def check_request_size(payload: Payload) -> None:
 
 
 def check_references(values: Iterable[Value], field: str) -> None:
-    """Engines would also open a path or a file: URL, and so hand out this machine's files."""
+    """Refuse references that are too many, too large, or not http, https or data: URLs.
+
+    An engine would also open a path or a file: URL, and so give away this machine's files.
+    """
     given = [value for value in values if not value.is_empty]
     _check_count(given, field, MAX_FILES_PER_FIELD)
     for value in given:
@@ -82,7 +87,8 @@ def check_references(values: Iterable[Value], field: str) -> None:
 def as_form(
     payload: Payload, uploads: Mapping[str, Upload], json_lists: Container[str] = ()
 ) -> Form:
-    """Uploads become files, a list becomes a repeated field, and null is left out.
+    """Return the payload as a form: uploads become files, lists repeat a field, and nulls are
+    dropped.
 
     A list in one of the fields `json_lists` stays one value, which the engine reads as JSON.
     """
@@ -129,7 +135,7 @@ def _files(payload: Payload, field: str, upload: Upload) -> Iterator[File]:
 
 
 def _file(content: bytes, given_name: str, head: DataUrlHead, field: str, upload: Upload) -> File:
-    """The declared type is kept. Of the type and the extension, each makes up for the other."""
+    """Return an upload as a file. A missing type or extension is derived from the other."""
     name = re.split(r"[/\\]", (given_name or head.name).strip())[-1]
     name = re.sub(r"[^\w.-]", "_", name[-128:], flags=re.A).lstrip(".")
     declared = "" if _NO_TYPE.match(head.content_type) else head.content_type
@@ -147,9 +153,11 @@ def _file(content: bytes, given_name: str, head: DataUrlHead, field: str, upload
 
 
 def _extension_for(content_type: str, upload: Upload) -> str | None:
-    """Return None unless the field takes this type, as a recording takes any audio/… type.
+    """Return the extension for a content type, or None if the field does not accept that type.
 
-    The extension is always one of the field's own: with `.m3u8`, a decoder would open other files.
+    A field that accepts audio accepts any audio/… type, and likewise for images and video. The
+    extension is always one of the field's own, because with `.m3u8` a decoder would open other
+    files.
     """
     essence = content_type.partition(";")[0]
     medium, _, subtype = essence.partition("/")
@@ -164,13 +172,13 @@ def _decode(pieces: Iterable[str], field: str) -> bytes:
     content, rest = io.BytesIO(), ""
     try:
         for piece in pieces:
-            text = rest + "".join(piece.split())  # `base64` wraps its lines
-            # The last group of four waits for the next piece: only the very last may be padded.
+            text = rest + "".join(piece.split())  # The `base64` command wraps its lines.
+            # Hold back the last four characters, because only the file's end may have padding.
             cut = max(len(text) - 1, 0) // 4 * 4
             text, rest = text[:cut], text[cut:]
             if text.endswith("="):
                 raise _not_a_file(field)
-            content.write(msgspec.convert(text, bytes))  # four times as fast as `base64`
+            content.write(msgspec.convert(text, bytes))  # This is four times as fast as `base64`.
             _check_size(content.tell(), field)
         content.write(msgspec.convert(rest, bytes))
     except (msgspec.ValidationError, UnicodeError):

@@ -1,1 +1,1 @@
-"""The bytes of requests and replies: JSON, forms, and errors inside a reply."""
+"""This package reads the bodies of requests and replies: JSON, token counts and errors."""

@@ -1,4 +1,6 @@
-"""Reading a client's JSON in bounded memory. The functions raise ValueError or RecursionError.
+"""This module reads a client's JSON in bounded memory.
+
+Its functions raise ValueError or RecursionError for bad input.
 
 Decoded JSON can take far more than its own size: one emoji makes Python store four bytes for every
 character of a string, and tiny values grow over twentyfold. So large JSON is split into views of
@@ -18,9 +20,9 @@ from typing import Any
 import msgspec
 
 MAX_FIELDS = 10_000
-MAX_NAMES_BYTES = 1_000_000  # of all the fields of an object
+MAX_NAMES_BYTES = 1_000_000  # This limits the names of all an object's fields together.
 MAX_VALUES = 2_000_000
-SMALL_BYTES = 500_000  # JSON below this size is harmless to decode, whatever it holds
+SMALL_BYTES = 500_000  # JSON below this size is safe to decode, whatever it holds.
 PIECE_BYTES = 2**16
 
 Json = msgspec.Raw | bytes | bytearray | memoryview
@@ -29,7 +31,7 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _skip = msgspec.json.Decoder(msgspec.Raw).decode
-# Each has the length of what it hides, and is valid both inside a string and as a value.
+# Each mask is as long as the text that it hides, and is valid both in a string and as a value.
 _MASKS = {
     b"NaN": b"[ ]",
     b"-Infinity": b"[       ]",
@@ -44,11 +46,11 @@ _ESCAPE_BYTES = len(rb"\u0000")
 
 
 class NonFinite(float):
-    """A client's NaN or Infinity. msgspec would write a plain float of that value as null."""
+    """This type marks a client's NaN or Infinity, because msgspec writes plain ones as null."""
 
 
 def split_object(raw: Json) -> dict[str, msgspec.Raw]:
-    """Return the fields as views of `raw`, in one scan."""
+    """Return a JSON object's fields as views of `raw`, which is scanned once."""
     try:
         return _decode_fields(raw) if len(raw) < SMALL_BYTES else dict(_fields(raw, raw))
     except msgspec.ValidationError:
@@ -61,7 +63,7 @@ def split_object(raw: Json) -> dict[str, msgspec.Raw]:
 
 
 def split_array(raw: Json, most: int) -> list[msgspec.Raw]:
-    """Return the first `most` items as views of `raw`, which must begin with its bracket."""
+    """Return an array's first `most` items as views of `raw`, which must begin with `[`."""
     try:
         if len(raw) < PIECE_BYTES:
             return _decode_items(raw)[:most]
@@ -71,11 +73,13 @@ def split_array(raw: Json, most: int) -> list[msgspec.Raw]:
 
 
 def _fields(raw: Json, scanned: Json) -> Iterator[tuple[str, msgspec.Raw]]:
-    """Names are measured before they are decoded, which msgspec's own splitting cannot do."""
+    """Yield an object's fields, and limit their number and the size of their names. msgspec's own
+    splitting cannot check a name's size before it decodes the name.
+    """
     scan = memoryview(scanned)
     start, names_bytes = _after_space(scan, 0), 0
     if _byte(scan, start) != b"{":
-        _decode_fields(scan)  # raises, and says what is there instead
+        _decode_fields(scan)  # This raises an error that says what is there instead.
     members = _members(raw, scan, start, b":,", b"}")
     for count, (name, value) in enumerate(zip(members, members, strict=True), 1):
         names_bytes += len(name)
@@ -112,9 +116,10 @@ def _members(
 
 
 def _after_value(scan: memoryview, start: int) -> int:
-    """Return the place of the comma, colon or bracket that follows the value at `start`.
+    """Return the offset of the comma, colon or bracket that follows the value at `start`.
 
-    msgspec cannot decode a prefix, but its error names the byte after the first one left over.
+    msgspec cannot decode a prefix of its input. But its "trailing characters" error gives the
+    offset just after the first extra byte.
     """
     try:
         _skip(scan[start:])
@@ -143,19 +148,19 @@ def _malformed(problem: str, place: int) -> msgspec.DecodeError:
 
 
 def _masked(raw: Json) -> bytearray:
-    """Return one copy, in which msgspec finds the same values at the same places."""
+    """Return a copy that msgspec accepts, with every value at its original offset."""
     masked, overlap = bytearray(raw), max(map(len, _MASKS))
     for start in range(0, len(masked), PIECE_BYTES):
         piece = masked[start : start + PIECE_BYTES + overlap]
         for odd, mask in _MASKS.items():
-            if odd[-1] in piece:  # a search for one byte is many times faster
+            if odd[-1] in piece:  # Searching for one byte is many times faster.
                 piece = piece.replace(odd, mask)
         masked[start : start + len(piece)] = piece
     return masked
 
 
 def decode_value(raw: Json) -> Any:
-    """Decode it whole. Code that takes any client's text must check its size first."""
+    """Decode a whole JSON value. A caller must first check the size of a client's value."""
     is_large_container = len(raw) > MAX_VALUES and memoryview(raw)[0] in b"[{"
     if is_large_container and sum(map(bytes(raw).count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ValueError(f"it holds more than {MAX_VALUES:,} values")
@@ -173,7 +178,8 @@ def text_pieces(raw: Json) -> Iterator[str]:
     while len(rest) > PIECE_BYTES:
         piece = _without_cut_end(bytes(rest[:PIECE_BYTES]))
         text, size = decode_value(b'"%b"' % piece), len(piece)
-        if "\ud800" <= text[-1] <= "\udbff":  # the emoji's other half comes next
+        # The second half of the surrogate pair is in the next piece.
+        if "\ud800" <= text[-1] <= "\udbff":
             text, size = text[:-1], size - _ESCAPE_BYTES
         yield text
         rest = rest[size:]
@@ -191,7 +197,10 @@ def _without_cut_end(piece: bytes) -> bytes:
 
 
 def is_deeper_than(value: Any, levels: int) -> bool:
-    """For a decoded value that will be kept, and encoded again where less stack is left."""
+    """Return whether a decoded value is nested more than `levels` deep.
+
+    Use it on a value that will be stored and then encoded again where less stack is left.
+    """
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value

@@ -1,6 +1,7 @@
-"""The head of a `data:` URL, which carries an upload's type and name from the gateway to a worker.
+"""This module writes and reads the head of a `data:` URL, which is the part before the comma.
 
-Both are a client's text, and end up in a header. So a type keeps only the characters of a token.
+The head carries an upload's type and name from the gateway to a worker. Both come from a client and
+end up in a header, so a type may keep only the characters of an HTTP token.
 """
 
 import re
@@ -9,7 +10,9 @@ from urllib.parse import quote, unquote
 
 _UNKNOWN_TYPE = "application/octet-stream"
 _LONGEST_TYPE_CHARS = 128
-_NAME_END_CHARS = 64  # at up to 12 characters each once quoted, a head stays within _HEAD
+# Only the end of a name is kept. Quoting makes up to 12 characters of one, and the head must still
+# match _HEAD.
+_NAME_END_CHARS = 64
 _HEAD = re.compile(r"data:([^,]{0,1024}),", re.I)
 _NAME = re.compile(r";name=([^;]*)", re.I)
 _TYPE = re.compile(r"[a-z0-9][\w.+-]*/[a-z0-9][\w.+-]*", re.A)

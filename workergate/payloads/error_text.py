@@ -1,4 +1,4 @@
-"""The sentence inside an error reply, whichever way a worker or its engine wrapped it."""
+"""This module finds the message in an error reply from a worker or an engine."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ _MOST_CHARS = 1000
 
 
 def error_text(body: bytes) -> tuple[str, dict[str, object] | None]:
-    """The message, and the whole reply if it has OpenAI's or Anthropic's shape."""
+    """Return the error's message, and the decoded reply if it has OpenAI's or Anthropic's shape."""
     try:
         document = msgspec.json.decode(body)
     except (ValueError, RecursionError):

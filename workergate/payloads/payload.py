@@ -1,4 +1,4 @@
-"""A request's JSON object, decoded one field at a time, and writing it again."""
+"""This module decodes a request's JSON object one field at a time, and encodes it again."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,12 +19,12 @@ from workergate.payloads.bounded_json import (
 _SHORT_BYTES = 65_536
 _NULL = msgspec.Raw(b"null")
 _EMPTY_TEXT = msgspec.Raw(b'""')
-# Not strict, because engines take "100" for 100.
+# The decoder is not strict, because engines accept "100" for 100.
 _decode_number = msgspec.json.Decoder(float, strict=False).decode
 
 
 class Payload(Mapping[str, Any]):
-    """A request's JSON object, read-only. A field is decoded only when it is asked for."""
+    """A payload is a request's JSON object. It is read-only, and decodes fields on demand."""
 
     __slots__ = ("_raw", "fields")
 
@@ -39,13 +39,14 @@ class Payload(Mapping[str, Any]):
 
     @property
     def raw(self) -> msgspec.Raw | memoryview:
-        """The object as JSON: the client's own bytes, unless a field was changed."""
+        """Return the object as JSON. These are the client's own bytes unless a field was changed.
+        """
         if self._raw is None:
             self._raw = memoryview(encode_json(self.fields))
         return self._raw
 
     def with_fields(self, **changes: Any) -> "Payload":
-        """A copy with these fields set. The others are neither decoded nor encoded again."""
+        """Return a copy with these fields set, without decoding or encoding the others."""
         encoded = {
             name: value if isinstance(value, msgspec.Raw) else msgspec.Raw(encode_json(value))
             for name, value in changes.items()
@@ -53,7 +54,8 @@ class Payload(Mapping[str, Any]):
         changed = object.__new__(Payload)
         changed._raw, changed.fields = None, self.fields | encoded
         if sum(map(len, encoded.values())) > SMALL_BYTES:
-            return Payload(changed.raw)  # or a large change would stay in memory twice
+            # Split the new JSON again, so that a large change is not in memory twice.
+            return Payload(changed.raw)
         return changed
 
     def value(self, name: str) -> "Value":
@@ -77,9 +79,9 @@ class Payload(Mapping[str, Any]):
 
 
 class Value(msgspec.Struct, frozen=True):
-    """A client's value, read only in ways that take little memory however large it is."""
+    """This wraps a client's JSON value. Its methods take little memory, however large it is."""
 
-    name: str  # for error messages
+    name: str  # Error messages use this name.
     raw: msgspec.Raw
 
     @property
@@ -88,7 +90,7 @@ class Value(msgspec.Struct, frozen=True):
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is null or an empty string."""
+        """Return whether the value is null or an empty string."""
         return self.raw in (_NULL, _EMPTY_TEXT)
 
     @property
@@ -104,7 +106,7 @@ class Value(msgspec.Struct, frozen=True):
         return memoryview(self.raw)[0] == ord("{")
 
     def short(self) -> Any:
-        """Decode what should be a number, a name or the like, and refuse it if it is long."""
+        """Decode a small value, such as a number or a name. Raise PayloadError if it is long."""
         if len(self.raw) > _SHORT_BYTES:
             raise PayloadError(f"{self.name:.100} is longer than {_SHORT_BYTES:,} bytes")
         try:
@@ -137,7 +139,10 @@ def _unreadable(name: str, error: Exception) -> PayloadError:
 
 
 def first_number(fields: Mapping[str, msgspec.Raw], paths: Iterable[str]) -> float | None:
-    """In the first of these fields (dotted paths) that holds one. -1, for no limit, is skipped."""
+    """Return the first number of 0 or more that is found at one of these dotted paths.
+
+    A negative number is skipped, because engines use -1 for "no limit".
+    """
     for path in paths:
         number = _number_at(fields, path)
         if number is not None and number >= 0:
@@ -176,7 +181,8 @@ def _keep(value: Any) -> Any:
 def encode_json(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value, enc_hook=_as_builtin)
-    except UnicodeEncodeError:  # half an emoji, which only an escape can carry
+    except UnicodeEncodeError:
+        # The value holds a lone surrogate, which JSON can carry only as an escape.
         fields = value.fields if isinstance(value, Payload) else value
     if isinstance(fields, dict) and any(
         isinstance(v, msgspec.Raw | Payload) for v in fields.values()
@@ -186,7 +192,7 @@ def encode_json(value: Any) -> bytes:
 
 
 def _joined(fields: dict[str, Any]) -> bytes:
-    """Write an object without decoding its raw fields, as Python's `json` would have to."""
+    """Encode an object without decoding its raw fields, which Python's `json` cannot do."""
     pieces: list[bytes | memoryview] = []
     for name, value in fields.items():
         encoded = memoryview(value) if isinstance(value, msgspec.Raw) else encode_json(value)

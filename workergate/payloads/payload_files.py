@@ -1,4 +1,4 @@
-"""The payloads in a user's file: one JSON object, an array of them, or one after another."""
+"""This module reads the payloads in a user's file: one JSON object, an array, or JSON Lines."""
 
 import json
 import re
@@ -21,7 +21,7 @@ class Written(NamedTuple):
 
 
 def payloads_in(text: str, name: str) -> list[Written]:
-    """Return at least one payload. Raises SetupError, which names the file and the line."""
+    """Return the file's payloads. Raise SetupError if it has none, or if its JSON is invalid."""
     payloads = []
     try:
         for found in _values(text, 0, len(text), _BETWEEN_VALUES):
@@ -42,7 +42,7 @@ def payloads_in(text: str, name: str) -> list[Written]:
 
 
 def only_payload_in(text: str, name: str) -> str:
-    """Return the payload as it is written."""
+    """Return the text of the file's only payload. Raise SetupError if there are several."""
     first, *others = payloads_in(text, name)
     if others:
         line = text.count("\n", 0, others[0].start) + 1
@@ -62,7 +62,10 @@ def _values(text: str, place: int, end: int, between: re.Pattern[str]) -> Iterat
 
 
 def _habit_at(text: str, place: int) -> str | None:
-    """Name what other formats allow. Python's own message only says what it expected."""
+    """Return advice for a common mistake at this offset, such as a comment or a trailing comma.
+
+    Python's own message says only what it expected.
+    """
     if text.startswith(("//", "/*", "#", "```"), place):
         return "remove the comment or code fence"
     # Some versions of Python point at the comma, and others at the bracket.

@@ -1,7 +1,7 @@
-"""Telling from its content whether a reply is whole, when it has neither a length nor chunks. Pure.
+"""This module tells from its content whether a reply with neither a length nor chunks is whole.
 
-Such a reply ends when its connection closes, which is also what a crash looks like. The checks take
-it piece by piece, and keep next to none of it.
+Such a reply ends when its connection closes, which is also what a crash looks like. The checks read
+the reply piece by piece, keep only a few kilobytes of it, and do no I/O.
 """
 
 import re
@@ -28,7 +28,7 @@ class EndCheck(Protocol):
 
 
 def end_check(content_type: str) -> EndCheck | None:
-    """Return None for a type that does not show its end."""
+    """Return a check for this content type, or None if the content does not show where it ends."""
     kind = content_type.partition(";")[0].strip()
     if kind == "text/event-stream":
         return _Events()
@@ -36,12 +36,12 @@ def end_check(content_type: str) -> EndCheck | None:
 
 
 class _Json:
-    """A document, or lines of them, is whole once every string and bracket is closed."""
+    """JSON, or JSON Lines, is whole once every string and bracket is closed."""
 
     def __init__(self) -> None:
         self._has_begun = self._in_string = False
         self._depth = 0
-        self._escape = b""  # a backslash at the end of the last piece
+        self._escape = b""  # This holds a backslash that ended the previous piece.
 
     def read(self, piece: bytes) -> None:
         text = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -58,7 +58,10 @@ class _Json:
 
 
 class _Events:
-    """Any stream ends with a whole line, and those of the known APIs with their last event."""
+    """An event stream is whole if it ends with a complete line.
+
+    A stream of a known API must also have that API's final event.
+    """
 
     def __init__(self) -> None:
         self._head, self._tail = b"", b"\n"
@@ -75,7 +78,7 @@ class _Events:
     def is_whole(self) -> bool:
         if not (self._has_data and self._tail.endswith((b"\n", b"\r", b"[DONE]"))):
             return False
-        # Some servers send no [DONE]. Their last choice says why the answer ended.
+        # Some servers send no [DONE]. A finish reason in their last choice ends the stream.
         lines = reversed(self._tail.splitlines())
         last = next(
             (line for line in lines if _CHOICE.search(line) or _FINISH_REASON.search(line)), b""

@@ -1,4 +1,5 @@
-"""Finding the failure inside a reply whose status is 200: a stream cannot take its status back."""
+"""This module finds failures in replies with status 200, which a stream sends before it can fail.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ _ERROR_EVENT = re.compile(rb"^(event: ?error\r?$|error: ?\{)", re.M)
 
 
 def _reports_failure(document: bytes) -> bool:
-    """By the fields in which engines and wrappers do. Raises ValueError if it is no object."""
+    """Return whether a JSON object reports a failure. Raise ValueError if it is not an object."""
     fields = split_object(document)
     error, status, kind = (
         decode_value(fields.get(name, b"null")) for name in ("error", "status", "type")
@@ -22,12 +23,15 @@ def _reports_failure(document: bytes) -> bool:
 
 
 def may_hold_errors(content_type: str) -> bool:
-    """In any other kind of reply, such as plain text, the words may be the model's own."""
+    """Return whether a reply of this type should be searched for errors.
+
+    In other types, such as plain text, what looks like an error may be the model's own words.
+    """
     return "json" in content_type or content_type.startswith("text/event-stream")
 
 
 def holds_error(pieces: Iterable[bytes]) -> bool:
-    """`pieces` are a whole reply, or the last of a stream of events or lines."""
+    """Return whether a whole reply, or the last pieces of a stream, report an error."""
     text = b"".join(pieces)
     if b"error" not in text and b"failed" not in text:
         return False
@@ -41,7 +45,10 @@ def holds_error(pieces: Iterable[bytes]) -> bool:
 
 
 def event_mark(content_type: str) -> bytes:
-    """What each event of a stream holds once. Counting it is far cheaper than parsing."""
+    """Return the bytes that occur once in each event, or b"" if the type is not a stream.
+
+    Counting them is far cheaper than parsing the events.
+    """
     if content_type.startswith("text/event-stream"):
         return b"data:"
     return b"\n" if content_type.startswith("application/x-ndjson") else b""

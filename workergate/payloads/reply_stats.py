@@ -1,4 +1,4 @@
-"""Counting a request's tokens as its reply passes, for the proxy and for the gateway.
+"""This module counts a request's tokens as its reply passes through the proxy or the gateway.
 
 A count is the engine's own wherever the reply has one. Any other is marked as an estimate.
 """
@@ -18,24 +18,24 @@ from workergate.payloads.usage import (
     with_loose_counts,
 )
 
-_FILE_TOKENS = 800  # of a picture or a recording
-_OPENING_EVENT = b'"message_start"'  # Anthropic's, which has the prompt's count
+_FILE_TOKENS = 800  # An image or a recording is taken to be this many tokens.
+_OPENING_EVENT = b'"message_start"'  # Anthropic's first event has the prompt's count.
 _TGI_PROMPT, _TGI_ANSWER = "x-prompt-tokens", "x-generated-tokens"
 
 
 class TokenRates(Struct, frozen=True):
-    """What a worker has learned of its engine's tokens, for replies without counts."""
+    """A worker learns these rates from its engine, to estimate replies that state no counts."""
 
-    per_byte: float = 0.25  # of a prompt
+    per_byte: float = 0.25  # This is the number of tokens in a byte of a prompt.
     per_event: float = 1.0
-    per_answer: float = 0.0  # 0: it has seen none yet
+    per_answer: float = 0.0  # It is 0 until an answer has been seen.
 
     def prompt_tokens(self, size: Size) -> float:
         return size.text_bytes * self.per_byte + size.files * _FILE_TOKENS
 
 
 class Counts(Struct, gc=False):
-    prompt: float  # with the cached ones
+    prompt: float  # This includes the cached tokens.
     cached: int | None
     answer: float
     prompt_is_estimate: bool
@@ -49,17 +49,17 @@ def stated_counts(usage: Usage | None) -> Counts | None:
 
 
 class ReplyStats(Struct, kw_only=True, gc=False):
-    """What a reply has delivered so far. It keeps only a few pieces, however long the reply is."""
+    """This tracks what a reply has delivered so far, and keeps only a few pieces of it."""
 
-    streams: bool = False  # the reply is known to be events or lines
+    streams: bool = False  # This is true if the reply is a stream of events or lines.
     events: int = 0
-    pieces: Sequence[bytes] = ()  # the whole reply, or its last pieces
+    pieces: Sequence[bytes] = ()  # These are the whole reply, or its last pieces.
     _mark: bytes = b""
     _headers: Sequence[tuple[str, str]] = ()
     _is_json: bool = False
     _opening: bytes = b""
-    _unfinished: bytes = b""  # the end of the last piece, unless that ended a line
-    _usage: Usage | None = None  # from pieces that may no longer be kept
+    _unfinished: bytes = b""  # This is the end of the previous piece, if it stopped in mid-line.
+    _usage: Usage | None = None  # This is the usage in earlier pieces, which may have been dropped.
 
     def record_whole(
         self, content_type: str, headers: Sequence[tuple[str, str]], body: bytes
@@ -74,7 +74,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         headers: Sequence[tuple[str, str]],
         pieces: deque[bytes] | tuple[bytes],
     ) -> None:
-        """The caller adds each piece to `pieces`, and then calls `record`."""
+        """Start a reply. The caller must add each piece to `pieces` and then call `record`."""
         self._mark = mark = event_mark(content_type)
         self.streams, self._headers, self.pieces = bool(mark), headers, pieces
         self._is_json = self.streams or "json" in content_type
@@ -85,7 +85,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
                 self._opening += piece[:LONGEST_USAGE_BYTES]
             self.events += piece.count(self._mark)
             if not self._unfinished and piece.endswith(b"\n"):
-                return  # short events: the last pieces will have the usage
+                return  # The events are short, so the pieces that are kept will hold the usage.
         if self._is_json:
             text = (self._unfinished or b"\n") + piece
             self._usage = self._usage_in(self._without_opening(text))
@@ -96,7 +96,8 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         return self._usage_in(self._tail())
 
     def usage(self) -> Usage:
-        """Return what the engine has stated, in a `usage` or in its own way."""
+        """Return the counts that the engine stated, in a `usage` object, other fields or headers.
+        """
         usage = with_loose_counts(self._usage_in(tail := self._tail()), tail)
         if usage.prompt is None and _OPENING_EVENT in self._opening:
             opening = read_usage(self._opening.partition(_OPENING_EVENT)[2].partition(b"\n")[0])
@@ -110,10 +111,10 @@ class ReplyStats(Struct, kw_only=True, gc=False):
     def counts(
         self, usage: Usage, size: Size, rates: TokenRates, *, of_one: bool, unseen_answer: float
     ) -> Counts:
-        """Complete `usage` with estimates.
+        """Return the counts in `usage`, with estimates for those that it lacks.
 
-        `of_one`: the engine counts only one of several answers. `unseen_answer` is taken for a
-        reply that has neither a count nor events.
+        `of_one` means that the engine counts only one of several answers. `unseen_answer` is the
+        answer's length to assume if the reply has neither a count nor events.
         """
         prompt, cached = usage.prompt, usage.cached
         is_partial = of_one and size.answers > 1
@@ -140,7 +141,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         return self._without_opening(b"".join(self.pieces))
 
     def _without_opening(self, text: bytes) -> bytes:
-        """The opening event's counts are only preliminary."""
+        """Return the text without Anthropic's opening event, whose counts are preliminary."""
         if self.streams and (at := text.find(_OPENING_EVENT, 0, 100)) >= 0:
             return text[at:].partition(b"\n")[2]
         return text

@@ -1,4 +1,4 @@
-"""The size of a payload's prompt and the number of its answers, found without decoding the text."""
+"""This module finds the size of a prompt and the number of answers, without decoding the text."""
 
 import math
 import re
@@ -13,7 +13,8 @@ from workergate.payloads.payload import first_number
 _MOST_ANSWERS = 4096
 _QUOTE = ord('"')
 _LONGEST_COUNTED_LIST_BYTES = 1_000_000
-# OpenAI's parts are `image_url` and the like, and Anthropic's have a `source`.
+# This matches a link to a file. OpenAI's are in `image_url` and the like, and Anthropic's are in
+# `source`.
 _ADDRESS = (
     rb'(?:(?:image|video|audio|file)_url|source)"\s*:\s*(?:\{[^{}]{0,100}"url"\s*:\s*)?'
     rb'"(?:https?|file):'
@@ -22,9 +23,10 @@ _DATA_URL = rb'(?i:data:[^",]{0,100};base64,)'
 # Base64 may be broken into lines, and JSON may escape its slashes and plus signs.
 _DIGIT, _BREAK = rb"(?:[\w+/-]|\\/|\\u002[bBfF])", rb"(?:\\[nrt]| )"
 _BASE64 = rb"%b{0,16}(?:%b{1024}|(?:%b{48,256}%b{1,16}){12})" % (_BREAK, _DIGIT, _DIGIT, _BREAK)
-_MAY_BE_BASE64 = rb"(?=[\\nrt ]{0,32}[\w+/\\-]{48})"  # far quicker to rule out
+# This cheap test rules out most text before _BASE64 is tried.
+_MAY_BE_BASE64 = rb"(?=[\\nrt ]{0,32}[\w+/\\-]{48})"
 _NOT_A_MESSAGE = rb'(?<!"text":")(?<!"text": ")(?<!"content":")(?<!"content": ")'
-# A picture, a recording or a film.
+# This matches an image, a recording or a video, whether it is linked or inline.
 _FILE = re.compile(
     rb'"(?:(%b)|(?=%b|%b%b)%b)[^"]*'
     % (_ADDRESS, _DATA_URL, _MAY_BE_BASE64, _BASE64, _NOT_A_MESSAGE)
@@ -34,7 +36,8 @@ _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class TokenSpec(Protocol):
-    """A route's `tokens`, as its profile has them or its worker offers them."""
+    """This is a route's `tokens` section, from a profile or from a worker's report to the router.
+    """
 
     @property
     def prompt(self) -> Sequence[str]: ...
@@ -52,10 +55,10 @@ class TokenSpec(Protocol):
 class Size(msgspec.Struct, gc=False):
     text_bytes: int
     files: int
-    answers: float  # how many the engine has to write
-    limit: float  # the most tokens in each; infinite if the payload names none
+    answers: float  # This is how many answers the engine has to decode.
+    limit: float  # This is each answer's token limit, or infinity if the payload has none.
     prompts: int = 1
-    has_links: bool = False  # the engine has to download some of the files
+    has_links: bool = False  # This is true if the engine has to download some of the files.
 
 
 def size_of(fields: Mapping[str, msgspec.Raw], spec: TokenSpec, limit: float | None = None) -> Size:
@@ -64,13 +67,15 @@ def size_of(fields: Mapping[str, msgspec.Raw], spec: TokenSpec, limit: float | N
         if (raw := fields.get(name)) is None:
             continue
         size.text_bytes += len(raw)
-        if memoryview(raw)[0] == _QUOTE:  # a lone string is all text
+        if memoryview(raw)[0] == _QUOTE:  # A plain string holds no files.
             continue
         for file in _FILE.finditer(raw):
             size.text_bytes -= file.end() - file.start()
             size.files += 1
             size.has_links |= bool(file[1])
-        if name == spec.prompt[0]:  # a list in a later field, such as `images`, belongs to it
+        # Only the first field can list several prompts. A later list, such as `images`, is part of
+        # one prompt.
+        if name == spec.prompt[0]:
             size.prompts = _count_prompts(raw)
     if spec.answers:
         copies = 1.0
@@ -79,12 +84,12 @@ def size_of(fields: Mapping[str, msgspec.Raw], spec: TokenSpec, limit: float | N
                 copies = max(copies, first_number(fields, (path,)) or 1)
         answers = size.prompts * copies
         size.answers = answers if answers < _MOST_ANSWERS else _MOST_ANSWERS
-        size.limit = limit or math.inf  # to Ollama, 0 is no limit
+        size.limit = limit or math.inf  # Ollama takes 0 to mean no limit.
     return size
 
 
 def _count_prompts(raw: msgspec.Raw) -> int:
-    """A list of messages or of token numbers is one prompt."""
+    """Return the number of prompts in a field. A list of messages or token ids is one prompt."""
     if len(raw) <= _LONGEST_COUNTED_LIST_BYTES and _LIST_OF_PROMPTS.match(raw):
         with suppress(ValueError, RecursionError):
             return len(_decode_list(raw))

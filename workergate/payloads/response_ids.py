@@ -1,4 +1,4 @@
-"""Finding the id of a response, whole or streamed, of OpenAI's Responses API."""
+"""This module finds the id in a whole or streamed reply of OpenAI's Responses API."""
 
 import re
 

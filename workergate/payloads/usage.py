@@ -1,4 +1,4 @@
-"""The token counts that a reply states, in the spellings of the engines that we know."""
+"""This module reads the token counts that a reply states, in each known engine's spelling."""
 
 import re
 
@@ -14,8 +14,8 @@ _MEANING = {
     **dict.fromkeys(
         b"completion_tokens output_tokens generated_tokens eval_count predicted_n".split(), _ANSWER
     ),
-    b"prompt_n": _UNCACHED,  # in llama.cpp's timings
-    # Anthropic's, which are not part of its input_tokens
+    b"prompt_n": _UNCACHED,  # llama.cpp has this in its timings.
+    # Anthropic does not include these two in its input_tokens.
     b"cache_read_input_tokens": _READ_BESIDE,
     b"cache_creation_input_tokens": _WRITTEN_BESIDE,
 }
@@ -27,9 +27,9 @@ _USAGE = re.compile(rb'"usage"\s*:\s*(%b)' % (_OBJECT % (_OBJECT % (rb"\{%b\}" %
 
 
 class Usage(Struct, gc=False):
-    """None: the reply does not say, or says what is no count."""
+    """These are the token counts that a reply states. A missing or invalid count is None."""
 
-    prompt: int | None = None  # with the cached ones
+    prompt: int | None = None  # This includes the cached tokens.
     cached: int | None = None
     answer: int | None = None
 
@@ -38,14 +38,14 @@ _NOTHING = Usage()
 
 
 def read_usage(reply: bytes) -> Usage:
-    """Read a whole reply, or the last events of a stream."""
+    """Return the counts in a whole reply, or in the last events of a stream."""
     return with_loose_counts(usage_object_in(reply), reply)
 
 
 def usage_object_in(
     text: bytes, known: Usage | None = None, *, by_lines: bool = False
 ) -> Usage | None:
-    """Return the largest `usage`, wherever it stands. `known` is from just before this text.
+    """Return the largest `usage` object in the text. `known` is the one found in the text before.
 
     A reply may repeat its request's tools, where a client could have put a smaller one of its own.
     With `by_lines`, the text is a stream, whose last event with a `usage` is the one that counts.
@@ -59,9 +59,12 @@ def usage_object_in(
 
 
 def with_loose_counts(usage: Usage | None, reply: bytes) -> Usage:
-    """Ollama's and TGI's own routes, and llama.cpp's streams, end with counts but no `usage`."""
+    """Return `usage`, or the counts that the reply has outside a `usage` object.
+
+    Ollama's and TGI's native routes, and llama.cpp's streams, end with such counts.
+    """
     end = reply[-LONGEST_USAGE_BYTES:]
-    # In a reply of Ollama's own, a `usage` can only be among the arguments of a tool call.
+    # In Ollama's native replies, a `usage` object can only be an argument of a tool call.
     if usage is None or b'"eval_count"' in end:
         return _larger(usage, _counts_in(end))
     return usage

@@ -1,4 +1,4 @@
-"""Common English words for benchmark text. Most tokenizers make one token of each."""
+"""Benchmark text is made of these common English words. Most are one token in most tokenizers."""
 
 WORDS = """
     able across after air animal answer apple arm autumn baby bag ball bank basket beach bear bed

@@ -1,1 +1,1 @@
-"""What an engine is: the profile's schema, its file, and its routes with their hooks."""
+"""This package reads profiles, which describe an engine, its routes and their hooks."""

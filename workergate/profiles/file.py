@@ -1,4 +1,8 @@
-"""One profile file, checked against the schema while each value still has its line."""
+"""This module reads one profile file and checks it against the schema. Errors name the line.
+
+Keys may be in any letter case, with `-` or a space for `_`. A single value stands for a list of
+one, and a file may be indented with tabs throughout.
+"""
 
 import difflib
 import json
@@ -21,8 +25,8 @@ _NOT_KEYS = ("name", "places", "manifest", "folder")
 _NULL = "tag:yaml.org,2002:null"
 _BLANKS = "\t\N{NO-BREAK SPACE}"
 _INDENT = re.compile(f"^[ {_BLANKS}]+", re.M)
-# What an unquoted value is, if not text. PyYAML's own table is YAML 1.1's, where `no` is false,
-# `16:9` is 969, `010` is 8, and `1e-4` is text.
+# These patterns decide which unquoted values are not text. PyYAML's own table follows YAML 1.1,
+# where `no` is false, `16:9` is 969, `010` is 8, and `1e-4` is text.
 _PLAIN_VALUES = {
     "null": r"~|null|",
     "bool": r"true|false",
@@ -34,9 +38,9 @@ _PLAIN_VALUES = {
 
 @dataclass
 class Section:
-    """A mapping of the file that may still lack keys, because another file can supply them."""
+    """A section is one mapping of a profile file. It may lack keys that `extends` will supply."""
 
-    kind: Any  # the Struct, or dict, that it becomes
+    kind: Any  # This is the Struct, or dict, that `build` makes.
     place: SourceLocation
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, SourceLocation] = field(default_factory=dict)
@@ -58,7 +62,7 @@ class Section:
 
 
 def read_profile_file(path: Path) -> Section:
-    """The file's keys, `extends` included, and `places`."""
+    """Return the file's keys, including `extends`, and the lines of its hooks and placeholders."""
     reader = _Reader(path)
     try:
         loader = _Loader(text := _with_spaces(read_user_text(path), path))
@@ -83,7 +87,7 @@ def read_profile_file(path: Path) -> Section:
 
 
 def _with_spaces(text: str, path: Path) -> str:
-    """YAML takes no tabs as indents. They are plain enough, unless other lines have spaces."""
+    """Replace tab indents, which YAML forbids, with spaces. Refuse a file that mixes the two."""
     text = _INDENT.sub(lambda indent: indent[0].replace("\N{NO-BREAK SPACE}", " "), text)
     tabbed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.M)
     if tabbed and re.search(r"^ +[^\s#]", text, re.M):
@@ -101,12 +105,15 @@ class _Loader(yaml.SafeLoader):
     }
 
     def peek(self, index: int = 0) -> str:
-        """The scanner decides by this but copies by `prefix`, so a tab in a value stays a tab."""
+        """Make the scanner treat a tab or a no-break space as a space.
+
+        The scanner copies values with `prefix`, so a tab inside a value stays a tab.
+        """
         character: str = super().peek(index)
         return " " if character in _BLANKS else character
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuses a repeated key, of which PyYAML would silently keep the last."""
+        """Refuse a repeated key. PyYAML would silently keep the last one."""
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key, _ in node.value:
@@ -180,7 +187,7 @@ class _Reader:
         raise SetupError(f"{self.place(node)}: {key} is {_shown(node)}; use {', or '.join(advice)}")
 
     def _as(self, node: yaml.Node, kind: Any, key: str, place: SourceLocation) -> Any:
-        """Raises ValueError saying what to use instead."""
+        """Convert a node to `kind`, or raise a ValueError that says what to write instead."""
         if get_origin(kind) is Annotated:
             return self._scalar(node, kind)
         if get_origin(kind) is tuple:
@@ -196,7 +203,7 @@ class _Reader:
             raise ValueError("a single value, in quotes if it holds a colon or a bracket")
         if not node.value.strip():
             raise ValueError("a value, or remove the line")
-        # The text as typed, not as YAML guesses: `extends: null` and `ready: [on]` are words.
+        # Read the text as typed, ignoring YAML's types: in `extends: null`, "null" is a name.
         read = kind.__metadata__[0]
         value = read(node.value if kind == Marker else node.value.strip())
         if kind == Hook and not value.startswith("workergate."):
@@ -205,7 +212,7 @@ class _Reader:
 
 
 def _items(node: yaml.Node) -> Iterator[yaml.Node]:
-    """A list's items, without empty ones. A single value is a list of one."""
+    """Return a list's items, without the empty ones. A single value is a list of one."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     return (item for item in items if item.tag != _NULL)
 

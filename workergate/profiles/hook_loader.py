@@ -1,4 +1,4 @@
-"""Importing a hook, and calling it so that whatever it does wrong costs one request."""
+"""This module imports hooks and calls them, so that a hook's failure fails only one request."""
 
 import functools
 import importlib
@@ -21,7 +21,10 @@ _LONGEST_MESSAGE_CHARS = 10_000
 
 
 class LoadedHook:
-    """Takes `arguments`, to which a call adds the settings. Raises SetupError if it is unusable."""
+    """This is an imported hook, which takes the named `arguments` and then the settings.
+
+    Creating one raises SetupError if the hook is missing or has the wrong signature.
+    """
 
     def __init__(
         self,
@@ -47,11 +50,11 @@ class LoadedHook:
             raise SetupError(f"{place or profile.name}: the hook {name} {problem}") from None
 
     def __call__(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
-        """The result as `read` takes it, which raises TypeError to refuse it."""
+        """Call the hook and return `read(result)`. `read` raises TypeError for a bad result."""
         return self.guarded(self._function, *arguments, self.settings, read=read)
 
     async def awaited(self, *arguments: Any, read: Callable[[Any], Result]) -> Result:
-        """As a call, for a hook that may be async."""
+        """Call a hook that may be async, and return `read(result)`."""
         if not self.is_async:
             return self(*arguments, read=read)
         try:
@@ -63,14 +66,14 @@ class LoadedHook:
     def guarded(
         self, code: Callable[..., Any], *arguments: Any, read: Callable[[Any], Result]
     ) -> Result:
-        """Runs the hook, or a later step of it. Raises only PayloadError."""
+        """Run the hook, or one step of a generator hook. Turn any failure into a PayloadError."""
         try:
             result = code(*arguments)
         except (Exception, SystemExit) as error:
             raise self._raised(error) from None
         try:
             return read(result)
-        except Exception as error:  # reading a user's object runs the user's code
+        except Exception as error:  # Reading a user's object can run the user's code.
             raise self._error(f"returned {type(result).__name__}", error) from None
 
     def _raised(self, error: BaseException) -> PayloadError:
@@ -78,8 +81,8 @@ class LoadedHook:
         return self._error("" if meant else f"raised {type(error).__name__}", error)
 
     def _error(self, what_it_did: str, error: BaseException) -> PayloadError:
-        # It goes to the caller, and may quote the settings or the caller's own text.
-        # The first cut leaves a margin, so that no half of a secret is left unrecognised.
+        # The message goes to the client, and may quote the settings or the client's own text. It is
+        # first cut with a margin, because a secret that was cut in half would not be recognised.
         text = without_secrets(str(error)[: 2 * _LONGEST_MESSAGE_CHARS], self.settings)
         text = text[:_LONGEST_MESSAGE_CHARS]
         text = f"the hook {self.name} {what_it_did}: {text[:300]}" if what_it_did else text
@@ -91,7 +94,8 @@ def _import(name: str, place: SourceLocation | None) -> Callable[..., Any]:
     folder = place and Path(place.file).parent
     file = folder and folder / f"{module_name.replace('.', '/')}.py"
     if folder and str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that it hides nothing; for the hook's own imports
+        # Let the hook import its neighbours. The folder goes last, so that it shadows nothing.
+        sys.path.append(str(folder))
     try:
         module = _run_file(file) if file and file.exists() else importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -109,7 +113,8 @@ def _import(name: str, place: SourceLocation | None) -> Callable[..., Any]:
 
 @functools.cache
 def _run_file(file: Path) -> ModuleType:
-    """Under a name of its own, so that a file called `code.py` is not taken for Python's."""
+    """Import a file under a prefixed name, so that `code.py` does not clash with Python's `code`.
+    """
     spec = importlib.util.spec_from_file_location(f"workergate_hooks_{file.stem}", file)
     assert spec
     assert spec.loader

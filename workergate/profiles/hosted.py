@@ -1,11 +1,11 @@
-"""The profile that a hosted worker.py amounts to."""
+"""This module turns the manifest of a hosted worker.py into a profile."""
 
 from workergate.profiles.manifest import FileBenchmark, FileRoute, Manifest
 from workergate.profiles.schema import Benchmark, Health, LogMarkers, Profile, Route
 
 
 def profile_of(manifest: Manifest | None) -> Profile:
-    """Until the file has called `run`, it has no routes."""
+    """Return a hosted file's profile, which has no routes until the file has called `run`."""
     if manifest is None:
         return Profile(name="the worker's file")
     return Profile(
@@ -26,7 +26,7 @@ def profile_of(manifest: Manifest | None) -> Profile:
 
 
 def _route(route: FileRoute, method: FileBenchmark) -> Route:
-    # The file makes the payloads.
+    # The payload is empty, because the hosted file makes its own.
     benchmark = Benchmark(
         payload={}, concurrency=method.concurrency, runs=method.runs, warm_up=method.warm_up
     )

@@ -1,4 +1,5 @@
-"""The `launch` section of a user's own profile: its checks, and the files that it names."""
+"""This module checks the `launch` section of a user's profile, and reads the files that it names.
+"""
 
 import hashlib
 import os
@@ -14,7 +15,8 @@ from workergate.runtime.files import read_user_text
 
 _PLACEHOLDERS = "model|arguments|host|port|key|workspace|images|config|python"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_PLACEHOLDERS})\}}", re.I)
-# A continued line, also as YAML has folded it. The group is what stays: escapes and quoted text.
+# This matches a line continuation, also after YAML has folded the line. The group matches what must
+# be kept: escapes and quoted text.
 _CONTINUED_LINE = re.compile(r"""\\\r?\n|(?<=[^\\] )\\ |(\\.|'[^']*'|"(?:\\.|[^"\\])*")""")
 
 
@@ -32,17 +34,18 @@ def own_launch(launch: Launch, place: SourceLocation) -> Launch:
 
 
 def filled(text: str, places: dict[str, object]) -> str:
-    """Other braces, such as those of JSON, stay as they are."""
+    """Fill in placeholders such as {port}. Other braces, such as those of JSON, stay as they are.
+    """
     return _PLACEHOLDER.sub(lambda match: str(places.get(match[1].lower(), match[0])), text)
 
 
 def environment_folder(launch: Launch, state_dir: Path) -> Path:
-    """Where `packages` are installed: one environment for each model's folder."""
+    """Return the virtual environment for `packages`. Each model's folder has its own."""
     return state_dir / f"engine-env-{hashlib.sha256(os.fsencode(launch.folder)).hexdigest()[:8]}"
 
 
 def requirements_of(launch: Launch) -> str:
-    """`packages` as the text of a requirements file. An entry may itself name such a file."""
+    """Return `packages` as the text of a requirements file. An entry may name such a file."""
     texts = (
         read_user_text(Path(launch.folder, entry)) if entry.lower().endswith(".txt") else entry
         for entry in launch.packages

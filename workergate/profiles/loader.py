@@ -1,4 +1,4 @@
-"""Finding and extending profiles, and merging the settings into them."""
+"""This module finds a profile, resolves its `extends`, and merges the settings into it."""
 
 import os
 from pathlib import Path
@@ -16,9 +16,10 @@ from workergate.runtime.paths import CONFIG_DIR
 from workergate.settings import READERS, Settings
 
 ENGINES_DIR = CONFIG_DIR / "engines"
-ENGINE_EXIT_MARKER = "workergate: the engine exited"  # written by the images' engine wrapper
+ENGINE_EXIT_MARKER = "workergate: the engine exited"  # images/run-engine.sh writes this to the log.
 
-OWN_BACKENDS = ("custom", "custom-gpu")  # under Compose, for a profile that launches its engine
+# Under Compose, a profile that launches its own engine needs one of these values of BACKEND.
+OWN_BACKENDS = ("custom", "custom-gpu")
 
 _OWN_ENGINE_URL = "http://127.0.0.1:18000"
 _PROXY_ROUTES = ("/session/", "/pyworker/")
@@ -29,7 +30,7 @@ def built_in_names() -> list[str]:
 
 
 def load_profile(settings: Settings) -> Profile:
-    """The profile as this worker runs it: `routes` holds only the routes that are served."""
+    """Return the profile with the settings applied, and with only the routes that are served."""
     if settings.hosts_a_file:
         return _hosted(settings)
     path = settings.engine_profile or _built_in(settings.backend)
@@ -45,14 +46,14 @@ def load_profile(settings: Settings) -> Profile:
 
 
 def read_built_in(name: str) -> Profile:
-    """As it is written, for an engine's name as someone typed it."""
+    """Return a built-in profile by its name or alias, without applying the settings."""
     if (path := _built_in(name.strip())) is None:
         raise SetupError(f"there is no engine {name!r}; use one of {', '.join(built_in_names())}")
     return read_profile(path)
 
 
 def read_profile(path: Path) -> Profile:
-    """The profile as it is written, with all its routes and none of the settings."""
+    """Return the profile at `path` with all its routes, without applying the settings."""
     section = _extended(path, ())
     profile: Profile = replace(section.build(), name=path.stem)
     if (place := section.places.get("launch")) and Path(place.file).parent != ENGINES_DIR:
@@ -74,7 +75,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def _hosted(settings: Settings) -> Profile:
-    """Our settings count only where such a file has none."""
+    """Return a hosted file's profile. Settings apply only where the file has no equivalent."""
     profile = profile_of(read_file_state(settings.state_dir).manifest)
     return replace(
         profile,
@@ -125,13 +126,14 @@ def _extended(path: Path, children: tuple[Path, ...]) -> Section:
 
 
 def _yield_to_own_workloads(built_in: Section, own: Section) -> None:
-    """A number or a hook that a user gives as a route's workload is not overruled by ours."""
+    """Remove the built-in metering keys that would override a user's own workload or parser."""
     if "routes" in built_in.values and "routes" in own.values:
         routes = built_in.values["routes"].values
         for path, route in own.values["routes"].values.items():
             if path in routes and isinstance(route.values.get("workload"), str | float):
                 routes[path].values |= {"tokens": None, "likeness": None}
-            elif path in routes and "parse" in route.values:  # ours reads what our parser returns
+            elif path in routes and "parse" in route.values:
+                # The built-in `likeness` hook needs what the built-in parser returns.
                 routes[path].values["likeness"] = None
 
 
@@ -171,7 +173,10 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
 
 
 def _engine_url(profile: Profile, settings: Settings) -> str | None:
-    """People give the base URL of OpenAI's clients, whose /v1 these routes have already."""
+    """Return the engine's URL, without a final /v1 if the routes begin with that.
+
+    People often give the base URL of OpenAI's clients, which ends in /v1.
+    """
     url = settings.model_server_url or profile.engine_url
     paths = (route.engine_path or name for name, route in profile.routes.items())
     if url and url.lower().endswith("/v1") and any(path.startswith("/v1/") for path in paths):
@@ -180,7 +185,7 @@ def _engine_url(profile: Profile, settings: Settings) -> str | None:
 
 
 def _served_routes(profile: Profile, settings: Settings) -> tuple[dict[str, Route], str | None]:
-    """The routes, and the one of them that is benchmarked."""
+    """Return the routes that are served, and the name of the one to benchmark."""
     asked = settings.benchmark_route
     asked = asked and _find_route(profile, asked, "BENCHMARK_ROUTE")
     preferred = asked or profile.benchmark_route
@@ -212,7 +217,7 @@ def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
     return LogMarkers(
         ready=settings.model_load_log_msg or log.ready,
         error=errors or log.error,
-        # The user's list replaces both of ours; a marker that it repeats stays fatal.
+        # The user's list replaces both `error` and `fatal`. A fatal marker in it stays fatal.
         fatal=tuple(marker for marker in log.fatal if errors is None or marker in errors),
         certain=log.certain,
         info=settings.model_info_log_msgs or log.info,

@@ -1,6 +1,7 @@
-"""What a hosted worker.py says of itself, and the files in STATE_DIR through which it is reached.
+"""This module defines a hosted worker.py's manifest, and the files in STATE_DIR that reach it.
 
-`workergate_host` writes the same fields by hand, because it cannot import this.
+The manifest describes the file's routes and settings. `workergate_host` writes the same fields by
+hand, because it runs in the user's Python and cannot import this module.
 """
 
 import re
@@ -13,21 +14,24 @@ from msgspec import Struct
 from workergate.runtime.files import replace_file
 
 STATE_FILE = "worker-file.json"
-ROUTES_SOCKET = "file.sock"  # the file's own routes
-CALLS_SOCKET = "calls.sock"  # its callbacks; no client's request is passed on to this one
+ROUTES_SOCKET = "file.sock"  # This socket serves the hosted file's own routes.
+# This socket serves its callbacks. No client's request is forwarded to it.
+CALLS_SOCKET = "calls.sock"
 REPOSITORY_FOLDER = "worker-repo"
-REPOSITORY_STAMP = "worker-env/installed"  # without it, WORKER_REPO is fetched again
+REPOSITORY_STAMP = "worker-env/installed"  # If this file is missing, WORKER_REPO is fetched again.
 JOB_HEADER = "X-Workergate-Job"
 WORKLOAD_HEADER = "X-Workergate-Workload"
-UNSENT_HEADER = "X-Workergate-Unsent"  # on the file's 503: its engine took no connection
+# This header marks the host's 503 when it could not connect to the engine.
+UNSENT_HEADER = "X-Workergate-Unsent"
 
 
 class FileRoute(Struct, frozen=True, kw_only=True):
-    method: str  # or *
+    method: str  # "*" means any method.
     path: str
-    pattern: str = ""  # a regular expression, if the path has variable parts
-    # plain: it has no callbacks. parsed: they make the engine's request. relayed: they answer it.
-    # open: appended by the file, and served without a ticket.
+    pattern: str = ""  # This is a regular expression, if the path has variable parts.
+    # A "plain" route has no callbacks. A "parsed" route's callbacks make the engine's request, and
+    # a "relayed" route's also make the reply. An "open" route is one that the file appended to
+    # `worker.routes`, and it needs no ticket.
     kind: Literal["plain", "parsed", "relayed", "open"]
     parallel: bool = False
     max_queue_time: float | None = None
@@ -46,8 +50,9 @@ class FileBenchmark(Struct, frozen=True, kw_only=True):
 
 class Manifest(Struct, frozen=True, kw_only=True):
     name: str
-    checksum: int  # of the file; it only recognises the scores that earlier releases stored
-    folder: str  # its working directory
+    # The file's checksum is used only to recognise scores that earlier releases stored.
+    checksum: int
+    folder: str  # This is the file's working directory.
     engine_url: str | None
     health: str | None
     model_log: str | None
@@ -57,14 +62,16 @@ class Manifest(Struct, frozen=True, kw_only=True):
     max_sessions: int
     routes: tuple[FileRoute, ...]
     benchmark: FileBenchmark
-    variables: dict[str, str]  # the worker's settings that the file has changed
+    variables: dict[str, str]  # These are the worker's settings that the file has changed.
     warnings: tuple[str, ...]
 
 
 class FileState(Struct, frozen=True, kw_only=True):
     manifest: Manifest | None = None
-    waiting_for: str = "`workergate up` to start the worker's file"  # empty: it serves
-    error: str = ""  # stands until it serves again, so that a crash loop is one error
+    # This is empty while the file is serving.
+    waiting_for: str = "`workergate up` to start the worker's file"
+    # The error stays until the file serves again, so that a crash loop is reported once.
+    error: str = ""
 
 
 def read_file_state(state_dir: Path) -> FileState:

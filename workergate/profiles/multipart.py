@@ -1,4 +1,4 @@
-"""A Form as the body of a multipart/form-data request."""
+"""This module encodes a Form as the body of a multipart/form-data request."""
 
 import re
 import uuid
@@ -18,8 +18,9 @@ def encode_form(form: Form) -> tuple[Pieces, str]:
 
 
 def _part(name: str, value: object) -> tuple[str, bytes]:
-    """urllib3 keeps a field's or a file's name inside its header."""
-    from urllib3.fields import RequestField  # late: most workers never send a form
+    """Return a part's headers and content. urllib3 escapes the names that go into the headers."""
+    # The import is late, because most workers never send a form.
+    from urllib3.fields import RequestField
 
     if isinstance(value, str | bytes):
         field = RequestField(name, b"")

@@ -1,4 +1,4 @@
-"""Filling in a benchmark payload that is given as data."""
+"""This module fills in placeholders, such as __RANDOM_INT__, in a benchmark payload."""
 
 import re
 from collections.abc import Mapping
@@ -31,7 +31,10 @@ def places_of_placeholders(text: str, path: Path) -> dict[str, SourceLocation]:
 
 
 def fill_placeholders(value: Any, sample: Sample, places: Mapping[str, SourceLocation]) -> Any:
-    """A copy with new values. A random integer is a number where it is a whole string."""
+    """Return a copy of `value` with new random values for its placeholders.
+
+    A string that is nothing but an integer placeholder becomes a number.
+    """
     if isinstance(value, dict):
         return {key: fill_placeholders(item, sample, places) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,6 +1,7 @@
-"""A profile's route with its hooks loaded: turns a client's payload into the engine's request.
+"""This module applies a profile's route and its hooks to a request and its reply.
 
-`prepare` runs for every request: unwrap, add the model, parse, then weigh what parse returned.
+`LoadedRoute.prepare` turns each client's payload into the engine's request. It unwraps `input`,
+adds the model's name, calls the parse hook, and computes the workload of the result.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from workergate.runtime.files import Pieces
 from workergate.settings import Settings
 
 MAX_WORKLOAD = 1e7
-FALLBACK_WORKLOAD = 100.0  # for a formula that comes out negative or NaN, as on Vast
+FALLBACK_WORKLOAD = 100.0  # As on Vast, this replaces a workload that is negative or NaN.
 
 _JSON = "application/json"
 _NULL = msgspec.Raw(b"null")
@@ -46,11 +47,12 @@ class EngineRequest(msgspec.Struct, gc=False):
     body: Pieces
     content_type: str
     workload: float
-    payload: Any  # what the parse hook returned, for the response and cancel hooks
-    # The memory that it keeps: the client's body if it still refers to that, and its own copies.
+    payload: Any  # This is what the parse hook returned. The later hooks are given it.
+    # These two say how much memory the request holds: whether it still refers to the client's body,
+    # and how many bytes it has copied.
     keeps_original: bool = True
     copied_bytes: int = 0
-    # In the measured mode, if the route says how to find them
+    # These two are set only in the measured workload mode, if the route has `tokens` or `likeness`.
     size: Size | None = None
     likeness: int | None = None
 
@@ -68,7 +70,8 @@ class LoadedRoute:
         own_limit = route.max_queue_time
         self.max_queue_time = profile.max_queue_time if own_limit is None else own_limit
         self.rewrites_replies = route.response is not None
-        self.model = settings.model_name  # the engine's own word for it may come later
+        # The proxy may replace this with the name that the engine reports.
+        self.model = settings.model_name
         self._places = profile.places
         self._parse = load(route.parse, "payload", may_wait=True)
         self._workload = load(route.workload, "payload", may_wait=True)
@@ -87,15 +90,19 @@ class LoadedRoute:
         self.set_workload_mode(settings.workload_mode)
 
     def set_workload_mode(self, mode: str) -> None:
-        """Whatever the setting says, it is `requested` while the score lacks the measurements."""
+        """Set the workload mode that is in effect, for this route and its workload hook.
+
+        It is `requested`, whatever WORKLOAD_MODE says, while the score has no measured costs.
+        """
         self._measures = mode == "measured"
         if self._workload and self._workload.settings.workload_mode != mode:
             self._workload.settings = replace(self._workload.settings, workload_mode=mode)
 
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
-        """Only if `prepares_at_once`. Raises PayloadError.
+        """Return the engine's request for a client's payload, or raise PayloadError.
 
-        The body is part of `raw` itself unless the profile rewrites it.
+        Call this only if `prepares_at_once` is true, which means that no hook is async. The body is
+        a view of `raw` unless the profile rewrites it.
         """
         given, original = self._given(raw)
         parsed = self._parse(given, read=_with_body) if self._parse else _with_body(given)
@@ -103,7 +110,7 @@ class LoadedRoute:
         return self._request(original, *parsed, by_hook)
 
     async def prepared(self, raw: msgspec.Raw) -> EngineRequest:
-        """As `prepare`, for any route."""
+        """Do the same as `prepare`, but also for a route with async hooks."""
         given, original = self._given(raw)
         parse, workload = self._parse, self._workload
         parsed = await parse.awaited(given, read=_with_body) if parse else _with_body(given)
@@ -111,7 +118,7 @@ class LoadedRoute:
         return self._request(original, *parsed, by_hook)
 
     def _given(self, raw: msgspec.Raw) -> tuple[Payload, object]:
-        """What the parse hook gets, and the client's own bytes of it."""
+        """Return the payload for the parse hook, and its bytes from before the model was added."""
         payload = _unwrap(raw, self.spec.unwrap)
         if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
             return payload.with_fields(model=self.model), payload.raw
@@ -148,9 +155,9 @@ class LoadedRoute:
             or self._sample_delivered
             or not isinstance(payload, Form)
         ):
-            # It keeps what the hook returned, and its encoding.
+            # The request keeps both the hook's result and its encoded form.
             request.copied_bytes = 2 * sum(map(len, body))
-        else:  # nothing will look at the uploads again
+        else:  # No hook will read the form again, so only the encoded body is kept.
             request.payload, request.keeps_original = None, False
             request.copied_bytes = sum(map(len, body))
         return request
@@ -158,7 +165,10 @@ class LoadedRoute:
     async def rewrite_reply(
         self, reply: Reply, request: EngineRequest, in_thread: InThread
     ) -> Reply:
-        """Raises PayloadError if the hook fails. A plain one may block, so it gets a thread."""
+        """Return the reply as the response hook rewrites it, or raise PayloadError.
+
+        A hook that is not async may block, so it runs in a thread.
+        """
         if (hook := self._response) is None:
             return reply
         if hook.is_async:
@@ -166,7 +176,7 @@ class LoadedRoute:
         return await in_thread(lambda: hook(reply, request.payload, read=_as_reply))
 
     def stops_on_disconnect(self, request: EngineRequest) -> bool:
-        """Whether closing its connection is enough to make the engine drop this job."""
+        """Return whether closing the connection makes the engine stop work on this request."""
         if self.spec.stops_on_disconnect != "streaming":
             return self.spec.stops_on_disconnect == "always"
         if isinstance(request.payload, Payload):
@@ -174,12 +184,15 @@ class LoadedRoute:
         return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
 
     async def cancel(self, request: EngineRequest, ask: Ask) -> None:
-        """Makes the calls of the cancel hook, through `ask`. Raises PayloadError."""
+        """Run the cancel hook, and send its engine calls through `ask`. May raise PayloadError."""
         if hook := self._cancel:
             await _make_calls(hook, hook(request.payload, read=_as_calls), ask)
 
     async def progress(self, request: EngineRequest, ask: Ask) -> dict[str, Any] | None:
-        """What the progress hook finds out, through `ask`. Raises PayloadError."""
+        """Return the progress hook's result, and send its engine calls through `ask`.
+
+        Raise PayloadError if the hook fails.
+        """
         if (hook := self._progress) is None:
             return None
         found = hook(request.payload, read=lambda result: result)
@@ -188,7 +201,7 @@ class LoadedRoute:
         return None if found is None else hook.guarded(lambda: found, read=_as_plain_mapping)
 
     def sample_payload(self, sample: Sample) -> Mapping[str, Any]:
-        """A new benchmark payload, as a client would send it. Raises SetupError."""
+        """Return a new benchmark payload, as a client would send it, or raise SetupError."""
         if self.spec.benchmark is None:
             raise SetupError(f"the route {self.path} has no benchmark.payload in the profile")
         try:
@@ -202,7 +215,10 @@ class LoadedRoute:
             raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
 
     def delivered(self, request: EngineRequest, reply_body: bytes) -> float | None:
-        """What the route's hook finds in a client's whole reply. Raises PayloadError."""
+        """Return the workload that the `delivered` hook finds in a client's whole reply.
+
+        Return None if there is no hook or no valid number. Raise PayloadError if the hook fails.
+        """
 
         def read(found: Any) -> float | None:
             return None if found is None or not 0 <= found <= MAX_WORKLOAD else _as_workload(found)
@@ -210,9 +226,10 @@ class LoadedRoute:
         return self._delivered(reply_body, request.payload, read=read) if self._delivered else None
 
     def delivered_workload(self, request: EngineRequest, reply_body: bytes) -> float:
-        """The workload that a benchmark's 2xx reply really holds; less if the engine stopped early.
+        """Return the workload that a benchmark's 2xx reply delivered.
 
-        Raises PayloadError if the hook fails, or finds that the reply is a failure.
+        This is less than the request's workload if the engine stopped early. Raise PayloadError if
+        the hook fails, or finds that the reply is a failure.
         """
 
         def read(found: Any) -> float:
@@ -223,7 +240,10 @@ class LoadedRoute:
 
 
 def load_routes(profile: Profile, settings: Settings) -> dict[str, LoadedRoute]:
-    """Raises SetupError if a hook cannot be imported, or no benchmark payload can be made."""
+    """Return the profile's routes with their hooks loaded.
+
+    Raise SetupError if a hook cannot be imported, or if no benchmark payload can be made.
+    """
     routes = {path: LoadedRoute(path, profile, settings) for path in profile.routes}
     if profile.benchmark_route and profile.score is None:
         routes[profile.benchmark_route].sample_payload(Sample(random.Random(), dry_run=True))
@@ -231,7 +251,7 @@ def load_routes(profile: Profile, settings: Settings) -> dict[str, LoadedRoute]:
 
 
 def load_ready_check(profile: Profile, settings: Settings) -> Callable[[bytes], bool] | None:
-    """Judges a reply from `health.ready_check.route`. The check raises PayloadError."""
+    """Return the check for a reply from `health.ready_check.route`. It may raise PayloadError."""
     if profile.health.ready_check is None:
         return None
     hook = LoadedHook(profile.health.ready_check.hook, "body", profile, settings)
@@ -242,7 +262,7 @@ def _unwrap(raw: msgspec.Raw, rule: str) -> Payload:
     if rule == "never":
         return Payload(raw)
     if len(raw) > _LARGE_BYTES and (start := _INPUT_FIRST.match(view := memoryview(raw))):
-        # One scan instead of two, when `input` is the only field. Otherwise this slice is no JSON.
+        # If `input` is the only field, this saves a scan. If not, the slice fails to parse.
         with suppress(PayloadError):
             return Payload(view[start.end() : -1])
     payload = Payload(raw)
@@ -269,7 +289,10 @@ def _as_workload(number: Any) -> float:
 
 
 def _as_likeness(likeness: Any) -> int | None:
-    """Return a checksum, because it is kept across restarts, and may be as large as the payload."""
+    """Return a checksum of the likeness hook's result.
+
+    The result may be as large as the payload, and `hash` would change with each restart.
+    """
     if likeness is None:
         return None
     of_this_run = hash(likeness)
@@ -291,7 +314,7 @@ def _as_calls(result: Any) -> Generator[Any, Any, None]:
 
 
 async def _make_calls(hook: LoadedHook, calls: Generator[Any, Any, Any], ask: Ask) -> Any:
-    """Returns what the generator does."""
+    """Send each engine call that the generator yields, and return the generator's result."""
     previous = reply = returned = None
 
     def resume() -> Any:

@@ -1,4 +1,4 @@
-"""What a profile says about an engine: the schema of `config/engines/*.yaml`.
+"""This module defines the schema of a profile, such as those in `config/engines/`.
 
 As with the settings, a value's annotation carries its reader. `docs/profiles.md` explains the keys.
 """
@@ -25,7 +25,7 @@ def _hook(text: str) -> str:
 
 
 def _url_path(text: str) -> str:
-    """Keeps a trailing slash, because some engines tell the two paths apart."""
+    """Read a URL path. Keep a trailing slash, because some engines tell the two paths apart."""
     if "://" in text or not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a path such as /generate")
     return "/" + text.lstrip("/")
@@ -75,25 +75,26 @@ class SourceLocation(Struct, frozen=True):
 
 
 class FirstOf(Struct, frozen=True, kw_only=True):
-    """A workload formula: the first of these payload fields (dotted paths) that is a number."""
+    """This workload is the first of these payload fields (dotted paths) that holds a number."""
 
     first_of: tuple[Text, ...]
     default: NotNegative
 
 
 class Tokens(Struct, frozen=True, kw_only=True):
-    """The payload's fields from which a request's tokens are foreseen."""
+    """These payload fields are used to estimate a request's tokens before it runs."""
 
     prompt: tuple[Text, ...]
-    limit: tuple[Text, ...] | None = None  # of each answer; None: the workload formula's fields
-    copies: tuple[Text, ...] = ()  # how many answers each prompt gets
-    answers: Flag = True  # false: it only reads, as for embeddings
-    usage_of_one: Flag = False  # a reply with several answers gives the counts of only one
+    # These hold each answer's token limit. None means the fields of the workload formula.
+    limit: tuple[Text, ...] | None = None
+    copies: tuple[Text, ...] = ()  # These hold the number of answers to each prompt.
+    answers: Flag = True  # This is false for a route that only prefills, such as embeddings.
+    usage_of_one: Flag = False  # If true, a reply with several answers counts only one of them.
 
 
 class Benchmark(Struct, frozen=True, kw_only=True):
     payload: Hook | dict[str, Any]
-    vary: Hook | None = None  # adds placeholders to a payload that is given as data
+    vary: Hook | None = None  # This hook adds placeholders to a payload that is given as data.
     delivered: Hook | None = None
     concurrency: Count = 1
     runs: Count = 3
@@ -102,38 +103,44 @@ class Benchmark(Struct, frozen=True, kw_only=True):
 
 class Route(Struct, frozen=True, kw_only=True):
     engine_path: UrlPath | None = None
-    optional: Flag = False  # served only if OPENAI_ROUTES or BENCHMARK_ROUTE names it
-    # Replace the payload with its `input`: whenever that is set, or only if it is an object.
+    # An optional route is served only if OPENAI_ROUTES or BENCHMARK_ROUTE names it.
+    optional: Flag = False
+    # This replaces the payload with its `input`: "always" if that is set, or only if it is an
+    # "object".
     unwrap: Unwrap = "never"
     needs_model: Flag = False
-    headers: tuple[HeaderName, ...] = ()  # the client's that go on, beside the usual ones
-    # true: it never waits in a queue. false: all such routes take turns. None: `max_concurrency`.
+    # These headers of the client's are forwarded, besides the usual ones.
+    headers: tuple[HeaderName, ...] = ()
+    # True means that requests never queue. False means that all such routes together serve one
+    # request at a time. None means that `max_concurrency` applies.
     parallel: Flag | None = None
-    max_queue_time: NotNegative | None = None  # None: the profile's
+    max_queue_time: NotNegative | None = None  # None means the profile's value.
     workload: NotNegative | FirstOf | Hook = 100.0
-    # These three are for WORKLOAD_MODE=measured.
+    # The next three keys apply only with WORKLOAD_MODE=measured.
     tokens: Tokens | None = None
-    likeness: Hook | None = None  # jobs for which it returns the same are timed together
+    # Requests for which this hook returns the same value are expected to take the same time.
+    likeness: Hook | None = None
     delivered: Hook | None = None
     parse: Hook | None = None
-    parse_in_thread: Flag = False  # for a hook that decodes large uploads
+    parse_in_thread: Flag = False  # Set this for a parse hook that decodes large uploads.
     response: Hook | None = None
     cancel: Hook | None = None
-    progress: Hook | None = None  # asks the engine how far a running job is
+    progress: Hook | None = None  # This hook asks the engine how far a running job is.
     stops_on_disconnect: When = "always"
-    stall_seconds: Positive | None = None  # raises the profile's while this route is served
+    # This raises the profile's limit on any worker that serves the route.
+    stall_seconds: Positive | None = None
     benchmark: Benchmark | None = None
 
 
 class ReadyCheck(Struct, frozen=True, kw_only=True):
-    """Counts as the ready line once `hook` accepts the body of a 200 reply to GET `route`."""
+    """The engine counts as loaded once `hook` accepts the body of a 200 reply to GET `route`."""
 
     route: UrlPath
     hook: Hook
 
 
 class About(Struct, frozen=True, kw_only=True):
-    """Fields of the JSON at GET `route` that change the engine's speed, such as its version."""
+    """These fields of the JSON at GET `route`, such as a version, affect the engine's speed."""
 
     route: UrlPath
     fields: tuple[Text, ...]
@@ -143,56 +150,63 @@ class Health(Struct, frozen=True, kw_only=True):
     route: UrlPath | Url | None = None
     needs_ready_line: Flag = False
     ready_check: ReadyCheck | None = None
-    pause_seconds: NotNegative = 0  # how long a running engine may fail its probes
-    relay: Flag = False  # the proxy answers GET on the same path with the engine's answer
+    pause_seconds: NotNegative = 0  # A running engine may fail its probes for this long.
+    # If true, the proxy relays a client's GET of the health route to the engine.
+    relay: Flag = False
 
 
 class LogMarkers(Struct, frozen=True, kw_only=True):
     ready: tuple[Marker, ...] = ()
-    error: tuple[Marker, ...] = ()  # no healthy start prints these
-    fatal: tuple[Marker, ...] = ()  # the engine's last words, which also have it probed at once
-    certain: tuple[Marker, ...] = ()  # no client can cause these, so they need no probe
+    error: tuple[Marker, ...] = ()  # No healthy start prints these.
+    # The engine prints these as it dies, so they also trigger a probe at once.
+    fatal: tuple[Marker, ...] = ()
+    # No client can cause these lines, so no probe has to confirm them.
+    certain: tuple[Marker, ...] = ()
     info: tuple[Marker, ...] = ()
 
 
 class Metrics(Struct, frozen=True, kw_only=True):
-    """Each list holds the spellings of one metric, newest first."""
+    """This names the engine's metrics. Each list has the spellings of one metric, newest first."""
 
     route: UrlPath = "/metrics"
-    switch: Text = ""  # how to turn metrics on, for the message when they are off
+    switch: Text = ""  # This tells the user how to turn metrics on, if they are off.
     waiting: tuple[Text, ...] = ()
     running: tuple[Text, ...] = ()
     kv_usage: tuple[Text, ...] = ()
-    progress: tuple[Text, ...] = ()  # counters that move while the engine works
-    prompt_tokens: tuple[Text, ...] = ()  # with those from the cache
+    progress: tuple[Text, ...] = ()  # These counters change while the engine works.
+    prompt_tokens: tuple[Text, ...] = ()  # This count includes cached tokens.
     cached_tokens: tuple[Text, ...] = ()
     answer_tokens: tuple[Text, ...] = ()
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """How the engine is started: by Compose, in an image and, if it is the user's, by `up`."""
+    """This says how Compose, an image or, for a user's own model, `up` starts the engine."""
 
-    image: Text = ""  # the upstream one, pinned
-    cpu_image: Text = ""  # Compose's default, for an engine that can do without a GPU
-    warning: Text = ""  # about the image
-    command: Text = ""  # empty: there is no engine
+    image: Text = ""  # This is the upstream image, at a pinned version.
+    # Compose uses this image by default, for an engine that can run without a GPU.
+    cpu_image: Text = ""
+    warning: Text = ""  # `workergate build` prints this warning about the image.
+    command: Text = ""  # An empty command means that there is no engine.
     environment: dict[Text, Text] = field(default_factory=dict)
-    model_variable: Text = ""  # wins over MODEL_NAME; empty: the engine takes no model
-    default_model: Text = ""  # under Compose
+    # This variable overrides MODEL_NAME. It is empty if the engine takes no model.
+    model_variable: Text = ""
+    default_model: Text = ""  # Only Compose uses this default.
     arguments_variable: Text = ""
-    arguments_file: Text = ""  # in the images
-    variables: tuple[Text, ...] = ()  # others that change its speed; `*` stands for any text
-    # For an engine that insists on loopback: Compose passes 18000, 18001, ... on to these.
+    arguments_file: Text = ""  # The images read more arguments from this file.
+    # These variables also affect the engine's speed. `*` in a name stands for any text.
+    variables: tuple[Text, ...] = ()
+    # For an engine that listens only on loopback, Compose relays 18000, 18001, ... to these ports.
     loopback_ports: tuple[Annotated[int, var.port], ...] = ()
-    compose: dict[str, Any] = field(default_factory=dict)  # further keys of its container
-    # For a model of the user's own
-    dockerfile: Text = ""  # builds the base, in place of `image`
-    packages: tuple[Text, ...] = ()  # for pip
-    system_packages: tuple[Text, ...] = ()  # for apt
+    # These keys are added to the engine's Compose service.
+    compose: dict[str, Any] = field(default_factory=dict)
+    # The next four keys are for a user's own model.
+    dockerfile: Text = ""  # This builds the base image, in place of `image`.
+    packages: tuple[Text, ...] = ()  # pip installs these.
+    system_packages: tuple[Text, ...] = ()  # apt installs these.
     gpu: Flag = False
 
-    # Not a key of the file
-    folder: str = ""  # of the user's profile that has this section; empty for a built-in one
+    # The loader sets this field. It is not a key of the file.
+    folder: str = ""  # This is the folder of the user's profile, or empty for a built-in one.
 
     @property
     def needs_own_image(self) -> bool:
@@ -201,20 +215,22 @@ class Launch(Struct, frozen=True, kw_only=True):
 
 class Profile(Struct, frozen=True, kw_only=True):
     description: Text = ""
-    aliases: tuple[Annotated[str, str.lower], ...] = ()  # other values of BACKEND
-    engine_url: Url | None = None  # None: there is no engine, only sessions
+    # These are other values of BACKEND that select the profile.
+    aliases: tuple[Annotated[str, str.lower], ...] = ()
+    engine_url: Url | None = None  # None means that there is no engine, only sessions.
     model_log: Annotated[str, _file_path] | None = None
-    requires: tuple[Annotated[str, str.upper], ...] = ()  # variables that must be set
-    needs_model: Flag = False  # on every route
-    models_route: UrlPath | None = None  # names the model, in OpenAI's format
+    requires: tuple[Annotated[str, str.upper], ...] = ()  # These variables must be set.
+    needs_model: Flag = False  # This sets `needs_model` on every route.
+    models_route: UrlPath | None = None  # This route lists the engine's models in OpenAI's format.
     about: About | None = None
     max_concurrency: Count | None = None
     max_queue_time: NotNegative | None = None
-    max_sessions: Annotated[int, var.whole(0)] = 10  # 0: no limit
-    on_close_routes: tuple[UrlPath, ...] | None = None  # None: those of `routes`
+    max_sessions: Annotated[int, var.whole(0)] = 10  # 0 means no limit.
+    # A session may name these as its close route. None allows those of `routes`.
+    on_close_routes: tuple[UrlPath, ...] | None = None
     loading_seconds: Positive = 3600
     stall_seconds: Positive | None = None
-    score: Positive | None = None  # reported instead of a benchmark's
+    score: Positive | None = None  # This fixed score is reported instead of a benchmark's.
     # POST /release on this loopback port ends every session.
     release_port: Annotated[int, var.port] | None = None
     health: Health = field(default_factory=Health)
@@ -224,16 +240,17 @@ class Profile(Struct, frozen=True, kw_only=True):
     routes: dict[UrlPath, Route] = field(default_factory=dict)
     benchmark_route: UrlPath | None = None
 
-    # Not keys of the file
+    # The loader sets these fields. They are not keys of the file. `places` has the lines of the
+    # user's hooks and placeholders, for error messages.
     name: str = ""
     places: dict[str, SourceLocation] = field(
         default_factory=dict
-    )  # of the user's hooks and placeholders
-    manifest: Manifest | None = None  # of a hosted worker.py, once it has called `run`
+    )
+    manifest: Manifest | None = None  # A hosted worker.py has one once it has called `run`.
 
     @property
     def benchmark_concurrency(self) -> int | None:
-        """The most requests that the engine gets at once on the route that is measured."""
+        """Return the concurrency limit of the benchmark's route, or None if it has no limit."""
         parallel = self.routes.get(self.benchmark_route or "", Route()).parallel
         return self.max_concurrency if parallel is None else None if parallel else 1
 

@@ -1,4 +1,4 @@
-"""The fields of a route's payload that hold its prompt and its limits."""
+"""This module reads and rewrites the fields of a payload that hold its prompt and token limit."""
 
 import copy
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class TokenFields:
         self._limit = formula if spec.limit is None else spec.limit
 
     def size_of(self, fields: Mapping[str, msgspec.Raw], asked: float | None) -> Size:
-        """`asked` is the number that the workload formula found."""
+        """Return a request's size. `asked` is the token limit that the workload formula found."""
         spec = self._spec
         return size_of(
             fields, spec, asked if spec.limit is None else first_number(fields, spec.limit)
@@ -28,7 +28,8 @@ class TokenFields:
     def rewritten(
         self, sample: Mapping[str, Any], prompt: str, limit: int, **beside_limit: Any
     ) -> dict[str, Any] | None:
-        """A benchmark payload with another prompt and limit. None if it lacks either."""
+        """Return the payload with a new prompt and token limit, or None if it lacks either field.
+        """
         inner = sample["input"] if isinstance(sample.get("input"), dict) else sample
         payload = copy.deepcopy(dict(inner))
         name = next((name for name in self._spec.prompt if name in payload), None)

@@ -1,1 +1,1 @@
-"""What any service needs to run: its life, children, logs, files and HTTP."""
+"""This package holds what every service needs: tasks, child processes, logs, files and HTTP."""

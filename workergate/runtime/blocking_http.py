@@ -1,4 +1,4 @@
-"""Small blocking requests. On the standard library, to keep a resident process small."""
+"""This module makes small blocking requests. It uses the standard library to save memory."""
 
 import http.client
 import urllib.error
@@ -9,7 +9,7 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def get(url: str, key: str, timeout_s: float, *, post: bytes | None = None) -> tuple[int, bytes]:
-    """The status and, of a 2xx, the body. Raises OSError if there is no HTTP answer."""
+    """Return the status, and the body if that is 2xx. Raise OSError if there is no HTTP reply."""
     request = urllib.request.Request(url, post)
     if post:
         request.add_header("Content-Type", "application/json")

@@ -1,4 +1,4 @@
-"""Starting child processes, and ending them."""
+"""This module starts child processes and ends them."""
 
 import contextlib
 import ctypes
@@ -11,18 +11,21 @@ from pathlib import Path
 # compose.yaml and the chart's workers.yaml blank the same names in the engine's container.
 WORKER_SECRETS = (
     *("MASTER_TOKEN", "ROUTER_API_KEY", "VAST_API_KEY"),
-    *("REDIS_URL", "WORKER_REPO", "PYWORKER_REPO"),  # a URL may hold a password
+    *("REDIS_URL", "WORKER_REPO", "PYWORKER_REPO"),  # A URL may hold a password.
 )
-_SHORTEST_UNIQUE_KEY = 12  # a shorter one may be another variable's value by chance
+_SHORTEST_UNIQUE_KEY = 12  # A shorter key could be another variable's value by chance.
 
-_PARENT, _SESSION = 1, 3  # fields of /proc/PID/stat, after the name
+_PARENT, _SESSION = 1, 3  # These are fields of /proc/PID/stat, counted after the name.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
 def python_command(module: str) -> list[str]:
-    """Runs its `main()`. Unlike with `-m`, a `queue.py` in the current folder shadows nothing."""
+    """Return a command that runs the module's `main()`.
+
+    Unlike `python -m`, it does not let a `queue.py` in the current folder shadow a real module.
+    """
     run = f"from {module} import main; main()"
     return [sys.executable, "-c", f"import sys; sys.path = [p for p in sys.path if p]; {run}"]
 
@@ -30,8 +33,8 @@ def python_command(module: str) -> list[str]:
 def without_worker_secrets(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the environment for a child that is not one of the worker's services.
 
-    Copies of the router's two keys go too, as `ROUTER_API_KEY=$SHARED_KEY` leaves one, unless the
-    user has given the engine that same key.
+    Any variable that holds a copy of MASTER_TOKEN or ROUTER_API_KEY is removed too, such as
+    SHARED_KEY after `ROUTER_API_KEY=$SHARED_KEY`. A key that is also ENGINE_API_KEY is kept.
     """
     keys = {environ.get(name, "").strip() for name in ("MASTER_TOKEN", "ROUTER_API_KEY")}
     keys -= {environ.get("ENGINE_API_KEY", "").strip()}
@@ -44,7 +47,10 @@ def without_worker_secrets(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:
-    """For `preexec_fn`. Start the child from the main thread: its parent is that thread."""
+    """Have this process get the signal `by` when its parent dies. Use it as `preexec_fn`.
+
+    Start the child from the main thread, because Linux takes the starting thread for the parent.
+    """
     parent = os.getppid()
     _prctl(_PR_SET_PDEATHSIG, by)
     if os.getppid() != parent:
@@ -52,12 +58,12 @@ def die_with_parent(by: int = signal.SIGKILL) -> None:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes our child, even if it has a session of its own."""
+    """Become the parent of every descendant whose own parent ends, even in another session."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_descendants() -> None:
-    """After `adopt_orphans`: a generation at a time, until none is left."""
+    """Kill every descendant, one generation at a time. Call `adopt_orphans` beforehand."""
     while children := _processes_with(_PARENT, os.getpid()):
         for pid in children:
             os.kill(pid, signal.SIGKILL)
@@ -66,7 +72,10 @@ def kill_descendants() -> None:
 
 
 def kill_session(leader: int) -> None:
-    """Its process group is not enough: supervisord gives each of its programs another."""
+    """Kill every process in a session.
+
+    Killing the process group is not enough, because supervisord gives each program its own group.
+    """
     for target in (-leader, *_processes_with(_SESSION, leader)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(target, signal.SIGKILL)

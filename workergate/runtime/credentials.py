@@ -1,4 +1,4 @@
-"""Reading a secret from a request, and comparing it in constant time."""
+"""This module reads a secret from a request, and compares it in constant time."""
 
 import hmac
 

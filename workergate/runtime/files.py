@@ -1,4 +1,4 @@
-"""Reading the user's files, and writing ours: private, and never left half written by a crash."""
+"""This module reads the user's files, and writes ours privately and atomically."""
 
 import os
 import tempfile
@@ -40,7 +40,7 @@ def _draft(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Ite
 
 
 def make_private_folder(path: Path) -> None:
-    """Create or close a folder, which hides whatever another program writes into it."""
+    """Create a folder, or restrict an existing one, so that only this user can read it."""
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.mkdir(0o700, exist_ok=True)
@@ -60,12 +60,15 @@ def flush_folder(path: Path) -> None:
 def replace_file(
     path: Path, content: bytes | Pieces, mode: int = 0o600, *, durable: bool = True
 ) -> None:
-    """A durable file survives a power cut, but writing it may wait behind a model's download."""
+    """Replace a file atomically.
+
+    A durable file survives a power cut, but its fsync may wait behind a model's download.
+    """
     with _draft(path, content, mode, durable) as draft:
         draft.replace(path)
 
 
 def create_private_file(path: Path, content: bytes) -> None:
-    """Raises FileExistsError if another process was first."""
+    """Create a file atomically. Raise FileExistsError if another process created it first."""
     with _draft(path, content, 0o600, durable=True) as draft:
         path.hardlink_to(draft)

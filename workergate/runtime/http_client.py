@@ -1,4 +1,4 @@
-"""Calling a server that may be down, slow or wrong."""
+"""These helpers are for calling a server that may be down, slow or faulty."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ async def read_at_most(reply: aiohttp.ClientResponse, limit_bytes: int) -> bytes
 
 
 def describe_failure(error: BaseException) -> str:
-    """A few words, and none of the bytes that the other side sent."""
+    """Describe a failed call in a few words, without quoting anything that the server sent."""
     if isinstance(error, asyncio.TimeoutError):
         return "no answer in time"
     if isinstance(error, aiohttp.ClientResponseError):

@@ -1,4 +1,4 @@
-"""What our aiohttp servers share."""
+"""These helpers are shared by our aiohttp servers."""
 
 import logging
 from collections.abc import Mapping
@@ -10,7 +10,10 @@ from workergate.payloads.payload import encode_json
 
 
 def is_bad_http(error: object) -> bool:
-    """aiohttp would log these with the request's bytes, and clients put keys in those."""
+    """Return whether an error is about a malformed request.
+
+    Such errors are not logged, because aiohttp would quote the request, which may hold a key.
+    """
     return isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 

@@ -1,4 +1,6 @@
-"""Log lines, readable or JSON. Pass `extra={"request_idx": n}` on a line about a request."""
+"""This module formats log lines as text or JSON. Pass `extra={"request_idx": n}` when you log a
+line about a request.
+"""
 
 import json
 import logging
@@ -14,7 +16,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def printable(text: str) -> str:
-    """Text from outside must not start a new line or steer a terminal."""
+    """Escape control characters, so that outside text cannot start a line or control a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -47,9 +49,9 @@ class _Formatter(logging.Formatter):
 def _is_wanted(record: logging.LogRecord) -> bool:
     if record.name.startswith("workergate"):
         return True
-    # uvloop logs a failed name look-up whose caller has timed out, and has said so already.
+    # uvloop logs a failed DNS look-up even after its caller has timed out and logged that.
     late_look_up = record.exc_info and isinstance(record.exc_info[1], socket.gaierror)
-    # Libraries' debug lines may hold headers and bodies, so the level applies to ours alone.
+    # Libraries' debug lines may hold headers and bodies, so only their warnings and errors pass.
     return record.levelno >= logging.WARNING and not late_look_up
 
 
@@ -58,11 +60,11 @@ def configure_logging(service: str, level: str = "info", log_format: str = "text
     handler.setFormatter(_Formatter(service, as_json=log_format == "json"))
     handler.addFilter(_is_wanted)
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
-    logging.raiseExceptions = False  # a full disk must not turn each line into a traceback
+    logging.raiseExceptions = False  # A full disk must not turn each line into a traceback.
 
 
 class LogLimiter:
-    """Logs each cause at most once an interval, and says how many lines were left out."""
+    """This logs each cause at most once per interval, and says how many lines it left out."""
 
     def __init__(
         self,

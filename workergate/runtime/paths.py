@@ -1,4 +1,4 @@
-"""Where the shipped `config/` and `images/` folders are: in the wheel, or in the checkout."""
+"""This module locates the shipped `config/` and `images/` folders, in a wheel or a checkout."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which of a reply's headers are passed on: all but those about one connection."""
+"""This module decides which of a reply's headers are forwarded: all but the hop-by-hop ones."""
 
 from collections.abc import Iterable
 
@@ -14,11 +14,14 @@ NOT_PASSED = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[str, str]], connection: str) -> Headers:
-    """`connection` is the value of that header, which may name more of them."""
+    """Return the end-to-end headers.
+
+    `connection` is the value of the Connection header, which may name more hop-by-hop headers.
+    """
     left_out = NOT_PASSED | {name.strip() for name in connection.lower().split(",")}
     return [pair for pair in headers if pair[0].lower() not in left_out]
 
 
 def describes_the_body(name: str) -> bool:
-    """Whether a header stops being true when the body is rewritten."""
+    """Return whether a header becomes wrong when the body is rewritten."""
     return name.lower() in ("content-encoding", "content-length", "content-type", "digest", "etag")

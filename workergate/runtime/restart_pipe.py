@@ -1,4 +1,4 @@
-"""The named pipe through which the bencher asks for a restart of the engine or a hosted file.
+"""The bencher asks for a restart of the engine or a hosted file through a named pipe.
 
 A pipe reaches another container through a read-only volume, needs no disk space, and keeps no old
 request for the next run. `images/run-engine.sh` listens on the engine's.
@@ -18,7 +18,7 @@ def file_pipe(state_dir: Path) -> Path:
 
 
 def ask_for_restart(pipe: Path) -> bool:
-    """Return whether anybody listens."""
+    """Ask for a restart, and return whether any process was listening on the pipe."""
     try:
         # The engine can write into its log's folder, so it may have put something else there.
         with os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "wb", 0) as file:
@@ -30,5 +30,6 @@ def ask_for_restart(pipe: Path) -> bool:
 def wait_until_asked(pipe: Path) -> None:
     pipe.unlink(missing_ok=True)
     os.mkfifo(pipe, 0o600)
-    with pipe.open("r+b", 0) as file:  # as its own writer, it never reads an end of file
+    # Opening the pipe for writing too keeps the read from seeing an end of file.
+    with pipe.open("r+b", 0) as file:
         file.read(1)

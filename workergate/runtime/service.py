@@ -1,4 +1,4 @@
-"""How every service lives: a task that dies takes it down, and SIGTERM asks it to finish."""
+"""These helpers run a service: a task that dies ends the process, and SIGTERM asks it to stop."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def stop_requested() -> asyncio.Event:
-    """Set by SIGTERM or SIGINT."""
+    """Return an event that SIGTERM or SIGINT sets."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -24,7 +24,7 @@ def freeze_startup_objects() -> None:
 
 
 async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None:
-    """Run them all; when one returns or raises, cancel the rest and do as it did."""
+    """Run the coroutines until one ends. Then cancel the others, and raise its error, if any."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -35,27 +35,31 @@ async def run_until_first_ends(*coroutines: Coroutine[Any, Any, object]) -> None
 
 
 async def cancel_until_ended(tasks: Collection["asyncio.Task[Any]"], again_s: float = 1) -> None:
-    """Again and again: before Python 3.12, a timeout that fires at once can swallow a cancel."""
+    """Cancel the tasks repeatedly until they have all ended.
+
+    Before Python 3.12, a timeout that fires at the same moment can swallow a cancellation.
+    """
     own_cancel = None
-    # To cancel a task that has ended would keep asyncio from logging its unread exception.
+    # Cancelling a finished task would stop asyncio from logging its unread exception.
     while running := [task for task in tasks if not task.done() and task.cancel()]:
         try:
             await asyncio.wait(running, timeout=again_s)
-        except asyncio.CancelledError as error:  # a task left behind would keep the process alive
+        except asyncio.CancelledError as error:
+            # Keep waiting, because a task that is left behind would keep the process alive.
             own_cancel = error
     if own_cancel:
         raise own_cancel
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
-    """Sleep for `seconds` or until the event is set, and clear it."""
+    """Wait until the event is set or `seconds` have passed, and then clear the event."""
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(event.wait(), max(seconds, 0))
     event.clear()
 
 
 async def poll_until(condition: Callable[[], bool], seconds: float) -> None:
-    """For the short waits of starting and stopping. It returns either way."""
+    """Poll until the condition holds or `seconds` have passed. A timeout is not an error."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.02)

@@ -1,4 +1,4 @@
-"""The ports that the services listen on, and how many sockets they may have open."""
+"""This module opens the services' listening sockets, and raises the limit on open files."""
 
 import errno
 import os
@@ -11,7 +11,10 @@ _BACKLOG = 4096
 
 
 def listening_sockets(variable: str, host: str, port: int) -> list[socket.socket]:
-    """One for each address of `host`; `::` takes IPv4 too. `variable` is what sets the port."""
+    """Return a listening socket for each address family of `host`.
+
+    The host `::` accepts IPv4 too. `variable` names the port's setting, for the error message.
+    """
     opened: list[socket.socket] = []
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -41,7 +44,7 @@ def listening_sockets(variable: str, host: str, port: int) -> list[socket.socket
 
 
 def raise_descriptor_limit() -> int:
-    """To the most that this process may have, which is returned."""
+    """Raise the limit on open files as far as is allowed, and return the new limit."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return most

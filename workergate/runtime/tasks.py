@@ -1,4 +1,4 @@
-"""Tasks that come and go, and whose faults still take the process down."""
+"""This module tracks short-lived background tasks, so that a failure in one ends the process."""
 
 import asyncio
 import contextvars
@@ -14,14 +14,14 @@ class Tasks:
         self._faults: asyncio.Queue[BaseException] = asyncio.Queue()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        # From an empty context, or it would log under the id of the request that started it.
+        # The task gets an empty context, or it would log the id of the request that started it.
         task = contextvars.Context().run(asyncio.get_running_loop().create_task, work)
         self.running.add(task)
         task.add_done_callback(self._note_end)
         return task
 
     async def watch(self) -> NoReturn:
-        """Raises the first fault. The tasks end with it."""
+        """Wait for a task to fail, then cancel the others and raise its error."""
         try:
             raise await self._faults.get()
         finally:

@@ -1,4 +1,4 @@
-"""Blocking calls from the event loop."""
+"""This module runs blocking calls without blocking the event loop."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Unlike with `asyncio.to_thread`, a call that hangs delays no other call and not our exit."""
+    """Run a call in a daemon thread of its own.
+
+    Unlike with `asyncio.to_thread`, a call that hangs delays neither other calls nor our exit.
+    """
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""What the proxy's certificate request and the router's certificates both hold."""
+"""These helpers are shared by the proxy's certificate request and the router's certificates."""
 
 import ipaddress
 

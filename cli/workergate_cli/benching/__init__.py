@@ -1,1 +1,1 @@
-"""The parts of `workergate bench`."""
+"""This package does the work of `workergate bench`."""

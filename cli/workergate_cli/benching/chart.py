@@ -1,4 +1,4 @@
-"""Throughput against latency, step by step. The only module here that needs matplotlib."""
+"""This module charts a benchmark's throughput against its latency. It needs matplotlib."""
 
 import io
 

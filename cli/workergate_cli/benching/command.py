@@ -1,4 +1,5 @@
-"""`workergate bench` from start to end: whom to measure, the progress line, and the two files."""
+"""This module runs `workergate bench`: it picks the target, shows progress and saves the results.
+"""
 
 import asyncio
 import importlib.util
@@ -70,7 +71,7 @@ async def _measure(
     metrics: MetricsUse,
     on_stage: Callable[[str], None],
 ) -> tuple[Report, bool]:
-    """The report, and whether a worker now runs by it."""
+    """Run the benchmark. Return its report, and whether a running worker has applied it."""
     if not bare:
         try:
             return await benchmark_worker(settings, seconds, metrics, on_stage), True

@@ -1,4 +1,4 @@
-"""A benchmark's report in the terminal."""
+"""This module prints a benchmark's report in the terminal."""
 
 from rich import box
 from rich.console import Console
@@ -20,7 +20,7 @@ _HEADINGS = (
     "\nrunning",
     "KV\nuse",
 )
-_WIDTH = 120  # whatever the terminal's: a wrapped row is better than a shortened number
+_WIDTH = 120  # The width is fixed, because a wrapped row is better than a truncated number.
 
 
 def print_report(report: Report, *, applied: bool) -> None:
@@ -112,7 +112,7 @@ def _suggestions(report: Report) -> list[str]:
     limits, step = report.limits, report.chosen_step()
     target = report.slo_ttft_s
     if target is None and step.ttft_s:
-        target = 1.25 * step.ttft_s.p95  # room for the noise of the next measurement
+        target = 1.25 * step.ttft_s.p95  # Leave room for the noise of the next measurement.
     values = {
         "SLO_TTFT_SECONDS": target and float(f"{target:.3g}"),
         "MAX_QUEUE_TIME": limits.load and float(f"{limits.load / report.score:.3g}"),

@@ -1,4 +1,4 @@
-"""Asking a running worker for a benchmark, and following it through the bencher's signals."""
+"""This module asks a running worker for a benchmark, and follows it by the bencher's signals."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class NoWorkerError(Exception):
 async def benchmark_worker(
     settings: Settings, seconds: float | None, metrics: MetricsUse, tell: Callable[[str], None]
 ) -> Report:
-    """Returns once the worker is ready with the new score. Raises BenchmarkError."""
+    """Return the report once the worker is ready with the new score, or raise BenchmarkError."""
     states: asyncio.Queue[EngineState] = asyncio.Queue()
 
     def hear(signal: Signal) -> None:
@@ -62,10 +62,14 @@ async def benchmark_worker(
 
 
 async def _of_the_running_worker(settings: Settings) -> Settings:
-    """REDIS_URL alone is enough to name a worker, if no other uses that Redis."""
+    """Return the settings with the namespace of the only worker in this Redis, if there is one.
+
+    REDIS_URL alone is then enough to name the worker.
+    """
     async with RedisBus(settings).redis as redis:
         channels: Any = await redis.pubsub_channels(Keys("*").signals)
-    if len(channels) != 1 or "@" not in settings.redis_namespace:  # CONTAINER_ID names one
+    # A namespace without "@" comes from CONTAINER_ID, which already names a worker.
+    if len(channels) != 1 or "@" not in settings.redis_namespace:
         return settings
     before, after = Keys("*").signals.split("*")
     namespace = channels[0].decode().removeprefix(before).removesuffix(after)
@@ -82,10 +86,10 @@ async def _next(states: asyncio.Queue[EngineState], silence_means: str) -> Engin
 def _queue_job(
     queue: Queue, new_id: str, state: EngineState, seconds: float | None, metrics: MetricsUse
 ) -> str:
-    """The id of the job to follow, which may be one that is there already."""
+    """Queue a benchmark and return its job's id, or the id of one that is already running."""
     _check_engine(state)
     if metrics == "required" and state.metrics_problem:
-        # The job would refuse too, but only after the worker had turned its clients away.
+        # The job would fail too, but only after the worker had stopped serving its clients.
         raise BenchmarkError(f"{state.metrics_problem}. {NO_METRICS_ADVICE}")
     if state.benchmark and not state.benchmark.ended:
         return state.benchmark.job_id
@@ -122,7 +126,7 @@ async def _follow(
 
 
 def _withdraw_if_waiting(queue: Queue, job_id: str) -> None:
-    """After Ctrl-C the worker should not stop serving for a result that nobody will read."""
+    """Delete a job that has not started, so that after Ctrl-C the worker does not stop serving."""
     with contextlib.suppress(*_JOB_ERRORS):
         if job_id in queue.job_ids and (job := queue.fetch_job(job_id)):
             job.delete()

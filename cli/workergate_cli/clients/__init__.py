@@ -1,1 +1,1 @@
-"""Calling a control plane and a worker, as their clients do."""
+"""This package calls a control plane and its workers, as any client would."""

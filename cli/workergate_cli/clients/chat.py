@@ -1,4 +1,4 @@
-"""Streaming one chat answer to the terminal, or saying why there is none."""
+"""This module streams one chat answer to the terminal, or says why there is none."""
 
 import asyncio
 import contextlib
@@ -66,7 +66,7 @@ async def _print_stream(reply: aiohttp.ClientResponse) -> None:
     try:
         async for line in reply.content:
             data, event = line.removeprefix(b"data:"), None
-            with contextlib.suppress(ValueError):  # blank lines, comments and [DONE]
+            with contextlib.suppress(ValueError):  # Skip blank lines, comments and [DONE].
                 event = json.loads(data)
             match event:
                 case {"error": error} if error:

@@ -1,4 +1,4 @@
-"""Submitting a job to the gateway, following it, and fetching its result.
+"""This module submits a job to the gateway, follows it, and fetches its result.
 
 A job's name is its id and its token, joined by a colon.
 """
@@ -25,7 +25,7 @@ from workergate.settings import RouterSettings
 from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
 
 _POLL_S = 0.5
-_OUTAGE_S = 60  # a worker's or a router's restart is waited out
+_OUTAGE_S = 60  # Wait this long for a worker or a router that is restarting.
 _LONGEST_SHOWN_BYTES = 100_000
 
 
@@ -73,7 +73,7 @@ class _Gateway:
 
 
 def read_payload(path: Path) -> msgspec.Raw:
-    """The path `-` stands for the standard input."""
+    """Return the one payload in a file. The path `-` stands for the standard input."""
     if str(path) != "-":
         return msgspec.Raw(only_payload_in(read_user_text(path), str(path)))
     try:

@@ -1,4 +1,4 @@
-"""Asking a running worker for its status."""
+"""This module asks a running worker for its status."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,7 +33,10 @@ def fetch_status(url: str, key: str = "") -> Status:
 
 
 def fetch_complete_status(url: str, settings: Settings) -> tuple[Status, str]:
-    """Return the status, and the key that opened it. Without one that fits, the key is empty."""
+    """Return the status and the key that unlocked it.
+
+    If no key fits, return the public part and "".
+    """
     for key in _status_keys(settings):
         if (status := fetch_status(url, key)).is_complete:
             return status, key
@@ -41,7 +44,7 @@ def fetch_complete_status(url: str, settings: Settings) -> tuple[Status, str]:
 
 
 def _status_keys(settings: Settings) -> Iterator[str]:
-    """The token serves for a worker in a container or on another machine."""
+    """Yield the keys to try. The one from MASTER_TOKEN also fits a worker that runs elsewhere."""
     if settings.master_token:
         yield status_key_of(settings.master_token)
     with contextlib.suppress(SetupError):

@@ -1,4 +1,4 @@
-"""Calling an endpoint as Vast's client does: find it, get a ticket, take that to the worker."""
+"""This module calls an endpoint as Vast's client does: it gets a ticket, then calls the worker."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _CONTROL_PLANE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _POLL_S = 1.0
-# Both are built once, because a load test calls them a thousand times a second.
+# URLs and decoders are cached, because a load test needs them a thousand times a second.
 _url = functools.lru_cache(maxsize=1024)(URL)
 _decoder: Callable[[Any], Any] = functools.cache(msgspec.json.Decoder)
 
@@ -32,7 +32,7 @@ _decoder: Callable[[Any], Any] = functools.cache(msgspec.json.Decoder)
 class ControlPlaneError(SetupError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
-        self.status = status  # None: no usable answer
+        self.status = status  # None means that there was no usable reply.
 
     @property
     def may_pass(self) -> bool:
@@ -40,12 +40,12 @@ class ControlPlaneError(SetupError):
 
 
 class NoWorkerError(SetupError):
-    """The control plane answered, but with its reason for giving no ticket."""
+    """The control plane gave no ticket. The message is its reason."""
 
 
 @dataclass(frozen=True)
 class Plane:
-    """A control plane, the key to it, and what to advise when either is wrong."""
+    """This holds a control plane's addresses and key, and the advice to give if either is wrong."""
 
     autoscaler_url: str
     console_url: str
@@ -76,7 +76,7 @@ class _Endpoints(msgspec.Struct):
 
 class ListedWorker(msgspec.Struct):
     status: str | None = None
-    demand_s: float | None = None  # only our router says
+    demand_s: float | None = None  # Only our router reports this.
 
 
 class TicketClient:
@@ -100,10 +100,10 @@ class TicketClient:
         self._target = {"endpoint_id": self._endpoint.id} if by_id else {"endpoint": name}
 
     async def ticket(self, cost: float, wait_s: float, model: str = "") -> dict[str, Any]:
-        """Raises NoWorkerError if none gets ready within `wait_s`."""
+        """Return a ticket. Raise NoWorkerError if no worker is ready within `wait_s`."""
         url, key = f"{self._plane.autoscaler_url}/route/", self._endpoint.api_key
         query = self._target | {"api_key": key, "cost": cost, "request_idx": 0}
-        if model:  # only our router takes it
+        if model:  # Only our router accepts a model.
             query["model"] = model
         deadline = time.monotonic() + wait_s
         while True:
@@ -146,7 +146,8 @@ class TicketClient:
                 url = f"{self._plane.console_url}/static/jvastai_root.cer"
                 root = await self._call(url, self._plane.key)
                 context = ssl.create_default_context()
-                context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Vast's root lacks keyCertSign
+                # Vast's root certificate lacks keyCertSign.
+                context.verify_flags &= ~ssl.VERIFY_X509_STRICT
                 try:
                     context.load_verify_locations(cadata=root.decode("ascii"))
                 except (ssl.SSLError, ValueError):
@@ -191,7 +192,7 @@ async def connect(plane: Plane, timeout_s: float | None = None) -> AsyncIterator
 
 def reason(error: Exception) -> str:
     if type(error) is aiohttp.ClientConnectorError and error.errno:
-        return os.strerror(error.errno)  # aiohttp's own text repeats the address twice
+        return os.strerror(error.errno)  # aiohttp's own text repeats the address.
     return describe_failure(error)
 
 
@@ -203,5 +204,5 @@ def _decode(url: str, body: bytes, shape: type[T]) -> T:
     try:
         return cast(T, _decoder(shape).decode(body))
     except ValueError as error:
-        # Without the body, which may hold keys.
+        # The message leaves out the body, which may hold keys.
         raise ControlPlaneError(f"{url} does not answer as a control plane does: {error}") from None

@@ -1,1 +1,1 @@
-"""One module for each command: its options and its help."""
+"""This package has a module for each command, with its options and its help."""

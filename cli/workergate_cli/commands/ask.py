@@ -1,4 +1,4 @@
-"""`workergate ask`: one question, by way of a ticket."""
+"""`workergate ask` gets a ticket and asks a chat model one question."""
 
 import os
 

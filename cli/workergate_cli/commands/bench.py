@@ -1,4 +1,4 @@
-"""`workergate bench`: the options of the benchmark in `benching/`."""
+"""`workergate bench` measures an engine. The work is in `benching/`."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`workergate build`: one engine's image."""
+"""`workergate build` builds one engine's image. The work is in `images/`."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`workergate doctor`: runs the checks and prints what they find."""
+"""`workergate doctor` runs the checks in `diagnosis/` and prints what they find."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""`workergate engines`: the built-in profiles, and the image that each can be built on."""
+"""`workergate engines` lists the built-in profiles and their upstream images."""
 
 import click
 
@@ -18,7 +18,7 @@ def engines() -> None:
     rows = [("BACKEND", "UPSTREAM IMAGE", "ENGINE")]
     for profile in map(read_built_in, built_in_names()):
         rows.append((profile.name, profile.launch.image or "none", profile.description))
-    # Not a table that wraps: names and images must survive being copied.
+    # The rows are not wrapped, so that names and images can be copied.
     name_width, base_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     for name, base, about in rows:
         click.echo(f"{name:{name_width}}  {base:{base_width}}  {about}")

@@ -1,4 +1,4 @@
-"""`workergate init`: the two files of a model of one's own."""
+"""`workergate init` writes a model server and a profile for the user to start from."""
 
 import shlex
 from pathlib import Path

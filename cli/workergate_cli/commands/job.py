@@ -1,4 +1,4 @@
-"""`workergate job`: a job from the terminal, by way of the router's gateway."""
+"""`workergate job` submits, follows and cancels jobs through the router's gateway."""
 
 import os
 from collections.abc import Coroutine

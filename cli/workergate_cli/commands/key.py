@@ -1,4 +1,4 @@
-"""`workergate key`: print one of the bundled router's secrets."""
+"""`workergate key` prints one of the bundled router's secrets."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`workergate launch`: a profile's own engine, without the worker."""
+"""`workergate launch` runs a profile's own engine, without the worker."""
 
 from pathlib import Path
 

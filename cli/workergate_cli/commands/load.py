@@ -1,4 +1,4 @@
-"""`workergate load`: the options of the load test in `loadtest/`."""
+"""`workergate load` runs a load test. The work is in `loadtest/`."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Option types that read a value as the matching kind of setting does."""
+"""These option types read a value in the same way as the settings do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def _option_type(name: str, reader: Callable[[str], Any]) -> Callable[[object], 
         except ValueError as advice:
             raise click.BadParameter(f"{value!r}; use {advice}") from None
 
-    read.__name__ = name  # click shows it in --help
+    read.__name__ = name  # click shows this name in --help.
     return read
 
 

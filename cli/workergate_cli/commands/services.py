@@ -1,4 +1,4 @@
-"""The commands that run one service each: `workergate_<name>.main.serve(settings)` on uvloop."""
+"""These commands each run one service: they call `workergate_<name>.main.serve` on uvloop."""
 
 import importlib
 import os
@@ -13,10 +13,11 @@ from workergate_cli.launch.starting import starting
 def _command(name: str, summary: str) -> click.Command:
     @click.command(name, help=summary, epilog=f"Example: BACKEND=vllm workergate {name}")
     def command() -> None:
-        # By default uvloop looks up two names at once. Those of a Redis that is gone can hang
-        # for many seconds, and each new connection to the engine would wait behind them.
+        # By default uvloop runs two DNS look-ups at once. Look-ups for a Redis that is gone can
+        # hang for many seconds, and each new connection to the engine would wait behind them.
         os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
-        os.umask(0o077)  # a service writes only into STATE_DIR, which may be open to every user
+        # A service writes only into STATE_DIR, which other users may be able to read.
+        os.umask(0o077)
         with starting(
             name, read_router_settings if name == "router" else read_settings
         ) as settings:

@@ -1,4 +1,4 @@
-"""`workergate status`: what /status says, for a terminal."""
+"""`workergate status` prints a worker's /status for a terminal."""
 
 import os
 import time

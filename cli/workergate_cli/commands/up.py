@@ -1,4 +1,4 @@
-"""`workergate up`: every service as a child process."""
+"""`workergate up` runs every service as a child process."""
 
 import click
 

@@ -1,1 +1,1 @@
-"""The checks of `workergate doctor`."""
+"""This package holds the checks of `workergate doctor`."""

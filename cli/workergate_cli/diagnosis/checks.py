@@ -1,4 +1,4 @@
-"""The doctor's checks. Each finding names what was seen and, if that is wrong, the fix."""
+"""These are the checks of `workergate doctor`. A finding says what was seen, and how to fix it."""
 
 import asyncio
 import enum
@@ -107,7 +107,10 @@ def _engine_checks(profile: Profile, settings: Settings) -> Iterator[tuple[str, 
 
 
 def _engine_key(profile: Profile, settings: Settings) -> Finding:
-    """Health routes take any key, so a real route is sent a body that can start no job."""
+    """Check the engine's key by sending an invalid body, which starts no work, to a real route.
+
+    A health route would accept any key.
+    """
     path = profile.benchmark_route or next(iter(profile.routes))
     url = f"{profile.engine_url}{profile.routes[path].engine_path or path}"
     try:
@@ -192,7 +195,8 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
 async def _write_nothing(settings: Settings) -> None:
     bus = RedisBus(settings)
     async with bus.redis as client:
-        await client.delete(f"{bus.keys.prefix}:doctor")  # a write, which a full disk refuses
+        # This counts as a write, so Redis refuses it if the disk is full.
+        await client.delete(f"{bus.keys.prefix}:doctor")
 
 
 def _control_plane(address: str, settings: Settings, running: Status | None) -> Finding:

@@ -1,1 +1,1 @@
-"""Fetching, installing and starting the user's own code."""
+"""This package fetches, installs and starts the user's own code."""

@@ -1,4 +1,4 @@
-"""A Python environment for the user's code, apart from ours."""
+"""This module makes a Python environment for the user's code, separate from ours."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def users_environment() -> dict[str, str]:
 
 
 def activated(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """So that the programs of its packages are found, and `python` is this one."""
+    """Return `environ` with this Python's virtual environment activated, if it has one."""
     if not (python.parent.parent / "pyvenv.cfg").is_file():
         return dict(environ)
     folder = python.absolute().parent
@@ -34,7 +34,7 @@ def activated(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def create_environment(folder: Path, base_python: str = sys.executable, *options: str) -> Path:
-    """Its Python. One that was made the same way is kept, with its packages."""
+    """Create a virtual environment and return its Python. Reuse one that was made the same way."""
     python, recipe, made_by = folder / "bin/python", folder / "recipe", repr((base_python, options))
     make_private_folder(folder)
     with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ def install(python: Path, *requirements: str | Path, cwd: Path | None = None) ->
 
 
 def run_step(purpose: str, *command: str | Path, cwd: Path | None = None, **variables: str) -> str:
-    """Its output. Raises SetupError with the end of what it said."""
+    """Run a command and return its output. If it fails, raise SetupError with its last lines."""
     environ = users_environment() | {"GIT_TERMINAL_PROMPT": "0"} | variables
     try:
         done = subprocess.run(

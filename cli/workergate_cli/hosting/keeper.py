@@ -1,6 +1,7 @@
-"""The process above a hosted worker.py. It records how the file is doing, and cleans up after it.
+"""The supervisor is the parent process of a hosted worker.py.
 
-It runs the file once; `workergate up` starts it again.
+It runs the file once, records the file's state in STATE_DIR, and kills whatever the file leaves
+running. `workergate up` then starts it again.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ from workergate.settings.redaction import without_secrets
 from workergate_cli.hosting.environment import activated, users_environment
 from workergate_cli.hosting.repository import Repository
 
-_STOP_S = 2  # for the file's own clean-up
+_STOP_S = 2  # The file gets this long for its own clean-up.
 _LONGEST_ERROR = 1000
 _NEXT_START = "the worker's file to be started again"
 
@@ -77,16 +78,18 @@ def main() -> None:
 
 
 def _stop(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    # A second SIGTERM must not cut the clean-up short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.exit()
 
 
 def _run(settings: Settings, record: _Record) -> None:
     environ = _as_on_vast(settings) | users_environment()
     if settings.master_token:
-        # The file needs no token. But if it found none, a default of its own would replace the
-        # worker's, and a route that it guards with the token would be open. It goes into our
-        # own environment too, so that `without_secrets` hides it in the file's errors.
+        # The file gets a random token, not the real one. If it found none, its own default would
+        # replace the worker's token, and a route that it guards with the token would be open. The
+        # random token goes into our environment too, so that `without_secrets` hides it in the
+        # file's errors.
         environ["MASTER_TOKEN"] = os.environ["MASTER_TOKEN"] = secrets.token_hex(24)
     python = settings.worker_python or sys.executable
     repository, folder, file = None, None, settings.worker_file
@@ -114,7 +117,7 @@ def _run(settings: Settings, record: _Record) -> None:
     reader.start()
     threading.Thread(target=_end_when_asked, args=[settings, record], daemon=True).start()
     status = _wait_for(child)
-    kill_descendants()  # one of them may hold the pipe open
+    kill_descendants()  # A descendant may be holding the pipe open.
     reader.join()
     if not record.said_why:
         how = f"with status {status}" if status >= 0 else f"on signal {-status}"
@@ -123,13 +126,16 @@ def _run(settings: Settings, record: _Record) -> None:
 
 def _end_when_asked(settings: Settings, record: _Record) -> None:
     wait_until_asked(file_pipe(settings.state_dir))
-    with contextlib.suppress(OSError):  # a full disk
+    with contextlib.suppress(OSError):  # The disk may be full.
         record.note(waiting_for=_NEXT_START)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _as_on_vast(settings: Settings) -> dict[str, str]:
-    """There these are always set. Without them, a file could fall back on Vast's real address."""
+    """Return the variables that Vast always sets.
+
+    Without them, a hosted file could fall back on Vast's real address.
+    """
     return {
         "CONTAINER_ID": str(settings.container_id),
         "PUBLIC_IPADDR": settings.public_ipaddr,
@@ -140,7 +146,7 @@ def _as_on_vast(settings: Settings) -> dict[str, str]:
 
 
 def _wait_for(child: "subprocess.Popen[bytes]") -> int:
-    """Its status. Meanwhile, the orphans that end are reaped."""
+    """Wait for the child and return its exit status. Reap any orphans that end meanwhile."""
     try:
         while True:
             pid, status = os.wait()

@@ -1,4 +1,4 @@
-"""WORKER_REPO: cloned and installed as Vast's start script would do with PYWORKER_REPO."""
+"""This module clones and installs WORKER_REPO, as Vast's start script does with PYWORKER_REPO."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,10 @@ class Repository:
         self._stamp_file = settings.state_dir / REPOSITORY_STAMP
 
     def install(self) -> str:
-        """The Python to run it with. Code that has served once is not fetched again."""
+        """Fetch and install the repository, and return the Python to run it with.
+
+        Code that has served once is not fetched again.
+        """
         environment, base = self._stamp_file.parent, self._settings.worker_python or sys.executable
         sees_system = read_variable(os.environ, "USE_SYSTEM_PYTHON", var.flag)
         options = ["--system-site-packages"] if sees_system else []
@@ -48,9 +51,11 @@ class Repository:
             install(python, "--requirement", "requirements.txt", cwd=self.folder)
         if self._sdk_version:
             install(python, f"vastai=={self._sdk_version}")
-        elif not any(environment.glob("lib/*/site-packages/vastai")):  # vastai-sdk brings it too
+        elif not any(environment.glob("lib/*/site-packages/vastai")):
+            # The package vastai-sdk provides `vastai` too.
             install(python, "vastai")
-        install(python, "setuptools")  # for distutils, which vastai needs and Python 3.12 lacks
+        # This provides distutils, which vastai needs and Python 3.12 lacks.
+        install(python, "setuptools")
         return str(python)
 
     def keep(self) -> None:
@@ -69,7 +74,7 @@ class Repository:
         raise SetupError(f"WORKER_REPO holds no {' or '.join(names)}{advice}")
 
     def _check_out(self) -> None:
-        """Into the same folder each time, because the file may have downloaded models there."""
+        """Check out WORKER_REF. The folder is reused, because the file may keep models there."""
         source, ref = self._settings.worker_repo, self._settings.worker_ref or "HEAD"
         source = str(Path(source).absolute()) if os.path.isdir(source) else source  # noqa: PTH112
         run_step("create the clone of WORKER_REPO", "git", "init", "--quiet", self.folder)
@@ -97,7 +102,7 @@ def _split_login(source: str) -> tuple[str, list[str], dict[str, str]]:
     if not (found := _HTTP_LOGIN.fullmatch(source)):
         return source, [], {}
     scheme, login, password, host, path = found.groups("")
-    # A name alone may be a token, or a user whose password one of git's own helpers knows.
+    # A login without a password may be a token, or a user that git's own helpers know.
     options = ["-c", "credential.helper="] if password else []
     options += ["-c", f"credential.{scheme}{host}.helper={_CREDENTIAL_HELPER}"]
     return scheme + host + path, options, {"LOGIN": unquote(login), "PASSWORD": unquote(password)}

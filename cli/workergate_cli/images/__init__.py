@@ -1,1 +1,1 @@
-"""Building the per-engine images."""
+"""This package builds the per-engine images."""

@@ -1,4 +1,4 @@
-"""Pulling a base and building on it through Docker's API, with the progress shown."""
+"""This module pulls a base image and builds on it through Docker's API, showing the progress."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -25,11 +25,15 @@ DEFAULT_BASE = "python:3.12-slim-bookworm"
 
 
 class _FailedStepError(Exception):
-    """Docker reports a failure in the middle of a reply that began well."""
+    """Docker reported a failure in its stream of events, after answering with status 200."""
 
 
 def build_image(profile: Profile, path: Path | None, *, base: str, tag: str) -> None:
-    """`path` is that of a user's profile. An empty `base` leaves the choice to the profile."""
+    """Build an engine's image.
+
+    `path` is the user's own profile, if any. If `base` is empty, the profile chooses the base
+    image.
+    """
     launch = profile.launch
     if path and profile.routes and not launch.command:
         raise SetupError(f"{path} does not say how its engine starts; add launch.command")
@@ -70,7 +74,7 @@ def _build(api: docker.APIClient, tag: str, source: str, **context: Any) -> None
 
 def _connect() -> docker.APIClient:
     try:
-        # Saving a layer on top of a base of 20 GB can take minutes, in silence.
+        # Saving a layer on top of a 20 GB base can take minutes, with no output.
         return docker.from_env(timeout=3600).api
     except DockerException as error:
         raise SetupError(

@@ -1,6 +1,6 @@
-"""The files that `images/engine.Dockerfile` and `images/model.Dockerfile` copy.
+"""This module packs the build context for `images/engine.Dockerfile` and `model.Dockerfile`.
 
-Ours are taken from the running packages, so a checkout and an installed wheel build alike.
+Our own files come from the running packages, so a checkout and an installed wheel build alike.
 """
 
 import importlib.resources
@@ -20,24 +20,27 @@ from workergate.profiles.schema import Launch
 from workergate.runtime.files import read_user_text
 from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 
-Files = dict[str, Path | bytes]  # by their names in the context
+Files = dict[str, Path | bytes]  # The keys are the files' names in the context.
 
 _PARTS = ("", "_bencher", "_cli", "_host", "_proxy", "_reporter", "_router")
 OWN_DOCKERFILE = ".dockerfile"
-# Keys must not travel to a registry.
+# These files are left out, so that no key ends up in a registry.
 _HIDDEN = ["**/.*", "**/__pycache__"]
 _ASKS_FOR_HIDDEN = re.compile(r"!(.*/)?\.[^/]")
 _NEVER_PACKED = ["**/*.env", "**/.env.*", "**/router-keys"]
-_MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock", "router-api-key")  # environments, STATE_DIR
+# A folder with one of these files is a virtual environment or a STATE_DIR.
+_MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock", "router-api-key")
 _PRIVATE_KEY = re.compile(
-    # PEM and its relatives, also inside JSON. Code that only names the first line has no body.
+    # This matches PEM and similar formats, also inside JSON. It needs the key's body, so code that
+    # only mentions the BEGIN line does not match.
     rb"""-BEGIN [A-Z\d ]*PRIVATE KEY(?: BLOCK)?-[-\s\\\w:,.()"'+]{0,200}?[A-Za-z\d+/]{40}"""
     rb"|\APuTTY-User-Key-File-"
-    # The binary forms: DER and PKCS #12 begin with a sequence and its version.
+    # The binary formats, DER and PKCS #12, begin with a sequence and its version.
     rb"|\A\x30(?:\x82..|\x81.|.)\x02\x01[\x00\x01\x03][\x02\x04\x30]",
     re.DOTALL,
 )
-_SEARCHED_BYTES = 1_000_000  # of each file, because the folder may hold the model's weights
+# Only the start of each file is searched, because the folder may hold the model's weights.
+_SEARCHED_BYTES = 1_000_000
 
 
 def build_context(model: Files | None = None) -> IO[bytes]:
@@ -54,19 +57,20 @@ def build_context(model: Files | None = None) -> IO[bytes]:
 
 def dockerfile_context(folder: Path, dockerfile: Path) -> IO[bytes]:
     """Return the context for the user's own Dockerfile, filtered like the model's files."""
-    # Docker drops the two after reading them, so that `COPY . .` does not bring them along.
+    # Docker drops these two files after reading them, so `COPY . .` does not copy them.
     ignored = f"{OWN_DOCKERFILE}\n.dockerignore\n".encode()
     return _archive({**_users_files(folder), OWN_DOCKERFILE: dockerfile, ".dockerignore": ignored})
 
 
 def _archive(files: Files) -> IO[bytes]:
-    """Return a temporary file, because a model's folder may hold its weights."""
+    """Return the files as a tar archive. It is on disk, because it may hold a model's weights."""
     context = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
     try:
         with tarfile.open(fileobj=context, mode="w") as archive:
             for name, source in sorted(files.items()):
                 with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-                    entry = tarfile.TarInfo(name)  # owned by root, readable by all
+                    # By default, an entry is owned by root and readable by all.
+                    entry = tarfile.TarInfo(name)
                     entry.size = file.seek(0, os.SEEK_END)
                     if isinstance(source, Path) and source.stat().st_mode & 0o100:
                         entry.mode = 0o755

@@ -1,1 +1,1 @@
-"""Starting the services and the engine as processes, and keeping them running."""
+"""This package starts the services and the engine as processes, and keeps them running."""

@@ -1,6 +1,7 @@
-"""Telling the control plane why the worker cannot start, with whatever settings are usable.
+"""This module tells the control plane why the worker cannot start.
 
-The cause may be a missing package or an old Python, so this needs the standard library alone.
+It uses whichever settings can be read. The cause may be a missing package or an old Python, so it
+needs only the standard library.
 """
 
 from __future__ import annotations
@@ -32,13 +33,19 @@ def reporting_boot_errors(environ: Mapping[str, str]) -> Iterator[None]:
 
 
 def wait_to_try_again(message: str) -> None:
-    """If the process ended instead, Vast's script would replace the cause with its own message."""
+    """Print the error and wait.
+
+    If we exited, Vast's script would report its own error over ours.
+    """
     print(f"workergate: {message}; trying again in {_RETRY_S} s", file=sys.stderr, flush=True)
     time.sleep(_RETRY_S)
 
 
 def boot_error_addresses(environ: Mapping[str, str]) -> list[str]:
-    """Nothing for the bundled router: whoever started it is reading the error already."""
+    """Return the control planes to report to.
+
+    The bundled router is not among them, because whoever started it sees the error already.
+    """
     if given := environ.get("REPORT_ADDR", "").strip():
         each = (text.strip().rstrip("/") for text in given.split(","))
         return [address for address in each if address.lower().startswith(("http://", "https://"))]
@@ -46,7 +53,7 @@ def boot_error_addresses(environ: Mapping[str, str]) -> list[str]:
 
 
 def boot_error_status(environ: Mapping[str, str], message: str) -> dict[str, Any]:
-    """The few fields that Vast's own script sends."""
+    """Return a status report with the few fields that Vast's own script sends."""
     given_id, version = environ.get("CONTAINER_ID", "").strip(), environ.get("PROTOCOL_VERSION", "")
     status = {
         "id": int(given_id) if given_id.isdecimal() else 0,
@@ -55,7 +62,8 @@ def boot_error_status(environ: Mapping[str, str], message: str) -> dict[str, Any
         "url": "",
         "error_msg": message,
     }
-    with contextlib.suppress(Exception):  # the settings, or what reads them, may be the cause
+    # The settings, or the code that reads them, may be what failed.
+    with contextlib.suppress(Exception):
         from workergate.settings import read_settings
 
         settings = read_settings(environ)
@@ -64,12 +72,13 @@ def boot_error_status(environ: Mapping[str, str], message: str) -> dict[str, Any
 
 
 def report_boot_error(environ: Mapping[str, str], message: str) -> None:
-    # Imported here: a worker that starts well should not carry these for its whole life.
+    # The imports are late, to save memory in a worker that starts well.
     import http.client
     import urllib.request
 
     body = json.dumps(boot_error_status(environ, message)).encode()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # it holds the token
+    # The report holds the token, so it bypasses any HTTP proxy.
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for address in boot_error_addresses(environ):
         try:
             headers = {"Content-Type": "application/json"}

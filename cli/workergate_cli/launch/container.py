@@ -1,4 +1,4 @@
-"""`workergate-start`, the first process of a per-engine image: the engine and the worker."""
+"""`workergate-start` is a per-engine image's first process. It runs the engine and the worker."""
 
 import fcntl
 import logging
@@ -31,7 +31,7 @@ MODEL_LOG = "/var/log/workergate/engine.log"
 
 
 def prepare(engine: str, environ: MutableMapping[str, str]) -> EngineCommand | None:
-    """Completes `environ` for the worker. Returns the engine's command, if there is an engine.
+    """Add the worker's defaults to `environ`, and return the engine's command, if there is one.
 
     `engine` is a built-in name, or the path of the profile that the image was built from.
     """
@@ -40,16 +40,17 @@ def prepare(engine: str, environ: MutableMapping[str, str]) -> EngineCommand | N
     defaults = {"ENGINE_PROFILE": engine} if is_file else {"BACKEND": built_for.name}
     for variable, default in (defaults | {"MODEL_LOG": MODEL_LOG}).items():
         environ[variable] = environ.get(variable, "").strip() or default
-    # The same file for the shell, wherever it runs.
+    # Store the resolved path, so that shell scripts in any folder use the same file.
     environ["MODEL_LOG"] = str(read_variable(environ, "MODEL_LOG"))
-    environ["ROTATE_MODEL_LOG"] = "false"  # run-engine.sh begins a new log
+    environ["ROTATE_MODEL_LOG"] = "false"  # run-engine.sh begins a new log.
     if model := model_name(built_for.launch, environ):
         environ["MODEL_NAME"] = model
-    # A hosted worker.py takes the profile's place in the worker, but the engine is still ours.
+    # A hosted worker.py replaces the profile in the worker, but we still start the engine.
     given = read_settings(environ)
     settings = replace(given, worker_file=None, worker_repo="")
     if given.hosts_a_file and not urlsplit(given.model_server_url or "").port:
-        settings = replace(settings, model_server_url=None)  # such a file adds the port itself
+        # Such a file adds the port to MODEL_SERVER_URL itself.
+        settings = replace(settings, model_server_url=None)
     profile = load_profile(settings)
     if profile.launch.folder:
         return own_engine(profile, settings)

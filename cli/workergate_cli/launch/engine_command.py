@@ -1,6 +1,7 @@
-"""The command that starts an engine, from its profile and Vast's variables.
+"""This module builds the command that starts an engine, from its profile and Vast's variables.
 
-No shell ever reads those. `scripts/generate.py` makes Compose's command from the same profile.
+No shell ever reads the variables. `scripts/generate.py` makes Compose's command from the same
+profile.
 """
 
 import os
@@ -24,14 +25,14 @@ from workergate.settings import variables as var
 _CONTINUED_LINE = re.compile(r"\\\r?\n")
 
 
-@dataclass(frozen=True, repr=False)  # both may hold keys
+@dataclass(frozen=True, repr=False)  # There is no repr, because both fields may hold keys.
 class EngineCommand:
     words: list[str]
     environment: dict[str, str]
 
 
 def model_name(launch: Launch, environ: Mapping[str, str]) -> str:
-    """Empty for an engine that takes no model."""
+    """Return the name of the model to serve, or "" for an engine that takes none."""
     if not launch.model_variable:
         return ""
     name = read_variable(environ, launch.model_variable, str) or read_variable(
@@ -43,7 +44,10 @@ def model_name(launch: Launch, environ: Mapping[str, str]) -> str:
 
 
 def own_engine(profile: Profile, settings: Settings) -> EngineCommand | None:
-    """For a profile that launches its own, unless MODEL_SERVER_URL names one on another host."""
+    """Return the command for an engine that the user's profile launches.
+
+    Return None if it launches none, or if MODEL_SERVER_URL names an engine on another host.
+    """
     address = urlsplit(profile.engine_url or "")
     if not profile.launch.folder or not _is_here(address):
         return None
@@ -105,7 +109,7 @@ def _arguments(launch: Launch, environ: Mapping[str, str]) -> list[str]:
 def _split(text: str, source: str) -> list[str]:
     try:
         return shlex.split(_CONTINUED_LINE.sub(" ", text))
-    except ValueError as error:  # the text is not shown, because it may hold the engine's key
+    except ValueError as error:  # The message leaves out the text, which may hold the engine's key.
         raise SetupError(
             f"{source} cannot be split into words ({str(error).lower()}); quote as in a shell"
         ) from None

@@ -1,4 +1,4 @@
-"""Becoming the engine that a user's profile launches, once its packages are installed."""
+"""This module installs the packages of a user's profile, and then executes its engine."""
 
 import contextlib
 import os
@@ -36,7 +36,8 @@ def become_engine(path: Path, port: int, *, compose: bool) -> NoReturn:
     else:
         python = _with_packages(launch, read_state_dir(os.environ))
     environ = activated(python, users_environment())
-    environ.setdefault("PYTHONUNBUFFERED", "1")  # or its ready line could wait in a buffer
+    # Otherwise the engine's ready line could wait in a buffer.
+    environ.setdefault("PYTHONUNBUFFERED", "1")
     host = "0.0.0.0" if compose else LOOPBACK
     url = http_url(LOOPBACK, port)
     command = engine_command(launch, url, environ, host=host, python=str(python))
@@ -52,7 +53,7 @@ def become_engine(path: Path, port: int, *, compose: bool) -> NoReturn:
 
 
 def _with_packages(launch: Launch, state_dir: Path) -> Path:
-    """A Python that has them, brought up to date."""
+    """Install or update `launch.packages`, and return a Python that has them."""
     if not (wanted := requirements_of(launch)):
         return Path(sys.executable)
     folder = environment_folder(launch, state_dir)

@@ -1,9 +1,9 @@
-"""`python -m workergate_cli.launch.pod FOLDER FILES IMAGE`: the first step of a Kubernetes pod.
+"""`python -m workergate_cli.launch.pod FOLDER FILES IMAGE` is the first step of a Kubernetes pod.
 
-The containers of the engine and of Redis have nothing of ours. They are given our scripts in
-FOLDER, with `start.sh`, which starts the engine as its profile says. IMAGE is the engine's kind.
-
-FILES are copied to local/, because an upgrade changes a ConfigMap under the pods that still serve.
+The engine's and Redis's containers hold none of our code. This step puts our scripts in FOLDER for
+them, with a `start.sh` that starts the engine as its profile says. IMAGE is the kind of image that
+the engine runs in. FILES are copied to local/, because an upgrade changes the ConfigMap while the
+old pods are still serving.
 """
 
 import enum
@@ -22,7 +22,7 @@ from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
 from workergate.settings import read_settings
 from workergate_cli.launch.engine_command import engine_command, own_engine
 
-# The script holds no key: it reads the engine's from its environment, stripped as settings are.
+# The script holds no key. It reads ENGINE_API_KEY when it runs, and trims it like a setting.
 _KEY_MARK = "\0"
 _READ_KEY = (
     """key=$(printf %s "${ENGINE_API_KEY:-}" | tr -d '\\t\\r\\n' | sed 's/^ *//; s/ *$//')\n"""
@@ -30,13 +30,13 @@ _READ_KEY = (
 
 
 class Image(enum.Enum):
-    SERVICES = "services"  # ours, with no engine in it
-    PACKED = "packed"  # by `workergate build`
+    SERVICES = "services"  # This is our own image, which has no engine.
+    PACKED = "packed"  # `workergate build` made this image.
     OTHER = "other"
 
 
 def start_script(folder: Path, image: Image, environ: Mapping[str, str]) -> str:
-    """`environ` is the engine's too."""
+    """Return the text of `start.sh`. The engine's container has the same `environ`."""
     settings = read_settings(environ)
     if settings.hosts_a_file:
         raise SetupError("the chart cannot host a worker.py; give the model a profile instead")

@@ -1,4 +1,4 @@
-"""What `workergate up` checks and prepares before it starts a service."""
+"""`workergate up` runs these checks and preparations before it starts a service."""
 
 import contextlib
 import shutil
@@ -12,7 +12,7 @@ from workergate.settings import LOOPBACK, Settings
 
 
 def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int]]:
-    """Host and port, by the variable that sets the port."""
+    """Return the host and port of each listener, keyed by the variable that sets the port."""
     wanted = {
         "WORKER_PORT": (settings.worker_host, settings.worker_port),
         "WORKER_HTTP_PORT": (settings.worker_host, settings.worker_http_port),
@@ -35,7 +35,7 @@ def check_ports(settings: Settings, profile: Profile) -> None:
 
 
 def check_engine_apart(settings: Settings, profile: Profile) -> None:
-    """Or one of our own services would answer in the engine's place."""
+    """Refuse an engine on one of our own ports, where our service would answer in its place."""
     engine = urlsplit(profile.engine_url or "")
     for variable, (_, port) in _listeners(settings, profile).items():
         if engine.hostname in (LOOPBACK, "localhost", "0.0.0.0") and engine.port == port:
@@ -56,7 +56,7 @@ def check_redis_server() -> None:
 
 
 def begin_model_log(path: Path) -> None:
-    """For an engine that we start: the worker must not read the last boot's verdict."""
+    """Move the previous log aside, so that the worker does not act on the last boot's lines."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file():
@@ -68,14 +68,14 @@ def begin_model_log(path: Path) -> None:
 
 
 def check_engine_port(profile: Profile) -> None:
-    """Whatever listens there would be taken for the engine."""
+    """Check that the engine's port is free, or whatever listens there would pass for the engine."""
     port = urlsplit(profile.engine_url or "").port or 80
     for listening in listening_sockets("MODEL_SERVER_URL", LOOPBACK, port):
         listening.close()
 
 
 def rotate_model_log(path: Path) -> None:
-    """In place, because the engine may have it open already."""
+    """Copy the log to NAME.old and truncate it in place, because the engine may have it open."""
     try:
         with path.open("r+b") as log:
             (copy := Path(f"{path}.old")).touch(path.stat().st_mode & 0o777)
@@ -90,7 +90,7 @@ def rotate_model_log(path: Path) -> None:
         ) from None
 
 
-# These two import late, because `workergate up` would carry the libraries for its whole life.
+# The next two functions import late, to save memory in the long-lived `workergate up`.
 
 
 def check_certificate(settings: Settings) -> None:
@@ -101,7 +101,7 @@ def check_certificate(settings: Settings) -> None:
 
 
 def check_redis_url(settings: Settings) -> None:
-    """Also raise IdInUseError if another worker in that Redis has this one's id."""
+    """Check REDIS_URL, and raise IdInUseError if another worker in that Redis has this one's id."""
     import asyncio
 
     from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
@@ -111,5 +111,5 @@ def check_redis_url(settings: Settings) -> None:
         async with bus.redis:
             await bus.claim()
 
-    with contextlib.suppress(*REDIS_ERRORS):  # each service tries again
+    with contextlib.suppress(*REDIS_ERRORS):  # Redis may be down for now. Each service tries again.
         asyncio.run(claim())

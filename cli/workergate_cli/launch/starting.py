@@ -1,4 +1,4 @@
-"""How `workergate up` and each single service begin."""
+"""This module holds the first steps of `workergate up` and of each single service."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,10 @@ S = TypeVar("S", bound=ServiceSettings)
 
 @contextlib.contextmanager
 def starting(command: str, read: Callable[[Mapping[str, str]], S]) -> Iterator[S]:
-    """Lock STATE_DIR for this command and yield its settings. A SetupError is reported."""
+    """Lock STATE_DIR for this command and yield its settings.
+
+    Report any SetupError as a boot error.
+    """
     configure_logging(command)
     with reporting_boot_errors(os.environ), _lock(read_state_dir(os.environ), command):
         settings = read(os.environ)
@@ -36,7 +39,7 @@ def _lock(state_dir: Path, command: str) -> IO[str]:
     try:
         state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
         path = state_dir / f"{command}.lock"
-        path.touch(0o600)  # whoever can open it can take the lock
+        path.touch(0o600)  # Keep it private, because whoever can open the file can take the lock.
         lock = path.open("a")
     except OSError as error:
         raise SetupError(
@@ -46,7 +49,7 @@ def _lock(state_dir: Path, command: str) -> IO[str]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        # Not a SetupError: reporting it would fail the worker that is running.
+        # A SetupError would be reported, and so would fail the worker that is running.
         raise click.ClickException(
             f"another `workergate {command}` is using {state_dir}; "
             "stop it, or set another STATE_DIR"

@@ -1,7 +1,7 @@
-"""Running child processes for ever, and stopping them in order.
+"""This module keeps child processes running, and stops them in order.
 
-Each child has a session of its own, so a signal to our process group reaches only us, and a
-parent-death signal, so that none outlives us.
+Each child has a session of its own, so a signal to our process group reaches only us. Each also has
+a parent-death signal, so that none outlives us.
 """
 
 import logging
@@ -27,18 +27,20 @@ _HEALTHY_AFTER_S = 10
 _REVISE_EVERY_S = 0.1
 
 
-@dataclass(repr=False)  # its command and its environment may hold keys
+@dataclass(repr=False)  # There is no repr, because the command and the environment may hold keys.
 class Child:
     name: str
     command: Sequence[str]
-    cut_signal: int = signal.SIGKILL  # ends a stop that the user will not wait for
-    relay_output: bool = False  # for a program whose log lines are not in our format
-    environment: Mapping[str, str] | None = None  # None: ours
-    shortest_pause_s: float = _FIRST_PAUSE_S  # before it is started again
-    shortest_stop_s: float = 0.5  # even past the deadline: Redis closes its file in it
+    # The child gets this if the user presses Ctrl-C while it is stopping.
+    cut_signal: int = signal.SIGKILL
+    relay_output: bool = False  # Set this for a program whose log lines are not in our format.
+    environment: Mapping[str, str] | None = None  # None means our own environment.
+    shortest_pause_s: float = _FIRST_PAUSE_S  # This is the least wait before a restart.
+    # The child gets this long to stop even after the deadline. Redis needs it to close its file.
+    shortest_stop_s: float = 0.5
     longest_stop_s: float = math.inf
-    orphan_signal: int = signal.SIGKILL  # what it gets if we are killed
-    made_for: object = None  # when this changes, it is started anew
+    orphan_signal: int = signal.SIGKILL  # The child gets this if we are killed.
+    made_for: object = None  # The child is restarted when this value changes.
     process: "subprocess.Popen[str] | None" = None
     start_at: float = 0.0
     pause_s: float = _FIRST_PAUSE_S
@@ -61,7 +63,7 @@ class Child:
                 self._postpone(now)
 
     def kill(self) -> None:
-        """With all that it has started, which would keep a port or the GPU's memory."""
+        """Kill the child and all its descendants, which could keep a port or the GPU's memory."""
         if self.process:
             kill_session(self.process.pid)
             self.process.wait()
@@ -102,9 +104,11 @@ Stages = list[list[Child]]
 def supervise(
     stages: Stages, grace_s: float, revised: Callable[[], Stages | None] | None = None
 ) -> None:
-    """Until SIGTERM or SIGINT. Then each stage stops in turn, while the later ones keep running.
+    """Keep the children running until SIGTERM or SIGINT, and then stop one stage after another.
 
-    `revised` is asked all the time for other stages. If it raises, all is stopped first.
+    Later stages keep running while an earlier one stops. `poll_stages` is called repeatedly, and
+    may return new stages to run. If it raises, every child is stopped before the error is passed
+    on.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     try:
@@ -125,18 +129,20 @@ def _all(stages: Stages) -> list[Child]:
 
 
 def _replace(stages: Stages, wanted: Stages, grace_s: float) -> Stages:
-    """Children that are wanted as they are keep running."""
+    """Stop the children that `wanted` drops or changes, and return the stages to run from now on.
+    """
     purposes = {child.name: child.made_for for child in _all(wanted)}
     kept = {c.name: c for c in _all(stages) if purposes.get(c.name, c) == c.made_for}
     outdated = [[child for child in stage if child.name not in kept] for stage in stages]
     if _stop_in_turn(outdated, list(kept.values()), grace_s):
-        os.kill(os.getpid(), signal.SIGTERM)  # it was meant for the whole worker
+        # A stop signal came meanwhile. Send it again, for the main loop.
+        os.kill(os.getpid(), signal.SIGTERM)
         return [[child for child in stage if child.name in kept] for stage in stages]
     return [[kept.get(child.name, child) for child in stage] for stage in wanted]
 
 
 def _stop_in_turn(stages: Stages, others: list[Child], grace_s: float) -> bool:
-    """Whether a stop signal came meanwhile."""
+    """Stop the stages in order. Return whether a stop signal arrived meanwhile."""
     deadline, signalled = time.monotonic() + grace_s, False
     for index, stage in enumerate(stages):
         left_s = max([deadline - time.monotonic(), *(c.shortest_stop_s for c in stage)])
@@ -165,7 +171,10 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> bool:
 
 
 def _tend(children: list[Child], longest_s: float) -> int | None:
-    """Start what is due, then wait for a signal or for the next start."""
+    """Start the children that are due, then wait for a signal or the next start.
+
+    Return the signal.
+    """
     for child in children:
         child.keep_running()
     now = time.monotonic()

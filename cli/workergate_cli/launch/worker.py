@@ -1,4 +1,4 @@
-"""A whole worker as child processes, with its engine if we are the ones to start that."""
+"""This module runs a whole worker as child processes, and its engine too if we launch that."""
 
 import logging
 import os
@@ -20,18 +20,20 @@ from workergate_cli.launch.supervision import Child, Stages, supervise
 
 log = logging.getLogger("workergate.up")
 
-_ENGINE_RESTART_S = 15  # long enough for the exit to be reported, and seen, before the next try
+# This is long enough for the engine's exit to be reported and seen before the next start.
+_ENGINE_RESTART_S = 15
 _FILE_RESTART_S = 5
-_FILE_STOP_S = 3  # more than its keeper gives it
-_ENGINE_STOP_S = 0.9  # it has no work left, and Vast kills the container 10 s after SIGTERM
+_FILE_STOP_S = 3  # This is more than the supervisor gives the hosted file.
+# The engine has no work left by then, and Vast kills the container 10 s after SIGTERM.
+_ENGINE_STOP_S = 0.9
 
 
 def run_worker(engine: EngineCommand | None = None) -> None:
-    """Until SIGTERM. The engine is stopped last, when the worker has drained."""
+    """Run the worker until SIGTERM. The engine is stopped last, after the worker has drained."""
     with starting("up", read_settings) as settings:
         if settings.hosts_a_file:
             preflight.check_worker_file(settings)
-            write_file_state(settings.state_dir, FileState())  # the last boot's says nothing
+            write_file_state(settings.state_dir, FileState())  # Discard the last boot's state.
         profile = load_profile(settings)
         load_routes(profile, settings)
         preflight.check_ports(settings, profile)
@@ -55,7 +57,7 @@ def run_worker(engine: EngineCommand | None = None) -> None:
 
 
 class _Follower:
-    """Starts services anew when a hosted file says what it serves, or changes their settings."""
+    """This restarts services when a hosted file declares its routes or changes their settings."""
 
     def __init__(self, settings: Settings, theirs: Stages) -> None:
         self._settings = settings
@@ -81,7 +83,7 @@ class _Follower:
 def _services(
     settings: Settings, environ: Mapping[str, str] | None = None, manifest: Manifest | None = None
 ) -> Stages:
-    """In the order in which they stop."""
+    """Return the worker's services, as stages in the order in which they stop."""
 
     def service(name: str, needs: object = None, cut_signal: int = signal.SIGKILL) -> Child:
         # The environment holds the settings already; no other file may add to them.
@@ -102,7 +104,7 @@ def _keeper() -> Child:
     return Child(
         "the worker's file",
         python_command("workergate_cli.hosting.keeper"),
-        cut_signal=signal.SIGTERM,  # it must get to end the file's children
+        cut_signal=signal.SIGTERM,  # The supervisor needs time to kill the file's children.
         orphan_signal=signal.SIGTERM,
         shortest_pause_s=_FILE_RESTART_S,
         shortest_stop_s=_FILE_STOP_S,
@@ -122,7 +124,7 @@ def _engine(command: EngineCommand) -> Child:
         "the engine",
         ["sh", str(IMAGES_DIR / "run-engine.sh"), *command.words],
         environment=command.environment,
-        orphan_signal=signal.SIGTERM,  # which the script passes on
+        orphan_signal=signal.SIGTERM,  # run-engine.sh passes it on to the engine.
         shortest_pause_s=_ENGINE_RESTART_S,
         longest_stop_s=_ENGINE_STOP_S,
     )

@@ -1,1 +1,1 @@
-"""The load test behind `workergate load`."""
+"""This package does the work of `workergate load`."""

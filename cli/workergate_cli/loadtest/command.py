@@ -1,4 +1,5 @@
-"""A load test from beginning to end: connect, run, print, store."""
+"""This module runs a load test: it connects, sends the requests, and prints and saves the results.
+"""
 
 import asyncio
 import gc
@@ -26,7 +27,7 @@ _LOOK_UP_ATTEMPTS = 4
 
 
 class Saturation(NamedTuple):
-    """How to find the rate that saturates, and the share of it to send."""
+    """These options say how to find the saturating rate, and what share of that rate to send."""
 
     share: float
     at_once: int
@@ -45,7 +46,7 @@ async def run_test(
 ) -> Results:
     # Each open request holds a socket, and an open loop does not limit how many there are.
     raise_descriptor_limit()
-    # By default the collector takes a quarter of the CPU, walking modules and open requests.
+    # By default the garbage collector takes a quarter of the CPU, scanning modules and requests.
     gc.freeze()
     gc.set_threshold(50_000)
     async with connect(plane, timeout_s) as client:
@@ -56,7 +57,7 @@ async def run_test(
         click.echo(f"Finding the rate that saturates, with {at_once} requests at once", err=True)
         most_rps = await saturating_rate(client, traffic, at_once, seconds, wait_s)
         plan = replace(plan, rps=share * most_rps)
-        # What was overestimated so far would come off the test's own load.
+        # Workers deduct overestimated work from later load. Wait until that credit has expired.
         click.echo(f"Pausing for {CREDIT_LASTS_S} s", err=True)
         await asyncio.sleep(CREDIT_LASTS_S)
         before = await demand_s(client)

@@ -1,4 +1,4 @@
-"""A load test's two files. Neither ever replaces an earlier one."""
+"""This module writes a load test's JSON and chart. It never overwrites a file."""
 
 import importlib.util
 import itertools
@@ -23,7 +23,7 @@ def _writing_to(directory: Path) -> Iterator[None]:
 
 
 def check_writable(directory: Path) -> None:
-    """Better found out before a long test than after it."""
+    """Check the output folder before a long test, so that its results are not lost afterwards."""
     with _writing_to(directory):
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
@@ -51,7 +51,7 @@ def read_results(path: Path) -> Results:
 
 
 def write_picture(results: Results, json_path: Path) -> Path | None:
-    """Beside the JSON. None if matplotlib is not installed."""
+    """Write the chart beside the JSON and return its path, or None if matplotlib is missing."""
     if importlib.util.find_spec("matplotlib") is None:
         return None
     from workergate_cli.loadtest.picture import draw

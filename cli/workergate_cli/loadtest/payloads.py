@@ -1,4 +1,4 @@
-"""What a load test sends: a profile's benchmark payloads, or those in the user's file."""
+"""This module makes a load test's payloads, from a profile's benchmark or from the user's file."""
 
 import asyncio
 import itertools
@@ -20,13 +20,14 @@ from workergate.profiles.routes import LoadedRoute, load_routes
 from workergate.runtime.files import read_user_text
 from workergate.settings import Settings
 
-_DEFAULT_COST = 100.0  # as in Vast's client
+_DEFAULT_COST = 100.0  # Vast's client has the same default.
 
 
 @dataclass(frozen=True)
 class Traffic:
     route: str
-    payloads: Iterator[tuple[bytes, float]]  # endless; each with the cost to ask a ticket for
+    # This never ends. Each payload comes with the cost for its ticket.
+    payloads: Iterator[tuple[bytes, float]]
 
 
 def plan_traffic(
@@ -37,7 +38,7 @@ def plan_traffic(
     scale: float,
     mix: str = "full-length",
 ) -> Traffic:
-    # A client never calls the engine, so the profile must not insist on knowing its whereabouts.
+    # A client never calls the engine, so the engine's address and log get dummy values.
     settings = replace(
         settings,
         backend=settings.backend or "openai",
@@ -69,7 +70,7 @@ def plan_traffic(
     generated = (msgspec.json.encode(_generate(loaded, sample, mix)) for _ in itertools.count())
     twin = route.removesuffix("_stream") + ("_stream" if sample.stream else "")
     if not named and twin in routes:
-        route = twin  # as in TGI, where the route decides and not the payload
+        route = twin  # In TGI, the route and not the payload decides whether to stream.
     # A route's samples are all of one size, so the first one's cost serves for the rest.
     return Traffic(route, zip(generated, itertools.repeat(_cost(loaded, next(generated)))))
 
@@ -78,7 +79,7 @@ def _generate(route: LoadedRoute, sample: Sample, mix: str) -> Mapping[str, Any]
     payload = route.sample_payload(sample)
     if mix == "full-length":
         return payload
-    if mix == "short-answers":  # even a tiny model goes on counting, and so reaches the stop
+    if mix == "short-answers":  # Even a tiny model keeps counting, and so reaches the stop word.
         prompt = f"{sample.words(sample.scaled(100))}.\n\nCount to 20: 1, 2, 3, 4, 5, 6,"
         limit, ending = 2048, {"stop": ["12", "."], "ignore_eos": False}
     else:
@@ -100,4 +101,4 @@ def _cost(route: LoadedRoute | None, body: bytes) -> float:
     try:
         return asyncio.run(route.prepared(msgspec.Raw(body))).workload if route else _DEFAULT_COST
     except PayloadError:
-        return _DEFAULT_COST  # sent all the same: the worker's profile is the judge
+        return _DEFAULT_COST  # Send it anyway, because the worker's profile may accept it.

@@ -1,4 +1,4 @@
-"""A load test as one picture. The only module here that needs matplotlib."""
+"""This module draws a load test's results as one chart. It needs matplotlib."""
 
 import io
 import math
@@ -25,7 +25,7 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.alpha": 0.25,
-    "axes.titlepad": 23,  # room for one row of a legend
+    "axes.titlepad": 23,  # Leave room for one row of a legend.
     "legend.frameon": False,
     "legend.fontsize": 9,
     "legend.handlelength": 1.4,
@@ -174,7 +174,7 @@ def _per_worker(requests: Axes, latency: Axes, summary: Summary) -> None:
 
 
 def _legend_on_top(panel: Axes, columns: int) -> None:
-    """Between the title and the plot, where it hides nothing."""
+    """Put the legend between the title and the plot, where it hides nothing."""
     legend = panel.legend(
         loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderpad=0, columnspacing=1
     )

@@ -1,4 +1,4 @@
-"""The control plane that each `--instance` stands for."""
+"""This module maps each value of `--instance` to its control plane."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,10 @@ _VAST_AUTOSCALER_AND_CONSOLE = {
 
 
 def plane_of(instance: str, environ: Mapping[str, str]) -> Plane:
-    """The router's key never goes to Vast, nor Vast's to the router."""
+    """Return an instance's control plane.
+
+    Vast never gets the router's key, nor the router Vast's.
+    """
     if instance == "local":
         return local_plane(read_router_settings(environ))
     key = read_variable(environ, "VAST_API_KEY", var.secret)

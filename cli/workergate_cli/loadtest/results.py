@@ -1,4 +1,4 @@
-"""What a load test records, as it is stored in JSON, and the figures drawn from it."""
+"""This module defines a load test's results, as they are stored in JSON, and summarises them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,22 +8,26 @@ from msgspec import Struct
 from workergate.runtime.percentiles import percentiles
 
 FORMAT_VERSION = 1
-# Start a request later than this, and the rate is no longer the one that was asked for.
+# A request that starts later than this counts as late: the test is not keeping its rate.
 LATE_S = 0.1
 TOLERATED_LATE_SHARE = 0.01
 
 
 class Request(Struct, gc=False):
-    """A duration is None if the request did not get that far."""
+    """This is the record of one request. A duration is None if the request did not get that far.
 
-    due_s: float  # since the test began
+    `route_s` is the time to get a ticket, including any wait for a worker. `worker_s` is the time
+    from having the ticket to the end of the reply.
+    """
+
+    due_s: float  # This counts from the start of the test.
     late_s: float
-    outcome: str = "interrupted"  # the worker's status, or what went wrong instead
+    outcome: str = "interrupted"  # This is the worker's HTTP status, or what went wrong instead.
     ok: bool = False
     worker: str | None = None
     route_s: float | None = None
     worker_s: float | None = None
-    # These two count from `due_s`, so that a slow tester cannot flatter the worker.
+    # These two count from `due_s`, so that a slow load generator cannot hide latency.
     first_token_s: float | None = None
     latency_s: float = 0
 
@@ -54,7 +58,7 @@ class WorkerSummary(Struct):
 
 
 class Summary(Struct, kw_only=True):
-    """Timings are those of the requests that succeeded."""
+    """This sums up a load test. Its timings cover only the requests that succeeded."""
 
     sent: int
     succeeded: int
@@ -74,8 +78,8 @@ class Summary(Struct, kw_only=True):
 
 class Utilisation(Struct, kw_only=True):
     saturating_rps: float
-    measured: float  # the rate that was sent, over the one that saturates
-    reported: float | None  # the workers' load over their scores
+    measured: float  # This is the rate that was sent, divided by the saturating rate.
+    reported: float | None  # This is the workers' load divided by their scores.
 
 
 class Results(Struct, kw_only=True):
@@ -83,8 +87,9 @@ class Results(Struct, kw_only=True):
     started_at: float
     plan: Plan
     summary: Summary
-    examples: dict[str, str]  # for each way of failing, its first message
-    ready_workers: list[tuple[float, int | None]]  # None: the control plane did not say
+    examples: dict[str, str]  # This has the first message of each kind of failure.
+    # Each entry is a time and a count. The count is None if the control plane did not answer.
+    ready_workers: list[tuple[float, int | None]]
     requests: list[Request]
     utilisation: Utilisation | None = None
 

@@ -1,4 +1,4 @@
-"""The open loop: each request starts when it is due, however the earlier ones are doing."""
+"""This module sends an open-loop load: each request starts when due, even if others are open."""
 
 import asyncio
 import re
@@ -19,7 +19,8 @@ from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Request, Results, summarise
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
-# Engines report a failure after their 200 as an event. Inside a JSON string no line begins.
+# An engine reports a failure after status 200 as an event. Generated text cannot match, because no
+# line begins inside a JSON string.
 _ERROR_EVENT = re.compile(rb'^(?:error:|(?:data: ?)?\{\s*"error"\s*:\s*[{"]).*', re.MULTILINE)
 
 
@@ -43,7 +44,7 @@ class LoadTest:
         return f"{len(self._open)} open, {self.failed} failed, ready workers: {workers}"
 
     async def run(self, stop: asyncio.Event) -> Results:
-        """Setting `stop` ends the test early, with the results so far."""
+        """Run the test. Setting `stop` ends it early, with the results so far."""
         started_at, cpu_before = time.time(), time.process_time()
         self._ready_workers.append((0, await self._count_ready_workers()))
         self._began = clock()
@@ -65,7 +66,8 @@ class LoadTest:
             payload, cost = next(self._traffic.payloads)
             due_s = index / self._plan.rps
             if (early_s := self._began + due_s - clock()) > 0 or index % 64 == 63:
-                await asyncio.sleep(max(early_s, 0))  # now and then even when late, to read replies
+                # Yield now and then even when late, so that replies are read.
+                await asyncio.sleep(max(early_s, 0))
             task = asyncio.create_task(self._send(due_s, payload, cost))
             self._open.add(task)
             task.add_done_callback(self._open.discard)
@@ -73,7 +75,7 @@ class LoadTest:
 
     async def _send(self, due_s: float, payload: bytes, cost: float) -> None:
         began = clock()
-        due = min(self._began + due_s, began)  # a timer may fire a little early
+        due = min(self._began + due_s, began)  # A timer may fire a little early.
         request = Request(due_s, late_s=began - due)
         self._requests.append(request)
         try:
@@ -103,7 +105,8 @@ class LoadTest:
         while chunk := await reply.content.readany():
             if not streamed:
                 continue
-            if request.first_token_s is None and b"{" in chunk:  # not a keep-alive comment
+            # A chunk without JSON is a keep-alive comment.
+            if request.first_token_s is None and b"{" in chunk:
                 request.first_token_s = clock() - due
             if b"error" in chunk and (event := _ERROR_EVENT.search(chunk)):
                 return self._fail(request, "stream error", excerpt(event[0].removeprefix(b"data:")))

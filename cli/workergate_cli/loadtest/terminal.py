@@ -1,4 +1,4 @@
-"""A load test in the terminal: progress while it runs, and the summary afterwards."""
+"""This module prints a load test's progress and its summary."""
 
 import asyncio
 
@@ -31,7 +31,7 @@ async def show_progress(test: LoadTest, total: int) -> None:
 
 
 def print_summary(results: Results) -> None:
-    # Without markup: workers' addresses and messages are outside text.
+    # Markup is off, because workers' addresses and messages are untrusted text.
     console = Console(markup=False, emoji=False, highlight=False)
     summary, plan = results.summary, results.plan
     rate = f" at {summary.sent_per_s:,.1f} a second" if summary.sent_per_s else ""

@@ -1,4 +1,4 @@
-"""The rate that saturates an endpoint, and the load that its workers report."""
+"""This module finds the rate that saturates an endpoint, and the load that its workers report."""
 
 import asyncio
 
@@ -15,7 +15,10 @@ _LAST_REPORT_S = 3
 async def saturating_rate(
     client: TicketClient, traffic: Traffic, at_once: int, seconds: float, wait_s: float
 ) -> float:
-    """Requests served a second, with `at_once` of them kept open. Raises ControlPlaneError."""
+    """Return the requests served per second while `concurrency` of them are kept open.
+
+    Raise ControlPlaneError if none succeeds.
+    """
     open_calls: set[asyncio.Task[Call]] = set()
 
     async def call() -> Call:
@@ -32,7 +35,7 @@ async def saturating_rate(
         )
 
     async def send(_scale: float) -> Call:
-        # Not cancelled with the pool: what that takes back would come off the test's own load.
+        # Let open requests finish. A worker deducts a cancelled one's work from later load.
         open_calls.add(task := asyncio.create_task(call()))
         task.add_done_callback(open_calls.discard)
         return await asyncio.shield(task)
@@ -49,7 +52,8 @@ async def saturating_rate(
 
 
 async def demand_s(client: TicketClient) -> list[float] | None:
-    """Of each ready worker, once it has reported all that it did. None if that is not known."""
+    """Wait for the workers' last reports, and return each one's total demand, or None if unknown.
+    """
     await asyncio.sleep(_LAST_REPORT_S)
     try:
         found = [worker.demand_s for worker in await client.ready_workers()]
@@ -61,7 +65,7 @@ async def demand_s(client: TicketClient) -> list[float] | None:
 def reported_utilisation(
     before: list[float] | None, after: list[float] | None, seconds: float
 ) -> float | None:
-    """None if workers have come or gone meanwhile."""
+    """Return the workers' mean utilisation between two readings, or None if the workers changed."""
     if not (before and after and seconds) or len(before) != len(after) or sum(after) < sum(before):
         return None
     return (sum(after) - sum(before)) / len(after) / seconds

@@ -1,4 +1,4 @@
-"""A toy model server: it answers with the prompt's words in reverse, a millisecond each."""
+"""This toy model server answers with the prompt's words in reverse, one each millisecond."""
 
 import argparse
 import asyncio

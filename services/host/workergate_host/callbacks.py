@@ -1,4 +1,4 @@
-"""Running the file's callbacks when the proxy or the bencher asks. All share the file's loop."""
+"""This module runs a hosted file's callbacks for the proxy and the bencher, on the file's loop."""
 
 import asyncio
 import json
@@ -48,11 +48,11 @@ class Callbacks:
         return calls
 
     async def _alive(self, _: web.Request) -> web.Response:
-        """Answers unless a callback holds the loop."""
+        """Answer a liveness probe. It gets no answer while a callback blocks the event loop."""
         return web.Response()
 
     async def _parse(self, request: web.Request) -> web.Response:
-        """From a client's payload to the engine's, which the proxy sends itself."""
+        """Turn a client's payload into the engine's, which the proxy then sends itself."""
         given = await _json(request)
         try:
             payload = self._handler(request).payload_cls().from_json_msg(given)
@@ -64,7 +64,10 @@ class Callbacks:
         )
 
     async def _hold(self, request: web.Request) -> web.StreamResponse:
-        """Parses and weighs a request, and keeps it until it is answered or the proxy hangs up."""
+        """Parse a request and send its workload to the proxy, which decides whether to admit it.
+
+        The request is kept until `answer` takes it, or until the proxy disconnects.
+        """
         handler, envelope = self._handler(request), await _json(request)
         # The proxy has verified the ticket. Under UNSECURED, or in a session, it may be partial.
         ticket = dict.fromkeys(("cost", "endpoint", "reqnum", "request_idx", "signature", "url"))
@@ -86,7 +89,7 @@ class Callbacks:
         return reply
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
-        """The client's own request, now that it is its turn."""
+        """Serve a request that `_parse_and_hold` has kept, once the proxy has admitted it."""
         if (job := self._held.pop(request.headers.get(_JOB_HEADER, ""), None)) is None:
             raise web.HTTPUnauthorized
         job.begun.set()
@@ -100,12 +103,13 @@ class Callbacks:
             reply: web.StreamResponse = await job.handler.generate_client_response(
                 request, from_engine
             )
-            await reply.prepare(request)  # its body may still be read from the engine's
+            # The reply may still be reading from the engine's connection.
+            await reply.prepare(request)
             await reply.write_eof()
         return reply
 
     async def _sample(self, _: web.Request) -> web.Response:
-        """One benchmark request, without the parser and the response generator."""
+        """Send one benchmark request, bypassing the request parser and the response generator."""
         handler, workload, failure = self._backend.benchmark_handler, 0.0, ""
         try:
             payload = handler.make_benchmark_payload()
@@ -126,7 +130,7 @@ class Callbacks:
         return self._handlers[int(request.path.rpartition("/")[2])]
 
     async def _call_engine(self, handler: Any, payload: Any) -> Any:
-        """The package's own call, which knows how each version encodes a form."""
+        """Call the engine through the package's own method, which also encodes forms."""
         return await self._backend._Backend__call_api(handler=handler, payload=payload)
 
 
@@ -142,7 +146,7 @@ async def _json(request: web.Request) -> Any:
 
 
 def _as_answer(error: Exception, key: str) -> web.HTTPException:
-    """422 for the package's JsonDataException, with the body that the package would give."""
+    """Return 422, with the package's usual body, for a JsonDataException, and otherwise 500."""
     if not any(kind.__name__ == "JsonDataException" for kind in type(error).__mro__):
         log.error("a callback has failed", exc_info=error)
         return web.HTTPInternalServerError()
@@ -152,7 +156,10 @@ def _as_answer(error: Exception, key: str) -> web.HTTPException:
 
 
 def _workload(payload: Any) -> float:
-    """Older versions of the package, and payload classes, do not guard their calculators."""
+    """Return a payload's workload, or the default if its calculation fails.
+
+    The package guards a `workload_calculator`, but not a user's own payload class.
+    """
     try:
         workload = float(payload.count_workload())
     except Exception:

@@ -1,4 +1,4 @@
-"""Telling the process that started us how the file is doing, in lines of JSON."""
+"""This module reports the hosted file's state to the supervisor process, as lines of JSON."""
 
 import contextlib
 import json
@@ -17,7 +17,8 @@ class KeeperLink:
         print(json.dumps(news), file=self._pipe, flush=True)
 
     def fail(self, error: str) -> NoReturn:
-        """Ends at once: the file's threads could otherwise keep a dead worker alive."""
+        """Report an error and exit at once, or the file's threads could keep a dead worker alive.
+        """
         self.tell(error=error.encode(errors="backslashreplace").decode())
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""The file's life: it is run as `__main__`, and however that ends, the keeper is told why."""
+"""This module runs a hosted file as `__main__`, and tells the supervisor why it has ended."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ from workergate_host.unsupported import UnsupportedError, check_style
 
 
 class _Stop(SystemExit):
-    """Raised on SIGTERM, so that the lifecycle and the file's own clean-up run."""
+    """SIGTERM raises this, so that the lifecycle's exit and the file's own clean-up run."""
 
 
 def main(file: str, pipe: str, routes_socket: str, calls_socket: str) -> None:
@@ -44,7 +44,7 @@ def main(file: str, pipe: str, routes_socket: str, calls_socket: str) -> None:
     except UnsupportedError as error:
         keeper.fail(f"{path.name} cannot run: {error}")
     except BaseException as error:
-        if os.getpid() != keeper.pid:  # a process that the file has forked
+        if os.getpid() != keeper.pid:  # This is a process that the file has forked.
             raise
         traceback.print_exc()
         keeper.fail(f"{path.name} raised {_describe(error, path)}")
@@ -63,7 +63,8 @@ def _stop_on_sigterm() -> None:
 
 
 def _run_as_main(path: Path, source: bytes) -> None:
-    """Its imports work whether it was written as a script or as a module of its repository."""
+    """Run the file so that its imports work, whether it is a script or a module of its repository.
+    """
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__, sys.argv = str(path), [str(path)]
     sys.path.insert(0, str(path.parent))
@@ -90,7 +91,10 @@ def _failures_of_threads() -> collections.deque[BaseException]:
 
 
 def _wait_for_threads() -> None:
-    """One of them may be the one that calls `run`. Those of an executor never end."""
+    """Wait for the file's threads, because one of them may call `run`.
+
+    An executor's threads are skipped, because they never end.
+    """
     for thread in threading.enumerate():
         work = getattr(thread, "_target", None) or type(thread)
         is_executors = str(getattr(work, "__module__", "")).startswith("concurrent.futures")

@@ -1,4 +1,5 @@
-"""Reading a built `Worker` back into plain data: `workergate.profiles.manifest.Manifest`."""
+"""This module describes a `vastai` Worker as the fields of `workergate.profiles.manifest.Manifest`.
+"""
 
 import re
 import zlib
@@ -14,10 +15,12 @@ from workergate_host.unsupported import UnsupportedError
 
 @dataclass
 class Handlers:
-    """The package's `EndpointHandler` objects."""
+    """This records the `EndpointHandler` objects that the package creates."""
 
-    by_function: dict[object, Any] = field(default_factory=dict)  # the one that is in the routes
-    configs: dict[int, Any] = field(default_factory=dict)  # by the id of the handler made from it
+    # The key is the function that aiohttp's route calls.
+    by_function: dict[object, Any] = field(default_factory=dict)
+    # The key is the `id()` of the handler that was made from the config.
+    configs: dict[int, Any] = field(default_factory=dict)
 
 
 def describe(
@@ -28,7 +31,7 @@ def describe(
     handlers: Handlers,
     patched: list[str],
 ) -> tuple[dict[str, Any], list[Any]]:
-    """The manifest, and the handler of each of its routes: None for an appended one."""
+    """Return the manifest, and each route's handler, or None for a route that the file appended."""
     routes = list(served.router.routes())
     in_order = [handlers.by_function.get(route.handler) for route in routes]
     described = [
@@ -94,7 +97,7 @@ def _engine_url(url: str) -> str:
 def _route(route: Any, handler: Any, config: Any) -> dict[str, Any]:
     info = route.resource.get_info()
     pattern = info["pattern"].pattern if "pattern" in info else ""
-    if "prefix" in info:  # static files
+    if "prefix" in info:  # The route serves static files.
         pattern = f"{info['prefix']}/.*"
     found = {"method": route.method, "path": route.resource.canonical, "pattern": pattern}
     if handler is None:

@@ -1,4 +1,4 @@
-"""`python start.py FILE PIPE SOCKET SOCKET`: imports this package without changing `sys.path`.
+"""`python start.py FILE PIPE SOCKET SOCKET` starts the host without adding to `sys.path`.
 
 The folder above may hold packages, or another `worker.py`, that the user's file must not see.
 """

@@ -1,4 +1,4 @@
-"""The few places where the `vastai` package is changed, so that `run` starts our server."""
+"""This module patches the `vastai` package, so that a hosted file's `run` starts our server."""
 
 import asyncio
 import contextlib
@@ -21,11 +21,14 @@ from workergate_host.unsupported import Originals, internals_used
 log = logging.getLogger("workergate")
 
 sdk: Any = importlib.import_module("vastai.serverless.server.worker")
-_BACKLOG = 4096  # a callback that blocks the loop must not make the socket refuse connections
+_BACKLOG = 4096  # The socket must not refuse connections while a callback blocks the loop.
 
 
 class _NoMetrics:
-    """The reporter does the accounting. The package's own would also need Vast's variables."""
+    """This replaces the package's metrics, and records which of their members the file uses.
+
+    Our reporter does the accounting, and the package's class would need Vast's variables.
+    """
 
     def __init__(self) -> None:
         self.used: set[str] = set()
@@ -67,7 +70,8 @@ class Takeover:
         backend.create_handler = create_handler
         backend.backend_errored = lambda _, message: keeper.fail(f"{path.name} says: {message}")
         sdk.backend.Metrics = _NoMetrics
-        sdk.backend.strtobool = bool  # for UNSECURED, which the proxy reads
+        # The package parses UNSECURED with this, but only the proxy acts on it.
+        sdk.backend.strtobool = bool
         sdk.server.start_server_async = self._serve
         self._originals = Originals(backend, metrics, sdk.backend, sdk.server, web)
 
@@ -91,7 +95,8 @@ class Takeover:
             try:
                 if lifecycle := getattr(backend, "lifecycle", None):
                     await stack.enter_async_context(lifecycle)
-            except Exception as error:  # or a thread that has called `run` would die unnoticed
+            except Exception as error:
+                # Report it here, or a thread that has called `run` would die unnoticed.
                 traceback.print_exc()
                 self._keeper.fail(
                     f"{self._path.name}'s lifecycle raised {type(error).__name__}: {error}"
@@ -100,7 +105,7 @@ class Takeover:
             await asyncio.Event().wait()
 
     def _changed_variables(self, listening: dict[str, Any]) -> dict[str, str]:
-        """Those that the package reads, if the file has set them first."""
+        """Return the variables that the package reads and that the file has changed."""
         names = (
             *("CONTAINER_ID", "REPORT_ADDR", "PUBLIC_IPADDR", "MASTER_TOKEN", "USE_SSL"),
             *("UNSECURED", "WORKER_PORT", "WORKER_HTTP_PORT", "VAST_TCP_PORT_"),
@@ -115,7 +120,7 @@ class Takeover:
 
 
 def _session(url: str) -> aiohttp.ClientSession:
-    """As the package's, but without its limit of 100 connections, and with the engine's key."""
+    """Return a session like the package's, with the engine's key and no limit on connections."""
     key = os.environ.get("ENGINE_API_KEY", "").strip()
     return aiohttp.ClientSession(
         url,

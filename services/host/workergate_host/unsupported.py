@@ -1,4 +1,4 @@
-"""Recognising what cannot be hosted, so that it is refused or warned of by name."""
+"""This module recognises what a hosted file cannot use, to name it in an error or a warning."""
 
 import ast
 import inspect
@@ -16,7 +16,7 @@ class UnsupportedError(Exception):
 
 
 def check_style(source: bytes, path: Path) -> None:
-    """Before the file runs, because these would start a worker or a client of their own."""
+    """Refuse a file that would start a worker or a client of its own. Call this before it runs."""
     imported = set(_imported(ast.parse(source, str(path))))
     if old := imported.intersection(_BEFORE_THE_PACKAGE):
         raise UnsupportedError(
@@ -30,7 +30,10 @@ def check_style(source: bytes, path: Path) -> None:
 
 
 def internals_used(source: bytes) -> list[str]:
-    """The package's own sessions are always empty here: the proxy keeps the real ones."""
+    """Return the package's internals that the file uses, such as `backend.sessions`.
+
+    They do not work here: for example, the proxy keeps the sessions.
+    """
     names = (ast.unparse(n) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute))
     return sorted({found[0] for name in names if (found := _INTERNAL.search(name))})
 
@@ -45,13 +48,13 @@ def _imported(tree: ast.AST) -> Iterator[str]:
 
 
 class Originals:
-    """The members of some modules and classes, as they were before the file ran."""
+    """This records the members of some modules and classes before the hosted file runs."""
 
     def __init__(self, *owners: object) -> None:
         self._members = {owner: dict(vars(owner)) for owner in owners}
 
     def patched(self, instance: object) -> Iterator[str]:
-        """Those that are others now, and the methods that `instance` no longer inherits."""
+        """Yield the name of each member that has been replaced, or overridden on `instance`."""
         for owner, members in self._members.items():
             seen = instance if isinstance(owner, type) and isinstance(instance, owner) else owner
             for name, original in members.items():
