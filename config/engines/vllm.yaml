@@ -34,6 +34,7 @@ routes:
   /classify: *reading
   /v2/embed: *reading
 launch:
+  # This image is built for CUDA 13, which needs NVIDIA's driver 580 or newer.
   image: vllm/vllm-openai:v0.26.0
   model_variable: VLLM_MODEL
   arguments_variable: VLLM_ARGS

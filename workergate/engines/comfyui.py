@@ -25,34 +25,34 @@ _BROKEN_WORKFLOW = re.compile(
     # The wrapper says this of a job that ends at once without an output.
     r'|"Result" object has no field)'
 )
-_MACHINES_FAULT = re.compile(
+_MACHINE_ERROR = re.compile(
     r"OSError|Errno|MemoryError|out of memory|Accelerator|CUDA|CUDNN|CUBLAS|Triton|Safetensor", re.I
 )
 _PERCENT = re.compile(r"Progress: ([0-9]{1,3}(\.[0-9]+)?)%")
 _INLINE = "return_outputs_as_base64"
 _NO_REASON = "ComfyUI node errors: {}"
-_LOOKS_FOR_A_NEW_JOB = 20
+_POLLS_FOR_A_NEW_JOB = 20
 # How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
 _STOPPING_S, _STOPPING_UNSEEN_S = 600, 10
 
 
-class _Claim:
+class _IdReservation:
     """A request id stays reserved for as long as something refers to this object."""
 
 
-_claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()
+_reservations: weakref.WeakValueDictionary[int, _IdReservation] = weakref.WeakValueDictionary()
 # The wrapper notices a cancellation seconds later, so a cancelled job's id stays reserved.
-_cancelled: collections.deque[_Claim] = collections.deque(maxlen=1000)
+_cancelled: collections.deque[_IdReservation] = collections.deque(maxlen=1000)
 
 
 class Job(Payload):
-    __slots__ = ("claim", "client_id", "engine_id")
+    __slots__ = ("client_id", "engine_id", "reservation")
 
     def __init__(self, payload: Payload, client_id: str, engine_id: str) -> None:
         self._raw, self.fields = payload.raw, payload.fields
         self.client_id = client_id
         self.engine_id = engine_id
-        self.claim = _claims[hash(engine_id)] = _Claim()
+        self.reservation = _reservations[hash(engine_id)] = _IdReservation()
 
 
 def parse_job(payload: Payload, settings: Settings) -> Job:
@@ -66,7 +66,7 @@ def parse_job(payload: Payload, settings: Settings) -> Job:
     changes: dict[str, Any] = {}
     if not _SAFE_ID.fullmatch(client_id):
         changes["request_id"] = str(uuid.uuid4())
-    elif hash(client_id) in _claims:
+    elif hash(client_id) in _reservations:
         changes["request_id"] = f"{client_id}-{uuid.uuid4().hex[:12]}"
     # Without a bucket, the reply would name only a path on the worker, which no client can read.
     if not (_INLINE in fields or _names_a_bucket(fields) or settings.s3_bucket_name):
@@ -107,18 +107,18 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
 
     Cancelling a job that still waits in the wrapper's queue would crash the wrapper's only worker.
     """
-    look = _look_at(job)
-    for _ in range(_LOOKS_FOR_A_NEW_JOB):
-        reply = yield look
+    poll = _result_call(job)
+    for _ in range(_POLLS_FOR_A_NEW_JOB):
+        reply = yield poll
         if reply.status != 404 or "status" not in _result(reply):
             break
     while (status := _result(reply).get("status")) in ("pending", "processing"):
-        reply = yield look
+        reply = yield poll
     if status not in ("generating", None):
         return
     yield cancel_job(job, settings)
     cancelled_at = time.monotonic()
-    while (result := _result((yield look))).get("status") == "cancelled":
+    while (result := _result((yield poll))).get("status") == "cancelled":
         timings = result.get("timings") or {}
         patience_s = _STOPPING_S if timings else _STOPPING_UNSEEN_S
         if "completed_at_ms" in timings or time.monotonic() - cancelled_at > patience_s:
@@ -127,7 +127,7 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
 
 def job_progress(job: Job, _: Settings) -> Generator[EngineCall, Reply, dict[str, Any] | None]:
     """Return a job's progress. The percentage is that of the running node, such as a sampler."""
-    result = _result((yield _look_at(job)))
+    result = _result((yield _result_call(job)))
     # The wrapper also reports "failed" for a job that it has not read yet.
     has_failed = result.get("status", "failed") == "failed"
     if has_failed or not isinstance(message := result.get("message"), str):
@@ -136,7 +136,7 @@ def job_progress(job: Job, _: Settings) -> Generator[EngineCall, Reply, dict[str
     return {"message": message[:200]} | ({"percent": float(share[1])} if share else {})
 
 
-def _look_at(job: Job) -> EngineCall:
+def _result_call(job: Job) -> EngineCall:
     return EngineCall(f"/result/{quote(job.engine_id, safe='')}", method="GET")
 
 
@@ -148,7 +148,7 @@ def _result(reply: Reply) -> Payload:
 
 
 def cancel_job(job: Job, _: Settings) -> EngineCall:
-    _cancelled.append(job.claim)
+    _cancelled.append(job.reservation)
     return EngineCall(f"/cancel/{quote(job.engine_id, safe='')}")
 
 
@@ -161,14 +161,14 @@ def restore_id(reply: Reply, job: Job, _: Settings) -> Reply:
     changes: dict[str, Any] = {}
     if job.client_id not in ("", job.engine_id) and result.get("id") == job.engine_id:
         changes["id"] = job.client_id
-    if result.get("status") == "failed" and (reason := _workflows_fault(result.get("message"))):
+    if result.get("status") == "failed" and (reason := _workflow_error(result.get("message"))):
         changes["error"], status = reason, 422
     if not changes:
         return reply
     return Reply(status, bytes(result.with_fields(**changes).raw), reply.content_type)
 
 
-def _workflows_fault(message: Any) -> str:
+def _workflow_error(message: Any) -> str:
     if not isinstance(message, str) or not _BROKEN_WORKFLOW.match(message):
         return ""
     if message.endswith(_NO_REASON):  # The wrapper has dropped ComfyUI's own explanation.
@@ -181,12 +181,11 @@ def _workflows_fault(message: Any) -> str:
         return message
     # The text after this quotes the client's inputs.
     exception = message.partition("'traceback': [")[0]
-    return "" if _MACHINES_FAULT.search(exception) else message
+    return "" if _MACHINE_ERROR.search(exception) else message
 
 
 def check_completed(body: bytes, _job: Job, _: Settings) -> None:
-    """Fail a benchmark run whose job did not complete, which would otherwise count as a fast one.
-    """
+    """Fail a benchmark run whose job did not complete, or it would count as a fast one."""
     result = Payload(msgspec.Raw(body), "the engine's reply")
     if (status := result.get("status")) in ("failed", "cancelled"):
         raise PayloadError(f"the job's status is {status}: {str(result.get('message'))[:300]}")

@@ -1,5 +1,4 @@
-"""These hooks serve BACKEND=comfyui, which takes a prompt or a workflow and returns inline images.
-"""
+"""These hooks serve BACKEND=comfyui, which turns a prompt or a workflow into inline images."""
 
 import base64
 import functools

@@ -9,7 +9,7 @@ import msgspec
 
 from workergate.hooks import Payload, Settings
 
-_SETS_THE_EFFORT = re.compile(
+_COST_INPUT = re.compile(
     r"width|height|steps|batch|length|frames|seconds|duration|scale_by|megapixels|resolution"
     r"|^(ckpt|unet|model|sampler)_name$",
     re.I,
@@ -25,20 +25,22 @@ def job_likeness(job: Payload, _: Settings) -> Hashable:
     fields = Payload(job.fields["input"])
     workflow = fields.fields.get("workflow_json")
     if not _is_object(workflow):
-        return zlib.crc32(fields.value("modifier").raw), _effort(fields.fields.get("modifications"))
+        return zlib.crc32(fields.value("modifier").raw), _cost_inputs(
+            fields.fields.get("modifications")
+        )
     nodes = map(Payload, Payload(workflow).fields.values())
     return tuple(sorted(map(_node_likeness, nodes)))
 
 
 def _node_likeness(node: Payload) -> tuple[int, tuple[tuple[str, int], ...]]:
-    return zlib.crc32(node.value("class_type").raw), _effort(node.fields.get("inputs"))
+    return zlib.crc32(node.value("class_type").raw), _cost_inputs(node.fields.get("inputs"))
 
 
 def _is_object(raw: msgspec.Raw | None) -> TypeGuard[msgspec.Raw]:
     return raw is not None and memoryview(raw)[0] == ord("{")
 
 
-def _effort(inputs: msgspec.Raw | None) -> tuple[tuple[str, int], ...]:
+def _cost_inputs(inputs: msgspec.Raw | None) -> tuple[tuple[str, int], ...]:
     fields = Payload(inputs).fields if _is_object(inputs) else {}
-    names = sorted(filter(_SETS_THE_EFFORT.search, fields))
+    names = sorted(filter(_COST_INPUT.search, fields))
     return tuple((name, zlib.crc32(fields[name])) for name in names)

@@ -36,11 +36,11 @@ def vary_job(payload: Mapping[str, Any], _: Settings) -> Mapping[str, Any]:
     # Of an output node's inputs, only seeds count. The others just name the file to save.
     seeds = [nodes[name][key] for name in outputs for key in nodes[name] if _is_seed(key)]
     if not holds_placeholder([seeds, [nodes[name] for name in upstream]]):
-        raise _from_the_cache("the workflow has no seed")
+        raise _would_be_cached("the workflow has no seed")
     return varied
 
 
-def _from_the_cache(cause: str) -> PayloadError:
+def _would_be_cached(cause: str) -> PayloadError:
     return PayloadError(
         f"{cause}, so ComfyUI would answer every run but the first from its cache; put "
         f"{RANDOM_INT}, or a range such as __RANDOM_INT_1_100__, in an input of an early node"
@@ -85,7 +85,7 @@ def _vary_seeds(nodes: Nodes) -> None:
             source = _source(inputs[key], nodes)
             feeding = source and [nodes[each] for each in {source} | _upstream_of({source}, nodes)]
             if feeding and not holds_placeholder(feeding):
-                raise _from_the_cache(
+                raise _would_be_cached(
                     f"the {key} of node {name} comes from a node in which no number can be varied"
                 )
 

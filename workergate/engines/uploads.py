@@ -87,8 +87,7 @@ def check_references(values: Iterable[Value], field: str) -> None:
 def as_form(
     payload: Payload, uploads: Mapping[str, Upload], json_lists: Container[str] = ()
 ) -> Form:
-    """Return the payload as a form: uploads become files, lists repeat a field, and nulls are
-    dropped.
+    """Return the payload as a form. Uploads become files, lists repeat, and nulls are dropped.
 
     A list in one of the fields `json_lists` stays one value, which the engine reads as JSON.
     """

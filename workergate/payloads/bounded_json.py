@@ -41,7 +41,7 @@ _MASKS = {
 }
 _SPACE = b" \t\r\n"
 _SPACES = re.compile(rb"[ \t\r\n]*")
-_ERROR_PLACE = re.compile(r"(.*) \(byte (\d+)\)")
+_ERROR_OFFSET = re.compile(r"(.*) \(byte (\d+)\)")
 _ESCAPE_BYTES = len(rb"\u0000")
 
 
@@ -73,8 +73,9 @@ def split_array(raw: Json, most: int) -> list[msgspec.Raw]:
 
 
 def _fields(raw: Json, scanned: Json) -> Iterator[tuple[str, msgspec.Raw]]:
-    """Yield an object's fields, and limit their number and the size of their names. msgspec's own
-    splitting cannot check a name's size before it decodes the name.
+    """Yield an object's fields, within the limits on their number and the size of their names.
+
+    Unlike msgspec's own splitting, this checks a name's size before it decodes the name.
     """
     scan = memoryview(scanned)
     start, names_bytes = _after_space(scan, 0), 0
@@ -124,12 +125,12 @@ def _after_value(scan: memoryview, start: int) -> int:
     try:
         _skip(scan[start:])
     except msgspec.DecodeError as error:
-        if (found := _ERROR_PLACE.fullmatch(str(error))) is None:
+        if (found := _ERROR_OFFSET.fullmatch(str(error))) is None:
             raise
-        problem, place = found[1], start + int(found[2])
+        problem, offset = found[1], start + int(found[2])
         if problem.endswith("trailing characters"):
-            return place - 1
-        raise msgspec.DecodeError(f"{problem} (byte {place})") from None
+            return offset - 1
+        raise msgspec.DecodeError(f"{problem} (byte {offset})") from None
     raise msgspec.DecodeError("Input data was truncated")
 
 
@@ -139,12 +140,12 @@ def _after_space(scan: memoryview, start: int) -> int:
     return found.end()
 
 
-def _byte(scan: memoryview, place: int) -> bytes:
-    return bytes(scan[place : place + 1])
+def _byte(scan: memoryview, offset: int) -> bytes:
+    return bytes(scan[offset : offset + 1])
 
 
-def _malformed(problem: str, place: int) -> msgspec.DecodeError:
-    return msgspec.DecodeError(f"JSON is malformed: {problem} (byte {place})")
+def _malformed(problem: str, offset: int) -> msgspec.DecodeError:
+    return msgspec.DecodeError(f"JSON is malformed: {problem} (byte {offset})")
 
 
 def _masked(raw: Json) -> bytearray:
@@ -152,9 +153,9 @@ def _masked(raw: Json) -> bytearray:
     masked, overlap = bytearray(raw), max(map(len, _MASKS))
     for start in range(0, len(masked), PIECE_BYTES):
         piece = masked[start : start + PIECE_BYTES + overlap]
-        for odd, mask in _MASKS.items():
-            if odd[-1] in piece:  # Searching for one byte is many times faster.
-                piece = piece.replace(odd, mask)
+        for literal, mask in _MASKS.items():
+            if literal[-1] in piece:  # Searching for one byte is many times faster.
+                piece = piece.replace(literal, mask)
         masked[start : start + len(piece)] = piece
     return masked
 

@@ -39,8 +39,7 @@ class Payload(Mapping[str, Any]):
 
     @property
     def raw(self) -> msgspec.Raw | memoryview:
-        """Return the object as JSON. These are the client's own bytes unless a field was changed.
-        """
+        """Return the object as JSON. These are the client's bytes unless a field was changed."""
         if self._raw is None:
             self._raw = memoryview(encode_json(self.fields))
         return self._raw

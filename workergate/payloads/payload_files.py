@@ -14,13 +14,13 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _LAST_COMMA = re.compile(r",\s*[]}]")
 
 
-class Written(NamedTuple):
+class PayloadSpan(NamedTuple):
     value: Any
     start: int
     end: int
 
 
-def payloads_in(text: str, name: str) -> list[Written]:
+def payloads_in(text: str, name: str) -> list[PayloadSpan]:
     """Return the file's payloads. Raise SetupError if it has none, or if its JSON is invalid."""
     payloads = []
     try:
@@ -50,25 +50,25 @@ def only_payload_in(text: str, name: str) -> str:
     return text[first.start : first.end]
 
 
-def _values(text: str, place: int, end: int, between: re.Pattern[str]) -> Iterator[Written]:
-    while (gap := between.match(text, place)) and (start := gap.end()) < end:
+def _values(text: str, offset: int, end: int, between: re.Pattern[str]) -> Iterator[PayloadSpan]:
+    while (gap := between.match(text, offset)) and (start := gap.end()) < end:
         try:
-            value, place = _DECODER.raw_decode(text, start)
+            value, offset = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             at = getattr(error, "pos", start)
-            problem = _habit_at(text, at) or getattr(error, "msg", str(error))
+            problem = _advice_at(text, at) or getattr(error, "msg", str(error))
             raise json.JSONDecodeError(f"not valid JSON ({problem})", text, at) from None
-        yield Written(value, start, place)
+        yield PayloadSpan(value, start, offset)
 
 
-def _habit_at(text: str, place: int) -> str | None:
+def _advice_at(text: str, offset: int) -> str | None:
     """Return advice for a common mistake at this offset, such as a comment or a trailing comma.
 
     Python's own message says only what it expected.
     """
-    if text.startswith(("//", "/*", "#", "```"), place):
+    if text.startswith(("//", "/*", "#", "```"), offset):
         return "remove the comment or code fence"
     # Some versions of Python point at the comma, and others at the bracket.
-    if _LAST_COMMA.match(text, len(text[: place + 1].rstrip("]}").rstrip()) - 1):
+    if _LAST_COMMA.match(text, len(text[: offset + 1].rstrip("]}").rstrip()) - 1):
         return "remove the comma before the closing bracket"
     return None

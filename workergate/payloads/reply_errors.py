@@ -1,5 +1,4 @@
-"""This module finds failures in replies with status 200, which a stream sends before it can fail.
-"""
+"""This module finds failures in replies with status 200, such as a stream that fails midway."""
 
 import re
 from collections.abc import Iterable

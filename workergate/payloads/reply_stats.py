@@ -96,8 +96,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         return self._usage_in(self._tail())
 
     def usage(self) -> Usage:
-        """Return the counts that the engine stated, in a `usage` object, other fields or headers.
-        """
+        """Return the counts that the engine stated, in `usage`, other fields or headers."""
         usage = with_loose_counts(self._usage_in(tail := self._tail()), tail)
         if usage.prompt is None and _OPENING_EVENT in self._opening:
             opening = read_usage(self._opening.partition(_OPENING_EVENT)[2].partition(b"\n")[0])

@@ -36,8 +36,7 @@ _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class TokenSpec(Protocol):
-    """This is a route's `tokens` section, from a profile or from a worker's report to the router.
-    """
+    """This is a route's `tokens` section, from a profile or from a worker's report."""
 
     @property
     def prompt(self) -> Sequence[str]: ...

@@ -7,7 +7,7 @@ from msgspec import Struct
 _USAGE_KEY = b'"usage"'
 LONGEST_USAGE_BYTES = 1500
 
-_PROMPT, _CACHED, _ANSWER, _UNCACHED, _READ_BESIDE, _WRITTEN_BESIDE = range(6)
+_PROMPT, _CACHED, _ANSWER, _UNCACHED, _CACHE_READ, _CACHE_WRITTEN = range(6)
 _MEANING = {
     **dict.fromkeys(b"prompt_tokens input_tokens prompt_eval_count input_length".split(), _PROMPT),
     **dict.fromkeys(b"cached_tokens cache_n".split(), _CACHED),
@@ -16,8 +16,8 @@ _MEANING = {
     ),
     b"prompt_n": _UNCACHED,  # llama.cpp has this in its timings.
     # Anthropic does not include these two in its input_tokens.
-    b"cache_read_input_tokens": _READ_BESIDE,
-    b"cache_creation_input_tokens": _WRITTEN_BESIDE,
+    b"cache_read_input_tokens": _CACHE_READ,
+    b"cache_creation_input_tokens": _CACHE_WRITTEN,
 }
 # Inside a JSON string the quotes would be escaped, so no generated text matches.
 _COUNT = re.compile(rb'"(%b)"\s*:\s*(\d{1,9})[,}\s]' % b"|".join(_MEANING))
@@ -71,10 +71,10 @@ def with_loose_counts(usage: Usage | None, reply: bytes) -> Usage:
 
 
 def _larger(first: Usage | None, second: Usage) -> Usage:
-    return first if first and _worked(first) >= _worked(second) else second
+    return first if first and _computed_tokens(first) >= _computed_tokens(second) else second
 
 
-def _worked(usage: Usage) -> int:
+def _computed_tokens(usage: Usage) -> int:
     return (usage.prompt or 0) - (usage.cached or 0) + (usage.answer or 0)
 
 

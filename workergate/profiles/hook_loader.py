@@ -113,8 +113,7 @@ def _import(name: str, place: SourceLocation | None) -> Callable[..., Any]:
 
 @functools.cache
 def _run_file(file: Path) -> ModuleType:
-    """Import a file under a prefixed name, so that `code.py` does not clash with Python's `code`.
-    """
+    """Import a file under a prefixed name, so that `code.py` does not clash with Python's."""
     spec = importlib.util.spec_from_file_location(f"workergate_hooks_{file.stem}", file)
     assert spec
     assert spec.loader

@@ -1,5 +1,4 @@
-"""This module checks the `launch` section of a user's profile, and reads the files that it names.
-"""
+"""This module checks the `launch` section of a user's profile, and reads the files it names."""
 
 import hashlib
 import os
@@ -33,10 +32,9 @@ def own_launch(launch: Launch, place: SourceLocation) -> Launch:
     return replace(launch, command=command, folder=str(Path(place.file).parent.absolute()))
 
 
-def filled(text: str, places: dict[str, object]) -> str:
-    """Fill in placeholders such as {port}. Other braces, such as those of JSON, stay as they are.
-    """
-    return _PLACEHOLDER.sub(lambda match: str(places.get(match[1].lower(), match[0])), text)
+def filled(text: str, placeholders: dict[str, object]) -> str:
+    """Fill in placeholders such as {port}. Other braces, such as JSON's, stay as they are."""
+    return _PLACEHOLDER.sub(lambda match: str(placeholders.get(match[1].lower(), match[0])), text)
 
 
 def environment_folder(launch: Launch, state_dir: Path) -> Path:

@@ -79,7 +79,7 @@ def _hosted(settings: Settings) -> Profile:
     profile = profile_of(read_file_state(settings.state_dir).manifest)
     return replace(
         profile,
-        log=_with_last_words(profile.log),
+        log=_with_exit_marker(profile.log),
         loading_seconds=settings.loading_seconds or profile.loading_seconds,
         stall_seconds=settings.stall_seconds,
     )
@@ -120,12 +120,12 @@ def _extended(path: Path, children: tuple[Path, ...]) -> Section:
         raise SetupError(f"{place}: extends goes round in a loop ({loop}); remove one link")
     inherited = _extended(parent, chain)
     if parent.parent == ENGINES_DIR != path.parent:
-        _yield_to_own_workloads(inherited, section)
+        _prefer_own_workloads(inherited, section)
     inherited.values.pop("aliases", None)
     return inherited.extended_by(section)
 
 
-def _yield_to_own_workloads(built_in: Section, own: Section) -> None:
+def _prefer_own_workloads(built_in: Section, own: Section) -> None:
     """Remove the built-in metering keys that would override a user's own workload or parser."""
     if "routes" in built_in.values and "routes" in own.values:
         routes = built_in.values["routes"].values
@@ -167,7 +167,7 @@ def _with_settings(profile: Profile, settings: Settings) -> Profile:
         routes=routes,
         benchmark_route=benchmark_route,
         health=health,
-        log=_with_last_words(_markers(profile.log, settings)),
+        log=_with_exit_marker(_markers(profile.log, settings)),
         **{key: value for key, value in overrides.items() if value is not None},
     )
 
@@ -224,7 +224,7 @@ def _markers(log: LogMarkers, settings: Settings) -> LogMarkers:
     )
 
 
-def _with_last_words(log: LogMarkers) -> LogMarkers:
+def _with_exit_marker(log: LogMarkers) -> LogMarkers:
     return replace(log, fatal=(*log.fatal, ENGINE_EXIT_MARKER))
 
 

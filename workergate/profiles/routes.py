@@ -94,7 +94,7 @@ class LoadedRoute:
 
         It is `requested`, whatever WORKLOAD_MODE says, while the score has no measured costs.
         """
-        self._measures = mode == "measured"
+        self._is_measured = mode == "measured"
         if self._workload and self._workload.settings.workload_mode != mode:
             self._workload.settings = replace(self._workload.settings, workload_mode=mode)
 
@@ -104,27 +104,27 @@ class LoadedRoute:
         Call this only if `prepares_at_once` is true, which means that no hook is async. The body is
         a view of `raw` unless the profile rewrites it.
         """
-        given, original = self._given(raw)
+        given, original = self._unwrap_and_add_model(raw)
         parsed = self._parse(given, read=_with_body) if self._parse else _with_body(given)
         by_hook = self._workload(parsed[0], read=_as_workload) if self._workload else None
-        return self._request(original, *parsed, by_hook)
+        return self._build_request(original, *parsed, by_hook)
 
     async def prepared(self, raw: msgspec.Raw) -> EngineRequest:
         """Do the same as `prepare`, but also for a route with async hooks."""
-        given, original = self._given(raw)
+        given, original = self._unwrap_and_add_model(raw)
         parse, workload = self._parse, self._workload
         parsed = await parse.awaited(given, read=_with_body) if parse else _with_body(given)
         by_hook = await workload.awaited(parsed[0], read=_as_workload) if workload else None
-        return self._request(original, *parsed, by_hook)
+        return self._build_request(original, *parsed, by_hook)
 
-    def _given(self, raw: msgspec.Raw) -> tuple[Payload, object]:
+    def _unwrap_and_add_model(self, raw: msgspec.Raw) -> tuple[Payload, object]:
         """Return the payload for the parse hook, and its bytes from before the model was added."""
         payload = _unwrap(raw, self.spec.unwrap)
         if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
             return payload.with_fields(model=self.model), payload.raw
         return payload, payload.raw
 
-    def _request(
+    def _build_request(
         self,
         original: object,
         payload: Any,
@@ -139,7 +139,7 @@ class LoadedRoute:
         elif workload is None:
             workload = _as_workload(formula)
         request = EngineRequest(body, content_type, workload, payload)
-        if self._measures:
+        if self._is_measured:
             if self.tokens:
                 request.size = self.tokens.size_of(
                     as_payload(payload).fields if fields is None else fields, asked
@@ -295,10 +295,10 @@ def _as_likeness(likeness: Any) -> int | None:
     """
     if likeness is None:
         return None
-    of_this_run = hash(likeness)
+    fallback = hash(likeness)
     with suppress(TypeError, ValueError, OverflowError):
         return zlib.crc32(msgspec.msgpack.encode(likeness, order="deterministic"))
-    return of_this_run
+    return fallback
 
 
 def _as_reply(reply: Any) -> Reply:

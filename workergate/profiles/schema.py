@@ -243,9 +243,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     # The loader sets these fields. They are not keys of the file. `places` has the lines of the
     # user's hooks and placeholders, for error messages.
     name: str = ""
-    places: dict[str, SourceLocation] = field(
-        default_factory=dict
-    )
+    places: dict[str, SourceLocation] = field(default_factory=dict)
     manifest: Manifest | None = None  # A hosted worker.py has one once it has called `run`.
 
     @property

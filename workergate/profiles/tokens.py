@@ -28,8 +28,7 @@ class TokenFields:
     def rewritten(
         self, sample: Mapping[str, Any], prompt: str, limit: int, **beside_limit: Any
     ) -> dict[str, Any] | None:
-        """Return the payload with a new prompt and token limit, or None if it lacks either field.
-        """
+        """Return the payload with a new prompt and token limit, or None if it lacks either."""
         inner = sample["input"] if isinstance(sample.get("input"), dict) else sample
         payload = copy.deepcopy(dict(inner))
         name = next((name for name in self._spec.prompt if name in payload), None)

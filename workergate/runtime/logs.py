@@ -1,5 +1,6 @@
-"""This module formats log lines as text or JSON. Pass `extra={"request_idx": n}` when you log a
-line about a request.
+"""This module formats log lines as text or JSON.
+
+Pass `extra={"request_idx": n}` when you log a line about a request.
 """
 
 import json

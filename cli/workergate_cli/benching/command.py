@@ -1,5 +1,4 @@
-"""This module runs `workergate bench`: it picks the target, shows progress and saves the results.
-"""
+"""This module runs `workergate bench`: it picks the target, shows progress and saves results."""
 
 import asyncio
 import importlib.util
@@ -66,13 +65,13 @@ def run_bench(
 
 async def _measure(
     settings: Settings,
-    bare: bool,
+    engine_only: bool,
     seconds: float | None,
     metrics: MetricsUse,
     on_stage: Callable[[str], None],
 ) -> tuple[Report, bool]:
     """Run the benchmark. Return its report, and whether a running worker has applied it."""
-    if not bare:
+    if not engine_only:
         try:
             return await benchmark_worker(settings, seconds, metrics, on_stage), True
         except NoWorkerError as error:

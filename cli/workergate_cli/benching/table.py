@@ -34,7 +34,7 @@ def print_report(report: Report, *, applied: bool) -> None:
     if report.confirmation:
         table.add_row(*_cells(report.confirmation, chosen=False))
     console.print(table)
-    lines = [*_footnotes(report), "", *_verdict(report, applied), "", *_suggestions(report)]
+    lines = [*_footnotes(report), "", *_score_lines(report, applied), "", *_suggestions(report)]
     for line in lines:
         console.print(printable(line), soft_wrap=True)
 
@@ -81,7 +81,7 @@ def _footnotes(report: Report) -> list[str]:
     ]
 
 
-def _verdict(report: Report, applied: bool) -> list[str]:
+def _score_lines(report: Report, applied: bool) -> list[str]:
     lines = [
         f"Score: {report.score:,.1f} workload units a second on {report.route}, "
         f"measured in {report.seconds:.0f} s.{' The worker now reports it.' if applied else ''}"

@@ -31,37 +31,40 @@ class NoWorkerError(Exception):
 
 
 async def benchmark_worker(
-    settings: Settings, seconds: float | None, metrics: MetricsUse, tell: Callable[[str], None]
+    settings: Settings,
+    seconds: float | None,
+    metrics: MetricsUse,
+    on_stage: Callable[[str], None],
 ) -> Report:
     """Return the report once the worker is ready with the new score, or raise BenchmarkError."""
     states: asyncio.Queue[EngineState] = asyncio.Queue()
 
-    def hear(signal: Signal) -> None:
+    def on_signal(signal: Signal) -> None:
         if isinstance(signal, EngineState):
             states.put_nowait(signal)
 
     try:
-        settings = await _of_the_running_worker(settings)
+        settings = await _with_running_namespace(settings)
     except REDIS_ERRORS as error:
         raise NoWorkerError(f"no worker's Redis answers ({str(error).rstrip('.')})") from None
     bus = RedisBus(settings)
     async with bus.redis:
-        listener = asyncio.create_task(bus.listen(hear))
+        listener = asyncio.create_task(bus.listen(on_signal))
         try:
             first = await _next(states, "Redis answers, but no bencher is running")
             queue = open_queue(settings)
             job_id = _queue_job(queue, new_job_id(settings), first, seconds, metrics)
             try:
-                return await _follow(queue, job_id, first, states, tell)
+                return await _follow(queue, job_id, first, states, on_stage)
             finally:
-                _withdraw_if_waiting(queue, job_id)
+                _delete_if_queued(queue, job_id)
         except _JOB_ERRORS as error:
             raise BenchmarkError(f"Redis lost or refused the benchmark job: {error}") from None
         finally:
             await cancel_until_ended([listener])
 
 
-async def _of_the_running_worker(settings: Settings) -> Settings:
+async def _with_running_namespace(settings: Settings) -> Settings:
     """Return the settings with the namespace of the only worker in this Redis, if there is one.
 
     REDIS_URL alone is then enough to name the worker.
@@ -76,11 +79,11 @@ async def _of_the_running_worker(settings: Settings) -> Settings:
     return replace(settings, redis_namespace=namespace)
 
 
-async def _next(states: asyncio.Queue[EngineState], silence_means: str) -> EngineState:
+async def _next(states: asyncio.Queue[EngineState], timeout_message: str) -> EngineState:
     try:
         return await asyncio.wait_for(states.get(), _SILENCE_S)
     except asyncio.TimeoutError:
-        raise BenchmarkError(silence_means) from None
+        raise BenchmarkError(timeout_message) from None
 
 
 def _queue_job(
@@ -106,9 +109,9 @@ async def _follow(
     job_id: str,
     first: EngineState,
     states: asyncio.Queue[EngineState],
-    tell: Callable[[str], None],
+    on_stage: Callable[[str], None],
 ) -> Report:
-    told, awaited_until = "", time.monotonic() + _SILENCE_S
+    last_shown, deadline = "", time.monotonic() + _SILENCE_S
     while True:
         state = await _next(states, f"the bencher has gone silent; {_INTERRUPTED}")
         run = state.benchmark if state.benchmark and state.benchmark.job_id == job_id else None
@@ -118,14 +121,14 @@ async def _follow(
         if run and run.ended:
             raise BenchmarkError(run.error or f"the benchmark was called off; {_INTERRUPTED}")
         if run or job_id in queue.job_ids:
-            awaited_until = time.monotonic() + _SILENCE_S
-        if state.started_at != first.started_at or time.monotonic() > awaited_until:
+            deadline = time.monotonic() + _SILENCE_S
+        if state.started_at != first.started_at or time.monotonic() > deadline:
             raise BenchmarkError(f"the benchmark was interrupted; {_INTERRUPTED}")
-        if state.waiting_for not in ("", told):
-            tell(f"waiting for {(told := state.waiting_for)}")
+        if state.waiting_for not in ("", last_shown):
+            on_stage(f"waiting for {(last_shown := state.waiting_for)}")
 
 
-def _withdraw_if_waiting(queue: Queue, job_id: str) -> None:
+def _delete_if_queued(queue: Queue, job_id: str) -> None:
     """Delete a job that has not started, so that after Ctrl-C the worker does not stop serving."""
     with contextlib.suppress(*_JOB_ERRORS):
         if job_id in queue.job_ids and (job := queue.fetch_job(job_id)):

@@ -13,7 +13,13 @@ from workergate.errors import SetupError
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings, read_settings
 from workergate_cli.clients.status import fetch_status, status_url
-from workergate_cli.clients.tickets import NoWorkerError, connect, excerpt, local_plane, reason
+from workergate_cli.clients.tickets import (
+    NoWorkerError,
+    connect,
+    describe_error,
+    error_excerpt,
+    local_control_plane,
+)
 from workergate_router.identity import ENDPOINT_NAME
 
 _ROUTE = "/v1/chat/completions"
@@ -30,7 +36,7 @@ async def print_answer(
     messages = [{"role": "user", "content": question}]
     payload = {"messages": messages, "max_tokens": max_tokens, "stream": True}
     body = json.dumps(payload | ({"model": model} if model else {})).encode()
-    async with connect(local_plane(router)) as client:
+    async with connect(local_control_plane(router)) as client:
         await client.find_endpoint(ENDPOINT_NAME)
         try:
             ticket = await client.ticket(max_tokens, wait_s, model)
@@ -41,11 +47,13 @@ async def print_answer(
         try:
             async with await client.send(ticket, _ROUTE, body) as reply:
                 if reply.status != 200:
-                    said = f"{worker} answered {reply.status}: {excerpt(await reply.read())}"
-                    raise SetupError("; ".join(filter(None, (said, _ADVICE.get(reply.status)))))
+                    message = (
+                        f"{worker} answered {reply.status}: {error_excerpt(await reply.read())}"
+                    )
+                    raise SetupError("; ".join(filter(None, (message, _ADVICE.get(reply.status)))))
                 await _print_stream(reply)
         except (aiohttp.ClientConnectorError, asyncio.TimeoutError) as error:
-            raise SetupError(f"cannot reach {worker}: {reason(error)}") from None
+            raise SetupError(f"cannot reach {worker}: {describe_error(error)}") from None
         except aiohttp.ClientError:
             raise SetupError(f"{worker} broke off its answer; its log says why") from None
 
@@ -70,7 +78,7 @@ async def _print_stream(reply: aiohttp.ClientResponse) -> None:
                 event = json.loads(data)
             match event:
                 case {"error": error} if error:
-                    raise SetupError(f"the engine failed during its answer: {excerpt(data)}")
+                    raise SetupError(f"the engine failed during its answer: {error_excerpt(data)}")
                 case {"choices": [{"delta": dict(delta)} as choice, *_]}:
                     finish_reason = choice.get("finish_reason") or finish_reason
                     if text := delta.get("content"):

@@ -22,7 +22,13 @@ from workergate.payloads.payload_files import only_payload_in
 from workergate.runtime.files import read_user_text
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings
-from workergate_cli.clients.tickets import ControlPlaneError, Plane, excerpt, local_plane, reason
+from workergate_cli.clients.tickets import (
+    ControlPlaneConfig,
+    ControlPlaneError,
+    describe_error,
+    error_excerpt,
+    local_control_plane,
+)
 
 _POLL_S = 0.5
 _OUTAGE_S = 60  # Wait this long for a worker or a router that is restarting.
@@ -41,31 +47,34 @@ class _Job(msgspec.Struct):
 
 
 class _Gateway:
-    def __init__(self, session: aiohttp.ClientSession, plane: Plane) -> None:
+    def __init__(self, session: aiohttp.ClientSession, control_plane: ControlPlaneConfig) -> None:
         self._session = session
-        self._plane = plane
+        self._control_plane = control_plane
 
     @contextlib.asynccontextmanager
-    async def post(self, step: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        router = self._plane.autoscaler_url
+    async def post(
+        self, action: str, body: dict[str, Any]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        router = self._control_plane.autoscaler_url
         try:
             async with self._session.post(
-                f"{router}/v1/jobs/{step}", data=msgspec.json.encode(body)
+                f"{router}/v1/jobs/{action}", data=msgspec.json.encode(body)
             ) as reply:
                 if reply.status >= 300:
-                    said = excerpt(await reply.read())
+                    message = error_excerpt(await reply.read())
                     if reply.status == 401:
-                        said = f"the API key is wrong; {self._plane.if_key_refused}"
+                        message = f"the API key is wrong; {self._control_plane.if_key_refused}"
                     raise ControlPlaneError(
-                        f"{router} answered {reply.status}: {said}", reply.status
+                        f"{router} answered {reply.status}: {message}", reply.status
                     )
                 yield reply
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            message = f"no answer from {router}: {reason(error)}; {self._plane.if_unreachable}"
+            advice = self._control_plane.if_unreachable
+            message = f"no answer from {router}: {describe_error(error)}; {advice}"
             raise ControlPlaneError(message) from None
 
-    async def ask(self, step: str, body: dict[str, Any]) -> _Job:
-        async with self.post(step, body) as reply:
+    async def call(self, action: str, body: dict[str, Any]) -> _Job:
+        async with self.post(action, body) as reply:
             try:
                 return msgspec.json.decode(await reply.read(), type=_Job)
             except ValueError:
@@ -85,26 +94,26 @@ def read_payload(path: Path) -> msgspec.Raw:
 
 
 async def run_job(
-    settings: RouterSettings, terms: dict[str, Any], output: Path | None, *, detach: bool
+    settings: RouterSettings, job_request: dict[str, Any], output: Path | None, *, detach: bool
 ) -> None:
     async with _connect(settings) as gateway:
-        job = await gateway.ask("submit", terms)
+        job = await gateway.call("submit", job_request)
         name = printable(f"{job.id}:{job.token}")
         if detach:
             click.echo(name)
             return
         click.echo(f"Submitted. If you leave, go on with: workergate job follow {name}", err=True)
-        await _follow(gateway, _claim(name), output)
+        await _follow(gateway, _credentials(name), output)
 
 
 async def follow_job(settings: RouterSettings, name: str, output: Path | None) -> None:
     async with _connect(settings) as gateway:
-        await _follow(gateway, _claim(name), output)
+        await _follow(gateway, _credentials(name), output)
 
 
 async def cancel_job(settings: RouterSettings, name: str) -> None:
     async with _connect(settings) as gateway:
-        job = await gateway.ask("cancel", _claim(name))
+        job = await gateway.call("cancel", _credentials(name))
     if job.state != "cancelled":
         raise SetupError(f"the job had already {job.state}")
     click.echo("cancelled", err=True)
@@ -112,26 +121,29 @@ async def cancel_job(settings: RouterSettings, name: str) -> None:
 
 @contextlib.asynccontextmanager
 async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
-    plane = local_plane(settings)
+    control_plane = local_control_plane(settings)
     async with aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(sock_connect=10),
-        headers={"Authorization": f"Bearer {plane.key}", "Content-Type": "application/json"},
+        headers={
+            "Authorization": f"Bearer {control_plane.key}",
+            "Content-Type": "application/json",
+        },
     ) as session:
-        yield _Gateway(session, plane)
+        yield _Gateway(session, control_plane)
 
 
-def _claim(name: str) -> dict[str, Any]:
+def _credentials(name: str) -> dict[str, Any]:
     job_id, _, token = name.strip().partition(":")
     if not (job_id and token):
         raise SetupError("a job's name is ID:TOKEN, as `workergate job run` prints it")
     return {"id": job_id, "token": token}
 
 
-async def _follow(gateway: _Gateway, claim: dict[str, Any], output: Path | None) -> None:
-    job = await _watch(gateway, claim)
+async def _follow(gateway: _Gateway, credentials: dict[str, Any], output: Path | None) -> None:
+    job = await _watch(gateway, credentials)
     if job.state != "succeeded":
         raise SetupError(f"the job failed: {job.error}" if job.error else "the job was cancelled")
-    async with gateway.post("result", claim) as reply:
+    async with gateway.post("result", credentials) as reply:
         if output or not sys.stdout.isatty():
             await _save(reply, output)
         elif (job.result_bytes or 0) > _LONGEST_SHOWN_BYTES or not _is_text(reply):
@@ -144,9 +156,9 @@ async def _follow(gateway: _Gateway, claim: dict[str, Any], output: Path | None)
             click.echo("\n".join(map(printable, lines)))
 
 
-async def _watch(gateway: _Gateway, claim: dict[str, Any]) -> _Job:
+async def _watch(gateway: _Gateway, credentials: dict[str, Any]) -> _Job:
     console, shown = Console(stderr=True), ""
-    job, heard_at = await gateway.ask("get", claim), time.monotonic()
+    job, last_reply_at = await gateway.call("get", credentials), time.monotonic()
     line = _describe(job)
     with console.status("") as spinner:
         while job.state in ("queued", "running"):
@@ -156,10 +168,10 @@ async def _watch(gateway: _Gateway, claim: dict[str, Any]) -> _Job:
                 click.echo(shown := line, err=True)
             await asyncio.sleep(_POLL_S)
             try:
-                job, heard_at = await gateway.ask("get", claim), time.monotonic()
+                job, last_reply_at = await gateway.call("get", credentials), time.monotonic()
                 line = _describe(job)
             except ControlPlaneError as error:
-                if not error.may_pass or time.monotonic() - heard_at > _OUTAGE_S:
+                if not error.is_transient or time.monotonic() - last_reply_at > _OUTAGE_S:
                     raise
                 line = "waiting for the router or the worker to come back"
     return job

@@ -35,7 +35,7 @@ class ControlPlaneError(SetupError):
         self.status = status  # None means that there was no usable reply.
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status is None or self.status in (408, 429) or self.status >= 500
 
 
@@ -44,7 +44,7 @@ class NoWorkerError(SetupError):
 
 
 @dataclass(frozen=True)
-class Plane:
+class ControlPlaneConfig:
     """This holds a control plane's addresses and key, and the advice to give if either is wrong."""
 
     autoscaler_url: str
@@ -54,8 +54,8 @@ class Plane:
     if_key_refused: str
 
 
-def local_plane(settings: RouterSettings) -> Plane:
-    return Plane(
+def local_control_plane(settings: RouterSettings) -> ControlPlaneConfig:
+    return ControlPlaneConfig(
         settings.router_url,
         settings.router_url,
         router_api_key(settings),
@@ -80,9 +80,9 @@ class ListedWorker(msgspec.Struct):
 
 
 class TicketClient:
-    def __init__(self, session: aiohttp.ClientSession, plane: Plane) -> None:
+    def __init__(self, session: aiohttp.ClientSession, control_plane: ControlPlaneConfig) -> None:
         self._session = session
-        self._plane = plane
+        self._control_plane = control_plane
         self._endpoint: _Endpoint
         self._target: dict[str, Any]
         self._tls: ssl.SSLContext | None = None
@@ -94,14 +94,14 @@ class TicketClient:
                 self._endpoint = await self._look_up(name)
                 break
             except ControlPlaneError as error:
-                if attempt == attempts or not error.may_pass:
+                if attempt == attempts or not error.is_transient:
                     raise
                 await asyncio.sleep(0.25 * 2**attempt)
         self._target = {"endpoint_id": self._endpoint.id} if by_id else {"endpoint": name}
 
     async def ticket(self, cost: float, wait_s: float, model: str = "") -> dict[str, Any]:
         """Return a ticket. Raise NoWorkerError if no worker is ready within `wait_s`."""
-        url, key = f"{self._plane.autoscaler_url}/route/", self._endpoint.api_key
+        url, key = f"{self._control_plane.autoscaler_url}/route/", self._endpoint.api_key
         query = self._target | {"api_key": key, "cost": cost, "request_idx": 0}
         if model:  # Only our router accepts a model.
             query["model"] = model
@@ -126,14 +126,17 @@ class TicketClient:
         )
 
     async def ready_workers(self) -> list[ListedWorker]:
-        url, key = f"{self._plane.autoscaler_url}/get_endpoint_workers/", self._plane.key
+        url, key = (
+            f"{self._control_plane.autoscaler_url}/get_endpoint_workers/",
+            self._control_plane.key,
+        )
         body = await self._call(url, key, {"id": self._endpoint.id, "api_key": key})
         workers = _decode(url, body, list[ListedWorker])
         return [worker for worker in workers if (worker.status or "").lower() in ("idle", "ready")]
 
     async def _look_up(self, name: str) -> _Endpoint:
-        url = f"{self._plane.console_url}/api/v0/endptjobs/?client_id=me"
-        endpoints = _decode(url, await self._call(url, self._plane.key), _Endpoints).results
+        url = f"{self._control_plane.console_url}/api/v0/endptjobs/?client_id=me"
+        endpoints = _decode(url, await self._call(url, self._control_plane.key), _Endpoints).results
         for endpoint in endpoints:
             if endpoint.endpoint_name == name:
                 return endpoint
@@ -143,8 +146,8 @@ class TicketClient:
     async def _worker_tls(self) -> ssl.SSLContext:
         async with self._tls_lock:
             if self._tls is None:
-                url = f"{self._plane.console_url}/static/jvastai_root.cer"
-                root = await self._call(url, self._plane.key)
+                url = f"{self._control_plane.console_url}/static/jvastai_root.cer"
+                root = await self._call(url, self._control_plane.key)
                 context = ssl.create_default_context()
                 # Vast's root certificate lacks keyCertSign.
                 context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -167,36 +170,39 @@ class TicketClient:
                 content = await reply.read()
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise ControlPlaneError(
-                f"no answer from {URL(url).origin()}: {reason(error)}; {self._plane.if_unreachable}"
+                f"no answer from {URL(url).origin()}: {describe_error(error)}; "
+                f"{self._control_plane.if_unreachable}"
             ) from None
         if reply.status == 200:
             return content
-        said = excerpt(content)
+        message = error_excerpt(content)
         if reply.status in (401, 403):
-            said = f"the API key is wrong; {self._plane.if_key_refused}"
+            message = f"the API key is wrong; {self._control_plane.if_key_refused}"
         raise ControlPlaneError(
-            f"{URL(url).origin()} answered {reply.status}: {said}", reply.status
+            f"{URL(url).origin()} answered {reply.status}: {message}", reply.status
         )
 
 
 @contextlib.asynccontextmanager
-async def connect(plane: Plane, timeout_s: float | None = None) -> AsyncIterator[TicketClient]:
+async def connect(
+    control_plane: ControlPlaneConfig, timeout_s: float | None = None
+) -> AsyncIterator[TicketClient]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
         headers={"Content-Type": "application/json"},
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        yield TicketClient(session, plane)
+        yield TicketClient(session, control_plane)
 
 
-def reason(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if type(error) is aiohttp.ClientConnectorError and error.errno:
         return os.strerror(error.errno)  # aiohttp's own text repeats the address.
     return describe_failure(error)
 
 
-def excerpt(body: bytes) -> str:
+def error_excerpt(body: bytes) -> str:
     return error_text(body)[0][:300]
 
 

@@ -42,8 +42,8 @@ def run(route: str, payload: Path, key: str | None, detach: bool, output: Path |
 
     if detach and output:
         raise click.UsageError("--detach fetches nothing; give --output to `workergate job follow`")
-    terms = {"route": route, "payload": read_payload(payload), "key": key}
-    _run(run_job(read_router_settings(os.environ), terms, output, detach=detach))
+    job_request = {"route": route, "payload": read_payload(payload), "key": key}
+    _run(run_job(read_router_settings(os.environ), job_request, output, detach=detach))
 
 
 @job.command()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from workergate_cli.launch.own_engine import become_engine
+from workergate_cli.launch.own_engine import exec_engine
 
 
 @click.command(epilog="Example: workergate launch my-model.yaml --port 8000")
@@ -16,4 +16,4 @@ def launch(profile: Path, port: int, compose: bool) -> None:
 
     `workergate up`, Compose and the images start the engine with this.
     """
-    become_engine(profile.absolute(), port, compose=compose)
+    exec_engine(profile.absolute(), port, compose=compose)

@@ -44,7 +44,11 @@ _FILE = click.Path(path_type=Path)
     help="The profile whose payloads to send.",
 )
 @click.option("--route", type=ROUTE, show_default="its benchmark's", help="The worker's route.")
-@click.option("--payload", type=_FILE, help="Send this file's JSON object, or its array in turn.")
+@click.option(
+    "--payload",
+    type=_FILE,
+    help="Send this file's JSON object, or the objects of its array or JSON Lines in turn.",
+)
 @click.option(
     "--stream/--no-stream",
     default=None,
@@ -56,7 +60,9 @@ _FILE = click.Path(path_type=Path)
     "--mix",
     type=click.Choice(["full-length", "short-answers", "long-prompts"], case_sensitive=False),
     default="full-length",
-    help="The shape of generated text requests.",
+    help="The shape of generated text requests. short-answers has prompts of 100 words, and "
+    "answers that stop after about 20 of 2048 allowed tokens. long-prompts has prompts of 1,500 "
+    "words and answers of 20 tokens.",
 )
 @click.option(
     "--utilisation",
@@ -82,8 +88,8 @@ _FILE = click.Path(path_type=Path)
 @click.option(
     "--timeout", type=POSITIVE, default=600, metavar="SECONDS", help="For a worker's whole reply."
 )
-@click.option("--output", type=_FILE, default=".", help="The folder for the JSON and the picture.")
-@click.option("--draw", type=_FILE, help="Send nothing; draw the picture of an earlier JSON file.")
+@click.option("--output", type=_FILE, default=".", help="The folder for the JSON and the chart.")
+@click.option("--draw", type=_FILE, help="Send nothing; draw the chart of an earlier JSON file.")
 def load(
     *,
     requests: int,
@@ -111,14 +117,14 @@ def load(
     """
     import uvloop
 
-    from workergate_cli.loadtest import command, payloads, planes
+    from workergate_cli.loadtest import command, control_planes, payloads
     from workergate_cli.loadtest.output import check_writable, read_results
     from workergate_cli.loadtest.results import Plan
 
     if draw:
-        raise SystemExit(0 if command.report_picture(read_results(draw), draw) else 1)
+        raise SystemExit(0 if command.report_chart(read_results(draw), draw) else 1)
     settings = read_settings(os.environ | profile_variables(profile))
-    plane = planes.plane_of(instance, os.environ)
+    control_plane = control_planes.control_plane_for(instance, os.environ)
     traffic = payloads.plan_traffic(settings, route, payload, stream, scale, mix)
     check_writable(output)
     plan = Plan(
@@ -132,7 +138,7 @@ def load(
     saturation = command.Saturation(utilisation, *saturate) if utilisation else None
     results = uvloop.run(
         command.run_test(
-            plane, plan, traffic, saturation, by_id=by_id, wait_s=wait, timeout_s=timeout
+            control_plane, plan, traffic, saturation, by_id=by_id, wait_s=wait, timeout_s=timeout
         )
     )
     command.report(results, output)

@@ -71,7 +71,9 @@ def describe(status: Status, now: float) -> dict[str, str]:
         "Backlog": f"{status.backlog:,} ended and not yet reported",
         "Last report": f"{now - report.at:.0f} s ago, to {report.address}" if report else "none",
         "Not reported": status.report_problem,
-        "Services": ", ".join(f"{name} {_life(beat)}" for name, beat in status.services.items()),
+        "Services": ", ".join(
+            f"{name} {_liveness(beat)}" for name, beat in status.services.items()
+        ),
     }
 
 
@@ -80,7 +82,7 @@ def _readings(values: dict[str, float | None]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {round(value, 2):,.12g}" for name, value in known)
 
 
-def _life(heartbeat: Heartbeat) -> str:
+def _liveness(heartbeat: Heartbeat) -> str:
     if heartbeat.silent_s is None:
         return "NEVER HEARD"
     return "alive" if heartbeat.alive else f"SILENT for {heartbeat.silent_s:.0f} s"

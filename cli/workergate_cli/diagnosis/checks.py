@@ -177,7 +177,7 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
         if settings.bundled_redis and not running:
             preflight.check_redis_server()
             return Finding(Grade.WARN, _STARTED_BY_UP)
-        asyncio.run(_write_nothing(settings))
+        asyncio.run(_probe_write(settings))
     except SetupError as error:
         return Finding(Grade.FAIL, str(error))
     except redis.AuthenticationError:
@@ -192,7 +192,7 @@ def _redis(settings: Settings, running: Status | None) -> Finding:
     return Finding(Grade.OK, "answers and takes writes")
 
 
-async def _write_nothing(settings: Settings) -> None:
+async def _probe_write(settings: Settings) -> None:
     bus = RedisBus(settings)
     async with bus.redis as client:
         # This counts as a write, so Redis refuses it if the disk is full.

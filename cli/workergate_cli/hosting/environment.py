@@ -67,6 +67,6 @@ def run_step(purpose: str, *command: str | Path, cwd: Path | None = None, **vari
     except OSError as error:
         raise SetupError(f"cannot {purpose}: {command[0]}: {error.strerror}") from None
     if done.returncode:
-        said = " ".join((done.stderr or done.stdout).split())[-_SHOWN_CHARACTERS:]
-        raise SetupError(f"cannot {purpose}: {said}")
+        output = " ".join((done.stderr or done.stdout).split())[-_SHOWN_CHARACTERS:]
+        raise SetupError(f"cannot {purpose}: {output}")
     return done.stdout.strip()

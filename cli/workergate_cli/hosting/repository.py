@@ -58,7 +58,7 @@ class Repository:
         install(python, "setuptools")
         return str(python)
 
-    def keep(self) -> None:
+    def mark_as_working(self) -> None:
         with contextlib.suppress(OSError):
             self._stamp_file.write_text(self._stamp)
 

@@ -113,7 +113,7 @@ def _users_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _files_under(folder: Path, place: str, *patterns: str) -> dict[str, Path]:
+def _files_under(folder: Path, prefix: str, *patterns: str) -> dict[str, Path]:
     # The last pattern wins, so a hidden file is packed only if `!NAME` asks for that very file.
     asked = [
         p for p in patterns if _ASKS_FOR_HIDDEN.match(p) and (folder / p.lstrip("!/")).is_file()
@@ -130,4 +130,4 @@ def _files_under(folder: Path, place: str, *patterns: str) -> dict[str, Path]:
             raise SetupError(
                 f"{path} is a link, but to no file; copy it, or list it in .dockerignore"
             )
-    return {str(Path(place, name)): folder / name for name in names if (folder / name).is_file()}
+    return {str(Path(prefix, name)): folder / name for name in names if (folder / name).is_file()}

@@ -49,7 +49,7 @@ def own_engine(profile: Profile, settings: Settings) -> EngineCommand | None:
     Return None if it launches none, or if MODEL_SERVER_URL names an engine on another host.
     """
     address = urlsplit(profile.engine_url or "")
-    if not profile.launch.folder or not _is_here(address):
+    if not profile.launch.folder or not _is_local(address):
         return None
     launch = ["launch", str(settings.engine_profile), "--port", str(address.port or 80)]
     words = [*python_command("workergate_cli.main"), "--env-file", os.devnull, *launch]
@@ -58,10 +58,10 @@ def own_engine(profile: Profile, settings: Settings) -> EngineCommand | None:
 
 
 def engine_command(
-    launch: Launch, engine_url: str, environ: Mapping[str, str], **other_places: str
+    launch: Launch, engine_url: str, environ: Mapping[str, str], **overrides: str
 ) -> EngineCommand:
     environ = without_worker_secrets(environ)
-    places: dict[str, object] = {
+    placeholders: dict[str, object] = {
         "model": model_name(launch, environ),
         "host": LOOPBACK,
         "port": _port(engine_url),
@@ -70,28 +70,30 @@ def engine_command(
         "config": CONFIG_DIR,
         "python": sys.executable,
         "workspace": read_variable(environ, "WORKSPACE_DIR", var.path) or Path("/workspace"),
-        **other_places,
+        **overrides,
     }
     words: list[str] = []
     for word in shlex.split(launch.command):
-        words += _arguments(launch, environ) if word == "{arguments}" else [filled(word, places)]
+        words += (
+            _arguments(launch, environ) if word == "{arguments}" else [filled(word, placeholders)]
+        )
     defaults = {
         name: text
         for name, value in launch.environment.items()
-        if not environ.get(name, "").strip() and (text := filled(value, places))
+        if not environ.get(name, "").strip() and (text := filled(value, placeholders))
     }
     # Kubernetes sets VLLM_PORT to an address if a Service is named "vllm", and vLLM then fails.
     kept = {name: text for name, text in environ.items() if not (text and var.is_unset(name, text))}
     return EngineCommand(words, kept | defaults)
 
 
-def _is_here(address: SplitResult) -> bool:
+def _is_local(address: SplitResult) -> bool:
     return address.scheme == "http" and address.hostname in (LOOPBACK, "localhost", "0.0.0.0")
 
 
 def _port(engine_url: str) -> int:
     address = urlsplit(engine_url)
-    if not _is_here(address):
+    if not _is_local(address):
         raise SetupError(
             f"MODEL_SERVER_URL is {engine_url!r}, but this image runs its own engine; "
             f"unset it, or use http://{LOOPBACK}:PORT"

@@ -21,7 +21,7 @@ from workergate_cli.hosting.environment import (
 from workergate_cli.launch.engine_command import engine_command
 
 
-def become_engine(path: Path, port: int, *, compose: bool) -> NoReturn:
+def exec_engine(path: Path, port: int, *, compose: bool) -> NoReturn:
     launch = read_profile(path).launch
     if not launch.folder:
         raise SetupError(f"{path} has no `launch` section of its own; add one with a command")

@@ -34,7 +34,7 @@ def check_ports(settings: Settings, profile: Profile) -> None:
             listening.close()
 
 
-def check_engine_apart(settings: Settings, profile: Profile) -> None:
+def check_engine_port_is_not_ours(settings: Settings, profile: Profile) -> None:
     """Refuse an engine on one of our own ports, where our service would answer in its place."""
     engine = urlsplit(profile.engine_url or "")
     for variable, (_, port) in _listeners(settings, profile).items():

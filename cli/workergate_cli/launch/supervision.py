@@ -21,10 +21,10 @@ log = logging.getLogger("workergate.up")
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _AWAITED_SIGNALS = {signal.SIGCHLD, *_STOP_SIGNALS}
-_FIRST_PAUSE_S = 0.05
-_LONGEST_PAUSE_S = 5.0
+_FIRST_BACKOFF_S = 0.05
+_LONGEST_BACKOFF_S = 5.0
 _HEALTHY_AFTER_S = 10
-_REVISE_EVERY_S = 0.1
+_POLL_STAGES_EVERY_S = 0.1
 
 
 @dataclass(repr=False)  # There is no repr, because the command and the environment may hold keys.
@@ -32,18 +32,18 @@ class Child:
     name: str
     command: Sequence[str]
     # The child gets this if the user presses Ctrl-C while it is stopping.
-    cut_signal: int = signal.SIGKILL
+    abort_signal: int = signal.SIGKILL
     relay_output: bool = False  # Set this for a program whose log lines are not in our format.
     environment: Mapping[str, str] | None = None  # None means our own environment.
-    shortest_pause_s: float = _FIRST_PAUSE_S  # This is the least wait before a restart.
+    shortest_backoff_s: float = _FIRST_BACKOFF_S  # This is the least wait before a restart.
     # The child gets this long to stop even after the deadline. Redis needs it to close its file.
     shortest_stop_s: float = 0.5
     longest_stop_s: float = math.inf
     orphan_signal: int = signal.SIGKILL  # The child gets this if we are killed.
-    made_for: object = None  # The child is restarted when this value changes.
+    restart_key: object = None  # The child is restarted when this value changes.
     process: "subprocess.Popen[str] | None" = None
     start_at: float = 0.0
-    pause_s: float = _FIRST_PAUSE_S
+    backoff_s: float = _FIRST_BACKOFF_S
 
     @property
     def running(self) -> bool:
@@ -54,13 +54,13 @@ class Child:
         if self.process and not self.running:
             log.error("%s ended with status %d; restarting it", self.name, self.process.returncode)
             self.kill()
-            self._postpone(now)
+            self._schedule_restart(now)
         elif self.process is None and now >= self.start_at:
             try:
                 self._start()
             except OSError as error:
                 log.error("cannot start %s: %s; trying again", self.name, error)
-                self._postpone(now)
+                self._schedule_restart(now)
 
     def kill(self) -> None:
         """Kill the child and all its descendants, which could keep a port or the GPU's memory."""
@@ -68,10 +68,12 @@ class Child:
             kill_session(self.process.pid)
             self.process.wait()
 
-    def _postpone(self, now: float) -> None:
+    def _schedule_restart(self, now: float) -> None:
         crashing = now - self.start_at < _HEALTHY_AFTER_S
-        self.pause_s = min(self.pause_s * 2, _LONGEST_PAUSE_S) if crashing else _FIRST_PAUSE_S
-        self.process, self.start_at = None, now + max(self.pause_s, self.shortest_pause_s)
+        self.backoff_s = (
+            min(self.backoff_s * 2, _LONGEST_BACKOFF_S) if crashing else _FIRST_BACKOFF_S
+        )
+        self.process, self.start_at = None, now + max(self.backoff_s, self.shortest_backoff_s)
 
     def _start(self) -> None:
         self.start_at = time.monotonic()
@@ -102,7 +104,7 @@ Stages = list[list[Child]]
 
 
 def supervise(
-    stages: Stages, grace_s: float, revised: Callable[[], Stages | None] | None = None
+    stages: Stages, grace_s: float, poll_stages: Callable[[], Stages | None] | None = None
 ) -> None:
     """Keep the children running until SIGTERM or SIGINT, and then stop one stage after another.
 
@@ -112,8 +114,11 @@ def supervise(
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     try:
-        while _tend(_all(stages), _REVISE_EVERY_S if revised else 60) not in _STOP_SIGNALS:
-            if revised and (wanted := revised()):
+        while (
+            _restart_and_wait(_children(stages), _POLL_STAGES_EVERY_S if poll_stages else 60)
+            not in _STOP_SIGNALS
+        ):
+            if poll_stages and (wanted := poll_stages()):
                 stages = _replace(stages, wanted, grace_s)
         log.info("stopping: open requests have up to %g s; press Ctrl-C to cut them", grace_s)
     except Exception:
@@ -124,15 +129,14 @@ def supervise(
     log.info("stopped")
 
 
-def _all(stages: Stages) -> list[Child]:
+def _children(stages: Stages) -> list[Child]:
     return [child for stage in stages for child in stage]
 
 
 def _replace(stages: Stages, wanted: Stages, grace_s: float) -> Stages:
-    """Stop the children that `wanted` drops or changes, and return the stages to run from now on.
-    """
-    purposes = {child.name: child.made_for for child in _all(wanted)}
-    kept = {c.name: c for c in _all(stages) if purposes.get(c.name, c) == c.made_for}
+    """Stop the children that `wanted` drops or changes, and return the new stages."""
+    restart_keys = {child.name: child.restart_key for child in _children(wanted)}
+    kept = {c.name: c for c in _children(stages) if restart_keys.get(c.name, c) == c.restart_key}
     outdated = [[child for child in stage if child.name not in kept] for stage in stages]
     if _stop_in_turn(outdated, list(kept.values()), grace_s):
         # A stop signal came meanwhile. Send it again, for the main loop.
@@ -147,7 +151,9 @@ def _stop_in_turn(stages: Stages, others: list[Child], grace_s: float) -> bool:
     for index, stage in enumerate(stages):
         left_s = max([deadline - time.monotonic(), *(c.shortest_stop_s for c in stage)])
         left_s = min([left_s, *(c.longest_stop_s for c in stage)])
-        signalled |= _stop(stage, _all(stages[index + 1 :]) + others, time.monotonic() + left_s)
+        signalled |= _stop(
+            stage, _children(stages[index + 1 :]) + others, time.monotonic() + left_s
+        )
     return signalled
 
 
@@ -157,12 +163,12 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> bool:
         if child.process:
             child.process.terminate()
     while any(child.running for child in stage) and (left_s := deadline - time.monotonic()) > 0:
-        received = _tend(later, left_s)
+        received = _restart_and_wait(later, left_s)
         signalled |= received in _STOP_SIGNALS
         if received == signal.SIGINT:
             for child in stage:
                 if child.process:
-                    child.process.send_signal(child.cut_signal)
+                    child.process.send_signal(child.abort_signal)
     for child in stage:
         if child.running:
             log.warning("%s has not stopped; killing it", child.name)
@@ -170,7 +176,7 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> bool:
     return signalled
 
 
-def _tend(children: list[Child], longest_s: float) -> int | None:
+def _restart_and_wait(children: list[Child], longest_s: float) -> int | None:
     """Start the children that are due, then wait for a signal or the next start.
 
     Return the signal.

@@ -37,13 +37,13 @@ def run_worker(engine: EngineCommand | None = None) -> None:
         profile = load_profile(settings)
         load_routes(profile, settings)
         preflight.check_ports(settings, profile)
-        theirs = [[_keeper()]] if settings.hosts_a_file else []
+        user_stages = [[_file_supervisor()]] if settings.hosts_a_file else []
         if not engine and (engine := own_engine(profile, settings)):
             preflight.check_engine_port(profile)
         if engine:
             preflight.begin_model_log(path(engine.environment["MODEL_LOG"]))
-            theirs.append([_engine(engine)])
-        stages = _services(settings) + theirs
+            user_stages.append([_engine(engine)])
+        stages = _services(settings) + user_stages
         model_log = settings.model_log if settings.hosts_a_file else profile.model_log
         if settings.rotate_model_log and model_log:
             preflight.rotate_model_log(path(str(model_log)))
@@ -52,19 +52,21 @@ def run_worker(engine: EngineCommand | None = None) -> None:
             chats = "/v1/chat/completions" in profile.routes
             advice = '; once ready, try `workergate ask "Hello"`' if chats else ""
             log.info("router: %s%s", settings.bundled_router.router_url, advice)
-        revised = _Follower(settings, theirs).revised if settings.hosts_a_file else None
-        supervise(stages, settings.drain_seconds, revised)
+        poll_stages = (
+            _ManifestWatcher(settings, user_stages).poll_stages if settings.hosts_a_file else None
+        )
+        supervise(stages, settings.drain_seconds, poll_stages)
 
 
-class _Follower:
+class _ManifestWatcher:
     """This restarts services when a hosted file declares its routes or changes their settings."""
 
-    def __init__(self, settings: Settings, theirs: Stages) -> None:
+    def __init__(self, settings: Settings, user_stages: Stages) -> None:
         self._settings = settings
-        self._theirs = theirs
+        self._user_stages = user_stages
         self._manifest: Manifest | None = None
 
-    def revised(self) -> Stages | None:
+    def poll_stages(self) -> Stages | None:
         state_dir = self._settings.state_dir
         manifest = read_file_state(state_dir).manifest
         if manifest is None or manifest == self._manifest:
@@ -75,9 +77,9 @@ class _Follower:
             settings = read_settings(environ)
         except SetupError as error:
             raise SetupError(f"as {manifest.name} sets it, {error}") from None
-        preflight.check_engine_apart(settings, load_profile(settings))
+        preflight.check_engine_port_is_not_ours(settings, load_profile(settings))
         log.info("%s serves %s", manifest.name, ", ".join({r.path: 0 for r in manifest.routes}))
-        return _services(settings, environ, manifest) + self._theirs
+        return _services(settings, environ, manifest) + self._user_stages
 
 
 def _services(
@@ -85,10 +87,12 @@ def _services(
 ) -> Stages:
     """Return the worker's services, as stages in the order in which they stop."""
 
-    def service(name: str, needs: object = None, cut_signal: int = signal.SIGKILL) -> Child:
+    def service(name: str, needs: object = None, abort_signal: int = signal.SIGKILL) -> Child:
         # The environment holds the settings already; no other file may add to them.
         command = [*python_command("workergate_cli.main"), "--env-file", os.devnull, name]
-        return Child(name, command, cut_signal, environment=environ, made_for=(settings, needs))
+        return Child(
+            name, command, abort_signal, environment=environ, restart_key=(settings, needs)
+        )
 
     preflight.check_certificate(settings)
     last = [_redis(settings)] if settings.bundled_redis else []
@@ -100,13 +104,13 @@ def _services(
     return [[proxy], [service("bencher", manifest), service("reporter")], last]
 
 
-def _keeper() -> Child:
+def _file_supervisor() -> Child:
     return Child(
         "the worker's file",
-        python_command("workergate_cli.hosting.keeper"),
-        cut_signal=signal.SIGTERM,  # The supervisor needs time to kill the file's children.
+        python_command("workergate_cli.hosting.supervisor"),
+        abort_signal=signal.SIGTERM,  # The supervisor needs time to kill the file's children.
         orphan_signal=signal.SIGTERM,
-        shortest_pause_s=_FILE_RESTART_S,
+        shortest_backoff_s=_FILE_RESTART_S,
         shortest_stop_s=_FILE_STOP_S,
     )
 
@@ -125,6 +129,6 @@ def _engine(command: EngineCommand) -> Child:
         ["sh", str(IMAGES_DIR / "run-engine.sh"), *command.words],
         environment=command.environment,
         orphan_signal=signal.SIGTERM,  # run-engine.sh passes it on to the engine.
-        shortest_pause_s=_ENGINE_RESTART_S,
+        shortest_backoff_s=_ENGINE_RESTART_S,
         longest_stop_s=_ENGINE_STOP_S,
     )

@@ -1,5 +1,4 @@
-"""This module runs a load test: it connects, sends the requests, and prints and saves the results.
-"""
+"""This module runs a load test: it connects, sends the requests, and reports the results."""
 
 import asyncio
 import gc
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from workergate.runtime.service import stop_requested
 from workergate.runtime.sockets import raise_descriptor_limit
-from workergate_cli.clients.tickets import Plane, connect
+from workergate_cli.clients.tickets import ControlPlaneConfig, connect
 from workergate_cli.loadtest import output
 from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Results, Utilisation
@@ -30,12 +29,12 @@ class Saturation(NamedTuple):
     """These options say how to find the saturating rate, and what share of that rate to send."""
 
     share: float
-    at_once: int
+    concurrency: int
     seconds: float
 
 
 async def run_test(
-    plane: Plane,
+    control_plane: ControlPlaneConfig,
     plan: Plan,
     traffic: Traffic,
     saturation: Saturation | None,
@@ -49,13 +48,15 @@ async def run_test(
     # By default the garbage collector takes a quarter of the CPU, scanning modules and requests.
     gc.freeze()
     gc.set_threshold(50_000)
-    async with connect(plane, timeout_s) as client:
+    async with connect(control_plane, timeout_s) as client:
         await client.find_endpoint(plan.endpoint, by_id=by_id, attempts=_LOOK_UP_ATTEMPTS)
         if saturation is None:
             return await _send(LoadTest(client, plan, traffic, wait_s), plan)
-        share, at_once, seconds = saturation
-        click.echo(f"Finding the rate that saturates, with {at_once} requests at once", err=True)
-        most_rps = await saturating_rate(client, traffic, at_once, seconds, wait_s)
+        share, concurrency, seconds = saturation
+        click.echo(
+            f"Finding the rate that saturates, with {concurrency} requests at once", err=True
+        )
+        most_rps = await saturating_rate(client, traffic, concurrency, seconds, wait_s)
         plan = replace(plan, rps=share * most_rps)
         # Workers deduct overestimated work from later load. Wait until that credit has expired.
         click.echo(f"Pausing for {CREDIT_LASTS_S} s", err=True)
@@ -82,15 +83,15 @@ def report(results: Results, directory: Path) -> None:
     name = time.strftime("load-%Y%m%d-%H%M%S.json", time.localtime(results.started_at))
     json_path = output.write_new(directory / name, msgspec.json.encode(results))
     click.echo(f"Wrote {json_path}")
-    report_picture(results, json_path)
+    report_chart(results, json_path)
 
 
-def report_picture(results: Results, json_path: Path) -> bool:
-    picture = output.write_picture(results, json_path)
+def report_chart(results: Results, json_path: Path) -> bool:
+    chart = output.write_chart(results, json_path)
     click.echo(
-        f"Wrote {picture}"
-        if picture
-        else "The picture needs matplotlib (workergate's extra `charts`). Run `pip install "
+        f"Wrote {chart}"
+        if chart
+        else "The chart needs matplotlib (workergate's extra `charts`). Run `pip install "
         f"matplotlib`, then `workergate load --draw {shlex.quote(str(json_path))}`."
     )
-    return picture is not None
+    return chart is not None

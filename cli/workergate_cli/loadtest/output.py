@@ -50,10 +50,10 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def write_picture(results: Results, json_path: Path) -> Path | None:
+def write_chart(results: Results, json_path: Path) -> Path | None:
     """Write the chart beside the JSON and return its path, or None if matplotlib is missing."""
     if importlib.util.find_spec("matplotlib") is None:
         return None
-    from workergate_cli.loadtest.picture import draw
+    from workergate_cli.loadtest.chart import draw
 
     return write_new(json_path.with_suffix(".png"), draw(results))

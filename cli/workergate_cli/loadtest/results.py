@@ -44,7 +44,7 @@ class Plan(Struct, kw_only=True):
     rps: float
 
 
-class Spread(Struct):
+class Percentiles(Struct):
     p50: float
     p95: float
     p99: float
@@ -54,7 +54,7 @@ class Spread(Struct):
 class WorkerSummary(Struct):
     requests: int
     succeeded: int
-    latency_s: Spread | None
+    latency_s: Percentiles | None
 
 
 class Summary(Struct, kw_only=True):
@@ -69,10 +69,10 @@ class Summary(Struct, kw_only=True):
     fell_behind: bool
     cpu_s_per_request: float
     outcomes: dict[str, int]
-    latency_s: Spread | None
-    route_s: Spread | None
-    worker_s: Spread | None
-    first_token_s: Spread | None
+    latency_s: Percentiles | None
+    route_s: Percentiles | None
+    worker_s: Percentiles | None
+    first_token_s: Percentiles | None
     workers: dict[str, WorkerSummary]
 
 
@@ -94,40 +94,40 @@ class Results(Struct, kw_only=True):
     utilisation: Utilisation | None = None
 
 
-def spread(durations: Iterable[float | None]) -> Spread | None:
+def percentiles_of(durations: Iterable[float | None]) -> Percentiles | None:
     found = percentiles((each for each in durations if each is not None), 0.5, 0.95, 0.99, 1)
-    return Spread(*found) if found else None
+    return Percentiles(*found) if found else None
 
 
 def summarise(requests: list[Request], cpu_s: float) -> Summary:
-    good = [request for request in requests if request.ok]
+    successful = [request for request in requests if request.ok]
     duration_s = max(request.ended_s for request in requests)
     sending_s = max(request.due_s + request.late_s for request in requests)
     late = sum(request.late_s > LATE_S for request in requests)
     per_worker = Counter(request.worker for request in requests if request.worker)
     workers = {}
     for url, count in sorted(per_worker.items()):
-        latencies = [request.latency_s for request in good if request.worker == url]
-        workers[url] = WorkerSummary(count, len(latencies), spread(latencies))
+        latencies = [request.latency_s for request in successful if request.worker == url]
+        workers[url] = WorkerSummary(count, len(latencies), percentiles_of(latencies))
     return Summary(
         sent=len(requests),
-        succeeded=len(good),
+        succeeded=len(successful),
         duration_s=duration_s,
         sent_per_s=(len(requests) - 1) / sending_s if len(requests) > 1 else None,
-        succeeded_per_s=len(good) / duration_s,
+        succeeded_per_s=len(successful) / duration_s,
         late=late,
         fell_behind=late > TOLERATED_LATE_SHARE * len(requests),
         cpu_s_per_request=cpu_s / len(requests),
         outcomes=dict(Counter(request.outcome for request in requests).most_common()),
-        latency_s=spread(request.latency_s for request in good),
-        route_s=spread(request.route_s for request in good),
-        worker_s=spread(request.worker_s for request in good),
-        first_token_s=spread(request.first_token_s for request in good),
+        latency_s=percentiles_of(request.latency_s for request in successful),
+        route_s=percentiles_of(request.route_s for request in successful),
+        worker_s=percentiles_of(request.worker_s for request in successful),
+        first_token_s=percentiles_of(request.first_token_s for request in successful),
         workers=workers,
     )
 
 
-def readable(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1000:.{1 if seconds < 0.1 else 0}f} ms"

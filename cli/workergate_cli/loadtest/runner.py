@@ -12,8 +12,8 @@ from workergate_cli.clients.tickets import (
     ControlPlaneError,
     NoWorkerError,
     TicketClient,
-    excerpt,
-    reason,
+    describe_error,
+    error_excerpt,
 )
 from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Request, Results, summarise
@@ -93,14 +93,14 @@ class LoadTest:
         except (aiohttp.ClientError, ValueError) as error:
             connected = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL)
             outcome = "cut off" if connected else "unreachable"
-            self._fail(request, outcome, f"{request.worker}: {reason(error)}")
+            self._fail(request, outcome, f"{request.worker}: {describe_error(error)}")
         finally:
             request.latency_s = clock() - due
             self.ended += 1
 
     async def _read(self, reply: aiohttp.ClientResponse, request: Request, due: float) -> None:
         if not 200 <= reply.status < 300:
-            return self._fail(request, str(reply.status), excerpt(await reply.read()))
+            return self._fail(request, str(reply.status), error_excerpt(await reply.read()))
         streamed = reply.content_type in _STREAM_TYPES
         while chunk := await reply.content.readany():
             if not streamed:
@@ -109,7 +109,9 @@ class LoadTest:
             if request.first_token_s is None and b"{" in chunk:
                 request.first_token_s = clock() - due
             if b"error" in chunk and (event := _ERROR_EVENT.search(chunk)):
-                return self._fail(request, "stream error", excerpt(event[0].removeprefix(b"data:")))
+                return self._fail(
+                    request, "stream error", error_excerpt(event[0].removeprefix(b"data:"))
+                )
         request.outcome, request.ok = str(reply.status), True
         return None
 

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from workergate.runtime.logs import printable
-from workergate_cli.loadtest.results import LATE_S, Results, Spread, readable
+from workergate_cli.loadtest.results import LATE_S, Percentiles, Results, format_duration
 from workergate_cli.loadtest.runner import LoadTest
 
 
@@ -37,7 +37,7 @@ def print_summary(results: Results) -> None:
     rate = f" at {summary.sent_per_s:,.1f} a second" if summary.sent_per_s else ""
     console.print(
         f"Sent {summary.sent:,} of {plan.requests:,} requests to {plan.route}{rate}; "
-        f"{summary.succeeded:,} succeeded in {readable(summary.duration_s)}.",
+        f"{summary.succeeded:,} succeeded in {format_duration(summary.duration_s)}.",
         soft_wrap=True,
     )
     timings = _table("Successes", "p50", "p95", "p99", "max")
@@ -73,7 +73,7 @@ def print_summary(results: Results) -> None:
     if summary.fell_behind:
         console.print(
             f"The load test fell behind: {summary.late:,} requests started over "
-            f"{readable(LATE_S)} late, and their latencies include that. "
+            f"{format_duration(LATE_S)} late, and their latencies include that. "
             "Lower --rps, or give it a core of its own.",
             style="bold yellow",
             soft_wrap=True,
@@ -87,5 +87,5 @@ def _table(first: str, *numbers: str) -> Table:
     return table
 
 
-def _cells(durations: Spread | None) -> list[str]:
-    return [readable(seconds) for seconds in astuple(durations)] if durations else []
+def _cells(durations: Percentiles | None) -> list[str]:
+    return [format_duration(seconds) for seconds in astuple(durations)] if durations else []

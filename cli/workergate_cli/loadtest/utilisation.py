@@ -6,14 +6,19 @@ import aiohttp
 
 from workergate_bencher.measure.load_generator import LoadGenerator, now
 from workergate_bencher.measure.steps import Call, Readings
-from workergate_cli.clients.tickets import ControlPlaneError, TicketClient, excerpt, reason
+from workergate_cli.clients.tickets import (
+    ControlPlaneError,
+    TicketClient,
+    describe_error,
+    error_excerpt,
+)
 from workergate_cli.loadtest.payloads import Traffic
 
 _LAST_REPORT_S = 3
 
 
 async def saturating_rate(
-    client: TicketClient, traffic: Traffic, at_once: int, seconds: float, wait_s: float
+    client: TicketClient, traffic: Traffic, concurrency: int, seconds: float, wait_s: float
 ) -> float:
     """Return the requests served per second while `concurrency` of them are kept open.
 
@@ -27,9 +32,9 @@ async def saturating_rate(
         try:
             async with await client.send(ticket, traffic.route, payload) as reply:
                 body = await reply.read()
-                failure = "" if reply.ok else f"{reply.status}: {excerpt(body)}"
+                failure = "" if reply.ok else f"{reply.status}: {error_excerpt(body)}"
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            failure = reason(error)
+            failure = describe_error(error)
         return Call(
             began_at=began_at, ended_at=now(), workload=1, delivered=not failure, failure=failure
         )
@@ -42,7 +47,7 @@ async def saturating_rate(
 
     generator = LoadGenerator(send, Readings())
     try:
-        step = await generator.step(at_once, 1.0, seconds)
+        step = await generator.step(concurrency, 1.0, seconds)
     finally:
         await generator.stop()
     await asyncio.gather(*open_calls)
@@ -52,8 +57,7 @@ async def saturating_rate(
 
 
 async def demand_s(client: TicketClient) -> list[float] | None:
-    """Wait for the workers' last reports, and return each one's total demand, or None if unknown.
-    """
+    """Wait for the workers' last reports, and return each one's total demand, if known."""
     await asyncio.sleep(_LAST_REPORT_S)
     try:
         found = [worker.demand_s for worker in await client.ready_workers()]

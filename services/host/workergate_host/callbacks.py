@@ -25,7 +25,7 @@ def is_remote(handler: Any) -> bool:
 
 
 @dataclass
-class _Job:
+class _HeldRequest:
     handler: Any
     payload: Any
     begun: asyncio.Event
@@ -35,14 +35,14 @@ class Callbacks:
     def __init__(self) -> None:
         self._backend: Any = None
         self._handlers: list[Any] = []
-        self._held: dict[str, _Job] = {}
+        self._held: dict[str, _HeldRequest] = {}
 
     def application(self, backend: Any, handlers: list[Any]) -> web.Application:
         self._backend, self._handlers = backend, handlers
         calls = web.Application(client_max_size=0)
         for number in range(len(handlers)):
             calls.router.add_post(f"/parsed/{number}", self._parse)
-            calls.router.add_post(f"/relayed/{number}", self._hold)
+            calls.router.add_post(f"/relayed/{number}", self._parse_and_hold)
         calls.router.add_post("/sample", self._sample)
         calls.router.add_post("/alive", self._alive)
         return calls
@@ -57,13 +57,13 @@ class Callbacks:
         try:
             payload = self._handler(request).payload_cls().from_json_msg(given)
         except Exception as error:
-            raise _as_answer(error, "payload") from None
+            raise _error_response(error, "payload") from None
         headers = {_WORKLOAD_HEADER: str(_workload(payload))}
         return web.Response(
             body=json.dumps(payload.generate_payload_json()).encode(), headers=headers
         )
 
-    async def _hold(self, request: web.Request) -> web.StreamResponse:
+    async def _parse_and_hold(self, request: web.Request) -> web.StreamResponse:
         """Parse a request and send its workload to the proxy, which decides whether to admit it.
 
         The request is kept until `answer` takes it, or until the proxy disconnects.
@@ -75,8 +75,8 @@ class Callbacks:
         try:
             payload = handler.get_data_from_request(envelope)[1]
         except Exception as error:
-            raise _as_answer(error, "") from None
-        name, job = secrets.token_hex(), _Job(handler, payload, asyncio.Event())
+            raise _error_response(error, "") from None
+        name, job = secrets.token_hex(), _HeldRequest(handler, payload, asyncio.Event())
         reply = web.StreamResponse(
             headers={_WORKLOAD_HEADER: str(_workload(payload)), _JOB_HEADER: name}
         )
@@ -120,8 +120,8 @@ class Callbacks:
                 async with await self._call_engine(handler, payload) as reply:
                     body = await reply.read()
                 if reply.status != 200:
-                    said = body[:_SHOWN_CHARACTERS].decode(errors="replace")
-                    failure = f"{handler.endpoint} answered {reply.status}: {said}"
+                    text = body[:_SHOWN_CHARACTERS].decode(errors="replace")
+                    failure = f"{handler.endpoint} answered {reply.status}: {text}"
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
         return web.json_response({"workload": workload, "failure": failure})
@@ -145,14 +145,14 @@ async def _json(request: web.Request) -> Any:
         raise web.HTTPUnprocessableEntity(text='{"payload": "it cannot be read"}') from None
 
 
-def _as_answer(error: Exception, key: str) -> web.HTTPException:
+def _error_response(error: Exception, key: str) -> web.HTTPException:
     """Return 422, with the package's usual body, for a JsonDataException, and otherwise 500."""
     if not any(kind.__name__ == "JsonDataException" for kind in type(error).__mro__):
         log.error("a callback has failed", exc_info=error)
         return web.HTTPInternalServerError()
     message: Any = getattr(error, "message", "")
-    said = message if isinstance(message, dict) and not key else {key or "payload": message}
-    return web.HTTPUnprocessableEntity(text=json.dumps(said, default=str))
+    text = message if isinstance(message, dict) and not key else {key or "payload": message}
+    return web.HTTPUnprocessableEntity(text=json.dumps(text, default=str))
 
 
 def _workload(payload: Any) -> float:

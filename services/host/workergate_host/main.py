@@ -11,8 +11,8 @@ import types
 from pathlib import Path
 from typing import NoReturn
 
-from workergate_host.keeper_link import KeeperLink
-from workergate_host.unsupported import UnsupportedError, check_style
+from workergate_host.supervisor_link import SupervisorLink
+from workergate_host.unsupported import UnsupportedError, refuse_unsupported
 
 
 class _Stop(SystemExit):
@@ -20,51 +20,50 @@ class _Stop(SystemExit):
 
 
 def main(file: str, pipe: str, routes_socket: str, calls_socket: str) -> None:
-    path, keeper = Path(file), KeeperLink(int(pipe))
+    path, supervisor = Path(file), SupervisorLink(int(pipe))
     _stop_on_sigterm()
     try:
         source = path.read_bytes()
-        check_style(source, path)
+        refuse_unsupported(source, path)
         try:
-            from workergate_host.takeover import Takeover
+            from workergate_host.patches import SdkPatches
         except ImportError as error:
             raise UnsupportedError(
                 f"{sys.executable} cannot import vastai ({error}); install workergate[sdk], "
                 "or set WORKER_PYTHON to a Python that has vastai"
             ) from None
-        takeover = Takeover(path, source, keeper, routes_socket, calls_socket)
-        failures = _failures_of_threads()
+        patches = SdkPatches(path, source, supervisor, routes_socket, calls_socket)
+        failures = _collect_thread_failures()
         _run_as_main(path, source)
         _wait_for_threads()
         if failures:
-            keeper.fail(f"{path.name} raised {_describe(failures[-1], path)}")
-        keeper.fail(f"{path.name} has ended{'' if takeover.has_run else ' without calling run'}")
+            supervisor.fail(f"{path.name} raised {_describe(failures[-1], path)}")
+        supervisor.fail(f"{path.name} has ended{'' if patches.has_run else ' without calling run'}")
     except _Stop:
         return
     except UnsupportedError as error:
-        keeper.fail(f"{path.name} cannot run: {error}")
+        supervisor.fail(f"{path.name} cannot run: {error}")
     except BaseException as error:
-        if os.getpid() != keeper.pid:  # This is a process that the file has forked.
+        if os.getpid() != supervisor.pid:  # This is a process that the file has forked.
             raise
         traceback.print_exc()
-        keeper.fail(f"{path.name} raised {_describe(error, path)}")
+        supervisor.fail(f"{path.name} raised {_describe(error, path)}")
 
 
 def _stop_on_sigterm() -> None:
     def stop(*_: object) -> NoReturn:
         raise _Stop
 
-    def forget() -> None:
+    def restore_default() -> None:
         if signal.getsignal(signal.SIGTERM) is stop:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     signal.signal(signal.SIGTERM, stop)
-    os.register_at_fork(after_in_child=forget)
+    os.register_at_fork(after_in_child=restore_default)
 
 
 def _run_as_main(path: Path, source: bytes) -> None:
-    """Run the file so that its imports work, whether it is a script or a module of its repository.
-    """
+    """Run the file so that its imports work, as a script or as a module of its repository."""
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__, sys.argv = str(path), [str(path)]
     sys.path.insert(0, str(path.parent))
@@ -77,16 +76,16 @@ def _run_as_main(path: Path, source: bytes) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
-def _failures_of_threads() -> collections.deque[BaseException]:
+def _collect_thread_failures() -> collections.deque[BaseException]:
     failures: collections.deque[BaseException] = collections.deque(maxlen=1)
     show = threading.excepthook
 
-    def note(failure: threading.ExceptHookArgs) -> None:
+    def record_failure(failure: threading.ExceptHookArgs) -> None:
         show(failure)
         if failure.exc_value:
             failures.append(failure.exc_value)
 
-    threading.excepthook = note
+    threading.excepthook = record_failure
     return failures
 
 

@@ -1,5 +1,4 @@
-"""This module describes a `vastai` Worker as the fields of `workergate.profiles.manifest.Manifest`.
-"""
+"""This module describes a `vastai` Worker as a `workergate.profiles.manifest.Manifest`."""
 
 import re
 import zlib
@@ -23,7 +22,7 @@ class Handlers:
     configs: dict[int, Any] = field(default_factory=dict)
 
 
-def describe(
+def build_manifest(
     path: Path,
     source: bytes,
     backend: Any,
@@ -38,13 +37,15 @@ def describe(
         _route(route, handler, handlers.configs.get(id(handler)))
         for route, handler in zip(routes, in_order, strict=True)
     ]
-    measured = backend.benchmark_handler
-    if not any(handler is measured for handler in in_order):
+    benchmarked = backend.benchmark_handler
+    if not any(handler is benchmarked for handler in in_order):
         raise UnsupportedError(
-            f"it has removed or wrapped the handler of {measured.endpoint} in worker.routes; "
+            f"it has removed or wrapped the handler of {benchmarked.endpoint} in worker.routes; "
             "use a request_parser or a response_generator instead"
         )
-    route = next(r for r, handler in zip(described, in_order, strict=True) if handler is measured)
+    route = next(
+        r for r, handler in zip(described, in_order, strict=True) if handler is benchmarked
+    )
     health = backend.healthcheck_url or None
     needs_engine = (health and "://" not in health) or not all(
         is_remote(handler) for handler in in_order if handler
@@ -76,9 +77,9 @@ def describe(
         "routes": described,
         "benchmark": {
             "route": route["path"],
-            "concurrency": max(int(measured.concurrency), 1),
-            "runs": max(int(measured.benchmark_runs), 1),
-            "warm_up": bool(getattr(measured, "do_warmup_benchmark", True)),
+            "concurrency": max(int(benchmarked.concurrency), 1),
+            "runs": max(int(benchmarked.benchmark_runs), 1),
+            "warm_up": bool(getattr(benchmarked, "do_warmup_benchmark", True)),
         },
         "warnings": warnings,
     }

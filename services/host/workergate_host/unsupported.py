@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_BEFORE_THE_PACKAGE = ("lib.backend", "lib.server")
+_PYWORKER_FORK_MODULES = ("lib.backend", "lib.server")
 _INTERNAL = re.compile(r"backend\.(sessions|_Backend__\w+)$")
 
 
@@ -15,10 +15,10 @@ class UnsupportedError(Exception):
     pass
 
 
-def check_style(source: bytes, path: Path) -> None:
+def refuse_unsupported(source: bytes, path: Path) -> None:
     """Refuse a file that would start a worker or a client of its own. Call this before it runs."""
     imported = set(_imported(ast.parse(source, str(path))))
-    if old := imported.intersection(_BEFORE_THE_PACKAGE):
+    if old := imported.intersection(_PYWORKER_FORK_MODULES):
         raise UnsupportedError(
             f"it imports {min(old)}, as forks of the PyWorker did before the vastai package; "
             "port it to vastai's Worker class, or write a profile"
@@ -47,7 +47,7 @@ def _imported(tree: ast.AST) -> Iterator[str]:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-class Originals:
+class MemberSnapshot:
     """This records the members of some modules and classes before the hosted file runs."""
 
     def __init__(self, *owners: object) -> None:

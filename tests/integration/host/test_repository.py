@@ -62,7 +62,7 @@ def test_a_branch_a_tag_and_a_commit_are_found(fetch, origin):
 def test_code_that_has_served_is_kept_and_other_code_is_fetched_again(fetch, origin):
     (fetch().folder / "weights").write_text("downloaded")
     publish(origin, "mended")
-    fetch().keep()
+    fetch().mark_as_working()
     publish(origin, "later")
 
     assert fetch().worker_file().read_text() == "mended"

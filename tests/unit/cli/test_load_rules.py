@@ -7,10 +7,10 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names
 from workergate.settings import read_settings
 from workergate_cli.commands.load import load
+from workergate_cli.loadtest.control_planes import control_plane_for
 from workergate_cli.loadtest.output import check_writable, read_results, write_new
 from workergate_cli.loadtest.payloads import plan_traffic
-from workergate_cli.loadtest.planes import plane_of
-from workergate_cli.loadtest.results import Request, Spread, spread, summarise
+from workergate_cli.loadtest.results import Percentiles, Request, percentiles_of, summarise
 
 
 def settings(**env):
@@ -27,14 +27,20 @@ def settings(**env):
     ],
 )
 def test_each_instance_has_its_addresses_and_its_key(instance, autoscaler, console, key):
-    plane = plane_of(instance, {"ROUTER_API_KEY": "routers", "VAST_API_KEY": "vasts"})
+    control_plane = control_plane_for(
+        instance, {"ROUTER_API_KEY": "routers", "VAST_API_KEY": "vasts"}
+    )
 
-    assert (plane.autoscaler_url, plane.console_url, plane.key) == (autoscaler, console, key)
+    assert (control_plane.autoscaler_url, control_plane.console_url, control_plane.key) == (
+        autoscaler,
+        console,
+        key,
+    )
 
 
 def test_vast_needs_its_own_key():
     with pytest.raises(SetupError, match="VAST_API_KEY is not set"):
-        plane_of("prod", {})
+        control_plane_for("prod", {})
 
 
 @pytest.mark.parametrize("name", sorted(set(built_in_names()) - {"null"}))
@@ -87,8 +93,10 @@ def test_an_unusable_rate_is_refused(rate):
 
 
 def test_percentiles_are_values_that_were_seen():
-    assert spread([None, *range(100, 0, -1)]) == Spread(p50=50, p95=95, p99=99, max=100)
-    assert spread([None]) is None
+    assert percentiles_of([None, *range(100, 0, -1)]) == Percentiles(
+        p50=50, p95=95, p99=99, max=100
+    )
+    assert percentiles_of([None]) is None
 
 
 def test_quick_failures_do_not_improve_the_latency():

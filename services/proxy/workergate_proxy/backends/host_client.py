@@ -87,7 +87,7 @@ class HostClient:
         """Keep asking the file's event loop whether it runs."""
         while True:
             self._watch.asked_at = time.monotonic()
-            with contextlib.suppress(UpstreamError):  # its keeper reports a file that has ended
+            with contextlib.suppress(UpstreamError):  # its supervisor reports a file that has ended
                 self.calls.release(await self.calls.request("POST", "/alive", _JSON, b""))
             if self.hang:  # its restart may have ended the wait, and the bencher has yet to say so
                 await asyncio.sleep(_ASK_EVERY_S)

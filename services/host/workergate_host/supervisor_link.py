@@ -7,19 +7,18 @@ import sys
 from typing import NoReturn
 
 
-class KeeperLink:
+class SupervisorLink:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self.pid = os.getpid()
         self._pipe = os.fdopen(descriptor, "w")
 
-    def tell(self, **news: object) -> None:
-        print(json.dumps(news), file=self._pipe, flush=True)
+    def send(self, **changes: object) -> None:
+        print(json.dumps(changes), file=self._pipe, flush=True)
 
     def fail(self, error: str) -> NoReturn:
-        """Report an error and exit at once, or the file's threads could keep a dead worker alive.
-        """
-        self.tell(error=error.encode(errors="backslashreplace").decode())
+        """Report an error and exit at once, or the file's threads could keep the process alive."""
+        self.send(error=error.encode(errors="backslashreplace").decode())
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(1)

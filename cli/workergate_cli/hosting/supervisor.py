@@ -35,43 +35,43 @@ from workergate_cli.hosting.environment import activated, users_environment
 from workergate_cli.hosting.repository import Repository
 
 _STOP_S = 2  # The file gets this long for its own clean-up.
-_LONGEST_ERROR = 1000
+_LONGEST_ERROR_CHARS = 1000
 _NEXT_START = "the worker's file to be started again"
 
 
-class _Record:
+class _StateRecorder:
     def __init__(self, settings: Settings) -> None:
         self.state = read_file_state(settings.state_dir)
-        self.said_why = False
+        self.has_reported_error = False
         self._settings = settings
 
-    def note(self, **news: Any) -> None:
-        if error := news.get("error"):
-            news["error"] = without_secrets(error, self._settings)[:_LONGEST_ERROR]
-            news["waiting_for"], self.said_why = _NEXT_START, True
-        self.state = msgspec.convert(msgspec.to_builtins(self.state) | news, FileState)
+    def record(self, **changes: Any) -> None:
+        if error := changes.get("error"):
+            changes["error"] = without_secrets(error, self._settings)[:_LONGEST_ERROR_CHARS]
+            changes["waiting_for"], self.has_reported_error = _NEXT_START, True
+        self.state = msgspec.convert(msgspec.to_builtins(self.state) | changes, FileState)
         write_file_state(self._settings.state_dir, self.state)
 
     def follow(self, pipe: IO[bytes], repository: Repository | None) -> None:
         for line in pipe:
             try:
-                self.note(**json.loads(line))
+                self.record(**json.loads(line))
             except ValueError as error:
-                self.note(error=f"the worker's file has a setting of the wrong type: {error}")
+                self.record(error=f"the worker's file has a setting of the wrong type: {error}")
             if repository and not self.state.waiting_for:
-                repository.keep()
+                repository.mark_as_working()
 
 
 def main() -> None:
     settings = read_settings(os.environ)
-    record = _Record(settings)
+    recorder = _StateRecorder(settings)
     adopt_orphans()
     raise_descriptor_limit()
     signal.signal(signal.SIGTERM, _stop)
     try:
-        _run(settings, record)
+        _run(settings, recorder)
     except SetupError as error:
-        record.note(error=str(error))
+        recorder.record(error=str(error))
     finally:
         kill_descendants()
     sys.exit(1)
@@ -83,8 +83,8 @@ def _stop(*_: object) -> None:
     sys.exit()
 
 
-def _run(settings: Settings, record: _Record) -> None:
-    environ = _as_on_vast(settings) | users_environment()
+def _run(settings: Settings, recorder: _StateRecorder) -> None:
+    environ = _vast_variables(settings) | users_environment()
     if settings.master_token:
         # The file gets a random token, not the real one. If it found none, its own default would
         # replace the worker's token, and a route that it guards with the token would be open. The
@@ -94,44 +94,44 @@ def _run(settings: Settings, record: _Record) -> None:
     python = settings.worker_python or sys.executable
     repository, folder, file = None, None, settings.worker_file
     if file is None:
-        record.note(waiting_for="WORKER_REPO to be fetched, and its requirements installed")
+        recorder.record(waiting_for="WORKER_REPO to be fetched, and its requirements installed")
         repository = Repository(settings)
         python, folder, file = repository.install(), repository.folder, repository.worker_file()
-    record.note(waiting_for=f"{file.name} to call run")
+    recorder.record(waiting_for=f"{file.name} to call run")
     host = importlib.util.find_spec("workergate_host.start")
     assert host
-    ours, theirs = os.pipe()
+    read_end, write_end = os.pipe()
     sockets = (settings.state_dir / name for name in (ROUTES_SOCKET, CALLS_SOCKET))
     try:
         child = subprocess.Popen(
-            [python, "-u", str(host.origin), file, str(theirs), *sockets],
+            [python, "-u", str(host.origin), file, str(write_end), *sockets],
             cwd=folder,
             env=environ if python == sys.executable else activated(Path(python), environ),
-            pass_fds=[theirs],
+            pass_fds=[write_end],
             preexec_fn=die_with_parent,
         )
     except OSError as error:
         raise SetupError(f"cannot start {python}: {error.strerror}; check WORKER_PYTHON") from None
-    os.close(theirs)
-    reader = threading.Thread(target=record.follow, args=[os.fdopen(ours, "rb"), repository])
+    os.close(write_end)
+    reader = threading.Thread(target=recorder.follow, args=[os.fdopen(read_end, "rb"), repository])
     reader.start()
-    threading.Thread(target=_end_when_asked, args=[settings, record], daemon=True).start()
+    threading.Thread(target=_end_when_asked, args=[settings, recorder], daemon=True).start()
     status = _wait_for(child)
     kill_descendants()  # A descendant may be holding the pipe open.
     reader.join()
-    if not record.said_why:
+    if not recorder.has_reported_error:
         how = f"with status {status}" if status >= 0 else f"on signal {-status}"
-        record.note(error=f"{file.name} has ended {how}")
+        recorder.record(error=f"{file.name} has ended {how}")
 
 
-def _end_when_asked(settings: Settings, record: _Record) -> None:
+def _end_when_asked(settings: Settings, recorder: _StateRecorder) -> None:
     wait_until_asked(file_pipe(settings.state_dir))
     with contextlib.suppress(OSError):  # The disk may be full.
-        record.note(waiting_for=_NEXT_START)
+        recorder.record(waiting_for=_NEXT_START)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _as_on_vast(settings: Settings) -> dict[str, str]:
+def _vast_variables(settings: Settings) -> dict[str, str]:
     """Return the variables that Vast always sets.
 
     Without them, a hosted file could fall back on Vast's real address.

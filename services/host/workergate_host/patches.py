@@ -14,9 +14,9 @@ from aiohttp import web
 from aiohttp.web import AppRunner  # before the file can replace it
 
 from workergate_host.callbacks import Callbacks
-from workergate_host.keeper_link import KeeperLink
-from workergate_host.manifest import Handlers, describe
-from workergate_host.unsupported import Originals, internals_used
+from workergate_host.manifest import Handlers, build_manifest
+from workergate_host.supervisor_link import SupervisorLink
+from workergate_host.unsupported import MemberSnapshot, internals_used
 
 log = logging.getLogger("workergate")
 
@@ -41,12 +41,17 @@ class _NoMetrics:
     def __call__(self, *_: object, **__: object) -> None: ...
 
 
-class Takeover:
+class SdkPatches:
     def __init__(
-        self, path: Path, source: bytes, keeper: KeeperLink, routes_socket: str, calls_socket: str
+        self,
+        path: Path,
+        source: bytes,
+        supervisor: SupervisorLink,
+        routes_socket: str,
+        calls_socket: str,
     ) -> None:
         self.has_run = False
-        self._path, self._source, self._keeper = path, source, keeper
+        self._path, self._source, self._supervisor = path, source, supervisor
         self._sockets = routes_socket, calls_socket
         self._environ = dict(os.environ)
         self._handlers = handlers = Handlers()
@@ -68,20 +73,20 @@ class Takeover:
         backend, metrics = sdk.backend.Backend, sdk.backend.Metrics
         sdk.EndpointHandlerFactory._create_handler = from_config
         backend.create_handler = create_handler
-        backend.backend_errored = lambda _, message: keeper.fail(f"{path.name} says: {message}")
+        backend.backend_errored = lambda _, message: supervisor.fail(f"{path.name} says: {message}")
         sdk.backend.Metrics = _NoMetrics
         # The package parses UNSECURED with this, but only the proxy acts on it.
         sdk.backend.strtobool = bool
         sdk.server.start_server_async = self._serve
-        self._originals = Originals(backend, metrics, sdk.backend, sdk.server, web)
+        self._snapshot = MemberSnapshot(backend, metrics, sdk.backend, sdk.server, web)
 
     async def _serve(self, backend: Any, routes: Any, **listening: Any) -> None:
         self.has_run = True
         served = web.Application(client_max_size=0)
         served.add_routes(routes)
-        patched = [*self._originals.patched(backend), *getattr(backend.metrics, "used", ())]
+        patched = [*self._snapshot.patched(backend), *getattr(backend.metrics, "used", ())]
         patched += internals_used(self._source)
-        manifest, handlers = describe(
+        manifest, handlers = build_manifest(
             self._path, self._source, backend, served, self._handlers, patched
         )
         manifest["variables"] = self._changed_variables(listening)
@@ -91,17 +96,17 @@ class Takeover:
             calls = self._callbacks.application(backend, handlers)
             for application, socket in zip((served, calls), self._sockets, strict=True):
                 await _listen(application, socket)
-            self._keeper.tell(manifest=manifest, waiting_for=f"{self._path.name}'s lifecycle")
+            self._supervisor.send(manifest=manifest, waiting_for=f"{self._path.name}'s lifecycle")
             try:
                 if lifecycle := getattr(backend, "lifecycle", None):
                     await stack.enter_async_context(lifecycle)
             except Exception as error:
                 # Report it here, or a thread that has called `run` would die unnoticed.
                 traceback.print_exc()
-                self._keeper.fail(
+                self._supervisor.fail(
                     f"{self._path.name}'s lifecycle raised {type(error).__name__}: {error}"
                 )
-            self._keeper.tell(waiting_for="", error="")
+            self._supervisor.send(waiting_for="", error="")
             await asyncio.Event().wait()
 
     def _changed_variables(self, listening: dict[str, Any]) -> dict[str, str]:

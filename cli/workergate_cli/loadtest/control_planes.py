@@ -6,7 +6,7 @@ from workergate.errors import SetupError
 from workergate.settings import read_router_settings, read_variable
 from workergate.settings import variables as var
 from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
-from workergate_cli.clients.tickets import Plane, local_plane
+from workergate_cli.clients.tickets import ControlPlaneConfig, local_control_plane
 
 _VAST_AUTOSCALER_AND_CONSOLE = {
     "prod": (VAST_CONTROL_PLANE, VAST_CONSOLE),
@@ -15,17 +15,17 @@ _VAST_AUTOSCALER_AND_CONSOLE = {
 }
 
 
-def plane_of(instance: str, environ: Mapping[str, str]) -> Plane:
+def control_plane_for(instance: str, environ: Mapping[str, str]) -> ControlPlaneConfig:
     """Return an instance's control plane.
 
     Vast never gets the router's key, nor the router Vast's.
     """
     if instance == "local":
-        return local_plane(read_router_settings(environ))
+        return local_control_plane(read_router_settings(environ))
     key = read_variable(environ, "VAST_API_KEY", var.secret)
     if not key:
         raise SetupError(f"VAST_API_KEY is not set; --instance {instance} needs your account's key")
-    return Plane(
+    return ControlPlaneConfig(
         *_VAST_AUTOSCALER_AND_CONSOLE[instance],
         key=key,
         if_unreachable="check this machine's network",

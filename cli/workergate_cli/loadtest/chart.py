@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
-from workergate_cli.loadtest.results import Request, Results, Spread, Summary, readable
+from workergate_cli.loadtest.results import Percentiles, Request, Results, Summary, format_duration
 
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#3572b0", "#4c9f70", "#e69f00", "#c8443c", "#555555"
 _FAILURE_COLOURS = (_ORANGE, _RED, "#8e5ea2", "#8c564b", "#e377c2", _GREY, "#56b4e9")
@@ -42,25 +42,27 @@ _MOST_DOTS = 5000
 
 def draw(results: Results) -> bytes:
     summary = results.summary
-    good = [request for request in results.requests if request.ok]
+    successful = [request for request in results.requests if request.ok]
     with matplotlib.rc_context(_STYLE):
         figure = Figure((14, 10), dpi=100, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1))
         figure.suptitle(_headline(results), color=_RED if summary.fell_behind else "black")
         panels = figure.subplot_mosaic(_LAYOUT)
-        latencies = [request.latency_s for request in good]
-        first_tokens = [r.first_token_s for r in good if r.first_token_s is not None]
+        latencies = [request.latency_s for request in successful]
+        first_tokens = [r.first_token_s for r in successful if r.first_token_s is not None]
         _histogram(panels["latency"], "Latency", latencies, summary.latency_s)
         _histogram(
             panels["first token"], "Time to first token", first_tokens, summary.first_token_s
         )
-        _route_against_worker(panels["split"], good)
+        _route_against_worker(panels["split"], successful)
         _completions(panels["completions"], results)
         _ready_workers(panels["ready"], results)
         _per_worker(panels["requests per worker"], panels["latency per worker"], summary)
         panels["ready"].set_xlim(panels["completions"].get_xlim())
         for name, panel in panels.items():
             if not panel.has_data():
-                lacking = "No streamed replies" if name == "first token" and good else "No data"
+                lacking = (
+                    "No streamed replies" if name == "first token" and successful else "No data"
+                )
                 panel.text(0.5, 0.5, lacking, ha="center", color=_GREY, transform=panel.transAxes)
                 panel.set(xticks=[], yticks=[], xlabel="", ylabel="")
         png = io.BytesIO()
@@ -88,24 +90,32 @@ def _in_counts(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
 
 
-def _histogram(panel: Axes, title: str, durations: list[float], spread: Spread | None) -> None:
+def _histogram(
+    panel: Axes, title: str, durations: list[float], percentiles: Percentiles | None
+) -> None:
     panel.set(title=title, ylabel="requests")
-    if spread is None:
+    if percentiles is None:
         return
-    panel.hist(durations, bins=40, range=(0, spread.max * 1.02), color=_BLUE)
-    marks = (("p50", spread.p50, "black"), ("p95", spread.p95, _ORANGE), ("p99", spread.p99, _RED))
+    panel.hist(durations, bins=40, range=(0, percentiles.max * 1.02), color=_BLUE)
+    marks = (
+        ("p50", percentiles.p50, "black"),
+        ("p95", percentiles.p95, _ORANGE),
+        ("p99", percentiles.p99, _RED),
+    )
     for name, seconds, colour in marks:
-        panel.axvline(seconds, color=colour, linestyle="--", label=f"{name} {readable(seconds)}")
+        panel.axvline(
+            seconds, color=colour, linestyle="--", label=f"{name} {format_duration(seconds)}"
+        )
     _in_durations(panel.xaxis)
     _in_counts(panel.yaxis)
     _legend_on_top(panel, columns=3)
 
 
-def _route_against_worker(panel: Axes, good: list[Request]) -> None:
+def _route_against_worker(panel: Axes, successful: list[Request]) -> None:
     panel.set(title="Route time against worker time", xlabel="at the worker", ylabel="for a ticket")
-    if not good:
+    if not successful:
         return
-    shown = good[:: math.ceil(len(good) / _MOST_DOTS)]
+    shown = successful[:: math.ceil(len(successful) / _MOST_DOTS)]
     worker_s, route_s = [r.worker_s or 0 for r in shown], [r.route_s or 0 for r in shown]
     panel.scatter(worker_s, route_s, s=12, color=_BLUE, alpha=0.5, linewidths=0)
     panel.set(xlim=(0, max(worker_s) * 1.05), ylim=(0, max(route_s) * 1.05))
@@ -118,9 +128,9 @@ def _completions(panel: Axes, results: Results) -> None:
     bar_s = math.ceil(summary.duration_s / _MOST_BARS)
     bars = range(int(summary.duration_s / bar_s) + 1)
     ends = Counter((r.outcome, int(r.ended_s / bar_s)) for r in results.requests)
-    successes = {request.outcome for request in results.requests if request.ok}
-    failures = sorted(summary.outcomes.keys() - successes)
-    colours = dict.fromkeys(sorted(successes), _GREEN)
+    success_outcomes = {request.outcome for request in results.requests if request.ok}
+    failures = sorted(summary.outcomes.keys() - success_outcomes)
+    colours = dict.fromkeys(sorted(success_outcomes), _GREEN)
     colours |= {
         name: _FAILURE_COLOURS[i % len(_FAILURE_COLOURS)] for i, name in enumerate(failures)
     }
