@@ -43,7 +43,6 @@ x-service: &service
     STATE_DIR: /state
     BACKEND: ${BACKEND:-llama}
     MODEL_SERVER_URL: ${MODEL_SERVER_URL:-http://engine:18000}
-    COMFYUI_API_BASE: ${COMFYUI_API_BASE:-http://engine:18001}
     MODEL_LOG: &model-log /var/log/engine/${MODEL_LOG:-model.log}
     WORKERGATE_ENGINE_IMAGE: ${ENGINE_IMAGE:-launch.cpu_image} # for the score's fingerprint
     REDIS_URL: ${REDIS_URL:-redis://redis:6379}

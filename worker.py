@@ -9,7 +9,6 @@ The code runs straight from the clone, so a pull updates it. With arguments, thi
 import importlib.metadata
 import os
 import shutil
-import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -95,17 +94,11 @@ def get_redis() -> str:
 
 
 def script_left_certificate() -> bool:
-    """Return whether Vast's start script has left a usable certificate.
+    """Return whether Vast's start script has left a certificate.
 
     The script asks for one only if USE_SSL is exactly "true".
     """
-    if os.environ.get("USE_SSL") != "true":
-        return False
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(VAST_CERTIFICATE, VAST_KEY)
-    except OSError:
-        return False
-    return True
+    return os.environ.get("USE_SSL") == "true" and VAST_CERTIFICATE.is_file()
 
 
 def adopt_score(state_dir: Path) -> None:

@@ -12,10 +12,10 @@ services:
             count: all
             capabilities: [gpu]
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
-    environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
+    environment: {COMFYUI_API_BASE: '${COMFYUI_API_BASE:-http://127.0.0.1:18188}', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
   comfyui:
     image: ${ENGINE_IMAGE:-ghcr.io/ai-dock/comfyui:pytorch-2.1.2-py3.10-cuda-12.1.0-runtime-22.04}
     deploy:
@@ -36,10 +36,10 @@ services:
           devices:
           - *id001
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
-    environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
+    environment: {COMFYUI_API_BASE: '${COMFYUI_API_BASE:-http://127.0.0.1:18188}', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
   hello_world:
     image: ${ENGINE_IMAGE:-${SERVICES_IMAGE:-workergate-services}}
     pull_policy: never
@@ -134,10 +134,10 @@ services:
           devices:
           - *id001
     shm_size: 16gb
-    command: python3 /opt/workergate/compose/relay.py 18000 18288 python3 /opt/workergate/compose/relay.py 18001 18188 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
+    command: python3 /opt/workergate/compose/relay.py 18000 18288 env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh /opt/workergate/images/serve-comfyui.sh
     healthcheck:
       test: [CMD, bash, /opt/workergate/images/healthcheck.sh, '18000', /health, 200 OK]
-    environment: {COMFYUI_API_BASE: 'http://127.0.0.1:18188', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
+    environment: {COMFYUI_API_BASE: '${COMFYUI_API_BASE:-http://127.0.0.1:18188}', OUTPUT_BASE64_MAX_BYTES: '${OUTPUT_BASE64_MAX_BYTES:-100000000}', API_CACHE_TTL: '${API_CACHE_TTL:-4000}'}
   custom:
     image: ${ENGINE_IMAGE:-${SERVICES_IMAGE:-workergate-services}}
     pull_policy: never

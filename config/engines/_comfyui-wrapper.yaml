@@ -34,10 +34,8 @@ launch:
   image: vastai/comfy:v0.35.0-cuda-13.2-py312
   command: env SERVERLESS=true SUPERVISOR_SKIP_PYWORKER=true sh {images}/serve-comfyui.sh
   environment:
-    COMFYUI_API_BASE: http://127.0.0.1:18188
+    COMFYUI_API_BASE: http://127.0.0.1:18188  # The wrapper finds ComfyUI here.
     OUTPUT_BASE64_MAX_BYTES: "100000000"  # A video may exceed the wrapper's default of 10 MB.
     # The wrapper keeps each reply in memory this long, which is just over its longest job.
     API_CACHE_TTL: "4000"
-  loopback_ports: [18288, 18188]
-  compose:
-    environment: {COMFYUI_API_BASE: "http://127.0.0.1:18188"}  # the user's is for the bencher
+  loopback_ports: [18288]

@@ -10,7 +10,6 @@ metrics:
   switch: start llama-server with --metrics
   waiting: ["llamacpp:requests_deferred"]
   running: ["llamacpp:requests_processing"]
-  kv_usage: ["llamacpp:kv_cache_usage_ratio"]  # older builds only
   # The token counters move only when a request ends; this one moves with each step.
   progress: ["llamacpp:n_decode_total"]
 routes:

@@ -13,7 +13,7 @@ metrics:
   switch: start vLLM without --disable-log-stats
   waiting: ["vllm:num_requests_waiting"]
   running: ["vllm:num_requests_running"]
-  kv_usage: ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]
+  kv_usage: ["vllm:kv_cache_usage_perc"]
   progress: ["vllm:generation_tokens_total", "vllm:prompt_tokens_total"]
   prompt_tokens: ["vllm:prompt_tokens_total"]
   cached_tokens: ["vllm:prompt_tokens_cached_total", "vllm:prefix_cache_hits_total"]

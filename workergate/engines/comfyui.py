@@ -32,8 +32,7 @@ _PERCENT = re.compile(r"Progress: ([0-9]{1,3}(\.[0-9]+)?)%")
 _INLINE = "return_outputs_as_base64"
 _NO_REASON = "ComfyUI node errors: {}"
 _POLLS_FOR_A_NEW_JOB = 20
-# How long a cancelled job may go on. Only newer wrappers are known to say when it has ended.
-_STOPPING_S, _STOPPING_UNSEEN_S = 600, 10
+_LONGEST_STOP_S = 600  # A cancelled job may run on for this long.
 
 
 class _IdReservation:
@@ -120,8 +119,7 @@ def stop_job(job: Job, settings: Settings) -> Generator[EngineCall, Reply, None]
     cancelled_at = time.monotonic()
     while (result := _result((yield poll))).get("status") == "cancelled":
         timings = result.get("timings") or {}
-        patience_s = _STOPPING_S if timings else _STOPPING_UNSEEN_S
-        if "completed_at_ms" in timings or time.monotonic() - cancelled_at > patience_s:
+        if "completed_at_ms" in timings or time.monotonic() - cancelled_at > _LONGEST_STOP_S:
             return
 
 
@@ -191,17 +189,6 @@ def check_completed(body: bytes, _job: Job, _: Settings) -> None:
         raise PayloadError(f"the job's status is {status}: {str(result.get('message'))[:300]}")
 
 
-def is_ready(body: bytes, settings: Settings) -> bool:
-    """Old wrappers are healthy before ComfyUI is, and log no ready line; so ask ComfyUI."""
-    try:
-        is_old = set(Payload(msgspec.Raw(body))) == {"status", "cache_type", "queues"}
-    except PayloadError:
-        is_old = False
-    if not is_old:
-        return True
-    from workergate.runtime.blocking_http import get  # late: the proxy has no use for urllib
-
-    try:
-        return get(f"{settings.comfyui_api_base}/system_stats", "", timeout_s=2)[0] == 200
-    except OSError:
-        return False
+def is_ready(_body: bytes, _: Settings) -> bool:
+    """Accept any 200 from the wrapper's health route, which answers 503 until ComfyUI is up."""
+    return True

@@ -28,7 +28,6 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     engine_metrics_key: Annotated[str, var.secret] = ""
     openai_routes: Annotated[tuple[str, ...] | None, var.commas(var.route)] = None
     comfy_model: Annotated[str | None, var.choice("sd3", "flux")] = None
-    comfyui_api_base: Annotated[str, var.url] = "http://127.0.0.1:18188"
     s3_bucket_name: Annotated[str, str] = ""
     null_control_port: Annotated[int | None, var.port] = None
     backend_health_url: Annotated[str | None, var.url] = None

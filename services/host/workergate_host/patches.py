@@ -98,8 +98,8 @@ class SdkPatches:
                 await _listen(application, socket)
             self._supervisor.send(manifest=manifest, waiting_for=f"{self._path.name}'s lifecycle")
             try:
-                if lifecycle := getattr(backend, "lifecycle", None):
-                    await stack.enter_async_context(lifecycle)
+                if backend.lifecycle:
+                    await stack.enter_async_context(backend.lifecycle)
             except Exception as error:
                 # Report it here, or a thread that has called `run` would die unnoticed.
                 traceback.print_exc()

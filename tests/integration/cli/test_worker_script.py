@@ -60,10 +60,13 @@ def test_the_pyworkers_score_is_taken_once_and_never_replaces_ours(tmp_path, mon
     assert not fresh.exists()
 
 
-def test_an_error_page_saved_as_the_certificate_is_not_used(tmp_path, monkeypatch):
-    (tmp_path / "page").write_text("<html>Bad gateway</html>")
-    monkeypatch.setattr(script, "VAST_CERTIFICATE", tmp_path / "page")
-    monkeypatch.setattr(script, "VAST_KEY", tmp_path / "page")
+def test_the_scripts_certificate_is_used_only_if_it_asked_for_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "VAST_CERTIFICATE", tmp_path / "instance.crt")
     monkeypatch.setenv("USE_SSL", "true")
+    assert not script.script_left_certificate()
 
+    script.VAST_CERTIFICATE.touch()
+    assert script.script_left_certificate()
+
+    monkeypatch.setenv("USE_SSL", "True")
     assert not script.script_left_certificate()

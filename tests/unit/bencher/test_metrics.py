@@ -25,7 +25,7 @@ def configured(backend, **env):
             'vllm:gpu_cache_usage_perc{engine="0"} 0.9\n',
             Reading(waiting=5, kv_usage=0.7),
         ),
-        ("vllm", "vllm:gpu_cache_usage_perc 0.4\r\n", Reading(kv_usage=0.4)),
+        ("sglang", "sglang_token_usage 0.4\r\n", Reading(kv_usage=0.4)),
         ("vllm", "vllm:num_requests_running 0\nvllm:num_requests_waiting NaN", Reading(running=0)),
         (
             "sglang",

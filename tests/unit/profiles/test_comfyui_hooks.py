@@ -1,8 +1,6 @@
-import asyncio
 import json
 
 import pytest
-from aiohttp import web
 
 from tests.support.profiles import (
     body_of,
@@ -14,8 +12,6 @@ from tests.support.profiles import (
     sent,
     settings_of,
 )
-from tests.support.server import StandInServer
-from workergate.engines import comfyui
 from workergate.engines.comfyui_seeds import vary_job
 from workergate.errors import PayloadError, SetupError
 from workergate.hooks import Reply
@@ -85,28 +81,6 @@ def test_a_failed_job_is_no_benchmark_run_even_with_status_200():
     assert SYNC.delivered_workload(request, b'{"status": "completed"}') == 100
     with pytest.raises(PayloadError, match="failed: no such checkpoint"):
         SYNC.delivered_workload(request, b'{"status": "failed", "message": "no such checkpoint"}')
-
-
-async def test_an_old_wrapper_is_ready_only_once_comfyui_answers():
-    class ComfyUI(StandInServer):
-        status = 503
-
-        def routes(self):
-            return [web.get("/system_stats", self.stats)]
-
-        async def stats(self, _):
-            return web.Response(status=self.status)
-
-    def is_ready(health):
-        settings = settings_of(COMFYUI_API_BASE=behind.url)
-        return asyncio.to_thread(comfyui.is_ready, json.dumps(health).encode(), settings)
-
-    old = {"status": "healthy", "cache_type": "memory", "queues": {}}
-    async with ComfyUI() as behind:
-        assert await is_ready(old | {"backends": []})
-        assert not await is_ready(old)
-        behind.status = 200
-        assert await is_ready(old)
 
 
 def test_without_a_workflow_the_benchmark_is_a_picture_of_the_test_size():
