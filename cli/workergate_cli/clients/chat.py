@@ -5,6 +5,8 @@ import contextlib
 import json
 import os
 import re
+import time
+from typing import Any
 
 import aiohttp
 import click
@@ -14,7 +16,9 @@ from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings, read_settings
 from workergate_cli.clients.status import fetch_status, status_url
 from workergate_cli.clients.tickets import (
+    ControlPlaneError,
     NoWorkerError,
+    TicketClient,
     connect,
     describe_error,
     error_excerpt,
@@ -23,6 +27,7 @@ from workergate_cli.clients.tickets import (
 from workergate_router.identity import ENDPOINT_NAME
 
 _ROUTE = "/v1/chat/completions"
+_RETRY_S = 0.5
 _ADVICE = {
     404: "if its engine has no chat route, try `workergate load -n 1`",
     429: "it is busy, so try again",
@@ -37,9 +42,8 @@ async def print_answer(
     payload = {"messages": messages, "max_tokens": max_tokens, "stream": True}
     body = json.dumps(payload | ({"model": model} if model else {})).encode()
     async with connect(local_control_plane(router)) as client:
-        await client.find_endpoint(ENDPOINT_NAME)
         try:
-            ticket = await client.ticket(max_tokens, wait_s, model)
+            ticket = await _wait_for_ticket(client, max_tokens, model, wait_s)
         except NoWorkerError as error:
             detail = await asyncio.to_thread(_local_detail)
             raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None
@@ -56,6 +60,21 @@ async def print_answer(
             raise SetupError(f"cannot reach {worker}: {describe_error(error)}") from None
         except aiohttp.ClientError:
             raise SetupError(f"{worker} broke off its answer; its log says why") from None
+
+
+async def _wait_for_ticket(
+    client: TicketClient, cost: float, model: str, wait_s: float
+) -> dict[str, Any]:
+    """Return a ticket, waiting up to `wait_s` in all for the router and for a ready worker."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            await client.find_endpoint(ENDPOINT_NAME)
+            return await client.ticket(cost, deadline - time.monotonic(), model)
+        except ControlPlaneError as error:
+            if not error.is_transient or (left_s := deadline - time.monotonic()) <= 0:
+                raise
+            await asyncio.sleep(min(_RETRY_S, left_s))
 
 
 def _local_detail() -> str:

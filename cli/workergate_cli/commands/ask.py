@@ -20,7 +20,11 @@ Examples:
 @click.option("--max-tokens", type=click.IntRange(1, 2**31), default=256, show_default=True)
 @click.option("--model", help="The model to name in the request.  [default: MODEL_NAME]")
 @click.option(
-    "--wait", type=NOT_NEGATIVE, default=0, metavar="SECONDS", help="Wait for a ready worker."
+    "--wait",
+    type=NOT_NEGATIVE,
+    default=0,
+    metavar="SECONDS",
+    help="Wait for the router and a ready worker.",
 )
 def ask(question: tuple[str, ...], max_tokens: int, model: str | None, wait: float) -> None:
     """Ask a chat model a question, and stream its answer.

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.engine import sse, start_stream
-from tests.support.router import Router, answers, dies_mid_stream
+from tests.support.router import Router, StandInWorker, answers, dies_mid_stream
 from tests.support.waiting import HOST, free_port, until
 from workergate_router.fleet.fleet import Fleet
 
@@ -75,6 +75,23 @@ async def test_wait_outlasts_a_loading_worker(router, join, monkeypatch):
     await join()
 
     assert (await asking).stdout == "word\n"
+
+
+async def test_wait_outlasts_a_router_that_is_not_listening_yet(tmp_path, http):
+    router, attempts = Router(tmp_path, http), []
+
+    def hang_up(_, writer):  # shows that the command has tried, which a closed port would not
+        attempts.append(1)
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, HOST, router.port):
+        asking = asyncio.create_task(router.command("ask", "--wait", "60", "hello"))
+        await until(lambda: attempts or asking.done(), 60)
+    async with router, StandInWorker() as worker:
+        await router.report(worker.url)
+        result = await asking
+
+    assert result.stdout == "word\n", result.stderr
 
 
 async def test_generated_secrets_are_the_ones_that_the_router_takes(tmp_path, http):
