@@ -20,7 +20,8 @@ _SHOWN_CHARACTERS = 300
 
 
 def is_remote(handler: Any) -> bool:
-    return bool(handler.remote_function)
+    names = ("remote_function", "remote_dispatch_function")  # the second in the oldest versions
+    return any(getattr(handler, name, None) for name in names)
 
 
 @dataclass

@@ -50,7 +50,7 @@ def build_manifest(
     needs_engine = (health and "://" not in health) or not all(
         is_remote(handler) for handler in in_order if handler
     )
-    log_file = None if backend.lifecycle else backend.model_log_file
+    log_file = None if getattr(backend, "lifecycle", None) else backend.model_log_file
 
     def markers(action: str) -> list[str]:
         return [text for kind, text in backend.log_actions if kind.name == action]
@@ -73,13 +73,13 @@ def build_manifest(
         "on_load": markers("ModelLoaded"),
         "on_error": markers("ModelError"),
         "on_info": markers("Info"),
-        "max_sessions": max(int(backend.max_sessions or 0), 0),
+        "max_sessions": max(int(getattr(backend, "max_sessions", 0) or 0), 0),
         "routes": described,
         "benchmark": {
             "route": route["path"],
             "concurrency": max(int(benchmarked.concurrency), 1),
             "runs": max(int(benchmarked.benchmark_runs), 1),
-            "warm_up": bool(benchmarked.do_warmup_benchmark),
+            "warm_up": bool(getattr(benchmarked, "do_warmup_benchmark", True)),
         },
         "warnings": warnings,
     }

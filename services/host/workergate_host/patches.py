@@ -1,4 +1,8 @@
-"""This module patches the `vastai` package, so that a hosted file's `run` starts our server."""
+"""This module patches the `vastai` package, so that a hosted file's `run` starts our server.
+
+Users' files pin versions from `vastai-sdk` 0.5.2 on. That one lacks some attributes, such as
+`lifecycle`, so the host reads those with a default.
+"""
 
 import asyncio
 import contextlib
@@ -98,8 +102,8 @@ class SdkPatches:
                 await _listen(application, socket)
             self._supervisor.send(manifest=manifest, waiting_for=f"{self._path.name}'s lifecycle")
             try:
-                if backend.lifecycle:
-                    await stack.enter_async_context(backend.lifecycle)
+                if lifecycle := getattr(backend, "lifecycle", None):
+                    await stack.enter_async_context(lifecycle)
             except Exception as error:
                 # Report it here, or a thread that has called `run` would die unnoticed.
                 traceback.print_exc()
