@@ -1,4 +1,8 @@
-"""Reading request bodies within the limits on their size, their sum and their time."""
+"""This module reads request bodies, within limits on their size, their total and their time.
+
+A body is counted as its bytes arrive, not when its length is announced, so that a client cannot
+reserve memory without sending anything.
+"""
 
 import asyncio
 import time
@@ -11,12 +15,12 @@ from aiohttp.http import HttpProcessingError
 from workergate.http.errors import Cause, HttpError, malformed
 from workergate.settings import MB, HttpLimits
 
-_UNPACKED_PIECE_BYTES = 2**18
+_DECOMPRESSED_PIECE_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class _Deadline:
-    """Fails a read that takes longer than `allowed_s`, plus a second for each megabyte so far."""
+    """This fails a read that takes longer than `allowed_s` plus a second for each MB received."""
 
     def __init__(self, content: StreamReader, allowed_s: float) -> None:
         self._content = content
@@ -30,8 +34,8 @@ class _Deadline:
             self._content.set_exception(HttpError(Cause.SLOW_BODY, "the body arrived too slowly"))
 
 
-class _Unpacker:
-    """In small pieces, so that each is counted before the next is made."""
+class _Decompressor:
+    """This decompresses in small pieces, so that each is counted before the next is made."""
 
     def __init__(self, encoding: str) -> None:
         if encoding not in ("gzip", "x-gzip", "deflate"):
@@ -39,9 +43,9 @@ class _Unpacker:
             raise HttpError(Cause.UNKNOWN_ENCODING, message)
         self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
 
-    def unpack(self, packed: bytes) -> Iterator[bytes]:
-        while piece := self._stream.decompress(packed, _UNPACKED_PIECE_BYTES):
-            packed = self._stream.unconsumed_tail
+    def decompress(self, compressed: bytes) -> Iterator[bytes]:
+        while piece := self._stream.decompress(compressed, _DECOMPRESSED_PIECE_BYTES):
+            compressed = self._stream.unconsumed_tail
             yield piece
         if self._stream.unused_data:
             raise zlib.error
@@ -52,7 +56,10 @@ class _Unpacker:
 
 
 class BodyBudget:
-    """The limits, and the bytes that all requests hold."""
+    """The budget counts the memory that all request bodies hold, and knows its limits.
+
+    A body counts as `unverified` while it is read and authenticated, and as `kept` after that.
+    """
 
     def __init__(
         self,
@@ -61,14 +68,18 @@ class BodyBudget:
         limit_name: str = "MAX_BODY_MB",
         authenticates_first: bool = False,
     ) -> None:
-        """With `authenticates_first`, no body is a stranger's, so MAX_UNVERIFIED_MB is not used."""
+        """Set `authenticates_first` if callers are authenticated before their bodies are read.
+
+        MAX_UNVERIFIED_MB then does not apply.
+        """
         self.limit_name = limit_name
         self.max_body = int(limits.max_body_mb * MB)
         self.max_total = int(limits.max_buffered_mb * MB)
         self.max_unverified = (
             self.max_total if authenticates_first else int(limits.max_unverified_mb * MB)
         )
-        # Room is left to read one more body, so that its refusal can be verified and accounted.
+        # This leaves enough to read one more body, so that it can be authenticated and its refusal
+        # accounted.
         self.max_kept = self.max_total - self.max_body
         self.body_s = limits.body_seconds
         self.unverified = 0
@@ -79,24 +90,25 @@ class BodyBudget:
 
 
 class Reservation:
-    """The memory of one request, given back when its `with` block ends."""
+    """This is one request's share of the budget, which is released when its `with` block ends."""
 
-    __slots__ = ("_all", "_kept", "body_bytes")
+    __slots__ = ("_budget", "_kept", "body_bytes")
 
-    def __init__(self, bodies: BodyBudget) -> None:
+    def __init__(self, budget: BodyBudget) -> None:
         self.body_bytes = 0  # counted as unverified, until `keep`
         self._kept = 0
-        self._all = bodies
+        self._budget = budget
 
     def __enter__(self) -> "Reservation":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._all.unverified -= self.body_bytes
-        self._all.kept -= self._kept
+        self._budget.unverified -= self.body_bytes
+        self._budget.kept -= self._kept
         self.body_bytes = self._kept = 0
 
     async def read(self, request: web.BaseRequest) -> bytes | bytearray:
+        """Read and decompress the whole body, or raise HttpError if it exceeds a limit."""
         encoding = request.headers.get("Content-Encoding")
         try:
             if encoding is None and request.content.is_eof():
@@ -110,40 +122,41 @@ class Reservation:
             raise malformed({"body": "it does not match its Content-Encoding"}) from None
 
     def grow(self, size: int) -> bool:
-        """Room for the copies made while a verified body is decoded. False if there is none."""
-        bodies = self._all
-        fits = not bodies.kept or bodies.unverified + bodies.kept + size <= bodies.max_total
+        """Reserve `size` more bytes for copies made while decoding. Return whether they fit."""
+        budget = self._budget
+        fits = not budget.kept or budget.unverified + budget.kept + size <= budget.max_total
         if fits:
             self._kept += size
-            bodies.kept += size
+            budget.kept += size
         return fits
 
     def keep(self, size: int) -> bool:
-        """From here on the request holds `size` bytes in all. False if there is no room."""
+        """Replace the reservation with `size` bytes of a verified body. Return whether they fit."""
         self.__exit__()
-        bodies = self._all
-        fits = not bodies.kept or bodies.kept + size <= bodies.max_kept
+        budget = self._budget
+        fits = not budget.kept or budget.kept + size <= budget.max_kept
         if fits:
             self._kept = size
-            bodies.kept += size
+            budget.kept += size
         return fits
 
     async def _read_as_it_arrives(self, request: web.BaseRequest, encoding: str) -> bytearray:
         self._check_size(request.content_length or 0)
-        unpacker = None if encoding in ("", "identity") else _Unpacker(encoding)
+        decompressor = None if encoding in ("", "identity") else _Decompressor(encoding)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body, deadline = bytearray(), _Deadline(request.content, self._all.body_s)
+        body, deadline = bytearray(), _Deadline(request.content, self._budget.body_s)
         try:
-            async for chunk, _ in request.content.iter_chunks():  # the others join pieces
+            # The other iterators copy chunks to join them.
+            async for chunk, _ in request.content.iter_chunks():
                 self._check_size(request.content.total_bytes)
-                for piece in unpacker.unpack(chunk) if unpacker else (chunk,):
+                for piece in decompressor.decompress(chunk) if decompressor else (chunk,):
                     self._count(len(piece))
                     body += piece
-                    if unpacker:
-                        await asyncio.sleep(0)  # a small chunk may unpack for a long time
-            if unpacker:
-                unpacker.finish()
+                    if decompressor:
+                        await asyncio.sleep(0)  # a small chunk may take long to decompress
+            if decompressor:
+                decompressor.finish()
         except BaseException:
             body.clear()  # the traceback keeps this frame alive
             raise
@@ -152,18 +165,18 @@ class Reservation:
         return body
 
     def _count(self, size: int) -> None:
-        bodies = self._all
+        budget = self._budget
         self._check_size(self.body_bytes + size)
-        unverified = bodies.unverified + size
-        if unverified > bodies.max_unverified or unverified + bodies.kept > bodies.max_total:
+        unverified = budget.unverified + size
+        if unverified > budget.max_unverified or unverified + budget.kept > budget.max_total:
             raise out_of_buffer()
-        bodies.unverified = unverified
+        budget.unverified = unverified
         self.body_bytes += size
 
     def _check_size(self, size: int) -> None:
-        bodies = self._all
-        if size > bodies.max_body:
-            message = f"the body is larger than {bodies.limit_name} ({bodies.max_body / MB:g})"
+        budget = self._budget
+        if size > budget.max_body:
+            message = f"the body is larger than {budget.limit_name} ({budget.max_body / MB:g})"
             raise HttpError(Cause.TOO_LARGE, message)
 
 

@@ -52,7 +52,7 @@ class RequestContext:
 
     @property
     def has_unsent_bytes(self) -> bool:
-        return self.connection.blocked
+        return self.connection.is_write_blocked
 
     @property
     def is_authenticated(self) -> bool:
@@ -64,7 +64,7 @@ class RequestContext:
         self.connection.is_authenticated = valid
 
     def disconnect_outcome(self) -> Outcome:
-        return Outcome.ERROR if self.connection.cut_by_us else Outcome.CANCELLED
+        return Outcome.ERROR if self.connection.aborted_by_us else Outcome.CANCELLED
 
     def disconnect(self) -> None:
         """Close the connection. The request then ends as if its client had left."""
@@ -79,7 +79,7 @@ class RequestContext:
             encode_reply(request, status, headers, self.own_headers, body)
         )
         request.writer.output_size = 1  # or aiohttp would follow a later fault with a second reply
-        if connection.blocked:
+        if connection.is_write_blocked:
             await request.writer.drain()
 
     async def begin_stream(self, status: int, headers: Headers) -> Callable[[bytes], None]:
@@ -112,4 +112,4 @@ class RequestContext:
             self.connection.reset_on_close(False)
 
     def break_stream(self) -> None:
-        self.connection.cut()
+        self.connection.abort()

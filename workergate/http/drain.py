@@ -42,5 +42,5 @@ class Drain:
             log.warning("the grace period is over; cutting %d requests", open_requests)
         connections = self._listeners.connections
         for connection in list(connections):
-            connection.finish_or_cut()
+            connection.close_or_abort()
         await poll_until(lambda: not connections, linger_s)

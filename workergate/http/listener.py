@@ -1,4 +1,4 @@
-"""Client connections: how many there may be, how long each may dawdle, and back-pressure.
+"""This module accepts client connections, and applies their limits and back-pressure.
 
 One sweep checks every connection's deadline, which is cheaper than a timer for each request.
 """
@@ -29,14 +29,17 @@ RequestHandler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _SWEEP_S = 0.5
 _ACCEPTS_AT_ONCE = 64
 _PAUSE_WITHOUT_DESCRIPTORS_S = 0.1
-# Connections past the limit stay just long enough to be told so.
+# Connections over the limit stay open just long enough to get an error reply.
 _OVER_LIMIT_CONNECTIONS = 128
 _OVER_LIMIT_S = 2
 _OTHER_DESCRIPTORS = 64
 
 
 class ClientConnection(web.RequestHandler):
-    socket_transport: asyncio.Transport  # aiohttp forgets its own before the last bytes have left
+    """This is aiohttp's connection, with a deadline for each phase and with back-pressure."""
+
+    # aiohttp drops its own reference to the transport before the last bytes have been sent.
+    socket_transport: asyncio.Transport
 
     def __init__(self, server: web.Server, listeners: "Listeners", is_over_limit: bool) -> None:
         super().__init__(
@@ -49,9 +52,10 @@ class ClientConnection(web.RequestHandler):
         self.deadline = math.inf
         self.is_over_limit = is_over_limit
         self.first_request_s = _OVER_LIMIT_S if is_over_limit else listeners.limits.header_seconds
-        self.cut_by_us = self.is_authenticated = False
-        self.blocked = False
-        self.source: asyncio.ReadTransport | None = None  # paused while this client is not reading
+        self.aborted_by_us = self.is_authenticated = False
+        self.is_write_blocked = False
+        # This is the upstream connection, which is paused while the client is not reading.
+        self.source: asyncio.ReadTransport | None = None
         self._listeners = listeners
         self._limits = listeners.limits
         self._idle = self._is_unframed = False
@@ -59,27 +63,31 @@ class ClientConnection(web.RequestHandler):
 
     def begin_request(self) -> None:
         self._idle = False
-        if not self.blocked and not self.is_over_limit:
+        if not self.is_write_blocked and not self.is_over_limit:
             self.deadline = math.inf
 
     def end_request(self) -> None:
         self._idle = True
-        if not self.blocked and not self.is_over_limit:
+        if not self.is_write_blocked and not self.is_over_limit:
             self.deadline = time.monotonic() + self._limits.idle_seconds
 
-    def cut(self) -> None:
-        self.cut_by_us = True
+    def abort(self) -> None:
+        self.aborted_by_us = True
         self._abort()
 
-    def finish_or_cut(self) -> None:
-        """An idle connection still gets the last bytes of its reply."""
+    def close_or_abort(self) -> None:
+        """Close an idle connection once its last bytes are sent, and abort a busy one."""
         if self._idle:
             self.socket_transport.close()
         else:
-            self.cut()
+            self.abort()
 
     def reset_on_close(self, wanted: bool) -> None:
-        """For a reply that has no framing, where a plain close would look like its end."""
+        """Choose whether closing the socket sends a TCP reset.
+
+        A reply without a length or chunks needs one when it breaks, because a plain close would
+        look like its end.
+        """
         self._is_unframed = True
         if self in self._listeners.connections:
             with contextlib.suppress(OSError, AttributeError):  # it has just been closed
@@ -87,7 +95,7 @@ class ClientConnection(web.RequestHandler):
                 raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
 
     def check_deadline(self, now: float) -> None:
-        if self.blocked:
+        if self.is_write_blocked:
             unsent = self.socket_transport.get_write_buffer_size()
             if unsent < self._unsent:
                 self.deadline = now + self._limits.send_seconds
@@ -114,14 +122,14 @@ class ClientConnection(web.RequestHandler):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.blocked = True
+        self.is_write_blocked = True
         self.deadline = time.monotonic() + self._limits.send_seconds
         if self.source is not None and not self.source.is_closing():
             self.source.pause_reading()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.blocked = False
+        self.is_write_blocked = False
         (self.end_request if self._idle else self.begin_request)()
         self.resume_source()
 
@@ -136,16 +144,17 @@ class ClientConnection(web.RequestHandler):
     def log_exception(self, *args: Any, **kw: Any) -> None:
         if is_bad_http(kw.get("exc_info")):
             self._listeners.log_limiter.warn("not_http", "answered 400: the request is not HTTP")
-        elif not isinstance(kw.get("exc_info"), HttpError):  # met again while discarding its body
+        # aiohttp raises a body's HttpError again when it discards the rest of that body.
+        elif not isinstance(kw.get("exc_info"), HttpError):
             super().log_exception(*args, **kw)
 
 
 class Listeners:
-    """Accepts by itself, so that a connection counts from before its TLS handshake."""
+    """This runs its own accept loop, so that a connection counts before its TLS handshake."""
 
     def __init__(self, limits: HttpLimits) -> None:
         self.limits = limits
-        self.connections: set[ClientConnection] = set()  # past their handshake
+        self.connections: set[ClientConnection] = set()  # these have finished their handshake
         self.log_limiter = LogLimiter(log)
         self._loop = asyncio.get_running_loop()
         self._max_connections = _connections_allowed(limits.max_connections)
@@ -162,6 +171,7 @@ class Listeners:
         handler: RequestHandler,
         tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
+        """Start to listen. `variable` names the port's setting, for error messages."""
         server = web.Server(handler, handler_cancellation=True)
         for listening in listening_sockets(variable, host, port):
             self._sockets.append(listening)

@@ -85,7 +85,7 @@ class StreamRelay:
             if stats is not None:
                 stats.record(piece)
 
-        reply.sink = on_piece
+        reply.on_piece = on_piece
         self._writer.attach_source(reply.transport)
         try:
             if reply.pieces:

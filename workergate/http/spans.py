@@ -1,4 +1,7 @@
-"""A request's steps as OpenTelemetry spans. The SDK reads OTEL_*, and exports from a thread."""
+"""This module exports a request's steps as OpenTelemetry spans.
+
+The SDK reads the OTEL_* variables itself, and exports from a thread.
+"""
 
 from aiohttp import web
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -36,16 +39,16 @@ class Exporter:
 
 
 class _ExportedTrace(TraceContext):
-    __slots__ = ("_step", "_tracer", "_whole")
+    __slots__ = ("_request_span", "_step_span", "_tracer")
 
     def __init__(self, request_id: str, context: dict[str, str], tracer: Tracer) -> None:
         super().__init__(request_id, context)
         self._tracer = tracer
-        self._whole: Span = INVALID_SPAN
-        self._step: Span = INVALID_SPAN
+        self._request_span: Span = INVALID_SPAN
+        self._step_span: Span = INVALID_SPAN
 
     def header_lines(self) -> bytes:
-        _W3C.inject(self._context, set_span_in_context(self._step))
+        _W3C.inject(self._context, set_span_in_context(self._step_span))
         return super().header_lines()
 
     def begin(self, name: str, route: str, request: web.BaseRequest) -> None:
@@ -56,17 +59,19 @@ class _ExportedTrace(TraceContext):
             "url.scheme": request.scheme,
         }
         parent = _W3C.extract(self._context)
-        self._whole = self._tracer.start_span(name, parent, SpanKind.SERVER, attributes)
+        self._request_span = self._tracer.start_span(name, parent, SpanKind.SERVER, attributes)
         if self.request_id:
             self.set_attribute("request_id", self.request_id)
 
     def step(self, name: str, server_url: str = "", path: str = "") -> None:
-        self._step.end()
+        self._step_span.end()
         kind = SpanKind.CLIENT if server_url else SpanKind.INTERNAL
-        self._step = self._tracer.start_span(name, set_span_in_context(self._whole), kind)
+        self._step_span = self._tracer.start_span(
+            name, set_span_in_context(self._request_span), kind
+        )
         if server_url:
             server = URL(server_url)
-            self._step.set_attributes(
+            self._step_span.set_attributes(
                 {
                     "http.request.method": "POST",
                     "server.address": server.host or "",
@@ -76,16 +81,16 @@ class _ExportedTrace(TraceContext):
             )
 
     def set_attribute(self, name: str, value: str | int) -> None:
-        self._whole.set_attribute(f"workergate.{name}", value)
+        self._request_span.set_attribute(f"workergate.{name}", value)
 
     def record_status(self, status: int) -> None:
-        self._whole.set_attribute("http.response.status_code", status)
+        self._request_span.set_attribute("http.response.status_code", status)
         if status >= 500:
             self.record_failure()
 
     def record_failure(self) -> None:
-        self._whole.set_status(StatusCode.ERROR)
+        self._request_span.set_status(StatusCode.ERROR)
 
     def end(self) -> None:
-        self._step.end()
-        self._whole.end()
+        self._step_span.end()
+        self._request_span.end()

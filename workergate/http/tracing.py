@@ -1,6 +1,6 @@
-"""Following one request from the gateway to the engine, by its id and its trace context.
+"""A request's id and trace context follow it from the gateway to the engine.
 
-These headers of a client are passed on only in a form that is known.
+A client's tracing headers are passed on only if they are well formed.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 REQUEST_ID_HEADER = "X-Request-Id"
 
 _is_request_id = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII).fullmatch
-_LAST_EXPORT_S = 1
+_FLUSH_TIMEOUT_S = 1
 
 
 class TraceContext:
-    """Passes on what it was given. Only its subclass in `spans` records anything."""
+    """This passes a request's tracing headers on. Only its subclass in `spans` records spans."""
 
     __slots__ = ("_context", "request_id")
 
@@ -34,17 +34,17 @@ class TraceContext:
         self._context = context
 
     def header_lines(self) -> bytes:
-        """For the next server."""
+        """Encode the tracing headers for the next server."""
         lines = f"{REQUEST_ID_HEADER}: {self.request_id}\r\n" if self.request_id else ""
         for name, value in self._context.items():
             lines += f"{name}: {value}\r\n"
         return lines.encode()
 
     def begin(self, name: str, route: str, request: web.BaseRequest) -> None:
-        """Only once the caller is known, or strangers could fill the collector."""
+        """Start the request's span. Authenticate first, or anyone could flood the collector."""
 
     def step(self, name: str, server_url: str = "", path: str = "") -> None:
-        """End the step before it. A step with a `server_url` is a POST to that server."""
+        """End the previous step and start this one. With `server_url`, it is a POST there."""
 
     def set_attribute(self, name: str, value: str | int) -> None: ...
 
@@ -59,8 +59,10 @@ NO_TRACE = TraceContext("", {})
 
 
 class Tracing:
+    """This makes each request's TraceContext, which exports spans if OTEL_* asks for that."""
+
     def __init__(self, service: str) -> None:
-        self._traced: Callable[[str, dict[str, str]], TraceContext] | None = None
+        self._new_exported_trace: Callable[[str, dict[str, str]], TraceContext] | None = None
         self._flush: Callable[[], None] | None = None
         if not _export_is_wanted():
             return
@@ -74,9 +76,10 @@ class Tracing:
         except ValueError as error:
             log.warning("no spans are exported, because an OTEL_ variable is wrong: %s", error)
             return
-        self._traced, self._flush = exporter.trace, exporter.flush
+        self._new_exported_trace, self._flush = exporter.trace, exporter.flush
 
     def of(self, request: web.BaseRequest, *, make_id: bool = False) -> TraceContext:
+        """Return the request's trace context. With `make_id`, a request without an id gets one."""
         headers = request.headers
         request_id = headers.get(REQUEST_ID_HEADER)
         if not (request_id and _is_request_id(request_id)):
@@ -84,15 +87,15 @@ class Tracing:
         context = {}
         if parents := headers.getall("traceparent", None):
             context = read_trace_context(parents, headers.getall("tracestate", []))
-        if self._traced:
-            return self._traced(request_id, context)
+        if self._new_exported_trace:
+            return self._new_exported_trace(request_id, context)
         return TraceContext(request_id, context) if request_id or context else NO_TRACE
 
     async def flush(self) -> None:
-        """A collector that is away must not hold up our exit."""
+        """Export the last spans, with a timeout so that a dead collector cannot delay the exit."""
         if self._flush:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(in_thread(self._flush), _LAST_EXPORT_S)
+                await asyncio.wait_for(in_thread(self._flush), _FLUSH_TIMEOUT_S)
 
 
 def _export_is_wanted() -> bool:

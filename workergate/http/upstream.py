@@ -1,4 +1,4 @@
-"""Pooled HTTP/1.1 connections to an engine or a worker, parsed by llhttp.
+"""This client keeps pooled HTTP/1.1 connections to an engine or a worker, parsed by llhttp.
 
 A general client costs more per request than all the rest of the proxy, and wakes a task for each
 piece of a stream. This one sends a prebuilt head, and hands pieces straight to a callback.
@@ -20,9 +20,10 @@ import httptools
 from workergate.payloads.reply_ends import EndCheck, end_check
 from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
 
-# A kept connection that closes this soon was being closed already: the job cannot have started.
+# If a pooled connection closes this soon after a send, the server was already closing it and cannot
+# have started the request.
 _CLOSED_AT_ONCE_S = 0.1
-# TLS encrypts all that it is given at once, which takes two copies, so it is given this much.
+# TLS makes two copies of whatever it is given at once, so it is given pieces of this size.
 _TLS_PIECE_BYTES = 2**18
 
 Body = bytes | memoryview
@@ -33,41 +34,46 @@ class UpstreamError(Exception):
 
 
 class UnreachableError(UpstreamError):
-    """Nothing was sent."""
+    """No connection could be made, so nothing was sent."""
 
 
 class State(enum.IntEnum):
-    """In order: those from REUSABLE on are ends."""
+    """The order matters: from REUSABLE on, the exchange has ended."""
 
     SENT = enum.auto()
     ANSWERING = enum.auto()
     REUSABLE = enum.auto()  # the reply is complete, and the connection can carry another
     FINISHED = enum.auto()  # the reply is complete, and the connection cannot
-    UNANSWERED = enum.auto()  # closed without a byte
+    UNANSWERED = enum.auto()  # the server closed the connection without sending a byte
     BROKEN = enum.auto()
 
 
-SENT, ANSWERING, REUSABLE, FINISHED, UNANSWERED, BROKEN = State  # quicker to look up
+# Globals are quicker to look up than enum members.
+SENT, ANSWERING, REUSABLE, FINISHED, UNANSWERED, BROKEN = State
 
 
 class UpstreamConnection(asyncio.Protocol):
-    """Carries one exchange at a time. The body gathers in `pieces` until a `sink` takes over."""
+    """A connection carries one exchange at a time.
+
+    The reply's body collects in `pieces`, unless `on_piece` is set to receive it as it arrives.
+    httptools calls `on_header`, `on_headers_complete`, `on_body` and `on_message_complete`.
+    """
 
     transport: asyncio.Transport
 
     def __init__(self, client: "Upstream") -> None:
         self.state = REUSABLE
         self.status = 0
-        self.headers: Headers = []  # those that are passed on
+        self.headers: Headers = []  # only the headers that go on to the client
         self.content_type = ""
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
-        self.sink: Callable[[bytes], None] | None = None
+        self.on_piece: Callable[[bytes], None] | None = None
         self.idle_since = 0.0
         self.unsent: deque[memoryview] = deque()
         self._is_paused = False
         self._client = client
-        self._framed = False  # by a length or by chunks, and not by the connection's end
+        self._framed = False  # true if a length or chunks mark the body's end
         self._end_check: EndCheck | None = None  # only for a reply that is not framed
         self._connection_header = ""
         self._waiter: asyncio.Future[None] | None = None
@@ -82,7 +88,7 @@ class UpstreamConnection(asyncio.Protocol):
         return self.state > FINISHED
 
     def send(self, head: bytes, body: tuple[Body, ...]) -> None:
-        self._forget_head()
+        self._reset_head()
         if self.transport.is_closing():
             self.state = UNANSWERED
             return
@@ -107,7 +113,10 @@ class UpstreamConnection(asyncio.Protocol):
             self.transport.write(self.unsent.popleft())
 
     def progress(self) -> "asyncio.Future[None]":
-        """Done when the reply has ended or broken or, without a sink, when more of it is here."""
+        """Return a future that is done when the reply has ended or broken.
+
+        Without `on_piece`, it is also done whenever more of the reply has arrived.
+        """
         self._waiter = self._client.loop.create_future()
         if self.state >= REUSABLE:
             self._waiter.set_result(None)
@@ -128,7 +137,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self.state >= REUSABLE or self._parser is None:  # nothing was asked
+        if self.state >= REUSABLE or self._parser is None:  # no request is waiting for these bytes
             self._drop()
             return
         self.state, unread = ANSWERING, len(self.pieces)
@@ -139,23 +148,24 @@ class UpstreamConnection(asyncio.Protocol):
             return
         if self._end_check is not None:
             self._end_check.read(b"".join(self.pieces[unread:]))
-        if self.pieces or self.state is not ANSWERING:  # a frozen engine's server still sends heads
-            self._client.heard_at = time.monotonic()
-        if self.sink is not None and self.pieces:
-            self.sink(self.take_body())
-        if self.state is not ANSWERING or (self.status and self.sink is None):
+        # Headers alone are no sign of work, because a frozen engine's server still sends them.
+        if self.pieces or self.state is not ANSWERING:
+            self._client.last_byte_at = time.monotonic()
+        if self.on_piece is not None and self.pieces:
+            self.on_piece(self.take_body())
+        if self.state is not ANSWERING or (self.status and self.on_piece is None):
             self._wake()
 
     def eof_received(self) -> None:
         if self.state is ANSWERING and self.status and not self._framed:
             is_whole = self._end_check is None or self._end_check.is_whole
             self.state = FINISHED if is_whole else BROKEN
-        self._note_closed()
+        self._on_closed()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None
         self.unsent.clear()
-        self._note_closed()
+        self._on_closed()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         lower, text = name.lower(), value.decode(errors="replace")
@@ -165,13 +175,14 @@ class UpstreamConnection(asyncio.Protocol):
             self._framed = True
         elif lower == b"connection":
             self._connection_header += f",{text}"
-        if lower not in self._client.not_passed and not self.status:  # after that, it is a trailer
+        # Once the status is set, a header is a trailer.
+        if lower not in self._client.not_passed and not self.status:
             self.headers.append((name.decode(), text))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         if (status := self._parser.get_status_code()) < 200:
-            self._forget_head()
+            self._reset_head()
             return
         self.status = status
         if not self._framed and all(name.lower() != "content-encoding" for name, _ in self.headers):
@@ -182,17 +193,20 @@ class UpstreamConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         assert self._parser is not None
         if self.status:
-            # llama.cpp closes after a stream without saying so, and when busy not at once.
+            # llama.cpp closes the connection after a stream without announcing it, and does so late
+            # when it is busy.
             is_stream = self.content_type.startswith("text/event-stream")
-            doubtful = is_stream and self._client.closes_unannounced
-            self.state = REUSABLE if self._parser.should_keep_alive() and not doubtful else FINISHED
+            may_close = is_stream and self._client.closes_unannounced
+            self.state = (
+                REUSABLE if self._parser.should_keep_alive() and not may_close else FINISHED
+            )
 
-    def _forget_head(self) -> None:
+    def _reset_head(self) -> None:
         self.status, self.headers, self._framed = 0, [], False
         self.content_type = self._connection_header = ""
         self._end_check = None
 
-    def _note_closed(self) -> None:
+    def _on_closed(self) -> None:
         ends = {SENT: UNANSWERED, ANSWERING: BROKEN, REUSABLE: FINISHED}
         self.state = ends.get(self.state, self.state)
         self._wake()
@@ -202,23 +216,24 @@ class UpstreamConnection(asyncio.Protocol):
             self._waiter.set_result(None)
 
     def _drop(self) -> None:
-        self._note_closed()
+        self._on_closed()
         self.transport.abort()
 
 
 class Upstream:
-    """The class's attributes are those for an engine."""
+    """This is the pool of connections to one server. The class attributes suit an engine."""
 
     name = "the engine"
-    closes_unannounced = True
+    closes_unannounced = True  # the server may close a connection that it said it would keep
     connect_s = 10.0
-    # Under the 5 s after which uvicorn and llama.cpp close; in llama.cpp each also holds a thread.
+    # uvicorn and llama.cpp close idle connections after 5 s. In llama.cpp each holds a thread.
     max_idle_s = 2.0
     not_passed = frozenset(name.encode() for name in NOT_PASSED)
 
     def __init__(self, url: str, api_key: str, tls: ssl.SSLContext | None = None) -> None:
         self.loop = asyncio.get_running_loop()
-        self.heard_at = 0.0  # the last byte of a reply's body, for whoever watches for a stall
+        # This is when a byte of any reply's body last came. It is used to detect a stall.
+        self.last_byte_at = 0.0
         self._url = urlsplit(url)
         self.tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
         authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
@@ -235,15 +250,16 @@ class Upstream:
         headers: bytes = b"",
         on_sent: Callable[[UpstreamConnection], None] | None = None,
     ) -> UpstreamConnection:
-        """The connection, once the reply's head is here. The caller must `release` it.
+        """Send a request, and return its connection once the reply's headers have arrived.
 
-        With `on_sent`, it is the caller's from that call on, even if this one is cancelled.
+        The caller must `release` the connection. With `on_sent`, the caller owns it from that
+        callback on, even if this call is cancelled.
         """
         start = self._head(method, path, content_type)
         pieces = body if isinstance(body, tuple) else (body,)
         head = b"%b%d\r\n%b\r\n" % (start, sum(map(len, pieces)), headers)
-        kept = self._take_idle()
-        connection = kept or await self._connect()
+        pooled = self._take_idle()
+        connection = pooled or await self._connect()
         while True:
             sent_at = time.monotonic()
             connection.send(head, pieces)
@@ -258,11 +274,12 @@ class Upstream:
             if connection.status:
                 return connection
             at_once = time.monotonic() - sent_at <= _CLOSED_AT_ONCE_S
-            was_closing = kept and connection.state is UNANSWERED and at_once
+            was_closing = pooled and connection.state is UNANSWERED and at_once
             if was_closing and self.closes_unannounced:
-                # If the server is gone now, this very request may have brought it down.
+                # Retry on a new connection. If the server is gone, this request may have crashed
+                # it, so the error must not say that nothing was sent.
                 with contextlib.suppress(UnreachableError):
-                    kept, connection = None, await self._connect()
+                    pooled, connection = None, await self._connect()
                     continue
             raise UpstreamError(f"{self.name} closed the connection without an answer")
 
@@ -274,8 +291,11 @@ class Upstream:
         return True
 
     def release(self, connection: UpstreamConnection) -> None:
-        """Keep it if its exchange ended cleanly. Closing it is what stops an unfinished job."""
-        connection.sink = None
+        """Pool the connection if its exchange ended cleanly, and otherwise close it.
+
+        Closing it is what makes an engine stop an unfinished request.
+        """
+        connection.on_piece = None
         connection.pieces.clear()
         transport = connection.transport
         has_sent_all = not connection.unsent and not transport.get_write_buffer_size()
@@ -286,11 +306,11 @@ class Upstream:
             transport.abort()
 
     def close_idle(self, since: float) -> None:
-        """Those that have been idle since before then."""
+        """Close the connections that became idle before `since`."""
         for connection in self._idle:
             if connection.idle_since < since:
                 connection.transport.abort()
-        self._idle = [kept for kept in self._idle if kept.idle_since >= since]
+        self._idle = [pooled for pooled in self._idle if pooled.idle_since >= since]
 
     async def close_idle_connections(self) -> NoReturn:
         while True:

@@ -1,4 +1,4 @@
-"""Reading `traceparent` and `tracestate` as the W3C's Trace Context asks of a proxy."""
+"""This module reads `traceparent` and `tracestate` as W3C Trace Context asks a proxy to."""
 
 import re
 
@@ -8,8 +8,8 @@ _PARENT = re.compile(
     r"(-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(?:-.*)?"
 )
 _is_entry = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=(?:(?!=)[ -~]){1,256}").fullmatch
-_MOST_ENTRIES = 32
-_MOST_CHARS = 512
+_MAX_ENTRIES = 32
+_MAX_CHARS = 512
 _LONG_ENTRY_CHARS = 128
 
 
@@ -24,10 +24,10 @@ def read_trace_context(parents: list[str], states: list[str]) -> dict[str, str]:
     return context
 
 
-def _shortened(given: list[str]) -> str:
-    """Long entries are dropped first, and then the oldest, which come last."""
-    entries = list(filter(_is_entry, given))[:_MOST_ENTRIES]
-    while len(",".join(entries)) > _MOST_CHARS:
+def _shortened(received: list[str]) -> str:
+    """Join the valid entries within the size limit, dropping long ones and then the oldest."""
+    entries = list(filter(_is_entry, received))[:_MAX_ENTRIES]
+    while len(",".join(entries)) > _MAX_CHARS:
         long_ones = [entry for entry in entries if len(entry) > _LONG_ENTRY_CHARS]
         entries.remove((long_ones or entries)[-1])
     return ",".join(entries)

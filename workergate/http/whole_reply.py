@@ -1,4 +1,7 @@
-"""A reply that is written in one call. aiohttp's way takes a tenth of a small request's CPU."""
+"""This module encodes a whole reply, so that it can be written in one call.
+
+aiohttp's own response class takes a tenth of a small request's CPU time.
+"""
 
 import email.utils
 import functools
@@ -15,7 +18,7 @@ _WITHOUT_BODY = (204, 304)
 
 
 class SentReply:
-    """What a handler returns for it: aiohttp then has nothing left to send."""
+    """A handler returns this stand-in for a response, to leave aiohttp nothing more to send."""
 
     __slots__ = ("keep_alive", "status")
     prepared = True
@@ -33,23 +36,32 @@ class SentReply:
 
 
 def encode_reply(
-    request: web.BaseRequest, status: int, headers: Headers, own: Mapping[str, str], body: bytes
+    request: web.BaseRequest,
+    status: int,
+    headers: Headers,
+    own_headers: Mapping[str, str],
+    body: bytes,
 ) -> tuple[bytes, bytes]:
-    """Each header must be on one line. Those in `own` replace any of the same name."""
-    replaced = ("content-length", *map(str.lower, own)) if own else ("content-length",)
-    head = _opening(status, request.version, request.keep_alive, int(time.time()))
+    """Return a reply's head and body. No header may contain a line break.
+
+    The headers in `own_headers` replace those of the same name in `headers`.
+    """
+    replaced = (
+        ("content-length", *map(str.lower, own_headers)) if own_headers else ("content-length",)
+    )
+    head = _first_lines(status, request.version, request.keep_alive, int(time.time()))
     for name, value in headers:
         if name.lower() not in replaced:
             head += f"{name}: {value}\r\n"
-    for name in own:
-        head += f"{name}: {own[name]}\r\n"
+    for name in own_headers:
+        head += f"{name}: {own_headers[name]}\r\n"
     if status in _WITHOUT_BODY:
         return f"{head}\r\n".encode(), b""
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode(), body
 
 
 @functools.lru_cache(maxsize=8)
-def _opening(status: int, version: tuple[int, int], keep_alive: bool, second: int) -> str:
+def _first_lines(status: int, version: tuple[int, int], keep_alive: bool, second: int) -> str:
     lines = [
         f"HTTP/{version[0]}.{version[1]} {int(status)} {reasons.get(status, '')}",
         f"Date: {email.utils.formatdate(second, usegmt=True)}",

@@ -1,1 +1,1 @@
-"""Vast's addresses, wire formats and ticket signatures."""
+"""This package holds Vast's addresses, wire formats and ticket signatures."""

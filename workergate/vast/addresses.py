@@ -1,4 +1,7 @@
-"""Vast's own hosts. A boot error is sent with no package installed, so this imports none."""
+"""These are Vast's own hosts.
+
+This module imports nothing, because a boot error must be reported even if no package is installed.
+"""
 
 VAST_CONTROL_PLANE = "https://run.vast.ai"
 VAST_CONSOLE = "https://console.vast.ai"

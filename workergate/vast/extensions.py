@@ -1,4 +1,4 @@
-"""What a worker and the bundled router tell each other beyond Vast's protocol."""
+"""A worker and the bundled router exchange these headers and messages beyond Vast's protocol."""
 
 import json
 import re
@@ -8,24 +8,24 @@ from msgspec import Struct
 
 from workergate.payloads.reply_stats import TokenRates
 
-# Sent with a status when the bundled router must reach the worker at another address than `url`.
+# A worker sends this with a status if the router must reach it at another address than `url`.
 INNER_URL_HEADER = "X-Workergate-Inner-Url"
-# On the router's public key, and on its answer to a status. Only an address that has sent it is
-# told the worker's offer, and a key that comes with it verifies no URL-signed ticket.
+# The router sends this with its public key and with its reply to a status. A worker sends its offer
+# only to an address that has sent it, and accepts no URL-signed ticket under such a key.
 ROUTER_HEADER = "X-Workergate-Router"
-# On each status. It tells the router that this worker takes tickets that name a team.
+# A worker sends this with each status, to say that it accepts tickets that name a team.
 WORKER_HEADER = "X-Workergate-Worker"
-# On a call of the gateway that it will make again if it is refused: that is no lost demand yet.
+# The gateway sends this on a call that it will retry if refused, so a refusal is not lost demand.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
 
 
 def new_job_id(worker_id: int) -> str:
-    """It names its worker, so that the gateway has nothing to remember."""
+    """Return a job id that names its worker, so that the gateway need not remember the job."""
     return f"{worker_id}-{secrets.token_hex(12)}"
 
 
 def team_scoped_key(team: str, key: str) -> str:
-    """Two teams may both think of "order-17", and must not get each other's job."""
+    """Scope an idempotency key to a team, so that two teams' "order-17" are different jobs."""
     return json.dumps([team, key])
 
 
@@ -35,47 +35,53 @@ def worker_of_job(job_id: str) -> int | None:
 
 
 class SharedScore(Struct, frozen=True, kw_only=True):
-    """What is posted to /scores/, beside the `mtoken`, and what that answers."""
+    """A worker posts this to /scores/ with its `mtoken`, and gets one back."""
 
-    likeness: str  # equal for workers that would measure the same
+    likeness: str  # a fingerprint that is equal for workers that would measure the same score
     measured_at: float = 0
-    report: str = ""  # the text of `.has_benchmark.json`; empty: there is none yet
+    report: str = ""  # the text of `.has_benchmark.json`, or "" if there is none yet
 
 
 class BulletinQuery(Struct, frozen=True, kw_only=True):
+    """A worker posts this to /bulletin/."""
+
     mtoken: str
-    wanted_models: frozenset[str] = frozenset()  # those that the worker was asked for in vain
+    # Clients asked the worker for these models, which it does not have.
+    wanted_models: frozenset[str] = frozenset()
 
 
 class Bulletin(Struct, frozen=True, kw_only=True):
-    """What /bulletin/ answers: the router's API keys and models, as of a moment."""
+    """/bulletin/ answers with this snapshot of the router's API keys and models."""
 
     key_ids: frozenset[str] = frozenset()
-    reqnum: int = -1  # every ticket that was issued by then has at most this one
+    reqnum: int = -1  # no ticket issued before the snapshot has a higher `reqnum`
     models: tuple[str, ...] = ()
 
     def has_removed(self, key_id: str, reqnum: int) -> bool:
-        """Whether a ticket's key has been removed. A newer ticket's key may be new too."""
+        """Return whether a ticket's API key has been removed.
+
+        A ticket that is newer than the bulletin passes, because its key may be newer too.
+        """
         return bool(key_id) and key_id not in self.key_ids and reqnum <= self.reqnum
 
 
 class OfferedRoute(Struct, frozen=True):
     path: str
     unwrap: str = "never"
-    prompt: tuple[str, ...] = ()  # the payload's fields that hold it
-    headers: tuple[str, ...] = ()  # the client's that it passes on, beside the usual ones
-    # The rest of its profile's `tokens`
+    prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
+    headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
+    # These three come from the route's `tokens` in its profile.
     copies: tuple[str, ...] = ()
     answers: bool = True
     usage_of_one: bool = False
 
 
 class Offer(Struct, frozen=True, kw_only=True):
-    """What a worker serves."""
+    """An offer tells the router what a worker serves."""
 
     models: tuple[str, ...] = ()  # adapters and other names come after the model itself
     routes: tuple[OfferedRoute, ...] = ()
-    prompt_byte: float | None = None  # the workload of reading one
+    prompt_byte: float | None = None  # the workload of prefilling one byte of a prompt
     token_rates: TokenRates = TokenRates()
     slots: int = 1  # requests that the engine works on at once
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says

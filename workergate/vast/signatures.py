@@ -1,4 +1,4 @@
-"""A ticket's signature: RSA PKCS#1 v1.5 over SHA-256, in base64."""
+"""A ticket's signature is RSA PKCS#1 v1.5 over SHA-256, in base64."""
 
 import base64
 
@@ -15,7 +15,7 @@ def new_private_pem() -> str:
 
 
 def parse_key(pem: bytes) -> RsaKey | None:
-    """A public or a private one."""
+    """Parse a public or a private key. Return None if the text is neither."""
     try:
         return RSA.import_key(pem.strip())
     except (ValueError, IndexError, TypeError):

@@ -1,4 +1,7 @@
-"""The control plane's wire formats, odd spellings included."""
+"""These are the control plane's wire formats, odd spellings included.
+
+They follow Vast's public sources: the `vastai` 1.9.1 package, the PyWorker and its start script.
+"""
 
 import json
 from collections.abc import Mapping
@@ -15,28 +18,30 @@ _UNSIGNED_FIELDS = ("signature", "__request_id")
 
 
 def url_message(url: str) -> bytes:
-    """What today's tickets are signed over."""
+    """Return the bytes that a URL-signed ticket's signature covers. Vast issues this kind."""
     return full_message({"url": url})
 
 
 def gateway_message(url: str) -> bytes:
-    """What the tickets of our gateway's own calls are signed over. No client ever gets one."""
+    """Return the bytes that are signed for our gateway's own calls. No client gets this kind."""
     return full_message({"gateway": True, "url": url})
 
 
 def full_message(ticket: Mapping[str, Any]) -> bytes:
-    """What a fully signed ticket is signed over."""
+    """Return the bytes that a fully signed ticket's signature covers."""
     signed = {name: value for name, value in ticket.items() if name not in _UNSIGNED_FIELDS}
     return json.dumps(signed, indent=4, sort_keys=True).encode()
 
 
 class _HoldsToken(Struct):
+    """This base class keeps the master token out of `repr`, and so out of the logs."""
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
 
 
 class WorkerStatus(_HoldsToken, kw_only=True):
-    """The body of POST /worker_status/. A boot error leaves out all that has a default."""
+    """This is the body of POST /worker_status/. A boot error omits the fields with defaults."""
 
     id: int
     mtoken: str
@@ -60,6 +65,8 @@ class WorkerStatus(_HoldsToken, kw_only=True):
 
 
 class Deletion(Struct, gc=False):
+    """A deletion tells the control plane that a request has ended."""
+
     request_idx: int
     success: bool
     status: str
@@ -69,7 +76,10 @@ class Deletion(Struct, gc=False):
 
 
 class DeleteRequests(_HoldsToken, kw_only=True, omit_defaults=True):
-    """The body of POST /delete_requests/: `requests`, or under 0.2.0 the other two."""
+    """This is the body of POST /delete_requests/.
+
+    It has `requests` or, under protocol 0.2.0, `request_idxs` and `success`.
+    """
 
     worker_id: int
     mtoken: str

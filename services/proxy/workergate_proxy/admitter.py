@@ -16,7 +16,7 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.request_cost import RequestCost
-from workergate_proxy.tickets.envelope import AnyTicket, cost_of
+from workergate_proxy.tickets.envelope import AnyTicket, declared_cost
 
 
 class Admitter:
@@ -43,7 +43,7 @@ class Admitter:
         """
         journal, score = self._journal, self._readiness.score
         if isinstance(prepared, HttpError):
-            self._refuse(prepared, kind, ticket, cost_of(ticket), context)
+            self._refuse(prepared, kind, ticket, declared_cost(ticket), context)
         # Without a benchmark's costs there is no estimate, and the profile's workload is used.
         cost = self._meter.estimate(route, prepared)
         workload = cost.workload if cost else prepared.workload
@@ -57,7 +57,7 @@ class Admitter:
         late_by_s = self._meter.late_by_s(cost, now) if cost and self._meter.target else 0
         max_queue_s = route.max_queue_time
         if kind is not Kind.JOB:  # no client waits on a connection for a job
-            max_queue_s = self._rules.longest_queue_s(
+            max_queue_s = self._rules.queue_time_limit_s(
                 max_queue_s, workload, journal.in_flight, score
             )
         if refusal := self._rules.refusal(

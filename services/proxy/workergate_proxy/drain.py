@@ -51,7 +51,7 @@ async def drain_when_stopped(
 
     def has_drained() -> bool:
         jobs.prepare_to_stop(drain.seconds_left)
-        return not (unfinished() or backend.control.pending or job_routes.are_wanted)
+        return not (unfinished() or backend.control.pending or job_routes.has_pending_fetches)
 
     await drain.wait_until(has_drained)
     to_be_cut = unfinished()

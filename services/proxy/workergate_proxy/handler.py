@@ -96,7 +96,7 @@ class RequestHandler:
         try:
             # 4. Wait for a slot at the engine.
             context.trace.step("queue")
-            queue = self._queues.of(route.spec)
+            queue = self._queues.for_route(route.spec)
             if not queue.try_acquire():
                 await queue.wait()
 

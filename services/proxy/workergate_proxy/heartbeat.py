@@ -14,7 +14,7 @@ from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.jobs.runner import JobRunner
 from workergate_proxy.metering.meter import Meter
-from workergate_proxy.offer import offer_of
+from workergate_proxy.offer import build_offer
 
 _INTERVAL_S = 1
 # While the bencher loads an idle engine, it has to learn at once that a request has come.
@@ -61,8 +61,8 @@ class Heartbeat:
 
     def _state(self) -> ProxyState:
         readiness, queues, backend = self._readiness, self._queues, self._backend
-        health = backend.check_health(is_probed=bool(self._probe_slot.given))
-        readiness.own_error = health.error
+        health = backend.check_health(is_probed=bool(self._probe_slot.granted_id))
+        readiness.backend_error = health.error
         readiness.update()
         served_at = backend.exchanges.served_at
         return ProxyState(
@@ -81,10 +81,10 @@ class Heartbeat:
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._errors.counts),
-            offer=offer_of(
+            offer=build_offer(
                 backend.routes.values(), readiness.engine, self._meter, self._jobs.former_worker_ids
             ),
             jobs=self._jobs.counts(),
-            given_turn=self._probe_slot.given,
+            given_turn=self._probe_slot.granted_id,
             file_hangs=health.file_hangs,
         )

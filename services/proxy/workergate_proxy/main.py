@@ -77,7 +77,7 @@ async def serve(settings: Settings) -> None:
     admitter = Admitter(readiness, admission, meter, journal)
     queues = Queues(profile.max_concurrency)
     probed_route = profile.routes.get(profile.benchmark_route or "", Route())
-    probe_slot = ProbeSlot(queues.of(probed_route), readiness.changed)
+    probe_slot = ProbeSlot(queues.for_route(probed_route), readiness.changed)
     breaker = CircuitBreaker(readiness, queues)
 
     backend = (

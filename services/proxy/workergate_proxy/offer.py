@@ -1,4 +1,4 @@
-"""What this worker serves, as the bundled router is told."""
+"""This module builds the offer, which tells the bundled router what this worker serves."""
 
 from collections.abc import Iterable
 
@@ -12,13 +12,13 @@ from workergate.vast.extensions import Offer, OfferedRoute
 from workergate_proxy.metering.meter import Meter
 
 
-def offer_of(
+def build_offer(
     routes: Iterable[LoadedRoute],
     engine: EngineState | None,
     meter: Meter,
     former_ids: tuple[int, ...],
 ) -> Offer:
-    offered = tuple(map(_offered, routes))
+    offered = tuple(map(_offered_route, routes))
     if engine is None:
         return Offer(routes=offered, former_ids=former_ids)
     costs, prompt_byte = engine.costs, None
@@ -36,7 +36,7 @@ def offer_of(
     )
 
 
-def _offered(route: LoadedRoute) -> OfferedRoute:
+def _offered_route(route: LoadedRoute) -> OfferedRoute:
     tokens = route.spec.tokens or Tokens(prompt=())
     return OfferedRoute(
         route.path,
@@ -50,5 +50,5 @@ def _offered(route: LoadedRoute) -> OfferedRoute:
 
 
 def _rounded(number: float) -> float:
-    """Each change of the offer costs a report."""
+    """Round to two significant digits, because each change of the offer causes a report."""
     return float(f"{number:.2g}")

@@ -1,4 +1,4 @@
-"""The routes that need no ticket."""
+"""These routes need no ticket."""
 
 import hmac
 import logging
@@ -24,6 +24,7 @@ async def ping(_: RequestContext) -> web.Response:
 async def relay_health(
     engine_control: EngineControlClient, path: str, _: RequestContext
 ) -> web.Response:
+    """Answer with the reply of the engine's own health route."""
     try:
         reply = await engine_control.ask(EngineCall(path, method="GET"))
     except UpstreamError as error:
@@ -33,7 +34,7 @@ async def relay_health(
 
 
 async def flag_update(settings: Settings, context: RequestContext) -> web.Response:
-    """Vast's start script fetches new code on its next run if it finds this file."""
+    """Create the file that makes Vast's start script fetch new code on its next run."""
     offered = context.request.headers.get("Authorization", "").removeprefix("Bearer ")
     token = settings.master_token
     if not token or not offered.isascii() or not hmac.compare_digest(offered, token):

@@ -1,4 +1,4 @@
-"""The engine client against a server that answers, or fails, exactly as each test scripts."""
+"""These tests run the engine client against a server that answers or fails as scripted."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ JSON = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n"
 
 @contextlib.asynccontextmanager
 async def scripted(*script):
-    """Each request takes the next (bytes to answer, then close?). Yields the peers that asked."""
+    """Answer each request with the next (bytes, whether to close). Yield the peers that asked."""
     steps, asked = iter(script), []
 
     async def serve(reader, writer):

@@ -6,7 +6,7 @@ from workergate_proxy.admission.rules import Admission
 
 
 def verdict(admission, in_flight, load=None, workload=100, now=0, **limit):
-    """The cause and Retry-After, for a worker that does 100 a second."""
+    """Return the refusal's cause and Retry-After, on a worker with a score of 100."""
     load = 100 * in_flight if load is None else load
     refusal = admission.refusal(workload, in_flight, load, score=100, now=now, **limit)
     return refusal and (refusal.cause, int(refusal.headers["Retry-After"]))
@@ -95,4 +95,4 @@ def test_a_request_waits_no_longer_than_lets_it_end_before_its_client_sends_it_a
     admission = Admission()
     admission.calibrate(Limits(slots=slots))
 
-    assert admission.longest_queue_s(max_queue_s, workload, in_flight, score=100) == expected
+    assert admission.queue_time_limit_s(max_queue_s, workload, in_flight, score=100) == expected

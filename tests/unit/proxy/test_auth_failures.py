@@ -18,23 +18,23 @@ def _virtual_time(monkeypatch):
 
 def test_senders_that_await_their_answers_get_a_ninth_of_the_time_and_block_no_address():
     async def flood():
-        brake = AuthFailureLimiter()
-        await asyncio.gather(*(brake.hold_answer("a", CHECK_S) for _ in range(200)))
-        return now(), brake.rests("a")
+        limiter = AuthFailureLimiter()
+        await asyncio.gather(*(limiter.delay_reply("a", CHECK_S) for _ in range(200)))
+        return now(), limiter.is_blocked("a")
 
     assert run_virtually(flood()) == (pytest.approx(9 * 200 * CHECK_S), False)
 
 
-def test_a_sender_that_leaves_has_its_own_address_rest_instead():
+def test_a_sender_that_leaves_has_its_own_address_blocked_instead():
     async def leave():
-        brake = AuthFailureLimiter()
-        holds = [asyncio.ensure_future(brake.hold_answer("a", CHECK_S)) for _ in range(10)]
+        limiter = AuthFailureLimiter()
+        holds = [asyncio.ensure_future(limiter.delay_reply("a", CHECK_S)) for _ in range(10)]
         await asyncio.sleep(0)
         for hold in holds:
             hold.cancel()
         await asyncio.sleep(89 * CHECK_S)
-        meanwhile = brake.rests("a"), brake.rests("b")
+        meanwhile = limiter.is_blocked("a"), limiter.is_blocked("b")
         await asyncio.sleep(2 * CHECK_S)
-        return meanwhile, brake.rests("a")
+        return meanwhile, limiter.is_blocked("a")
 
     assert run_virtually(leave()) == ((True, False), False)

@@ -15,7 +15,7 @@ FILE = "A" * 20 * LONG_BYTES
 
 
 def test_any_large_body_gives_its_own_payload_ticket_and_session():
-    random, skimmed = Random(1), 0
+    random, elided = Random(1), 0
 
     def long_value():
         unit = random.choice(["A", "A", "A", "\\", "é", "a\n", [[1]], 'say "'])
@@ -32,8 +32,8 @@ def test_any_large_body_gives_its_own_payload_ticket_and_session():
 
         assert bytes(envelope.payload) == json.dumps(payload, ensure_ascii=number % 2).encode()
         assert (ticket.reqnum, envelope.session_id) == (number, "s")
-        skimmed += bool(ElidedBody(body).text)
-    assert skimmed >= 5
+        elided += bool(ElidedBody(body).text)
+    assert elided >= 5
 
 
 def test_another_field_that_looks_the_same_when_cut_is_not_taken_for_the_payload():
@@ -44,7 +44,7 @@ def test_another_field_that_looks_the_same_when_cut_is_not_taken_for_the_payload
     assert json.loads(bytes(envelope.payload)) == payload
 
 
-def test_nothing_is_skimmed_up_to_an_escaped_quote_or_outside_a_string():
+def test_nothing_is_elided_up_to_an_escaped_quote_or_outside_a_string():
     assert not ElidedBody(json.dumps([FILE + '"']).encode()).text
     with pytest.raises(json.JSONDecodeError):
         json.loads(ElidedBody(f'[{" " * len(FILE)}"a"]'.encode()).text)

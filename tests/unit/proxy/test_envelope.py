@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from workergate.hooks import Payload, encode_json
 from workergate.http.errors import HttpError
-from workergate_proxy.tickets.envelope import EnvelopeParser, cost_of
+from workergate_proxy.tickets.envelope import EnvelopeParser, declared_cost
 
 TICKET = {"url": "http://w", "signature": "s", "cost": 100, "reqnum": 1, "request_idx": 2}
 parse = EnvelopeParser(unsecured=False, max_ticket_bytes=8192).parse
@@ -64,7 +64,7 @@ def test_an_accepted_ticket_has_usable_numbers(name, value):
     with contextlib.suppress(HttpError):
         _, ticket = parse(body(auth_data=TICKET | {name: value}))
 
-        assert 0 <= cost_of(ticket) < float("inf")
+        assert 0 <= declared_cost(ticket) < float("inf")
         assert all(type(n) is int and 0 <= n < 2**63 for n in (ticket.reqnum, ticket.request_idx))
 
 
@@ -129,4 +129,4 @@ def test_a_repeated_field_beside_a_nan_is_refused_and_not_misread():
 
 
 def test_a_null_cost_counts_as_the_clients_default():
-    assert cost_of(parse(body(auth_data=TICKET | {"cost": None}))[1]) == 100
+    assert declared_cost(parse(body(auth_data=TICKET | {"cost": None}))[1]) == 100

@@ -5,11 +5,11 @@ import pytest
 from workergate_proxy.backends.hang_watch import HangWatch
 
 
-def first_error_at(stall_s=None, asked_at=0, serving_from=0, at_work_until=-1):
+def first_error_at(stall_s=None, pinged_at=0, serving_from=0, working_until=-1):
     watch = HangWatch(stall_s)
-    watch.asked_at = asked_at
+    watch.pinged_at = pinged_at
     for now in range(2000):
-        if watch.verdict(now, serving=now > serving_from, at_work=now <= at_work_until):
+        if watch.hang_error(now, serving=now > serving_from, is_working=now <= working_until):
             return now
     return None
 
@@ -18,11 +18,11 @@ def first_error_at(stall_s=None, asked_at=0, serving_from=0, at_work_until=-1):
     ("situation", "second"),
     [
         ({}, 31),
-        ({"asked_at": math.inf}, None),
-        ({"at_work_until": 100}, 131),
-        ({"at_work_until": math.inf}, 601),
+        ({"pinged_at": math.inf}, None),
+        ({"working_until": 100}, 131),
+        ({"working_until": math.inf}, 601),
         ({"serving_from": 900}, 931),
-        ({"stall_s": 5, "at_work_until": 100}, 6),
+        ({"stall_s": 5, "working_until": 100}, 6),
         ({"stall_s": 1500}, 1501),
     ],
 )

@@ -7,7 +7,7 @@ from workergate_proxy.backends.hook_threads import HookThreads
 
 
 async def test_a_parse_that_hangs_is_counted_and_delays_the_next_only_for_a_while(monkeypatch):
-    monkeypatch.setattr(hook_threads, "_LONGEST_PARSE_S", 0.05)
+    monkeypatch.setattr(hook_threads, "_MAX_PARSE_S", 0.05)
     monkeypatch.setattr(hook_threads, "HUNG_AFTER_S", 0)
     hooks, released = HookThreads(), threading.Event()
 

@@ -14,7 +14,7 @@ async def full_queue(waiting):
     return turns, waiters
 
 
-async def test_a_newcomer_cannot_take_a_place_that_is_being_handed_on():
+async def test_a_newcomer_cannot_take_a_slot_that_is_being_handed_on():
     turns, (first, second) = await full_queue(2)
 
     turns.release()
@@ -26,7 +26,7 @@ async def test_a_newcomer_cannot_take_a_place_that_is_being_handed_on():
 
 
 @pytest.mark.parametrize("leaves_first", [True, False])
-async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first):
+async def test_a_client_that_leaves_as_it_gets_a_slot_passes_it_on(leaves_first):
     turns, (leaving, staying) = await full_queue(2)
 
     for step in (leaving.cancel, turns.release)[:: 1 if leaves_first else -1]:
@@ -37,7 +37,7 @@ async def test_a_client_that_leaves_as_its_turn_comes_passes_it_on(leaves_first)
     assert (turns.at_engine, turns.waiting) == (0, 0)
 
 
-async def test_a_job_joins_at_the_place_that_its_arrival_gives_it():
+async def test_a_job_joins_at_the_position_that_its_arrival_gives_it():
     turns, (earlier,) = await full_queue(1)
     arrived_at = time.monotonic()
     later = asyncio.create_task(turns.wait())

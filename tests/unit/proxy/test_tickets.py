@@ -23,7 +23,7 @@ def make_checker(accept_url_form=True):
 
 
 def check(checker, ticket):
-    """Why it is refused, if it is."""
+    """Return why the ticket is refused, if it is."""
     raw = json.dumps(ticket).encode()
     try:
         checker.redeem(checker.verify(msgspec.json.decode(raw, type=Ticket), msgspec.Raw(raw)))
@@ -88,4 +88,4 @@ def test_tickets_work_in_any_order_within_the_window_and_never_again_beyond_it()
     assert [used.use(nonce) for nonce in (50, 10, 30, 20, 60)] == [True] * 5
     assert [used.use(nonce) for nonce in (10, 20, 25, 30, 60)] == [False] * 5
     assert used.use(40)
-    assert len(used.marks) == 3
+    assert len(used.nonces) == 3

@@ -1,4 +1,4 @@
-"""The verifier behind the dispatcher, as a forged and a valid request meet them."""
+"""These tests send forged and valid tickets through the dispatcher to the verifier."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ def request(ticket, address, connection=None):
 
 
 async def test_a_forgery_waits_for_its_answer_and_no_valid_ticket_waits_behind_it(monkeypatch):
-    monkeypatch.setattr(auth_failures, "_REST_PER_CHECK", 10**7)
+    monkeypatch.setattr(auth_failures, "_DELAY_FACTOR", 10**7)
     async with StandInControlPlane() as plane:
         settings = read_settings({"REPORT_ADDR": plane.url, "MASTER_TOKEN": "token"})
         verifier, refusals = Verifier(settings, Readiness(), ReplayCache()), ErrorReplies()

@@ -1,1 +1,1 @@
-"""Which requests are open, and the events that go to Redis."""
+"""This package tracks the open requests, and writes their events to Redis for the reporter."""

@@ -1,4 +1,4 @@
-"""The proxy's side of accounting: what is open, and the events not yet handed to the outbox."""
+"""The journal holds the open requests, and the events that the outbox has not taken yet."""
 
 import itertools
 import time
@@ -9,16 +9,17 @@ from workergate.http.errors import Cause, HttpError
 
 
 class Journal:
-    """Ids count up from `first_id`."""
+    """Each request, job or session is one entry, with an id that counts up from `first_id`."""
 
     def __init__(self, first_id: int) -> None:
-        self.on_first_event: Callable[[], None] = lambda: None  # when a new batch begins
-        self.before_taking: Callable[[], None] = lambda: None  # may still fill in its ends
-        # Requests only: a session's own cost must not lock its requests out.
+        self.on_first_event: Callable[[], None] = lambda: None  # called when a new batch begins
+        # This callback may add the actual costs to the batch's closed entries.
+        self.before_batch: Callable[[], None] = lambda: None
+        # These two leave out sessions, whose own cost must not lock their requests out.
         self.in_flight = 0
         self.load = 0.0
-        # Sessions that a killed proxy ended while Redis was away, which Redis still has as open.
-        self.ended_earlier: set[int] = set()
+        # Redis lists these sessions as open, but a killed proxy ended them during an outage.
+        self.sessions_ended_earlier: set[int] = set()
         self._ids = itertools.count(first_id)
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}
@@ -61,7 +62,8 @@ class Journal:
         self._newly_opened.pop(entry.id, None)
         if entry.kind is not Kind.SESSION:
             self.in_flight -= 1
-            self.load = self.load - entry.workload if self.in_flight else 0.0  # no rounding residue
+            # An idle worker's load is exactly 0, whatever rounding errors have added up.
+            self.load = self.load - entry.workload if self.in_flight else 0.0
         self._closed.append(end := entry.closed(outcome, started_at, first_byte_at, now))
         if not self._batch_begun:
             self._begin_batch()
@@ -70,12 +72,14 @@ class Journal:
     def record_refusal(
         self, refusal: HttpError, kind: Kind, request_idx: int | None, workload: float
     ) -> None:
-        if refusal.cause is not Cause.BACKLOG_FULL:  # there is no room to note that one
+        """Account a refused request as rejected load."""
+        if refusal.cause is not Cause.BACKLOG_FULL:  # a full backlog has no space for the event
             entry = self.open(kind, request_idx, workload, time.time())
             self.close(entry, Outcome.REJECTED, 0.0, 0.0, 0.0)
 
     def take_batch(self, *, complete: bool = False) -> Batch:
-        self.before_taking()
+        """Return the events since the last batch. A `complete` batch lists every open entry."""
+        self.before_batch()
         opened = self._open if complete else self._newly_opened
         batch = Batch(list(opened.values()), self._closed, complete)
         self._newly_opened, self._closed, self._batch_begun = {}, [], False

@@ -1,8 +1,8 @@
-"""The proxy's only writer to Redis. It runs beside the requests, and none of them waits for it.
+"""The outbox writes the proxy's events and state to Redis. No request ever waits for it.
 
-An entry's id is `epoch-sequence`, so Redis itself refuses a batch that it already has. After any
-outage the outbox announces all that is open, because it cannot know what Redis has kept. Batches
-that Redis does not take at once are also appended to a file, so that a kill does not lose them.
+A stream entry's id is `epoch-sequence`, so Redis itself refuses a batch that it already has. After
+an outage the outbox sends all open entries again, because it cannot know what Redis has kept.
+Batches that Redis does not take at once are also appended to a file, so that they survive a kill.
 """
 
 import asyncio
@@ -29,33 +29,36 @@ log = logging.getLogger(__name__)
 _BATCH_S = 0.04
 _BATCHES_PER_WRITE = 50
 _LATE_S = 0.1  # a batch that has waited this long for Redis goes to the file too
-_RESERVE_BYTES = 10 * MB  # for the default MAX_HELD_REQUESTS
+_RESERVE_BYTES = 10 * MB  # this much disk space holds the default MAX_HELD_REQUESTS
 
 
 class Persistent(Protocol):
-    """What must survive the proxy's restart. It is written in one transaction with the events."""
+    """This is state that survives a restart. It is written in one transaction with the events."""
 
     async def restore(self, bus: RedisBus) -> None: ...
 
     def save(self, bus: RedisBus, write: Pipeline, *, everything: bool) -> None:
-        """Adds what has changed or, when Redis may have lost it, everything."""
+        """Add the changes to `write`, or the whole state if Redis may have lost it."""
 
 
-class _Sealed(NamedTuple):
+class _EncodedBatch(NamedTuple):
+    """This is a batch of events that is ready to be written. An "end" is a closed entry."""
+
     sequence: int
     ends_before: int
     ends: int
     encoded: bytes
-    additions: Commands  # to the growing sets, since the batch before
+    # These commands add what the append-only stores gained since the last batch.
+    additions: Commands
 
 
 def _epoch_after(entry_id: bytes) -> int:
-    """It grows even if the clock has been set back."""
+    """Return an epoch later than this entry's, even if the clock has been set back."""
     return max(time.time_ns() // 1_000_000, int(entry_id.split(b"-")[0]) + 1)
 
 
 def _count_in(entry: Any, name: bytes) -> int | None:
-    """None for an entry that is not ours, which the reporter will set aside."""
+    """Return a counter of a stream entry, or None for a foreign entry, which has none."""
     count = entry[1].get(name, b"") if entry else b""
     return int(count) if count.isdigit() else None
 
@@ -68,42 +71,45 @@ def _sessions_ended_in(records: list[Commands]) -> set[int]:
 
 
 class Outbox:
+    """The outbox queues the journal's batches, and retries each until Redis has it."""
+
     def __init__(
         self,
         bus: RedisBus,
         settings: Settings,
         journal: Journal,
-        growing_sets: Sequence[Persistent],
+        append_only_stores: Sequence[Persistent],
         sessions: Persistent,
         on_change: Callable[[], None],
     ) -> None:
         self.restored = False
-        self.held_requests = 0
-        self.backlog_requests = 0
+        self.held_requests = 0  # ended, but not yet written to Redis
+        self.backlog_requests = 0  # in Redis, but not yet reported to the control plane
         self._bus = bus
         self._writer = Writer(bus, settings.state_dir / "unwritten-proxy.v1", _RESERVE_BYTES)
         self._settings = settings
         self._journal = journal
-        journal.on_first_event = self._seal_soon
-        # What is added to these goes with a batch. The sessions are only ever saved all at once.
-        self._growing_sets = growing_sets
+        journal.on_first_event = self._enqueue_batch_soon
+        # Additions to these stores travel with a batch. The sessions are always saved as a whole.
+        self._append_only_stores = append_only_stores
         self._sessions = sessions
         self._on_change = on_change
         self._log_limiter = LogLimiter(log)
         self._wake = asyncio.Event()
-        self._unwritten: deque[_Sealed] = deque()
+        self._unwritten: deque[_EncodedBatch] = deque()
         self._sequence = itertools.count(1)
         self._epoch = 0
         self._last_sequence_sent = 0
-        # A running count of ends, stored with each entry, tells how many the stream holds.
-        self._ends_sealed = 0
+        # Each stream entry stores a running count of ends, which shows how many the stream holds.
+        self._ends_enqueued = 0
         self._ends_of_earlier_proxies = 0
         self._failing = False
         self._may_have_lost_data = False
         self._writes = 0
-        self._has_sealed = asyncio.Event()
-        self._using_the_file = asyncio.Lock()
-        self._last_sequence_in_file = 0  # 0: the file is empty
+        self._batch_enqueued = asyncio.Event()
+        self._file_lock = asyncio.Lock()
+        # 0 means that the file is empty.
+        self._last_sequence_in_file = 0
 
     @property
     def is_full(self) -> bool:
@@ -134,8 +140,11 @@ class Outbox:
                 await wait_for_event(self._wake, 1)
 
     async def flush(self, seconds: float) -> None:
-        """At the very end, while `run` still runs. What Redis does not take is kept in a file."""
-        self._seal()
+        """Write the last events at shutdown, and keep in the file what Redis does not take.
+
+        `run` must still be running, because it does the writing.
+        """
+        self._enqueue_batch()
         deadline, enough_writes = time.monotonic() + seconds, self._writes + 1
         is_written = False
         while time.monotonic() < deadline and not self._writer.refused:
@@ -145,7 +154,8 @@ class Outbox:
                 break
             self._wake.set()
             await asyncio.sleep(0.01)
-        await self._using_the_file.acquire()  # for good, so that nothing overwrites what follows
+        # This lock is never released, so that nothing overwrites the file afterwards.
+        await self._file_lock.acquire()
         if is_written:
             self._writer.forget()
         elif self.restored and self._writer.keep(
@@ -159,11 +169,11 @@ class Outbox:
         writes = 0
         while True:
             if not (self._unwritten or self._last_sequence_in_file):
-                self._has_sealed.clear()
-                await self._has_sealed.wait()
+                self._batch_enqueued.clear()
+                await self._batch_enqueued.wait()
             newest = self._unwritten[-1].sequence if self._unwritten else 0
             await asyncio.sleep(_LATE_S)
-            async with self._using_the_file:
+            async with self._file_lock:
                 has_caught_up = self._writes > writes and len(self._unwritten) < _BATCHES_PER_WRITE
                 if self._last_sequence_in_file and has_caught_up:
                     self._last_sequence_in_file = 0
@@ -181,52 +191,56 @@ class Outbox:
             self._add_batches(write, new[::-1])
             await asyncio.to_thread(self._writer.append, write)
 
-    def _seal_soon(self) -> None:
-        asyncio.get_running_loop().call_later(_BATCH_S, self._seal)
+    def _enqueue_batch_soon(self) -> None:
+        asyncio.get_running_loop().call_later(_BATCH_S, self._enqueue_batch)
 
-    def _seal(self, *, complete: bool = False) -> None:
+    def _enqueue_batch(self, *, complete: bool = False) -> None:
+        """Take the journal's current batch, encode it and queue it for writing."""
         batch = self._journal.take_batch(complete=complete)
         if batch.opened or batch.closed or complete:
             ends = len(batch.closed)
             encoded = msgspec.msgpack.encode(batch)
             added = self._bus.redis.pipeline()
-            for each in self._growing_sets:
+            for each in self._append_only_stores:
                 each.save(self._bus, added, everything=False)
             self._unwritten.append(
-                _Sealed(next(self._sequence), self._ends_sealed, ends, encoded, commands_of(added))
+                _EncodedBatch(
+                    next(self._sequence), self._ends_enqueued, ends, encoded, commands_of(added)
+                )
             )
-            self._ends_sealed += ends
+            self._ends_enqueued += ends
             self.held_requests += ends
-            self._has_sealed.set()
+            self._batch_enqueued.set()
             self._wake.set()
 
     async def _restore(self) -> None:
+        """Write what an earlier proxy left in the file, and then load the state from Redis."""
         await self._bus.adopt_unnamed_keys()
-        self._journal.ended_earlier |= _sessions_ended_in(self._writer.left_over)
+        self._journal.sessions_ended_earlier |= _sessions_ended_in(self._writer.left_over)
         await self._writer.write_left_overs()
         read = self._bus.redis.pipeline()
-        read.xinfo_stream(self._bus.keys.events)  # an error if there is no stream yet
+        read.xinfo_stream(self._bus.keys.events)  # this fails if there is no stream yet
         (stream,) = await read.execute(raise_on_error=False)
         has_stream = isinstance(stream, dict)
         self._epoch = _epoch_after(stream["last-generated-id"] if has_stream else b"0-0")
         if has_stream and stream["length"]:
             self._ends_of_earlier_proxies = _count_in(stream["last-entry"], b"ends_after") or 0
-        for each in (*self._growing_sets, self._sessions):
+        for each in (*self._append_only_stores, self._sessions):
             await each.restore(self._bus)
         self.restored = True
-        self._seal(complete=True)
+        self._enqueue_batch(complete=True)
 
-    def _transaction(self, batches: Collection[_Sealed], *, everything: bool) -> Pipeline:
+    def _transaction(self, batches: Collection[_EncodedBatch], *, everything: bool) -> Pipeline:
         write = self._bus.redis.pipeline()
         write.setnx(self._bus.keys.not_empty, 1)
         self._add_batches(write, batches)
         # While batches wait, an addition is left for the next one, which also goes to the file.
-        for each in self._growing_sets if everything or not batches else ():
+        for each in self._append_only_stores if everything or not batches else ():
             each.save(self._bus, write, everything=everything)
         self._sessions.save(self._bus, write, everything=everything)
         return write
 
-    def _add_batches(self, write: Pipeline, batches: Collection[_Sealed]) -> None:
+    def _add_batches(self, write: Pipeline, batches: Collection[_EncodedBatch]) -> None:
         for batch in batches:
             before = self._ends_of_earlier_proxies + batch.ends_before
             fields: dict[Any, Any] = {
@@ -255,10 +269,13 @@ class Outbox:
             self.held_requests -= batch.ends
         if was_empty or self._failing:
             self._failing, self._may_have_lost_data = False, True
-            self._seal(complete=True)
+            self._enqueue_batch(complete=True)
 
     async def _overtake_newer_epoch(self, last_sequence_stored: int) -> None:
-        """A batch was refused at its first try, so it is no repeat: a newer epoch is in the way."""
+        """Move to a later epoch, after Redis has refused a batch that it cannot have had before.
+
+        Such a refusal means that the stream holds an entry from a newer epoch than ours.
+        """
         self._log_limiter.warn(
             "epoch", "the stream of events has a newer entry; continuing after it"
         )
@@ -267,11 +284,12 @@ class Outbox:
         self._epoch = _epoch_after(stream["last-generated-id"])
 
     async def _count_backlog(self) -> None:
+        """Add the backlog that the reporter has counted to the ends that it has not read yet."""
         read = self._bus.redis.pipeline()
         read.get(self._bus.keys.backlog)
         read.xrange(self._bus.keys.events, count=1)
-        written = self._ends_of_earlier_proxies + self._ends_sealed - self.held_requests
-        folded, oldest = await read.execute()
+        written = self._ends_of_earlier_proxies + self._ends_enqueued - self.held_requests
+        counted, oldest = await read.execute()
         read_up_to = _count_in(oldest and oldest[0], b"ends_before")
         unread = 0 if read_up_to is None else written - read_up_to
-        self.backlog_requests = int(folded or 0) + max(unread, 0)
+        self.backlog_requests = int(counted or 0) + max(unread, 0)

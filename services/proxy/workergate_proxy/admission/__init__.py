@@ -1,1 +1,1 @@
-"""Whether there is room for a request, and the queue in which it waits."""
+"""This package decides whether the worker can take a request, and queues those that it takes."""

@@ -1,4 +1,4 @@
-"""Taking no work from the moment an engine refuses a connection, until it takes one again.
+"""The circuit breaker stops admitting requests while the engine refuses connections.
 
 The bencher's probes need seconds to notice, and until then the idle worker would attract requests.
 """
@@ -11,7 +11,7 @@ from workergate.http.upstream import Upstream
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 
-_ASK_AGAIN_S = 0.2
+_POLL_INTERVAL_S = 0.2
 
 
 class CircuitBreaker:
@@ -30,8 +30,8 @@ class CircuitBreaker:
     async def run(self, on_close: Callable[[], None]) -> NoReturn:
         while True:
             engine = await self._unreachable.get()
-            while not await engine.takes_connections():  # noqa: ASYNC110 - it cannot tell us
-                await asyncio.sleep(_ASK_AGAIN_S)
+            while not await engine.takes_connections():  # noqa: ASYNC110 - there is no event for it
+                await asyncio.sleep(_POLL_INTERVAL_S)
             self._readiness.engine_is_unreachable = False
             self._readiness.update()
             on_close()

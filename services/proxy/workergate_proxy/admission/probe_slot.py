@@ -1,4 +1,9 @@
-"""A place in the queue for the bencher's test request, so that a serial engine never gets two."""
+"""This module reserves a slot at the engine for the bencher's test request.
+
+The bencher calls the engine directly, so without a slot a serial engine could get two requests at
+once. The bencher names each test request by a number, its `wanted_turn`, and sends it when the
+proxy's heartbeat returns that number as `given_turn`. Zero means none.
+"""
 
 import asyncio
 import contextlib
@@ -8,44 +13,49 @@ from workergate.http.errors import HttpError
 from workergate.runtime.service import run_until_first_ends
 from workergate_proxy.admission.queue import RequestQueue
 
-_BENCHER_SILENT_S = 5  # it speaks each second
+_BENCHER_TIMEOUT_S = 5  # the bencher publishes its state every second
 
 
 class ProbeSlot:
     def __init__(self, queue: RequestQueue, heartbeat_due: asyncio.Event) -> None:
-        self.given = 0.0
-        self._wanted = 0.0
+        self.granted_id = 0.0
+        self._requested_id = 0.0
         self._queue = queue
         self._heartbeat_due = heartbeat_due
-        self._heard = asyncio.Event()
+        self._signal_received = asyncio.Event()
 
-    def on_request(self, wanted: float) -> None:
-        self._wanted = wanted
-        self._heard.set()
+    def on_request(self, probe_id: float) -> None:
+        """Record which test request the bencher wants a slot for."""
+        self._requested_id = probe_id
+        self._signal_received.set()
 
     async def run(self) -> NoReturn:
         while True:
-            await self._next_word()
-            if turn := self._wanted:
+            await self._wait_for_signal()
+            if probe_id := self._requested_id:
                 with contextlib.suppress(HttpError):  # the engine has failed meanwhile
-                    await run_until_first_ends(self._hold(turn), self._until_unwanted(turn))
+                    await run_until_first_ends(
+                        self._hold(probe_id), self._wait_until_released(probe_id)
+                    )
 
-    async def _hold(self, turn: float) -> None:
+    async def _hold(self, probe_id: float) -> None:
+        """Acquire a slot, tell the bencher, and hold the slot until this task is cancelled."""
         if not self._queue.try_acquire():
             await self._queue.wait()
         try:
-            self.given = turn
+            self.granted_id = probe_id
             self._heartbeat_due.set()
             await asyncio.Future()
         finally:
-            self.given = 0
+            self.granted_id = 0
             self._queue.release()
 
-    async def _until_unwanted(self, turn: float) -> None:
+    async def _wait_until_released(self, probe_id: float) -> None:
+        """Return when the bencher has finished with the slot, or has gone silent."""
         with contextlib.suppress(asyncio.TimeoutError):
-            while self._wanted == turn:
-                await asyncio.wait_for(self._next_word(), _BENCHER_SILENT_S)
+            while self._requested_id == probe_id:
+                await asyncio.wait_for(self._wait_for_signal(), _BENCHER_TIMEOUT_S)
 
-    async def _next_word(self) -> None:
-        await self._heard.wait()
-        self._heard.clear()
+    async def _wait_for_signal(self) -> None:
+        await self._signal_received.wait()
+        self._signal_received.clear()

@@ -1,4 +1,4 @@
-"""The queues in front of the engine: first come, first served."""
+"""Admitted requests wait in these queues for a slot at the engine, first come, first served."""
 
 import asyncio
 import math
@@ -10,6 +10,8 @@ from workergate.profiles.schema import Route
 
 
 class RequestQueue:
+    """The queue is a fair semaphore over the engine's slots."""
+
     def __init__(self, max_concurrency: int | None) -> None:
         self.at_engine = 0
         self.busy_since = 0.0  # when an idle engine was last given work
@@ -26,6 +28,7 @@ class RequestQueue:
         return now - next(iter(self._waiting_since.values()), now)
 
     def try_acquire(self) -> bool:
+        """Take a slot if one is free, and return whether one was."""
         if not self.at_engine:
             self.busy_since = time.monotonic()
         free = self.at_engine < self._max_concurrency and not self._is_held
@@ -33,7 +36,7 @@ class RequestQueue:
         return free
 
     def hold(self, is_held: bool) -> None:
-        """Let nobody in while the bencher uses the engine's limited slots."""
+        """Pause the queue while the bencher uses the engine's limited slots, or resume it."""
         self._is_held = is_held and self._max_concurrency < math.inf
         while self._waiting_since and self.try_acquire():
             self.release()
@@ -42,38 +45,42 @@ class RequestQueue:
         return sum(since < moment for since in self._waiting_since.values())
 
     async def wait(self, since: float | None = None) -> None:
-        """Only after `try_acquire` has failed. With `since`, it goes before later arrivals."""
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting_since[turn] = time.monotonic() if since is None else since
+        """Wait for a slot, after `try_acquire` has failed.
+
+        A job passes its arrival time as `since`, which puts it ahead of requests that came later.
+        """
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiting_since[waiter] = time.monotonic() if since is None else since
         if since is not None:
             for later in [each for each, at in self._waiting_since.items() if at > since]:
                 self._waiting_since.move_to_end(later)
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            self._waiting_since.pop(turn, None)
-            if not turn.cancelled() and not turn.exception():  # it came just as the client left
+            self._waiting_since.pop(waiter, None)
+            # The slot was granted just as the client left.
+            if not waiter.cancelled() and not waiter.exception():
                 self.release()
             raise
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
         while self._waiting_since:
-            turn, _ = self._waiting_since.popitem(last=False)
-            if not turn.cancelled():
-                turn.set_exception(error())
+            waiter, _ = self._waiting_since.popitem(last=False)
+            if not waiter.cancelled():
+                waiter.set_exception(error())
 
     def release(self) -> None:
-        """The place passes straight to the next in line, so that no newcomer can jump ahead."""
+        """Hand the slot straight to the oldest waiter, so that no new request can jump ahead."""
         while self._waiting_since:
-            turn, _ = self._waiting_since.popitem(last=False)
-            if not turn.cancelled():
-                turn.set_result(None)
+            waiter, _ = self._waiting_since.popitem(last=False)
+            if not waiter.cancelled():
+                waiter.set_result(None)
                 return
         self.at_engine -= 1
 
 
 class Queues:
-    """One for each value of a route's `parallel`."""
+    """This holds one queue for each concurrency limit. A route's `parallel` key chooses one."""
 
     def __init__(self, max_concurrency: int | None) -> None:
         by_limit = {limit: RequestQueue(limit) for limit in (max_concurrency, 1, None)}
@@ -84,7 +91,7 @@ class Queues:
         }
         self.all = by_limit.values()
 
-    def of(self, route: Route) -> RequestQueue:
+    def for_route(self, route: Route) -> RequestQueue:
         return self._by_parallel[route.parallel]
 
     @property

@@ -1,4 +1,4 @@
-"""Whether the proxy admits at all, and if not, what it is waiting for."""
+"""Readiness says whether the proxy admits requests at all, and if not, what it is waiting for."""
 
 import asyncio
 import logging
@@ -12,15 +12,19 @@ _RETRY_AFTER_S = 2
 
 
 class Readiness:
-    """Change the inputs, then call `update`. Requests read only `score`."""
+    """Callers change the inputs and then call `update`, which recomputes the outputs.
+
+    Requests read only `score`, which is 0 unless the worker is ready.
+    """
 
     def __init__(self) -> None:
         self.engine: EngineState | None = None
-        self.missing: dict[str, str] = {}  # what has not been had yet: its error, if it is one
-        self.corrected_score = 0.0  # takes the place of the engine's, if there is one
-        self.own_error = ""
+        # This maps each missing dependency to its error, or to "" while it is merely awaited.
+        self.missing: dict[str, str] = {}
+        self.corrected_score = 0.0  # if set, this replaces the benchmark's score
+        self.backend_error = ""
         self.engine_is_unreachable = False  # it has refused a connection
-        self.restored = False
+        self.restored = False  # the state in Redis has been loaded
         self.backlog_full = False
         self.draining = False
         self.stopped = False  # the drain is over, and every event is in Redis
@@ -33,9 +37,9 @@ class Readiness:
 
     @property
     def engine_is_ready(self) -> bool:
-        """For what has been admitted already, which also runs while the worker drains."""
+        """Return whether admitted work can run, which it also can while the worker drains."""
         is_ready = self.engine is not None and self.engine.phase is Phase.READY
-        return is_ready and not (self.own_error or self.engine_is_unreachable)
+        return is_ready and not (self.backend_error or self.engine_is_unreachable)
 
     def wait_for(self, dependency: str) -> None:
         """Admit nothing until `record_problem` says that this dependency is there."""
@@ -56,7 +60,8 @@ class Readiness:
         self.cause, self.waiting_for = self._blocker()
         score = self.corrected_score or (self.engine.score if self.engine else 0.0)
         self.score = 0.0 if self.waiting_for else score
-        errors = [self.own_error, *self.missing.values(), self.engine.error if self.engine else ""]
+        engine_error = self.engine.error if self.engine else ""
+        errors = [self.backend_error, *self.missing.values(), engine_error]
         self.error = next(filter(None, errors), "")
         if (self.score, self.waiting_for, self.error) != before:
             self.changed.set()
@@ -64,12 +69,14 @@ class Readiness:
                 log.info("admitting requests" if self.score else self.refusal())
 
     def refusal(self) -> HttpError:
+        """Return the error for a request that arrives while the worker is not ready."""
         # The reason may quote the engine's log, which is for the operator and not for clients.
         state = "stopping" if self.draining else "not ready"
         detail = f": waiting for {self.waiting_for}" if not self.error else ": it has failed"
         return HttpError(self.cause, f"the worker is {state}{detail}", retry_after(_RETRY_AFTER_S))
 
     def _blocker(self) -> tuple[Cause, str]:
+        """Return the first thing that the worker is waiting for, which is "" if it is ready."""
         if self.backlog_full:
             return Cause.BACKLOG_FULL, "the backlog of reports to be delivered"
         if self.draining:
@@ -82,4 +89,5 @@ class Readiness:
             return Cause.NOT_READY, self.engine.waiting_for or "the engine"
         if self.engine_is_unreachable:
             return Cause.NOT_READY, "the engine to take connections"
-        return Cause.NOT_READY, next(iter(self.missing), self.own_error and "its hooks to return")
+        hooks = "its hooks to return" if self.backend_error else ""
+        return Cause.NOT_READY, next(iter(self.missing), hooks)

@@ -1,4 +1,4 @@
-"""Whether a ready worker has room for one more request. Pure: the clock is passed in."""
+"""These pure rules decide whether a ready worker has the capacity for one more request."""
 
 import math
 
@@ -9,10 +9,14 @@ from workergate.vast.patience import CLIENT_PATIENCE_S
 MAX_SAMPLE_AGE_S = 3.0
 
 _MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the estimates
-_SHORT_WAIT_S = 60  # always allowed, for streams and a generous `max_tokens` only look too long
+# A wait this short is always allowed. A stream, or a request with a generous `max_tokens`, only
+# appears too long to end in time.
+_SHORT_WAIT_S = 60
 
 
 class Admission:
+    """Admission compares the load and the engine's metrics with the configured limits."""
+
     def __init__(
         self,
         target_waiting: float | None = None,
@@ -27,6 +31,7 @@ class Admission:
         self.calibrate(Limits())
 
     def calibrate(self, limits: Limits) -> None:
+        """Adopt the limits that the benchmark found, except where a setting overrides them."""
         self._max_load = _first_set(limits.load)
         self._max_waiting = _first_set(self._target_waiting, limits.waiting)
         self._max_kv_usage = _first_set(self._kv_ceiling, limits.kv_usage)
@@ -36,18 +41,19 @@ class Admission:
         self._sample, self._sampled_at, self._at_engine_when_sampled = sample, now, at_engine
         self._slots = max(self._slots, sample.running or 0)
 
-    def longest_queue_s(
+    def queue_time_limit_s(
         self, max_queue_s: float | None, workload: float, in_flight: int, score: float
     ) -> float | None:
-        """Leave a request that must wait for a slot time to run, or its client would send it again.
+        """Lower `max_queue_s` so that a queued request can end before its client times out.
 
-        A limit beyond the clients' usual patience, or none, says that these clients wait longer.
+        A client that times out sends the request again. A limit above the usual client timeout, or
+        no limit, means that these clients wait longer, so it is returned unchanged.
         """
         slots = max(self._slots, 1)
         if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S or in_flight < slots:
             return max_queue_s
         wait_s = max(_MUST_END_WITHIN_S - workload * slots / score, _SHORT_WAIT_S)
-        # Of the open requests, only so many must end before it starts.
+        # The request starts as soon as `in_flight - slots + 1` of the open ones have ended.
         return min(max_queue_s, wait_s * in_flight / (in_flight - slots + 1))
 
     def refusal(
@@ -60,7 +66,11 @@ class Admission:
         late_by_s: float = 0,
         max_queue_s: float | None = None,
     ) -> HttpError | None:
-        """`in_flight` and `load` are the requests that have been let in and have not ended."""
+        """Return the error with which to refuse the request, or None to admit it.
+
+        `in_flight` is the number of admitted requests that have not ended, and `load` is the sum of
+        their workloads.
+        """
         if not in_flight:
             return None
         queued_s = load / score
@@ -90,7 +100,7 @@ class Admission:
         return None
 
     def _waiting_now(self, in_flight: int) -> float:
-        """The sample, plus what has come since and found no free slot."""
+        """Estimate the engine's queue: the last sample, plus later arrivals that found no slot."""
         waiting, running = self._sample.waiting, self._sample.running
         if waiting is None:
             return 0

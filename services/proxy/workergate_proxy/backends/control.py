@@ -1,4 +1,7 @@
-"""Small calls to the engine outside the queue and the accounts: cancelling, closing, health."""
+"""The proxy's own calls to the engine, such as cancels and health checks, go through here.
+
+They skip the queue, and are not accounted.
+"""
 
 import asyncio
 import logging
@@ -13,7 +16,11 @@ _TIMEOUT_S = 10
 
 
 class EngineControlClient:
-    """`engine` must not be the requests' own client, whose replies count as signs of work."""
+    """This client makes short calls to the engine, each with a timeout.
+
+    `engine` must not be the connection pool that requests use. Replies on that pool count as proof
+    that the engine is working, and a reply to a health check proves no such thing.
+    """
 
     def __init__(self, engine: Upstream | None) -> None:
         self.pending: set[asyncio.Task[None]] = set()
@@ -21,14 +28,16 @@ class EngineControlClient:
         self._log_limiter = LogLimiter(log)
 
     async def ask(self, call: EngineCall) -> Reply:
-        """Raises UpstreamError."""
+        """Make the call and return the engine's reply, or raise UpstreamError."""
         try:
             return await asyncio.wait_for(self._ask(call), _TIMEOUT_S)
         except asyncio.TimeoutError:
             raise UpstreamError("the engine did not answer in time") from None
 
-    def tell(self, call: EngineCall, request_idx: int | None) -> "asyncio.Task[None]":
-        async def tell() -> None:
+    def notify(self, call: EngineCall, request_idx: int | None) -> "asyncio.Task[None]":
+        """Make the call in the background, and log a warning if it fails."""
+
+        async def notify() -> None:
             try:
                 status = (await self.ask(call)).status
                 problem = f"status {status}" if status >= 400 else ""
@@ -37,7 +46,7 @@ class EngineControlClient:
             if problem:
                 self._log_limiter.warn("side_call", f"POST {call.path}: {problem}", request_idx)
 
-        task = asyncio.create_task(tell())
+        task = asyncio.create_task(notify())
         self.pending.add(task)
         task.add_done_callback(self.pending.discard)
         return task

@@ -21,7 +21,7 @@ from workergate.profiles.schema import Profile, Route
 from workergate.settings import Settings
 from workergate_proxy.backends.control import EngineControlClient
 from workergate_proxy.backends.exchange import ExchangeResult, Exchanges, Forwarding
-from workergate_proxy.backends.hook_threads import HUNG_AFTER_S, MOST_HUNG, HookThreads
+from workergate_proxy.backends.hook_threads import HUNG_AFTER_S, MAX_HUNG, HookThreads
 
 Origin = web.BaseRequest | str  # the client's own request or, for a job, the path that it names
 RouteHandler = Callable[[LoadedRoute, RequestContext], Awaitable[web.StreamResponse]]
@@ -62,7 +62,7 @@ class EngineBackend:
     @property
     def last_byte_at(self) -> float:
         """Return when the last byte of any request's reply came, on the monotonic clock."""
-        return self._engine.heard_at if self._engine else 0
+        return self._engine.last_byte_at if self._engine else 0
 
     def background_tasks(self) -> list[Coroutine[Any, Any, object]]:
         engines = filter(None, (self._engine, self._control_engine))
@@ -84,7 +84,7 @@ class EngineBackend:
         """`is_probed` says whether the bencher is sending a test request."""
         hung = self._hooks.hung()
         warning = f"{hung} calls of the profile's hooks have run for over {HUNG_AFTER_S} s"
-        error = f"{MOST_HUNG} hooks hang" if hung >= MOST_HUNG else ""
+        error = f"{MAX_HUNG} hooks hang" if hung >= MAX_HUNG else ""
         return BackendHealth(error, warning if hung else "")
 
     async def prepare(

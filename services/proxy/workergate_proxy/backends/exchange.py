@@ -192,7 +192,7 @@ class _Exchange:
 
         def on_piece(piece: bytes) -> None:
             if len(piece) > longest_filler and b'"error"' not in piece:
-                shared.served_at = upstream.heard_at
+                shared.served_at = upstream.last_byte_at
             if observe is not None:
                 observe(piece)
 
@@ -213,7 +213,7 @@ class _Exchange:
         if self._stats and not self._relay:
             self._stats.record_whole(reply.content_type, reply.headers, body)
         if outcome is Outcome.SERVED:
-            self._shared.served_at = self._upstream.heard_at
+            self._shared.served_at = self._upstream.last_byte_at
         if observe and reply.status < 300:
             observe(body)
         return outcome
@@ -270,7 +270,7 @@ class _Exchange:
         """Tell the engine to stop. The request keeps its slot and its load until it has."""
         shared, route, task = self._shared, self._route, asyncio.current_task()
         assert task
-        reply.sink = lambda _: None
+        reply.on_piece = lambda _: None
         if route.stops_on_disconnect(self._request):
             reply.transport.abort()
             if not route.spec.cancel:

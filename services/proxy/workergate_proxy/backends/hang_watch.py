@@ -1,7 +1,7 @@
-"""When a hosted worker.py counts as hanging. Pure, and `now` is passed in.
+"""These pure rules decide when a hosted worker.py counts as hanging.
 
-All its callbacks share one event loop, so one that blocks holds up every request, before that
-request is weighed or counted.
+All of the file's callbacks share one event loop. One that blocks holds up every other request,
+before that request has been estimated or accounted.
 """
 
 import math
@@ -11,29 +11,32 @@ from workergate_proxy.backends.hook_threads import HUNG_AFTER_S
 
 
 class HangWatch:
+    """The watch measures how long the file's event loop has not answered."""
+
     def __init__(self, stall_s: float | None) -> None:
-        self.asked_at = math.inf  # when the loop was sent the question that it has yet to answer
+        self.pinged_at = math.inf  # when the unanswered ping was sent, if there is one
         self.answered_at = -math.inf  # when the loop last answered any other call
         self._stall_s = stall_s
-        self._serving_since = self._at_work_at = -math.inf
+        self._serving_since = self._last_working_at = -math.inf
 
     @property
     def silent_since(self) -> float:
-        return max(self.asked_at, self.answered_at)
+        return max(self.pinged_at, self.answered_at)
 
-    def verdict(self, now: float, *, serving: bool, at_work: bool) -> str:
-        """Return the error, or nothing.
+    def hang_error(self, now: float, *, serving: bool, is_working: bool) -> str:
+        """Return an error message if the file hangs, and otherwise an empty string.
 
-        `at_work`: the file is answering a counted request, and may block to compute the reply.
-        A benchmark may block it too, so only time in which the engine is `serving` counts.
+        `is_working` says that the file is answering an accounted request, and so may block while it
+        computes the reply. A benchmark may block it too, so only the time in which the engine is
+        `serving` counts.
         """
         if not serving:
             self._serving_since = now
-        if at_work:
-            self._at_work_at = now
+        if is_working:
+            self._last_working_at = now
         silent_s = now - max(self.silent_since, self._serving_since)
         limit_s = self._stall_s or CLIENT_PATIENCE_S
-        if not self._stall_s and min(silent_s, now - self._at_work_at) > HUNG_AFTER_S:
+        if not self._stall_s and min(silent_s, now - self._last_working_at) > HUNG_AFTER_S:
             limit_s = HUNG_AFTER_S
         if silent_s <= limit_s:
             return ""

@@ -1,4 +1,4 @@
-"""The hooks that run off the event loop, and how many of them hang."""
+"""This module runs slow hooks in threads, off the event loop, and counts those that hang."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from workergate.runtime.threads import in_thread
 
 T = TypeVar("T")
 
-_LONGEST_PARSE_S = 5
+_MAX_PARSE_S = 5
 HUNG_AFTER_S = 30
-MOST_HUNG = 100  # each keeps a thread, its payload and its reply
+MAX_HUNG = 100  # each hung hook holds a thread, a payload and a reply
 
 
 class HookThreads:
@@ -22,34 +22,35 @@ class HookThreads:
 
     @contextlib.asynccontextmanager
     async def one_at_a_time(self) -> AsyncIterator[None]:
-        """For decoding uploads, which holds the interpreter and takes memory besides.
+        """Let one upload be decoded at a time, since decoding holds the GIL and takes memory.
 
-        One that hangs keeps the next waiting only for a while.
+        A decode that hangs delays the next one by at most `_MAX_PARSE_S`.
         """
         loop = asyncio.get_running_loop()
-        before, mine = self._last_parse, loop.create_future()
-        self._last_parse = mine
+        previous, current = self._last_parse, loop.create_future()
+        self._last_parse = current
 
-        def let_the_next_in(*_: object) -> None:
-            if not mine.done():
-                mine.set_result(None)
+        def release(*_: object) -> None:
+            if not current.done():
+                current.set_result(None)
 
         try:
-            if before:
-                await asyncio.shield(before)
-            loop.call_later(_LONGEST_PARSE_S, let_the_next_in)
+            if previous:
+                await asyncio.shield(previous)
+            loop.call_later(_MAX_PARSE_S, release)
             yield
         finally:
-            if before and not before.done():  # its client left while it waited
-                before.add_done_callback(let_the_next_in)
+            if previous and not previous.done():  # this request's client left while it waited
+                previous.add_done_callback(release)
             else:
-                let_the_next_in()
+                release()
 
     async def run(self, call: Callable[[], T]) -> T:
-        """In a thread of its own, because no thread can be stopped, and a pool would fill up."""
+        """Run the call in a new thread. A pool would fill up, as hung threads cannot be stopped."""
         return await in_thread(lambda: self._timed(call))
 
     def hung(self) -> int:
+        """Count the calls that have run for longer than HUNG_AFTER_S."""
         cutoff = time.monotonic() - HUNG_AFTER_S
         return sum(started_at < cutoff for started_at in list(self._started_at.values()))
 

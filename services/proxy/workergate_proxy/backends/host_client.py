@@ -35,9 +35,9 @@ from workergate_proxy.backends.engine import Origin
 from workergate_proxy.backends.hang_watch import HangWatch
 
 _JSON = "application/json"
-_ASK_EVERY_S = 1
+_PING_INTERVAL_S = 1
 _NO_ANSWER = "the worker's file does not answer"
-_WRITTEN_ANEW = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
+_REPLACED_HEADERS = ("host", "content-length", "content-encoding", "expect", JOB_HEADER.lower())
 
 
 class RelayedRequest(EngineRequest, kw_only=True, gc=False):
@@ -48,6 +48,8 @@ class RelayedRequest(EngineRequest, kw_only=True, gc=False):
 
 
 class _Socket(Upstream):
+    """This is a pool of connections to one of the host's Unix sockets."""
+
     name = "the worker's file"
     closes_unannounced = False
 
@@ -67,10 +69,10 @@ class HostClient:
         body_budget: BodyBudget,
         stall_s: float | None,
     ) -> None:
-        self.hang = ""  # the error, while a callback hangs
+        self.hang_error = ""  # the error, while a callback hangs
         self.calls = _Socket(state_dir / CALLS_SOCKET)
         self.relay = _Socket(state_dir / ROUTES_SOCKET)
-        # The paths of the routes that have callbacks, and where those are asked.
+        # This maps each route that has callbacks to the path that runs them on the calls socket.
         self.callback_paths = {
             route.path: f"/{route.kind}/{number}"
             for number, route in enumerate(routes)
@@ -81,35 +83,42 @@ class HostClient:
         self._watch = HangWatch(stall_s)
         self._held = 0  # requests that the file has parsed, and is to answer itself
         self._unanswered: dict[UpstreamConnection, float] = {}  # calls, and when they were sent
-        self._held_up: set[UpstreamConnection] = set()  # by another request's callback
+        # These calls were aborted because another request's callback hangs.
+        self._blocked_by_another: set[UpstreamConnection] = set()
 
     async def watch(self) -> NoReturn:
-        """Keep asking the file's event loop whether it runs."""
+        """Ping the file's event loop every second, so that `check` can tell when it hangs."""
         while True:
-            self._watch.asked_at = time.monotonic()
-            with contextlib.suppress(UpstreamError):  # its supervisor reports a file that has ended
+            self._watch.pinged_at = time.monotonic()
+            # The supervisor reports a file that has exited.
+            with contextlib.suppress(UpstreamError):
                 self.calls.release(await self.calls.request("POST", "/alive", _JSON, b""))
-            if self.hang:  # its restart may have ended the wait, and the bencher has yet to say so
-                await asyncio.sleep(_ASK_EVERY_S)
-            self._watch.asked_at = math.inf
-            await asyncio.sleep(_ASK_EVERY_S)
+            # A restart of the file may be what ended the ping. Keep the error until the bencher has
+            # had time to report the restart.
+            if self.hang_error:
+                await asyncio.sleep(_PING_INTERVAL_S)
+            self._watch.pinged_at = math.inf
+            await asyncio.sleep(_PING_INTERVAL_S)
 
-    def check(self, *, serving: bool, is_tested: bool) -> None:
-        """Bring `hang` up to date, and send away the requests that wait for a hanging file."""
-        at_work = is_tested or self._held > 0
-        self._watch.answered_at = max(self._watch.answered_at, self.relay.heard_at)
-        self.hang = self._watch.verdict(time.monotonic(), serving=serving, at_work=at_work)
-        if self.hang:
-            for place, (connection, sent_at) in enumerate(self._unanswered.items()):
-                # The first may be the cause, and would hang the next worker if it were sent again.
-                if place or sent_at > self._watch.silent_since:
-                    self._held_up.add(connection)
+    def check(self, *, serving: bool, is_probed: bool) -> None:
+        """Update `hang_error`, and abort the calls that wait for a hanging file."""
+        is_working = is_probed or self._held > 0
+        self._watch.answered_at = max(self._watch.answered_at, self.relay.last_byte_at)
+        self.hang_error = self._watch.hang_error(
+            time.monotonic(), serving=serving, is_working=is_working
+        )
+        if self.hang_error:
+            for position, (connection, sent_at) in enumerate(self._unanswered.items()):
+                # The oldest call may have caused the hang, so it must not be retried: it would hang
+                # the next worker too.
+                if position or sent_at > self._watch.silent_since:
+                    self._blocked_by_another.add(connection)
                 connection.transport.abort()
 
     async def prepare(
         self, path: str, payload: msgspec.Raw, body: bytes | bytearray, origin: Origin
     ) -> EngineRequest:
-        """For a verified request. Raises Refusal."""
+        """Run the file's callbacks on an authenticated request, or raise HttpError."""
         callback_path = self.callback_paths[path]
         try:
             if callback_path.startswith("/parsed/"):
@@ -117,7 +126,7 @@ class HostClient:
             return await self._hold(callback_path, memoryview(body), origin)
         except UnreachableError as error:
             raise HttpError(Cause.NOT_READY, f"the worker is not ready: {error}") from None
-        except UpstreamError as error:  # no 503: a retry would kill the next file too
+        except UpstreamError as error:  # not a 503: a retry would crash the next worker too
             raise HttpError(Cause.CALLBACK_FAILED, str(error)) from None
 
     async def _call(self, callback_path: str, body: memoryview) -> UpstreamConnection:
@@ -134,20 +143,21 @@ class HostClient:
         except BaseException as error:
             for connection in sent:
                 connection.transport.abort()
-            if isinstance(error, UpstreamError) and self._held_up.intersection(sent):
+            if isinstance(error, UpstreamError) and self._blocked_by_another.intersection(sent):
                 raise HttpError(Cause.NOT_READY, _NO_ANSWER) from None
-            if isinstance(error, UpstreamError) and sent and self.hang:
+            if isinstance(error, UpstreamError) and sent and self.hang_error:
                 raise HttpError(Cause.CALLBACK_FAILED, "a callback has not returned") from None
             raise
         finally:
             for connection in sent:
                 del self._unanswered[connection]
-                self._held_up.discard(connection)
+                self._blocked_by_another.discard(connection)
 
     async def _parse(self, callback_path: str, payload: memoryview) -> EngineRequest:
+        """Have the file turn the payload into the engine's request, and compute its workload."""
         connection = await self._call(callback_path, payload)
         try:
-            workload = await _workload(connection)
+            workload = await _read_workload(connection)
             await connection.read_to_end()
             body = connection.take_body()
         finally:
@@ -155,15 +165,18 @@ class HostClient:
         return EngineRequest((body,), _JSON, workload, None, copied_bytes=len(body))
 
     async def _hold(self, callback_path: str, body: memoryview, origin: Origin) -> RelayedRequest:
-        """The file keeps what it has parsed for as long as this connection stays open."""
+        """Have the file parse a request that it will answer itself once the request is admitted.
+
+        The file keeps the parsed request for as long as this connection stays open.
+        """
         connection = await self._call(callback_path, body)
         task = asyncio.current_task()
         assert task
         self._held += 1
         task.add_done_callback(lambda _: self._release_held(connection))
-        workload = await _workload(connection)
-        given = [] if isinstance(origin, str) else _passed_on(origin)
-        headers = [pair for pair in given if pair[0].lower() != "content-type"]
+        workload = await _read_workload(connection)
+        forwarded = [] if isinstance(origin, str) else _forwarded_headers(origin)
+        headers = [pair for pair in forwarded if pair[0].lower() != "content-type"]
         headers.append((JOB_HEADER, dict(connection.headers)[JOB_HEADER]))
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
         return RelayedRequest(
@@ -171,7 +184,7 @@ class HostClient:
             _JSON,
             workload,
             None,
-            copied_bytes=2 * len(body),  # in the file's process
+            copied_bytes=2 * len(body),  # the file's process holds these copies
             path=_target(origin),
             headers=lines.encode(errors="surrogateescape"),
         )
@@ -180,9 +193,9 @@ class HostClient:
         self._held -= 1
         self.calls.release(connection)
 
-    async def pass_on(self, context: RequestContext) -> web.StreamResponse:
-        """To a route that the file has appended, which takes no ticket and is not accounted."""
-        if self.hang:
+    async def relay_open_route(self, context: RequestContext) -> web.StreamResponse:
+        """Relay a request to a route that the file added. It has no ticket and is not accounted."""
+        if self.hang_error:
             raise HttpError(Cause.NOT_READY, _NO_ANSWER)
         request, connector = context.request, aiohttp.UnixConnector(self._routes_socket)
         own_session = aiohttp.ClientSession(
@@ -198,7 +211,7 @@ class HostClient:
                         request.method,
                         URL(f"http://worker{_target(request)}", encoded=True),
                         data=await reservation.read(request) or None,
-                        headers=_passed_on(request),
+                        headers=_forwarded_headers(request),
                         allow_redirects=False,
                     )
             except aiohttp.ClientError:
@@ -214,17 +227,17 @@ class HostClient:
         return context.response
 
 
-async def _workload(connection: UpstreamConnection) -> float:
-    """Raises Refusal if a callback has refused the request, or failed."""
+async def _read_workload(connection: UpstreamConnection) -> float:
+    """Return the workload that the file computed, or raise HttpError if a callback failed."""
     if connection.status == 200:
         return min(float(dict(connection.headers)[WORKLOAD_HEADER]), MAX_WORKLOAD)
     await connection.read_to_end()
     if connection.status != 422:
         raise HttpError(Cause.CALLBACK_FAILED, "a callback of the worker's file has failed")
-    said = msgspec.json.decode(connection.take_body())
-    refusal = malformed({str(name): str(problem) for name, problem in said.items()})
-    refusal.details = said  # where the file's clients look for it
-    raise refusal
+    problems = msgspec.json.decode(connection.take_body())
+    error = malformed({str(name): str(problem) for name, problem in problems.items()})
+    error.details = problems  # the file's clients expect these fields at the top level
+    raise error
 
 
 def _target(origin: Origin) -> str:
@@ -232,6 +245,6 @@ def _target(origin: Origin) -> str:
     return quote(target, string.punctuation, errors="surrogateescape")
 
 
-def _passed_on(request: web.BaseRequest) -> Headers:
+def _forwarded_headers(request: web.BaseRequest) -> Headers:
     headers = end_to_end(request.headers.items(), request.headers.get("Connection", ""))
-    return [pair for pair in headers if pair[0].lower() not in _WRITTEN_ANEW]
+    return [pair for pair in headers if pair[0].lower() not in _REPLACED_HEADERS]

@@ -54,7 +54,7 @@ class HostedBackend(EngineBackend):
 
     @property
     def last_byte_at(self) -> float:
-        return max(super().last_byte_at, self._host.relay.heard_at)
+        return max(super().last_byte_at, self._host.relay.last_byte_at)
 
     def background_tasks(self) -> list[Coroutine[Any, Any, object]]:
         host, tasks = self._host, super().background_tasks()
@@ -76,7 +76,7 @@ class HostedBackend(EngineBackend):
             yield PatternRoute("*", re.compile(".*"), self._refuse_as_not_ready)
         for route in self._file_routes:
             if route.kind == "open":  # it takes no ticket, and is not accounted
-                yield PatternRoute(route.method, route.paths, self._host.pass_on)
+                yield PatternRoute(route.method, route.paths, self._host.relay_open_route)
             else:
                 handler = functools.partial(serve, self.routes[route.path])
                 yield PatternRoute(route.method, route.paths, handler)
@@ -84,8 +84,8 @@ class HostedBackend(EngineBackend):
     def check_health(self, *, is_probed: bool) -> BackendHealth:
         engine = self._readiness.engine
         serving = engine is not None and engine.phase is Phase.READY
-        self._host.check(serving=serving, is_tested=is_probed)
-        return BackendHealth(self._host.hang, file_hangs=bool(self._host.hang))
+        self._host.check(serving=serving, is_probed=is_probed)
+        return BackendHealth(self._host.hang_error, file_hangs=bool(self._host.hang_error))
 
     async def prepare(
         self,

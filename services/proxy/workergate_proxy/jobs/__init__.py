@@ -1,1 +1,1 @@
-"""Requests that outlive their client's connection, and the proxy itself."""
+"""A job is a stored request that outlives its client's connection, and the proxy itself."""

@@ -1,4 +1,7 @@
-"""One job's way from its file to the engine. It is tried again only if it surely did not start."""
+"""An attempt takes one job from its file to the engine.
+
+A job is tried again only if the engine certainly did not start it.
+"""
 
 import asyncio
 import contextlib
@@ -29,20 +32,21 @@ from workergate_proxy.jobs.result import ResultWriter
 from workergate_proxy.jobs.store import JobEntry, JobStore
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
-from workergate_proxy.tickets.envelope import team_in
+from workergate_proxy.tickets.envelope import team_of_ticket
 from workergate_proxy.tickets.permissions import Permissions
 
 _log_limiter = LogLimiter(logging.getLogger(__name__))
 
-_NOT_STARTED = {429, 503}
-_MOST_REFUSALS = 30  # a second apart, which gives the health probes time to find the engine away
-_LONGEST_ERROR = 500
-_PROGRESS_IS_FRESH_S = 1
-_PROGRESS_PATIENCE_S = 2
+_NOT_STARTED_STATUSES = {429, 503}
+# Tries are a second apart, so this gives the health probes time to notice a failed engine.
+_MAX_REFUSALS = 30
+_MAX_ERROR_CHARS = 500
+_PROGRESS_CACHE_S = 1
+_PROGRESS_TIMEOUT_S = 2
 
 
 class Dependencies(NamedTuple):
-    """The parts of the proxy that jobs use."""
+    """These are the parts of the proxy that jobs use."""
 
     store: JobStore
     body_budget: BodyBudget
@@ -55,11 +59,11 @@ class Dependencies(NamedTuple):
 
 
 def failure(error: str, reply: StoredReply | None = None) -> End:
-    return End("failed", time.time(), error[:_LONGEST_ERROR], reply)
+    return End("failed", time.time(), error[:_MAX_ERROR_CHARS], reply)
 
 
 class Attempt:
-    """Its `task` gives the job's end, or None if the job is to be queued again."""
+    """The attempt runs in `task`, which returns the job's end, or None to queue it again."""
 
     def __init__(
         self,
@@ -94,11 +98,11 @@ class Attempt:
         self.task = deps.tasks.start(self._run())
 
     async def progress(self) -> dict[str, Any] | None:
-        """However many clients ask, the engine is asked at most once a second."""
+        """Return the job's progress. The engine is asked at most once a second, for all clients."""
         if not (self._request and self._route.spec.progress):
             return {"events": self._writer.events} if self._writer.events else None
         now, last = time.monotonic(), self._progress
-        if last is None or (last.done() and now - self._progress_at > _PROGRESS_IS_FRESH_S):
+        if last is None or (last.done() and now - self._progress_at > _PROGRESS_CACHE_S):
             last = self._progress = self._deps.tasks.start(self._ask_progress(self._request))
             self._progress_at = now
         return await asyncio.shield(last)
@@ -106,7 +110,7 @@ class Attempt:
     async def _ask_progress(self, request: EngineRequest) -> dict[str, Any] | None:
         asking = self._route.progress(request, self._deps.backend.control.ask)
         try:
-            return await asyncio.wait_for(asking, _PROGRESS_PATIENCE_S)
+            return await asyncio.wait_for(asking, _PROGRESS_TIMEOUT_S)
         except PayloadError:
             _log_limiter.warn("progress", f"{self._route.path}: the progress hook failed")
         except (UpstreamError, asyncio.TimeoutError):
@@ -117,18 +121,21 @@ class Attempt:
         with self._deps.body_budget.reserve() as reservation:
             try:
                 request = await self._prepare(reservation)
-                if request is None or not await self._take_turn(request):
+                if request is None or not await self._acquire_slot(request):
                     return None
                 return await self._exchange(request)
-            except HttpError as refusal:
-                return failure(str(refusal))
+            except HttpError as error:
+                return failure(str(error))
             except OSError as error:
                 return failure(f"the job's file cannot be used: {error.strerror}")
             finally:
                 self._request = None
 
     async def _prepare(self, reservation: Reservation) -> EngineRequest | None:
-        """Again, because what the hooks made of it at its submission cannot be stored."""
+        """Prepare the stored request, or return None if the worker has no capacity for it yet.
+
+        The request was prepared at its submission too, but what the hooks return cannot be stored.
+        """
         deps, size = self._deps, self.job_entry.size
         if not reservation.keep(size):
             return None
@@ -136,7 +143,7 @@ class Attempt:
         try:
             fields = split_object(stored)
             path, payload = msgspec.json.decode(fields["route"], type=str), fields["payload"]
-            self._team = team_in(fields["auth_data"])
+            self._team = team_of_ticket(fields["auth_data"])
         except (ValueError, KeyError, RecursionError):
             raise OSError(0, "it is damaged") from None
         request = await deps.backend.prepare(self._route, payload, stored, reservation, path)
@@ -148,8 +155,8 @@ class Attempt:
             else None
         )
 
-    async def _take_turn(self, request: EngineRequest) -> bool:
-        """True once it has its place at the engine, and is on disk as running."""
+    async def _acquire_slot(self, request: EngineRequest) -> bool:
+        """Wait for a slot and mark the job as running on disk. Return False if it cannot run."""
         deps, job, queue = self._deps, self.job_entry.job, self._queue
         if cost := deps.meter.estimate(self._route, request):
             deps.journal.update_workload(job.entry, cost.workload)
@@ -168,6 +175,7 @@ class Attempt:
         return True
 
     async def _exchange(self, request: EngineRequest) -> End | None:
+        """Send the request, and return the job's end, or None if the engine did not start it."""
         deps, job, writer, tracked = self._deps, self.job_entry.job, self._writer, self.tracked
         assert tracked
         self._request, job.started_at = request, time.time()
@@ -179,11 +187,12 @@ class Attempt:
             self._route, request, writer, forwarding, tracked.stop, tracked.cost
         )
         reply = writer.reply
-        # The user's code may refuse after the work is done. Behind a hosted file, nobody can tell.
+        # Only the engine's own refusal proves that no work was done. A hook may refuse afterwards,
+        # and when a hosted file answers, the two cannot be told apart.
         statuses = {result.engine_status, reply and reply.status}
-        is_refused = statuses <= _NOT_STARTED and not isinstance(request, RelayedRequest)
+        is_refused = statuses <= _NOT_STARTED_STATUSES and not isinstance(request, RelayedRequest)
         self.job_entry.refusals += is_refused
-        if result.unsent or (is_refused and self.job_entry.refusals < _MOST_REFUSALS):
+        if result.unsent or (is_refused and self.job_entry.refusals < _MAX_REFUSALS):
             await asyncio.to_thread(deps.store.folder.mark_queued, job.id)
             deps.store.grow(self.job_entry, -reply.size if reply else 0)
             job.started_at = None
@@ -194,5 +203,5 @@ class Attempt:
             return End("succeeded", time.time(), None, reply)
         if reply.status < 300 and writer.events:
             return failure("the engine's stream holds an error; see the result", reply)
-        said = error_text(writer.beginning)[0]
-        return failure(f"the engine answered {reply.status}: {said}", reply)
+        message = error_text(writer.beginning)[0]
+        return failure(f"the engine answered {reply.status}: {message}", reply)

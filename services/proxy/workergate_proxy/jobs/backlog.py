@@ -1,6 +1,6 @@
-"""The jobs that wait for one of the proxy's queues, oldest first.
+"""A backlog holds the jobs that wait for one of the proxy's queues, oldest first.
 
-Only the first has left the disk for that queue, so any number of them take little memory.
+Only the first job's request is loaded from disk, so any number of jobs take little memory.
 """
 
 import bisect
@@ -9,7 +9,7 @@ from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.jobs.store import JobEntry
 
 
-def _order(job_entry: JobEntry) -> int:
+def _sort_key(job_entry: JobEntry) -> int:
     return job_entry.job.entry.id
 
 
@@ -18,20 +18,20 @@ class JobBacklog:
         self.queue = queue
         self.queued: list[JobEntry] = []
         self.queued_load = 0.0
-        self.first: JobEntry | None = None  # on its way to the queue, or in it
+        self.first: JobEntry | None = None  # this job is being prepared, or waits in the queue
         self.attempts = 0
 
     def __len__(self) -> int:
         return len(self.queued) + (self.first is not None)
 
     def add(self, job_entry: JobEntry) -> None:
-        bisect.insort(self.queued, job_entry, key=_order)
+        bisect.insort(self.queued, job_entry, key=_sort_key)
         self.queued_load += job_entry.job.entry.workload
 
     def remove(self, job_entry: JobEntry) -> None:
-        place = bisect.bisect_left(self.queued, _order(job_entry), key=_order)
-        if self.queued[place : place + 1] == [job_entry]:
-            del self.queued[place]
+        index = bisect.bisect_left(self.queued, _sort_key(job_entry), key=_sort_key)
+        if self.queued[index : index + 1] == [job_entry]:
+            del self.queued[index]
             self.queued_load = (
                 self.queued_load - job_entry.job.entry.workload if self.queued else 0.0
             )
@@ -39,9 +39,9 @@ class JobBacklog:
             self.first = None
 
     def position(self, job_entry: JobEntry) -> int:
-        """1 is next. Ordinary requests that came earlier count too."""
+        """Return the job's position, where 1 is next. Earlier ordinary requests count too."""
         ahead = self.queue.waiting_before(job_entry.arrived_at)
         if job_entry is not self.first:
             ahead = max(ahead, self.first is not None)
-            ahead += bisect.bisect_left(self.queued, _order(job_entry), key=_order)
+            ahead += bisect.bisect_left(self.queued, _sort_key(job_entry), key=_sort_key)
         return ahead + 1

@@ -1,6 +1,7 @@
-"""Holding jobs back after one has failed, while the engine's health route fails too.
+"""After a job has failed, no other starts until the engine's health route answers.
 
-A wrapper can outlive its engine, and would fail a whole queue before the next probe.
+An API wrapper can outlive the engine behind it, and would fail every queued job before the
+bencher's next probe.
 """
 
 import asyncio
@@ -12,8 +13,8 @@ from workergate.hooks import EngineCall
 from workergate.http.upstream import UpstreamError
 from workergate_proxy.backends.control import EngineControlClient
 
-_LONGEST_S = 30  # by then the probes have found the engine away, or the route is wrong
-_ASK_AGAIN_S = 1
+_TIMEOUT_S = 30  # by then the probes have noticed a failed engine, or else the route is wrong
+_POLL_INTERVAL_S = 1
 
 
 class HealthCheck:
@@ -34,14 +35,14 @@ class HealthCheck:
         while True:
             await self._begun.wait()
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ask_until_well(), _LONGEST_S)
+                await asyncio.wait_for(self._poll_until_healthy(), _TIMEOUT_S)
             self._begun.clear()
             on_end()
 
-    async def _ask_until_well(self) -> None:
+    async def _poll_until_healthy(self) -> None:
         while True:
             with contextlib.suppress(UpstreamError):
                 reply = await self._engine_control.ask(EngineCall(self._route, method="GET"))
                 if reply.status == 200:
                     return
-            await asyncio.sleep(_ASK_AGAIN_S)
+            await asyncio.sleep(_POLL_INTERVAL_S)

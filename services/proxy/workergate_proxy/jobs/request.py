@@ -1,4 +1,4 @@
-"""The payload of /jobs/submit. Whatever is wrong with it is a 422 that names the field."""
+"""This module parses the payload of /jobs/submit. Any mistake is a 422 that names the field."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from workergate.payloads.bounded_json import decode_value, split_object
 from workergate.vast.extensions import team_scoped_key
 from workergate_proxy.tickets.envelope import parse_object
 
-_LARGEST_DECODED_BYTES = 262_144
+_MAX_DECODED_BYTES = 262_144
 
 
 class Webhook(Struct, forbid_unknown_fields=True):
@@ -34,7 +34,10 @@ class JobRequest(Struct):
     upload_headers: dict[str, str] | None = None
 
     def digests(self, team: str) -> tuple[str, str]:
-        """Of the key, and of what it stands for. Addresses may be signed anew for a repeat."""
+        """Return digests of the idempotency key and of the request, or "" twice without a key.
+
+        The delivery URLs are left out, because a client may sign them again when it resubmits.
+        """
         if self.key is None:
             return "", ""
         key = team_scoped_key(team, self.key) if team else self.key
@@ -49,11 +52,11 @@ class JobRequest(Struct):
                 delivery.upload = Target(self.upload_url.strip(), headers=headers)
             elif headers:
                 raise ValueError("they need an upload_url")
-        if hook := self.webhook:
-            delivery.webhook = Target(hook.url.strip(), hook.secret)
-            if hook.secret is not None:
+        if webhook := self.webhook:
+            delivery.webhook = Target(webhook.url.strip(), webhook.secret)
+            if webhook.secret is not None:
                 with _field("webhook.secret"):
-                    signing_key(hook.secret)
+                    signing_key(webhook.secret)
         return delivery if delivery.next_target else None
 
 
@@ -66,6 +69,7 @@ async def check_addresses(delivery: Delivery, allowed_hosts: Collection[str]) ->
 
 @contextlib.contextmanager
 def _field(name: str) -> Iterator[None]:
+    """Turn a ValueError into a 422 that names this field."""
     try:
         yield
     except ValueError as error:
@@ -85,8 +89,8 @@ def read_job_request(payload: Raw) -> JobRequest:
 
 
 def _canonical(payload: Raw) -> bytes | Raw:
-    """The same for any order of fields and any spacing, unless it is too large to decode."""
-    if len(payload) > _LARGEST_DECODED_BYTES:
+    """Return the payload with sorted keys and fixed spacing, unless it is too large to decode."""
+    if len(payload) > _MAX_DECODED_BYTES:
         return payload
     try:
         return json.dumps(decode_value(payload), sort_keys=True).encode()

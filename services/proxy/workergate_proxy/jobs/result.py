@@ -1,4 +1,4 @@
-"""Taking the engine's reply to a job's file, without holding it in memory."""
+"""The result writer streams the engine's reply to a job's file, without holding it in memory."""
 
 import asyncio
 import os
@@ -11,34 +11,34 @@ from workergate.payloads.reply_errors import event_mark
 from workergate.runtime.reply_headers import Headers
 from workergate.runtime.tasks import Tasks
 
-_WORTH_A_WRITE_BYTES = 2**18
-_MOST_UNWRITTEN_BYTES = 2**20
+_MIN_WRITE_BYTES = 2**18
+_MAX_UNWRITTEN_BYTES = 2**20
 _BEGINNING_BYTES = 2**16
 
 
 class ResultWriter:
-    """The recipient of a job's exchange. `fail` ends the job, and so cancels that."""
+    """This is a job's ResponseWriter. It calls `fail` to end the job and cancel the exchange."""
 
-    has_unsent_bytes = True  # until the job has ended, nobody has the reply
+    has_unsent_bytes = True  # no client has the reply until the job has ended
 
     def __init__(
         self,
         path: Path,
         request_idx: int | None,
         tasks: Tasks,
-        has_room: Callable[[int], bool],
+        reserve_storage: Callable[[int], bool],
         fail: Callable[[str], object],
     ) -> None:
         self.request_idx = request_idx
-        self.reply: StoredReply | None = None  # once it is whole, and on disk
+        self.reply: StoredReply | None = None  # set once the whole reply is on disk
         self.beginning = b""
         self.events = 0
         self._path = path
         self._tasks = tasks
-        self._has_room = has_room
+        self._reserve_storage = reserve_storage
         self._fail = fail
         self._head = StoredReply(0, [], 0)
-        self._mark = b""
+        self._event_delimiter = b""
         self._size = self._written = 0
         self._pieces: list[bytes] = []
         self._writing: asyncio.Task[None] | None = None
@@ -50,12 +50,12 @@ class ResultWriter:
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
         self._begin(status, headers)
-        self._take(body)
+        self._on_piece(body)
         await self.end_stream()
 
     async def begin_stream(self, status: int, headers: Headers) -> Callable[[bytes], None]:
         self._begin(status, headers)
-        return self._take
+        return self._on_piece
 
     def attach_source(self, source: asyncio.ReadTransport) -> None:
         self._source = source
@@ -72,30 +72,30 @@ class ResultWriter:
             self.reply = StoredReply(self._head.status, self._head.headers, self._size)
 
     def break_stream(self) -> None:
-        """It never gets its `reply`."""
+        """Leave `reply` unset, which marks the result as incomplete."""
 
     def _begin(self, status: int, headers: Headers) -> None:
         kept = [pair for pair in headers if pair[0].lower() != "content-length"]
         self._head = StoredReply(status, kept, 0)
-        self._mark = event_mark(self._head.header("content-type").lower())
+        self._event_delimiter = event_mark(self._head.header("content-type").lower())
 
-    def _take(self, piece: bytes) -> None:
-        if self._has_failed or not self._has_room(len(piece)):
+    def _on_piece(self, piece: bytes) -> None:
+        if self._has_failed or not self._reserve_storage(len(piece)):
             self._give_up("the result does not fit in the worker's JOB_STORAGE_MB")
             return
         if self._size < _BEGINNING_BYTES:
             self.beginning += piece[:_BEGINNING_BYTES]
-        if self._mark:
-            self.events += piece.count(self._mark)
+        if self._event_delimiter:
+            self.events += piece.count(self._event_delimiter)
         self._pieces.append(piece)
         self._size += len(piece)
         unwritten = self._size - self._written
-        if unwritten >= _WORTH_A_WRITE_BYTES and not self._writing:
-            self._writing = self._tasks.start(self._catch_up())
-        if unwritten >= _MOST_UNWRITTEN_BYTES and self._source and not self._source.is_closing():
+        if unwritten >= _MIN_WRITE_BYTES and not self._writing:
+            self._writing = self._tasks.start(self._write_pending())
+        if unwritten >= _MAX_UNWRITTEN_BYTES and self._source and not self._source.is_closing():
             self._source.pause_reading()
 
-    async def _catch_up(self) -> None:
+    async def _write_pending(self) -> None:
         while self._pieces:
             await self._write(last=False)
             self._resume()
@@ -114,9 +114,9 @@ class ResultWriter:
         if self._source and not self._source.is_closing():
             self._source.resume_reading()
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, reason: str) -> None:
         self._has_failed = True
-        self._fail(why)
+        self._fail(reason)
 
 
 def _append(path: Path, pieces: list[bytes], last: bool) -> None:
@@ -127,5 +127,5 @@ def _append(path: Path, pieces: list[bytes], last: bool) -> None:
                 file.flush()
                 os.fsync(file.fileno())
     except OSError:
-        path.unlink(missing_ok=True)  # which makes room for the job's end
+        path.unlink(missing_ok=True)  # this frees the space to record the job's failure
         raise

@@ -1,4 +1,4 @@
-"""When jobs start, and how each of them ends and is settled once."""
+"""The runner decides when jobs start, and makes sure that each ends and is settled once."""
 
 import asyncio
 import collections
@@ -27,12 +27,16 @@ from workergate_proxy.jobs.store import JobEntry
 log = logging.getLogger(__name__)
 
 _TICK_S = 1
-# Of one queue's jobs. An engine that takes any number would otherwise get all of them at once.
-_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT = 64, 2
-_FAILED_ENGINE_PATIENCE_S = 60  # no client will leave, so a hung engine would keep a job for ever
-_TOLD_A_SECOND = 100  # jobs that a stop can fail on a slow disk, and tell their webhooks
+# A queue runs up to 64 jobs at once, or two for each slot if that is more. An engine without a
+# concurrency limit would otherwise get all jobs at once.
+_MIN_CONCURRENCY, _CONCURRENCY_PER_SLOT = 64, 2
+# A running job fails once the engine has been failed for this long. No client disconnects from a
+# job, so a hung engine would keep it for ever.
+_FAILED_ENGINE_TIMEOUT_S = 60
+# Even on a slow disk, a stop can fail this many jobs a second and call their webhooks.
+_WEBHOOKS_PER_S = 100
 _ANY_ROUTE = Route()  # for a stored job whose route is no longer served
-_LISTED = 8  # of each state
+_MAX_LISTED = 8  # the status lists this many jobs in each state
 
 
 class JobRunner:
@@ -44,8 +48,8 @@ class JobRunner:
         health_check: HealthCheck,
         settings: Settings,
     ) -> None:
-        self.last_ended_at = -math.inf  # monotonic
-        self.former_worker_ids: tuple[int, ...] = ()  # which the ids of stored jobs still name
+        self.last_ended_at = -math.inf  # on the monotonic clock
+        self.former_worker_ids: tuple[int, ...] = ()  # the ids of stored jobs still name these
         self._worker_id = settings.container_id
         self._deps = deps
         self._routes = deps.backend.routes
@@ -54,19 +58,22 @@ class JobRunner:
         self._health_check = health_check
         self._backlogs = {queue: JobBacklog(queue) for queue in queues.all}
         self._attempts: dict[JobEntry, Attempt] = {}
-        self._latest_ended: collections.deque[JobEntry] = collections.deque(maxlen=_LISTED)
-        self._is_resting = self._has_stopped = False
+        self._latest_ended: collections.deque[JobEntry] = collections.deque(maxlen=_MAX_LISTED)
+        self._is_paused = self._has_stopped = False
         # Kubernetes stops a pod to remove it, with its disk. But a hosted file's first proxy is
         # stopped only to start one that knows the file's routes.
         self._stop_is_final = settings.in_a_pod and not settings.hosts_a_file
 
     @property
     def blocked(self) -> int:
-        """The queued jobs, if they cannot run now."""
+        """Count the queued jobs if none can run at present, and otherwise return 0."""
         return 0 if self._may_run() else sum(map(len, self._backlogs.values()))
 
     def restore(self) -> None:
-        """Before the journal says what is open, or the reporter would close these."""
+        """Load the jobs that an earlier proxy left on disk.
+
+        This must come before the journal's first complete batch, or the reporter would close them.
+        """
         ended = []
         for job_entry in self._deps.store.load():
             if job_entry.job.end:
@@ -91,18 +98,18 @@ class JobRunner:
         self.start_ready_jobs()
 
     def start_ready_jobs(self) -> None:
-        """To be called whenever a job may have become able to start."""
-        if self._may_start() and not self._is_resting:
-            most = max(_FEWEST_AT_ONCE, _AT_ONCE_A_SLOT * self._deps.meter.slots)
+        """Start the jobs that can start. Call this whenever that may have changed."""
+        if self._may_start() and not self._is_paused:
+            limit = max(_MIN_CONCURRENCY, _CONCURRENCY_PER_SLOT * self._deps.meter.slots)
             for backlog in self._backlogs.values():
-                while backlog.queued and not backlog.first and backlog.attempts < most:
+                while backlog.queued and not backlog.first and backlog.attempts < limit:
                     self._start(backlog.queued[0], backlog)
         self._deps.meter.queued_workload = sum(
             backlog.queued_load for backlog in self._backlogs.values()
         )
 
     def end(self, job_entry: JobEntry, end: End) -> None:
-        """The first call decides. A job that the engine has yet to let go of stays load."""
+        """End the job, unless it has ended. It counts as load until the engine has let go of it."""
         if job_entry.is_over:
             return
         self._backlog_of(job_entry).remove(job_entry)
@@ -112,9 +119,12 @@ class JobRunner:
         self._deps.tasks.start(self._settle(job_entry, attempt))
 
     def prepare_to_stop(self, in_s: float) -> None:
-        """If no start will follow, fail the last queued jobs in time to tell their webhooks."""
+        """Fail queued jobs early enough to call their webhooks, if the worker will not restart.
+
+        `in_s` is the time left until the stop. The jobs at the back of the queue fail first.
+        """
         if self._stop_is_final:
-            kept = int(in_s * _TOLD_A_SECOND) if self._may_run() else 0
+            kept = int(in_s * _WEBHOOKS_PER_S) if self._may_run() else 0
             for job_entry in [
                 job_entry for job_entry in self._queued() if job_entry.job.has_webhook
             ][kept:]:
@@ -150,7 +160,7 @@ class JobRunner:
             for job_entry in reversed(self._latest_ended)
             if job_entry.job.id in store.by_id
         )
-        listed = (*running[:_LISTED], *self._queued(_LISTED), *ended)
+        listed = (*running[:_MAX_LISTED], *self._queued(_MAX_LISTED), *ended)
         return JobCounts(
             queued=sum(map(len, self._backlogs.values())),
             running=len(running),
@@ -167,16 +177,16 @@ class JobRunner:
 
     def _backlog_of(self, job_entry: JobEntry) -> JobBacklog:
         route = self._routes.get(job_entry.job.route)
-        return self._backlogs[self._queues.of(route.spec if route else _ANY_ROUTE)]
+        return self._backlogs[self._queues.for_route(route.spec if route else _ANY_ROUTE)]
 
     def _running(self) -> list[JobEntry]:
         return [job_entry for job_entry in self._attempts if job_entry.job.state == "running"]
 
-    def _queued(self, most: int | None = None) -> list[JobEntry]:
+    def _queued(self, limit: int | None = None) -> list[JobEntry]:
         backlogs = (
             itertools.chain([backlog.first], backlog.queued) for backlog in self._backlogs.values()
         )
-        return list(itertools.islice(filter(None, itertools.chain(*backlogs)), most))
+        return list(itertools.islice(filter(None, itertools.chain(*backlogs)), limit))
 
     def _start(self, job_entry: JobEntry, backlog: JobBacklog) -> None:
         if (route := self._routes.get(job_entry.job.route)) is None:
@@ -199,9 +209,9 @@ class JobRunner:
             on_start=on_start,
             end_early=partial(self.end, job_entry),
         )
-        attempt.task.add_done_callback(lambda _: self._after(attempt, backlog))
+        attempt.task.add_done_callback(lambda _: self._on_attempt_done(attempt, backlog))
 
-    def _after(self, attempt: Attempt, backlog: JobBacklog) -> None:
+    def _on_attempt_done(self, attempt: Attempt, backlog: JobBacklog) -> None:
         job_entry, task = attempt.job_entry, attempt.task
         if not (job_entry.is_over or task.cancelled() or task.exception()):
             if end := task.result():
@@ -219,7 +229,7 @@ class JobRunner:
             attempt.tracked.stop()
         backlog.remove(attempt.job_entry)
         backlog.add(attempt.job_entry)
-        self._is_resting = True  # until the next tick, since the next job would fare no better
+        self._is_paused = True  # pause until the next tick: the next job would fare no better
 
     async def _settle(self, job_entry: JobEntry, attempt: Attempt | None) -> None:
         if awaited := [task for task in (job_entry.finishing, attempt and attempt.task) if task]:
@@ -241,9 +251,9 @@ class JobRunner:
             await asyncio.sleep(_TICK_S)
             engine = self._readiness.engine
             failed_s = failed_s + _TICK_S if engine and engine.phase is Phase.FAILED else 0
-            for job_entry in self._running() if failed_s >= _FAILED_ENGINE_PATIENCE_S else ():
+            for job_entry in self._running() if failed_s >= _FAILED_ENGINE_TIMEOUT_S else ():
                 self.end(job_entry, failure("the engine failed while the job was running"))
-            self._is_resting = False
+            self._is_paused = False
             self.start_ready_jobs()
 
     async def _expire(self) -> NoReturn:

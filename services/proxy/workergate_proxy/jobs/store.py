@@ -1,7 +1,7 @@
-"""The jobs that the worker holds, the room that they take on disk, and their expiry.
+"""The job store tracks the worker's jobs, the disk space that they take, and their expiry.
 
-A result whose delivery was given up, and that nobody has fetched, is the only copy. It stays past
-its expiry until its room is needed.
+If a result's delivery has failed for good and nobody has fetched it, it is the only copy. It then
+stays past its expiry, until its space is needed.
 """
 
 import asyncio
@@ -22,18 +22,20 @@ from workergate.settings import MB, Settings
 
 log = logging.getLogger(__name__)
 
-_SHARE_FOR_NEW_JOBS = 0.75  # the rest is for the results of those already taken
-_LOOK_AGAIN_S = 10
+_SHARE_FOR_NEW_JOBS = 0.75  # the rest is for the results of accepted jobs
+_RECHECK_S = 10
 
 
 class JobEntry(Struct, eq=False):
+    """This is a stored job, with the state that is kept only in memory."""
+
     job: Job
-    size: int  # on disk: its request until it ends, and its result
-    arrived_at: float  # monotonic
-    refusals: int = 0  # by the engine
+    size: int  # bytes on disk: the request until the job ends, and the result
+    arrived_at: float  # on the monotonic clock
+    refusals: int = 0  # how often the engine has refused the job
     was_fetched: bool = False
-    storing: "asyncio.Task[HttpError | None] | None" = None  # only until it is on disk
-    finishing: "asyncio.Task[None] | None" = None  # from its end until that is on disk
+    storing: "asyncio.Task[HttpError | None] | None" = None  # set while the job is written
+    finishing: "asyncio.Task[None] | None" = None  # set while the job's end is written
 
     @property
     def is_over(self) -> bool:
@@ -44,11 +46,11 @@ class JobStore:
     def __init__(self, settings: Settings) -> None:
         self.folder = JobFolder(settings.state_dir)
         self.by_id: dict[str, JobEntry] = {}
-        self.by_key: dict[str, JobEntry] = {}
+        self.by_idempotency_key: dict[str, JobEntry] = {}
         self.stored_bytes = 0
         self.keep_s = settings.job_keep_seconds
-        self._most_jobs = settings.max_jobs
-        self._most_bytes = settings.job_storage_mb * MB
+        self._max_jobs = settings.max_jobs
+        self._max_bytes = settings.job_storage_mb * MB
         self._expiries: list[tuple[float, str]] = []
         self._undelivered: dict[str, JobEntry] = {}  # past their expiry, oldest first
         self._evicted: list[str] = []  # forgotten, but still on disk
@@ -65,35 +67,35 @@ class JobStore:
         return job.end.at + self.keep_s
 
     def load(self) -> Iterator[JobEntry]:
-        """What earlier proxies have left, oldest first. It blocks."""
-        now, steady_now = time.time(), time.monotonic()
+        """Yield the jobs that earlier proxies left, oldest first. This blocks on the disk."""
+        now, monotonic_now = time.time(), time.monotonic()
         for job, size in sorted(self.folder.load(), key=lambda f: f.job.entry.id):
-            job_entry = JobEntry(job, size, steady_now - max(now - job.entry.entered_at, 0))
+            job_entry = JobEntry(job, size, monotonic_now - max(now - job.entry.entered_at, 0))
             self._put(job_entry)
             if job.end:
                 heapq.heappush(self._expiries, (job.end.at + self.keep_s, job.id))
             yield job_entry
 
     def refusal(self, size: int) -> HttpError | None:
-        """For a new job of that many bytes."""
-        allowed_bytes = _SHARE_FOR_NEW_JOBS * self._most_bytes
+        """Return the error with which to refuse a new job of `size` bytes, or None if it fits."""
+        allowed_bytes = _SHARE_FOR_NEW_JOBS * self._max_bytes
         if size > allowed_bytes:
             return HttpError(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
-        if len(self.by_id) - len(self._undelivered) >= self._most_jobs:
-            message = f"this worker holds its limit of {self._most_jobs} jobs (MAX_JOBS)"
+        if len(self.by_id) - len(self._undelivered) >= self._max_jobs:
+            message = f"this worker holds its limit of {self._max_jobs} jobs (MAX_JOBS)"
         elif not self._can_hold(size, allowed_bytes):
             message = "this worker's room for jobs is full (JOB_STORAGE_MB)"
         else:
             return None
-        until_room_s = self._expiries[0][0] - time.time() if self._expiries else self.keep_s
-        return HttpError(Cause.TOO_MANY_JOBS, message, retry_after(until_room_s))
+        next_expiry_s = self._expiries[0][0] - time.time() if self._expiries else self.keep_s
+        return HttpError(Cause.TOO_MANY_JOBS, message, retry_after(next_expiry_s))
 
     def accept(self, job_entry: JobEntry) -> None:
         """Take a job that `refusal` has let through."""
         self._put(job_entry)
-        self._make_room(_SHARE_FOR_NEW_JOBS * self._most_bytes, self._most_jobs)
+        self._evict_down_to(_SHARE_FOR_NEW_JOBS * self._max_bytes, self._max_jobs)
 
-    def note_fetched(self, job_entry: JobEntry) -> None:
+    def record_fetch(self, job_entry: JobEntry) -> None:
         job_entry.was_fetched = True
         self._let_expire(job_entry.job.id)
 
@@ -105,7 +107,7 @@ class JobStore:
         self.by_id[job_entry.job.id] = job_entry
         self.stored_bytes += job_entry.size
         if job_entry.job.key:
-            self.by_key[job_entry.job.key] = job_entry
+            self.by_idempotency_key[job_entry.job.key] = job_entry
 
     async def store(
         self, job_entry: JobEntry, request: Pieces, delivery: Delivery | None
@@ -117,15 +119,16 @@ class JobStore:
             return _cannot_store(error)
         return None
 
-    async def readdress(self, job_entry: JobEntry, given: Delivery) -> HttpError | None:
-        """Store a repeat's addresses. A job that has ended is delivered to them at once."""
+    async def update_delivery(self, job_entry: JobEntry, requested: Delivery) -> HttpError | None:
+        """Store a resubmission's delivery URLs. A job that has ended is delivered there at once."""
         job, folder = job_entry.job, self.folder
         async with self._expiring:
             if job.id not in self.by_id:
                 return HttpError(Cause.CANNOT_STORE, "the job has just expired; submit it again")
             self._let_expire(job.id)
             try:
-                if delivery := given.renewing(await asyncio.to_thread(folder.delivery_of, job.id)):
+                earlier = await asyncio.to_thread(folder.delivery_of, job.id)
+                if delivery := requested.renewing(earlier):
                     await asyncio.to_thread(folder.address, job.id, delivery)
                     job.has_webhook = delivery.webhook is not None
                 if job_entry.finishing:
@@ -137,15 +140,15 @@ class JobStore:
         return None
 
     def grow(self, job_entry: JobEntry, size: int) -> bool:
-        """False if there is no room for that much more of its result."""
-        fits = size <= 0 or self._can_hold(size, self._most_bytes)
+        """Count `size` more bytes of a job's result. Return False if they do not fit."""
+        fits = size <= 0 or self._can_hold(size, self._max_bytes)
         if fits:
             self._resize(job_entry, job_entry.size + size)
-            self._make_room(self._most_bytes, self._most_jobs)
+            self._evict_down_to(self._max_bytes, self._max_jobs)
         return fits
 
     async def end(self, job_entry: JobEntry, end: End) -> None:
-        """Nobody is told of an end before a crash could no longer take it back."""
+        """Persist the job's final state, and only then let clients see it."""
         try:
             end = await asyncio.to_thread(self.folder.end, job_entry.job, end)
         except OSError as error:
@@ -164,7 +167,7 @@ class JobStore:
                     self._log_limiter.warn("remove", f"cannot remove an expired job: {error}")
                     self._forget(job_entry)
         try:
-            await self._leave_room_on_disk()
+            await self._limit_disk_use()
             while self._evicted:
                 await asyncio.to_thread(self.folder.remove, self._evicted.pop())
         except OSError as error:
@@ -173,7 +176,7 @@ class JobStore:
     async def _expire_one(self, job_entry: JobEntry) -> None:
         job, folder = job_entry.job, self.folder
         if await asyncio.to_thread(folder.is_owed, job.id):
-            heapq.heappush(self._expiries, (time.time() + min(self.keep_s, _LOOK_AGAIN_S), job.id))
+            heapq.heappush(self._expiries, (time.time() + min(self.keep_s, _RECHECK_S), job.id))
             return
         if job.state == "succeeded" and not job_entry.was_fetched:
             delivery = await asyncio.to_thread(folder.delivery_of, job.id)
@@ -183,24 +186,27 @@ class JobStore:
         await asyncio.to_thread(folder.remove, job.id)
         self._forget(job_entry)
 
-    async def _leave_room_on_disk(self) -> None:
-        """A disk may be smaller than JOB_STORAGE_MB, so undelivered results get half its room."""
+    async def _limit_disk_use(self) -> None:
+        """Keep undelivered results to half of the space that would be free without them.
+
+        The disk may be smaller than JOB_STORAGE_MB.
+        """
         if self._undelivered:
             free = (await asyncio.to_thread(shutil.disk_usage, self.folder.path)).free
             excess = (self._undelivered_bytes() - free) / 2
-            self._make_room(self.stored_bytes - excess, self._most_jobs)
+            self._evict_down_to(self.stored_bytes - excess, self._max_jobs)
 
-    def _can_hold(self, size: int, most_bytes: float) -> bool:
+    def _can_hold(self, size: int, max_bytes: float) -> bool:
         """Return whether that much fits, if need be after deleting undelivered results."""
-        excess = self.stored_bytes + size - most_bytes
+        excess = self.stored_bytes + size - max_bytes
         return excess <= 0 or excess <= self._undelivered_bytes()
 
     def _undelivered_bytes(self) -> int:
         return sum(job_entry.size for job_entry in self._undelivered.values())
 
-    def _make_room(self, most_bytes: float, most_jobs: int) -> None:
-        """Give up undelivered results, oldest first, until no more than this much is held."""
-        while self._undelivered and (self.stored_bytes > most_bytes or len(self.by_id) > most_jobs):
+    def _evict_down_to(self, max_bytes: float, max_jobs: int) -> None:
+        """Evict undelivered results, oldest first, until the store is within these limits."""
+        while self._undelivered and (self.stored_bytes > max_bytes or len(self.by_id) > max_jobs):
             job_id = next(iter(self._undelivered))
             self._forget(self._undelivered.pop(job_id))
             self._evicted.append(job_id)
@@ -208,8 +214,8 @@ class JobStore:
 
     def _forget(self, job_entry: JobEntry) -> None:
         del self.by_id[job_entry.job.id]
-        if self.by_key.get(job_entry.job.key) is job_entry:
-            del self.by_key[job_entry.job.key]
+        if self.by_idempotency_key.get(job_entry.job.key) is job_entry:
+            del self.by_idempotency_key[job_entry.job.key]
         self._resize(job_entry, 0)
 
     def _resize(self, job_entry: JobEntry, size: int) -> None:

@@ -1,4 +1,4 @@
-"""/jobs/submit: a request's path as far as its admission, and then to the disk."""
+"""/jobs/submit authenticates, prepares and admits a job like a request, and then stores it."""
 
 import asyncio
 import secrets
@@ -54,7 +54,7 @@ class Submissions:
     async def _submit(self, context: RequestContext) -> web.Response:
         deps = self._deps
         with deps.body_budget.reserve() as reservation:
-            # Authenticate
+            # 1. Authenticate, and look for an earlier job with the same idempotency key.
             envelope, caller = await self._authenticator.authenticate(
                 await reservation.read(context.request), context
             )
@@ -66,18 +66,18 @@ class Submissions:
             route = self._route(job_request.route)
             context.trace.begin("worker", route.path, context.request)
             # The gateway has already put its caller's team into the key.
-            key, contents = job_request.digests("" if ticket.gateway else ticket.team)
+            idempotency_key, contents = job_request.digests("" if ticket.gateway else ticket.team)
             delivery = job_request.delivery()
-            if job_entry := deps.store.by_key.get(key):
+            if job_entry := deps.store.by_idempotency_key.get(idempotency_key):
                 self._authenticator.redeem(caller)
-                return await self._repeat(job_entry, contents, delivery, ticket)
+                return await self._resubmit(job_entry, contents, delivery, ticket)
             deps.permissions.check(
                 route.path, job_request.payload, ticket, in_session=bool(session)
             )
             if delivery:
                 await check_addresses(delivery, self._settings.job_allowed_hosts)
 
-            # Prepare. The stored request is the envelope of an ordinary one, and says its path.
+            # 2. Prepare. The job is stored as an ordinary request's envelope, plus its route.
             head = encode_json({"route": job_request.route, "auth_data": envelope.auth_data})
             stored = head[:-1], b',"payload":', memoryview(job_request.payload), b"}"
             size, body = sum(map(len, stored)), b""
@@ -87,10 +87,11 @@ class Submissions:
                 route, job_request.payload, body, reservation, job_request.route
             )
 
-            # Admit, with nothing awaited from here until it is in the store
+            # 3. Admit. Nothing is awaited until the job is in the store, so that two submissions
+            # with one idempotency key cannot both be admitted.
             self._authenticator.redeem(caller)
-            if job_entry := deps.store.by_key.get(key):
-                return await self._repeat(job_entry, contents, delivery, ticket)
+            if job_entry := deps.store.by_idempotency_key.get(idempotency_key):
+                return await self._resubmit(job_entry, contents, delivery, ticket)
             request = deps.store.refusal(size) or request
             _, entry, _ = self._admitter.admit(
                 route, request, Kind.JOB, ticket, reservation, context
@@ -98,13 +99,13 @@ class Submissions:
             if session:
                 self._sessions.extend(session)
 
-            # Store, whether or not the client waits for that
+            # 4. Store the job in a task of its own, which goes on if the client disconnects.
             job = Job(
                 id=new_job_id(self._settings.container_id),
                 token=secrets.token_urlsafe(24),
                 route=route.path,
                 entry=entry,
-                key=key,
+                key=idempotency_key,
                 contents=contents,
                 has_webhook=job_request.webhook is not None,
             )
@@ -120,27 +121,28 @@ class Submissions:
             return route
         raise malformed({"payload.route": "this worker does not serve it"})
 
-    async def _repeat(
+    async def _resubmit(
         self, job_entry: JobEntry, contents: str, delivery: Delivery | None, ticket: AnyTicket
     ) -> web.Response:
+        """Answer a resubmission with the job that its idempotency key already names."""
         outcome = Outcome.CALLER_ERROR
         try:
             if contents != job_entry.job.contents:
                 raise HttpError(Cause.KEY_IN_USE, "the key belongs to a job with another payload")
             if delivery:
-                await self._readdress(job_entry, delivery)
+                await self._update_delivery(job_entry, delivery)
             outcome = Outcome.SERVED
         finally:
             settle_without_load(self._deps.journal, ticket, job_entry, outcome)
         return await self._accept(job_entry)
 
-    async def _readdress(self, job_entry: JobEntry, given: Delivery) -> None:
-        """Take a repeat's addresses. A repeat that brings nothing new is not checked again."""
+    async def _update_delivery(self, job_entry: JobEntry, requested: Delivery) -> None:
+        """Check and store a resubmission's delivery URLs, if they bring anything new."""
         store = self._deps.store
         await _until_stored(job_entry)
-        if given.renewing(await asyncio.to_thread(store.folder.delivery_of, job_entry.job.id)):
-            await check_addresses(given, self._settings.job_allowed_hosts)
-            storing = self._deps.tasks.start(store.readdress(job_entry, given))
+        if requested.renewing(await asyncio.to_thread(store.folder.delivery_of, job_entry.job.id)):
+            await check_addresses(requested, self._settings.job_allowed_hosts)
+            storing = self._deps.tasks.start(store.update_delivery(job_entry, requested))
             if refusal := await asyncio.shield(storing):
                 raise refusal
 
@@ -158,6 +160,7 @@ class Submissions:
         return refusal
 
     async def _accept(self, job_entry: JobEntry) -> web.Response:
+        """Answer 202 once the job is on disk."""
         await _until_stored(job_entry)
         access = {"token": job_entry.job.token, "url": self._settings.worker_url}
         position = {"position": self._runner.position(job_entry)}

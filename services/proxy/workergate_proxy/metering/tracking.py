@@ -81,7 +81,7 @@ class Tracker:
         self.journal = journal
         self.awaiting_cost: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
         self.logs_each = log.isEnabledFor(logging.DEBUG)
-        journal.before_taking = self._add_actual_costs
+        journal.before_batch = self._add_actual_costs
 
     def track(
         self, entry: Opened, cost: RequestCost | None, admitted_at: float | None = None

@@ -1,1 +1,1 @@
-"""Clients' reservations of the worker."""
+"""A session reserves the worker for one client, across several requests."""

@@ -1,4 +1,4 @@
-"""The open sessions. Each is one entry in the accounts, from its creation to its end."""
+"""The registry holds the open sessions. Each is one entry in the accounts until it ends."""
 
 import logging
 import secrets
@@ -22,7 +22,7 @@ MAX_DEPTH = 100
 
 
 class SessionOptions(Struct):
-    """The payload of /session/create."""
+    """This is the payload of /session/create."""
 
     lifetime: Annotated[float, Meta(ge=0, le=1e9)] = 60.0
     on_close_route: str | None = None
@@ -30,29 +30,30 @@ class SessionOptions(Struct):
 
 
 class Session(Struct):
-    """Stored as JSON: add fields only with a default."""
+    """A session is stored as JSON, so a new field needs a default."""
 
     id: str
     ticket: Any
     terms: SessionOptions
     expires_at: float
     entry: Opened
-    notice_is_stored: bool = False  # its call to `on_close_route` was put on disk
+    notice_is_stored: bool = False  # the webhook for `on_close_route` was put on disk
 
     def on_close_body(self) -> dict[str, Any]:
-        given = self.terms.on_close_payload
-        if not isinstance(given, dict):
-            given = {} if given is None else {"payload": given}
-        return {"session_id": self.id} | given
+        payload = self.terms.on_close_payload
+        if not isinstance(payload, dict):
+            payload = {} if payload is None else {"payload": payload}
+        return {"session_id": self.id} | payload
 
 
 class Sessions:
     def __init__(self, journal: Journal) -> None:
-        self.in_use: dict[RequestContext, str] = {}  # who is being served, in which session
+        # This maps each open request to its session's id.
+        self.in_use: dict[RequestContext, str] = {}
         self._unsaved = False
         self._journal = journal
         self._by_id: dict[str, Session] = {}
-        self._deadlines: dict[str, float] = {}  # `expires_at`, on a clock that nobody sets
+        self._deadlines: dict[str, float] = {}  # `expires_at`, on the monotonic clock
         self._restored: set[str] = set()
         self._unreadable: list[bytes] = []
 
@@ -62,24 +63,25 @@ class Sessions:
     def all(self) -> list[Session]:
         return list(self._by_id.values())
 
-    def left_s(self, session: Session) -> float:
+    def seconds_left(self, session: Session) -> float:
         return self._deadlines[session.id] - time.monotonic()
 
     def older_than(self, boot_began_at: float) -> list[Session]:
+        """Return the restored sessions that were opened before this boot began."""
         restored = (session for session in self.all() if session.id in self._restored)
         return [session for session in restored if session.entry.entered_at < boot_began_at]
 
     def create(
-        self, ticket: Any, request_idx: int | None, cost: float, terms: SessionOptions
+        self, ticket: Any, request_idx: int | None, cost: float, options: SessionOptions
     ) -> Session:
         now = time.time()
         entry = self._journal.open(Kind.SESSION, request_idx, cost, now)
-        session = Session(secrets.token_hex(12), ticket, terms, now + terms.lifetime, entry)
+        session = Session(secrets.token_hex(12), ticket, options, now + options.lifetime, entry)
         self._add(session)
         return session
 
     def enter(self, session: Session, context: RequestContext) -> None:
-        """A request extends its session, which does not expire under it."""
+        """Attach a request to its session, which is extended and cannot expire until `leave`."""
         self.in_use[context] = session.id
         self.extend(session)
 
@@ -92,7 +94,8 @@ class Sessions:
         self.in_use.pop(context, None)
 
     def end(self, session: Session) -> None:
-        entry, now = session.entry, session.expires_at - self.left_s(session)
+        """Close the session in the accounts, and disconnect its open requests."""
+        entry, now = session.entry, session.expires_at - self.seconds_left(session)
         del self._by_id[session.id], self._deadlines[session.id]
         self._journal.close(entry, Outcome.SERVED, entry.entered_at, 0.0, now)
         self._unsaved = True
@@ -124,7 +127,7 @@ class Sessions:
             return False
         if is_deeper_than(session.terms.on_close_payload, MAX_DEPTH):
             return False
-        if session.entry.id in self._journal.ended_earlier:
+        if session.entry.id in self._journal.sessions_ended_earlier:
             self._unsaved = True
             return True
         self._add(session)

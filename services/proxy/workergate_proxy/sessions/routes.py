@@ -1,4 +1,4 @@
-"""The /session/ routes, with the replies that Vast's client expects, and the end of sessions."""
+"""This module serves the /session/ routes as Vast's client expects them, and expires sessions."""
 
 import asyncio
 import math
@@ -24,16 +24,18 @@ from workergate_proxy.tickets.envelope import (
     AnyTicket,
     Envelope,
     Ticket,
-    cost_of,
+    declared_cost,
+    decode_full_ticket,
     parse_object,
-    whole_ticket,
 )
 from workergate_proxy.tickets.verifier import Verifier
 
 _EXPIRY_CHECK_S = 0.5
 
 
-class _Claim(Struct):
+class _SessionCredentials(Struct):
+    """A client proves that a session is its own with the ticket that opened it."""
+
     session_id: Annotated[str, Meta(min_length=1)]
     session_auth: Any = None
 
@@ -49,7 +51,7 @@ class SessionRoutes:
         journal: Journal,
         webhooks: SessionWebhooks,
     ) -> None:
-        self.boot_began_at = 0.0  # the reporter knows
+        self.boot_began_at = 0.0  # the reporter publishes this
         self._profile = profile
         self._sessions = sessions
         self._body_budget = body_budget
@@ -63,23 +65,27 @@ class SessionRoutes:
             envelope, ticket = self._verifier.parse(
                 await reservation.read(context.request), context
             )
-            # The terms stay in memory and in Redis for the session's whole life.
+            # The options stay in memory and in Redis for the session's whole life.
             if len(envelope.payload) > MAX_FIELD_BYTES:
                 raise malformed({"payload": f"longer than {MAX_FIELD_BYTES} bytes"})
-            terms = parse_object(envelope.payload, SessionOptions, "payload.")
-            given_ticket = whole_ticket(envelope.auth_data)
+            options = parse_object(envelope.payload, SessionOptions, "payload.")
+            full_ticket = decode_full_ticket(envelope.auth_data)
             nonce = await self._verifier.verify(envelope, ticket, context)
-        await self._check(terms)
+        await self._check_options(options)
         self._verifier.redeem(nonce)
         if refusal := self._refusal():
-            self._journal.record_refusal(refusal, Kind.SESSION, ticket.request_idx, cost_of(ticket))
+            self._journal.record_refusal(
+                refusal, Kind.SESSION, ticket.request_idx, declared_cost(ticket)
+            )
             raise refusal
-        session = self._sessions.create(given_ticket, ticket.request_idx, cost_of(ticket), terms)
-        self._webhooks.hold(session)
+        session = self._sessions.create(
+            full_ticket, ticket.request_idx, declared_cost(ticket), options
+        )
+        self._webhooks.register(session)
         return json_response({"session_id": session.id, "expiration": session.expires_at}, 201)
 
     async def get(self, context: RequestContext) -> web.Response:
-        session = _existing(await self._claimed(context))
+        session = _existing(await self._authenticate(context))
         return json_response(
             {
                 "session_id": session.id,
@@ -93,15 +99,15 @@ class SessionRoutes:
         )
 
     async def health(self, context: RequestContext) -> web.Response:
-        return json_response({"ok": await self._claimed(context) is not None})
+        return json_response({"ok": await self._authenticate(context) is not None})
 
     async def end(self, context: RequestContext) -> web.Response:
-        session = _existing(await self._claimed(context))
+        session = _existing(await self._authenticate(context))
         await asyncio.wait([self._end(session)])
         return json_response({"ended": True, "removed_session": session.id})
 
     async def release(self, _: RequestContext) -> web.Response:
-        """For a program on this machine that has finished the work it was reserved for."""
+        """End all sessions. A program on this machine calls this when its work is done."""
         sessions = self._sessions.all()
         for session in sessions:
             self._end(session)
@@ -112,9 +118,14 @@ class SessionRoutes:
     async def session_of(
         self, envelope: Envelope, ticket: AnyTicket, context: RequestContext
     ) -> Session:
-        """A request in a session shows the ticket that opened it, which was verified then."""
+        """Return the session that a request names, or raise HttpError.
+
+        The request must carry the ticket that opened the session, which was verified then.
+        """
         if session := self._sessions.get(envelope.session_id or ""):
-            if isinstance(ticket, Ticket) and (whole_ticket(envelope.auth_data) != session.ticket):
+            if isinstance(ticket, Ticket) and (
+                decode_full_ticket(envelope.auth_data) != session.ticket
+            ):
                 raise HttpError(
                     Cause.BAD_TICKET, "the ticket is not the one that opened the session"
                 )
@@ -129,42 +140,45 @@ class SessionRoutes:
         await self._webhooks.send_left_over({session.id for session in self._sessions.all()})
         while True:
             await asyncio.sleep(_EXPIRY_CHECK_S)
-            # An instance's usual stop is a kill, which leaves its sessions in Redis.
+            # Vast usually stops an instance by killing it, which leaves its sessions in Redis.
             for session in self._sessions.older_than(self.boot_began_at):
                 self._end(session)
             in_use = set(self._sessions.in_use.values())
             for session in self._sessions.all():
-                has_expired = self._sessions.left_s(session) <= 0 and session.id not in in_use
-                if has_expired or self._verifier.has_lost_its_key(session.ticket):
+                has_expired = self._sessions.seconds_left(session) <= 0 and session.id not in in_use
+                if has_expired or self._verifier.is_revoked(session.ticket):
                     self._end(session)
 
-    async def _check(self, terms: SessionOptions) -> None:
-        if is_deeper_than(terms.on_close_payload, MAX_DEPTH):
+    async def _check_options(self, options: SessionOptions) -> None:
+        if is_deeper_than(options.on_close_payload, MAX_DEPTH):
             raise malformed({"payload.on_close_payload": f"nested deeper than {MAX_DEPTH} levels"})
         try:
-            if terms.on_close_route:
-                await self._webhooks.check(terms.on_close_route)
+            if options.on_close_route:
+                await self._webhooks.check(options.on_close_route)
         except ValueError as error:
             raise malformed({"payload.on_close_route": str(error)}) from None
 
     def _refusal(self) -> HttpError | None:
         if not self._readiness.score:
             return self._readiness.refusal()
-        sessions, most = self._sessions.all(), self._profile.max_sessions
-        if not most or len(sessions) < most:
+        sessions, limit = self._sessions.all(), self._profile.max_sessions
+        if not limit or len(sessions) < limit:
             return None
-        message = f"this worker holds its limit of {most} sessions"
+        message = f"this worker holds its limit of {limit} sessions"
         return HttpError(
-            Cause.TOO_MANY_SESSIONS, message, retry_after(min(map(self._sessions.left_s, sessions)))
+            Cause.TOO_MANY_SESSIONS,
+            message,
+            retry_after(min(map(self._sessions.seconds_left, sessions))),
         )
 
-    async def _claimed(self, context: RequestContext) -> Session | None:
+    async def _authenticate(self, context: RequestContext) -> Session | None:
+        """Return the session that the body's credentials name, or None if there is none."""
         with self._body_budget.reserve() as reservation:
-            claim = parse_object(await reservation.read(context.request), _Claim)
+            credentials = parse_object(await reservation.read(context.request), _SessionCredentials)
         if not self._readiness.restored:
             raise self._readiness.refusal()
-        session = self._sessions.get(claim.session_id)
-        if session and claim.session_auth != session.ticket:
+        session = self._sessions.get(credentials.session_id)
+        if session and credentials.session_auth != session.ticket:
             raise HttpError(Cause.BAD_TICKET, "session_auth is not the ticket that opened it")
         return session
 

@@ -1,4 +1,4 @@
-"""Calling a session's `on_close_route` when the session ends.
+"""This module calls a session's `on_close_route` when the session ends.
 
 The call is stored when the session opens, because the session may end while no proxy runs. The
 reporter makes a stored call like a webhook. A proxy that ends a session calls the engine itself, so
@@ -37,54 +37,60 @@ class SessionWebhooks:
         self._profile = profile
         self._engine_control = engine_control
         self._tasks = tasks
-        self._in_order = asyncio.Lock()
+        self._disk_lock = asyncio.Lock()
 
     async def check(self, route: str) -> None:
-        """Raises ValueError."""
+        """Raise ValueError unless a session may have this `on_close_route`."""
         if is_elsewhere(route, self._profile):
             await check_url(route, self._allowed_hosts)
         else:
             close_path(route, self._profile)
 
-    def hold(self, session: Session) -> None:
+    def register(self, session: Session) -> None:
         """Store the call of a session that has just opened."""
-        if notice := self._notice_of(session):
-            session.notice_is_stored = True  # at once, so that Redis gets it with the session
-            self._tasks.start(self._store(session, notice))
+        if delivery := self._delivery_for(session):
+            # This is set before the write ends, so that Redis stores it with the session.
+            session.notice_is_stored = True
+            self._tasks.start(self._store(session, delivery))
 
     def send(self, session: Session, *, engine_is_up: bool) -> "asyncio.Task[None]":
         """Return the task that calls the engine, or that leaves the call to the reporter."""
         return self._tasks.start(self._send(session, engine_is_up))
 
     async def send_left_over(self, open_sessions: Collection[str]) -> None:
-        """Have the calls made for sessions that an earlier proxy held and this one did not find."""
-        await self._on_disk(self._folder.release_notices, open_sessions)
+        """Let the reporter make the stored calls of all sessions that are not open any more."""
+        await self._change_on_disk(self._folder.release_notices, open_sessions)
 
-    async def _store(self, session: Session, notice: Delivery) -> None:
-        session.notice_is_stored = await self._on_disk(self._folder.hold_notice, session.id, notice)
+    async def _store(self, session: Session, delivery: Delivery) -> None:
+        session.notice_is_stored = await self._change_on_disk(
+            self._folder.hold_notice, session.id, delivery
+        )
 
     async def _send(self, session: Session, engine_is_up: bool) -> None:
         if not (route := session.terms.on_close_route):
             return
-        folder, notice = self._folder, self._notice_of(session)
+        folder, delivery = self._folder, self._delivery_for(session)
         with contextlib.suppress(OSError):
-            async with self._in_order:
+            async with self._disk_lock:
                 is_held = await asyncio.to_thread(folder.holds_notice, session.id)
-            if session.notice_is_stored and not is_held:  # the reporter took it at the last stop
+            # The reporter took over the call when the worker last stopped.
+            if session.notice_is_stored and not is_held:
                 return
-        if notice and not (notice.to_engine and engine_is_up):
-            await self._store(session, notice)  # a full disk or an earlier release may not have
-            await self._on_disk(folder.release_notice, session.id)
+        if delivery and not (delivery.to_engine and engine_is_up):
+            # The call may not be stored yet, if the disk was full or an earlier release opened the
+            # session.
+            await self._store(session, delivery)
+            await self._change_on_disk(folder.release_notice, session.id)
             return
-        if not (notice or self._profile.engine_url):  # a hosted file has not named its engine yet
-            await self._on_disk(folder.release_notice, session.id)
+        if not (delivery or self._profile.engine_url):  # a hosted file has not named its engine yet
+            await self._change_on_disk(folder.release_notice, session.id)
             return
-        if notice:
+        if delivery:
             call = EngineCall(close_path(route, self._profile), session.on_close_body())
-            await self._engine_control.tell(call, session.entry.request_idx)
-        await self._on_disk(folder.drop_notice, session.id)
+            await self._engine_control.notify(call, session.entry.request_idx)
+        await self._change_on_disk(folder.drop_notice, session.id)
 
-    def _notice_of(self, session: Session) -> Delivery | None:
+    def _delivery_for(self, session: Session) -> Delivery | None:
         if not (route := session.terms.on_close_route):
             return None
         body, engine_url = encode_json(session.on_close_body()).decode(), self._profile.engine_url
@@ -98,9 +104,10 @@ class SessionWebhooks:
             log.warning("not calling a session's on_close_route: %s", error)
         return None
 
-    async def _on_disk(self, change: Callable[..., None], *arguments: object) -> bool:
+    async def _change_on_disk(self, change: Callable[..., None], *arguments: object) -> bool:
+        """Run a change to the folder in a thread, in order, and return whether it succeeded."""
         try:
-            async with self._in_order:
+            async with self._disk_lock:
                 await asyncio.to_thread(change, *arguments)
         except OSError as error:
             log.warning("cannot store the call to a session's on_close_route: %s", error)

@@ -1,1 +1,1 @@
-"""Whether a request comes with a valid, unused ticket."""
+"""This package checks that a request comes with a valid, unused ticket."""

@@ -1,35 +1,35 @@
-"""Keeping forged tickets to a small share of the proxy's time, without delaying valid ones.
+"""The limiter keeps forged tickets to a small share of the CPU, without delaying valid ones.
 
-Checking a signature takes as long as serving ten requests. So the answers to failed checks are
-spaced out, each by some times as long as its check took. A sender that does not wait for its answer
-has its address rest for that time instead.
+Checking a signature takes as long as serving ten requests. So the replies to failed checks are
+spaced out, each by nine times as long as its check took. If a sender disconnects instead of waiting
+for its reply, its address is blocked for that time.
 """
 
 import asyncio
 import time
 
-_REST_PER_CHECK = 9
-_MOST_ADDRESSES = 1000
+_DELAY_FACTOR = 9
+_MAX_ADDRESSES = 1000
 
 
 class AuthFailureLimiter:
     def __init__(self) -> None:
-        self._last_answer_at = 0.0
-        self._rests_until: dict[str | None, float] = {}
+        self._last_reply_at = 0.0
+        self._blocked_until: dict[str | None, float] = {}
 
-    def rests(self, address: str | None) -> bool:
-        return self._rests_until.get(address, 0) > time.monotonic()
+    def is_blocked(self, address: str | None) -> bool:
+        return self._blocked_until.get(address, 0) > time.monotonic()
 
-    async def hold_answer(self, address: str | None, check_s: float) -> None:
-        """Cancelled if the sender leaves."""
-        now, rest_s = time.monotonic(), _REST_PER_CHECK * check_s
-        self._last_answer_at = max(self._last_answer_at, now) + rest_s
+    async def delay_reply(self, address: str | None, check_s: float) -> None:
+        """Delay the reply to a failed check. If the sender disconnects, block its address."""
+        now, delay_s = time.monotonic(), _DELAY_FACTOR * check_s
+        self._last_reply_at = max(self._last_reply_at, now) + delay_s
         try:
-            await asyncio.sleep(self._last_answer_at - now)
+            await asyncio.sleep(self._last_reply_at - now)
         except asyncio.CancelledError:
-            self._last_answer_at -= rest_s
-            if len(self._rests_until) >= _MOST_ADDRESSES:
-                self._rests_until.clear()
-            since = max(self._rests_until.get(address, 0), time.monotonic())
-            self._rests_until[address] = since + rest_s
+            self._last_reply_at -= delay_s
+            if len(self._blocked_until) >= _MAX_ADDRESSES:
+                self._blocked_until.clear()
+            since = max(self._blocked_until.get(address, 0), time.monotonic())
+            self._blocked_until[address] = since + delay_s
             raise

@@ -1,4 +1,4 @@
-"""Whether a ticket was signed by the control plane, for this worker, and is still unused."""
+"""The checker tests that a ticket was signed for this worker, and has not been used."""
 
 import hmac
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from msgspec import Raw
 from workergate.http.errors import Cause, HttpError
 from workergate.vast.signatures import RsaKey, verifies
 from workergate.vast.wire import full_message, gateway_message, url_message
-from workergate_proxy.tickets.envelope import Ticket, whole_ticket
+from workergate_proxy.tickets.envelope import Ticket, decode_full_ticket
 from workergate_proxy.tickets.replay import ReplayCache, ticket_nonce
 
 
@@ -17,45 +17,56 @@ class SignatureError(HttpError):
         super().__init__(Cause.BAD_TICKET, "the ticket's signature does not match")
 
 
-class _Signed(NamedTuple):
+class _CachedSignature(NamedTuple):
     url: str
     signature: bytes
 
 
 class TicketChecker:
-    """Vast's URL-signed tickets and our gateway's are reusable: each kind has one signature."""
+    """The checker knows three kinds of ticket.
 
-    def __init__(self, worker_url: str, used: ReplayCache, *, accept_url_form: bool) -> None:
+    A fully signed ticket has a signature over all its fields, and works once. Vast's URL-signed
+    tickets and our gateway's tickets are reusable. All tickets of such a kind carry the same
+    signature, which is verified once and then cached.
+    """
+
+    def __init__(
+        self, worker_url: str, replay_cache: ReplayCache, *, accept_url_form: bool
+    ) -> None:
         self.key: RsaKey | None = None
         self._worker_url = worker_url
-        self._used = used
+        self._replay_cache = replay_cache
         self._protocol_has_url_form = self._accept_url_form = accept_url_form
-        self._reusable: dict[bool, _Signed] = {}  # by whether it is the gateway's
+        self._reusable: dict[bool, _CachedSignature] = {}  # the key is `ticket.gateway`
 
-    def set_key(self, key: RsaKey, is_routers: bool = False) -> None:
-        """Our router gives clients only tickets that work once, so its key verifies no others."""
-        accept_url_form = self._protocol_has_url_form and not is_routers
+    def set_key(self, key: RsaKey, is_router_key: bool = False) -> None:
+        """Verify tickets with this key from here on.
+
+        Our router gives clients only single-use tickets, so its key accepts no URL-signed ones.
+        """
+        accept_url_form = self._protocol_has_url_form and not is_router_key
         if self.key is None or key != self.key or accept_url_form != self._accept_url_form:
             self.key, self._accept_url_form, self._reusable = key, accept_url_form, {}
 
-    def recognises(self, ticket: Ticket) -> bool:
-        """Whether it is a reusable ticket whose signature has been verified before."""
+    def is_cached(self, ticket: Ticket) -> bool:
+        """Return whether the signature is cached. Raise HttpError for another worker's ticket."""
         if ticket.url.rstrip("/") != self._worker_url:
             raise HttpError(Cause.BAD_TICKET, "the ticket is for another worker's URL")
         known = self._reusable.get(ticket.gateway)
         return known is not None and hmac.compare_digest(ticket.signature.encode(), known.signature)
 
     def verify(self, ticket: Ticket, raw: Raw) -> int | None:
-        """Returns the mark of a fully signed ticket, for `redeem`."""
-        if self.recognises(ticket):
+        """Verify the signature, and return a single-use ticket's nonce for `redeem`."""
+        if self.is_cached(ticket):
             return None
         assert self.key is not None
         signature = ticket.signature.encode()
         if not ticket.gateway:
-            message = full_message(whole_ticket(raw))
+            message = full_message(decode_full_ticket(raw))
             if verifies(self.key, message, signature):
                 return ticket_nonce(ticket.reqnum, message)
-        # Once the URL's one signature is known, a forgery costs one check, not two.
+        # A URL has only one valid signature. Once that is cached, any other is wrong, so a forgery
+        # costs one RSA check and not two.
         known = self._reusable.get(ticket.gateway)
         may_be_new = (ticket.gateway or self._accept_url_form) and not (
             known and known.url == ticket.url
@@ -63,9 +74,10 @@ class TicketChecker:
         message_of = gateway_message if ticket.gateway else url_message
         if not (may_be_new and verifies(self.key, message_of(ticket.url), signature)):
             raise SignatureError
-        self._reusable[ticket.gateway] = _Signed(ticket.url, signature)
+        self._reusable[ticket.gateway] = _CachedSignature(ticket.url, signature)
         return None
 
     def redeem(self, nonce: int | None) -> None:
-        if nonce is not None and not self._used.use(nonce):
+        """Mark a single-use ticket as used, or raise HttpError if it already is."""
+        if nonce is not None and not self._replay_cache.use(nonce):
             raise HttpError(Cause.BAD_TICKET, "the ticket has been used; ask /route/ for a new one")

@@ -1,4 +1,4 @@
-"""Finding the payload in a body that is mostly files, without scanning those as JSON.
+"""This module finds the payload in a body that is mostly files, without scanning them as JSON.
 
 The payload is scanned anyway once its ticket is verified, and that finds whatever is wrong in it.
 """
@@ -6,11 +6,13 @@ The payload is scanned anyway once its ticket is verified, and that finds whatev
 from msgspec import Raw
 
 LONG_BYTES = 65_536
-_GAP = b"#"  # which is JSON only inside a string, so no bracket can have been left out
+# This stands in for the elided bytes. It is valid JSON only inside a string, so a text that parses
+# has lost no bracket.
+_GAP = b"#"
 
 
 class ElidedBody:
-    """The body without the ends of its long strings."""
+    """`text` is the body with its long strings cut short, or empty if that saves too little."""
 
     def __init__(self, body: bytes | bytearray) -> None:
         self._body = view = memoryview(body)
@@ -25,11 +27,11 @@ class ElidedBody:
         is_worth_a_copy = sum(map(len, self._pieces)) < len(body) / 4
         self.text = _GAP.join(self._pieces) if is_worth_a_copy else b""
 
-    def restored(self, value: Raw) -> Raw | None:
-        """A value of `text`, as the body has it. None unless all that was left out lies in it."""
+    def restore(self, value: Raw) -> Raw | None:
+        """Return a value of `text` as it is in the body, or None unless it spans all the gaps."""
         start = self.text.find(value)
         after = len(self.text) - start - len(value)
-        # Not `rfind`, whose time can grow with the square of the length.
+        # This avoids `rfind`, whose time can grow with the square of the length.
         is_unique = start >= 0 and self.text.find(value, start + 1) < 0
         if is_unique and start < len(self._pieces[0]) and after < len(self._pieces[-1]):
             return Raw(self._body[start : len(self._body) - after])

@@ -1,4 +1,7 @@
-"""The JSON around a payload. Whatever the bytes are, the result is an Envelope or a 422."""
+"""This module parses the envelope, which is the JSON object that holds a ticket and a payload.
+
+Whatever the bytes are, the result is an Envelope or a 422.
+"""
 
 import codecs
 import math
@@ -16,24 +19,25 @@ T = TypeVar("T", bound=Struct)
 Body = bytes | bytearray | memoryview
 Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
-MAX_FIELD_BYTES = 65_536  # of one that is decoded before any ticket is verified
+MAX_FIELD_BYTES = 65_536  # this limits each field that is decoded before authentication
 
-_DEFAULT_COST = 100.0  # as in Vast's client
+# Vast's client has the same default.
+_DEFAULT_COST = 100.0
 _MAX_TICKET_BRACKETS = 32
 _NULL = Raw(b"null")
-_UNREADABLE = (ValueError, RecursionError)
+_DECODE_ERRORS = (ValueError, RecursionError)
 
 
-class _Claims(Struct, kw_only=True, gc=False):
-    """The fields that only the tickets of our own router have."""
+class _RouterFields(Struct, kw_only=True, gc=False):
+    """Only the tickets of our own router have these fields."""
 
-    gateway: bool = False  # the gateway's own, and not a client's
+    gateway: bool = False  # true if the gateway itself is the caller
     team: str = ""
     key_id: str = ""
-    models: tuple[str, ...] = ()  # every name that the fleet lists
+    models: tuple[str, ...] = ()  # the names of all the fleet's models
 
 
-class Ticket(_Claims, gc=False):
+class Ticket(_RouterFields, gc=False):
     url: str
     signature: str
     cost: float | str | None
@@ -41,8 +45,8 @@ class Ticket(_Claims, gc=False):
     request_idx: Index
 
 
-class UncheckedTicket(_Claims, gc=False):
-    """Under UNSECURED, where a client may send part of a ticket, or none."""
+class UncheckedTicket(_RouterFields, gc=False):
+    """This is the ticket under UNSECURED, where a client may send part of one, or none."""
 
     cost: float | str | None = None
     reqnum: Index = 0
@@ -60,32 +64,34 @@ class Envelope(Struct, gc=False):
     session_id: str | None = None
 
 
-def cost_of(ticket: AnyTicket) -> float:
+def declared_cost(ticket: AnyTicket) -> float:
+    """Return the workload that the client declared when it asked for the ticket."""
     return _DEFAULT_COST if ticket.cost is None else min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
 
 
-def team_in(stored_ticket: Raw) -> str:
+def team_of_ticket(stored_ticket: Raw) -> str:
+    """Return the team that a stored ticket names, or an empty string."""
     try:
-        return msgspec.json.decode(stored_ticket, type=_Claims).team
-    except _UNREADABLE:
+        return msgspec.json.decode(stored_ticket, type=_RouterFields).team
+    except _DECODE_ERRORS:
         return ""
 
 
 def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
-    """The slow way, which names each field that is missing or wrong."""
+    """Decode an object field by field, so that a 422 can name each missing or wrong field."""
     try:
         view = memoryview(body)
-        given = split_object(view[3:] if bytes(view[:3]) == codecs.BOM_UTF8 else view)
-    except _UNREADABLE as error:
+        raw_fields = split_object(view[3:] if bytes(view[:3]) == codecs.BOM_UTF8 else view)
+    except _DECODE_ERRORS as error:
         raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
     values, problems = {}, {}
     for field in msgspec.structs.fields(shape):
         try:
-            if field.name in given:
-                values[field.name] = _decode_field(given[field.name], field.type)
+            if field.name in raw_fields:
+                values[field.name] = _decode_field(raw_fields[field.name], field.type)
             elif field.required:
                 problems[prefix + field.name] = "missing"
-        except _UNREADABLE as error:
+        except _DECODE_ERRORS as error:
             problems[prefix + field.name] = _describe(error)
     if problems:
         raise malformed(problems)
@@ -120,44 +126,45 @@ class EnvelopeParser:
         self._decode_ticket = msgspec.json.Decoder(self._shape).decode
 
     def parse(self, body: bytes | bytearray) -> tuple[Envelope, AnyTicket]:
-        envelope = self._skimmed(body) if len(body) > 4 * LONG_BYTES else None
+        envelope = self._parse_elided(body) if len(body) > 4 * LONG_BYTES else None
         if envelope is None:
-            envelope = self._envelope(body)
+            envelope = self._parse_envelope(body)
         problems = {}
         if memoryview(envelope.payload)[0] != ord("{"):
             problems["payload"] = "missing" if envelope.payload == _NULL else "expected an object"
         try:
-            ticket = self._ticket(envelope.auth_data)
-        except HttpError as refusal:
-            raise malformed((refusal.fields or {}) | problems) from None
+            ticket = self._parse_ticket(envelope.auth_data)
+        except HttpError as error:
+            raise malformed((error.fields or {}) | problems) from None
         if problems:
             raise malformed(problems)
         return envelope, ticket
 
-    def _envelope(self, text: Body) -> Envelope:
+    def _parse_envelope(self, text: Body) -> Envelope:
         try:
-            if len(text) < SMALL_BYTES:  # in a larger one, session_id must be measured first
+            if len(text) < SMALL_BYTES:  # in a larger body, session_id's size is checked first
                 return self._decode_envelope(text)
-        except _UNREADABLE:
+        except _DECODE_ERRORS:
             pass
         return parse_object(text, Envelope)
 
-    def _skimmed(self, body: bytes | bytearray) -> Envelope | None:
-        skimmed = ElidedBody(body)
+    def _parse_elided(self, body: bytes | bytearray) -> Envelope | None:
+        """Parse a large body with its long strings elided, or return None if that fails."""
+        elided = ElidedBody(body)
         try:
-            envelope = self._envelope(skimmed.text)
+            envelope = self._parse_envelope(elided.text)
         except HttpError:
             return None
-        if (payload := skimmed.restored(envelope.payload)) is None:
+        if (payload := elided.restore(envelope.payload)) is None:
             return None
         return Envelope(payload, envelope.auth_data.copy(), envelope.session_id)
 
-    def _ticket(self, raw: Raw) -> AnyTicket:
+    def _parse_ticket(self, raw: Raw) -> AnyTicket:
         if len(raw) > self._max_ticket_bytes:
             raise malformed({"auth_data": f"longer than {self._max_ticket_bytes} bytes"})
         try:
             ticket: AnyTicket = self._decode_ticket(raw)
-        except _UNREADABLE:
+        except _DECODE_ERRORS:
             if raw != _NULL:
                 ticket = parse_object(raw, self._shape, "auth_data.")
             elif self._unsecured:
@@ -169,11 +176,15 @@ class EnvelopeParser:
         return ticket
 
 
-def whole_ticket(raw: Raw) -> Any:
-    """With all its fields. Real tickets are flat; printing a nested one to verify it is costly."""
+def decode_full_ticket(raw: Raw) -> Any:
+    """Decode all of a ticket's fields, including those that `Ticket` does not declare.
+
+    Real tickets are flat. A deeply nested one is refused, because it would be costly to serialise
+    for the signature check.
+    """
     if sum(map(bytes(raw).count, b"[{")) > _MAX_TICKET_BRACKETS:
         raise malformed({"auth_data": "nested too deeply"})
     try:
         return msgspec.json.decode(raw)
-    except _UNREADABLE as error:
+    except _DECODE_ERRORS as error:
         raise malformed({"auth_data": _describe(error)}) from None

@@ -1,6 +1,7 @@
-"""Fetching the control plane's public key: at start, and again when signatures fail.
+"""This module fetches the control plane's public key, at startup and when a signature fails.
 
-Our own router is also asked for its bulletin of API keys and models, every few seconds.
+If the control plane is our own router, it also fetches the bulletin every few seconds. The bulletin
+lists the router's current API keys and models.
 """
 
 import asyncio
@@ -26,19 +27,20 @@ _MAX_KEY_BYTES = 16_384
 _MAX_BULLETIN_BYTES = 10 * MB
 
 
-def _http() -> aiohttp.ClientSession:
+def _new_http_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_S), raise_for_status=True)
 
 
 class PublicKeySource:
-    def __init__(self, settings: Settings, use: Callable[[RsaKey, bool], None]) -> None:
-        """`use` is given the key, and whether it is our own router's."""
-        self.is_routers = False
+    def __init__(self, settings: Settings, on_key: Callable[[RsaKey, bool], None]) -> None:
+        """Call `on_key` with each fetched key, and with whether that key is our own router's."""
+        self.is_router_key = False
         self.bulletin = Bulletin()
-        self.wanted_models: set[str] = set()  # the router is told them with the next query
+        # Clients asked for these models, which this worker lacks. The next query tells the router.
+        self.wanted_models: set[str] = set()
         self._settings = settings
         self._addresses = settings.report_addr
-        self._use = use
+        self._on_key = on_key
         self._refetch: asyncio.Task[str] | None = None
         self._next_refetch_at = 0.0
 
@@ -53,23 +55,26 @@ class PublicKeySource:
             await asyncio.sleep(min(0.1 * (attempt + 1), 2))
 
     async def refetch(self) -> None:
-        """Bad signatures cannot make it happen often."""
+        """Fetch the key again, at a limited rate so that forgeries cannot cause many fetches."""
         if self._refetch is None or self._refetch.done():
             if time.monotonic() < self._next_refetch_at:
                 return
             self._refetch = asyncio.create_task(self._fetch())
-            self._refetch.add_done_callback(self._rest)
+            self._refetch.add_done_callback(self._start_cooldown)
         await asyncio.wait([self._refetch], timeout=_TIMEOUT_S)
 
     async def follow_bulletins(self) -> NoReturn:
         while True:
             await asyncio.sleep(_REFETCH_INTERVAL_S)
-            if self.is_routers:
-                async with _http() as http:
+            if self.is_router_key:
+                async with _new_http_session() as http:
                     await self._fetch_bulletin(http)
 
     async def _fetch_bulletin(self, http: aiohttp.ClientSession) -> None:
-        """While no router answers, the last one stands, and the reporter says what is wrong."""
+        """Fetch the bulletin, or keep the last one if no router answers.
+
+        A failure is not logged here, because the reporter already reports an unreachable router.
+        """
         wanted, self.wanted_models = frozenset(self.wanted_models), set()
         query = BulletinQuery(mtoken=master_token(self._settings), wanted_models=wanted)
         for address in self._addresses:
@@ -82,13 +87,13 @@ class PublicKeySource:
                 self.bulletin = msgspec.json.decode(listed, type=Bulletin)
                 return
 
-    def _rest(self, _: object) -> None:
+    def _start_cooldown(self, _: object) -> None:
         self._next_refetch_at = time.monotonic() + _REFETCH_INTERVAL_S
 
     async def _fetch(self) -> str:
-        """What went wrong, or nothing."""
+        """Fetch the key from the first address that has it. Return an error message, or ""."""
         problems = []
-        async with _http() as http:
+        async with _new_http_session() as http:
             for address in self._addresses:
                 try:
                     async with http.get(f"{address}/pubkey/") as reply:
@@ -97,10 +102,10 @@ class PublicKeySource:
                     problems.append(f"{address}: {describe_failure(error)}")
                     continue
                 if key is not None:
-                    self.is_routers = ROUTER_HEADER in reply.headers
-                    if self.is_routers:
+                    self.is_router_key = ROUTER_HEADER in reply.headers
+                    if self.is_router_key:
                         await self._fetch_bulletin(http)
-                    self._use(key, self.is_routers)
+                    self._on_key(key, self.is_router_key)
                     return ""
                 problems.append(f"{address}: the answer is not an RSA key")
         return "; ".join(problems)

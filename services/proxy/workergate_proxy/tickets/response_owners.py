@@ -1,4 +1,4 @@
-"""Which team got each response that the engine may have stored."""
+"""This module records which team owns each response that the engine may have stored."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,7 +13,7 @@ WINDOW = 100_000
 
 
 class ResponseOwners:
-    """It holds the newest `window` responses. Nobody may continue an older one."""
+    """This holds the owners of the newest `window` responses. Nobody may continue an older one."""
 
     def __init__(self, window: int = WINDOW) -> None:
         self._window = window
@@ -24,7 +24,10 @@ class ResponseOwners:
         return self._teams.get(response)
 
     def reserve(self, response: str, team: str) -> bool:
-        """False if another team has that id. It is not the team's own until a reply has it."""
+        """Reserve a response id for a team. Return False if another team has it.
+
+        The team cannot continue that response until a reply has carried the id.
+        """
         reservation = f"?{response}"
         if {self.team_of(response), self.team_of(reservation)} - {None, team}:
             return False

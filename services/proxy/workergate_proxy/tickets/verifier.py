@@ -1,4 +1,4 @@
-"""Where a request's ticket is checked."""
+"""The verifier parses and checks a request's ticket, with the control plane's current key."""
 
 import asyncio
 import functools
@@ -25,18 +25,20 @@ _PUBLIC_KEY = "the control plane's public key"
 
 
 class Verifier:
-    def __init__(self, settings: Settings, readiness: Readiness, used: ReplayCache) -> None:
+    def __init__(self, settings: Settings, readiness: Readiness, replay_cache: ReplayCache) -> None:
         self._envelopes = EnvelopeParser(
             unsecured=settings.unsecured, max_ticket_bytes=settings.max_ticket_bytes
         )
-        self._tickets = TicketChecker(
-            settings.worker_url, used, accept_url_form=settings.protocol_version != OLD_PROTOCOL
+        self._checker = TicketChecker(
+            settings.worker_url,
+            replay_cache,
+            accept_url_form=settings.protocol_version != OLD_PROTOCOL,
         )
-        self.public_key = PublicKeySource(settings, self._tickets.set_key)
+        self.public_key = PublicKeySource(settings, self._checker.set_key)
         self._readiness = readiness
         self._auth_failures = AuthFailureLimiter()
         self._needs_key = not settings.unsecured
-        self.redeem = self._tickets.redeem
+        self.redeem = self._checker.redeem
         if self._needs_key:
             readiness.wait_for(_PUBLIC_KEY)
 
@@ -56,44 +58,51 @@ class Verifier:
     async def verify(
         self, envelope: Envelope, ticket: AnyTicket, context: RequestContext
     ) -> int | None:
-        """Returns what to `redeem`, once the request is known to be well formed."""
-        if not isinstance(ticket, Ticket):
+        """Check the ticket, or raise HttpError. Return its nonce if it is a single-use one.
+
+        The caller passes the nonce to `redeem` once the request is known to be well formed.
+        """
+        if not isinstance(ticket, Ticket):  # under UNSECURED, tickets are not checked
             return None
-        if self._tickets.key is None:
+        if self._checker.key is None:
             raise self._readiness.refusal()
-        if self._tickets.recognises(ticket):
+        if self._checker.is_cached(ticket):
             return None
-        if not context.is_authenticated and self._auth_failures.rests(context.address):
+        if not context.is_authenticated and self._auth_failures.is_blocked(context.address):
             raise HttpError(
                 Cause.FORGERIES,
                 "too many forged tickets have come from this address",
                 retry_after(1),
             )
-        if ticket.team and not self.public_key.is_routers:
-            await self.public_key.refetch()  # the control plane may have been upgraded
-        key = self._tickets.key
-        try:
-            return self._check(envelope, ticket, context)
-        except SignatureError:
+        if ticket.team and not self.public_key.is_router_key:
+            # Only our router names teams, so the control plane may have been upgraded.
             await self.public_key.refetch()
-            if self._tickets.key is key:
+        key = self._checker.key
+        try:
+            return self._check_signature(envelope, ticket, context)
+        except SignatureError:  # the control plane may have a new key
+            await self.public_key.refetch()
+            if self._checker.key is key:
                 raise
-        return self._check(envelope, ticket, context)
+        return self._check_signature(envelope, ticket, context)
 
-    def has_lost_its_key(self, stored_ticket: Any) -> bool:
+    def is_revoked(self, stored_ticket: Any) -> bool:
+        """Return whether the API key that obtained this ticket has since been removed."""
         match stored_ticket:
             case {"key_id": str(key_id), "reqnum": int(reqnum)}:
                 return self.public_key.bulletin.has_removed(key_id, reqnum)
         return False
 
-    def _check(self, envelope: Envelope, ticket: Ticket, context: RequestContext) -> int | None:
+    def _check_signature(
+        self, envelope: Envelope, ticket: Ticket, context: RequestContext
+    ) -> int | None:
         began, context.is_authenticated = time.thread_time(), False
         try:
-            nonce = self._tickets.verify(ticket, envelope.auth_data)
+            nonce = self._checker.verify(ticket, envelope.auth_data)
         except SignatureError as error:
             check_s = time.thread_time() - began
             error.delay = functools.partial(
-                self._auth_failures.hold_answer, context.address, check_s
+                self._auth_failures.delay_reply, context.address, check_s
             )
             raise
         context.is_authenticated = True

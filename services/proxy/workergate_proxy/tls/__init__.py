@@ -1,1 +1,1 @@
-"""The proxy's TLS certificate: given in files, or signed by the control plane."""
+"""The proxy's TLS certificate comes from the user's files, or is signed by the control plane."""

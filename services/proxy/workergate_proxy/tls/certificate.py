@@ -1,4 +1,4 @@
-"""The proxy's certificate: the user's, or one that the control plane signs. Both are kept fresh."""
+"""This module obtains the proxy's certificate, and reloads or renews it while the proxy runs."""
 
 import asyncio
 import logging
@@ -23,9 +23,10 @@ from workergate_proxy.tls.files import given_certificate, load_certificate
 log = logging.getLogger(__name__)
 
 # The first pause is short because the bundled router may still be starting.
-_PAUSES_S = (0.5, 2, 4, 8, 16)
+_RETRY_DELAYS_S = (0.5, 2, 4, 8, 16)
 _CHECK_S = 1
-_RENEW_AFTER = 2 / 3  # of the time that it had left when it was loaded
+# A certificate is renewed after this share of the validity that it had left when it was loaded.
+_RENEW_AFTER = 2 / 3
 _MAX_CERTIFICATE_BYTES = 65_536
 
 
@@ -34,7 +35,10 @@ class _NotSignedError(Exception):
 
 
 class Certificate:
-    """`report` is told each problem, and an empty text when a valid certificate is in use."""
+    """This holds the TLS context that new connections use.
+
+    `report` is called with each problem, and with an empty string while the certificate is valid.
+    """
 
     context: ssl.SSLContext
 
@@ -44,24 +48,25 @@ class Certificate:
         name = f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
         self._path = settings.tls_cert_file or settings.state_dir / name
         self._expires_at = self._renew_at = 0.0
-        self._files_seen = self._given_files()
+        self._files_seen = self._read_user_files()
 
     async def obtain(self) -> None:
-        """Keeps trying, and reports a problem once the first few attempts have failed."""
+        """Retry until there is a certificate. Report a problem once the first tries have failed."""
         if context := given_certificate(self._settings):
             self._use(context)
             return
-        pauses = iter(_PAUSES_S)
-        while problem := await self._have_signed():
+        pauses = iter(_RETRY_DELAYS_S)
+        while problem := await self._request_certificate():
             pause_s = next(pauses, None)
-            if pause_s != _PAUSES_S[0] and self._use_the_last_one():
+            if pause_s != _RETRY_DELAYS_S[0] and self._use_stored_certificate():
                 log.warning("%s; using the one from the last start", problem)
                 return
             if pause_s is None:
                 self._report(problem)
-            await asyncio.sleep(pause_s or _PAUSES_S[-1])
+            await asyncio.sleep(pause_s or _RETRY_DELAYS_S[-1])
 
     async def keep_fresh(self) -> NoReturn:
+        """Reload the user's files when they change, or renew a signed certificate in time."""
         while True:
             if time.time() < self._expires_at:
                 self._report("")
@@ -72,9 +77,9 @@ class Certificate:
             await asyncio.sleep(_CHECK_S)
             if self._settings.tls_cert_file:
                 self._reload_if_changed()
-            elif time.time() > self._renew_at and (problem := await self._have_signed()):
+            elif time.time() > self._renew_at and (problem := await self._request_certificate()):
                 log.warning("%s", problem)
-                self._renew_at = time.time() + _PAUSES_S[-1]
+                self._renew_at = time.time() + _RETRY_DELAYS_S[-1]
 
     def _use(self, context: ssl.SSLContext) -> None:
         leaf = x509.load_pem_x509_certificates(self._path.read_bytes())[0]
@@ -83,14 +88,14 @@ class Certificate:
             _RENEW_AFTER * (self._expires_at - time.time()), _CHECK_S
         )
 
-    def _use_the_last_one(self) -> bool:
+    def _use_stored_certificate(self) -> bool:
         try:
             self._use(load_certificate(self._path))
         except (OSError, ValueError):
             return False
         return True
 
-    def _given_files(self) -> list[bytes]:
+    def _read_user_files(self) -> list[bytes]:
         try:
             paths = (self._settings.tls_cert_file, self._settings.tls_key_file)
             return [path.read_bytes() for path in paths if path]
@@ -98,20 +103,21 @@ class Certificate:
             return []
 
     def _reload_if_changed(self) -> None:
-        before, self._files_seen = self._files_seen, self._given_files()
+        before, self._files_seen = self._files_seen, self._read_user_files()
         if self._files_seen != before:
             try:
                 if context := given_certificate(self._settings):
                     self._use(context)
                     log.info("using the new certificate in %s", self._path)
-            except (SetupError, OSError, ValueError) as error:  # it may be half renewed
+            # Only one of the two files may have been replaced so far.
+            except (SetupError, OSError, ValueError) as error:
                 log.warning("%s; keeping the certificate in use", error)
 
-    async def _have_signed(self) -> str:
-        """What went wrong, or nothing."""
+    async def _request_certificate(self) -> str:
+        """Have a new certificate signed, and use it. Return an error message, or ""."""
         key, request = await asyncio.to_thread(new_key_and_request, self._settings)
         try:
-            self._use(_keep(self._path, key + await _sign(self._settings, request)))
+            self._use(_store_certificate(self._path, key + await _sign(self._settings, request)))
         except _NotSignedError as error:
             return f"{self._settings.sign_cert_url}/ did not sign the certificate: {error}"
         return ""
@@ -132,8 +138,8 @@ async def _sign(settings: Settings, request: bytes) -> bytes:
         raise _NotSignedError(describe_failure(error)) from None
 
 
-def _keep(path: Path, key_and_certificate: bytes) -> ssl.SSLContext:
-    """The kept file is replaced only by one that loads."""
+def _store_certificate(path: Path, key_and_certificate: bytes) -> ssl.SSLContext:
+    """Store and load a new certificate. The old file is replaced only if the new one loads."""
     trial = path.with_suffix(".new")
     try:
         replace_file(trial, key_and_certificate, mode=0o600)

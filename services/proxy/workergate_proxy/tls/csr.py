@@ -1,4 +1,4 @@
-"""A new key and a signing request for it, in the form that Vast's signer takes."""
+"""This module makes a new key and a signing request, in the form that Vast's signer takes."""
 
 from urllib.parse import urlsplit
 

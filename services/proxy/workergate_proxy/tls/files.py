@@ -1,4 +1,4 @@
-"""Loading the proxy's certificate."""
+"""These functions load a certificate and its key from files."""
 
 import ssl
 from pathlib import Path
@@ -9,12 +9,12 @@ from workergate.settings import Settings
 
 def load_certificate(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key, password="")  # never prompt for one
+    context.load_cert_chain(certificate, key, password="")  # never prompt for a password
     return context
 
 
 def given_certificate(settings: Settings) -> ssl.SSLContext | None:
-    """None unless TLS is on and the user has named the files."""
+    """Load the user's own certificate. Return None unless TLS is on and TLS_CERT_FILE is set."""
     if not (settings.use_ssl and settings.tls_cert_file):
         return None
     try:

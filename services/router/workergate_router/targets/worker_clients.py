@@ -40,7 +40,7 @@ class WorkerClient(Upstream):
         self.worker = worker
         self.address = worker.inner_url
         self.open: set[UpstreamConnection] = set()
-        self.heard_at = time.monotonic()
+        self.last_byte_at = time.monotonic()
         self.ping: asyncio.Task[None] | None = None
         self.silent_since: float | None = None
 
@@ -134,7 +134,7 @@ class WorkerClients:
         if client.ping:
             client.ping.result()  # a fault of ours takes the router down
         is_current = self._fleet.has(worker) and client.address == worker.inner_url
-        is_quiet = (worker.open_requests or client.open) and now - client.heard_at > _QUIET_S
+        is_quiet = (worker.open_requests or client.open) and now - client.last_byte_at > _QUIET_S
         if not is_current and not worker.open_requests:
             client.close_idle(now)
             del self._clients[worker, client.address]
@@ -158,7 +158,7 @@ class WorkerClients:
                 self._on_recovery()
 
     def _record_timeout(self, client: WorkerClient, since: float) -> None:
-        if client.silent_since is None or client.heard_at > client.silent_since:
+        if client.silent_since is None or client.last_byte_at > client.silent_since:
             client.silent_since = since
         self.eject(client, f"{client.name} does not answer")
         if time.monotonic() - client.silent_since >= self._settings.proxy_silence_seconds:
