@@ -5,7 +5,6 @@ model_log: /var/log/portal/comfyui.log
 max_concurrency: 1
 max_queue_time: 10
 stall_seconds: 3900  # A job shows no progress, and the wrapper gives up on it after an hour.
-on_close_routes: []
 health: {route: /health, needs_ready_line: true}
 log:
   ready: ["To see the GUI go to: "]

@@ -3,7 +3,6 @@ engine_url: http://127.0.0.1:38188
 model_log: /var/log/portal/comfyui.log
 requires: [COMFY_MODEL]
 max_concurrency: 1
-on_close_routes: []
 stall_seconds: 14400  # A job may be any workflow, and shows no progress until it is done.
 log:
   ready: ["To see the GUI go to: http://127.0.0.1:18188"]

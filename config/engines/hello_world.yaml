@@ -1,7 +1,6 @@
 description: An example engine, which answers with the prompt's own words
 engine_url: http://127.0.0.1:5001
 model_log: /var/log/portal/hello_world.log
-on_close_routes: []
 health: {route: /healthcheck, relay: true}
 log:
   ready: [infer server has started]

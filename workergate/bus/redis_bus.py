@@ -67,7 +67,7 @@ class RedisBus:
         if self._is_shared:
             await self._ownership.claim()
 
-    async def adopt_unnamed_keys(self) -> None:
+    async def migrate_keys(self) -> None:
         """Migrate the first release's keys, which had no namespace. Call this before any read."""
         await self.claim()
         old, redis = Keys(), self.redis

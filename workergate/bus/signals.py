@@ -116,7 +116,7 @@ class TokenCounts(Struct, frozen=True, kw_only=True, tag="tokens"):
     answer: float | None = None
 
 
-class JobLine(Struct, frozen=True, kw_only=True):
+class JobSummary(Struct, frozen=True, kw_only=True):
     """This is one row of the status page's list of jobs."""
 
     id: str
@@ -132,7 +132,7 @@ class JobCounts(Struct, frozen=True, kw_only=True):
     ended: int  # This counts only jobs that have not expired.
     stored_bytes: int
     # This lists some running jobs, the next few in the queue, and the last to end.
-    latest: tuple[JobLine, ...]
+    latest: tuple[JobSummary, ...]
 
 
 class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):

@@ -58,7 +58,7 @@ class Writer:
         self._recent = self._recent[1], commands
         return replies
 
-    async def write_left_overs(self) -> None:
+    async def replay_unwritten(self) -> None:
         """Replay the writes that the last process left in the file. Call this before any read."""
         for record in self.left_over:
             transaction = self._bus.redis.pipeline()

@@ -42,6 +42,7 @@ class Dispatcher:
             return context.finish(await self._error_reply(error, context))
         except Exception:
             if request.writer.output_size:  # the reply has begun, so aiohttp has to cut it
+                context.trace.record_failure()
                 raise
             log.exception("a request has failed")
             message = f"the {self._service} has failed; its log says why"

@@ -94,6 +94,16 @@ class StreamRelay:
         finally:
             self._writer.detach_source()
 
+    async def send_whole(self, reply: UpstreamConnection, observe: PieceHandler | None) -> None:
+        """Relay a reply that has arrived in full, with one write."""
+        body, self.first_byte_at = reply.take_body(), time.monotonic()
+        if observe is not None:
+            observe(body)
+        self.last_pieces.append(body)
+        if self._stats is not None:
+            self._stats.record_whole(reply.content_type, reply.headers, body)
+        await self._writer.send_whole(reply.status, reply.headers, body)
+
     @property
     def has_seen_last_event(self) -> bool:
         """Return whether `[DONE]` has passed. Some clients hang up on it, before the body ends."""

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from workergate.payloads.reply_ends import EndCheck, end_check
-from workergate.runtime.reply_headers import NOT_PASSED, Headers, end_to_end
+from workergate.runtime.reply_headers import HOP_BY_HOP, Headers, end_to_end
 
 # If a pooled connection closes this soon after a send, the server was already closing it and cannot
 # have started the request.
@@ -228,7 +228,7 @@ class Upstream:
     connect_s = 10.0
     # uvicorn and llama.cpp close idle connections after 5 s. In llama.cpp each holds a thread.
     max_idle_s = 2.0
-    not_passed = frozenset(name.encode() for name in NOT_PASSED)
+    not_passed = frozenset(name.encode() for name in HOP_BY_HOP)
 
     def __init__(self, url: str, api_key: str, tls: ssl.SSLContext | None = None) -> None:
         self.loop = asyncio.get_running_loop()

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from workergate.jobs.records import Delivery, End, Job
+from workergate.jobs.records import Delivery, Job, JobResult
 from workergate.runtime.files import Pieces, flush_folder, replace_file
 
 log = logging.getLogger(__name__)
@@ -47,14 +47,14 @@ class JobFolder:
     def add(self, job: Job, request: Pieces, delivery: Delivery | None) -> None:
         try:
             if delivery:
-                self.address(job.id, delivery)
+                self.save_delivery(job.id, delivery)
             _write(self._file(job.id, "queued"), job, b"\n", *request)
         except OSError:
             with contextlib.suppress(OSError):
                 self.remove(job.id)
             raise
 
-    def address(self, job_id: str, delivery: Delivery) -> None:
+    def save_delivery(self, job_id: str, delivery: Delivery) -> None:
         self._pending.mkdir(parents=True, exist_ok=True)
         _write(self._file(job_id, "to"), delivery)
 
@@ -75,7 +75,7 @@ class JobFolder:
         self.result_path(job_id).unlink(missing_ok=True)
         self._file(job_id, "running").replace(self._file(job_id, "queued"))
 
-    def end(self, job: Job, end: End) -> End:
+    def end(self, job: Job, end: JobResult) -> JobResult:
         """Store a job's result, and return the result that is now on disk.
 
         If the disk is full, that is a failure, whatever the job's own result was.
@@ -115,28 +115,28 @@ class JobFolder:
             except OSError as error:
                 log.warning("leaving out the stored job %s: %s", job_id, error)
 
-    def hold_notice(self, session_id: str, delivery: Delivery) -> None:
+    def hold_session_webhook(self, session_id: str, delivery: Delivery) -> None:
         """Store the call that is to be made when the session ends."""
         self._pending.mkdir(parents=True, exist_ok=True)
-        _write(self._notice_file(session_id), delivery)
+        _write(self._session_webhook_file(session_id), delivery)
 
-    def holds_notice(self, session_id: str) -> bool:
-        return self._notice_file(session_id).exists()
+    def holds_session_webhook(self, session_id: str) -> bool:
+        return self._session_webhook_file(session_id).exists()
 
-    def drop_notice(self, session_id: str) -> None:
-        self._notice_file(session_id).unlink(missing_ok=True)
+    def drop_session_webhook(self, session_id: str) -> None:
+        self._session_webhook_file(session_id).unlink(missing_ok=True)
 
-    def release_notice(self, session_id: str) -> None:
+    def release_session_webhook(self, session_id: str) -> None:
         """Give an ended session's call to the reporter."""
-        _move(self._notice_file(session_id), self._new_file(session_id))
+        _move(self._session_webhook_file(session_id), self._new_file(session_id))
 
-    def release_notices(self, open_sessions: Collection[str] = ()) -> None:
+    def release_session_webhooks(self, open_sessions: Collection[str] = ()) -> None:
         """Give the reporter the calls of all sessions that are not in `open_sessions`."""
         for file in self._sessions.glob("*"):
             if file.suffix != ".json":  # This is a temporary file that a killed proxy left.
                 file.unlink()
             elif file.stem not in open_sessions:
-                self.release_notice(file.stem)
+                self.release_session_webhook(file.stem)
 
     def handed_over(self) -> set[str]:
         return {file.stem for file in self._pending.glob("*.new")}
@@ -164,7 +164,7 @@ class JobFolder:
         file = new if (new := self._new_file(name)).exists() else self._pending_file(name)
         return msgspec.json.decode(file.read_bytes(), type=Delivery)
 
-    def is_owed(self, name: str) -> bool:
+    def is_pending(self, name: str) -> bool:
         return self._new_file(name).exists() or self._pending_file(name).exists()
 
     def close_pending(self, name: str) -> None:
@@ -212,7 +212,7 @@ class JobFolder:
             job.end = _unwritten_end()
         return job
 
-    def _clean_up(self, job_id: str, end: End) -> None:
+    def _clean_up(self, job_id: str, end: JobResult) -> None:
         self.hand_over(job_id)
         for suffix in ("queued", "running", *(() if end.reply else ("result",))):
             self._file(job_id, suffix).unlink(missing_ok=True)
@@ -226,7 +226,7 @@ class JobFolder:
     def _new_file(self, name: str) -> Path:
         return self._pending / f"{name}.new"
 
-    def _notice_file(self, session_id: str) -> Path:
+    def _session_webhook_file(self, session_id: str) -> Path:
         return self._sessions / f"{session_id}.json"
 
 
@@ -242,5 +242,5 @@ def _write(path: Path, record: Job | Delivery, *rest: bytes | memoryview) -> Non
     replace_file(path, (msgspec.json.encode(record), *rest), 0o600)
 
 
-def _unwritten_end() -> End:
-    return End("failed", time.time(), "the worker's disk had no room for the job's end")
+def _unwritten_end() -> JobResult:
+    return JobResult("failed", time.time(), "the worker's disk had no room for the job's end")

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from workergate.runtime.reply_headers import NOT_PASSED
+from workergate.runtime.reply_headers import HOP_BY_HOP
 
 _MAX_BYTES = 8192  # This limits all headers together, as S3 does.
 _NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _VALUE = re.compile(r"[ -~]*")
 # These headers route or frame the request, so only the worker may set them.
-_RESERVED = NOT_PASSED - {"date"} | {"host", "content-length", "expect"}
+_RESERVED = HOP_BY_HOP - {"date"} | {"host", "content-length", "expect"}
 
 
 def read_headers(given: Mapping[str, str]) -> dict[str, str]:

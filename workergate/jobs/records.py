@@ -22,7 +22,7 @@ class StoredReply(Struct, frozen=True, gc=False):
         return next((value for key, value in self.headers if key.lower() == name), "")
 
 
-class End(Struct, frozen=True, omit_defaults=True, gc=False):
+class JobResult(Struct, frozen=True, omit_defaults=True, gc=False):
     state: FinalState
     at: float
     error: str | None = None
@@ -41,9 +41,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     contents: str = ""
     has_webhook: bool = False
     started_at: float | None = None
-    end: End | None = None
+    end: JobResult | None = None
 
-    def facts(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         """Return the fields that /jobs/get and the webhook have in common."""
         end = self.end
         return {
@@ -93,7 +93,7 @@ class Delivery(Struct, omit_defaults=True):
         target = self.upload or self.webhook
         return target is not None and target.state == "failed"
 
-    def renewing(self, earlier: "Delivery | None") -> "Delivery | None":
+    def after_resubmission(self, earlier: "Delivery | None") -> "Delivery | None":
         """Return the delivery after a resubmission with these targets, or None if unchanged."""
         earlier = earlier or Delivery()
         if self.upload and self.upload.replaces(earlier.upload):

@@ -43,7 +43,7 @@ def holds_error(pieces: Iterable[bytes]) -> bool:
     return bool(_ERROR_EVENT.search(text))
 
 
-def event_mark(content_type: str) -> bytes:
+def event_delimiter(content_type: str) -> bytes:
     """Return the bytes that occur once in each event, or b"" if the type is not a stream.
 
     Counting them is far cheaper than parsing the events.

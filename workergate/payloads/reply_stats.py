@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from workergate.payloads.reply_errors import END_OF_EVENTS, event_mark
+from workergate.payloads.reply_errors import END_OF_EVENTS, event_delimiter
 from workergate.payloads.request_size import Size
 from workergate.payloads.usage import (
     LONGEST_USAGE_BYTES,
     Usage,
     read_usage,
     usage_object_in,
-    with_loose_counts,
+    with_native_counts,
 )
 
 _FILE_TOKENS = 800  # An image or a recording is taken to be this many tokens.
@@ -75,7 +75,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         pieces: deque[bytes] | tuple[bytes],
     ) -> None:
         """Start a reply. The caller must add each piece to `pieces` and then call `record`."""
-        self._mark = mark = event_mark(content_type)
+        self._mark = mark = event_delimiter(content_type)
         self.streams, self._headers, self.pieces = bool(mark), headers, pieces
         self._is_json = self.streams or "json" in content_type
 
@@ -97,7 +97,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
 
     def usage(self) -> Usage:
         """Return the counts that the engine stated, in `usage`, other fields or headers."""
-        usage = with_loose_counts(self._usage_in(tail := self._tail()), tail)
+        usage = with_native_counts(self._usage_in(tail := self._tail()), tail)
         if usage.prompt is None and _OPENING_EVENT in self._opening:
             opening = read_usage(self._opening.partition(_OPENING_EVENT)[2].partition(b"\n")[0])
             usage.prompt, usage.cached = opening.prompt, opening.cached

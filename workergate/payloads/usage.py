@@ -39,7 +39,7 @@ _NOTHING = Usage()
 
 def read_usage(reply: bytes) -> Usage:
     """Return the counts in a whole reply, or in the last events of a stream."""
-    return with_loose_counts(usage_object_in(reply), reply)
+    return with_native_counts(usage_object_in(reply), reply)
 
 
 def usage_object_in(
@@ -58,7 +58,7 @@ def usage_object_in(
     return best if start or known is None else _larger(best, known)
 
 
-def with_loose_counts(usage: Usage | None, reply: bytes) -> Usage:
+def with_native_counts(usage: Usage | None, reply: bytes) -> Usage:
     """Return `usage`, or the counts that the reply has outside a `usage` object.
 
     Ollama's and TGI's native routes, and llama.cpp's streams, end with such counts.

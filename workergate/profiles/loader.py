@@ -82,6 +82,7 @@ def _hosted(settings: Settings) -> Profile:
         log=_with_exit_marker(profile.log),
         loading_seconds=settings.loading_seconds or profile.loading_seconds,
         stall_seconds=settings.stall_seconds,
+        on_close_routes=settings.on_close_routes or (),
     )
 
 

@@ -40,7 +40,7 @@ _REPEATED_CALL_PAUSE_S = 0.25
 _INPUT_FIRST = re.compile(rb'\{[ \t\r\n]*"input"[ \t\r\n]*:[ \t\r\n]*(?=\{)')
 
 InThread = Callable[[Callable[[], Reply]], Awaitable[Reply]]
-Ask = Callable[[EngineCall], Awaitable[Reply]]
+CallEngine = Callable[[EngineCall], Awaitable[Reply]]
 
 
 class EngineRequest(msgspec.Struct, gc=False):
@@ -77,7 +77,7 @@ class LoadedRoute:
         self._workload = load(route.workload, "payload", may_wait=True)
         self._likeness = load(route.likeness, "payload")
         self._response = load(route.response, "reply, payload", may_wait=True)
-        self.prepares_at_once = not any(h and h.is_async for h in (self._parse, self._workload))
+        self.has_only_sync_hooks = not any(h and h.is_async for h in (self._parse, self._workload))
         self._cancel = load(route.cancel, "payload")
         self._progress = load(route.progress, "payload")
         self._sample = load(route.benchmark and route.benchmark.payload, "sample")
@@ -101,7 +101,7 @@ class LoadedRoute:
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
         """Return the engine's request for a client's payload, or raise PayloadError.
 
-        Call this only if `prepares_at_once` is true, which means that no hook is async. The body is
+        Call this only if `has_only_sync_hooks` is true, which means that no hook is async. The body is
         a view of `raw` unless the profile rewrites it.
         """
         given, original = self._unwrap_and_add_model(raw)
@@ -109,7 +109,7 @@ class LoadedRoute:
         by_hook = self._workload(parsed[0], read=_as_workload) if self._workload else None
         return self._build_request(original, *parsed, by_hook)
 
-    async def prepared(self, raw: msgspec.Raw) -> EngineRequest:
+    async def prepare_async(self, raw: msgspec.Raw) -> EngineRequest:
         """Do the same as `prepare`, but also for a route with async hooks."""
         given, original = self._unwrap_and_add_model(raw)
         parse, workload = self._parse, self._workload
@@ -183,12 +183,12 @@ class LoadedRoute:
             return request.payload.fields.get("stream") == _TRUE
         return isinstance(request.payload, Mapping) and request.payload.get("stream") is True
 
-    async def cancel(self, request: EngineRequest, ask: Ask) -> None:
+    async def cancel(self, request: EngineRequest, ask: CallEngine) -> None:
         """Run the cancel hook, and send its engine calls through `ask`. May raise PayloadError."""
         if hook := self._cancel:
             await _make_calls(hook, hook(request.payload, read=_as_calls), ask)
 
-    async def progress(self, request: EngineRequest, ask: Ask) -> dict[str, Any] | None:
+    async def progress(self, request: EngineRequest, ask: CallEngine) -> dict[str, Any] | None:
         """Return the progress hook's result, and send its engine calls through `ask`.
 
         Raise PayloadError if the hook fails.
@@ -225,7 +225,7 @@ class LoadedRoute:
 
         return self._delivered(reply_body, request.payload, read=read) if self._delivered else None
 
-    def delivered_workload(self, request: EngineRequest, reply_body: bytes) -> float:
+    def benchmark_workload(self, request: EngineRequest, reply_body: bytes) -> float:
         """Return the workload that a benchmark's 2xx reply delivered.
 
         This is less than the request's workload if the engine stopped early. Raise PayloadError if
@@ -313,7 +313,7 @@ def _as_calls(result: Any) -> Generator[Any, Any, None]:
     return result if isinstance(result, Generator) else (call for call in [_as_call(result)])
 
 
-async def _make_calls(hook: LoadedHook, calls: Generator[Any, Any, Any], ask: Ask) -> Any:
+async def _make_calls(hook: LoadedHook, calls: Generator[Any, Any, Any], ask: CallEngine) -> Any:
     """Send each engine call that the generator yields, and return the generator's result."""
     previous = reply = returned = None
 

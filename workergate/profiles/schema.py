@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct, field
 
 from workergate.profiles.manifest import Manifest
-from workergate.runtime.reply_headers import NOT_PASSED
+from workergate.runtime.reply_headers import HOP_BY_HOP
 from workergate.settings import variables as var
 
 _OWN_HEADERS = re.compile(
@@ -35,7 +35,7 @@ def _header_name(text: str) -> str:
     name = text.title()
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ValueError("a header's name, such as X-Language")
-    if _OWN_HEADERS.fullmatch(name) or name.lower() in NOT_PASSED:
+    if _OWN_HEADERS.fullmatch(name) or name.lower() in HOP_BY_HOP:
         raise ValueError("another header, because this one is a credential or the worker's own")
     return name
 
@@ -227,7 +227,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     max_queue_time: NotNegative | None = None
     max_sessions: Annotated[int, var.whole(0)] = 10  # 0 means no limit.
     # A session may name these as its close route. None allows those of `routes`.
-    on_close_routes: tuple[UrlPath, ...] | None = None
+    on_close_routes: tuple[UrlPath, ...] = ()  # the engine's paths that a session may name
     loading_seconds: Positive = 3600
     stall_seconds: Positive | None = None
     score: Positive | None = None  # This fixed score is reported instead of a benchmark's.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 Headers = list[tuple[str, str]]
 
 # The server that passes a reply on writes a Date and a Server of its own.
-NOT_PASSED = frozenset(
+HOP_BY_HOP = frozenset(
     {
         *("connection", "keep-alive", "proxy-authenticate", "proxy-connection", "te", "trailer"),
         *("transfer-encoding", "upgrade", "alt-svc", "date", "server"),
@@ -18,7 +18,7 @@ def end_to_end(headers: Iterable[tuple[str, str]], connection: str) -> Headers:
 
     `connection` is the value of the Connection header, which may name more hop-by-hop headers.
     """
-    left_out = NOT_PASSED | {name.strip() for name in connection.lower().split(",")}
+    left_out = HOP_BY_HOP | {name.strip() for name in connection.lower().split(",")}
     return [pair for pair in headers if pair[0].lower() not in left_out]
 
 

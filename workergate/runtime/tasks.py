@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 T = TypeVar("T")
 
 
-class Tasks:
+class BackgroundTasks:
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()

@@ -22,7 +22,8 @@ def without_secrets(text: str, settings: "Settings") -> str:
     """Hide every known secret in text that the engine or a user's hook has written."""
     password = urlsplit(settings.redis_url).password or ""
     ours = [getattr(settings, name) for name in settings.__struct_fields__ if is_secret(name)]
-    ours.append(os.environ.get("ROUTER_API_KEY", "").strip())
+    router = settings.bundled_router
+    ours.append(router.router_api_key if router else os.environ.get("ROUTER_API_KEY", "").strip())
     others = [
         value
         for name, value in os.environ.items()

@@ -99,6 +99,8 @@ def _streamed(payload: dict[str, Any], stream: bool | None) -> dict[str, Any]:
 
 def _cost(route: LoadedRoute | None, body: bytes) -> float:
     try:
-        return asyncio.run(route.prepared(msgspec.Raw(body))).workload if route else _DEFAULT_COST
+        return (
+            asyncio.run(route.prepare_async(msgspec.Raw(body))).workload if route else _DEFAULT_COST
+        )
     except PayloadError:
         return _DEFAULT_COST  # Send it anyway, because the worker's profile may accept it.

@@ -7,7 +7,7 @@ import time
 from workergate.http.drain import Drain
 from workergate.http.listener import Listeners
 from workergate.runtime.service import poll_until
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
@@ -17,7 +17,7 @@ from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.runner import JobRunner
 
 _LONGEST_RESERVE_S = 10
-_LONGEST_FLUSH_S = 10
+_SHORTEST_FLUSH_S, _LONGEST_FLUSH_S = 0.1, 10
 _LINGER_S = 0.25
 _LAST_HEARTBEAT_S = 0.5
 
@@ -33,7 +33,7 @@ async def drain_when_stopped(
     outbox: Outbox,
     jobs: JobRunner,
     job_routes: JobRoutes,
-    tasks: Tasks,
+    tasks: BackgroundTasks,
 ) -> None:
     await stop.wait()
     # The end of DRAIN_SECONDS is kept for the last events and the last reports.
@@ -56,13 +56,15 @@ async def drain_when_stopped(
     await drain.wait_until(has_drained)
     to_be_cut = unfinished()
     jobs.stop()
+    linger_ends_at = time.monotonic() + _LINGER_S
     await drain.close_connections(to_be_cut, linger_s=_LINGER_S)
-    await poll_until(lambda: not journal.in_flight, _LINGER_S)  # cancel hooks are running
+    # The cancel hooks of the requests that were cut get the rest of that time.
+    await poll_until(lambda: not journal.in_flight, linger_ends_at - time.monotonic())
     backend.exchanges.wait_for_abandoned(False)
     await poll_until(lambda: not tasks.running, reserve_s / 4)
     await poll_until(lambda: not journal.in_flight, 0.1)
 
-    await outbox.flush(min(flush_by - time.monotonic(), _LONGEST_FLUSH_S))
+    await outbox.flush(min(max(flush_by - time.monotonic(), _SHORTEST_FLUSH_S), _LONGEST_FLUSH_S))
     readiness.stopped = True
     readiness.changed.set()
     await asyncio.sleep(_LAST_HEARTBEAT_S)  # the heartbeat ends the process sooner if it can

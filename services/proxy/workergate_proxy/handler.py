@@ -70,7 +70,7 @@ class RequestHandler:
             )
 
             # Leaving this block settles the request in the accounts, however it ends.
-            with self._tracker.track(entry, cost) as tracked:
+            with self._tracker.track(route.path, entry, cost) as tracked:
                 if session:
                     self._sessions.enter(session, context)
                 try:
@@ -97,8 +97,7 @@ class RequestHandler:
             # 4. Wait for a slot at the engine.
             context.trace.step("queue")
             queue = self._queues.for_route(route.spec)
-            if not queue.try_acquire():
-                await queue.wait()
+            await queue.acquire()
 
             # 5. Send the request, and relay the reply as it arrives.
             context.trace.step("engine", self._backend.url, route.engine_path)

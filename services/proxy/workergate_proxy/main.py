@@ -9,14 +9,14 @@ from workergate.http.tracing import Tracing
 from workergate.profiles.loader import load_profile
 from workergate.profiles.schema import Route
 from workergate.runtime.service import run_until_first_ends, stop_requested
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.circuit_breaker import CircuitBreaker
 from workergate_proxy.admission.probe_slot import ProbeSlot
 from workergate_proxy.admission.queue import Queues
-from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.readiness import CERTIFICATE, PUBLIC_KEY, Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.admitter import Admitter
 from workergate_proxy.authenticator import Authenticator
@@ -50,8 +50,14 @@ from workergate_proxy.tickets.verifier import Verifier
 
 async def serve(settings: Settings) -> None:
     profile = load_profile(settings)
-    bus, tasks, tracing, errors = RedisBus(settings), Tasks(), Tracing("proxy"), ErrorReplies()
-    body_budget, readiness = BodyBudget(settings), Readiness()
+    bus, tasks, tracing, errors = (
+        RedisBus(settings),
+        BackgroundTasks(),
+        Tracing("proxy"),
+        ErrorReplies(),
+    )
+    body_budget = BodyBudget(settings)
+    readiness = Readiness(CERTIFICATE) if settings.unsecured else Readiness(CERTIFICATE, PUBLIC_KEY)
 
     # Accounting, and the state that is kept in Redis with it
     journal = Journal(time.time_ns())

@@ -10,14 +10,12 @@ from workergate.http.tracing import Tracing
 from workergate.profiles.schema import Profile
 from workergate.runtime.service import freeze_startup_objects
 from workergate.settings import LOOPBACK, Settings
-from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.readiness import CERTIFICATE, Readiness
 from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.routing import Routes
 from workergate_proxy.sessions.routes import SessionRoutes
 
 log = logging.getLogger(__name__)
-
-_CERTIFICATE = "the proxy's certificate"
 
 
 class Server:
@@ -40,7 +38,6 @@ class Server:
         self._errors = errors
         self._routes = routes
         self._sessions = sessions
-        readiness.wait_for(_CERTIFICATE)
 
     async def run(self) -> None:
         settings, listen = self._settings, self.listeners.listen
@@ -49,7 +46,7 @@ class Server:
             # The x509 library is large, and a worker without TLS does not need it.
             from workergate_proxy.tls.certificate import Certificate
 
-            on_problem = functools.partial(self._readiness.record_problem, _CERTIFICATE)
+            on_problem = functools.partial(self._readiness.record_problem, CERTIFICATE)
             certificate = Certificate(settings, on_problem)
             await certificate.obtain()
 
@@ -67,7 +64,7 @@ class Server:
 
         if certificate:
             await certificate.keep_fresh()
-        self._readiness.record_problem(_CERTIFICATE, "")
+        self._readiness.record_problem(CERTIFICATE, "")
         await asyncio.Future()
 
     def _dispatcher(self, routes: Routes) -> Dispatcher:

@@ -167,7 +167,7 @@ class Reporter:
             left_s = min(allowed_s, left_s)
         # The whole worker is stopping, which ends its sessions.
         if self._liveness.proxy_has_stopped:
-            await self._delivery_worker.release_notices()
+            await self._delivery_worker.release_session_webhooks()
         last_deliveries = asyncio.create_task(self._delivery_worker.finish(left_s))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._deliver_everything(), allowed_s)

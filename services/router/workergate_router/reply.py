@@ -59,18 +59,13 @@ class ClientReply:
         if self._pinger:
             self._pinger.cancel()
 
-    async def pass_on(
+    async def relay(
         self, reply: UpstreamConnection, on_first_piece: PieceHandler | None = None
     ) -> bool:
         """Relay a reply. Return False if it broke off; the client's stream is then still open."""
         relay = self._relay
         if self._write is None and reply.complete:
-            body, relay.first_byte_at = reply.take_body(), time.monotonic()
-            self.stats.record_whole(reply.content_type, reply.headers, body)
-            relay.last_pieces.append(body)
-            if on_first_piece:
-                on_first_piece(body)
-            await self.context.send_whole(reply.status, reply.headers, body)
+            await relay.send_whole(reply, on_first_piece)
             return True
 
         def observe(piece: bytes) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from workergate.bus.events import Kind, Opened
 from workergate.jobs.folder import JobFolder
-from workergate.jobs.records import Delivery, End, Job, StoredReply, Target
+from workergate.jobs.records import Delivery, Job, JobResult, StoredReply, Target
 
 FORMAT_1 = Path(__file__).parents[2] / "samples/format-1/jobs.v1"
 
@@ -26,7 +26,7 @@ def test_a_crash_at_any_step_leaves_a_job_that_never_goes_back(tmp_path, monkeyp
         folder.mark_running("1-a")
         yield "running"
         folder.result_path("1-a").write_bytes(b"result")
-        folder.end(a_job(), End("succeeded", 2, None, StoredReply(200, [], 6)))
+        folder.end(a_job(), JobResult("succeeded", 2, None, StoredReply(200, [], 6)))
         yield "succeeded"
 
     def crashing(real, steps_left):

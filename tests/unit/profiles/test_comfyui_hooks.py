@@ -78,9 +78,9 @@ def test_a_cancelled_id_is_not_used_again_and_stays_inside_the_path():
 def test_a_failed_job_is_no_benchmark_run_even_with_status_200():
     request = prepare(SYNC, sample_of(SYNC))
 
-    assert SYNC.delivered_workload(request, b'{"status": "completed"}') == 100
+    assert SYNC.benchmark_workload(request, b'{"status": "completed"}') == 100
     with pytest.raises(PayloadError, match="failed: no such checkpoint"):
-        SYNC.delivered_workload(request, b'{"status": "failed", "message": "no such checkpoint"}')
+        SYNC.benchmark_workload(request, b'{"status": "failed", "message": "no such checkpoint"}')
 
 
 def test_without_a_workflow_the_benchmark_is_a_picture_of_the_test_size():
@@ -164,7 +164,7 @@ def test_a_legacy_reply_without_a_readable_picture_says_so(tmp_path):
 
     assert rewritten(route, Reply(200, b'{"status": "failed"}'), request).status == 422
     with pytest.raises(PayloadError, match="no image"):
-        route.delivered_workload(request, b'{"status": "failed"}')
+        route.benchmark_workload(request, b'{"status": "failed"}')
     with pytest.raises(PayloadError, match="must see ComfyUI's output folder"):
         rewritten(route, Reply(200, lost), request)
 

@@ -220,12 +220,12 @@ def test_a_sample_can_be_short_and_unstreamed():
 def test_only_tokens_that_came_are_delivered(body, tokens):
     request = prepare(COMPLETIONS, sample_of(COMPLETIONS))
 
-    assert COMPLETIONS.delivered_workload(request, body) == tokens
+    assert COMPLETIONS.benchmark_workload(request, body) == tokens
 
 
 def test_an_error_inside_a_stream_is_a_failure():
     with pytest.raises(PayloadError, match="out of memory"):
-        COMPLETIONS.delivered_workload(prepare(COMPLETIONS, {}), events({"error": "out of memory"}))
+        COMPLETIONS.benchmark_workload(prepare(COMPLETIONS, {}), events({"error": "out of memory"}))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_an_error_inside_a_stream_is_a_failure():
 def test_tgi_delivers_the_tokens_that_it_counted(body, tokens):
     route = routes_of(BACKEND="tgi")["/generate"]
 
-    assert route.delivered_workload(prepare(route, sample_of(route)), body) == tokens
+    assert route.benchmark_workload(prepare(route, sample_of(route)), body) == tokens
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.support.profiles import profile_of
-from workergate.profiles.loader import built_in_names
 from workergate_proxy.sessions.close_routes import close_path
 
 SGLANG = profile_of(BACKEND="sglang", MODEL_SERVER_URL="http://engine:18000")
@@ -32,32 +32,30 @@ def test_any_other_is_refused(given):
         close_path(given, SGLANG)
 
 
-def test_every_built_in_engine_has_a_list():
-    profiles = [profile_of(BACKEND=name) for name in built_in_names()]
-
-    assert [each.name for each in profiles if each.on_close_routes is None] == ["null"]
-
-
 @pytest.mark.parametrize(
     ("text", "allowed"),
     [
-        ("extends: vllm", "/v1/completions"),
+        ("extends: vllm", "/v1/completions, /v1/chat/completions"),
         ("extends: vllm\non_close_routes: [/bye]", "/bye"),
-        ("engine_url: http://engine:1\nscore: 1\nhealth: {route: /ok}\nroutes: {/a: {}}", "/a"),
+        (
+            "engine_url: http://engine:1\nscore: 1\nhealth: {route: /ok}\nroutes: {/a: {}}",
+            "no path",
+        ),
     ],
 )
-def test_a_users_profile_allows_no_path_that_it_does_not_name(tmp_path, text, allowed):
+def test_a_users_profile_allows_only_the_paths_that_it_lists_or_inherits(tmp_path, text, allowed):
     (mine := tmp_path / "mine.yaml").write_text(text)
-    profile = profile_of(ENGINE_PROFILE=mine)
 
-    assert close_path(f"{allowed}?all", profile) == f"{allowed}?all"
-    with pytest.raises(ValueError, match=f"allows {allowed}.*ON_CLOSE_ROUTES"):
-        close_path("/v1/load_lora_adapter", profile)
+    with pytest.raises(ValueError, match=f"allows {allowed}; .*ON_CLOSE_ROUTES"):
+        close_path("/v1/load_lora_adapter", profile_of(ENGINE_PROFILE=mine))
 
 
-def test_the_variable_replaces_the_profiles_list():
-    profile = profile_of(BACKEND="vllm", ON_CLOSE_ROUTES="bye, /cleanup/")
+@pytest.mark.parametrize("worker", [{"BACKEND": "vllm"}, {"WORKER_FILE": "worker.py"}])
+def test_the_variable_lists_the_paths_for_a_profile_or_a_hosted_file(tmp_path, worker):
+    profile = profile_of(**worker, STATE_DIR=tmp_path, ON_CLOSE_ROUTES="bye, /cleanup/")
+    profile = replace(profile, engine_url="http://engine:1")  # a hosted file names it later
 
-    assert [close_path(path, profile) for path in ("/bye", "/cleanup")] == ["/bye", "/cleanup"]
-    with pytest.raises(ValueError, match="allows /bye, /cleanup"):
+    assert close_path("/bye", profile) == "/bye"
+    assert close_path("/cleanup?all", profile) == "/cleanup?all"
+    with pytest.raises(ValueError, match="allows /bye, /cleanup;"):
         close_path("/v1/completions", profile)

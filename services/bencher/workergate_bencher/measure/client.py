@@ -160,7 +160,7 @@ class EngineClient:
 
     async def _prepare(self, payload: Any) -> EngineRequest:
         try:
-            return await self.route.prepared(msgspec.Raw(msgspec.json.encode(payload)))
+            return await self.route.prepare_async(msgspec.Raw(msgspec.json.encode(payload)))
         except (PayloadError, TypeError) as error:
             raise BenchmarkError(f"the benchmark's own payload is refused: {error}") from None
 
@@ -192,7 +192,7 @@ class EngineClient:
             raise PayloadError(f"{self.route.path} answered with an error{self._quote(tail)}")
 
     def _delivered(self, request: EngineRequest, reply: Reply) -> float:
-        delivered = self.route.delivered_workload(request, reply.body)
+        delivered = self.route.benchmark_workload(request, reply.body)
         if delivered <= 0:
             raise PayloadError(f"{self.route.path} answered with no work done{self._quote(reply)}")
         return delivered

@@ -215,9 +215,9 @@ class Outbox:
 
     async def _restore(self) -> None:
         """Write what an earlier proxy left in the file, and then load the state from Redis."""
-        await self._bus.adopt_unnamed_keys()
+        await self._bus.migrate_keys()
         self._journal.sessions_ended_earlier |= _sessions_ended_in(self._writer.left_over)
-        await self._writer.write_left_overs()
+        await self._writer.replay_unwritten()
         read = self._bus.redis.pipeline()
         read.xinfo_stream(self._bus.keys.events)  # this fails if there is no stream yet
         (stream,) = await read.execute(raise_on_error=False)

@@ -40,8 +40,7 @@ class ProbeSlot:
 
     async def _hold(self, probe_id: float) -> None:
         """Acquire a slot, tell the bencher, and hold the slot until this task is cancelled."""
-        if not self._queue.try_acquire():
-            await self._queue.wait()
+        await self._queue.acquire()
         try:
             self.granted_id = probe_id
             self._heartbeat_due.set()

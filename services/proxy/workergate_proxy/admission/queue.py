@@ -27,6 +27,10 @@ class RequestQueue:
         now = time.monotonic()
         return now - next(iter(self._waiting_since.values()), now)
 
+    async def acquire(self, since: float | None = None) -> None:
+        """Take a slot, and wait for one if none is free. `wait` explains `since`."""
+        await self.acquire(since)
+
     def try_acquire(self) -> bool:
         """Take a slot if one is free, and return whether one was."""
         if not self.at_engine:

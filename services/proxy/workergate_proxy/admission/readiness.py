@@ -8,6 +8,10 @@ from workergate.http.errors import Cause, HttpError, retry_after
 
 log = logging.getLogger(__name__)
 
+# The proxy needs these before it can admit a request.
+CERTIFICATE = "the proxy's certificate"
+PUBLIC_KEY = "the control plane's public key"
+
 _RETRY_AFTER_S = 2
 
 
@@ -17,10 +21,10 @@ class Readiness:
     Requests read only `score`, which is 0 unless the worker is ready.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *dependencies: str) -> None:
         self.engine: EngineState | None = None
         # This maps each missing dependency to its error, or to "" while it is merely awaited.
-        self.missing: dict[str, str] = {}
+        self.missing = dict.fromkeys(dependencies, "")
         self.corrected_score = 0.0  # if set, this replaces the benchmark's score
         self.backend_error = ""
         self.engine_is_unreachable = False  # it has refused a connection
@@ -34,17 +38,13 @@ class Readiness:
         self.waiting_for = ""
         self.error = ""
         self.changed = asyncio.Event()
+        self.update()
 
     @property
     def engine_is_ready(self) -> bool:
         """Return whether admitted work can run, which it also can while the worker drains."""
         is_ready = self.engine is not None and self.engine.phase is Phase.READY
         return is_ready and not (self.backend_error or self.engine_is_unreachable)
-
-    def wait_for(self, dependency: str) -> None:
-        """Admit nothing until `record_problem` says that this dependency is there."""
-        self.missing[dependency] = ""
-        self.update()
 
     def record_problem(self, dependency: str, problem: str) -> None:
         """Record why a dependency is missing. An empty `problem` says that it is there."""
@@ -89,5 +89,5 @@ class Readiness:
             return Cause.NOT_READY, self.engine.waiting_for or "the engine"
         if self.engine_is_unreachable:
             return Cause.NOT_READY, "the engine to take connections"
-        hooks = "its hooks to return" if self.backend_error else ""
-        return Cause.NOT_READY, next(iter(self.missing), hooks)
+        hung = "its hooks or callbacks to return" if self.backend_error else ""
+        return Cause.NOT_READY, next(iter(self.missing), hung)

@@ -101,8 +101,8 @@ class EngineBackend:
         instead of raised, so that the caller can account the request as rejected load.
         """
         try:
-            if not route.prepares_at_once:
-                return await route.prepared(payload)
+            if not route.has_only_sync_hooks:
+                return await route.prepare_async(payload)
             if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
                 return route.prepare(payload)
             async with self._hooks.one_at_a_time():

@@ -17,12 +17,12 @@ from workergate.errors import PayloadError
 from workergate.http.bodies import BodyBudget, Reservation
 from workergate.http.errors import HttpError
 from workergate.http.upstream import UpstreamError
-from workergate.jobs.records import End, StoredReply
+from workergate.jobs.records import JobResult, StoredReply
 from workergate.payloads.bounded_json import split_object
 from workergate.payloads.error_text import error_text
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import LogLimiter
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.queue import RequestQueue
 from workergate_proxy.backends.engine import EngineBackend
@@ -54,12 +54,12 @@ class Dependencies(NamedTuple):
     meter: Meter
     tracker: Tracker
     journal: Journal
-    tasks: Tasks
+    tasks: BackgroundTasks
     permissions: Permissions
 
 
-def failure(error: str, reply: StoredReply | None = None) -> End:
-    return End("failed", time.time(), error[:_MAX_ERROR_CHARS], reply)
+def failure(error: str, reply: StoredReply | None = None) -> JobResult:
+    return JobResult("failed", time.time(), error[:_MAX_ERROR_CHARS], reply)
 
 
 class Attempt:
@@ -74,7 +74,7 @@ class Attempt:
         *,
         may_run: Callable[[], bool],
         on_start: Callable[[], None],
-        end_early: Callable[[End], object],
+        end_early: Callable[[JobResult], object],
     ) -> None:
         self.job_entry = job_entry
         self.tracked: TrackedRequest | None = None
@@ -117,7 +117,7 @@ class Attempt:
             pass
         return None
 
-    async def _run(self) -> End | None:
+    async def _run(self) -> JobResult | None:
         with self._deps.body_budget.reserve() as reservation:
             try:
                 request = await self._prepare(reservation)
@@ -160,10 +160,9 @@ class Attempt:
         deps, job, queue = self._deps, self.job_entry.job, self._queue
         if cost := deps.meter.estimate(self._route, request):
             deps.journal.update_workload(job.entry, cost.workload)
-        self.tracked = deps.tracker.track(job.entry, cost, self.job_entry.arrived_at)
+        self.tracked = deps.tracker.track(job.route, job.entry, cost, self.job_entry.arrived_at)
         try:
-            if not queue.try_acquire():
-                await queue.wait(self.job_entry.arrived_at)
+            await queue.acquire(self.job_entry.arrived_at)
         except HttpError:  # the engine has failed, and may come back
             return False
         with contextlib.ExitStack() as unless_it_runs:
@@ -174,7 +173,7 @@ class Attempt:
             unless_it_runs.pop_all()
         return True
 
-    async def _exchange(self, request: EngineRequest) -> End | None:
+    async def _exchange(self, request: EngineRequest) -> JobResult | None:
         """Send the request, and return the job's end, or None if the engine did not start it."""
         deps, job, writer, tracked = self._deps, self.job_entry.job, self._writer, self.tracked
         assert tracked
@@ -200,7 +199,7 @@ class Attempt:
         if reply is None:
             return failure(str(result.error or "the engine broke off its reply"))
         if result.outcome is Outcome.SERVED:
-            return End("succeeded", time.time(), None, reply)
+            return JobResult("succeeded", time.time(), None, reply)
         if reply.status < 300 and writer.events:
             return failure("the engine's stream holds an error; see the result", reply)
         message = error_text(writer.beginning)[0]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from workergate.bus.events import Outcome
 from workergate.jobs.records import StoredReply
-from workergate.payloads.reply_errors import event_mark
+from workergate.payloads.reply_errors import event_delimiter
 from workergate.runtime.reply_headers import Headers
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 
 _MIN_WRITE_BYTES = 2**18
 _MAX_UNWRITTEN_BYTES = 2**20
@@ -25,7 +25,7 @@ class ResultWriter:
         self,
         path: Path,
         request_idx: int | None,
-        tasks: Tasks,
+        tasks: BackgroundTasks,
         reserve_storage: Callable[[int], bool],
         fail: Callable[[str], object],
     ) -> None:
@@ -77,7 +77,7 @@ class ResultWriter:
     def _begin(self, status: int, headers: Headers) -> None:
         kept = [pair for pair in headers if pair[0].lower() != "content-length"]
         self._head = StoredReply(status, kept, 0)
-        self._event_delimiter = event_mark(self._head.header("content-type").lower())
+        self._event_delimiter = event_delimiter(self._head.header("content-type").lower())
 
     def _on_piece(self, piece: bytes) -> None:
         if self._has_failed or not self._reserve_storage(len(piece)):

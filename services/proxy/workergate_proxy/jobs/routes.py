@@ -15,7 +15,7 @@ from workergate.bus.events import Kind, Outcome
 from workergate.http.context import RequestContext
 from workergate.http.dispatch import Handler
 from workergate.http.errors import Cause, HttpError
-from workergate.jobs.records import End, Target
+from workergate.jobs.records import JobResult, Target
 from workergate.runtime.http_server import json_response
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
@@ -65,7 +65,7 @@ class JobRoutes:
 
     async def _cancel(self, context: RequestContext) -> web.Response:
         job_entry = await self._authenticate(context)
-        self._runner.end(job_entry, End("cancelled", time.time()))
+        self._runner.end(job_entry, JobResult("cancelled", time.time()))
         if job_entry.finishing:
             await asyncio.shield(job_entry.finishing)
         return await self._describe(job_entry)
@@ -108,7 +108,7 @@ class JobRoutes:
         reply = end.reply if end else None
         return json_response(
             {
-                **job.facts(),
+                **job.summary(),
                 "position": self._runner.position(job_entry),
                 "progress": None if end else progress,
                 "expires_at": self._store.expires_at(job),

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from workergate.bus.events import Outcome
-from workergate.bus.signals import JobCounts, JobLine, Phase
-from workergate.jobs.records import End
+from workergate.bus.signals import JobCounts, JobSummary, Phase
+from workergate.jobs.records import JobResult
 from workergate.profiles.schema import Route
 from workergate.runtime.service import run_until_first_ends
 from workergate.settings import Settings
@@ -108,7 +108,7 @@ class JobRunner:
             backlog.queued_load for backlog in self._backlogs.values()
         )
 
-    def end(self, job_entry: JobEntry, end: End) -> None:
+    def end(self, job_entry: JobEntry, end: JobResult) -> None:
         """End the job, unless it has ended. It counts as load until the engine has let go of it."""
         if job_entry.is_over:
             return
@@ -240,7 +240,9 @@ class JobRunner:
         elif job.state == "failed" and result.outcome in (Outcome.SERVED, Outcome.CANCELLED):
             result.outcome = Outcome.ERROR  # the worker gave it up
         tracked = attempt.tracked if attempt else None
-        (tracked or self._deps.tracker.track(job.entry, None, job_entry.arrived_at)).settle(result)
+        (
+            tracked or self._deps.tracker.track(job.route, job.entry, None, job_entry.arrived_at)
+        ).settle(result)
         self._latest_ended.append(job_entry)
         self.last_ended_at = time.monotonic()
         self.start_ready_jobs()
@@ -262,8 +264,8 @@ class JobRunner:
             await self._deps.store.expire()
 
 
-def _summary_of(job_entry: JobEntry, now: float) -> JobLine:
+def _summary_of(job_entry: JobEntry, now: float) -> JobSummary:
     job = job_entry.job
     error = (job.end and job.end.error) or ""
     age_s = round(now - job_entry.arrived_at, 1)
-    return JobLine(id=job.id, route=job.route, state=job.state, age_s=age_s, error=error)
+    return JobSummary(id=job.id, route=job.route, state=job.state, age_s=age_s, error=error)

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.jobs.folder import JobFolder
-from workergate.jobs.records import Delivery, End, Job
+from workergate.jobs.records import Delivery, Job, JobResult
 from workergate.runtime.files import Pieces
 from workergate.runtime.logs import LogLimiter
 from workergate.settings import MB, Settings
@@ -128,8 +128,8 @@ class JobStore:
             self._let_expire(job.id)
             try:
                 earlier = await asyncio.to_thread(folder.delivery_of, job.id)
-                if delivery := requested.renewing(earlier):
-                    await asyncio.to_thread(folder.address, job.id, delivery)
+                if delivery := requested.after_resubmission(earlier):
+                    await asyncio.to_thread(folder.save_delivery, job.id, delivery)
                     job.has_webhook = delivery.webhook is not None
                 if job_entry.finishing:
                     await asyncio.wait([job_entry.finishing])
@@ -147,7 +147,7 @@ class JobStore:
             self._evict_down_to(self._max_bytes, self._max_jobs)
         return fits
 
-    async def end(self, job_entry: JobEntry, end: End) -> None:
+    async def end(self, job_entry: JobEntry, end: JobResult) -> None:
         """Persist the job's final state, and only then let clients see it."""
         try:
             end = await asyncio.to_thread(self.folder.end, job_entry.job, end)
@@ -175,7 +175,7 @@ class JobStore:
 
     async def _expire_one(self, job_entry: JobEntry) -> None:
         job, folder = job_entry.job, self.folder
-        if await asyncio.to_thread(folder.is_owed, job.id):
+        if await asyncio.to_thread(folder.is_pending, job.id):
             heapq.heappush(self._expiries, (time.time() + min(self.keep_s, _RECHECK_S), job.id))
             return
         if job.state == "succeeded" and not job_entry.was_fetched:

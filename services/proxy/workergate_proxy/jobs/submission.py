@@ -140,7 +140,9 @@ class Submissions:
         """Check and store a resubmission's delivery URLs, if they bring anything new."""
         store = self._deps.store
         await _until_stored(job_entry)
-        if requested.renewing(await asyncio.to_thread(store.folder.delivery_of, job_entry.job.id)):
+        if requested.after_resubmission(
+            await asyncio.to_thread(store.folder.delivery_of, job_entry.job.id)
+        ):
             await check_addresses(requested, self._settings.job_allowed_hosts)
             storing = self._deps.tasks.start(store.update_delivery(job_entry, requested))
             if refusal := await asyncio.shield(storing):
@@ -155,7 +157,9 @@ class Submissions:
             self._runner.add(job_entry)
         else:
             outcome = Outcome.CANCELLED if will_retry else Outcome.REJECTED
-            tracked = self._deps.tracker.track(job_entry.job.entry, None, job_entry.arrived_at)
+            tracked = self._deps.tracker.track(
+                job_entry.job.route, job_entry.job.entry, None, job_entry.arrived_at
+            )
             tracked.settle(ExchangeResult(outcome))
         return refusal
 
@@ -164,7 +168,7 @@ class Submissions:
         await _until_stored(job_entry)
         access = {"token": job_entry.job.token, "url": self._settings.worker_url}
         position = {"position": self._runner.position(job_entry)}
-        return json_response(job_entry.job.facts() | access | position, 202)
+        return json_response(job_entry.job.summary() | access | position, 202)
 
 
 async def _until_stored(job_entry: JobEntry) -> None:

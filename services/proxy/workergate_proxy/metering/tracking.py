@@ -20,17 +20,23 @@ class TrackedRequest:
     """
 
     __slots__ = (
-        *("_admitted_at", "_entry", "_meter", "_release_slot", "_started_at", "_tracker"),
-        *("cost", "result"),
+        *("_admitted_at", "_entry", "_meter", "_path", "_release_slot", "_started_at"),
+        *("_tracker", "cost", "result"),
     )
 
     def __init__(
-        self, tracker: "Tracker", entry: Opened, cost: RequestCost | None, admitted_at: float
+        self,
+        tracker: "Tracker",
+        path: str,
+        entry: Opened,
+        cost: RequestCost | None,
+        admitted_at: float,
     ) -> None:
         self.cost = cost
         self.result: ExchangeResult | None = None
         self._tracker = tracker
         self._meter = tracker.meter
+        self._path = path
         self._entry = entry
         self._admitted_at = admitted_at
         self._started_at = 0.0
@@ -72,7 +78,7 @@ class TrackedRequest:
             self._tracker.awaiting_cost.append((closed, self.cost, result, now))
         if self._tracker.logs_each:
             about = {"request_idx": entry.request_idx}
-            log.debug("the request ended: %s", result.outcome.name.lower(), extra=about)
+            log.debug("%s ended: %s", self._path, result.outcome.name.lower(), extra=about)
 
 
 class Tracker:
@@ -84,13 +90,13 @@ class Tracker:
         journal.before_batch = self._add_actual_costs
 
     def track(
-        self, entry: Opened, cost: RequestCost | None, admitted_at: float | None = None
+        self, path: str, entry: Opened, cost: RequestCost | None, admitted_at: float | None = None
     ) -> TrackedRequest:
         """Begin to track a request. `admitted_at` is for a job, which was admitted earlier."""
         now = time.monotonic()
         if cost:
             self.meter.open(cost, entry, now)
-        return TrackedRequest(self, entry, cost, now if admitted_at is None else admitted_at)
+        return TrackedRequest(self, path, entry, cost, now if admitted_at is None else admitted_at)
 
     def _add_actual_costs(self) -> None:
         """Work out what the ended requests really cost. A batch is far cheaper than one by one."""

@@ -31,8 +31,6 @@ def close_path(on_close_route: str, profile: Profile) -> str:
             raise advice
         path = path.removeprefix(engine.path)
     allowed = profile.on_close_routes
-    if allowed is None:  # a ticket reaches these paths anyway
-        allowed = tuple(route.engine_path or name for name, route in profile.routes.items())
     if profile.engine_url and path not in allowed:
         raise ValueError(
             f"the profile {profile.name} allows {', '.join(allowed) or 'no path'}; "

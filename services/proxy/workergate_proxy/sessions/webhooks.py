@@ -15,7 +15,7 @@ from workergate.jobs.addresses import check_url
 from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
 from workergate.profiles.schema import Profile
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
 from workergate_proxy.backends.control import EngineControlClient
 from workergate_proxy.sessions.close_routes import close_path, is_elsewhere
@@ -30,7 +30,7 @@ class SessionWebhooks:
         settings: Settings,
         profile: Profile,
         engine_control: EngineControlClient,
-        tasks: Tasks,
+        tasks: BackgroundTasks,
     ) -> None:
         self._allowed_hosts = settings.job_allowed_hosts
         self._folder = JobFolder(settings.state_dir)
@@ -59,11 +59,11 @@ class SessionWebhooks:
 
     async def send_left_over(self, open_sessions: Collection[str]) -> None:
         """Let the reporter make the stored calls of all sessions that are not open any more."""
-        await self._change_on_disk(self._folder.release_notices, open_sessions)
+        await self._change_on_disk(self._folder.release_session_webhooks, open_sessions)
 
     async def _store(self, session: Session, delivery: Delivery) -> None:
         session.notice_is_stored = await self._change_on_disk(
-            self._folder.hold_notice, session.id, delivery
+            self._folder.hold_session_webhook, session.id, delivery
         )
 
     async def _send(self, session: Session, engine_is_up: bool) -> None:
@@ -72,7 +72,7 @@ class SessionWebhooks:
         folder, delivery = self._folder, self._delivery_for(session)
         with contextlib.suppress(OSError):
             async with self._disk_lock:
-                is_held = await asyncio.to_thread(folder.holds_notice, session.id)
+                is_held = await asyncio.to_thread(folder.holds_session_webhook, session.id)
             # The reporter took over the call when the worker last stopped.
             if session.notice_is_stored and not is_held:
                 return
@@ -80,15 +80,15 @@ class SessionWebhooks:
             # The call may not be stored yet, if the disk was full or an earlier release opened the
             # session.
             await self._store(session, delivery)
-            await self._change_on_disk(folder.release_notice, session.id)
+            await self._change_on_disk(folder.release_session_webhook, session.id)
             return
         if not (delivery or self._profile.engine_url):  # a hosted file has not named its engine yet
-            await self._change_on_disk(folder.release_notice, session.id)
+            await self._change_on_disk(folder.release_session_webhook, session.id)
             return
         if delivery:
             call = EngineCall(close_path(route, self._profile), session.on_close_body())
             await self._engine_control.notify(call, session.entry.request_idx)
-        await self._change_on_disk(folder.drop_notice, session.id)
+        await self._change_on_disk(folder.drop_session_webhook, session.id)
 
     def _delivery_for(self, session: Session) -> Delivery | None:
         if not (route := session.terms.on_close_route):

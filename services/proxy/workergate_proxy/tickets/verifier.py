@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 from workergate.http.context import RequestContext
-from workergate.http.errors import Cause, HttpError, retry_after
+from workergate.http.errors import Cause, HttpError
 from workergate.settings import Settings
 from workergate.vast.wire import OLD_PROTOCOL
-from workergate_proxy.admission.readiness import Readiness
+from workergate_proxy.admission.readiness import PUBLIC_KEY, Readiness
 from workergate_proxy.tickets.auth_failures import AuthFailureLimiter
 from workergate_proxy.tickets.checker import SignatureError, TicketChecker
 from workergate_proxy.tickets.envelope import (
@@ -20,8 +20,6 @@ from workergate_proxy.tickets.envelope import (
 )
 from workergate_proxy.tickets.key_source import PublicKeySource
 from workergate_proxy.tickets.replay import ReplayCache
-
-_PUBLIC_KEY = "the control plane's public key"
 
 
 class Verifier:
@@ -37,17 +35,14 @@ class Verifier:
         self.public_key = PublicKeySource(settings, self._checker.set_key)
         self._readiness = readiness
         self._auth_failures = AuthFailureLimiter()
-        self._needs_key = not settings.unsecured
         self.redeem = self._checker.redeem
-        if self._needs_key:
-            readiness.wait_for(_PUBLIC_KEY)
 
     async def fetch_public_key(self) -> None:
         """Fetch the key that verifies tickets. No request is admitted until it has come."""
-        if self._needs_key:
-            on_problem = functools.partial(self._readiness.record_problem, _PUBLIC_KEY)
+        if PUBLIC_KEY in self._readiness.missing:
+            on_problem = functools.partial(self._readiness.record_problem, PUBLIC_KEY)
             await self.public_key.fetch_until_it_works(on_problem)
-            self._readiness.record_problem(_PUBLIC_KEY, "")
+            self._readiness.record_problem(PUBLIC_KEY, "")
         await asyncio.Future()
 
     def parse(self, body: bytes | bytearray, context: RequestContext) -> tuple[Envelope, AnyTicket]:
@@ -69,11 +64,7 @@ class Verifier:
         if self._checker.is_cached(ticket):
             return None
         if not context.is_authenticated and self._auth_failures.is_blocked(context.address):
-            raise HttpError(
-                Cause.FORGERIES,
-                "too many forged tickets have come from this address",
-                retry_after(1),
-            )
+            raise HttpError(Cause.FORGERIES, "too many forged tickets have come from this address")
         if ticket.team and not self.public_key.is_router_key:
             # Only our router names teams, so the control plane may have been upgraded.
             await self.public_key.refetch()

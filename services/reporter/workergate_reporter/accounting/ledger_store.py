@@ -88,8 +88,8 @@ class LedgerStore:
         `start_times` says when each running service started. If they all started after the ledger
         was last saved, the worker has booted anew.
         """
-        await self._bus.adopt_unnamed_keys()
-        await self._writer.write_left_overs()
+        await self._bus.migrate_keys()
+        await self._writer.replay_unwritten()
         if stored := await self._redis.get(self._keys.ledger):
             await self._restore_ledger(stored)
         if min(start_times) > self._stored.saved_at:

@@ -81,7 +81,7 @@ def upload_headers(target: Target, reply: StoredReply) -> dict[str, str]:
 
 
 def webhook_body(job: Job, upload: Target | None, small_result: bytes | None) -> bytes:
-    body: dict[str, Any] = job.facts()
+    body: dict[str, Any] = job.summary()
     if upload:
         body["upload_error"] = upload.error
     if small_result is not None and job.end and job.end.reply:

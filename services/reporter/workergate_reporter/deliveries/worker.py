@@ -16,7 +16,7 @@ from workergate.jobs.folder import JobFolder
 from workergate.jobs.records import Delivery, Target
 from workergate.runtime.logs import LogLimiter
 from workergate.runtime.service import poll_until, run_until_first_ends, wait_for_event
-from workergate.runtime.tasks import Tasks
+from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
 from workergate_reporter.deliveries.rules import (
     SMALL_RESULT_BYTES,
@@ -45,7 +45,7 @@ class DeliveryWorker:
         self._allowed_hosts = settings.job_allowed_hosts
         self._engine_key = settings.engine_api_key
         self._folder = JobFolder(settings.state_dir)
-        self._tasks = Tasks()
+        self._tasks = BackgroundTasks()
         self._known: set[str] = set()
         self._waiting: dict[str, _Due] = {}
         # These deliveries are newer than their files, because the disk was full.
@@ -65,10 +65,10 @@ class DeliveryWorker:
             await asyncio.to_thread(self._folder.remove_pending_drafts)
         await run_until_first_ends(self._tasks.watch(), self._scan_forever(), self._start_due())
 
-    async def release_notices(self) -> None:
+    async def release_session_webhooks(self) -> None:
         """Queue every session's `on_close_route` call, because sessions end with their worker."""
         try:
-            await asyncio.to_thread(self._folder.release_notices)
+            await asyncio.to_thread(self._folder.release_session_webhooks)
         except OSError as error:
             log.warning("the next start calls the sessions' on_close_route: %s", error)
 

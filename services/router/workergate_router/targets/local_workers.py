@@ -99,7 +99,7 @@ class LocalWorkers:
         is_response = request.path == _RESPONSES and not request.job
         on_first = partial(self._on_response, worker) if is_response else None
         try:
-            if await client_reply.pass_on(reply, on_first):
+            if await client_reply.relay(reply, on_first):
                 return Completed(reply.status, reply_stats)
         except (asyncio.CancelledError, ConnectionError):
             if client_reply.has_sent_last_event:
@@ -126,7 +126,7 @@ class LocalWorkers:
             if reply.status >= 400 and not (refusal := await read_error(reply)).is_from_engine:
                 raise refusal
             try:
-                if await ClientReply(context, 0).pass_on(reply):
+                if await ClientReply(context, 0).relay(reply):
                     return reply.status
             except ConnectionError:
                 raise asyncio.CancelledError from None
