@@ -101,8 +101,8 @@ class LoadedRoute:
     def prepare(self, raw: msgspec.Raw) -> EngineRequest:
         """Return the engine's request for a client's payload, or raise PayloadError.
 
-        Call this only if `has_only_sync_hooks` is true, which means that no hook is async. The body is
-        a view of `raw` unless the profile rewrites it.
+        Call this only if `has_only_sync_hooks` is true. The body is a view of `raw` unless the
+        profile rewrites it.
         """
         given, original = self._unwrap_and_add_model(raw)
         parsed = self._parse(given, read=_with_body) if self._parse else _with_body(given)

@@ -28,8 +28,9 @@ class RequestQueue:
         return now - next(iter(self._waiting_since.values()), now)
 
     async def acquire(self, since: float | None = None) -> None:
-        """Take a slot, and wait for one if none is free. `wait` explains `since`."""
-        await self.acquire(since)
+        """Take a slot, and wait for one if none is free. For `since`, see `wait`."""
+        if not self.try_acquire():
+            await self.wait(since)
 
     def try_acquire(self) -> bool:
         """Take a slot if one is free, and return whether one was."""
