@@ -6,13 +6,26 @@ from scripts.programs import docker_runs
 
 # The first test of a file may have to build its images.
 TIMEOUT_S = 600
-# The slowest files go first, so that none of them runs alone at the end.
-FIRST = {"test_engine_images.py", "test_real_engine_images.py", "test_tutorial.py"}
+# The tests that use one of these fixtures share its containers, so one process runs them all.
+SHARED = {"bundle", "stack"}
+# These come next, because they are slow and must not be the ones left at the end.
+SLOW_FILES = {"test_stock_template.py", "test_tutorial.py", "test_real_engine_images.py"}
 
 
+def start_order(item):
+    return (
+        SHARED.isdisjoint(item.fixturenames),
+        item.path.name not in SLOW_FILES,
+        not item.get_closest_marker("docker"),
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in FIRST)
+    items.sort(key=start_order)
     for item in items:
+        for fixture in SHARED.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(fixture))
         if item.get_closest_marker("docker"):
             item.add_marker(pytest.mark.timeout(TIMEOUT_S))
 

@@ -6,7 +6,6 @@ import re
 
 import docker
 import pytest
-from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
 from tests.support.router import vast_client
@@ -98,7 +97,7 @@ async def test_responses_are_served_whole_and_streamed(stack):
     assert "Paris" in events[-1].response.output_text
 
 
-async def test_anthropics_client_is_served_and_its_tokens_are_counted(stack, http):
+async def test_anthropics_client_is_served_and_its_tokens_are_counted(stack, http, anthropic):
     async def counted(kind):
         async with http.get(f"{stack.router_url}/metrics?api_key={stack.key}") as reply:
             found = re.search(f'kind="{kind}".*source="engine"}} (.*)', await reply.text())
@@ -106,7 +105,7 @@ async def test_anthropics_client_is_served_and_its_tokens_are_counted(stack, htt
 
     asked, cold = {"model": "any", "messages": CHAT["messages"]}, {"temperature": 0}
     before = await counted("prompt"), await counted("answer")
-    async with AsyncAnthropic(base_url=stack.router_url, api_key=stack.key) as client:
+    async with anthropic.AsyncAnthropic(base_url=stack.router_url, api_key=stack.key) as client:
         prompt = (await client.messages.count_tokens(**asked)).input_tokens
         whole = await client.messages.create(**asked, max_tokens=16, extra_body=cold)
         async with client.messages.stream(**asked, max_tokens=16, extra_body=cold) as stream:
@@ -130,7 +129,7 @@ async def test_six_containers_are_healthy_bounded_and_not_root(containers):
             container.reload()
         return {container.health for container in containers.values()} == {"healthy"}
 
-    await until(all_healthy, 90)
+    await until(all_healthy, 90, pause_s=0.5)
     assert containers.keys() == {"engine", "redis", "proxy", "reporter", "bencher", "router"}
     for container in containers.values():
         assert int(container.exec_run("id -u").output) != 0

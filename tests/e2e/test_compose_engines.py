@@ -1,15 +1,18 @@
 """The engine container's command and health check for each GPU engine, on a stand-in base."""
 
+import contextlib
 import json
 import uuid
 
+import aiohttp
+import docker
 import pytest
 
 from scripts.cache import CHECKOUT
 from scripts.containers import TEST_IMAGE, Compose
 from tests.support.engine_base import FILES
+from tests.support.profiles import body_of, prepare, profile_of, routes_of, sample_of
 from tests.support.waiting import until
-from workergate.errors import SetupError
 from workergate.runtime.files import replace_file
 
 pytestmark = pytest.mark.docker
@@ -39,7 +42,7 @@ def override(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["sglang", "trtllm", "tgi", "wan", "comfyui"])
-async def test_the_engine_starts_and_listens_beyond_loopback(override, backend):
+async def test_the_engine_answers_beyond_loopback_and_is_healthy(override, http, backend):
     variables = {
         "COMPOSE_PROJECT_NAME": f"workergate-test-{uuid.uuid4().hex[:8]}",
         "BACKEND": backend,
@@ -47,18 +50,27 @@ async def test_the_engine_starts_and_listens_beyond_loopback(override, backend):
         "ENGINE_IMAGE": TEST_IMAGE,
     }
     compose = Compose(variables, [CHECKOUT / "compose.yaml", override])
-    _, *check = compose.services()["engine"]["healthcheck"]["test"]
+    route = routes_of(BACKEND=backend)[profile_of(BACKEND=backend).benchmark_route]
+    request = prepare(route, sample_of(route))
 
-    def healthy_at_its_network_address():
+    async def answers(address):
+        with contextlib.suppress(aiohttp.ClientError):
+            url = f"http://{address}:18000{route.engine_path}"
+            headers = {"Content-Type": request.content_type}
+            async with http.post(url, data=body_of(request), headers=headers) as reply:
+                assert reply.ok, await reply.text()
+                return True
+
+    with contextlib.closing(docker.from_env()) as client:
         try:
-            compose.output("exec", "engine", *[w.replace("18000", "engine:18000") for w in check])
-        except SetupError:
-            return False
-        return True
+            compose.output("up", "--detach", "--no-build", "engine")
+            engine = client.containers.get(f"{compose.project}-engine-1")
+            (network,) = engine.attrs["NetworkSettings"]["Networks"].values()
 
-    try:
-        compose.output("up", "--detach", "--no-build", "engine")
-        await until(healthy_at_its_network_address, 60)
-    finally:
-        print(compose.output("logs", "engine"))
-        compose.output("down", "--volumes", "--timeout", "0")
+            await until(lambda: answers(network["IPAddress"]), 60, pause_s=0.2)
+
+            _, *health_check = engine.attrs["Config"]["Healthcheck"]["Test"]
+            assert engine.exec_run(health_check).exit_code == 0
+        finally:
+            print(compose.output("logs", "engine"))
+            compose.output("down", "--volumes", "--timeout", "0")

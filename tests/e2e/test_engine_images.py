@@ -17,7 +17,7 @@ from tests.support.stand_in_engines import STAND_INS
 from tests.support.waiting import HOST, free_port, until
 from tests.support.worker import WORKERGATE
 from workergate.hooks import Sample
-from workergate.profiles.loader import load_profile
+from workergate.profiles.loader import load_profile, read_built_in
 from workergate.profiles.routes import load_routes
 from workergate.settings import read_settings
 
@@ -44,7 +44,13 @@ def sample_request(engine):
     return profile.benchmark_route, route.sample_payload(Sample(Random(0), 0.02))
 
 
-@pytest.mark.parametrize("engine", sorted(STAND_INS.keys() - {"llama", "ollama"}))
+def one_engine_for_each_launch():
+    """Engines with the same `launch` section have the same image, apart from BACKEND."""
+    names = sorted(STAND_INS.keys() - {"llama", "ollama"})
+    return list({repr(read_built_in(name).launch): name for name in names}.values())
+
+
+@pytest.mark.parametrize("engine", one_engine_for_each_launch())
 async def test_the_image_gets_ready_and_answers(vast, base, engine):
     stand_ins = f"{CHECKOUT}/tests/support:/stand-ins/tests/support:ro"
     await vast.start(await vast.build(engine, base), SETTINGS, volumes=[stand_ins])

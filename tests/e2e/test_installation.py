@@ -3,7 +3,6 @@
 import asyncio
 import sys
 
-import pytest
 from uv import find_uv_bin
 
 from scripts.cache import CHECKOUT, run
@@ -28,12 +27,25 @@ def install(directory, source):
     pins = CHECKOUT / "images/requirements.lock"
     uv("pip", "install", "--python", venv, "--constraint", pins, package)
     repository.rename(directory / "gone")
-    return venv / "bin/workergate"
+    return venv
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-async def test_the_installed_command_benchmarks_and_serves(tmp_path, make_worker, http, source):
-    workergate = await asyncio.to_thread(install, tmp_path, source)
+def installed_files(venv):
+    """Return the content of each file in our packages."""
+    (packages,) = venv.glob("lib/*/site-packages")
+    ours = (path for path in packages.glob("workergate*/**/*") if ".dist-info" not in str(path))
+    return {path.relative_to(packages): path.read_bytes() for path in ours if path.is_file()}
+
+
+async def test_both_install_the_same_command_which_benchmarks_and_serves(
+    tmp_path, make_worker, http
+):
+    from_wheel, from_git = [
+        await asyncio.to_thread(install, tmp_path / source, source) for source in ("wheel", "git")
+    ]
+    assert installed_files(from_git) == installed_files(from_wheel) != {}
+    assert "workergate" in run(from_git / "bin/workergate", "--version", cwd=tmp_path)
+    workergate = from_wheel / "bin/workergate"
     worker = make_worker(score=None, BENCHMARK_SECONDS=2)
 
     worker.spawn([workergate, "up"])

@@ -19,7 +19,7 @@ OLLAMA = "ollama=0.24.0=cpu*"
 MODEL = "/models/smollm2.gguf"
 LLAMA = {"LLAMA_MODEL": MODEL, "LLAMA_ARGS": "-t 1 -np 2 --host 0.0.0.0 --alias 'smol $(lm)'"}
 COMPLETION = {"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
-# These tests are about the images, and a benchmark on the CPU takes long.
+# A benchmark on the CPU takes long. test_compose.py has one of the real llama.cpp.
 KNOWN_SCORE = "mkdir -p /workspace/workergate && echo 100 >/workspace/workergate/.has_benchmark"
 
 
@@ -52,9 +52,11 @@ async def start(vast, image, env, on_start=None):
     await vast.start(image, env, volumes=[f"{model_file()}:{MODEL}:ro"], **options)
 
 
-async def test_llama_is_benchmarked_answers_and_outlives_the_drain(vast, base):
-    unhurried = {"BENCHMARK_MODE": "sweep", "BENCHMARK_SECONDS": "10", "DRAIN_SECONDS": "120"}
-    await start(vast, await vast.build("llama", base), LLAMA | unhurried)
+async def test_llama_answers_and_outlives_the_drain(vast, base, tmp_path):
+    (tmp_path / ".has_benchmark").write_text("100")
+    volumes = [f"{model_file()}:{MODEL}:ro", f"{tmp_path}:/workspace/workergate"]
+    image = await vast.build("llama", base)
+    await vast.start(image, LLAMA | {"DRAIN_SECONDS": "120"}, volumes=volumes)
     await vast.ready(300)
 
     answer = await vast.answer("/v1/completions", COMPLETION)

@@ -118,7 +118,7 @@ async def terminate(vast):
 
 
 async def stopped(vast):
-    await until(lambda: "workergate_cli" not in str(vast.container.top()["Processes"]))
+    await until(lambda: "workergate_cli" not in str(vast.container.top()["Processes"]), pause_s=0.5)
 
 
 async def test_the_worker_starts_drains_updates_and_runs_on_the_system_python(

@@ -53,7 +53,6 @@ class Instance:
             "REPORT_ADDR": self.address_of(self.control_plane),
             "MASTER_TOKEN": MASTER_TOKEN,
             "USE_SSL": "false",  # the stand-in signs no certificate
-            "BENCHMARK_MODE": "fixed",
             "BENCHMARK_SECONDS": "2",
         } | dict(env)
         self.container = self.client.containers.create(

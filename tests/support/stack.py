@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 from scripts.cache import run
 from scripts.containers import TEST_IMAGE
@@ -35,6 +36,9 @@ class Stack:
         own = {"COMPOSE_PROJECT_NAME": self.project, "SERVICES_IMAGE": TEST_IMAGE}
         self.save(self.ports | own | settings)
         self._env = without_settings() | {"XDG_STATE_HOME": str(directory / ".cache")} | shell
+        if docker_runs() and (compose := Path(compose_command()[0])).is_absolute():
+            # Or each `make` would first ask an older Compose for its version, which is slow.
+            self._env["PATH"] = f"{compose.parent}{os.pathsep}{self._env['PATH']}"
 
     def save(self, settings):
         lines = "".join(f" {name.lower()} = {value} \r\n\r\n" for name, value in settings.items())

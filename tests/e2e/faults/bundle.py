@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import uuid
 from pathlib import Path
+from urllib.parse import urlencode
 
 import aiohttp
 import docker
@@ -14,6 +15,7 @@ from scripts.containers import TEST_IMAGE, Compose
 from tests.support.waiting import HOST, free_port, until
 
 SERVICES = ("proxy", "bencher", "reporter", "redis", "engine")
+POLL_S = 0.2  # for conditions that ask a container; its reports come once a second
 
 
 class Bundle:
@@ -38,6 +40,7 @@ class Bundle:
         self.compose = Compose(variables | settings, files)
         self.request_indexes = itertools.count(1)
         self._docker = docker.from_env()
+        self._records = {"statuses": [], "deletions": []}
 
     def up(self):
         self.compose.prepare_images()
@@ -89,7 +92,7 @@ class Bundle:
             status = await self.status()
             return status and condition(status)
 
-        await until(holds, 60, what)
+        await until(holds, 60, what, POLL_S)
 
     async def until_ready(self):
         def all_is_well(status):
@@ -98,14 +101,20 @@ class Bundle:
         await self.until_status(all_is_well, "the worker is ready, and every service is heard")
 
     async def records(self):
-        return await fetch("GET", f"{self.records_url}/records")
+        """Return all that the control plane has been told. Only what is new is fetched."""
+        known = self._records
+        had = {name: len(items) for name, items in known.items()}
+        news = await fetch("GET", f"{self.records_url}/records?{urlencode(had)}")
+        for name, items in news.items():
+            known[name][had[name] :] = items
+        return known
 
     async def until_reported(self, condition, what):
         async def holds():
             statuses = (await self.records())["statuses"]
             return statuses and condition(statuses[-1])
 
-        await until(holds, 60, what)
+        await until(holds, 60, what, POLL_S)
 
 
 async def fetch(method, url):

@@ -9,9 +9,18 @@ x-stand-in: &stand-in
 x-small-disk: &small-disk
   driver_opts: {type: tmpfs, device: tmpfs, o: "size=8m,mode=777"}
 
+# Each check starts a process in its container. test_compose.py tests them.
+x-unchecked: &unchecked
+  healthcheck: {disable: true}
+
 services:
+  proxy: *unchecked
+  reporter: *unchecked
+  bencher: *unchecked
+  redis: *unchecked
+
   engine:
-    <<: *stand-in
+    <<: [*stand-in, *unchecked]
     command: python -m tests.e2e.faults.stand_ins engine
     deploy: !reset null
     ports: ["127.0.0.1:${ENGINE_PORT}:18000"]

@@ -32,8 +32,10 @@ class Records(StandInServer):
     def routes(self):
         plane = self._plane
 
-        async def records(_):
-            return web.json_response({"statuses": plane.statuses, "deletions": plane.deletions})
+        async def records(request):
+            return web.json_response(
+                {name: getattr(plane, name)[int(had) :] for name, had in request.query.items()}
+            )
 
         async def ticket(request):
             return web.json_response(make_ticket(request.query["url"], 0))

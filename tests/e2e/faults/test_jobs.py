@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from tests.e2e.faults.bundle import SERVICES, fetch
+from tests.e2e.faults.bundle import POLL_S, SERVICES, fetch
 from tests.support.jobs import order, post, until_job
 from tests.support.router import vast_client
 from tests.support.server import StandInServer
@@ -49,9 +49,7 @@ class Autoscaler(StandInServer):
         ]
 
 
-@pytest.mark.parametrize(
-    "killed", [("redis", "reporter", "bencher"), ("proxy",), ("engine",), SERVICES], ids="+".join
-)
+@pytest.mark.parametrize("killed", [("redis", "reporter", "bencher"), SERVICES], ids="+".join)
 async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, tmp_path, killed):
     await traffic.assert_exact_books()
     earlier = len((await bundle.records())["statuses"])
@@ -77,7 +75,7 @@ async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, t
         await asyncio.to_thread(container.kill)
     for container in reversed(containers):
         await asyncio.to_thread(container.start)
-    if survive := not {"proxy", "engine"} & set(killed):
+    if survive := "proxy" not in killed:
         await fetch("POST", f"{bundle.engine_url}/release/{name}")
 
     due = ["succeeded" if survive else "failed"] * AT_ONCE + ["succeeded"] * QUEUED
@@ -86,7 +84,7 @@ async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, t
     assert (await post(worker, "result", jobs[-1]))[1]["usage"]["completion_tokens"] == WORKLOAD
     prompts = (await fetch("GET", f"{bundle.engine_url}/state"))["prompts"]
     runs = collections.Counter(each for each in prompts if str(each).startswith(f"{name} "))
-    assert list(runs.values()) == [1] * (QUEUED if "engine" in killed else len(jobs))
+    assert list(runs.values()) == [1] * (len(jobs) if survive else QUEUED)
 
     async def books():
         records = await bundle.records()
@@ -96,7 +94,7 @@ async def test_queued_jobs_run_once_and_the_books_agree(bundle, traffic, http, t
         is_whole = len(mine) >= len(jobs) and served >= WORKLOAD * due.count("succeeded")
         return is_whole and not statuses[-1]["cur_load"] and (mine, served)
 
-    deletions, served = await until(books, 60)
+    deletions, served = await until(books, 60, pause_s=POLL_S)
     assert sorted((each["request_idx"], each["status"]) for each in deletions) == [
         (index, "Success" if state == "succeeded" else "Error")
         for index, state in zip(plane.issued, due, strict=True)

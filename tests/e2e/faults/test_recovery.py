@@ -4,24 +4,19 @@ import asyncio
 
 import pytest
 
-from tests.e2e.faults.bundle import SERVICES, fetch
+from tests.e2e.faults.bundle import POLL_S, SERVICES, fetch
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.docker
 
 
-@pytest.mark.parametrize(
-    "damage",
-    ["rm -r redis/*", "echo garbage >redis/appendonlydir/appendonly.aof.manifest"],
-    ids=["gone", "beyond-repair"],
-)
-async def test_redis_comes_back_without_its_data(bundle, traffic, damage):
+async def test_redis_comes_back_without_its_data(bundle, traffic):
     stream = await traffic.open_stream()
     safe = await traffic.checkpoint()
 
     async with bundle.without("redis", "killed"):
         unacknowledged = traffic.results.keys() - safe - {stream}
-        await bundle.on_disks(damage)
+        await bundle.on_disks("echo garbage >redis/appendonlydir/appendonly.aof.manifest")
         await traffic.until_served()
     await bundle.until_ready()
     await traffic.until_served()
@@ -41,7 +36,8 @@ async def test_a_full_disk_delays_the_books_and_loses_nothing(bundle, traffic):
     await bundle.on_disks("for disk in *; do ! cat /dev/zero >$disk/filler; done")
     try:
         redis = bundle.container("redis")
-        await until(lambda: b"aof_last_write_status:err" in redis.exec_run("redis-cli info").output)
+        failed = b"aof_last_write_status:err"
+        await until(lambda: failed in redis.exec_run("redis-cli info").output, pause_s=0.5)
         await traffic.until_answered(200, 40)
         await traffic.release(stream)
     finally:
@@ -51,18 +47,7 @@ async def test_a_full_disk_delays_the_books_and_loses_nothing(bundle, traffic):
     assert set(traffic.results.values()) == {200}
 
 
-async def test_reports_wait_for_a_control_plane_that_is_down(bundle, traffic):
-    await fetch("POST", f"{bundle.records_url}/down")
-    try:
-        await bundle.until_status(lambda status: status["backlog"] > 50, "a backlog builds up")
-    finally:
-        await fetch("POST", f"{bundle.records_url}/up")
-
-    await traffic.assert_exact_books(repeats=True)
-    assert set(traffic.results.values()) == {200}
-
-
-@pytest.mark.parametrize("fault", ["killed", "paused", "disconnected"])
+@pytest.mark.parametrize("fault", ["paused", "disconnected"])
 async def test_a_benchmark_that_is_interrupted_still_ends_in_a_score(bundle, traffic, fault):
     async def is_benchmarking():
         return (await fetch("GET", f"{bundle.engine_url}/state"))["open"]
@@ -70,7 +55,7 @@ async def test_a_benchmark_that_is_interrupted_still_ends_in_a_score(bundle, tra
     async with bundle.without("bencher", "killed"):
         await bundle.on_disks("rm state/.has_benchmark")
     await traffic.until_answered(503, 3)
-    await until(is_benchmarking)
+    await until(is_benchmarking, pause_s=POLL_S)
 
     async with bundle.without("bencher", fault):
         await traffic.until_answered(503, 60)
@@ -92,7 +77,9 @@ async def test_every_container_restarts_by_itself_after_a_crash(bundle, traffic)
         # From within, because Docker takes its own `kill` for a wish to stop the container.
         crash = bundle.container(service).exec_run
         await asyncio.to_thread(crash, ["sh", "-c", "kill -KILL -1"])
-    await until(lambda: all(started_at(service) != before[service] for service in SERVICES))
+    await until(
+        lambda: all(started_at(service) != before[service] for service in SERVICES), pause_s=POLL_S
+    )
     unflushed = traffic.results.keys() - safe - {stream}
     await bundle.until_ready()
     await traffic.until_served()

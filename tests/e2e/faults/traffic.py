@@ -6,7 +6,7 @@ import contextlib
 
 import aiohttp
 
-from tests.e2e.faults.bundle import fetch
+from tests.e2e.faults.bundle import POLL_S, fetch
 from tests.support.waiting import until
 
 WORKLOAD = 10
@@ -50,7 +50,7 @@ class Traffic:
             return any(each["cur_perf"] % WORKLOAD for each in statuses[heard:]) and len(statuses)
 
         await until(served, 60)
-        self._earlier_statuses = await until(reported, 60)
+        self._earlier_statuses = await until(reported, 60, pause_s=POLL_S)
 
     def cancel(self):
         for client in self._clients:
@@ -116,7 +116,7 @@ class Traffic:
         async def settled():
             return ended - set(but) <= (await self.settlements()).keys()
 
-        await until(settled, 60, "the requests so far are settled")
+        await until(settled, 60, "the requests so far are settled", POLL_S)
         return ended
 
     async def settlements(self):
@@ -145,7 +145,7 @@ class Traffic:
             return not faults
 
         with contextlib.suppress(AssertionError):
-            await until(exact, 30, "the books are exact")
+            await until(exact, 30, "the books are exact", POLL_S)
         assert not faults, "\n".join(faults[:20])
 
     async def _faults(self, repeats, given_up, lost):
