@@ -24,9 +24,10 @@ down: $(READY) ## Let open requests finish, and stop the worker
 logs: $(READY) ## Follow the worker's and the engine's output
 	@$(BIN)/python -m scripts.stack logs
 
-# The images are built while the tests that need none are running.
+# The containers come last. Together they get one share of the CPU, and would starve beside the
+# many processes of the integration tests.
 test: $(READY) ## Run every check
-	@$(MAKE) --jobs 3 lint images test-unit test-integration
+	@$(MAKE) --jobs 4 --output-sync lint images test-unit test-integration
 	@$(MAKE) test-e2e
 
 lint: $(READY) ## Check style, types, imports and the generated files
@@ -37,14 +38,14 @@ lint: $(READY) ## Check style, types, imports and the generated files
 	$(BIN)/python -m scripts.generate --check
 
 test-unit: $(READY) ## Test the rules
-	@$(PROVIDE) redis-server -- pytest tests/unit $(ARGS)
+	@$(PROVIDE) redis-server -- pytest -n 2 --dist worksteal tests/unit $(ARGS)
 
-test-integration: $(READY) ## Test the services as processes
-	@$(PROVIDE) redis-server chromium nginx minio -- pytest -n 4 tests/integration $(ARGS)
+# These two use more processes than there are cores, because their tests mostly wait.
+test-integration: $(READY) ## Test the services with a real Redis
+	@$(PROVIDE) redis-server chromium nginx minio -- pytest -n 6 --dist worksteal tests/integration $(ARGS)
 
-# Three at once, because the fault tests mostly wait.
 test-e2e: $(READY) ## Test the containers, the real engine and the packages
-	@$(PROVIDE) redis-server -- pytest -n 3 --dist loadfile --no-loadscope-reorder -rs tests/e2e $(ARGS)
+	@$(PROVIDE) redis-server -- pytest -n 4 --dist loadgroup --no-loadscope-reorder -rs tests/e2e $(ARGS)
 
 test-engines: $(READY) ## Test real vLLM, and the ComfyUI wrapper at COMFYUI_WRAPPER_URL; not in CI
 	@$(PROVIDE) redis-server -- pytest -rsP --show-capture=stdout tests/engines $(ARGS)

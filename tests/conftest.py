@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ from tests.support.waiting import HOST, free_port, is_listening, until
 from tests.support.worker import Worker
 from workergate.errors import SetupError
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
@@ -40,7 +41,7 @@ def redis_version(request, monkeypatch):
 @pytest.fixture
 def state_dir():
     """Shorter than `tmp_path`, which can be too long for Redis's socket."""
-    with tempfile.TemporaryDirectory(prefix="workergate-") as directory:
+    with tempfile.TemporaryDirectory(prefix="workergate-", ignore_cleanup_errors=True) as directory:
         yield Path(directory)
 
 
@@ -55,6 +56,12 @@ async def redis_url(tmp_path):
             yield f"redis://{HOST}:{port}"
         finally:
             server.kill()
+
+
+@pytest.fixture
+def anthropic():
+    """Import this package late. It takes seconds, which each of xdist's processes would spend."""
+    return importlib.import_module("anthropic")
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -17,12 +16,9 @@ import threading
 import traceback
 from pathlib import Path
 
-from workergate.runtime.children import python_command
-
 _PRELOADED = "tests.support.preloaded"
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload([_PRELOADED])
-_SERVICE_COMMAND = python_command("workergate_cli.main")
 
 
 def can_fork_with(env):
@@ -66,14 +62,14 @@ def _run_in_session(arguments, env, cwd, stdout, stderr):
         with path.open("ab") as file:
             os.dup2(file.fileno(), descriptor)
     subprocess.Popen = _ForkingPopen
-    _run_command(arguments, env)
+    _run_python("import workergate_cli.__main__", arguments, env)
 
 
 class _ForkingPopen(subprocess.Popen):
-    """Lets `workergate up` fork its services too. Any other program is started as usual."""
+    """Lets `workergate up` fork where it would run `python -c`. Other programs start as usual."""
 
     def __init__(self, args, **options):
-        if list(args[: len(_SERVICE_COMMAND)]) == _SERVICE_COMMAND:
+        if list(args[:2]) == [sys.executable, "-c"] and "preexec_fn" in options:
             prepare, env = options["preexec_fn"], dict(options.get("env") or os.environ)
 
             def run_in_place_of_exec():
@@ -81,23 +77,23 @@ class _ForkingPopen(subprocess.Popen):
                 Path("/proc/self/comm").write_text(args[-1])  # `Worker.service` looks for it
                 gc.freeze()  # collecting a file of the parent would close a reused descriptor
                 os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Popen takes this for the exec
-                _run_command(args[len(_SERVICE_COMMAND) :], env)
+                _run_python(args[2], args[3:], env)
 
             options["preexec_fn"] = run_in_place_of_exec
         super().__init__(args, **options)
 
 
-def _run_command(arguments, env):
-    """Do what a new interpreter would do for `python -m workergate_cli`, and exit."""
+def _run_python(code, arguments, env):
+    """Do what a new interpreter would do for `python -c CODE ARGUMENTS`, and exit."""
     os.environ.clear()
     os.environ.update(env)
-    sys.argv = ["workergate", *arguments]
+    sys.argv = ["-c", *arguments]
     gc.enable()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_IGN)
     status = 0
     try:
-        runpy.run_module("workergate_cli")
+        exec(code, {"__name__": "__main__"})
     except SystemExit as exit_request:
         status = exit_request.code or 0
     except BaseException:

@@ -7,8 +7,9 @@ import pkgutil
 import tests.support.forking  # noqa: F401
 import workergate.engines
 import workergate_cli.commands
+import workergate_cli.hosting
 
-for _package in (workergate_cli.commands, workergate.engines):
+for _package in (workergate_cli.commands, workergate_cli.hosting, workergate.engines):
     for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(_module.name)
 for _service in ("proxy", "reporter", "bencher", "router"):

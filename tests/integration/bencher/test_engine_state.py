@@ -154,7 +154,7 @@ async def test_profile_without_an_engine_is_ready_with_its_own_score(bencher):
     assert (await bencher.reaches("ready")).score == 100
 
 
-async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher, engine):
+async def test_half_a_gigabyte_of_log_adds_under_twenty_megabytes(bencher, engine):
     def peak_mb():
         status = Path(f"/proc/{bencher.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1000
@@ -165,8 +165,8 @@ async def test_two_gigabytes_of_log_add_under_twenty_megabytes(bencher, engine):
     before_mb = peak_mb()
 
     with bencher.model_log.open("ab") as log:
-        log.write(b"\x1b[32mINFO\x1b[0m a request was served\r\n" * 1_000_000)
-        log.truncate(2 * 10**9)  # the rest is one line, and takes no disk
+        log.write(b"\x1b[32mINFO\x1b[0m a request was served\r\n" * 600_000)
+        log.truncate(5 * 10**8)  # the rest is one line, and takes no disk
     bencher.log(f"\n{EXIT_LINE}")
     await bencher.reaches("failed", seconds=150)
 

@@ -226,11 +226,14 @@ async def test_a_wrapper_that_has_lost_its_engine_does_not_fail_the_queue(make_w
     engine.healthy = False
     engine.release("first")
     await until_job(worker, queued[0], "failed")
-    await asyncio.sleep(2)  # in which all the others could fail
+    probes = engine.probes
+    await until(lambda: engine.probes >= probes + 2)  # the worker waits for it, and asks again
+    tried = len(engine.calls) - 1
     engine.healthy = True
 
     ends = [await until_job(worker, each, lambda job: job["ended_at"]) for each in queued]
-    assert [job["state"] for job in ends[3:]] == ["succeeded"] * 17
+    assert tried <= 3
+    assert [job["state"] for job in ends] == ["failed"] * tried + ["succeeded"] * (20 - tried)
 
 
 async def test_a_stop_waits_for_a_slow_upload_and_then_sends_its_webhook(make_worker):

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import anthropic
 import openai
 import pytest
 from aiohttp import FormData
@@ -15,7 +14,7 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
 
 
 @pytest.fixture
-async def claude(router):
+async def claude(router, anthropic):
     async with anthropic.AsyncAnthropic(base_url=router.url, api_key=API_KEY) as real:
         yield real
 
@@ -90,7 +89,7 @@ async def test_a_model_is_listed_with_its_shortest_context(router, join, claude)
     assert (await claude.models.retrieve("a")).lifecycle == "active"
 
 
-async def test_anthropics_client_reads_the_request_id(claude, join):
+async def test_anthropics_client_reads_the_request_id(anthropic, claude, join):
     await join(answers(200, {"type": "message"}), answers(400), serves=serving("a"))
 
     assert (await claude.messages.create(model="a", **HELLO))._request_id
@@ -161,19 +160,21 @@ async def test_a_conversation_stays_with_its_cache_until_the_wait_outweighs_it(r
 @pytest.mark.parametrize(
     ("sent", "raised", "kind"),
     [
-        (answers(400, {"error": {"message": "m"}}), anthropic.BadRequestError, "invalid_request"),
-        (answers(500, {"error": "m"}), anthropic.InternalServerError, "api"),
+        (answers(400, {"error": {"message": "m"}}), "BadRequestError", "invalid_request"),
+        (answers(500, {"error": "m"}), "InternalServerError", "api"),
         (
             answers(400, {"type": "error", "error": {"type": "own_error", "message": "m"}}),
-            anthropic.BadRequestError,
+            "BadRequestError",
             "own",
         ),
     ],
 )
-async def test_anthropics_client_gets_errors_in_its_shape(claude, join, sent, raised, kind):
+async def test_anthropics_client_gets_errors_in_its_shape(
+    anthropic, claude, join, sent, raised, kind
+):
     worker = await join(sent, serves=serving("a"))
 
-    with pytest.raises(raised) as refusal:
+    with pytest.raises(getattr(anthropic, raised)) as refusal:
         await claude.messages.create(model="a", **HELLO)
 
     assert refusal.value.body == {
@@ -183,7 +184,7 @@ async def test_anthropics_client_gets_errors_in_its_shape(claude, join, sent, ra
     assert len(worker.bodies) == 1
 
 
-async def test_anthropics_client_is_told_of_a_wrong_key(claude):
+async def test_anthropics_client_is_told_of_a_wrong_key(anthropic, claude):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         await claude.with_options(api_key="wrong").messages.create(model="a", **HELLO)
 
