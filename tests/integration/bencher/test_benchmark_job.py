@@ -111,7 +111,7 @@ async def test_rerun_waits_for_an_idle_worker_and_keeps_the_score_if_it_fails(
 
 async def test_full_disk_costs_no_readiness_and_the_score_is_kept_later(bencher):
     """Stand-ins for a full disk: no file may grow, and Redis refuses writes."""
-    await bencher.store.redis.config_set("min-replicas-to-write", 1)
+    await bencher.bus.redis.config_set("min-replicas-to-write", 1)
     bencher.start(BENCHMARK_MODE="fixed")
     process = psutil.Process(bencher.process.pid)
     process.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
