@@ -131,9 +131,9 @@ class SimulatedWorker:
             usage = {"prompt_tokens": ask.prompt, "completion_tokens": ask.answer}
             usage |= {"cached_tokens": ask.cached} if self._tells == "usage" else {}
             pieces.append(json.dumps({"usage": usage}).encode())
-        actual_cost = meter.settle(request_cost, ExchangeResult(outcome, first_at), now())
-        journal.close(entry, outcome, began_at, first_at, now()).actual_cost = actual_cost
-        self.workloads += [] if left else [actual_cost.workload]
+        actual_work = meter.actual_work(request_cost, ExchangeResult(outcome, first_at), now())
+        journal.close(entry, outcome, began_at, first_at, now()).actual_work = actual_work
+        self.workloads += [] if left else [actual_work.workload]
         return first_at - began_at
 
     async def _generate(self, ask, request_cost):

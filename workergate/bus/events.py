@@ -21,11 +21,11 @@ class Outcome(enum.IntEnum):
     SERVED = 0
     CALLER_ERROR = 1  # the engine answered 4xx
     ERROR = 2
-    CANCELLED = 3
+    CANCELLED = 3  # the client left, or an admitted request was refused and the gateway retries it
     REJECTED = 4
 
 
-class ActualCost(Struct, array_like=True, gc=False):
+class ActualWork(Struct, array_like=True, gc=False):
     """This is the work that the engine really did for a request."""
 
     workload: float
@@ -76,7 +76,7 @@ class Closed(Opened, array_like=True, omit_defaults=True, gc=False):
     first_byte_at: float
     completed_at: float
     # If the cost was not measured, this is None and `workload` counts.
-    actual_cost: ActualCost | None = None
+    actual_work: ActualWork | None = None
 
 
 class Batch(Struct, array_like=True, gc=False):

@@ -54,15 +54,6 @@ class RequestContext:
     def has_unsent_bytes(self) -> bool:
         return self.connection.is_write_blocked
 
-    @property
-    def is_authenticated(self) -> bool:
-        """Return whether the last signature that was checked on this connection was valid."""
-        return self.connection.is_authenticated
-
-    @is_authenticated.setter
-    def is_authenticated(self, valid: bool) -> None:
-        self.connection.is_authenticated = valid
-
     def disconnect_outcome(self) -> Outcome:
         return Outcome.ERROR if self.connection.aborted_by_us else Outcome.CANCELLED
 

@@ -52,7 +52,7 @@ class ClientConnection(web.RequestHandler):
         self.deadline = math.inf
         self.is_over_limit = is_over_limit
         self.first_request_s = _OVER_LIMIT_S if is_over_limit else listeners.limits.header_seconds
-        self.aborted_by_us = self.is_authenticated = False
+        self.aborted_by_us = self.last_signature_was_valid = False
         self.is_write_blocked = False
         # This is the upstream connection, which is paused while the client is not reading.
         self.source: asyncio.ReadTransport | None = None
@@ -172,6 +172,7 @@ class Listeners:
         tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
         """Start to listen. `variable` names the port's setting, for error messages."""
+        # With this, aiohttp cancels a handler's task when its client leaves.
         server = web.Server(handler, handler_cancellation=True)
         for listening in listening_sockets(variable, host, port):
             self._sockets.append(listening)

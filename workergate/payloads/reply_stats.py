@@ -108,15 +108,22 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         return usage
 
     def counts(
-        self, usage: Usage, size: Size, rates: TokenRates, *, of_one: bool, unseen_answer: float
+        self,
+        usage: Usage,
+        size: Size,
+        rates: TokenRates,
+        *,
+        counts_one_answer: bool,
+        assumed_answer: float,
     ) -> Counts:
         """Return the counts in `usage`, with estimates for those that it lacks.
 
-        `of_one` means that the engine counts only one of several answers. `unseen_answer` is the
-        answer's length to assume if the reply has neither a count nor events.
+        `counts_one_answer` means that the engine counts only one of several answers.
+        `assumed_answer` is the answer's length to assume if the reply has neither a count nor
+        events.
         """
         prompt, cached = usage.prompt, usage.cached
-        is_partial = of_one and size.answers > 1
+        is_partial = counts_one_answer and size.answers > 1
         if prompt is None or (is_partial and size.prompts > 1):
             counts = Counts(rates.prompt_tokens(size), None, 0, True, True)
         else:
@@ -126,7 +133,7 @@ class ReplyStats(Struct, kw_only=True, gc=False):
         elif self.streams:
             counts.answer = min(self.token_events * rates.per_event, size.answers * size.limit)
         else:
-            counts.answer = unseen_answer if usage.answer is None else usage.answer * size.answers
+            counts.answer = assumed_answer if usage.answer is None else usage.answer * size.answers
         return counts
 
     @property

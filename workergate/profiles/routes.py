@@ -50,7 +50,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     payload: Any  # This is what the parse hook returned. The later hooks are given it.
     # These two say how much memory the request holds: whether it still refers to the client's body,
     # and how many bytes it has copied.
-    keeps_original: bool = True
+    refers_to_client_body: bool = True
     copied_bytes: int = 0
     # These two are set only in the measured workload mode, if the route has `tokens` or `likeness`.
     size: Size | None = None
@@ -158,7 +158,7 @@ class LoadedRoute:
             # The request keeps both the hook's result and its encoded form.
             request.copied_bytes = 2 * sum(map(len, body))
         else:  # No hook will read the form again, so only the encoded body is kept.
-            request.payload, request.keeps_original = None, False
+            request.payload, request.refers_to_client_body = None, False
             request.copied_bytes = sum(map(len, body))
         return request
 

@@ -67,13 +67,13 @@ class Bulletin(Struct, frozen=True, kw_only=True):
 
 class OfferedRoute(Struct, frozen=True):
     path: str
-    unwrap: str = "never"
+    unwrap: str = "never"  # when the worker takes a payload's `input` for the whole payload
     prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
     headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
     # These three come from the route's `tokens` in its profile.
-    copies: tuple[str, ...] = ()
-    answers: bool = True
-    usage_of_one: bool = False
+    copies: tuple[str, ...] = ()  # the fields that ask for several answers, such as `n`
+    answers: bool = True  # false for a route that generates no tokens, such as embeddings
+    usage_of_one: bool = False  # the engine's `usage` counts only one of several answers
 
 
 class Offer(Struct, frozen=True, kw_only=True):

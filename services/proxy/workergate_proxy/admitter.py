@@ -1,6 +1,7 @@
 """The admitter estimates a request's workload, and opens it in the accounts or refuses it.
 
 A refusal for lack of capacity is accounted too, because it tells the autoscaler to add workers.
+The exception is a refusal that the gateway will retry: that request may yet be served.
 """
 
 import time
@@ -47,10 +48,10 @@ class Admitter:
         # Without a benchmark's costs there is no estimate, and the profile's workload is used.
         cost = self._meter.estimate(route, prepared)
         workload = cost.workload if cost else prepared.workload
-        if not score:
+        if not self._readiness.is_ready:
             self._refuse(self._readiness.refusal(), kind, ticket, workload, context)
-        kept_bytes = prepared.keeps_original * reservation.body_bytes + prepared.copied_bytes
-        if not reservation.keep(kept_bytes):
+        body_bytes = reservation.body_bytes if prepared.refers_to_client_body else 0
+        if not reservation.keep(body_bytes + prepared.copied_bytes):
             self._refuse(out_of_buffer(), kind, ticket, workload, context)
 
         now = time.monotonic()

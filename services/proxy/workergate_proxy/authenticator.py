@@ -35,9 +35,10 @@ class Authenticator:
         return envelope, Caller(ticket, session)
 
     def redeem(self, caller: Caller) -> None:
-        """Use up the ticket. Raise HttpError if it was used, or its session has ended, meanwhile.
+        """Use up a single-use ticket. Raise HttpError if it is a replay, or the session has ended.
 
-        This comes after the payload's checks, so that a malformed request does not cost its ticket.
+        This is the only check for a replay. It comes after the payload's checks, so that a
+        malformed request does not cost its ticket.
         """
         if caller.session and not self._sessions.get(caller.session.id):
             raise session_gone()

@@ -62,7 +62,7 @@ class RequestHandler:
             )
             del envelope, body  # this frees the body, unless `prepared` still needs it
 
-            # 3. Admit the request, or refuse it. Either way the ticket is used up.
+            # 3. Admit the request, or refuse it. Either way a single-use ticket is used up.
             self._authenticator.redeem(caller)
             kind = Kind.IN_SESSION if session else Kind.REQUEST
             request, entry, cost = self._admitter.admit(
@@ -109,7 +109,12 @@ class RequestHandler:
             )
             tracked.start(release_slot=queue.release)
             result = await self._backend.send(
-                route, request, context, forwarding, tracked.stop, tracked.cost
+                route,
+                request,
+                context,
+                forwarding,
+                on_engine_free=tracked.stop,
+                stats=tracked.reply_stats,
             )
         except HttpError as error:  # the engine failed while the request waited
             result = ExchangeResult(Outcome.REJECTED, error=error)

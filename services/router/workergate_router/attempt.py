@@ -38,7 +38,7 @@ class NotStarted(Struct, frozen=True):
 
     reason: Reason
     error: HttpError | None = None  # the worker's answer, unless it was unreachable
-    cooldown_s: float = 0  # for how long the worker should get no requests
+    cooldown_s: float = 0  # the length of the worker's cooldown, which `SlowStart` explains
 
     @property
     def is_refusal(self) -> bool:

@@ -1,4 +1,8 @@
-"""A gateway client's reply: the worker's own, and pings while its stream is silent."""
+"""This module writes a gateway client's reply, which is the worker's own.
+
+With STREAM_PING_SECONDS, a silent stream gets keep-alives, which are comments between its events.
+The first may go out with a 200 before the worker has answered. An error then follows as an event.
+"""
 
 import asyncio
 import time
@@ -14,28 +18,37 @@ from workergate_router.errors import error_json
 
 _EVENTS = "text/event-stream"
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-_PING = b": ping\n\n"
+_KEEP_ALIVE = b": ping\n\n"
 
 
 class ClientReply:
-    """One of these serves all attempts of a request, because pings may begin the reply early."""
+    """One of these serves all attempts of a request, because a keep-alive may begin the reply."""
 
     __slots__ = (
-        *("_is_relaying", "_pinger", "_relay", "_takes_pings", "_write", "_wrote_at"),
+        *(
+            "_is_relaying",
+            "_keep_alive_task",
+            "_relay",
+            "_takes_keep_alives",
+            "_write",
+            "_wrote_at",
+        ),
         *("context", "may_begin_early", "stats"),
     )
 
-    def __init__(self, context: RequestContext, ping_s: float) -> None:
+    def __init__(self, context: RequestContext, keep_alive_s: float) -> None:
         self.context = context
         self.stats = ReplyStats()
-        # While this is set, a ping may begin the reply with a 200 before the worker has answered.
+        # While this is set, a keep-alive may begin the reply before the worker has answered.
         self.may_begin_early = False
         self._relay = StreamRelay(context, self.stats)
         self._write: PieceHandler | None = None
-        self._takes_pings = False
-        self._is_relaying = False  # a worker's stream has begun, and not just our pings
+        self._takes_keep_alives = False
+        self._is_relaying = False  # a worker's stream has begun, and not just our keep-alives
         self._wrote_at = time.monotonic()
-        self._pinger = asyncio.create_task(self._ping(ping_s)) if ping_s else None
+        self._keep_alive_task = (
+            asyncio.create_task(self._send_keep_alives(keep_alive_s)) if keep_alive_s else None
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -50,14 +63,14 @@ class ClientReply:
         return self._relay.has_seen_last_event and not self.context.has_unsent_bytes
 
     def expect_stream(self) -> None:
-        """Let a ping begin the reply, once the worker has had a whole interval to refuse in."""
+        """Record that the request is sent. After a silent interval, a keep-alive may send a 200."""
         self.may_begin_early = True
         if not self.has_begun:
             self._wrote_at = time.monotonic()
 
-    def stop_pinging(self) -> None:
-        if self._pinger:
-            self._pinger.cancel()
+    def stop_keep_alives(self) -> None:
+        if self._keep_alive_task:
+            self._keep_alive_task.cancel()
 
     async def relay(
         self, reply: UpstreamConnection, on_first_piece: PieceHandler | None = None
@@ -76,9 +89,11 @@ class ClientReply:
         write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
         self._is_relaying = True
         try:
-            await relay.run(reply, write, observe if on_first_piece or self._pinger else None)
+            await relay.run(
+                reply, write, observe if on_first_piece or self._keep_alive_task else None
+            )
         finally:
-            self.stop_pinging()
+            self.stop_keep_alives()
         if reply.broken:
             return False
         await self.context.end_stream()
@@ -87,7 +102,7 @@ class ClientReply:
     async def end_with(self, error: HttpError) -> None:
         """End a stream whose status has been sent, in a way that cannot look like success."""
         assert self._write
-        self.stop_pinging()
+        self.stop_keep_alives()
         if self._is_relaying:  # it may have stopped within an event
             self.context.break_stream()
             return
@@ -98,13 +113,13 @@ class ClientReply:
     async def _begin(self, status: int, headers: Headers, content_type: str) -> PieceHandler:
         self.context.own_headers["X-Accel-Buffering"] = "no"  # nginx obeys it
         self._write = await self.context.begin_stream(status, headers)
-        # A length would no longer be true with pings, and they cannot be put into compressed bytes.
+        # Keep-alives would make a length untrue, and cannot be put into compressed bytes.
         sent = self.context.response.headers
         is_plain = "Content-Length" not in sent and "Content-Encoding" not in sent
-        self._takes_pings = is_plain and content_type.startswith(_EVENTS)
+        self._takes_keep_alives = is_plain and content_type.startswith(_EVENTS)
         return self._write
 
-    async def _ping(self, interval_s: float) -> None:
+    async def _send_keep_alives(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(self._wrote_at + interval_s - time.monotonic())
             if time.monotonic() - self._wrote_at < interval_s:
@@ -117,5 +132,5 @@ class ClientReply:
                 except ConnectionError:
                     return
             between_events = not self._relay.last_pieces or self._relay.ends_with(_EVENT_ENDS)
-            if self._write and self._takes_pings and between_events:
-                self._write(_PING)
+            if self._write and self._takes_keep_alives and between_events:
+                self._write(_KEEP_ALIVE)

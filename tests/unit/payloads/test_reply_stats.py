@@ -97,7 +97,7 @@ def test_usage_of_a_real_llama_stream():
 
 
 @pytest.mark.parametrize(
-    ("content_type", "reply", "answers", "prompts", "of_one", "counts"),
+    ("content_type", "reply", "answers", "prompts", "counts_one_answer", "counts"),
     [
         (JSON, USAGE, 4, 1, False, Counts(900, None, 40, False, False)),
         (JSON, USAGE, 1, 1, True, Counts(900, None, 40, False, False)),
@@ -111,12 +111,14 @@ def test_usage_of_a_real_llama_stream():
     ids=lambda value: str(value)[:20],
 )
 def test_only_what_the_engine_has_not_counted_is_estimated_and_marked(
-    content_type, reply, answers, prompts, of_one, counts
+    content_type, reply, answers, prompts, counts_one_answer, counts
 ):
     reply_stats, size = tally_of(reply, content_type), Size(4000, 0, answers, math.inf, prompts)
     rates = TokenRates(per_byte=0.5, per_event=2)
 
     assert (
-        reply_stats.counts(reply_stats.usage(), size, rates, of_one=of_one, unseen_answer=77)
+        reply_stats.counts(
+            reply_stats.usage(), size, rates, counts_one_answer=counts_one_answer, assumed_answer=77
+        )
         == counts
     )

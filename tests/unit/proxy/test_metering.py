@@ -53,9 +53,9 @@ class Scales:
             bool(events),
         )
         self.now += seconds
-        actual_cost = self.meter.settle(request_cost, ExchangeResult(outcome), self.now)
+        actual_work = self.meter.actual_work(request_cost, ExchangeResult(outcome), self.now)
         self.meter.tick(self.now)
-        return actual_cost
+        return actual_work
 
 
 def usage(prompt, answer, **more):
@@ -87,9 +87,9 @@ def test_an_answer_is_foreseen_from_replies_to_like_limits_and_never_above_its_o
     ],
 )
 def test_a_request_is_settled_by_usage_then_by_events(reply, events, workload):
-    actual_cost = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
+    actual_work = Scales().settle(reply, events=events, messages=PROMPT, max_tokens=300)
 
-    assert actual_cost.workload == pytest.approx(workload)
+    assert actual_work.workload == pytest.approx(workload)
 
 
 @pytest.mark.parametrize(
@@ -107,18 +107,18 @@ def test_only_llamas_usage_is_of_one_answer_among_several(backend, request_, wor
         usage(2000, 200, cached_tokens=2000),
     )
 
-    actual_cost = Scales().settle(reply, route=route, max_tokens=200, **request_)
+    actual_work = Scales().settle(reply, route=route, max_tokens=200, **request_)
 
-    assert actual_cost.workload == pytest.approx(workload, abs=1)
+    assert actual_work.workload == pytest.approx(workload, abs=1)
 
 
 @pytest.mark.parametrize(("seconds", "workload"), [(0.05, 100), (0.1, 200)])
 def test_a_prompt_that_an_idle_engine_was_reading_counts_when_its_client_leaves(seconds, workload):
     scales = Scales(Costs(score=1000, saturating=128, prompt_token=0.1, tokens_per_byte=0.25))
 
-    actual_cost = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
+    actual_work = scales.settle(seconds=seconds, outcome=Outcome.CANCELLED, messages=PROMPT)
 
-    assert actual_cost.workload == pytest.approx(workload)
+    assert actual_work.workload == pytest.approx(workload)
 
 
 def open_together(scales, count, route, **payload):
@@ -131,12 +131,12 @@ def test_prompts_that_are_left_together_count_for_no_more_than_the_engine_could_
     for request_cost in open_requests:
         scales.meter.stop(request_cost, 3)
 
-    actual_cost = [
-        scales.meter.settle(request_cost, ExchangeResult(Outcome.CANCELLED), 3)
+    actual_work = [
+        scales.meter.actual_work(request_cost, ExchangeResult(Outcome.CANCELLED), 3)
         for request_cost in open_requests
     ]
 
-    assert sum(each.workload for each in actual_cost) == pytest.approx(3 * 10_000 * 0.2)
+    assert sum(each.workload for each in actual_work) == pytest.approx(3 * 10_000 * 0.2)
 
 
 @pytest.mark.parametrize("left_one_in", [1, 3])
@@ -146,7 +146,7 @@ def test_a_burst_with_unknown_work_in_the_engines_queue_does_not_lower_the_score
         request_cost.pieces = [usage(1, 500)]
         scales.meter.stop(request_cost, now := number / 2)
         outcome = Outcome.SERVED if number % left_one_in else Outcome.CANCELLED
-        scales.meter.settle(request_cost, ExchangeResult(outcome), now)
+        scales.meter.actual_work(request_cost, ExchangeResult(outcome), now)
         scales.meter.tick(now)
 
         assert scales.meter.learned.speed == pytest.approx(1, rel=0.05)
@@ -167,7 +167,7 @@ def score_after_saturation(route, payload, reply, seconds_each, leaving=0.0):
         if number % 8 == 0:
             meter.tick(now)
         if number >= 128:
-            meter.settle(ended, ExchangeResult(outcome), now)
+            meter.actual_work(ended, ExchangeResult(outcome), now)
     return meter.learned.speed
 
 
@@ -190,9 +190,9 @@ def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     for n in range(100):
         counted = {"prompt": copies * 1000 * n, "cached": (copies * 1000 - 100) * n}
         scales.meter.on_token_counts(TokenCounts(**counted))
-        actual_cost = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
+        actual_work = scales.settle(usage(1000, 40), messages=PROMPT, n=copies)
 
-    assert actual_cost.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
+    assert actual_work.workload == pytest.approx(0.2 * 100 + 40, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +200,9 @@ def test_the_engines_counters_say_how_much_of_a_prompt_was_cached(copies):
     [(Outcome.CANCELLED, 30, 40 + 30), (Outcome.CANCELLED, 0, 100), (Outcome.CALLER_ERROR, 0, 0)],
 )
 def test_an_unfinished_request_counts_for_what_the_engine_did(outcome, events, workload):
-    actual_cost = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
+    actual_work = Scales().settle(events=events, seconds=0.05, outcome=outcome, messages=PROMPT)
 
-    assert actual_cost.workload == pytest.approx(workload)
+    assert actual_work.workload == pytest.approx(workload)
 
 
 def test_odd_replies_do_not_move_the_estimates_far():
@@ -218,9 +218,9 @@ def test_the_engines_counters_correct_what_is_guessed_of_streams():
     scales = Scales()
     for n in range(30):
         scales.meter.on_token_counts(TokenCounts(prompt=2000 * n, answer=150 * n))
-        actual_cost = scales.settle(events=50, messages=PROMPT, max_tokens=300)
+        actual_work = scales.settle(events=50, messages=PROMPT, max_tokens=300)
 
-    assert (actual_cost.prompt_tokens, actual_cost.answer_tokens) == pytest.approx(
+    assert (actual_work.prompt_tokens, actual_work.answer_tokens) == pytest.approx(
         (2000, 150), rel=0.1
     )
 
@@ -235,9 +235,9 @@ def test_one_clients_replies_do_not_change_how_anothers_stream_is_settled(reply,
     for _ in range(200):
         scales.settle(reply, events=events, messages=prompt, max_tokens=400)
 
-    actual_cost = scales.settle(events=500, messages=PROMPT, max_tokens=4096)
+    actual_work = scales.settle(events=500, messages=PROMPT, max_tokens=4096)
 
-    assert (actual_cost.prompt_tokens, actual_cost.answer_tokens) == (1000, 500)
+    assert (actual_work.prompt_tokens, actual_work.answer_tokens) == (1000, 500)
 
 
 def workflow(steps, seed):
@@ -338,11 +338,11 @@ def test_a_zero_for_cache_hits_is_believed_only_from_an_engine_that_has_shown_on
 def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_nothing():
     scales = Scales()
 
-    actual_cost = scales.settle(
+    actual_work = scales.settle(
         usage(999_999_999, 1, cached_tokens=1), messages=PROMPT, max_tokens=1
     )
 
-    assert (actual_cost.prompt_tokens, actual_cost.prompt_is_estimate) == (1000, True)
+    assert (actual_work.prompt_tokens, actual_work.prompt_is_estimate) == (1000, True)
     assert scales.estimate(messages=PROMPT * 1000, max_tokens=1).workload < 0.2 * 8192 + 2
 
 
@@ -350,9 +350,9 @@ def test_a_reply_that_claims_the_impossible_counts_as_an_estimate_and_teaches_no
 def test_estimates_raise_the_bound_on_a_prompt_only_if_the_engine_took_that_long(seconds, tokens):
     scales = Scales()
     for _ in range(8):
-        actual_cost = scales.settle(events=1, messages=PROMPT * 100, seconds=seconds)
+        actual_work = scales.settle(events=1, messages=PROMPT * 100, seconds=seconds)
 
-    assert actual_cost.prompt_tokens == pytest.approx(tokens, rel=0.01)
+    assert actual_work.prompt_tokens == pytest.approx(tokens, rel=0.01)
 
 
 def test_a_cached_prompt_with_a_link_is_bounded_by_its_time_too():
@@ -385,17 +385,17 @@ def test_a_flood_teaches_only_so_much_in_a_second_but_is_settled_in_full():
     open_requests = open_together(scales, 300, CHAT, max_tokens=4096)
     for number, request_cost in enumerate(open_requests):
         request_cost.pieces = [usage(1, 100 if number < 256 else 400)]
-        actual_cost = scales.meter.settle(request_cost, ExchangeResult(Outcome.SERVED), 5)
+        actual_work = scales.meter.actual_work(request_cost, ExchangeResult(Outcome.SERVED), 5)
 
-    assert (actual_cost.answer_tokens, scales.estimate(max_tokens=4096).decode) == (400, 100)
+    assert (actual_work.answer_tokens, scales.estimate(max_tokens=4096).decode) == (400, 100)
 
 
 def test_a_given_score_stays_and_so_workloads_are_in_the_engines_own_unit():
     scales = Scales(score=900, score_is_given=True)
 
-    actual_cost = scales.settle(usage(2000, 70), messages=PROMPT)
+    actual_work = scales.settle(usage(2000, 70), messages=PROMPT)
 
-    assert (actual_cost.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
+    assert (actual_work.workload, scales.meter.score) == (0.1 * 2000 + 70, 900)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from workergate_proxy.admission.queue import RequestQueue
 
 async def full_queue(waiting):
     turns = RequestQueue(max_concurrency=1)
-    assert turns.try_acquire()
-    waiters = [asyncio.create_task(turns.wait()) for _ in range(waiting)]
+    await turns.acquire()
+    waiters = [asyncio.create_task(turns.acquire()) for _ in range(waiting)]
     await asyncio.sleep(0)
     return turns, waiters
 

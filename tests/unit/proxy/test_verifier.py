@@ -20,7 +20,7 @@ from workergate_proxy.tickets.verifier import Verifier
 
 def request(ticket, address, connection=None):
     fresh = SimpleNamespace(
-        is_over_limit=False, is_authenticated=False, begin_request=list, end_request=list
+        is_over_limit=False, last_signature_was_valid=False, begin_request=list, end_request=list
     )
     body = json.dumps({"auth_data": ticket, "payload": {}}).encode()
     return SimpleNamespace(

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from workergate.bus.events import ActualCost, Batch, Kind, Opened, Outcome, decode_batch
+from workergate.bus.events import ActualWork, Batch, Kind, Opened, Outcome, decode_batch
 from workergate_reporter.accounting.ledger import Boot, Ledger
 
 
@@ -14,7 +14,7 @@ def closed(entry, outcome=Outcome.SERVED):
 
 
 def settled(entry, workload):
-    return msgspec.structs.replace(closed(entry), actual_cost=ActualCost(workload))
+    return msgspec.structs.replace(closed(entry), actual_work=ActualWork(workload))
 
 
 def ledger_after(*batches):

@@ -234,7 +234,8 @@ class Outbox:
         write = self._bus.redis.pipeline()
         write.setnx(self._bus.keys.not_empty, 1)
         self._add_batches(write, batches)
-        # While batches wait, an addition is left for the next one, which also goes to the file.
+        # While batches are waiting, newly used tickets and response owners are not saved here.
+        # They go with the next batch instead, so that they also reach the file on disk.
         for each in self._append_only_stores if everything or not batches else ():
             each.save(self._bus, write, everything=everything)
         self._sessions.save(self._bus, write, everything=everything)

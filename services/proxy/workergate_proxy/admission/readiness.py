@@ -18,7 +18,7 @@ _RETRY_AFTER_S = 2
 class Readiness:
     """Callers change the inputs and then call `update`, which recomputes the outputs.
 
-    Requests read only `score`, which is 0 unless the worker is ready.
+    `score` is 0 unless the worker is ready.
     """
 
     def __init__(self, *dependencies: str) -> None:
@@ -39,6 +39,10 @@ class Readiness:
         self.error = ""
         self.changed = asyncio.Event()
         self.update()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.score > 0
 
     @property
     def engine_is_ready(self) -> bool:

@@ -53,7 +53,8 @@ class EngineBackend:
         self._hooks = HookThreads()
         self.control = EngineControlClient(self._control_engine)
         self.exchanges = Exchanges(self._engine, self.control, self._hooks, on_unreachable)
-        # The routes use the profile's workloads until the bencher has published its costs.
+        # A request's workload is at first what it asks for, such as its `max_tokens`. Once the
+        # bencher has published measured costs, `BusListener` switches the routes to those.
         self.routes = load_routes(
             replace(profile, routes=profile.routes or self._default_routes()),
             replace(settings, workload_mode="requested"),

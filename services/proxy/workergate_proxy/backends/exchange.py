@@ -263,11 +263,15 @@ class _Exchange:
                 if seen is not Outcome.SERVED or (is_over and not self._writer.has_unsent_bytes):
                     outcome = seen
             if not is_over and not reply.broken:
-                await self._wait_until_stopped(reply)
+                await self._stop_engine(reply)
         return ExchangeResult(outcome, self._first_byte_at(), disconnected=True)
 
-    async def _wait_until_stopped(self, reply: UpstreamConnection) -> None:
-        """Tell the engine to stop. The request keeps its slot and its load until it has."""
+    async def _stop_engine(self, reply: UpstreamConnection) -> None:
+        """Stop the engine's work on an abandoned request, which keeps its slot until then.
+
+        Closing the connection stops most engines at once. If the route says that it does not, or
+        has a cancel hook, this calls that hook and waits for the engine's reply to end.
+        """
         shared, route, task = self._shared, self._route, asyncio.current_task()
         assert task
         reply.on_piece = lambda _: None

@@ -151,7 +151,7 @@ class Attempt:
             return None
         return (
             request
-            if reservation.keep(request.keeps_original * size + request.copied_bytes)
+            if reservation.keep(request.refers_to_client_body * size + request.copied_bytes)
             else None
         )
 
@@ -183,7 +183,12 @@ class Attempt:
         forwarding = Forwarding(self._route.engine_path, observe=observe)
         tracked.start(release_slot=self._queue.release)
         self.result = result = await deps.backend.send(
-            self._route, request, writer, forwarding, tracked.stop, tracked.cost
+            self._route,
+            request,
+            writer,
+            forwarding,
+            on_engine_free=tracked.stop,
+            stats=tracked.reply_stats,
         )
         reply = writer.reply
         # Only the engine's own refusal proves that no work was done. A hook may refuse afterwards,

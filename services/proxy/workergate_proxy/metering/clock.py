@@ -1,7 +1,8 @@
 """The clock shares the engine's time among the requests that hold its slots.
 
 An engine runs its oldest requests, and the others wait. So only those get time, and the shares of
-all requests add up to the time for which the engine had work.
+all requests add up to the time for which the engine had work. The slots and the queue here are only
+a model of the engine's own batch, for pricing: they hold up no request.
 """
 
 import bisect

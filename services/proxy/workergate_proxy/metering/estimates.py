@@ -45,8 +45,8 @@ class Estimates:
         if (most := answers * limit) > MAX_WORKLOAD:
             most = MAX_WORKLOAD
         tokens = self.possible_prompt(self.rates.prompt_tokens(size), size)
-        workload = tokens * learned.read_share.value * self._prompt_workload + decode
-        prefill = tokens * learned.paid_share.value * prompt_token
+        workload = tokens * learned.uncached_share.value * self._prompt_workload + decode
+        prefill = tokens * learned.prefilled_share.value * prompt_token
         for_hook = request if route.spec.delivered else None
         return RequestCost(route, workload, prefill, decode, most, size, kind, for_hook)
 
@@ -69,8 +69,8 @@ class Estimates:
         if self._samples_left < 0 and cost.kind in learned.kinds:
             return
         if prompt:
-            learned.read_share.add(uncached / prompt, prompt)
-            learned.paid_share.add(prefilled / prompt, prompt)
+            learned.uncached_share.add(uncached / prompt, prompt)
+            learned.prefilled_share.add(prefilled / prompt, prompt)
         # An estimated prompt proves only the length that the engine had time to prefill.
         proven = (
             min(prefilled if counts.prompt_is_estimate else prompt, size.text_bytes) / size.prompts

@@ -22,7 +22,7 @@ _Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
 
 
 class Learned(Struct, kw_only=True):
-    """This is stored as a MessagePack map: rename no field, and give each new one a default."""
+    """This is stored as a MessagePack map: keep the stored names, and give new fields defaults."""
 
     costs: Costs  # the benchmark's, which all the rest refines
     speed: _Positive = 1.0  # the engine's speed, as a multiple of that in the benchmark
@@ -33,11 +33,16 @@ class Learned(Struct, kw_only=True):
     tokens_per_event: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
     answer_tokens: MovingAverage = field(default_factory=lambda: MovingAverage(0.0))
     # These are shares of a prompt's tokens: those not cached, and those that took prefill time.
-    read_share: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
-    paid_share: MovingAverage = field(default_factory=lambda: MovingAverage(1.0))
+    uncached_share: MovingAverage = field(
+        name="read_share", default_factory=lambda: MovingAverage(1.0)
+    )
+    prefilled_share: MovingAverage = field(
+        name="paid_share", default_factory=lambda: MovingAverage(1.0)
+    )
     longest_prompt: _Amount = 0.0  # of the latest requests
     # Some engines always say that nothing was cached. So a 0 counts only soon after a hit.
-    believed_cache_counts: int = 0
+    # This is for how many more requests.
+    trust_zero_cached_for: int = field(name="believed_cache_counts", default=0)
     # For each kind: an answer's tokens or, without tokens, the real workload over the profile's.
     kinds: dict[RequestKind, MovingAverage] = {}
 

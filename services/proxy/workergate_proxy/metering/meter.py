@@ -2,7 +2,7 @@
 
 import math
 
-from workergate.bus.events import ActualCost, Opened, Outcome
+from workergate.bus.events import ActualWork, Opened, Outcome
 from workergate.bus.signals import PROMPT_TOKEN_WORKLOAD, EngineMetrics, EngineState, TokenCounts
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
@@ -19,7 +19,7 @@ from workergate_proxy.metering.throughput import ThroughputEstimator
 _HEADROOM = 1.25  # for a request that has outgrown its estimate
 _RECENT_S = 4  # the traffic that the score is for, in seconds of the engine's time
 _WIDEST_RATIO = 50  # between workload and cost, for traffic that has next to none of either
-_NOTHING = ActualCost(0.0)
+_NOTHING = ActualWork(0.0)
 _SERVED, _CANCELLED = Outcome.SERVED, Outcome.CANCELLED  # quicker to look up
 
 
@@ -69,10 +69,10 @@ class Meter:
         if self.learned:
             self._counters.on_token_counts(counts, len(self._open_requests))
 
-    def estimate(self, route: LoadedRoute, request: EngineRequest) -> RequestCost | None:
-        return self._estimates.estimate(route, request) if self.learned else None
+    def estimate(self, route: LoadedRoute, engine_request: EngineRequest) -> RequestCost | None:
+        return self._estimates.estimate(route, engine_request) if self.learned else None
 
-    def late_by_s(self, request_cost: RequestCost, now: float) -> float:
+    def late_by_s(self, request: RequestCost, now: float) -> float:
         """Return by how much the first token would miss the latency target; 0 or less if not."""
         if self.target is None:
             return 0
@@ -82,59 +82,58 @@ class Meter:
             self._open_requests.values(), self._settlement.decoded, self.slots, rate, now
         )
         wait_s = ahead / rate + self.queued_workload / self.score
-        request_cost.due_at = now + wait_s + request_cost.prefill / rate
-        return self.target.excess_s(wait_s, request_cost.prefill / rate, now)
+        request.due_at = now + wait_s + request.prefill / rate
+        return self.target.excess_s(wait_s, request.prefill / rate, now)
 
-    def open(self, request_cost: RequestCost, entry: Opened, now: float) -> None:
-        self._open_requests[entry.id], request_cost.entry, request_cost.admitted_at = (
-            request_cost,
+    def open(self, request: RequestCost, entry: Opened, now: float) -> None:
+        self._open_requests[entry.id], request.entry, request.admitted_at = (
+            request,
             entry,
             now,
         )
 
-    def start(self, request_cost: RequestCost, now: float) -> None:
-        self._clock.start(request_cost, now)
+    def start(self, request: RequestCost, now: float) -> None:
+        self._clock.start(request, now)
 
-    def stop(self, request_cost: RequestCost, now: float) -> None:
+    def stop(self, request: RequestCost, now: float) -> None:
         """Record that the engine has finished with the request, or that it has left the queue."""
-        assert request_cost.entry
-        if not request_cost.is_stopped:
-            request_cost.is_stopped = True
-            del self._open_requests[request_cost.entry.id]
-            self._clock.stop(request_cost, now)
+        assert request.entry
+        if not request.is_stopped:
+            request.is_stopped = True
+            del self._open_requests[request.entry.id]
+            self._clock.stop(request, now)
 
-    def settle(
-        self, request_cost: RequestCost, result: ExchangeResult, now: float
-    ) -> ActualCost | None:
-        """Return what the request really cost.
+    def actual_work(
+        self, request: RequestCost, result: ExchangeResult, now: float
+    ) -> ActualWork | None:
+        """Return the work that the engine really did for an ended request, and learn from it.
 
         Return None if the worker failed or refused it: its estimate then counts as demand.
         """
         outcome, settlement = result.outcome, self._settlement
-        self.stop(request_cost, now)
+        self.stop(request, now)
         is_whole = outcome is _SERVED
-        if not (
-            is_whole or (outcome is _CANCELLED and (request_cost.share_s or request_cost.events))
-        ):
+        engine_had_started = request.share_s or request.events
+        if not (is_whole or (outcome is _CANCELLED and engine_had_started)):
             is_demand = outcome not in (_CANCELLED, Outcome.CALLER_ERROR)
-            settled = settlement.of_unknown_work(request_cost, None if is_demand else _NOTHING)
-        elif request_cost.size:
-            settled = settlement.by_tokens(request_cost, is_whole=is_whole, now=now)
+            settled = settlement.without_speed_sample(request, None if is_demand else _NOTHING)
+        elif request.size:
+            settled = settlement.by_tokens(request, is_whole=is_whole, now=now)
         else:
-            settled = settlement.by_formula(request_cost, is_whole=is_whole)
-        if request_cost.share_s or settled.cost:
+            settled = settlement.by_formula(request, is_whole=is_whole)
+        if request.share_s or settled.cost:
             self._throughput.record_request(
                 settled.least, settled.most, settled.took_s, self.slots, now
             )
-        if settled.actual_cost:
-            self._settled_workload += settled.actual_cost.workload
+        if settled.actual_work:
+            self._settled_workload += settled.actual_work.workload
             self._settled_cost += settled.cost
-        if self.target and request_cost.events:
-            began_at = request_cost.admitted_at
+        if self.target and request.events:
+            began_at = request.admitted_at
             self.target.record_first_token(
-                request_cost.due_at - began_at, result.first_byte_at - began_at
+                request.due_at - began_at, result.first_byte_at - began_at
             )
-        return settled.actual_cost
+        return settled.actual_work
 
     def tick(self, now: float) -> None:
         """Call this once a second. It raises outgrown estimates, and updates the score."""
@@ -142,22 +141,17 @@ class Meter:
             return
         clock, open_requests = self._clock, self._open_requests.values()
         clock.advance(now)
-        for request_cost in open_requests:
-            if (
-                (decoded := self._settlement.decoded(request_cost))
-                > request_cost.decode
-                < request_cost.max_decode
-            ):
-                self._raise_estimate(
-                    request_cost, min(_HEADROOM * decoded, request_cost.max_decode)
-                )
-        sent = [request_cost for request_cost in open_requests if request_cost.is_sent]
+        for request in open_requests:
+            decoded = self._settlement.decoded(request)
+            if decoded > request.decode and request.decode < request.max_decode:
+                self._raise_estimate(request, min(_HEADROOM * decoded, request.max_decode))
+        sent = [request for request in open_requests if request.is_sent]
         self._throughput.tick(
             now,
             at_engine=len(sent),
             downloading=sum(
-                bool(request_cost.size and request_cost.size.has_links and not request_cost.events)
-                for request_cost in sent
+                bool(request.size and request.size.has_links and not request.events)
+                for request in sent
             ),
             held_back=len(open_requests) - len(sent),
         )
@@ -192,13 +186,13 @@ class Meter:
     def _raise_slots_to(self, running: float, now: float) -> None:
         self._clock.set_slots(int(min(max(self.slots, running), self._max_concurrency)), now)
 
-    def _raise_estimate(self, request_cost: RequestCost, decode: float) -> None:
-        assert request_cost.entry
-        request_cost.workload, request_cost.decode = (
-            request_cost.workload + decode - request_cost.decode,
+    def _raise_estimate(self, request: RequestCost, decode: float) -> None:
+        assert request.entry
+        request.workload, request.decode = (
+            request.workload + decode - request.decode,
             decode,
         )
-        self._journal.update_workload(request_cost.entry, request_cost.workload)
+        self._journal.update_workload(request.entry, request.workload)
 
     def _update_score(self, learned: Learned) -> None:
         """Make the score the workload that the engine serves in a second of such traffic.
@@ -211,11 +205,9 @@ class Meter:
         learned.recent_cost = kept * learned.recent_cost + self._settled_cost
         self._settled_workload = self._settled_cost = 0.0
         open_requests = self._open_requests.values()
-        workload = learned.recent_workload + sum(
-            request_cost.workload for request_cost in open_requests
-        )
+        workload = learned.recent_workload + sum(request.workload for request in open_requests)
         cost = learned.recent_cost + sum(
-            request_cost.prefill + request_cost.decode for request_cost in open_requests
+            request.prefill + request.decode for request in open_requests
         )
         followed = rate * min(max(workload / cost, 1 / _WIDEST_RATIO), _WIDEST_RATIO)
         self.score = self._first_score if self._is_given else followed

@@ -10,7 +10,7 @@ import logging
 
 from msgspec import Struct
 
-from workergate.bus.events import ActualCost
+from workergate.bus.events import ActualWork
 from workergate.errors import PayloadError
 from workergate.payloads.reply_stats import Counts
 from workergate.payloads.usage import Usage
@@ -33,8 +33,8 @@ _LATEST_REQUESTS, _LATEST_ROUNDS = 24, 4
 
 
 class Settled(Struct, gc=False):
-    actual_cost: ActualCost | None  # None if its estimate stands
-    cost: float
+    actual_work: ActualWork | None  # None if its estimate stands
+    cost: float  # in this engine's time, whereas `actual_work` is in workload
     took_s: float  # of a full engine's time
     # The bounds of its cost, as far as they are known without the clock
     least: float
@@ -66,10 +66,10 @@ class Settlement:
             return request.events * self._estimates.rates.per_event
         return self._clock.decodable(request)
 
-    def of_unknown_work(self, request: RequestCost, actual_cost: ActualCost | None) -> Settled:
+    def without_speed_sample(self, request: RequestCost, actual_work: ActualWork | None) -> Settled:
         """Settle a request whose time says nothing about the engine's speed."""
-        cost = actual_cost.workload if actual_cost else 0
-        return Settled(actual_cost, cost, request.share_s, 0, request.share_s * self._clock.rate)
+        cost = actual_work.workload if actual_work else 0
+        return Settled(actual_work, cost, request.share_s, 0, request.share_s * self._clock.rate)
 
     def by_tokens(self, request: RequestCost, *, is_whole: bool, now: float) -> Settled:
         """Settle a request that is metered in tokens. `is_whole` is false if its client left."""
@@ -95,21 +95,21 @@ class Settlement:
             self._estimates.learn_tokens(request, counts, uncached, prefilled)
             if request.engine_request and (delivered := self._by_hook(request)) is not None:
                 workload = cost = least = most = delivered
-        actual_cost = ActualCost(
+        actual_work = ActualWork(
             workload,
             round(prompt),
             round(answer),
             counts.prompt_is_estimate,
             counts.answer_is_estimate,
         )
-        return Settled(actual_cost, cost, took_s, least, most)
+        return Settled(actual_work, cost, took_s, least, most)
 
     def by_formula(self, request: RequestCost, *, is_whole: bool) -> Settled:
         """Settle a request whose workload comes from the profile's formula or hooks."""
         assert request.engine_request
         if not is_whole:
-            return self.of_unknown_work(
-                request, ActualCost(min(self.decoded(request), request.max_decode))
+            return self.without_speed_sample(
+                request, ActualWork(min(self.decoded(request), request.max_decode))
             )
         workload = self._by_hook(request)
         is_timed = workload is None and request.engine_request.likeness is not None
@@ -121,9 +121,9 @@ class Settlement:
         # A bare formula may be in any unit, unless the score was measured with it.
         is_benchmarked = self._learned.costs.prompt_token is None and request.route.spec.benchmark
         if is_timed or not (is_benchmarked or request.route.spec.delivered):
-            return self.of_unknown_work(request, ActualCost(workload))
+            return self.without_speed_sample(request, ActualWork(workload))
         took_s = self._clock.took_s(request, workload)
-        return Settled(ActualCost(workload), workload, took_s, workload, workload)
+        return Settled(ActualWork(workload), workload, took_s, workload, workload)
 
     def _counts(self, request: RequestCost, now: float) -> Counts:
         """Return the reply's token counts, with estimates for those that the engine left out."""
@@ -133,7 +133,11 @@ class Settlement:
         usage = self._plausible_usage(request, now)
         by_time = min(self.decoded(request), request.max_decode) if usage.answer is None else 0
         counts = request.counts(
-            usage, size, estimates.rates, of_one=spec.usage_of_one, unseen_answer=by_time
+            usage,
+            size,
+            estimates.rates,
+            counts_one_answer=spec.usage_of_one,
+            assumed_answer=by_time,
         )
         if counts.prompt_is_estimate:
             counts.prompt = estimates.possible_prompt(counts.prompt, size)
@@ -155,9 +159,11 @@ class Settlement:
     def _uncached_tokens(self, counts: Counts, *, has_begun: bool) -> tuple[float, float] | None:
         """Return the uncached tokens, likely and at least, or None if only the clock can tell."""
         learned = self._learned
-        left = _BELIEVED_AFTER_A_HIT if counts.cached else learned.believed_cache_counts - 1
-        learned.believed_cache_counts = max(left, 0)
-        if counts.cached is not None and left > 0:
+        requests_left = (
+            _BELIEVED_AFTER_A_HIT if counts.cached else learned.trust_zero_cached_for - 1
+        )
+        learned.trust_zero_cached_for = max(requests_left, 0)
+        if counts.cached is not None and requests_left > 0:
             return (uncached := counts.prompt - counts.cached), uncached
         return self._counters.uncached_tokens(counts.prompt) if has_begun else None
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from workergate.bus.events import Closed, Opened, Outcome
+from workergate.payloads.reply_stats import ReplyStats
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.meter import Meter
@@ -32,7 +33,7 @@ class TrackedRequest:
         cost: RequestCost | None,
         admitted_at: float,
     ) -> None:
-        self.cost = cost
+        self.cost = cost  # the estimate; None if the worker has no measured costs
         self.result: ExchangeResult | None = None
         self._tracker = tracker
         self._meter = tracker.meter
@@ -47,6 +48,11 @@ class TrackedRequest:
 
     def __exit__(self, *_: object) -> None:
         self.settle(self.result or ExchangeResult(Outcome.ERROR))
+
+    @property
+    def reply_stats(self) -> ReplyStats | None:
+        """Return where the reply's tokens are to be counted, if the request is metered."""
+        return self.cost
 
     def start(self, release_slot: Callable[[], None]) -> None:
         """Record that the request goes to the engine. `stop` will call `release_slot`."""
@@ -63,7 +69,7 @@ class TrackedRequest:
             release_slot()
 
     def settle(self, result: ExchangeResult) -> None:
-        """Close the request's entry in the accounts."""
+        """Close the request's entry. Its actual work is added when the outbox takes the batch."""
         entry, now = self._entry, time.monotonic()
         # The accounts hold epoch times, but durations must not change when the clock is set.
         epoch = entry.entered_at - self._admitted_at
@@ -75,7 +81,7 @@ class TrackedRequest:
             epoch + now,
         )
         if self.cost:
-            self._tracker.awaiting_cost.append((closed, self.cost, result, now))
+            self._tracker.awaiting_actual_work.append((closed, self.cost, result, now))
         if self._tracker.logs_each:
             about = {"request_idx": entry.request_idx}
             log.debug("%s ended: %s", self._path, result.outcome.name.lower(), extra=about)
@@ -85,9 +91,9 @@ class Tracker:
     def __init__(self, meter: Meter, journal: Journal) -> None:
         self.meter = meter
         self.journal = journal
-        self.awaiting_cost: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
+        self.awaiting_actual_work: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
         self.logs_each = log.isEnabledFor(logging.DEBUG)
-        journal.before_batch = self._add_actual_costs
+        journal.before_batch = self._add_actual_work
 
     def track(
         self, path: str, entry: Opened, cost: RequestCost | None, admitted_at: float | None = None
@@ -98,8 +104,8 @@ class Tracker:
             self.meter.open(cost, entry, now)
         return TrackedRequest(self, path, entry, cost, now if admitted_at is None else admitted_at)
 
-    def _add_actual_costs(self) -> None:
-        """Work out what the ended requests really cost. A batch is far cheaper than one by one."""
-        ended, self.awaiting_cost = self.awaiting_cost, []
+    def _add_actual_work(self) -> None:
+        """Add the actual work to the ended requests' events. A batch is cheaper than one by one."""
+        ended, self.awaiting_actual_work = self.awaiting_actual_work, []
         for closed, cost, result, ended_at in ended:
-            closed.actual_cost = self.meter.settle(cost, result, ended_at)
+            closed.actual_work = self.meter.actual_work(cost, result, ended_at)

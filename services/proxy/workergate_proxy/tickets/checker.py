@@ -1,4 +1,4 @@
-"""The checker tests that a ticket was signed for this worker, and has not been used."""
+"""The checker tests that a ticket was signed for this worker. `redeem` refuses a replay."""
 
 import hmac
 from typing import NamedTuple

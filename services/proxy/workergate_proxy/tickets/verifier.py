@@ -63,7 +63,9 @@ class Verifier:
             raise self._readiness.refusal()
         if self._checker.is_cached(ticket):
             return None
-        if not context.is_authenticated and self._auth_failures.is_blocked(context.address):
+        if not context.connection.last_signature_was_valid and self._auth_failures.is_blocked(
+            context.address
+        ):
             raise HttpError(Cause.FORGERIES, "too many forged tickets have come from this address")
         if ticket.team and not self.public_key.is_router_key:
             # Only our router names teams, so the control plane may have been upgraded.
@@ -87,7 +89,7 @@ class Verifier:
     def _check_signature(
         self, envelope: Envelope, ticket: Ticket, context: RequestContext
     ) -> int | None:
-        began, context.is_authenticated = time.thread_time(), False
+        began, context.connection.last_signature_was_valid = time.thread_time(), False
         try:
             nonce = self._checker.verify(ticket, envelope.auth_data)
         except SignatureError as error:
@@ -96,7 +98,7 @@ class Verifier:
                 self._auth_failures.delay_reply, context.address, check_s
             )
             raise
-        context.is_authenticated = True
+        context.connection.last_signature_was_valid = True
         if self.public_key.bulletin.has_removed(ticket.key_id, ticket.reqnum):
             raise HttpError(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
         return nonce

@@ -142,11 +142,11 @@ class Ledger(Struct):
             self.fresh.cancelled += known.workload
             self.fresh.rejected += known.workload
             return True
-        workload = event.actual_cost.workload if event.actual_cost else event.workload
+        workload = event.actual_work.workload if event.actual_work else event.workload
         self._correct((known or event).workload, workload, now)
         if event.outcome is Outcome.SERVED:
             self.fresh.served += workload
-        elif event.outcome in _NOT_DEMAND and not event.actual_cost:
+        elif event.outcome in _NOT_DEMAND and not event.actual_work:
             self.fresh.cancelled += workload
         return True
 

@@ -6,7 +6,7 @@ import itertools
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Histogram
 
-from workergate.bus.events import ActualCost, Closed, Kind, Outcome
+from workergate.bus.events import ActualWork, Closed, Kind, Outcome
 from workergate.bus.status import Tokens
 from workergate.runtime.percentiles import percentiles
 
@@ -68,14 +68,14 @@ class Stats:
     def add(self, settled: list[Closed]) -> None:
         self._outcomes.update([event.outcome for event in settled])
         if counted := [
-            event.actual_cost
+            event.actual_work
             for event in settled
-            if event.actual_cost and event.actual_cost.prompt_tokens
+            if event.actual_work and event.actual_work.prompt_tokens
         ]:
             self._add_tokens(counted)
         ran = [event for event in settled if event.started_at and event.kind is not Kind.SESSION]
         self._workloads.extend(
-            (event.actual_cost or event).workload
+            (event.actual_work or event).workload
             for event in ran[-_MEAN_REQUESTS:]
             if event.outcome is Outcome.SERVED
         )
@@ -101,14 +101,14 @@ class Stats:
         median, p95 = percentiles(durations, 0.5, 0.95) or (None, None)
         self.history.append(Sample(now, load, len(durations), first_byte, median, p95))
 
-    def _add_tokens(self, counted: list[ActualCost]) -> None:
+    def _add_tokens(self, counted: list[ActualWork]) -> None:
         self.tokens = tokens = self.tokens or Tokens()
         self.estimated_tokens = estimated = self.estimated_tokens or Tokens()
-        for actual_cost in counted:
-            tokens.prompt += actual_cost.prompt_tokens
-            tokens.answer += actual_cost.answer_tokens
-            estimated.prompt += actual_cost.prompt_tokens * actual_cost.prompt_is_estimate
-            estimated.answer += actual_cost.answer_tokens * actual_cost.answer_is_estimate
+        for actual_work in counted:
+            tokens.prompt += actual_work.prompt_tokens
+            tokens.answer += actual_work.answer_tokens
+            estimated.prompt += actual_work.prompt_tokens * actual_work.prompt_is_estimate
+            estimated.answer += actual_work.answer_tokens * actual_work.answer_is_estimate
 
     def _histogram(self, name: str, help_text: str) -> Histogram:
         name = f"workergate_{name}_seconds"

@@ -99,7 +99,11 @@ class TicketIssuer:
     def for_gateway(
         self, worker: Worker, cost: float, request_idx: int, key: Key
     ) -> dict[str, Any]:
-        """Sign a ticket that only the worker sees, so one signature can serve all its requests."""
+        """Return the ticket for a request that the gateway sends itself.
+
+        Its signature covers only the worker's URL, and is reused for every request. That is safe
+        because no client ever sees this kind of ticket.
+        """
         if worker.is_pyworker:
             ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
             return self._as_vast_signs(ticket, worker)

@@ -30,10 +30,11 @@ class Catalog:
         self._default_name = given_name or only or ENDPOINT_NAME
         served = [self.models_of(pool) for pool in self._pools]
         present = {name for models in served for name in models}
-        self.absent = sorted(set(expected) - present)
-        served += [(name,) for name in self.absent]
+        # These models are expected, such as those in ROUTER_MODELS, but no worker serves them now.
+        self.awaited_models = sorted(set(expected) - present)
+        served += [(name,) for name in self.awaited_models]
         self._is_one_model = len({models[0] for models in served if models}) <= 1
-        self.models = sorted({*present, *self.absent})
+        self.models = sorted({*present, *self.awaited_models})
         self.paths = {path for pool in self._pools for path in pool.capabilities.paths}
         self.paths.update(*(gone.paths for gone in self._gone))
         # Each known name maps to its base model: itself, or the model that it is an adapter of.
@@ -66,13 +67,15 @@ class Catalog:
             was_served = (
                 name in gone.models and path in (None, *gone.paths) for gone in self._gone
             )
-            if name in self.absent or any(was_served):
+            if name in self.awaited_models or any(was_served):
                 return Choice(name, [])
         base_models = {models[0] for pool in pools if (models := self.models_of(pool))}
-        listed = {name for pool in pools for name in self.models_of(pool)}.union(self.absent)
+        listed = {name for pool in pools for name in self.models_of(pool)}.union(
+            self.awaited_models
+        )
         # While no worker offers the route, it may belong to any model that has yet to join.
         if not any(pool.capabilities.paths for pool in pools):
-            base_models.update(self.absent)
+            base_models.update(self.awaited_models)
         if not base_models or (name is None and (len(base_models) == 1 or path is None)):
             return Choice(base_models.pop() if len(base_models) == 1 else "", pools)
         names = ", ".join(sorted(listed))

@@ -2,7 +2,8 @@
 
 import math
 
-# Steps are timed, because a worker refuses within this time but says nothing when it admits.
+# After a cooldown, the number of requests allowed doubles at each step. A worker does not confirm
+# that it has admitted a request, so one that is not refused within a step counts as admitted.
 _STEP_S = 0.05
 _STEPS = 12
 
@@ -32,4 +33,5 @@ class SlowStart:
     def next_request_at(self) -> float:
         if self._used < 0:
             return -math.inf
+        # `bit_length` is the number of doublings that these requests have used up.
         return self.cooldown_ends_at + min(self._used.bit_length(), _STEPS) * _STEP_S

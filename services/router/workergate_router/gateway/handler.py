@@ -38,7 +38,7 @@ class Gateway:
         workers: LocalWorkers,
         usage: Usage,
     ) -> None:
-        self._ping_s = settings.stream_ping_seconds
+        self._keep_alive_s = settings.stream_ping_seconds
         self._keys = keys
         self._body_budget = body_budget
         self._parser = parser
@@ -56,7 +56,7 @@ class Gateway:
         if path in fleet.catalog.paths or path in JOB_ROUTES:
             return True
         # The routes of a model are unknown until its first worker has joined.
-        may_be_served_later = fleet.catalog.absent or (
+        may_be_served_later = fleet.catalog.awaited_models or (
             path.startswith("/v1/") and not fleet.has_a_ready_worker
         )
         return bool(may_be_served_later) and not path.startswith("/v1/models")
@@ -86,7 +86,7 @@ class Gateway:
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
-        client_reply = ClientReply(context, self._ping_s)
+        client_reply = ClientReply(context, self._keep_alive_s)
         try:
             while True:
                 # 3. Lease a worker. Leaving this block releases it.
@@ -107,7 +107,7 @@ class Gateway:
                         await self._queue.back_off(backoff_s)
                     case Fail(error):
                         raise error or self._scheduler.why_unavailable(request, now)
-                    case Cancel():
+                    case Cancel():  # this is how aiohttp expects a departed client's task to end
                         raise asyncio.CancelledError
         except HttpError as failure:
             if not client_reply.has_begun:
@@ -117,5 +117,5 @@ class Gateway:
             await client_reply.end_with(failure)
             status = failure.status
         finally:
-            client_reply.stop_pinging()
+            client_reply.stop_keep_alives()
         record.finish(status, client_reply.first_byte_at)

@@ -31,7 +31,8 @@ class Retry(Struct, frozen=True):
 class Fail(Struct, frozen=True):
     """The client gets an error."""
 
-    error: HttpError | None  # None if no worker has answered; the scheduler then says why
+    # This is None if the final attempt's worker was unreachable. The scheduler then says why.
+    error: HttpError | None
 
 
 class Cancel(Struct, frozen=True):

@@ -7,16 +7,20 @@ from workergate_router.request import Payload
 
 
 def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) -> Counts | None:
-    """Count an attempt that has reached its worker, whether or not a reply has come."""
+    """Count the tokens of a reply, or of a request whose client left before the reply came."""
     route, offer = attempt.route, attempt.worker.offer
-    if not route.prompt:  # outside a `usage`, a number may be of tokens that were only counted
+    # A route without prompt fields, such as /tokenize, may return counts of tokens that it never
+    # processed. So there only a `usage` object is trusted.
+    if not route.prompt:
         return stated_counts(reply_stats.usage_object())
     usage = reply_stats.usage()
     if usage.prompt and usage.answer is not None and not route.usage_of_one:
         return stated_counts(usage)  # this spares nearly every request the search of its prompt
     size, rates = size_of(payload.fields, route, payload.token_limit), offer.token_rates
-    unseen = size.answers * min(rates.per_answer, size.limit) if reply_stats.pieces else 0
-    counts = reply_stats.counts(usage, size, rates, of_one=route.usage_of_one, unseen_answer=unseen)
+    assumed = size.answers * min(rates.per_answer, size.limit) if reply_stats.pieces else 0
+    counts = reply_stats.counts(
+        usage, size, rates, counts_one_answer=route.usage_of_one, assumed_answer=assumed
+    )
     if counts.prompt_is_estimate and (context := offer.context_lengths.get(attempt.model)):
         counts.prompt = min(counts.prompt, context * size.prompts)
     return counts

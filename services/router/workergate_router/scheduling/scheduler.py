@@ -38,17 +38,21 @@ class Scheduler:
         if worker is None or availability is not Availability.AVAILABLE:
             return None
         worker = self._prefer_cache(request, choice, worker)
+        # Past the deadline, a worker that has not refused the request yet still gets an ordinary
+        # attempt. Returning to one that has refused it is the final attempt.
         is_final = now >= request.deadline and worker.id in request.retries.refused_by
         return self._begin(request, choice, worker, now, is_final=is_final)
 
     def acquire_final(self, request: GatewayRequest, now: float) -> Attempt:
-        """Give a request whose wait is over to a worker in cooldown, or raise HttpError.
+        """Give a request whose wait is over to the best worker, even one in cooldown.
 
-        If that worker refuses it, the worker reports it as rejected load.
+        If that worker refuses it, the worker reports it as rejected load. Raise HttpError if no
+        worker can be tried.
         """
         choice = self._choose(request)
         worker, availability = self._best(request, choice)
-        # Vast's PyWorker has reported each of its refusals already.
+        # A worker without an offer is Vast's PyWorker. It reports every refusal, so a final attempt
+        # would count the request once more.
         if worker is None or availability > Availability.COOLING_DOWN or not worker.has_offer:
             raise self.why_unavailable(request, now)
         worker = self._prefer_cache(request, choice, worker)
@@ -97,7 +101,9 @@ class Scheduler:
         """Return the error for a request that no worker has taken by its deadline."""
         fleet, choice = self._fleet, self._choose(request)
         worker, availability = self._best(request, choice)
-        may_come = request.path in fleet.catalog.paths or choice.model in fleet.catalog.absent
+        may_come = (
+            request.path in fleet.catalog.paths or choice.model in fleet.catalog.awaited_models
+        )
         if not may_come and fleet.has_a_ready_worker:
             return HttpError(404, f"no worker serves {request.path:.100}")
         if worker is None or availability is Availability.NOT_READY:

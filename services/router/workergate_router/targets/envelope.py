@@ -15,7 +15,9 @@ def envelope(request: GatewayRequest, ticket: object, route: OfferedRoute) -> Pi
         start, end = b'%b{%b"payload":' % (start, request.job.members), b"}}"
     if route.unwrap != "never" and "input" in payload.fields:
         first = memoryview(payload.fields["input"])[0]
-        # The worker would take this `input` for the whole payload, so it gets another to unwrap.
-        if first == ord("{") if route.unwrap == "object" else first != ord("n"):
+        is_object, is_null = first == ord("{"), first == ord("n")
+        # On this route the worker replaces a payload {"input": X} by X. If it would do so to the
+        # client's own `input`, wrap the payload once more.
+        if is_object if route.unwrap == "object" else not is_null:
             start, end = start + b'{"input":', b"}" + end
     return start, memoryview(payload.body), end

@@ -57,6 +57,7 @@ class LocalWorkers:
         if not request.job:
             path = with_query(path, context.request)
             headers += header_lines(context.request, route.headers)
+        # Only a text route, which has prompt fields, is sure to obey `stream: true` with events.
         will_stream = is_standard_api and route.prompt and request.payload.streams
 
         worker_client = self._clients.of(worker)
@@ -71,10 +72,12 @@ class LocalWorkers:
             except UpstreamError as error:
                 message = f"{error}; the request may have started, so it was not sent again"
                 self._log_limiter.warn("broken", message, request.request_idx)
+                # No tokens are counted, because the worker failed before it replied.
                 return Interrupted(HttpError(502, message, DO_NOT_REPEAT))
-            except asyncio.CancelledError:
+            except asyncio.CancelledError:  # the client has left
                 if not exchange.was_sent:
                     raise
+                # Return a result so that the prompt is counted. The handler then cancels again.
                 return Interrupted(None, client_reply.stats)  # the engine may have read the prompt
             finally:
                 client_reply.may_begin_early = False
@@ -101,7 +104,7 @@ class LocalWorkers:
         try:
             if await client_reply.relay(reply, on_first):
                 return Completed(reply.status, reply_stats)
-        except (asyncio.CancelledError, ConnectionError):
+        except (asyncio.CancelledError, ConnectionError):  # the client has left
             if client_reply.has_sent_last_event:
                 return Completed(client_reply.context.response.status, reply_stats)
             return Interrupted(None, reply_stats, has_reply=True)
