@@ -41,7 +41,7 @@ def redis_version(request, monkeypatch):
 @pytest.fixture
 def state_dir():
     """Shorter than `tmp_path`, which can be too long for Redis's socket."""
-    with tempfile.TemporaryDirectory(prefix="workergate-", ignore_cleanup_errors=True) as directory:
+    with tempfile.TemporaryDirectory(prefix="workergate-") as directory:
         yield Path(directory)
 
 

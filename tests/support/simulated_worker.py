@@ -1,4 +1,4 @@
-"""The proxy's real weighing and the real ledger before a simulated engine, on a virtual clock."""
+"""The proxy's real metering and the real ledger before a simulated engine, on a virtual clock."""
 
 import asyncio
 import itertools

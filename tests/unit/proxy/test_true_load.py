@@ -60,7 +60,7 @@ def test_an_engine_that_refuses_other_prompts_keeps_its_score_and_says_so():
     report = engine.measure(costs=True)
 
     assert (report.score, report.costs.prompt_token) == (pytest.approx(2000, rel=0.01), None)
-    assert "tokens are not weighed" in report.notes[0]
+    assert "tokens are not metered" in report.notes[0]
 
 
 @pytest.mark.parametrize("utilisation", [0.2, 0.8, 2])

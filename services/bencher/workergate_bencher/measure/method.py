@@ -58,7 +58,7 @@ _NEARLY_FULL = 0.7  # Requests at this scale or above are not worth shortening.
 _WARM_UP_TRIES = 3
 _PROMPTS_SHARE = 0.12  # of the budget
 _FULL_LENGTH_SHARE = 0.4  # It gets this share of the budget even if less is left.
-_NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not weighed"
+_NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not metered"
 
 
 class Sender(Protocol):

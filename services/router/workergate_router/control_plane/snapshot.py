@@ -23,6 +23,7 @@ _INTERVAL_S = 1
 class FleetSnapshot:
     def __init__(self, state_dir: Path, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._saving = asyncio.Lock()
         self._by_worker = state_dir / "router-served.v1.json"
         self._by_model = state_dir / "router-models.v1.json"
         self._stored = {
@@ -37,11 +38,13 @@ class FleetSnapshot:
         while True:
             await asyncio.sleep(_INTERVAL_S)
             self._fleet.expire_history(time.monotonic())
-            await self.save()
+            # A stop must not abandon a write, or the last save would not wait for it.
+            await asyncio.shield(self.save())
 
     async def save(self) -> None:
-        await self._write(self._by_worker, self._fleet.history.by_worker)
-        await self._write(self._by_model, self._fleet.history.by_model)
+        async with self._saving:
+            await self._write(self._by_worker, self._fleet.history.by_worker)
+            await self._write(self._by_model, self._fleet.history.by_model)
 
     async def _write(self, path: Path, entries: dict[Any, Capabilities]) -> None:
         if entries == self._stored[path]:

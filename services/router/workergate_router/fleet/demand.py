@@ -20,7 +20,7 @@ class _Second:
 @dataclass
 class _Traffic:
     seconds: collections.deque[_Second] = field(default_factory=collections.deque)
-    # These sums over the latest requests give the mean cost, for those that no worker has weighed.
+    # These sums over the latest requests give the mean cost, for those that no worker has metered.
     work_s: float = 0.0
     requests: float = 0.0
 
