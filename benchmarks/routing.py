@@ -23,7 +23,7 @@ def _fleet_of(workers, rng):
         url, score = f"http://worker-{number}.invalid", rng.uniform(500, 2000)
         common = {"mtoken": "", "version": "1.1.0", "error_msg": "", "serves": serves}
         status = WorkerStatus(id=number, url=url, max_perf=score, **common)
-        fleet.record_status(status, url, now=0, is_pyworker=False)
+        fleet.record_status(status, url, now=0, needs_vast_tickets=False)
     return fleet
 
 

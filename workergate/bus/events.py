@@ -19,7 +19,7 @@ class Kind(enum.IntEnum):
 
 class Outcome(enum.IntEnum):
     SERVED = 0
-    CALLER_ERROR = 1  # the engine answered 4xx
+    CALLER_ERROR = 1  # the engine answered 3xx or 4xx, other than 429
     ERROR = 2
     CANCELLED = 3  # the client left, or an admitted request was refused and the gateway retries it
     REJECTED = 4

@@ -58,7 +58,7 @@ class _Decompressor:
 class BodyBudget:
     """The budget counts the memory that all request bodies hold, and knows its limits.
 
-    A body counts as `unverified` while it is read and authenticated, and as `kept` after that.
+    A body counts as `unverified` from its first byte until `Reservation.keep`, and then as `kept`.
     """
 
     def __init__(

@@ -52,7 +52,9 @@ class ClientConnection(web.RequestHandler):
         self.deadline = math.inf
         self.is_over_limit = is_over_limit
         self.first_request_s = _OVER_LIMIT_S if is_over_limit else listeners.limits.header_seconds
-        self.aborted_by_us = self.last_signature_was_valid = False
+        self.aborted_by_us = False
+        # The proxy sets this, so that forgeries from the same address do not block this connection.
+        self.last_signature_was_valid = False
         self.is_write_blocked = False
         # This is the upstream connection, which is paused while the client is not reading.
         self.source: asyncio.ReadTransport | None = None

@@ -80,6 +80,7 @@ class RequestHandler:
                 tracked.result = result
 
         if result.disconnected:
+            # The cancellation was caught to settle the request. aiohttp still has to see it.
             raise asyncio.CancelledError
         if result.error:
             raise result.error

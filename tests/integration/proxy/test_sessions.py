@@ -207,7 +207,7 @@ async def test_a_killed_workers_session_makes_its_call_while_a_hosted_file_still
             time.sleep(0.05)
         worker_of(HandlerConfig("/v1/completions", benchmark_config=SAMPLE)).run()
     """
-    worker = await hosting(make_worker(), code).start()
+    worker = await hosting(make_worker(ON_CLOSE_ROUTES="v1/completions"), code).start()
     await open_session(worker, worker.ticket(), lifetime=3600, on_close_route="/v1/completions")
     await until(lambda: control_plane.last["cur_load"])
     await until(lambda: list(worker.directory.glob("jobs.v1/sessions/*.json")))

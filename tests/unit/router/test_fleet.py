@@ -30,8 +30,8 @@ def chosen(fleet, name, path=CHAT):
         return refusal.status
 
 
-def report(fleet, worker_id, now=0, error_msg="", max_perf=100, is_pyworker=False, **fields):
-    if not is_pyworker:
+def report(fleet, worker_id, now=0, error_msg="", max_perf=100, needs_vast_tickets=False, **fields):
+    if not needs_vast_tickets:
         fields.setdefault("serves", offer("a"))
     url = f"http://127.0.0.1:{worker_id}"
     status = WorkerStatus(
@@ -43,7 +43,7 @@ def report(fleet, worker_id, now=0, error_msg="", max_perf=100, is_pyworker=Fals
         max_perf=max_perf,
         **fields,
     )
-    return fleet.record_status(status, url, now, is_pyworker=is_pyworker)
+    return fleet.record_status(status, url, now, needs_vast_tickets=needs_vast_tickets)
 
 
 def test_our_worker_gets_nothing_until_it_has_named_its_model():
@@ -205,7 +205,7 @@ def test_after_a_cooldown_the_requests_double_and_each_ended_one_allows_another(
 def test_which_workers_may_get_a_request(offers, name, path, expected):
     fleet = Fleet()
     for number, serves in enumerate(offers, 1):
-        report(fleet, number, **({"serves": serves} if serves else {"is_pyworker": True}))
+        report(fleet, number, **({"serves": serves} if serves else {"needs_vast_tickets": True}))
 
     assert chosen(fleet, name, path) == expected
 

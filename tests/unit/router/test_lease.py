@@ -19,7 +19,7 @@ PATH, URL = "/paint", "http://worker.invalid"
 def report(fleet, max_perf):
     fields = {"id": 1, "mtoken": "", "version": "1.1.0", "url": URL, "error_msg": ""}
     status = WorkerStatus(max_perf=max_perf, serves=Offer(routes=(OfferedRoute(PATH),)), **fields)
-    return fleet.record_status(status, URL, time.monotonic(), is_pyworker=False)
+    return fleet.record_status(status, URL, time.monotonic(), needs_vast_tickets=False)
 
 
 @pytest.mark.parametrize("end", ["a fault", "the client leaves just as a worker is acquired"])

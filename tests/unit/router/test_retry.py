@@ -124,7 +124,7 @@ def test_an_error_is_a_reason_to_retry_or_the_answer(status, cause, facts, expec
     error = WorkerError(SimpleNamespace(status=status, headers=[]), body)
     fields = {"id": WORKER_ID, "mtoken": "", "version": "1.1.0", "url": "", "error_msg": ""}
     report = WorkerStatus(max_perf=100, serves=facts.get("offer", Offer()), **fields)
-    worker = Worker(report, "", now=0, is_pyworker=facts.get("pyworker", False))
+    worker = Worker(report, "", now=0, needs_vast_tickets=facts.get("pyworker", False))
     for request_idx in range(facts.get("open", 1)):
         worker.begin_request(request_idx, cost=1)
 

@@ -13,7 +13,7 @@ class Journal:
 
     def __init__(self, first_id: int) -> None:
         self.on_first_event: Callable[[], None] = lambda: None  # called when a new batch begins
-        # This callback may add the actual costs to the batch's closed entries.
+        # This callback may add the actual work to the batch's closed entries.
         self.before_batch: Callable[[], None] = lambda: None
         # These two leave out sessions, whose own cost must not lock their requests out.
         self.in_flight = 0

@@ -9,8 +9,8 @@ from workergate.vast.patience import CLIENT_PATIENCE_S
 MAX_SAMPLE_AGE_S = 3.0
 
 _MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the estimates
-# A wait this short is always allowed. A stream, or a request with a generous `max_tokens`, only
-# appears too long to end in time.
+# A wait this short is always allowed. A stream keeps its client from timing out, and most answers
+# end well before `max_tokens`, so the estimate overstates the risk of ending too late.
 _SHORT_WAIT_S = 60
 
 
@@ -27,7 +27,7 @@ class Admission:
         self._sample = EngineMetrics()
         self._sampled_at = -math.inf
         self._at_engine_when_sampled = 0
-        self._slots = 0.0
+        self._slots = 0.0  # the most requests that the engine is known to run at once
         self.calibrate(Limits())
 
     def calibrate(self, limits: Limits) -> None:

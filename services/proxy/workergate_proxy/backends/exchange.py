@@ -186,7 +186,7 @@ class _Exchange:
 
     async def _stream(self, reply: UpstreamConnection, observe: PieceHandler | None) -> None:
         shared, upstream = self._shared, self._upstream
-        # The closing `[DONE]` is no output, and nor is a comment that keeps the stream open.
+        # A piece no longer than the closing `[DONE]`, such as a short keep-alive, is no output.
         is_events = reply.content_type.startswith("text/event-stream")
         longest_filler = len(END_OF_EVENTS) if is_events else 0
 

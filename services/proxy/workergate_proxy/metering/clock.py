@@ -21,7 +21,9 @@ class EngineClock:
         self.rate = 1.0  # the cost that a full engine gets through in a second
         self.engine_queues = False  # then it has nothing to spare, however few it runs
         self._token_s = 1.0  # of a full engine, in the benchmark
-        self._spare_s = [0.0]
+        # An engine with empty slots is less efficient. For each number of running requests, this is
+        # how much more of its time a token takes than when it is full.
+        self._extra_token_s = [0.0]
         self._queued: OrderedDict[int, RequestCost] = OrderedDict()
         self._at = 0.0
         # These are running totals for one slot. A request's share is their growth while it ran.
@@ -29,14 +31,16 @@ class EngineClock:
 
     def calibrate(self, costs: Costs, curve: Sequence[CurvePoint]) -> None:
         self._token_s = 1 / costs.score
-        self._spare_s = [0.0, *_spare_s_by_concurrency(costs, curve)]
+        self._extra_token_s = [0.0, *_extra_token_s_by_concurrency(costs, curve)]
 
     def advance(self, now: float) -> None:
         if (running := self.running) and now > self._at:
             share_s = (now - self._at) / running
-            has_spare = running < len(self._spare_s) and not self.engine_queues
+            has_empty_slots = running < len(self._extra_token_s) and not self.engine_queues
             self._share_s += share_s
-            self._tokens += share_s / (self._token_s + (self._spare_s[running] if has_spare else 0))
+            self._tokens += share_s / (
+                self._token_s + (self._extra_token_s[running] if has_empty_slots else 0)
+            )
         self._at = now
 
     def start(self, request: RequestCost, now: float) -> None:
@@ -69,6 +73,8 @@ class EngineClock:
         decode_s = share_s - request.prefill / self.rate
         if decode_s <= 0 or not tokens:
             return 0
+        # A token takes its benchmark time at this concurrency, with the full engine's part of that
+        # replaced by what it takes at the current speed.
         return decode_s / (share_s / tokens - self._token_s + 1 / self.rate)
 
     def took_s(self, request: RequestCost, decoded: float) -> float:
@@ -101,7 +107,7 @@ class EngineClock:
         self.prefill += request.prefill
 
 
-def _spare_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[float]:
+def _extra_token_s_by_concurrency(costs: Costs, curve: Sequence[CurvePoint]) -> list[float]:
     """Return how much longer a token takes than on a full engine, from one request at once on.
 
     Between the benchmark's steps, a round of tokens is taken to grow evenly with the requests.

@@ -12,8 +12,8 @@ from workergate_proxy.metering.counters import Counters
 from workergate_proxy.metering.estimates import Estimates
 from workergate_proxy.metering.latency import LatencyTarget, work_ahead
 from workergate_proxy.metering.learned import Learned
+from workergate_proxy.metering.pricing import Pricing
 from workergate_proxy.metering.request_cost import RequestCost
-from workergate_proxy.metering.settlement import Settlement
 from workergate_proxy.metering.throughput import ThroughputEstimator
 
 _HEADROOM = 1.25  # for a request that has outgrown its estimate
@@ -79,7 +79,7 @@ class Meter:
         self._clock.advance(now)
         rate = self._clock.rate
         ahead = work_ahead(
-            self._open_requests.values(), self._settlement.decoded, self.slots, rate, now
+            self._open_requests.values(), self._pricing.decoded, self.slots, rate, now
         )
         wait_s = ahead / rate + self.queued_workload / self.score
         request.due_at = now + wait_s + request.prefill / rate
@@ -110,30 +110,30 @@ class Meter:
 
         Return None if the worker failed or refused it: its estimate then counts as demand.
         """
-        outcome, settlement = result.outcome, self._settlement
+        outcome, pricing = result.outcome, self._pricing
         self.stop(request, now)
         is_whole = outcome is _SERVED
         engine_had_started = request.share_s or request.events
         if not (is_whole or (outcome is _CANCELLED and engine_had_started)):
             is_demand = outcome not in (_CANCELLED, Outcome.CALLER_ERROR)
-            settled = settlement.without_speed_sample(request, None if is_demand else _NOTHING)
+            priced = pricing.without_speed_sample(request, None if is_demand else _NOTHING)
         elif request.size:
-            settled = settlement.by_tokens(request, is_whole=is_whole, now=now)
+            priced = pricing.by_tokens(request, is_whole=is_whole, now=now)
         else:
-            settled = settlement.by_formula(request, is_whole=is_whole)
-        if request.share_s or settled.cost:
+            priced = pricing.by_formula(request, is_whole=is_whole)
+        if request.share_s or priced.cost:
             self._throughput.record_request(
-                settled.least, settled.most, settled.took_s, self.slots, now
+                priced.least, priced.most, priced.took_s, self.slots, now
             )
-        if settled.actual_work:
-            self._settled_workload += settled.actual_work.workload
-            self._settled_cost += settled.cost
+        if priced.actual_work:
+            self._settled_workload += priced.actual_work.workload
+            self._settled_cost += priced.cost
         if self.target and request.events:
             began_at = request.admitted_at
             self.target.record_first_token(
                 request.due_at - began_at, result.first_byte_at - began_at
             )
-        return settled.actual_work
+        return priced.actual_work
 
     def tick(self, now: float) -> None:
         """Call this once a second. It raises outgrown estimates, and updates the score."""
@@ -142,7 +142,7 @@ class Meter:
         clock, open_requests = self._clock, self._open_requests.values()
         clock.advance(now)
         for request in open_requests:
-            decoded = self._settlement.decoded(request)
+            decoded = self._pricing.decoded(request)
             if decoded > request.decode and request.decode < request.max_decode:
                 self._raise_estimate(request, min(_HEADROOM * decoded, request.max_decode))
         sent = [request for request in open_requests if request.is_sent]
@@ -172,7 +172,7 @@ class Meter:
         self._estimates = Estimates(learned, prompt_workload)
         self._counters = Counters(learned)
         self._throughput = ThroughputEstimator(learned, now)
-        self._settlement = Settlement(
+        self._pricing = Pricing(
             learned, self._clock, self._estimates, self._counters, prompt_workload
         )
         self._clock.calibrate(costs, engine.curve)

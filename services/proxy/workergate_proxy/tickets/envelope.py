@@ -41,7 +41,7 @@ class Ticket(_RouterFields, gc=False):
     url: str
     signature: str
     cost: float | str | None
-    reqnum: Index
+    reqnum: Index  # the ticket's serial number, which rises with each ticket
     request_idx: Index
 
 

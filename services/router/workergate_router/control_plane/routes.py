@@ -130,9 +130,11 @@ class ControlPlane:
         url = _address("url", status.url) if status.url or not status.error_msg else ""
         inner = context.request.headers.get(INNER_URL_HEADER)
         inner_url = _address(INNER_URL_HEADER, inner) if inner else url
-        is_pyworker, now = WORKER_HEADER not in context.request.headers, time.monotonic()
+        needs_vast_tickets, now = WORKER_HEADER not in context.request.headers, time.monotonic()
         try:
-            changed = self._fleet.record_status(status, inner_url, now, is_pyworker=is_pyworker)
+            changed = self._fleet.record_status(
+                status, inner_url, now, needs_vast_tickets=needs_vast_tickets
+            )
         except HttpError as refusal:
             self._log_limiter.warn("id", str(refusal))
             raise

@@ -86,7 +86,7 @@ class TicketIssuer:
     ) -> dict[str, Any]:
         """Sign a ticket that works once, and names its team and the fleet's `models`."""
         ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
-        if worker.is_pyworker:
+        if worker.needs_vast_tickets:
             return self._as_vast_signs(ticket, worker)
         if len(msgspec.json.encode(models)) > _MOST_MODEL_BYTES:
             models = []  # the worker's bulletin has them too, a few seconds later
@@ -101,13 +101,14 @@ class TicketIssuer:
     ) -> dict[str, Any]:
         """Return the ticket for a request that the gateway sends itself.
 
-        Its signature covers only the worker's URL, and is reused for every request. That is safe
-        because no client ever sees this kind of ticket.
+        Its signature covers only the worker's URL and the `gateway` mark, so it is reused. That is
+        safe because no client ever sees this kind of ticket.
         """
-        if worker.is_pyworker:
+        if worker.needs_vast_tickets:
             ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
             return self._as_vast_signs(ticket, worker)
-        ticket = _unsigned(worker, cost, request_idx, request_idx)
+        # A `reqnum` is a serial number against replays, which a gateway ticket is not checked for.
+        ticket = _unsigned(worker, cost, request_idx, reqnum=request_idx)
         ticket["gateway"], ticket["team"] = True, key.name
         ticket["signature"] = self._sign_url(wire.gateway_message, worker.status.url)
         return ticket

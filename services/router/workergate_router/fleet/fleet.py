@@ -39,7 +39,7 @@ class Fleet:
         self._first_silent_at = math.inf
 
     def record_status(
-        self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
+        self, status: WorkerStatus, inner_url: str, now: float, *, needs_vast_tickets: bool
     ) -> Worker | None:
         """Record a status. Return the worker if it is new, or its readiness or error changed.
 
@@ -47,7 +47,7 @@ class Fleet:
         """
         self.advance(now)
         # Our worker sends its offer only once it knows that we are a router, in its next status.
-        awaits_offer = not (status.serves or is_pyworker)
+        awaits_offer = not (status.serves or needs_vast_tickets)
         if awaits_offer:
             status = replace(status, max_perf=0)
         requests = ended = 0
@@ -57,13 +57,16 @@ class Fleet:
             ended = requests + worker.status.num_requests_working - status.num_requests_working
             before, had_load = (worker.ready, worker.status.error_msg), worker.status.cur_load > 0
             worker.is_unreachable &= inner_url == worker.inner_url
-            worker.record_status(status, inner_url, now, is_pyworker=is_pyworker)
+            worker.record_status(status, inner_url, now, needs_vast_tickets=needs_vast_tickets)
             is_news = before != (worker.ready, status.error_msg)
             if is_news or (had_load and not status.cur_load):
                 worker.slow_start.cool_down(min(worker.slow_start.cooldown_ends_at, now))
             self._workers.move_to_end(worker.id)
         else:
-            worker, is_news = Worker(status, inner_url, now, is_pyworker=is_pyworker), True
+            worker, is_news = (
+                Worker(status, inner_url, now, needs_vast_tickets=needs_vast_tickets),
+                True,
+            )
             self._workers[worker.id] = worker
             self._first_silent_at = min(self._first_silent_at, now + SILENCE_S)
         self._join_pool(worker, self._capabilities_of(worker, now, awaits_offer=awaits_offer))

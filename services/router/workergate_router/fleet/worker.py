@@ -23,12 +23,12 @@ _PYWORKER_OFFER = Offer(
 class Worker:
     __slots__ = (
         *("_ended", "_ended_before", "_gateway_load", "_last_move", "_other_load", "_rival_url"),
-        *("demand_s", "id", "inner_url", "is_pyworker", "is_unreachable", "last_picked"),
+        *("demand_s", "id", "inner_url", "needs_vast_tickets", "is_unreachable", "last_picked"),
         *("last_refusal", "offer", "open_requests", "ready", "reported_at", "slow_start", "status"),
     )
 
     def __init__(
-        self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
+        self, status: WorkerStatus, inner_url: str, now: float, *, needs_vast_tickets: bool
     ) -> None:
         self.id = status.id
         self.open_requests: dict[int, float] = {}  # the load of each from the gateway, by index
@@ -41,7 +41,7 @@ class Worker:
         self._last_move = "", -math.inf  # the URL that it left, and when
         self._rival_url: str | None = None
         self.demand_s = 0.0  # all the load that it has reported, in seconds of its own work
-        self.record_status(status, inner_url, now, is_pyworker=is_pyworker)
+        self.record_status(status, inner_url, now, needs_vast_tickets=needs_vast_tickets)
         self.demand_s = 0.0
 
     def check_address(self, status: WorkerStatus, now: float) -> None:
@@ -60,12 +60,12 @@ class Worker:
         self._last_move = self.status.url, now
 
     def record_status(
-        self, status: WorkerStatus, inner_url: str, now: float, *, is_pyworker: bool
+        self, status: WorkerStatus, inner_url: str, now: float, *, needs_vast_tickets: bool
     ) -> None:
         self.status, self.reported_at = status, now
         self.inner_url = inner_url  # where the router itself reaches it
-        self.is_pyworker = is_pyworker  # it takes only tickets that are signed as Vast signs them
-        self.offer = status.serves or (_PYWORKER_OFFER if is_pyworker else Offer())
+        self.needs_vast_tickets = needs_vast_tickets  # as the PyWorker does
+        self.offer = status.serves or (_PYWORKER_OFFER if needs_vast_tickets else Offer())
         self.ready = status.max_perf > 0 and not status.error_msg
         if status.max_perf > 0:
             self.demand_s += (status.new_load + status.rej_load) / status.max_perf
@@ -87,7 +87,7 @@ class Worker:
         """Return whether the worker says what it serves.
 
         Such a worker also gives its own refusals a `cause`, and reports only a final attempt's
-        refusal as rejected load. That holds whichever tickets it takes.
+        refusal as rejected load. Only Vast's PyWorker has none once it is ready.
         """
         return bool(self.status.serves)
 

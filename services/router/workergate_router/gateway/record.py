@@ -56,7 +56,9 @@ class RequestRecord:
         request, self._model = self._request, attempt.model
         assert request
         if isinstance(result, NotStarted):
-            self._is_reported = attempt.is_final and result.is_refusal
+            # Our workers report only a final attempt's refusal, but the PyWorker reports each one.
+            is_reported = attempt.is_final or not attempt.worker.has_offer
+            self._is_reported |= is_reported and result.is_refusal
             return
         self._is_reported = True
         if not (isinstance(result, Completed) and result.error):

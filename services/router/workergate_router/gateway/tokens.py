@@ -15,7 +15,7 @@ def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) ->
         return stated_counts(reply_stats.usage_object())
     usage = reply_stats.usage()
     if usage.prompt and usage.answer is not None and not route.usage_of_one:
-        return stated_counts(usage)  # this spares nearly every request the search of its prompt
+        return stated_counts(usage)  # this usual case skips `size_of`, which scans the prompt
     size, rates = size_of(payload.fields, route, payload.token_limit), offer.token_rates
     assumed = size.answers * min(rates.per_answer, size.limit) if reply_stats.pieces else 0
     counts = reply_stats.counts(

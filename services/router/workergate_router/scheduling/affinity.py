@@ -60,6 +60,9 @@ def is_worth_waiting_for(cached: Worker, soonest: Worker, shared_bytes: int) -> 
 
 
 def _delay_s(worker: Worker) -> float:
-    """Estimate a request's delay. With a slot free it starts at once, and shares the engine."""
+    """Estimate how much later a request ends than on an idle worker.
+
+    With a slot free it does not queue, but the open requests slow it by a share of their work.
+    """
     slots = worker.offer.slots
     return worker.wait_s / slots if len(worker.open_requests) < slots else worker.wait_s

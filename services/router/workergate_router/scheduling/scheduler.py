@@ -70,7 +70,7 @@ class Scheduler:
         if not isinstance(result, NotStarted):
             worker.slow_start.record_finish()
         elif result.error and result.is_refusal:
-            # The error's own text may quote the request, and another team may be shown this one.
+            # Other teams may be shown `last_refusal`, and the worker's text may quote this request.
             worker.last_refusal = result.error.status, f"worker {worker.id} refuses requests"
             worker.slow_start.cool_down(now + result.cooldown_s)
         self._fleet.update(worker, now)

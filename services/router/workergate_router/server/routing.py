@@ -38,7 +38,10 @@ class Routes:
         self._origins = origins
         self.open_client_requests = 0  # without those of the control plane
         self.last_client_request_at = 0.0  # when it ended
-        self.handing_over = self.stopping = False
+        # A router that is about to stop still serves, but closes each connection after its reply,
+        # so that the client moves to another router.
+        self.handing_over = False
+        self.stopping = False
 
     async def handle(self, context: RequestContext) -> web.StreamResponse:
         request = context.request

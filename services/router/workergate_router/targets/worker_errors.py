@@ -50,8 +50,8 @@ def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed |
         return NotStarted(Reason.JOB_DECLINED, error)
     if error.status not in NOT_STARTED:
         return Completed(error.status, error=error)
-    # `open_requests` includes this one. Others explain a 429; without them, this request may be
-    # its cause.
+    # If the worker has other open requests, its engine's 429 means that it is busy. If this is the
+    # only one, the engine may be refusing this very request, for example for its size.
     is_engine_busy = error.status == 429 and len(worker.open_requests) > 1
     # A worker without an offer is Vast's PyWorker, whose refusals look like its engine's.
     is_busy = is_engine_busy or not error.is_from_engine or not worker.has_offer

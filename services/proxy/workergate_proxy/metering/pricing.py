@@ -1,4 +1,4 @@
-"""Settlement works out what a request cost: from its token counts, or else from the engine's time.
+"""Pricing works out what an ended request cost: from its token counts, or else the engine's time.
 
 The result is less exact in three cases. A prompt token is priced by the longest prompts that the
 benchmark timed, so short prompts are overcharged where long ones cost much more for each token.
@@ -32,7 +32,7 @@ _MOST_POOLED = 0.25
 _LATEST_REQUESTS, _LATEST_ROUNDS = 24, 4
 
 
-class Settled(Struct, gc=False):
+class Priced(Struct, gc=False):
     actual_work: ActualWork | None  # None if its estimate stands
     cost: float  # in this engine's time, whereas `actual_work` is in workload
     took_s: float  # of a full engine's time
@@ -41,7 +41,7 @@ class Settled(Struct, gc=False):
     most: float
 
 
-class Settlement:
+class Pricing:
     def __init__(
         self,
         learned: Learned,
@@ -55,9 +55,10 @@ class Settlement:
         self._estimates = estimates
         self._counters = counters
         self._prompt_workload = prompt_workload  # of a token
-        # The engine's time that no request has been charged for. It is pooled, because a request
-        # is held up by the prompts of all those that run beside it.
-        self._unexplained = self._latest_took = 0.0
+        # `_unexplained` is the cost that the engine had time for and no request was charged, or is
+        # negative if more was charged. It is pooled, because a request is held up by the prompts of
+        # all those that run beside it. `_recent_cost_sum` is a fading sum, which bounds the pool.
+        self._unexplained = self._recent_cost_sum = 0.0
         self._log_limiter = LogLimiter(log)
 
     def decoded(self, request: RequestCost) -> float:
@@ -66,13 +67,13 @@ class Settlement:
             return request.events * self._estimates.rates.per_event
         return self._clock.decodable(request)
 
-    def without_speed_sample(self, request: RequestCost, actual_work: ActualWork | None) -> Settled:
-        """Settle a request whose time says nothing about the engine's speed."""
+    def without_speed_sample(self, request: RequestCost, actual_work: ActualWork | None) -> Priced:
+        """Price a request whose time says nothing about the engine's speed."""
         cost = actual_work.workload if actual_work else 0
-        return Settled(actual_work, cost, request.share_s, 0, request.share_s * self._clock.rate)
+        return Priced(actual_work, cost, request.share_s, 0, request.share_s * self._clock.rate)
 
-    def by_tokens(self, request: RequestCost, *, is_whole: bool, now: float) -> Settled:
-        """Settle a request that is metered in tokens. `is_whole` is false if its client left."""
+    def by_tokens(self, request: RequestCost, *, is_whole: bool, now: float) -> Priced:
+        """Price a request that is metered in tokens. `is_whole` is false if its client left."""
         counts, price = self._counts(request, now), self._learned.costs.prompt_token or 0
         prompt, answer = counts.prompt, counts.answer
 
@@ -102,10 +103,10 @@ class Settlement:
             counts.prompt_is_estimate,
             counts.answer_is_estimate,
         )
-        return Settled(actual_work, cost, took_s, least, most)
+        return Priced(actual_work, cost, took_s, least, most)
 
-    def by_formula(self, request: RequestCost, *, is_whole: bool) -> Settled:
-        """Settle a request whose workload comes from the profile's formula or hooks."""
+    def by_formula(self, request: RequestCost, *, is_whole: bool) -> Priced:
+        """Price a request whose workload comes from the profile's formula or hooks."""
         assert request.engine_request
         if not is_whole:
             return self.without_speed_sample(
@@ -123,7 +124,7 @@ class Settlement:
         if is_timed or not (is_benchmarked or request.route.spec.delivered):
             return self.without_speed_sample(request, ActualWork(workload))
         took_s = self._clock.took_s(request, workload)
-        return Settled(ActualWork(workload), workload, took_s, workload, workload)
+        return Priced(ActualWork(workload), workload, took_s, workload, workload)
 
     def _counts(self, request: RequestCost, now: float) -> Counts:
         """Return the reply's token counts, with estimates for those that the engine left out."""
@@ -150,7 +151,8 @@ class Settlement:
         costs, usage, size = self._learned.costs, request.usage(), request.size
         assert size
         prompt = usage.prompt or 0
-        uncached = prompt - usage.cached if usage.cached else 0  # or it may be an unreported hit
+        # Without a reported hit the whole prompt may still have been cached, so it is left out.
+        uncached = prompt - usage.cached if usage.cached else 0
         cost = uncached * (costs.prompt_token or 0) + (usage.answer or 0)
         is_too_fast = cost > _FASTEST * costs.score * (now - request.admitted_at + _LEAST_TIME_S)
         is_too_long = prompt > size.text_bytes + (size.files + 1) * _MOST_UNSEEN_TOKENS
@@ -180,17 +182,17 @@ class Settlement:
 
         That time may have gone into prefill, or into the slower decode that a long context brings.
         """
-        took = took_s * self._clock.rate
+        took_cost = took_s * self._clock.rate
         if request.size and request.size.has_links:
             # Its time includes the wait for its files, so none of it goes into the pool.
-            return 0 if cache_is_known else min(max(took - least, 0), uncertain)
+            return 0 if cache_is_known else min(max(took_cost - least, 0), uncertain)
         # A request that was cached must not pay for the prompts of those that still run.
         reserved = self._clock.prefill if cache_is_known else 0
         latest = _LATEST_REQUESTS + _LATEST_ROUNDS * self._clock.slots
-        self._latest_took += max(took, 0) - self._latest_took / latest
-        unexplained = self._unexplained + took - least
+        self._recent_cost_sum += max(took_cost, 0) - self._recent_cost_sum / latest
+        unexplained = self._unexplained + took_cost - least
         charged = min(max(unexplained - reserved, 0), uncertain)
-        most = _MOST_POOLED * self._latest_took
+        most = _MOST_POOLED * self._recent_cost_sum
         self._unexplained = min(max(unexplained - charged, -most), most)
         return charged
 
