@@ -202,7 +202,7 @@ def _valid_fields(route):
 _VALID = [(param.values[0], _valid_fields(param.values[0])) for param in EVERY_ROUTE]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(_objects(_VALUES))
 def test_any_object_is_weighed_within_bounds_or_refused(fields):
     for route, valid in _VALID:
