@@ -324,21 +324,21 @@ async def test_jobs_and_their_bytes_are_capped_until_they_expire(make_worker, en
     assert await submit(worker, {"key": "it"}) != first
 
 
-async def test_ten_thousand_queued_jobs_add_under_50_mb(make_worker, control_plane):
+async def test_queued_jobs_of_100_mb_in_all_add_under_30_mb(make_worker, control_plane):
     worker = await make_worker(**SERIAL).start()
 
     async def submit_many():
-        for _ in range(500):
-            claims.append(await submit(worker, prompt="a" * 10_000, hold="all"))
+        for _ in range(100):
+            claims.append(await submit(worker, prompt="a" * 50_000, hold="all"))
 
     claims = []
-    async with memory_grows_less(worker, 50):
+    async with memory_grows_less(worker, 30):
         await asyncio.gather(*(submit_many() for _ in range(20)))
-        await until(lambda: control_plane.last["cur_load"] == 100_000)
+        await until(lambda: control_plane.last["cur_load"] == 20_000)
 
     last = await submit(worker)
     await worker.restart_proxy()
-    await until_job(worker, last, lambda job: job["position"] == 9_999)
+    await until_job(worker, last, lambda job: job["position"] == 1_999)
 
 
 async def test_a_result_of_300_mb_adds_under_50_mb_stored_fetched_and_uploaded(make_worker, engine):

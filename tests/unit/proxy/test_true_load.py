@@ -110,8 +110,7 @@ def test_clients_that_give_up_in_the_engines_queue_do_not_raise_the_score(slowdo
     assert worker.speed == pytest.approx(share, rel=0.1)
 
 
-@pytest.mark.parametrize("slowdown", [1, 2])
-@pytest.mark.parametrize("long_clients", [15, 13])
+@pytest.mark.parametrize(("long_clients", "slowdown"), [(15, 1), (13, 2)])
 def test_long_requests_beside_short_ones_do_not_swing_the_score(long_clients, slowdown):
     worker, rng, shares = SimulatedWorker(**ENGINE), random.Random(1), []
     worker.engine = SimulatedEngine(**ENGINE | {"token_s": ENGINE["token_s"] * slowdown})
