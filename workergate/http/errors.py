@@ -50,7 +50,7 @@ class Cause(enum.Enum):
     INTERNAL_ERROR = "internal_error", 500
     CANNOT_WRITE = "cannot_write", 500
     CALLBACK_FAILED = "callback_failed", 500
-    ENGINE_UNREACHABLE = "engine_unreachable", 502
+    ENGINE_CALL_FAILED = "engine_unreachable", 502
     ENGINE_NOT_LISTENING = "engine_unreachable", 503  # the engine has not seen the request
 
     def __init__(self, label: str, status: int) -> None:

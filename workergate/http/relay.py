@@ -90,7 +90,7 @@ class StreamRelay:
         try:
             if reply.pieces:
                 on_piece(reply.take_body())
-            await reply.progress()
+            await reply.progress()  # with `on_piece` set, this waits for the reply's end
         finally:
             self._writer.detach_source()
 

@@ -54,6 +54,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     copied_bytes: int = 0
     # These two are set only in the measured workload mode, if the route has `tokens` or `likeness`.
     size: Size | None = None
+    # This checksum is equal for requests that should take the same work, so they share an estimate.
     likeness: int | None = None
 
 

@@ -28,7 +28,7 @@ async def relay_health(
     try:
         reply = await engine_control.ask(EngineCall(path, method="GET"))
     except UpstreamError as error:
-        raise HttpError(Cause.ENGINE_UNREACHABLE, str(error)) from None
+        raise HttpError(Cause.ENGINE_CALL_FAILED, str(error)) from None
     headers = {"Content-Type": reply.content_type}
     return web.Response(status=reply.status, body=reply.body, headers=headers)
 

@@ -53,7 +53,8 @@ class Admission:
         if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S or in_flight < slots:
             return max_queue_s
         wait_s = max(_MUST_END_WITHIN_S - workload * slots / score, _SHORT_WAIT_S)
-        # The request starts as soon as `in_flight - slots + 1` of the open ones have ended.
+        # `refusal` compares the limit with the time for all open requests. This request waits for
+        # only `in_flight - slots + 1` of them, so its allowed wait is scaled up by that ratio.
         return min(max_queue_s, wait_s * in_flight / (in_flight - slots + 1))
 
     def refusal(

@@ -246,7 +246,7 @@ class _Exchange:
     def _broken(self, error: UpstreamError) -> ExchangeResult:
         """Handle a reply that broke off: answer 502, or cut the client's stream if it has begun."""
         if self._relay is None:
-            refusal = HttpError(Cause.ENGINE_UNREACHABLE, str(error))
+            refusal = HttpError(Cause.ENGINE_CALL_FAILED, str(error))
             return ExchangeResult(Outcome.ERROR, self._first_byte_at(), refusal)
         self._shared.log_limiter.warn("cut", str(error), self._writer.request_idx)
         self._writer.break_stream()
@@ -290,7 +290,7 @@ class _Exchange:
                 cause = "the hook failed" if isinstance(error, PayloadError) else error
                 message = f"{route.path}: cannot cancel the job: {cause}"
                 shared.log_limiter.warn("cancel", message, self._writer.request_idx)
-            await reply.progress()
+            await reply.progress()  # with `on_piece` set, this waits for the reply's end
         except asyncio.CancelledError:
             pass
         finally:

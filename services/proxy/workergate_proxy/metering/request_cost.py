@@ -27,7 +27,7 @@ class RequestCost(ReplyStats, gc=False):
     is_sent: bool = False
     is_stopped: bool = False
     slots: int = 0  # how many of the engine's slots it holds now
-    # While it runs, the next two hold minus the clock's totals at its start. They are real amounts
-    # only once it has stopped.
+    # While it runs, the next two are negative offsets, to which the clock adds its running totals.
+    # They are real amounts only once it has stopped.
     share_s: float = 0.0  # its share of the engine's time
-    benchmark_tokens: float = 0.0  # what a request of the benchmark decoded in that share
+    benchmark_tokens: float = 0.0  # what it could decode in that time, at the benchmark's speed

@@ -6,8 +6,8 @@ The payload is scanned anyway once its ticket is verified, and that finds whatev
 from msgspec import Raw
 
 LONG_BYTES = 65_536
-# This stands in for the elided bytes. It is valid JSON only inside a string, so a text that parses
-# has lost no bracket.
+# We cut out long runs of bytes without a quote, guessing that they lie inside a string, and put
+# this in their place. It is valid JSON only there, so a wrong guess makes the parse fail.
 _GAP = b"#"
 
 

@@ -194,7 +194,7 @@ class Fleet:
         worker, availability = self.best(pools)
         if worker is None or availability is Availability.NOT_READY:
             return None
-        worker.record_ticket(min(cost, MAX_WORKLOAD))
+        worker.add_load_until_next_status(min(cost, MAX_WORKLOAD))
         worker.last_picked = next(self._picks)
         self.update(worker, now)
         return worker

@@ -99,8 +99,8 @@ class Worker:
         """
         return round((self._other_load + self._gateway_load) / self.status.max_perf, 6)
 
-    def record_ticket(self, cost: float) -> None:
-        """Count a ticket's cost until the next status, since nobody says when its request ends."""
+    def add_load_until_next_status(self, cost: float) -> None:
+        """Count work whose end the gateway will not see, such as that of a ticket from /route/."""
         self._other_load += cost
 
     def begin_request(self, request_idx: int, cost: float) -> None:
@@ -113,9 +113,9 @@ class Worker:
         self._ended.add(request_idx)
 
     def detach_request(self, request_idx: int) -> None:
-        """Stop following a request that goes on at the worker. It then counts like a ticket."""
+        """Stop following a request that goes on at the worker, as a job does."""
         self._gateway_load -= (load := self.open_requests.pop(request_idx))
-        self.record_ticket(load)
+        self.add_load_until_next_status(load)
 
     def route(self, path: str) -> OfferedRoute:
         for route in self.offer.routes:
