@@ -13,7 +13,9 @@ class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
     router_url: Annotated[str, var.url]
     router_api_key: Annotated[str, var.secret] = ""
     router_keys_file: Annotated[Path | None, var.path] = None
+    router_teams_file: Annotated[Path | None, var.path] = None
     router_cors_origins: Annotated[tuple[str, ...], var.commas(var.origin)] = ()
     router_models: Annotated[tuple[str, ...], var.commas(str)] = ()
     router_open_signing: Annotated[bool, var.flag] = False
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
+    redis_url: Annotated[str, var.redis_url] = ""  # empty: the router starts a server of its own

@@ -7,6 +7,7 @@ import secrets
 from msgspec import Struct
 
 from workergate.payloads.reply_stats import TokenRates
+from workergate.vast.usage import UsageRow
 
 # A worker sends this with a status if the router must reach it at another address than `url`.
 INNER_URL_HEADER = "X-Workergate-Inner-Url"
@@ -70,10 +71,23 @@ class OfferedRoute(Struct, frozen=True):
     unwrap: str = "never"  # when the worker takes a payload's `input` for the whole payload
     prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
     headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
-    # These three come from the route's `tokens` in its profile.
+    takes_slot: bool = True  # false for a route whose requests never wait for a slot
+    max_wait_s: float | None = 0  # how long a request may wait for a slot; None is for ever
+    # The rest comes from the route's `tokens` in its profile.
+    limit: tuple[str, ...] = ()  # the fields that hold each answer's token limit, in order
     copies: tuple[str, ...] = ()  # the fields that ask for several answers, such as `n`
     answers: bool = True  # false for a route that generates no tokens, such as embeddings
     usage_of_one: bool = False  # the engine's `usage` counts only one of several answers
+    stream_usage: bool = False  # a stream has counts only with `stream_options.include_usage`
+
+
+class Prices(Struct, frozen=True):
+    """A token takes this many seconds of an engine that is full."""
+
+    prompt_token_s: float
+    answer_token_s: float
+    # This share of a prompt is taken to need prefill, if the reply does not say what was cached.
+    uncached_share: float = 1.0
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -83,6 +97,20 @@ class Offer(Struct, frozen=True, kw_only=True):
     routes: tuple[OfferedRoute, ...] = ()
     prompt_byte: float | None = None  # the workload of prefilling one byte of a prompt
     token_rates: TokenRates = TokenRates()
+    prices: Prices | None = None  # None unless the benchmark has measured tokens
+    concurrency: int | None = None  # requests that the engine can start at once; None is unknown
+    reports_usage: bool = False  # its statuses have `usage`, and it obeys a ticket's `limited`
     slots: int = 1  # requests that the engine works on at once
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
     former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name
+
+
+class UsageReport(Struct, frozen=True):
+    """A worker tells the router what teams have used through tickets from /route/, and in jobs.
+
+    The rows are running totals, so a report that arrives twice counts once. A new `source` starts
+    them from zero.
+    """
+
+    source: str
+    rows: tuple[UsageRow, ...]

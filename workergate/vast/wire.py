@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from workergate.vast.extensions import Offer
+from workergate.vast.extensions import Offer, UsageReport
 
 OLD_PROTOCOL = "0.2.0"
 MAX_DELETIONS_PER_POST = 1000
@@ -61,7 +61,9 @@ class WorkerStatus(_HoldsToken, kw_only=True):
     num_requests_recieved: int = 0
     cur_capacity: float = 0
     max_capacity: float = 0
-    serves: Offer | UnsetType = UNSET  # never sent to Vast
+    # These two are never sent to Vast.
+    serves: Offer | UnsetType = UNSET
+    usage: UsageReport | UnsetType = UNSET
 
 
 class Deletion(Struct, gc=False):
