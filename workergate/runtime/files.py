@@ -58,13 +58,20 @@ def flush_folder(path: Path) -> None:
 
 
 def replace_file(
-    path: Path, content: bytes | Pieces, mode: int = 0o600, *, durable: bool = True
+    path: Path,
+    content: bytes | Pieces,
+    mode: int = 0o600,
+    *,
+    durable: bool = True,
+    owner: tuple[int, int] | None = None,
 ) -> None:
-    """Replace a file atomically.
+    """Replace a file atomically. `owner` is the ids of a user and a group.
 
     A durable file survives a power cut, but its fsync may wait behind a model's download.
     """
     with _draft(path, content, mode, durable) as draft:
+        if owner:
+            os.chown(draft, *owner)
         draft.replace(path)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from workergate.runtime.files import create_private_file, read_user_text
 from workergate.settings import RouterSettings, Settings
 
 STATUS_KEY_FILE = "status-key"
+_ROUTER_KEY_FILE = "router-api-key"
 
 
 def kept_secret(path: Path, make: Callable[[], str] = lambda: secrets.token_hex(24)) -> str:
@@ -32,7 +34,17 @@ def damaged(path: Path) -> SetupError:
 
 
 def router_api_key(settings: RouterSettings) -> str:
-    return settings.router_api_key or kept_secret(settings.state_dir / "router-api-key")
+    return settings.router_api_key or kept_secret(settings.state_dir / _ROUTER_KEY_FILE)
+
+
+def existing_router_api_key(settings: RouterSettings) -> str:
+    """Return the router's key without making one, or "" if there is none yet."""
+    is_kept = os.path.exists(settings.state_dir / _ROUTER_KEY_FILE)  # noqa: PTH110 - never raises
+    return router_api_key(settings) if is_kept else settings.router_api_key
+
+
+def router_keys_path(settings: RouterSettings) -> Path:
+    return settings.router_keys_file or settings.state_dir / "router-keys"
 
 
 def router_master_token(settings: RouterSettings) -> str:

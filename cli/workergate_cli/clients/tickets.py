@@ -134,6 +134,11 @@ class TicketClient:
         workers = _decode(url, body, list[ListedWorker])
         return [worker for worker in workers if (worker.status or "").lower() in ("idle", "ready")]
 
+    async def get(self, path: str, shape: type[T]) -> T:
+        """Return what one of our router's own routes answers."""
+        url = self._control_plane.console_url + path
+        return _decode(url, await self._call(url, self._control_plane.key), shape)
+
     async def _look_up(self, name: str) -> _Endpoint:
         url = f"{self._control_plane.console_url}/api/v0/endptjobs/?client_id=me"
         endpoints = _decode(url, await self._call(url, self._control_plane.key), _Endpoints).results
