@@ -12,7 +12,7 @@ routes:
   /v1/completions:
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
-    tokens: {prompt: [prompt], copies: [best_of, n]}
+    tokens: {prompt: [prompt], copies: [best_of, n], stream_usage: true}
     benchmark:
       payload: workergate.engines.openai:completions_sample
       delivered: workergate.engines.openai:tokens_delivered
@@ -20,7 +20,7 @@ routes:
   /v1/chat/completions:
     unwrap: always
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
-    tokens: {prompt: [messages, tools], copies: [n]}
+    tokens: {prompt: [messages, tools], copies: [n], stream_usage: true}
     benchmark:
       payload: workergate.engines.openai:chat_sample
       delivered: workergate.engines.openai:tokens_delivered

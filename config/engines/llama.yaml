@@ -13,14 +13,15 @@ metrics:
   # The token counters move only when a request ends; this one moves with each step.
   progress: ["llamacpp:n_decode_total"]
 routes:
-  # A busy llama-server notices a closed connection only when it writes to it.
+  # A busy llama-server notices a closed connection only when it writes to it. Its streams end
+  # with `timings`, which `include_usage` would move into the usage event.
   /v1/completions:
     workload: {first_of: [n_predict, max_tokens]}
-    tokens: {usage_of_one: true}
+    tokens: {usage_of_one: true, stream_usage: false}
     stops_on_disconnect: streaming
   /v1/chat/completions:
     workload: {first_of: [n_predict, max_completion_tokens, max_tokens]}
-    tokens: {usage_of_one: true}
+    tokens: {usage_of_one: true, stream_usage: false}
     stops_on_disconnect: streaming
   /v1/responses: {stops_on_disconnect: streaming}
   /v1/messages: {stops_on_disconnect: streaming}

@@ -36,7 +36,7 @@ routes:
     tokens: {prompt: [prompt]}
   /v1/chat/completions:
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
-    tokens: {prompt: [messages, tools]}
+    tokens: {prompt: [messages, tools], stream_usage: true}
   /tokenize: {workload: 1}
 launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7

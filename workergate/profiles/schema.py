@@ -90,6 +90,8 @@ class Tokens(Struct, frozen=True, kw_only=True):
     copies: tuple[Text, ...] = ()  # These hold the number of answers to each prompt.
     answers: Flag = True  # This is false for a route that only prefills, such as embeddings.
     usage_of_one: Flag = False  # If true, a reply with several answers counts only one of them.
+    # If true, a stream has counts only if its request sets `stream_options.include_usage`.
+    stream_usage: Flag = False
 
 
 class Benchmark(Struct, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ class TokenFields:
         assert route.tokens
         self._spec = spec = route.tokens
         formula = route.workload.first_of if isinstance(route.workload, FirstOf) else ()
-        self._limit = formula if spec.limit is None else spec.limit
+        self.limit = formula if spec.limit is None else spec.limit
 
     def size_of(self, fields: Mapping[str, msgspec.Raw], asked: float | None) -> Size:
         """Return a request's size. `asked` is the token limit that the workload formula found."""
@@ -35,7 +35,7 @@ class TokenFields:
         if name is None:
             return None
         payload[name] = _shaped_like(payload[name], prompt)
-        for path in self._limit:
+        for path in self.limit:
             *parents, last = path.split(".")
             section = payload
             for parent in parents:

@@ -11,6 +11,7 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.jobs.runner import JobRunner
+from workergate_proxy.metering.concurrency import ConcurrencyEstimator
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.score_updater import ScoreUpdater
 from workergate_proxy.sessions.routes import SessionRoutes
@@ -28,6 +29,7 @@ class BusListener:
         probe_slot: ProbeSlot,
         backend: EngineBackend,
         meter: Meter,
+        concurrency: ConcurrencyEstimator,
         score: ScoreUpdater,
         sessions: SessionRoutes,
         jobs: JobRunner,
@@ -38,6 +40,7 @@ class BusListener:
         self._probe_slot = probe_slot
         self._backend = backend
         self._meter = meter
+        self._concurrency = concurrency
         self._score = score
         self._sessions = sessions
         self._jobs = jobs
@@ -48,6 +51,7 @@ class BusListener:
         elif isinstance(signal, EngineMetrics):
             self._admission.on_metrics(signal, self._queues.at_engine, time.monotonic())
             self._meter.on_metrics(signal, time.monotonic())
+            self._concurrency.on_metrics(signal, time.monotonic())
         elif isinstance(signal, TokenCounts):
             self._meter.on_token_counts(signal)
         elif isinstance(signal, BootState):
@@ -63,6 +67,7 @@ class BusListener:
     def _on_engine_state(self, engine: EngineState) -> None:
         self._admission.calibrate(engine.limits)
         self._meter.calibrate(engine, time.monotonic())
+        self._concurrency.calibrate(engine)
         self._readiness.engine = engine
         self._probe_slot.on_request(engine.wanted_turn)
         self._queues.hold(engine.measures_further)

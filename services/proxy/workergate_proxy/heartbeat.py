@@ -6,6 +6,7 @@ import time
 from workergate.bus.redis_bus import RETRY_S, RedisBus
 from workergate.bus.signals import ProxyState
 from workergate.runtime.service import wait_for_event
+from workergate.vast.extensions import OfferedRoute
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.probe_slot import ProbeSlot
 from workergate_proxy.admission.queue import Queues
@@ -13,6 +14,7 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.jobs.runner import JobRunner
+from workergate_proxy.metering.concurrency import ConcurrencyEstimator
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.offer import build_offer
 
@@ -30,7 +32,9 @@ class Heartbeat:
         queues: Queues,
         probe_slot: ProbeSlot,
         backend: EngineBackend,
+        routes: tuple[OfferedRoute, ...],
         meter: Meter,
+        concurrency: ConcurrencyEstimator,
         outbox: Outbox,
         errors: ErrorReplies,
         jobs: JobRunner,
@@ -40,7 +44,9 @@ class Heartbeat:
         self._queues = queues
         self._probe_slot = probe_slot
         self._backend = backend
+        self._routes = routes
         self._meter = meter
+        self._concurrency = concurrency
         self._outbox = outbox
         self._errors = errors
         self._jobs = jobs
@@ -82,7 +88,11 @@ class Heartbeat:
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._errors.counts),
             offer=build_offer(
-                backend.routes.values(), readiness.engine, self._meter, self._jobs.former_worker_ids
+                self._routes,
+                readiness.engine,
+                self._meter.learned,
+                self._concurrency.value(time.monotonic()),
+                self._jobs.former_worker_ids,
             ),
             jobs=self._jobs.counts(),
             given_turn=self._probe_slot.granted_id,

@@ -33,10 +33,12 @@ from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.runner import JobRunner
 from workergate_proxy.jobs.store import JobStore
 from workergate_proxy.jobs.submission import Submissions
+from workergate_proxy.metering.concurrency import ConcurrencyEstimator, configured_limit
 from workergate_proxy.metering.learned import LearnedFile
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.score_updater import ScoreUpdater
 from workergate_proxy.metering.tracking import Tracker
+from workergate_proxy.offer import offered_routes
 from workergate_proxy.routing import worker_routes
 from workergate_proxy.server import Server
 from workergate_proxy.sessions.registry import Sessions
@@ -76,6 +78,7 @@ async def serve(settings: Settings) -> None:
     meter = Meter(
         journal, settings.slo_ttft_seconds, profile.benchmark_concurrency, learned_file.load()
     )
+    concurrency = ConcurrencyEstimator(configured_limit(profile))
     tracker, score = Tracker(meter, journal), ScoreUpdater(meter, readiness, learned_file)
 
     # Admission
@@ -147,7 +150,9 @@ async def serve(settings: Settings) -> None:
         queues=queues,
         probe_slot=probe_slot,
         backend=backend,
+        routes=offered_routes(backend.routes.values(), settings.slo_ttft_seconds),
         meter=meter,
+        concurrency=concurrency,
         outbox=outbox,
         errors=errors,
         jobs=jobs,
@@ -159,6 +164,7 @@ async def serve(settings: Settings) -> None:
         probe_slot=probe_slot,
         backend=backend,
         meter=meter,
+        concurrency=concurrency,
         score=score,
         sessions=session_routes,
         jobs=jobs,

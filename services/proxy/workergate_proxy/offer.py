@@ -8,47 +8,64 @@ from workergate.bus.signals import EngineState
 from workergate.payloads.reply_stats import TokenRates
 from workergate.profiles.routes import LoadedRoute
 from workergate.profiles.schema import Tokens
-from workergate.vast.extensions import Offer, OfferedRoute
-from workergate_proxy.metering.meter import Meter
+from workergate.vast.extensions import Offer, OfferedRoute, Prices
+from workergate_proxy.admission.rules import longest_wait_s
+from workergate_proxy.metering.learned import Learned
 
 
 def build_offer(
-    routes: Iterable[LoadedRoute],
+    routes: tuple[OfferedRoute, ...],
     engine: EngineState | None,
-    meter: Meter,
+    learned: Learned | None,
+    concurrency: int | None,
     former_ids: tuple[int, ...],
 ) -> Offer:
-    offered = tuple(map(_offered_route, routes))
-    if engine is None:
-        return Offer(routes=offered, former_ids=former_ids)
-    costs, prompt_byte = engine.costs, None
-    rates = meter.learned.token_rates if meter.learned else TokenRates()
-    if costs and costs.prompt_token:
-        prompt_byte = _rounded(rates.per_byte * costs.prompt_token * meter.score / costs.score)
+    rates = learned.token_rates if learned else TokenRates()
     return Offer(
-        models=engine.models,
-        routes=offered,
-        prompt_byte=prompt_byte,
-        token_rates=TokenRates(*map(_rounded, astuple(rates))),
-        slots=max(int(engine.limits.slots), costs.saturating if costs else 1),
-        context_lengths=engine.context_lengths,
+        models=engine.models if engine else (),
+        routes=routes,
+        token_rates=TokenRates(*(_rounded(rate, 2) for rate in astuple(rates))),
+        prices=_prices(learned) if learned else None,
+        concurrency=concurrency,
+        context_lengths=engine.context_lengths if engine else {},
         former_ids=former_ids,
     )
 
 
-def _offered_route(route: LoadedRoute) -> OfferedRoute:
+def offered_routes(
+    routes: Iterable[LoadedRoute], slo_ttft_s: float | None
+) -> tuple[OfferedRoute, ...]:
+    return tuple(_offered_route(route, slo_ttft_s) for route in routes)
+
+
+def _offered_route(route: LoadedRoute, slo_ttft_s: float | None) -> OfferedRoute:
     tokens = route.spec.tokens or Tokens(prompt=())
     return OfferedRoute(
-        route.path,
-        route.spec.unwrap,
-        tokens.prompt,
-        route.spec.headers,
-        tokens.copies,
-        tokens.answers,
-        tokens.usage_of_one,
+        path=route.path,
+        unwrap=route.spec.unwrap,
+        prompt=tokens.prompt,
+        headers=route.spec.headers,
+        takes_slot=route.spec.parallel is not True,
+        max_wait_s=0 if slo_ttft_s else longest_wait_s(route.max_queue_time),
+        limit=route.tokens.limit if route.tokens else (),
+        copies=tokens.copies,
+        answers=tokens.answers,
+        usage_of_one=tokens.usage_of_one,
+        stream_usage=tokens.stream_usage,
     )
 
 
-def _rounded(number: float) -> float:
-    """Round to two significant digits, because each change of the offer causes a report."""
-    return float(f"{number:.2g}")
+def _prices(learned: Learned) -> Prices | None:
+    if (prompt_token := learned.costs.prompt_token) is None:
+        return None
+    answer_token_s = 1 / (learned.costs.score * learned.speed)
+    return Prices(
+        prompt_token_s=_rounded(prompt_token * answer_token_s, 3),
+        answer_token_s=_rounded(answer_token_s, 3),
+        uncached_share=_rounded(learned.prefilled_share.value, 3),
+    )
+
+
+def _rounded(number: float, digits: int) -> float:
+    """Round to significant digits, because each change of the offer causes a report."""
+    return float(f"{number:.{digits}g}")

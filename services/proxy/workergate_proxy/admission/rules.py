@@ -12,6 +12,14 @@ _MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the es
 # A wait this short is always allowed. A stream keeps its client from timing out, and most answers
 # end well before `max_tokens`, so the estimate overstates the risk of ending too late.
 _SHORT_WAIT_S = 60
+_USUAL_REQUEST_S = 30
+
+
+def longest_wait_s(max_queue_s: float | None) -> float | None:
+    """Return what `Admission.queue_time_limit_s` allows a request of a usual length."""
+    if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S:
+        return max_queue_s
+    return min(max_queue_s, _MUST_END_WITHIN_S - _USUAL_REQUEST_S)
 
 
 class Admission:

@@ -1,0 +1,96 @@
+"""These pure rules estimate how many requests the engine can start at once.
+
+The gateway sends a worker about that many, and keeps the rest in its own fair queue. An estimate
+that is too low leaves the engine idle, and one that is too high only costs fairness. So every doubt
+is settled upwards.
+"""
+
+import math
+
+from workergate.bus.signals import EngineMetrics, EngineState
+from workergate.profiles.schema import Profile
+
+_GAUGES_LAST_S = 10
+_NEARLY_ALL = 0.9
+_GROWTH = 1.25
+_RETRY_LIMIT_AFTER_S = 60
+
+
+def configured_limit(profile: Profile) -> int | None:
+    """Return the most requests that the proxy lets through to the engine at once."""
+    kinds = {route.parallel for route in profile.routes.values()} - {True}
+    return 1 if kinds == {False} else profile.max_concurrency
+
+
+class ConcurrencyEstimator:
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._benchmark: tuple[int, int, int] | None = None
+        self._sampled_at = -math.inf
+        self._was_waiting = False
+        self._start_from(0, 0, 0)
+
+    def value(self, now: float) -> int | None:
+        """Return the estimate, or None if no limit is known."""
+        has_gauges = now - self._sampled_at < _GAUGES_LAST_S
+        estimate = self._by_gauges if has_gauges else self._by_sweep
+        return min(filter(None, (estimate, self._limit)), default=None)
+
+    def calibrate(self, engine: EngineState) -> None:
+        """Start again if the engine has a new benchmark. A score without a curve proves nothing."""
+        chosen = next((point.concurrency for point in engine.curve if point.chosen), 0)
+        saturating = engine.costs.saturating if engine.costs and engine.curve else chosen
+        most_tried = max((point.concurrency for point in engine.curve), default=0)
+        benchmark = int(engine.limits.slots), saturating, most_tried
+        if benchmark != self._benchmark:
+            self._benchmark = benchmark
+            self._start_from(*benchmark)
+
+    def on_metrics(self, sample: EngineMetrics, now: float) -> None:
+        if sample.running is None or sample.waiting is None:
+            return
+        if not 0 <= sample.running + sample.waiting < math.inf:
+            return
+        running, waiting = int(sample.running), int(sample.waiting)
+        if running > self._most_running:
+            self._most_running, self._full_since, self._retry_at = running, math.inf, -math.inf
+        if waiting <= 0:
+            self._raise(running, now)
+        # A batching engine lists each arrival as waiting briefly, so it takes two samples. An
+        # engine that runs nothing is starting up, or its gauges are stale.
+        elif self._was_waiting and running > 0:
+            self._lower(running, waiting, now)
+        self._was_waiting, self._sampled_at = waiting > 0, now
+
+    def _start_from(self, slots: int, saturating: int, most_tried: int) -> None:
+        self._benchmarked = max(slots, saturating)
+        self._by_gauges = self._benchmarked or None
+        # A sweep doubles its steps, so the true number is below twice the one that it found. It has
+        # found one only if it went further, which a fixed benchmark never does.
+        self._by_sweep = max(2 * saturating, slots) if saturating < most_tried else None
+        self._most_running: int = slots
+        self._full_since = -math.inf  # when the engine first queued while it ran `_most_running`
+        self._retry_at = -math.inf
+
+    def _lower(self, running: int, waiting: int, now: float) -> None:
+        if self._by_gauges is None:
+            self._by_gauges = self._most_running
+        else:
+            # Half steps are enough: vLLM's limit moves with its KV cache, and it also lists
+            # requests as waiting during a long prefill.
+            self._by_gauges = max(self._by_gauges - math.ceil(waiting / 2), running)
+        if running == self._most_running:
+            # This looks like a fixed number of slots. One long prefill looks the same, so a new
+            # limit is believed only for as long as it has already held.
+            self._full_since = min(self._full_since, now)
+            self._retry_at = now + min(now - self._full_since, _RETRY_LIMIT_AFTER_S)
+
+    def _raise(self, running: int, now: float) -> None:
+        if (estimate := self._by_gauges) is None:
+            return
+        if running < _NEARLY_ALL * estimate:  # whatever made the engine queue has passed
+            self._by_gauges = max(estimate, self._benchmarked or self._most_running)
+            return
+        higher = math.ceil(_GROWTH * max(estimate, running))
+        is_at_limit = now < self._retry_at
+        self._by_gauges = min(higher, self._most_running) if is_at_limit else higher
