@@ -56,7 +56,7 @@ class Keys:
 
 class RedisBus:
     def __init__(self, settings: Settings) -> None:
-        self.redis = _connect(settings.redis_url)
+        self.redis = connect(settings.redis_url)
         self.keys = Keys(settings.redis_namespace)
         self._log_limiter = LogLimiter(log)
         self._is_shared = not settings.bundled_redis
@@ -127,7 +127,7 @@ class RedisBus:
             on_signal(signal)
 
 
-def _connect(url: str) -> Redis:
+def connect(url: str, timeout_s: float = _TIMEOUT_S) -> Redis:
     """Create a client that connects lazily and never retries.
 
     Only the caller knows whether a retry is safe.
@@ -136,8 +136,8 @@ def _connect(url: str) -> Redis:
         client: Redis = Redis.from_url(
             url,
             protocol=2,
-            socket_timeout=_TIMEOUT_S,
-            socket_connect_timeout=_TIMEOUT_S,
+            socket_timeout=timeout_s,
+            socket_connect_timeout=timeout_s,
             retry=Retry(NoBackoff(), 0),
         )
         pool = client.connection_pool

@@ -16,6 +16,7 @@ from workergate.profiles.loader import load_profile
 from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile
 from workergate.runtime.blocking_http import get, no_answer
+from workergate.runtime.supervised import check_redis_server
 from workergate.settings import Settings, read_settings
 from workergate.vast.signatures import parse_key
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
@@ -175,7 +176,7 @@ def _ports(settings: Settings, profile: Profile) -> Finding:
 def _redis(settings: Settings, running: Status | None) -> Finding:
     try:
         if settings.bundled_redis and not running:
-            preflight.check_redis_server()
+            check_redis_server()
             return Finding(Grade.WARN, _STARTED_BY_UP)
         asyncio.run(_probe_write(settings))
     except SetupError as error:

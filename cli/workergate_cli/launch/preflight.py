@@ -47,14 +47,6 @@ def check_worker_file(settings: Settings) -> None:
         raise SetupError(f"WORKER_FILE is {settings.worker_file}, but there is no such file")
 
 
-def check_redis_server() -> None:
-    if not shutil.which("redis-server"):
-        raise SetupError(
-            "redis-server is not on PATH; install it (`apt-get install redis-server`), "
-            "or set REDIS_URL"
-        )
-
-
 def begin_model_log(path: Path) -> None:
     """Move the previous log aside, so that the worker does not act on the last boot's lines."""
     try:

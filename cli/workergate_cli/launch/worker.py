@@ -9,14 +9,15 @@ from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.profiles.manifest import FileState, Manifest, read_file_state, write_file_state
 from workergate.profiles.routes import load_routes
-from workergate.runtime.children import python_command, without_worker_secrets
-from workergate.runtime.paths import CONFIG_DIR, IMAGES_DIR
+from workergate.runtime.children import python_command
+from workergate.runtime.paths import IMAGES_DIR
+from workergate.runtime.supervised import Child, redis_server
 from workergate.settings import REDIS_SOCKET, Settings, local_url, read_settings
 from workergate.settings.variables import path
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import EngineCommand, own_engine
 from workergate_cli.launch.starting import starting
-from workergate_cli.launch.supervision import Child, Stages, supervise
+from workergate_cli.launch.supervision import Stages, supervise
 
 log = logging.getLogger("workergate.up")
 
@@ -95,8 +96,10 @@ def _services(
         )
 
     preflight.check_certificate(settings)
-    last = [_redis(settings)] if settings.bundled_redis else []
-    if not settings.bundled_redis:
+    last = []
+    if settings.bundled_redis:
+        last.append(redis_server(settings.state_dir, settings.state_dir / REDIS_SOCKET))
+    else:
         preflight.check_redis_url(settings)
     if settings.bundled_router:
         last.append(service("router"))
@@ -113,14 +116,6 @@ def _file_supervisor() -> Child:
         shortest_backoff_s=_FILE_RESTART_S,
         shortest_stop_s=_FILE_STOP_S,
     )
-
-
-def _redis(settings: Settings) -> Child:
-    preflight.check_redis_server()
-    script = ["sh", str(CONFIG_DIR / "start-redis.sh"), str(settings.state_dir)]
-    socket = ["--unixsocket", str(settings.state_dir / REDIS_SOCKET), "--unixsocketperm", "600"]
-    command, environ = [*script, "--port", "0", *socket], without_worker_secrets(os.environ)
-    return Child("redis-server", command, relay_output=True, environment=environ)
 
 
 def _engine(command: EngineCommand) -> Child:
