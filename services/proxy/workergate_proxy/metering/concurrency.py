@@ -28,6 +28,7 @@ class ConcurrencyEstimator:
         self._benchmark: tuple[int, int, int] | None = None
         self._sampled_at = -math.inf
         self._was_waiting = False
+        self._most_running = 0
         self._start_from(0, 0, 0)
 
     def value(self, now: float) -> int | None:
@@ -68,7 +69,7 @@ class ConcurrencyEstimator:
         # A sweep doubles its steps, so the true number is below twice the one that it found. It has
         # found one only if it went further, which a fixed benchmark never does.
         self._by_sweep = max(2 * saturating, slots) if saturating < most_tried else None
-        self._most_running: int = slots
+        self._most_running = slots
         self._full_since = -math.inf  # when the engine first queued while it ran `_most_running`
         self._retry_at = -math.inf
 
