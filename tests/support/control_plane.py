@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from tests.support.server import StandInServer
 from tests.support.waiting import until
+from workergate.vast.extensions import ROUTER_HEADER
 
 
 @functools.cache
@@ -55,6 +56,7 @@ class StandInControlPlane(StandInServer):
         self.delay_s = 0.0
         self.key_name = "first"
         self.key_fetches = 0
+        self._headers = {}
         self._indexes = itertools.count(1)
 
     def routes(self):
@@ -63,6 +65,13 @@ class StandInControlPlane(StandInServer):
             web.post("/worker_status/", self._report),
             web.post("/delete_requests/", self._report),
         ]
+
+    def pose_as_router(self):
+        self._headers = {ROUTER_HEADER: "1"}
+        return self
+
+    def sign(self, fields):
+        return _signature(self.key_name, json.dumps(fields, indent=4, sort_keys=True))
 
     def ticket(self, url, **options):
         return make_ticket(url, next(self._indexes), key_name=self.key_name, **options)
@@ -91,7 +100,7 @@ class StandInControlPlane(StandInServer):
         self.key_fetches += 1
         if self.fault or self.key_name is None:
             return web.Response(text="not a key", status=503 if self.fault == "down" else 200)
-        return web.Response(body=public_pem(self.key_name))
+        return web.Response(body=public_pem(self.key_name), headers=self._headers)
 
     async def _report(self, request):
         body = await request.json()
@@ -112,4 +121,4 @@ class StandInControlPlane(StandInServer):
                 {"request_idx": i, "success": body["success"]} for i in body.get("request_idxs", [])
             ]
             self.deletions += body.get("requests", old)
-        return web.json_response({})
+        return web.json_response({}, headers=self._headers)

@@ -35,6 +35,17 @@ class ActualWork(Struct, array_like=True, gc=False):
     answer_is_estimate: bool = False
 
 
+class Bill(Struct, array_like=True, gc=False):
+    """This is what a team has used in a request or job that the gateway does not count."""
+
+    team: str
+    model: str  # "" if the engine lists none
+    engine_seconds: float  # of an engine that is full
+    input_tokens: int = 0  # this includes the cached tokens
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
 class Opened(Struct, array_like=True, gc=False):
     """A request, session or job was admitted.
 
@@ -77,6 +88,7 @@ class Closed(Opened, array_like=True, omit_defaults=True, gc=False):
     completed_at: float
     # If the cost was not measured, this is None and `workload` counts.
     actual_work: ActualWork | None = None
+    bill: Bill | None = None
 
 
 class Batch(Struct, array_like=True, gc=False):

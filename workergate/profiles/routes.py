@@ -163,6 +163,15 @@ class LoadedRoute:
             request.copied_bytes = sum(map(len, body))
         return request
 
+    def size_of(self, request: EngineRequest) -> Size | None:
+        """Return a request's size in any workload mode, or None if the route has no `tokens`."""
+        if request.size or not self.tokens or not isinstance(request.payload, Mapping):
+            return request.size
+        with suppress(PayloadError):
+            fields = as_payload(request.payload).fields
+            return self.tokens.size_of(fields, first_number(fields, self.tokens.limit))
+        return None
+
     async def rewrite_reply(
         self, reply: Reply, request: EngineRequest, in_thread: InThread
     ) -> Reply:

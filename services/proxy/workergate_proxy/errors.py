@@ -19,7 +19,7 @@ class ErrorReplies:
         self._log_limiter = LogLimiter(log)
 
     def render(self, error: HttpError, context: RequestContext) -> web.Response:
-        label = (error.cause or Cause.INTERNAL_ERROR).label
+        label = error.cause.label if error.cause else error.code or Cause.INTERNAL_ERROR.label
         self.counts[label] += 1
         # A field's problem may quote the payload, which must not go into the log.
         logged = f"malformed {', '.join(error.fields)}" if error.fields else str(error)

@@ -19,6 +19,7 @@ from workergate_proxy.admitter import Admitter
 from workergate_proxy.authenticator import Authenticator
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.backends.exchange import ExchangeResult, Forwarding
+from workergate_proxy.metering.billing import Billing
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.tickets.permissions import Permissions
@@ -34,6 +35,7 @@ class RequestHandler:
         backend: EngineBackend,
         admitter: Admitter,
         tracker: Tracker,
+        billing: Billing,
         sessions: Sessions,
         queues: Queues,
     ) -> None:
@@ -43,6 +45,7 @@ class RequestHandler:
         self._backend = backend
         self._admitter = admitter
         self._tracker = tracker
+        self._billing = billing
         self._sessions = sessions
         self._queues = queues
 
@@ -71,6 +74,8 @@ class RequestHandler:
 
             # Leaving this block settles the request in the accounts, however it ends.
             with self._tracker.track(route.path, entry, cost) as tracked:
+                if ticket.team and not ticket.gateway:
+                    tracked.bill = self._billing.open(ticket.team, route, request, cost)
                 if session:
                     self._sessions.enter(session, context)
                 try:

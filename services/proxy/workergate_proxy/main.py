@@ -33,6 +33,7 @@ from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.runner import JobRunner
 from workergate_proxy.jobs.store import JobStore
 from workergate_proxy.jobs.submission import Submissions
+from workergate_proxy.metering.billing import Billing
 from workergate_proxy.metering.concurrency import ConcurrencyEstimator, configured_limit
 from workergate_proxy.metering.learned import LearnedFile
 from workergate_proxy.metering.meter import Meter
@@ -98,6 +99,9 @@ async def serve(settings: Settings) -> None:
     # Tickets and sessions
     verifier = Verifier(settings, readiness, replay_cache)
     permissions = Permissions(readiness, response_owners, verifier.public_key)
+    billing = Billing(
+        readiness, meter, queues, concurrency, lambda: verifier.public_key.is_vast_key
+    )
     webhooks = SessionWebhooks(settings, profile, backend.control, tasks)
     session_routes = SessionRoutes(
         profile, sessions, body_budget, verifier, readiness, journal, webhooks
@@ -106,7 +110,15 @@ async def serve(settings: Settings) -> None:
 
     # Jobs
     for_jobs = Dependencies(
-        JobStore(settings), body_budget, backend, meter, tracker, journal, tasks, permissions
+        JobStore(settings),
+        body_budget,
+        backend,
+        meter,
+        tracker,
+        journal,
+        tasks,
+        permissions,
+        billing,
     )
     health_check = HealthCheck(backend.control, profile.health.route)
     jobs = JobRunner(for_jobs, queues, readiness, health_check, settings)
@@ -120,6 +132,7 @@ async def serve(settings: Settings) -> None:
         backend=backend,
         admitter=admitter,
         tracker=tracker,
+        billing=billing,
         sessions=sessions,
         queues=queues,
     )

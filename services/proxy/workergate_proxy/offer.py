@@ -27,6 +27,7 @@ def build_offer(
         token_rates=TokenRates(*(_rounded(rate, 2) for rate in astuple(rates))),
         prices=_prices(learned) if learned else None,
         concurrency=concurrency,
+        reports_usage=True,
         context_lengths=engine.context_lengths if engine else {},
         former_ids=former_ids,
     )

@@ -30,6 +30,7 @@ from workergate_proxy.backends.exchange import ExchangeResult, Forwarding
 from workergate_proxy.backends.host_client import RelayedRequest
 from workergate_proxy.jobs.result import ResultWriter
 from workergate_proxy.jobs.store import JobEntry, JobStore
+from workergate_proxy.metering.billing import Billing
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 from workergate_proxy.tickets.envelope import team_of_ticket
@@ -56,6 +57,7 @@ class Dependencies(NamedTuple):
     journal: Journal
     tasks: BackgroundTasks
     permissions: Permissions
+    billing: Billing
 
 
 def failure(error: str, reply: StoredReply | None = None) -> JobResult:
@@ -181,6 +183,7 @@ class Attempt:
         self._on_start()
         observe = deps.permissions.reply_observer(job.route, self._team)
         forwarding = Forwarding(self._route.engine_path, observe=observe)
+        tracked.bill = deps.billing.open(self._team, self._route, request, tracked.cost)
         tracked.start(release_slot=self._queue.release)
         self.result = result = await deps.backend.send(
             self._route,

@@ -128,6 +128,7 @@ class Meter:
         if priced.actual_work:
             self._settled_workload += priced.actual_work.workload
             self._settled_cost += priced.cost
+            request.priced_s = priced.cost / self._clock.rate
         if self.target and request.events:
             began_at = request.admitted_at
             self.target.record_first_token(

@@ -22,6 +22,7 @@ class RequestCost(ReplyStats, gc=False):
     entry: Opened | None = None
     admitted_at: float = 0.0
     due_at: float = 0.0  # when its first token is expected; set only under a latency target
+    priced_s: float | None = None  # its price in a full engine's time, once it has ended
 
     # `EngineClock` keeps the rest.
     is_sent: bool = False

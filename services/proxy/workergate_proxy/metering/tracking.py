@@ -8,6 +8,7 @@ from workergate.bus.events import Closed, Opened, Outcome
 from workergate.payloads.reply_stats import ReplyStats
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.backends.exchange import ExchangeResult
+from workergate_proxy.metering.billing import OpenBill
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.request_cost import RequestCost
 
@@ -22,7 +23,7 @@ class TrackedRequest:
 
     __slots__ = (
         *("_admitted_at", "_entry", "_meter", "_path", "_release_slot", "_started_at"),
-        *("_tracker", "cost", "result"),
+        *("_tracker", "bill", "cost", "result"),
     )
 
     def __init__(
@@ -34,6 +35,7 @@ class TrackedRequest:
         admitted_at: float,
     ) -> None:
         self.cost = cost  # the estimate; None if the worker has no measured costs
+        self.bill: OpenBill | None = None  # set before `start`, if the worker bills the request
         self.result: ExchangeResult | None = None
         self._tracker = tracker
         self._meter = tracker.meter
@@ -51,14 +53,16 @@ class TrackedRequest:
 
     @property
     def reply_stats(self) -> ReplyStats | None:
-        """Return where the reply's tokens are to be counted, if the request is metered."""
-        return self.cost
+        """Return where the reply's tokens are counted, if the meter or a bill needs them."""
+        return self.bill.reply_stats if self.bill else self.cost
 
     def start(self, release_slot: Callable[[], None]) -> None:
         """Record that the request goes to the engine. `stop` will call `release_slot`."""
         self._started_at, self._release_slot = time.monotonic(), release_slot
         if self.cost:
             self._meter.start(self.cost, self._started_at)
+        if self.bill:
+            self.bill.start()
 
     def stop(self) -> None:
         """Record that the request no longer occupies the engine, or no longer waits for it."""
@@ -66,6 +70,8 @@ class TrackedRequest:
             self._meter.stop(self.cost, time.monotonic())
         if release_slot := self._release_slot:
             self._release_slot = None
+            if self.bill:
+                self.bill.stop(time.monotonic() - self._started_at)
             release_slot()
 
     def settle(self, result: ExchangeResult) -> None:
@@ -82,6 +88,8 @@ class TrackedRequest:
         )
         if self.cost:
             self._tracker.awaiting_actual_work.append((closed, self.cost, result, now))
+        if self.bill:
+            self._tracker.awaiting_bill.append((closed, self.bill, result))
         if self._tracker.logs_each:
             about = {"request_idx": entry.request_idx}
             log.debug("%s ended: %s", self._path, result.outcome.name.lower(), extra=about)
@@ -92,6 +100,7 @@ class Tracker:
         self.meter = meter
         self.journal = journal
         self.awaiting_actual_work: list[tuple[Closed, RequestCost, ExchangeResult, float]] = []
+        self.awaiting_bill: list[tuple[Closed, OpenBill, ExchangeResult]] = []
         self.logs_each = log.isEnabledFor(logging.DEBUG)
         journal.before_batch = self._add_actual_work
 
@@ -109,3 +118,6 @@ class Tracker:
         ended, self.awaiting_actual_work = self.awaiting_actual_work, []
         for closed, cost, result, ended_at in ended:
             closed.actual_work = self.meter.actual_work(cost, result, ended_at)
+        billed, self.awaiting_bill = self.awaiting_bill, []
+        for closed, bill, result in billed:
+            closed.bill = bill.close(result)

@@ -71,6 +71,9 @@ class SessionRoutes:
             options = parse_object(envelope.payload, SessionOptions, "payload.")
             full_ticket = decode_full_ticket(envelope.auth_data)
             nonce = await self._verifier.verify(envelope, ticket, context)
+        if ticket.limited:  # the router sees none of a session's requests, so it cannot limit them
+            message = "a team with a rate limit cannot open sessions; get a ticket for each request"
+            raise HttpError(403, message, code="rate_limited_team")
         await self._check_options(options)
         self._verifier.redeem(nonce)
         if refusal := self._refusal():

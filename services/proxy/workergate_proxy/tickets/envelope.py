@@ -35,6 +35,7 @@ class _RouterFields(Struct, kw_only=True, gc=False):
     team: str = ""
     key_id: str = ""
     models: tuple[str, ...] = ()  # the names of all the fleet's models
+    limited: bool = False  # true if the team has a rate limit
 
 
 class Ticket(_RouterFields, gc=False):

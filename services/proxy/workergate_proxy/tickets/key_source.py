@@ -34,7 +34,7 @@ def _new_http_session() -> aiohttp.ClientSession:
 class PublicKeySource:
     def __init__(self, settings: Settings, on_key: Callable[[RsaKey, bool], None]) -> None:
         """Call `on_key` with each fetched key, and with whether that key is our own router's."""
-        self.is_router_key = False
+        self.is_router_key = self.is_vast_key = False  # both are false until a key has come
         self.bulletin = Bulletin()
         # Clients asked for these models, which this worker lacks. The next query tells the router.
         self.wanted_models: set[str] = set()
@@ -105,6 +105,7 @@ class PublicKeySource:
                     self.is_router_key = ROUTER_HEADER in reply.headers
                     if self.is_router_key:
                         await self._fetch_bulletin(http)
+                    self.is_vast_key = not self.is_router_key
                     self._on_key(key, self.is_router_key)
                     return ""
                 problems.append(f"{address}: the answer is not an RSA key")

@@ -9,6 +9,7 @@ import math
 from msgspec import Struct, field
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
+from workergate_reporter.accounting.usage import UsageTotals
 
 # An engine that refuses a request does so within this time. Until then the request is not reported
 # as new load, because a report cannot be taken back, and a refused request may have asked for any
@@ -70,6 +71,7 @@ class Ledger(Struct):
     # Credits are overestimated load, keyed by the epoch second in which the error was found.
     credits: dict[int, float] = {}
     demand: float = 0.0  # the total of new and rejected load that has gone into reports
+    usage: UsageTotals = field(default_factory=UsageTotals)
 
     @property
     def working(self) -> list[Opened]:
@@ -85,6 +87,9 @@ class Ledger(Struct):
         if entry_id[0] == self.last_entry[0] and entry_id <= self.last_entry:
             return []
         self.last_entry = entry_id
+        for event in batch.closed:
+            if event.bill:  # even if the request was given up, because that made no bill
+                self.usage.add(event, event.bill)
         settled = [event for event in batch.closed if self._close(event, now)]
         if batch.complete:
             alive = {entry.id for entry in batch.opened}

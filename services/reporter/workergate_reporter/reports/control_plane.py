@@ -17,7 +17,13 @@ from msgspec.structs import replace
 from workergate.runtime.http_client import describe_failure
 from workergate.runtime.logs import LogLimiter
 from workergate.settings import Settings
-from workergate.vast.extensions import INNER_URL_HEADER, ROUTER_HEADER, WORKER_HEADER, Offer
+from workergate.vast.extensions import (
+    INNER_URL_HEADER,
+    ROUTER_HEADER,
+    WORKER_HEADER,
+    Offer,
+    UsageReport,
+)
 from workergate.vast.wire import DeleteRequests, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -47,6 +53,7 @@ class ControlPlane:
     def __init__(self, settings: Settings) -> None:
         # This holds each route's last failure, until a post to that route is acknowledged.
         self.problems: dict[str, str] = {}
+        self.router_has_last_status = False  # with its offer and its usage
         self._addresses = settings.report_addr
         self._to_all = settings.report_to_all
         # These addresses are known to be bundled routers, from the settings or from their answers.
@@ -64,17 +71,21 @@ class ControlPlane:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def post_status(self, status: WorkerStatus, offer: Offer | None) -> str | None:
+    async def post_status(
+        self, status: WorkerStatus, offer: Offer | None, usage: UsageReport | None
+    ) -> str | None:
         """Post a status, and return the address that acknowledged it or None.
 
-        Only bundled routers are sent the `offer`.
+        Only bundled routers are sent the `offer` and the `usage`.
         """
-        with_offer = dict.fromkeys(self._routers, replace(status, serves=offer)) if offer else {}
-        reports = {address: with_offer.get(address, status) for address in self._addresses}
+        extended = replace(status, serves=offer or msgspec.UNSET, usage=usage or msgspec.UNSET)
+        routers = set(self._routers)  # an answer may add one, which has then had the plain status
+        reports = {each: extended if each in routers else status for each in self._addresses}
         posting = self._post_concurrently if self._to_all else self._post_in_order
         address, _ = await self._first_acknowledgement(_STATUS, posting(_STATUS, reports))
         self._last_acknowledged_by = address
-        self._last_offer = offer if address in with_offer else None
+        self.router_has_last_status = address in routers
+        self._last_offer = offer if self.router_has_last_status else None
         return address
 
     def has_unsent_offer(self, offer: Offer | None) -> bool:

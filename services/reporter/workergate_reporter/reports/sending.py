@@ -140,11 +140,13 @@ class Reports:
         ledger, changes = self._ledger_store.ledger, self._changes
         if readiness.score and not ledger.boot.loadtime:
             ledger.boot.loadtime = max(self._ledger_store.boot_age_s, 0.001)
-        status = self._status(ledger, readiness)
-        address = await self._control_plane.post_status(status, self._liveness.offer)
+        status, usage = self._status(ledger, readiness), ledger.usage.report()
+        address = await self._control_plane.post_status(status, self._liveness.offer, usage)
         if address is None:
             return False
         ledger.acknowledge_report()
+        if usage and self._control_plane.router_has_last_status:
+            ledger.usage.acknowledge(usage, time.time())
         # Load that the ledger held back makes another report due.
         self._changes += bool(ledger.fresh.admitted)
         ledger.boot.loadtime_acknowledged |= status.loadtime > 0
