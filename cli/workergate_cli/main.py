@@ -19,6 +19,7 @@ _MODULES = {
     "status": "status",
     "doctor": "doctor",
     "key": "key",
+    "usage": "usage",
     "bench": "bench",
     "load": "load",
     "engines": "engines",

@@ -1,7 +1,9 @@
 """This module asks a running worker for its status."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from urllib.parse import quote
 
 import msgspec
 
@@ -18,7 +20,13 @@ def status_url(settings: Settings) -> str:
 
 
 def page_link(url: str, key: str) -> str:
-    return f"{url}/#key={key}"
+    return f"{url}/#key={quote(key, safe='')}" if key else f"{url}/"
+
+
+def expects_worker(settings: Settings) -> bool:
+    """Return whether these settings describe a worker, or one has run with this STATE_DIR."""
+    has_run = os.path.exists(settings.state_dir / STATUS_KEY_FILE)  # noqa: PTH110 - never raises
+    return has_run or bool(settings.backend or settings.engine_profile or settings.hosts_a_file)
 
 
 def fetch_status(url: str, key: str = "") -> Status:

@@ -1,11 +1,11 @@
 """`workergate doctor` runs the checks in `diagnosis/` and prints what they find."""
 
 import os
-import subprocess
 
 import click
 
 from workergate.runtime.logs import printable
+from workergate_cli.clients.container import hand_over_to_container
 
 _EXAMPLES = """\b
 Examples:
@@ -22,10 +22,7 @@ def doctor() -> None:
     Run it where the worker runs, with the same settings, before or after the start. It sends no
     report and starts no job. Exits with 1 if a check fails.
     """
-    if container := os.environ.get(
-        "WORKERGATE_CONTAINER"
-    ):  # `make up` publishes no engine or Redis
-        raise SystemExit(subprocess.call(["docker", "exec", container, "workergate", "doctor"]))
+    hand_over_to_container("doctor")  # `make up` publishes no engine or Redis
 
     from workergate_cli.diagnosis.checks import Grade, run_checks
 

@@ -1,6 +1,7 @@
 """These option types read a value in the same way as the settings do."""
 
 from collections.abc import Callable
+from datetime import date, datetime
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 from workergate.settings import variables as var
 
 
-def _option_type(name: str, reader: Callable[[str], Any]) -> Callable[[object], Any]:
+def option_type(name: str, reader: Callable[[str], Any]) -> Callable[[object], Any]:
     def read(value: object) -> Any:
         try:
             return reader(str(value).strip())
@@ -19,6 +20,14 @@ def _option_type(name: str, reader: Callable[[str], Any]) -> Callable[[object], 
     return read
 
 
-POSITIVE = _option_type("number", var.positive)
-NOT_NEGATIVE = _option_type("number", var.not_negative)
-ROUTE = _option_type("path", var.route)
+def _day(text: str) -> date:
+    try:
+        return datetime.strptime(text, "%Y-%m-%d").date()
+    except ValueError:
+        raise ValueError("a day such as 2026-01-31") from None
+
+
+DAY = option_type("day", _day)
+POSITIVE = option_type("number", var.positive)
+NOT_NEGATIVE = option_type("number", var.not_negative)
+ROUTE = option_type("path", var.route)

@@ -1,16 +1,26 @@
-"""`workergate status` prints a worker's /status for a terminal."""
+"""`workergate status` prints a worker's /status and its router's /fleet for a terminal."""
 
 import os
+import sys
 import time
+from typing import NoReturn
 
 import click
 import msgspec
 
 from workergate.bus.status import Heartbeat, Status
+from workergate.errors import SetupError
 from workergate.runtime.logs import printable
-from workergate.settings import read_settings
+from workergate.settings import RouterSettings, read_settings
 from workergate.settings import variables as var
-from workergate_cli.clients.status import fetch_complete_status, page_link, status_url
+from workergate.settings.keys import existing_router_api_key
+from workergate.vast.fleet_status import FleetStatus
+from workergate_cli.clients.status import (
+    expects_worker,
+    fetch_complete_status,
+    page_link,
+    status_url,
+)
 
 _EXAMPLES = """\b
 Examples:
@@ -23,23 +33,80 @@ _COLOURS = {"ready": "green", "failed": "red", "unavailable": "red"}
 
 @click.command(epilog=_EXAMPLES)
 @click.option("--url", type=var.url, metavar="URL", help="[default: from STATUS_PORT]")
-@click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
+@click.option("--json", "as_json", is_flag=True, help="Print /status, or a lone router's /fleet.")
 def status(url: str | None, as_json: bool) -> None:
-    """Show a running worker's state, load and services. Exits with 1 unless it is ready."""
+    """Show a running worker's state, load and services. Exits with 1 unless it is ready.
+
+    The fleet of its own router follows. Where only a router runs, this shows the fleet alone, and
+    exits with 1 unless one of its workers is ready.
+    """
     settings = read_settings(os.environ)
+    router = None if url else settings.bundled_router
     url = url or status_url(settings)
-    current, key = fetch_complete_status(url, settings)
+    try:
+        current, key = fetch_complete_status(url, settings)
+    except SetupError as no_worker:
+        _show_fleet_alone(router, no_worker, expects_worker(settings), as_json)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(current)))
+        _print_json(current)
     else:
-        state = click.style(current.state, fg=_COLOURS.get(current.state, "yellow"), bold=True)
-        click.echo(f"{'State':13}{state}")
-        for name, text in describe(current, time.time()).items():
-            if text:
-                click.echo(f"{name:13}{printable(text)}")
-        if key:
-            click.echo(f"{'Page':13}{page_link(url, key)}")
+        _print_worker(current, key and page_link(url, key))
+        try:
+            if router and (fleet := _fetch_fleet(router)):
+                click.echo(f"\n{_fleet_text(fleet, router)}")
+        except SetupError as error:
+            click.echo(f"\n{'Fleet':13}{printable(str(error))}")
     raise SystemExit(0 if current.ready else 1)
+
+
+def _show_fleet_alone(
+    router: RouterSettings | None, no_worker: SetupError, has_worker: bool, as_json: bool
+) -> NoReturn:
+    """Show the fleet. If this machine should have a worker, its silence is still an error."""
+    if router is None or (has_worker and as_json):
+        raise no_worker
+    try:
+        fleet = _fetch_fleet(router)
+    except SetupError as error:
+        raise no_worker if has_worker else SetupError(f"{no_worker}. Router: {error}") from None
+    if fleet is None:
+        raise no_worker
+    if as_json:
+        _print_json(fleet)
+    else:
+        click.echo(_fleet_text(fleet, router))
+    if has_worker:
+        raise no_worker
+    raise SystemExit(0 if any(worker.state == "ready" for worker in fleet.workers) else 1)
+
+
+def _fetch_fleet(router: RouterSettings) -> FleetStatus | None:
+    """Return None if there is no router's key, as on a machine where no router has run."""
+    if not existing_router_api_key(router):
+        return None
+    from workergate_cli.clients.router import fetch_fleet
+
+    return fetch_fleet(router)
+
+
+def _fleet_text(fleet: FleetStatus, router: RouterSettings) -> str:
+    from workergate_cli.teams.fleet import describe_fleet
+
+    # This key opens everything, so it stays out of files and the logs of health checks.
+    key = existing_router_api_key(router) if sys.stdout.isatty() else ""
+    return describe_fleet(fleet, page_link(router.router_url, key))
+
+
+def _print_json(value: Status | FleetStatus) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def _print_worker(current: Status, link: str) -> None:
+    state = click.style(current.state, fg=_COLOURS.get(current.state, "yellow"), bold=True)
+    click.echo(f"{'State':13}{state}")
+    for name, text in (describe(current, time.time()) | {"Page": link}).items():
+        if text:
+            click.echo(f"{name:13}{printable(text)}")
 
 
 def describe(status: Status, now: float) -> dict[str, str]:

@@ -1,5 +1,9 @@
-"""This module parses the `router-keys` file. No message quotes a line, which may hold a key."""
+"""This module parses and edits the text of the `router-keys` file.
 
+No message quotes a line, which may hold a key.
+"""
+
+import contextlib
 import hashlib
 import re
 from collections.abc import Collection
@@ -55,6 +59,32 @@ def parse_keys(text: str, operator: Key, before: Collection[Key] = ()) -> Parsed
         if key.name in mistaken_names:
             by_secret.setdefault(key.secret, key)
     return ParsedKeys(list(by_secret.values()), dict(sorted(mistakes.items())))
+
+
+def team_name(typed: str) -> str:
+    """Return the name as the router spells it, or raise ValueError with advice."""
+    if not re.fullmatch(_NAME, name := typed.lower()):
+        raise ValueError("up to 64 letters, digits and _.@-, with a letter or digit first")
+    return name
+
+
+def with_key(text: str, key: Key) -> str:
+    """Return the text with one more line, which ends as the first line does."""
+    line_end = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
+    if text and not text.endswith(("\r", "\n")):
+        text += line_end
+    return f"{text}{key.name}={key.secret}{line_end}"
+
+
+def without_keys(text: str, keys: Collection[Key]) -> str:
+    """Return the text without the lines of these keys. Every other line stays as it is."""
+
+    def stays(line: str) -> bool:
+        with contextlib.suppress(ValueError):
+            return _parse_line(line.strip()) not in keys
+        return True
+
+    return "".join(filter(stays, text.splitlines(keepends=True)))
 
 
 def _parse_line(line: str) -> Key:
