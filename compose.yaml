@@ -46,7 +46,7 @@ x-service: &service
     MODEL_LOG: &model-log /var/log/engine/${MODEL_LOG:-model.log}
     WORKERGATE_ENGINE_IMAGE: ${ENGINE_IMAGE:-launch.cpu_image} # for the score's fingerprint
     REDIS_URL: ${REDIS_URL:-redis://redis:6379}
-    ROUTER_URL: ${ROUTER_URL:-http://router:${ROUTER_PORT:-8080}}
+    ROUTER_URL: ${ROUTER_URL:-http${TLS_CERT_FILE:+s}://router:${ROUTER_PORT:-8080}}
     DRAIN_SECONDS: ${DRAIN_SECONDS:-120}
     FORCE_UPDATE_FILE: ${FORCE_UPDATE_FILE:-/state/.force_update}
   volumes:
@@ -103,6 +103,8 @@ services:
       file: compose/control-plane.yaml
       service: router${REPORT_ADDR:+-remote}${CONTAINER_ID:+-vast}
     command: [router]
+    depends_on:
+      redis: {condition: service_started}
     ports: ["${ROUTER_HOST:-127.0.0.1}:${ROUTER_PORT:-8080}:${ROUTER_PORT:-8080}"]
     healthcheck:
       <<: *health

@@ -17,5 +17,5 @@ while [[ $status == 0 ]]; do
     [[ $line != *"$3"* ]] || exit 0
 done
 
-# A proxy that speaks TLS shows that it is running by hanging up on plain HTTP.
-[[ $2 == /ping && $status -le 128 && $reply != HTTP* ]]
+# A proxy or a router that speaks TLS shows that it is running by hanging up on plain HTTP.
+[[ ($2 == /ping || $2 == /pubkey/ && -n ${TLS_CERT_FILE:-}) && $status -le 128 && $reply != HTTP* ]]

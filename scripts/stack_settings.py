@@ -15,7 +15,10 @@ from workergate.settings.env_file import read_env_file
 from workergate.settings.variables import is_loopback
 
 _MODEL_VARIABLES = ("LLAMA_MODEL", "MODEL_NAME")
-_FILE_VARIABLES = ("ENGINE_PROFILE", "BENCHMARK_JSON_PATH", "TLS_CERT_FILE", "TLS_KEY_FILE")
+_FILE_VARIABLES = (
+    *("ENGINE_PROFILE", "BENCHMARK_JSON_PATH"),
+    *("TLS_CERT_FILE", "TLS_KEY_FILE", "ROUTER_CERT_FILE"),
+)
 _LOCAL_DIR = CHECKOUT / "local"
 
 

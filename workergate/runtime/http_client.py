@@ -1,8 +1,16 @@
 """These helpers are for calling a server that may be down, slow or faulty."""
 
 import asyncio
+from pathlib import Path
 
 import aiohttp
+
+from workergate.runtime.tls import pinned_to
+
+
+def control_plane_connector(router_certificate: Path | None) -> aiohttp.TCPConnector:
+    """Return a connector that trusts only this certificate, or without one the authorities."""
+    return aiohttp.TCPConnector(limit=0, ssl=pinned_to(router_certificate) or True)
 
 
 async def read_at_most(reply: aiohttp.ClientResponse, limit_bytes: int) -> bytes:

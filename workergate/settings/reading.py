@@ -22,6 +22,7 @@ _MODEL_VARIABLES = ("VLLM_MODEL", "SGLANG_MODEL", "LLAMA_MODEL", "OLLAMA_MODEL",
 _ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
 _COMMENT = re.compile(r"#(\S*\s|$)")
 _LONGEST_SOCKET_PATH = 107
+_ROUTER_IN_COMPOSE = "router"
 _HOSTING = {"worker_file", "worker_repo"}
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -53,8 +54,7 @@ def read_variable(
 
 def read_router_settings(environ: Mapping[str, str]) -> RouterSettings:
     values = _read_values(RouterSettings, environ)
-    port = values.setdefault("router_port", 8080)
-    values.setdefault("router_url", local_url(values.get("router_host", LOOPBACK), port))
+    _default_router_address(values)
     settings = RouterSettings(**values)
     _check_http_limits(settings)
     return settings
@@ -94,6 +94,8 @@ def _read_values(owner: type[ServiceSettings], environ: Mapping[str, str]) -> di
             if name not in _ENGINES_READ_THESE_TOO:
                 raise
             values["warnings"] += (f"{error}. It is left to the engine",)
+    if ("tls_cert_file" in values) != ("tls_key_file" in values):
+        raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
     values["state_dir"] = read_state_dir(environ)
     values.setdefault("drain_seconds", 8 if _on_instance(environ) else 120)  # Vast kills after 10 s
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
@@ -152,9 +154,27 @@ def _default_worker_host(public_ipaddr: str | None, environ: Mapping[str, str]) 
     return "::" if ":" in public_ipaddr else "0.0.0.0"
 
 
+def _default_router_address(values: dict[str, Any]) -> None:
+    """Fill in where the router is called, and pin its certificate if the router is our own."""
+    host, port = values.get("router_host", LOOPBACK), values.setdefault("router_port", 8080)
+    certificate = values.get("tls_cert_file")
+    url = urlsplit(values.setdefault("router_url", local_url(host, port, tls=bool(certificate))))
+    called = url.hostname or ""
+    is_here = var.is_loopback(called) or called in (host.lower(), _ROUTER_IN_COMPOSE)
+    if certificate and is_here and url.port == port:
+        if url.scheme != "https":
+            raise SetupError(
+                "ROUTER_URL begins with http://, but with TLS_CERT_FILE the router speaks only "
+                "TLS; use https://"
+            )
+        values.setdefault("router_cert_file", certificate)
+
+
 def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> None:
     reports_elsewhere = {"report_addr", "container_id"} & values.keys()
     router = values["bundled_router"] = None if reports_elsewhere else read_router_settings(environ)
+    if router:
+        values["router_cert_file"] = router.router_cert_file
     addresses = values.setdefault(
         "report_addr", (router.router_url if router else VAST_CONTROL_PLANE,)
     )
@@ -215,8 +235,6 @@ def _default_redis(values: dict[str, Any]) -> None:
 def _check_worker(settings: Settings) -> None:
     if settings.worker_http_port > 65535:
         raise SetupError("WORKER_PORT is 65535, which leaves no next port; set WORKER_HTTP_PORT")
-    if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
-        raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
     for name in ("report_to_all", "score_group"):
         if getattr(settings, name) and any(map(_is_vast, settings.report_addr)):
             raise SetupError(f"{name.upper()} is for workergate's own routers, not Vast; unset it")

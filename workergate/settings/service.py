@@ -21,6 +21,10 @@ class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
     proxy_silence_seconds: Annotated[float, var.positive] = 10
     log_level: Annotated[str, var.log_level] = "info"
     log_format: Annotated[str, var.choice("text", "json")] = "text"
+    tls_cert_file: Annotated[Path | None, var.path] = None
+    tls_key_file: Annotated[Path | None, var.path] = None
+    # Callers of the router trust exactly this certificate. None leaves it to the authorities.
+    router_cert_file: Annotated[Path | None, var.path] = None
 
     # The router acts on these two, and a worker's hooks may read them.
     target_utilisation: Annotated[float, var.share] = 0.7

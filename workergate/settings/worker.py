@@ -87,8 +87,6 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     public_ipaddr: Annotated[str, var.host]
     use_ssl: Annotated[bool, var.flag]
     sign_cert_url: Annotated[str, var.url]
-    tls_cert_file: Annotated[Path | None, var.path] = None
-    tls_key_file: Annotated[Path | None, var.path] = None
     status_host: Annotated[str, var.host] = LOOPBACK
     status_published_host: Annotated[str, var.host] = ""  # empty: it is STATUS_HOST
     status_port: Annotated[int, var.port] = 9300

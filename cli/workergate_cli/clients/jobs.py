@@ -20,6 +20,7 @@ from rich.text import Text
 from workergate.errors import SetupError
 from workergate.payloads.payload_files import only_payload_in
 from workergate.runtime.files import read_user_text
+from workergate.runtime.http_client import control_plane_connector
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings
 from workergate_cli.clients.tickets import (
@@ -123,6 +124,7 @@ async def cancel_job(settings: RouterSettings, name: str) -> None:
 async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
     control_plane = local_control_plane(settings)
     async with aiohttp.ClientSession(
+        connector=control_plane_connector(control_plane.certificate),
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={
             "Authorization": f"Bearer {control_plane.key}",

@@ -8,6 +8,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import aiohttp
@@ -16,7 +17,7 @@ from yarl import URL
 
 from workergate.errors import SetupError
 from workergate.payloads.error_text import error_text
-from workergate.runtime.http_client import describe_failure
+from workergate.runtime.http_client import control_plane_connector, describe_failure
 from workergate.settings import RouterSettings
 from workergate.settings.keys import router_api_key
 
@@ -52,6 +53,7 @@ class ControlPlaneConfig:
     key: str
     if_unreachable: str
     if_key_refused: str
+    certificate: Path | None = None  # If there is one, no other is trusted.
 
 
 def local_control_plane(settings: RouterSettings) -> ControlPlaneConfig:
@@ -61,6 +63,7 @@ def local_control_plane(settings: RouterSettings) -> ControlPlaneConfig:
         router_api_key(settings),
         if_unreachable="start the router with `workergate up` or `make up`, or set ROUTER_URL",
         if_key_refused="set ROUTER_API_KEY to the router's key, or STATE_DIR to its folder",
+        certificate=settings.router_cert_file,
     )
 
 
@@ -193,7 +196,7 @@ async def connect(
     control_plane: ControlPlaneConfig, timeout_s: float | None = None
 ) -> AsyncIterator[TicketClient]:
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=control_plane_connector(control_plane.certificate),
         timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
         headers={"Content-Type": "application/json"},
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import os
+import ssl
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile
 from workergate.runtime.blocking_http import get, no_answer
 from workergate.runtime.supervised import check_redis_server
+from workergate.runtime.tls import pinned_to
 from workergate.settings import Settings, read_settings
 from workergate.vast.signatures import parse_key
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
@@ -204,9 +206,11 @@ def _control_plane(address: str, settings: Settings, running: Status | None) -> 
     url = f"{address}/pubkey/"
     advice = "check ROUTER_PORT" if settings.bundled_router else "check REPORT_ADDR"
     try:
-        status, pem = get(url, "", _TIMEOUT_S)
+        status, pem = get(url, "", _TIMEOUT_S, tls=pinned_to(settings.router_cert_file))
     except OSError as error:
-        if settings.bundled_router and not running:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            advice = "name its authority in SSL_CERT_FILE, or its certificate in ROUTER_CERT_FILE"
+        elif settings.bundled_router and not running:
             return Finding(Grade.WARN, f"the bundled router {_STARTED_BY_UP}")
         return Finding(Grade.FAIL, f"{no_answer(url, error)}; {advice}")
     if parse_key(pem) is None:

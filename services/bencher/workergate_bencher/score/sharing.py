@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate.profiles.schema import Profile
+from workergate.runtime.http_client import control_plane_connector
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
 from workergate.vast.extensions import SharedScore
@@ -44,6 +45,7 @@ async def exchange_score(
             # itself.
             return None
 
-    async with aiohttp.ClientSession(timeout=_TIMEOUT) as http:
+    connector = control_plane_connector(settings.router_cert_file)
+    async with aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as http:
         reports = await asyncio.gather(*map(ask, settings.report_addr))
     return max(filter(None, reports), key=lambda report: report.measured_at, default=None)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import aiohttp
 import msgspec
 
-from workergate.runtime.http_client import describe_failure, read_at_most
+from workergate.runtime.http_client import control_plane_connector, describe_failure, read_at_most
 from workergate.settings import MB, Settings
 from workergate.settings.keys import master_token
 from workergate.vast.extensions import ROUTER_HEADER, Bulletin, BulletinQuery
@@ -27,8 +27,12 @@ _MAX_KEY_BYTES = 16_384
 _MAX_BULLETIN_BYTES = 10 * MB
 
 
-def _new_http_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_S), raise_for_status=True)
+def _new_http_session(settings: Settings) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=control_plane_connector(settings.router_cert_file),
+        timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
+        raise_for_status=True,
+    )
 
 
 class PublicKeySource:
@@ -67,7 +71,7 @@ class PublicKeySource:
         while True:
             await asyncio.sleep(_REFETCH_INTERVAL_S)
             if self.is_router_key:
-                async with _new_http_session() as http:
+                async with _new_http_session(self._settings) as http:
                     await self._fetch_bulletin(http)
 
     async def _fetch_bulletin(self, http: aiohttp.ClientSession) -> None:
@@ -93,7 +97,7 @@ class PublicKeySource:
     async def _fetch(self) -> str:
         """Fetch the key from the first address that has it. Return an error message, or ""."""
         problems = []
-        async with _new_http_session() as http:
+        async with _new_http_session(self._settings) as http:
             for address in self._addresses:
                 try:
                     async with http.get(f"{address}/pubkey/") as reply:

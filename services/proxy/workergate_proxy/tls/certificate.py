@@ -1,6 +1,7 @@
 """This module obtains the proxy's certificate, and reloads or renews it while the proxy runs."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
 import time
@@ -11,14 +12,13 @@ from typing import NoReturn
 import aiohttp
 from cryptography import x509
 
-from workergate.errors import SetupError
 from workergate.runtime.files import replace_file
 from workergate.runtime.http_client import describe_failure, read_at_most
+from workergate.runtime.tls import CertificateFiles, load_certificate, pinned_to
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
 from workergate.vast.addresses import VAST_CONSOLE
 from workergate_proxy.tls.csr import new_key_and_request
-from workergate_proxy.tls.files import given_certificate, load_certificate
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,13 @@ class Certificate:
         name = f"tls-{settings.container_id}-{settings.public_ipaddr}.pem"
         self._path = settings.tls_cert_file or settings.state_dir / name
         self._expires_at = self._renew_at = 0.0
-        self._files_seen = self._read_user_files()
+        given = settings.tls_cert_file
+        self._files = CertificateFiles(given, settings.tls_key_file) if given else None
 
     async def obtain(self) -> None:
         """Retry until there is a certificate. Report a problem once the first tries have failed."""
-        if context := given_certificate(self._settings):
-            self._use(context)
+        if self._files:
+            self._use(self._files.context())
             return
         pauses = iter(_RETRY_DELAYS_S)
         while problem := await self._request_certificate():
@@ -75,8 +76,8 @@ class Certificate:
                 fix = "replace TLS_CERT_FILE" if self._settings.tls_cert_file else "none is signed"
                 self._report(f"the certificate {self._path} expired on {day}; {fix}")
             await asyncio.sleep(_CHECK_S)
-            if self._settings.tls_cert_file:
-                self._reload_if_changed()
+            if self._files:
+                self._follow(self._files)
             elif time.time() > self._renew_at and (problem := await self._request_certificate()):
                 log.warning("%s", problem)
                 self._renew_at = time.time() + _RETRY_DELAYS_S[-1]
@@ -95,23 +96,10 @@ class Certificate:
             return False
         return True
 
-    def _read_user_files(self) -> list[bytes]:
-        try:
-            paths = (self._settings.tls_cert_file, self._settings.tls_key_file)
-            return [path.read_bytes() for path in paths if path]
-        except OSError:
-            return []
-
-    def _reload_if_changed(self) -> None:
-        before, self._files_seen = self._files_seen, self._read_user_files()
-        if self._files_seen != before:
-            try:
-                if context := given_certificate(self._settings):
-                    self._use(context)
-                    log.info("using the new certificate in %s", self._path)
-            # Only one of the two files may have been replaced so far.
-            except (SetupError, OSError, ValueError) as error:
-                log.warning("%s; keeping the certificate in use", error)
+    def _follow(self, files: CertificateFiles) -> None:
+        if (context := files.context()) is not self.context:
+            with contextlib.suppress(OSError, ValueError):  # The file may be changing again.
+                self._use(context)
 
     async def _request_certificate(self) -> str:
         """Have a new certificate signed, and use it. Return an error message, or ""."""
@@ -128,10 +116,12 @@ async def _sign(settings: Settings, request: bytes) -> bytes:
     if not settings.sign_cert_url.startswith(f"{VAST_CONSOLE}/"):
         headers["Authorization"] = f"Bearer {master_token(settings)}"
     url = f"{settings.sign_cert_url}/?instance_id={settings.container_id}"
+    signer_is_router = url.startswith(f"{settings.report_addr[0]}/")
+    tls = (signer_is_router and pinned_to(settings.router_cert_file)) or True
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(15)) as http,
-            http.post(url, data=request, headers=headers, raise_for_status=True) as reply,
+            http.post(url, data=request, headers=headers, ssl=tls, raise_for_status=True) as reply,
         ):
             return await read_at_most(reply, _MAX_CERTIFICATE_BYTES)
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:

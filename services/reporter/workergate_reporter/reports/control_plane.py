@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from workergate.runtime.http_client import describe_failure
+from workergate.runtime.http_client import control_plane_connector, describe_failure
 from workergate.runtime.logs import LogLimiter
 from workergate.settings import Settings
 from workergate.vast.extensions import (
@@ -66,6 +66,7 @@ class ControlPlane:
         self._log_limiter = LogLimiter(log, interval_s=30)
         inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
         self._http = aiohttp.ClientSession(
+            connector=control_plane_connector(settings.router_cert_file),
             timeout=aiohttp.ClientTimeout(total=10, connect=3),
             headers={"Content-Type": "application/json", WORKER_HEADER: "1"} | inner,
             cookie_jar=aiohttp.DummyCookieJar(),
