@@ -10,6 +10,7 @@ from workergate.http.drain import Drain
 from workergate.http.listener import Listeners
 from workergate.http.tracing import Tracing
 from workergate.runtime.service import freeze_startup_objects, run_until_first_ends, stop_requested
+from workergate.runtime.tls import CertificateFiles
 from workergate.settings import HttpLimits, RouterSettings, http_url
 from workergate.settings.keys import router_master_token
 from workergate_router.control_plane.certificate_service import CertificateService
@@ -109,8 +110,10 @@ class Router:
 
     def listen(self) -> None:
         host, port = self._settings.router_host, self._settings.router_port
-        self._listeners.listen("ROUTER_PORT", host, port, self._dispatcher)
-        log.info("listening on %s", http_url(host, port))
+        certificate, key = self._settings.tls_cert_file, self._settings.tls_key_file
+        tls = CertificateFiles(certificate, key).context if certificate else None
+        self._listeners.listen("ROUTER_PORT", host, port, self._dispatcher, tls)
+        log.info("listening on %s", http_url(host, port, tls=bool(tls)))
 
     async def run(self, stop: asyncio.Event) -> None:
         await run_until_first_ends(
