@@ -12,6 +12,7 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.parsing import RequestParser
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.team import Team
 
 _PATH = "/v1/completions"
 _OPEN_PER_WORKER = 4
@@ -33,7 +34,9 @@ def gateway_choice_s(workers, requests=30_000):
     scheduler = Scheduler(_fleet_of(workers, rng))
     payloads = ({"model": "m", "prompt": rng.randbytes(600).hex()} for _ in range(requests))
     key, parser = Key("default", ""), RequestParser(itertools.count().__next__, max_wait_s=1)
-    parsed = [parser.request(key, _PATH, json.dumps(each).encode()) for each in payloads]
+    parsed = [
+        parser.request(key, Team(key.name), _PATH, json.dumps(each).encode()) for each in payloads
+    ]
     still_open = collections.deque()
     began = time.process_time()
     for request in parsed:
@@ -47,5 +50,5 @@ def ticket_choice_s(workers, requests=100_000):
     fleet = _fleet_of(workers, random.Random(1))
     began = time.process_time()
     for _ in range(requests):
-        fleet.route(100, now=0)
+        fleet.route(100, 0, fleet.catalog.choose(None, None).pools)
     return (time.process_time() - began) / requests

@@ -18,6 +18,7 @@ _CLOSES_THE_CONNECTION = (
     Cause.DRAINING,
     Cause.INTERNAL_ERROR,
     Cause.SLOW_BODY,
+    Cause.TEAM_QUEUE_FULL,
     Cause.TOO_MANY_CONNECTIONS,
     Cause.WEBSOCKET,
 )

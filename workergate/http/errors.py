@@ -44,6 +44,7 @@ class Cause(enum.Enum):
     LATENCY_TARGET = "latency_target", 429
     ENGINE_QUEUE = "engine_queue", 429
     KV_CACHE = "kv_cache", 429
+    TEAM_QUEUE_FULL = "team_queue_full", 429
     FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
     TOO_MANY_JOBS = "too_many_jobs", 429

@@ -72,19 +72,26 @@ def size_of(fields: Mapping[str, msgspec.Raw], spec: TokenSpec, limit: float | N
             size.text_bytes -= file.end() - file.start()
             size.files += 1
             size.has_links |= bool(file[1])
-        # Only the first field can list several prompts. A later list, such as `images`, is part of
-        # one prompt.
-        if name == spec.prompt[0]:
-            size.prompts = _count_prompts(raw)
+    size.prompts, size.answers = count_prompts_and_answers(fields, spec)
     if spec.answers:
-        copies = 1.0
-        for path in spec.copies:
-            if path in fields or "." in path:
-                copies = max(copies, first_number(fields, (path,)) or 1)
-        answers = size.prompts * copies
-        size.answers = answers if answers < _MOST_ANSWERS else _MOST_ANSWERS
         size.limit = limit or math.inf  # Ollama takes 0 to mean no limit.
     return size
+
+
+def count_prompts_and_answers(
+    fields: Mapping[str, msgspec.Raw], spec: TokenSpec
+) -> tuple[int, float]:
+    # Only the first field can list several prompts. A later list, such as `images`, is part of one.
+    first = fields.get(spec.prompt[0]) if spec.prompt else None
+    prompts = 1 if first is None else _count_prompts(first)
+    if not spec.answers:
+        return prompts, 0
+    copies = 1.0
+    for path in spec.copies:
+        if path in fields or "." in path:
+            copies = max(copies, first_number(fields, (path,)) or 1)
+    answers = prompts * copies
+    return prompts, answers if answers < _MOST_ANSWERS else _MOST_ANSWERS
 
 
 def _count_prompts(raw: msgspec.Raw) -> int:

@@ -21,6 +21,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def timestamp(epoch_s: float) -> str:
+    moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch_s))
+    return f"{moment}.{int(epoch_s % 1 * 1000):03}Z"
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, service: str, as_json: bool) -> None:
         super().__init__()
@@ -28,9 +33,8 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
         line = {
-            "time": f"{moment}.{int(record.msecs):03}Z",
+            "time": timestamp(record.created),
             "level": record.levelname.lower(),
             "service": self._service,
             "request_idx": getattr(record, "request_idx", None),

@@ -74,7 +74,8 @@ class OfferedRoute(Struct, frozen=True):
     takes_slot: bool = True  # false for a route whose requests never wait for a slot
     max_wait_s: float | None = 0  # how long a request may wait for a slot; None is for ever
     # The rest comes from the route's `tokens` in its profile.
-    limit: tuple[str, ...] = ()  # the fields that hold each answer's token limit, in order
+    # The first of these fields that a payload has is each answer's token limit.
+    limit: tuple[str, ...] = ("max_completion_tokens", "max_tokens", "max_output_tokens")
     copies: tuple[str, ...] = ()  # the fields that ask for several answers, such as `n`
     answers: bool = True  # false for a route that generates no tokens, such as embeddings
     usage_of_one: bool = False  # the engine's `usage` counts only one of several answers
@@ -95,12 +96,10 @@ class Offer(Struct, frozen=True, kw_only=True):
 
     models: tuple[str, ...] = ()  # adapters and other names come after the model itself
     routes: tuple[OfferedRoute, ...] = ()
-    prompt_byte: float | None = None  # the workload of prefilling one byte of a prompt
     token_rates: TokenRates = TokenRates()
     prices: Prices | None = None  # None unless the benchmark has measured tokens
     concurrency: int | None = None  # requests that the engine can start at once; None is unknown
     reports_usage: bool = False  # its statuses have `usage`, and it obeys a ticket's `limited`
-    slots: int = 1  # requests that the engine works on at once
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
     former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name
 

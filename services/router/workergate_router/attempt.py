@@ -16,6 +16,9 @@ class Attempt(Struct, frozen=True):
     route: OfferedRoute
     # No retry follows a final attempt. If it is refused, the worker reports it as rejected load.
     is_final: bool
+    workload: float = 0  # as estimated, until the worker reports its own estimate
+    slots: int = 0  # that it takes at the engine
+    clock_s: float = 0  # the reading of the worker's `Slots.clock_s` when it began
 
 
 class Completed(Struct, frozen=True):

@@ -16,20 +16,31 @@ from workergate.settings.keys import router_master_token
 from workergate_router.control_plane.certificate_service import CertificateService
 from workergate_router.control_plane.routes import ControlPlane
 from workergate_router.control_plane.snapshot import FleetSnapshot
+from workergate_router.control_plane.ticket_desk import TicketDesk
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.errors import render_error
 from workergate_router.fleet.fleet import Fleet
+from workergate_router.gateway.access_log import AccessLog
+from workergate_router.gateway.fleet_route import FleetRoute
 from workergate_router.gateway.handler import Gateway
+from workergate_router.gateway.job_reservations import JobReservations
 from workergate_router.gateway.models import ModelRoutes
 from workergate_router.gateway.monitoring import MonitoringRoutes
 from workergate_router.gateway.parsing import RequestParser
+from workergate_router.gateway.record import Books
 from workergate_router.gateway.scaling import ScalingMetrics
+from workergate_router.gateway.usage_route import UsageRoute
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.scheduling.scheduler import Scheduler
+from workergate_router.scheduling.stored_responses import StoredResponses
 from workergate_router.server.routing import Routes
+from workergate_router.state.shared import SharedState
 from workergate_router.targets.local_workers import LocalWorkers
 from workergate_router.targets.worker_clients import WorkerClients
 from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.limiter import Limiter
+from workergate_router.teams.metrics import Metrics
+from workergate_router.teams.registry import TeamRegistry
 from workergate_router.teams.usage import Usage
 
 log = logging.getLogger(__name__)
@@ -53,12 +64,20 @@ class Router:
         self._listeners = Listeners(settings)
         self._tracing = Tracing("router")
         self._keys = keys = KeyRegistry(settings)
+        self._teams = teams = TeamRegistry(settings, keys)
         master_token = router_master_token(settings)
         fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
         issuer = TicketIssuer(settings.state_dir)
         self._snapshot = FleetSnapshot(settings.state_dir, fleet)
         scheduler = Scheduler(fleet)
-        self._queue = queue = RequestQueue(fleet, scheduler)
+        self._queue = queue = RequestQueue(
+            settings, fleet, scheduler, lambda: len(keys.team_names) > 1
+        )
+        self._shared = shared = SharedState(settings.redis_url, settings.state_dir)
+        usage, limiter = Usage(shared, settings.state_dir), Limiter(shared, teams)
+        responses = StoredResponses(shared)
+        # Usage comes first, so that the limiter reads the month's totals with it added.
+        shared.participants += [usage, limiter, responses]
         # Reports have their own budget, so that a router full of uploads still takes them.
         report_limits = HttpLimits(
             max_body_mb=_LARGEST_REPORT_MB,
@@ -70,17 +89,28 @@ class Router:
         self._clients = WorkerClients(
             settings, fleet, lambda: certificates.client_context, queue.dispatch
         )
-        usage = Usage(
+        metrics = Metrics(
             {
                 "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
                 "waiting_requests": ("Requests in the queue", queue.__len__),
             },
             ScalingMetrics(fleet, queue, settings.target_utilisation),
         )
+        self._books = Books(
+            fleet=fleet,
+            limiter=limiter,
+            job_reservations=JobReservations(fleet, limiter),
+            usage=usage,
+            metrics=metrics,
+            access_log=AccessLog(settings.log_format),
+        )
         control_plane = ControlPlane(
             fleet=fleet,
             issuer=issuer,
+            desk=TicketDesk(fleet, issuer, teams, limiter, usage),
             keys=keys,
+            teams=teams,
+            usage=usage,
             master_token=master_token,
             body_budget=reports,
             on_status=queue.dispatch,
@@ -88,18 +118,26 @@ class Router:
         gateway = Gateway(
             settings=settings,
             keys=keys,
+            teams=teams,
             body_budget=BodyBudget(settings, authenticates_first=True),
             parser=RequestParser(issuer.new_request_idx, settings.gateway_retry_seconds),
             fleet=fleet,
             queue=queue,
             scheduler=scheduler,
-            workers=LocalWorkers(issuer, self._clients, scheduler.record_response),
-            usage=usage,
+            workers=LocalWorkers(issuer, self._clients, responses.record),
+            responses=responses,
+            books=self._books,
         )
-        self._monitoring = monitoring = MonitoringRoutes(fleet, keys, usage)
+        self._monitoring = monitoring = MonitoringRoutes(fleet, keys, metrics)
+        overview = FleetRoute(
+            fleet=fleet, queue=queue, keys=keys, teams=teams, usage=usage, shared=shared
+        )
         self._routes = Routes(
-            control=control_plane.routes() | certificates.routes() | monitoring.routes(),
-            listing=ModelRoutes(fleet, keys).routes(),
+            control=control_plane.routes()
+            | certificates.routes()
+            | monitoring.routes()
+            | overview.routes(),
+            listing=ModelRoutes(fleet, keys, teams).routes() | UsageRoute(keys, usage).routes(),
             forward=gateway.serve,
             is_forwarded=gateway.handles,
             served_paths=lambda: fleet.catalog.paths,
@@ -121,8 +159,14 @@ class Router:
             self._listeners.enforce_deadlines(),
             self._clients.watch(),
             self._keys.watch_file(),
+            self._teams.watch_file(),
             self._snapshot.keep_current(),
+            self._shared.run(),
+            self._books.job_reservations.settle_ended(),
         )
+        self._books.access_log.flush()
+        await self._shared.close()
+        self._books.usage.spool()
         await self._snapshot.save()
         await self._tracing.flush()
 

@@ -15,6 +15,7 @@ from workergate.payloads.payload import encode_json
 from workergate.payloads.reply_stats import ReplyStats
 from workergate.runtime.reply_headers import Headers
 from workergate_router.errors import error_json
+from workergate_router.stream_usage import UsageFilter
 
 _EVENTS = "text/event-stream"
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
@@ -33,7 +34,7 @@ class ClientReply:
             "_write",
             "_wrote_at",
         ),
-        *("context", "may_begin_early", "stats"),
+        *("context", "hides_usage", "may_begin_early", "stats"),
     )
 
     def __init__(self, context: RequestContext, keep_alive_s: float) -> None:
@@ -41,6 +42,7 @@ class ClientReply:
         self.stats = ReplyStats()
         # While this is set, a keep-alive may begin the reply before the worker has answered.
         self.may_begin_early = False
+        self.hides_usage = False  # the gateway has asked for a usage event, and the client has not
         self._relay = StreamRelay(context, self.stats)
         self._write: PieceHandler | None = None
         self._takes_keep_alives = False
@@ -77,7 +79,8 @@ class ClientReply:
     ) -> bool:
         """Relay a reply. Return False if it broke off; the client's stream is then still open."""
         relay = self._relay
-        if self._write is None and reply.complete:
+        hides_usage = self.hides_usage and reply.content_type.startswith(_EVENTS)
+        if self._write is None and reply.complete and not hides_usage:
             await relay.send_whole(reply, on_first_piece)
             return True
 
@@ -86,7 +89,12 @@ class ClientReply:
                 on_first_piece(piece)
             self._wrote_at = time.monotonic()
 
-        write = self._write or await self._begin(reply.status, reply.headers, reply.content_type)
+        headers = reply.headers
+        if hides_usage:
+            headers = [pair for pair in headers if pair[0].lower() != "content-length"]
+        write = self._write or await self._begin(reply.status, headers, reply.content_type)
+        if usage_filter := UsageFilter(write) if hides_usage else None:
+            write = usage_filter.write
         self._is_relaying = True
         try:
             await relay.run(
@@ -96,6 +104,8 @@ class ClientReply:
             self.stop_keep_alives()
         if reply.broken:
             return False
+        if usage_filter:
+            usage_filter.flush()
         await self.context.end_stream()
         return True
 

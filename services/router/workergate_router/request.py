@@ -4,8 +4,10 @@ import msgspec
 from msgspec import Struct
 
 from workergate.payloads.bounded_json import Json
+from workergate.payloads.payload import first_number
 from workergate.vast.extensions import OfferedRoute
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.team import Team
 
 SUBMIT_PATH = "/jobs/submit"
 # Each of the gateway's job routes maps to the worker's.
@@ -23,12 +25,13 @@ class Payload(Struct, frozen=True):
     fields: dict[str, msgspec.Raw]  # views of `body`
     model: str | None  # as the client wrote it
     previous_response_id: str | None
-    token_limit: float | None
-    cost: float  # the load that a worker is assumed to get from it, until the worker reports
 
     @property
     def streams(self) -> bool:
         return self.fields.get("stream") == _TRUE
+
+    def token_limit(self, route: OfferedRoute) -> float | None:
+        return first_number(self.fields, route.limit) or None  # Ollama takes 0 to mean no limit
 
     def prompt(self, route: OfferedRoute) -> list[msgspec.Raw]:
         """Return the prompt's fields in the order that a model reads them: conversation last."""
@@ -40,7 +43,7 @@ class JobOptions(Struct, frozen=True):
 
     members: bytes  # of the JSON object, each followed by a comma
     idempotency_hash: int | None  # valid only in this process
-    pinned_worker_id: int | None = None  # the worker that got this idempotency key before
+    worker_id: int | None = None  # the worker that got this idempotency key before
 
 
 class RetryState(Struct, frozen=True):
@@ -53,9 +56,17 @@ class RetryState(Struct, frozen=True):
 
 class GatewayRequest(Struct, frozen=True):
     key: Key
+    team: Team
     path: str  # for a job, the route that the job will run
     payload: Payload
-    request_idx: int  # rises, so it also gives the order in the queue
-    deadline: float  # when it stops waiting for a worker
+    request_idx: int  # rises, so it also gives the order of a team's requests
+    deadline: float  # when it stops waiting for a worker, unless it waits only for a slot
     job: JobOptions | None = None
+    response_worker_id: int | None = None  # the worker that has its previous response
     retries: RetryState = RetryState()
+
+    @property
+    def pinned_worker_id(self) -> int | None:
+        if self.job and self.job.worker_id is not None:
+            return self.job.worker_id
+        return self.response_worker_id

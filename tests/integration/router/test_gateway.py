@@ -66,7 +66,6 @@ async def test_the_payload_passes_byte_for_byte_and_the_key_does_not(router, joi
     assert (await router.call("/v1/completions", body))[0] == 200
 
     assert worker.bodies[0].endswith(b'"payload":' + body + b"}")
-    assert worker.envelopes()[0]["auth_data"]["cost"] == 77
     assert API_KEY not in str(worker.headers) + worker.bodies[0].decode()
 
 

@@ -22,6 +22,11 @@ def offer(*models, path=CHAT):
     return Offer(models=models, routes=(OfferedRoute(path),))
 
 
+def route(fleet, cost, now, model=None, **options):
+    fleet.advance(now)
+    return fleet.route(cost, now, fleet.catalog.choose(None, model).pools, **options)
+
+
 def chosen(fleet, name, path=CHAT):
     """The ids of the workers that may get it, or the status of the refusal."""
     try:
@@ -50,10 +55,10 @@ def test_our_worker_gets_nothing_until_it_has_named_its_model():
     fleet = Fleet()
     report(fleet, 1, serves=offer("small"), max_perf=0)
     report(fleet, 2, serves=UNSET)
-    assert fleet.route(1, 0, "small") is None
+    assert route(fleet, 1, 0, "small") is None
 
     report(fleet, 2, serves=offer("large"))
-    assert fleet.route(1, 0, "large").id == 2
+    assert route(fleet, 1, 0, "large").id == 2
 
 
 def test_a_status_without_an_offer_brings_no_route_and_takes_none_away():
@@ -86,7 +91,7 @@ def test_least_wait_wins_over_least_load():
     report(fleet, 1, cur_load=100, max_perf=10)
     report(fleet, 2, cur_load=500, max_perf=100)
 
-    assert fleet.route(1, now=0).status.id == 2
+    assert route(fleet, 1, now=0).status.id == 2
 
 
 def test_a_burst_is_spread_by_capacity():
@@ -94,19 +99,19 @@ def test_a_burst_is_spread_by_capacity():
     report(fleet, 1, max_perf=100)
     report(fleet, 2, max_perf=300)
 
-    assert Counter(fleet.route(50, now=0).status.id for _ in range(40)) == {1: 10, 2: 30}
+    assert Counter(route(fleet, 50, now=0).status.id for _ in range(40)) == {1: 10, 2: 30}
 
 
 def test_a_status_replaces_what_was_routed_before_it():
     fleet = Fleet()
     report(fleet, 1)
     report(fleet, 2, cur_load=10)
-    fleet.route(1000, now=0)
-    assert fleet.route(0, now=0).status.id == 2
+    route(fleet, 1000, now=0)
+    assert route(fleet, 0, now=0).status.id == 2
 
     report(fleet, 1)
 
-    assert fleet.route(0, now=0).status.id == 1
+    assert route(fleet, 0, now=0).status.id == 1
 
 
 def test_idle_workers_take_turns_across_statuses():
@@ -114,7 +119,7 @@ def test_idle_workers_take_turns_across_statuses():
     for _ in range(4):
         report(fleet, 1)
         report(fleet, 2)
-        chosen.append(fleet.route(100, now=0).status.id)
+        chosen.append(route(fleet, 100, now=0).status.id)
 
     assert chosen == [1, 2, 1, 2]
 
@@ -124,7 +129,7 @@ def test_loading_and_failed_workers_are_explained_and_not_routed_to():
     report(fleet, 1, max_perf=0)
     report(fleet, 2, error_msg="out of memory")
 
-    assert fleet.route(1, now=0) is None
+    assert route(fleet, 1, now=0) is None
     assert "worker 1 is loading" in fleet.why_not_ready(now=0, for_operator=True)
     assert "worker 2 failed: out of memory" in fleet.why_not_ready(now=0, for_operator=True)
 
@@ -133,11 +138,11 @@ def test_a_silent_worker_is_forgotten_until_it_reports_again():
     fleet = Fleet()
     report(fleet, 1)
 
-    assert fleet.route(1, now=SILENCE_S)
-    assert fleet.route(1, now=SILENCE_S + 1) is None
+    assert route(fleet, 1, now=SILENCE_S)
+    assert route(fleet, 1, now=SILENCE_S + 1) is None
     assert fleet.workers(now=SILENCE_S + 1) == []
     assert report(fleet, 1, now=99)
-    assert fleet.route(1, now=99)
+    assert route(fleet, 1, now=99)
 
 
 def test_the_heap_always_agrees_with_a_search_of_all_workers():
@@ -150,7 +155,7 @@ def test_the_heap_always_agrees_with_a_search_of_all_workers():
         ready = [worker for worker in fleet.workers(now) if worker.ready]
         best = min(ready, key=lambda w: (w.wait_s, w.last_picked, w.id), default=None)
 
-        assert fleet.route(rng.choice([0, 100]), now) is best
+        assert route(fleet, rng.choice([0, 100]), now) is best
 
 
 def test_a_request_counts_once_while_it_is_open_and_not_at_all_after_it():
@@ -242,8 +247,8 @@ def test_a_retry_without_a_model_reaches_even_the_busier_model():
     report(fleet, 2, cur_load=1e9, serves=offer("busy"))
     report(fleet, 3, max_perf=0, serves=offer("loading"))
 
-    assert {fleet.route(1, now=0).id for _ in range(64)} == {1}
-    assert {fleet.route(1, now=0, is_retry=True).id for _ in range(64)} == {1, 2}
+    assert {route(fleet, 1, now=0).id for _ in range(64)} == {1}
+    assert {route(fleet, 1, now=0, any_model=True).id for _ in range(64)} == {1, 2}
 
 
 def test_the_stored_history_opens():

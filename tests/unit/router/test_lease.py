@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from workergate.settings import read_router_settings
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.fleet import Fleet
@@ -12,6 +13,7 @@ from workergate_router.gateway.parsing import RequestParser
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.team import Team
 
 PATH, URL = "/paint", "http://worker.invalid"
 
@@ -25,8 +27,13 @@ def report(fleet, max_perf):
 @pytest.mark.parametrize("end", ["a fault", "the client leaves just as a worker is acquired"])
 async def test_a_lease_is_released_however_its_block_ends(end):
     fleet = Fleet()
-    queue, worker = RequestQueue(fleet, Scheduler(fleet)), report(fleet, max_perf=0)
-    request = RequestParser(itertools.count().__next__, 60).request(Key("red", ""), PATH, b"{}")
+    queue, worker = (
+        RequestQueue(read_router_settings({}), fleet, Scheduler(fleet), bool),
+        report(fleet, max_perf=0),
+    )
+    request = RequestParser(itertools.count().__next__, 60).request(
+        Key("red", ""), Team("red"), PATH, b"{}"
+    )
 
     async def use():
         with queue.lease(request) as lease:

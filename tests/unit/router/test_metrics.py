@@ -1,6 +1,6 @@
 import prometheus_client
 
-from workergate_router.teams.metrics import _BUCKETS_S, Histogram
+from workergate_router.teams.counters import _BUCKETS_S, Histogram
 
 
 def samples(metric):

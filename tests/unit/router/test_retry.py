@@ -13,10 +13,13 @@ from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.request import GatewayRequest, Payload, RetryState
 from workergate_router.targets.worker_errors import WorkerError, classify
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.team import Team
 
 WORKER_ID = 7
-PAYLOAD = Payload(b"{}", {}, None, None, None, cost=500)
-REQUEST = GatewayRequest(Key("red", "its-secret"), "/v1/completions", PAYLOAD, 1, deadline=30)
+PAYLOAD = Payload(b"{}", {}, None, None)
+REQUEST = GatewayRequest(
+    Key("red", "its-secret"), Team("red"), "/v1/completions", PAYLOAD, 1, deadline=30
+)
 BAD, FULL, BROKEN = HttpError(400, "bad"), HttpError(429, "full"), HttpError(502, "broken")
 
 UNREACHABLE = NotStarted(Reason.UNREACHABLE)

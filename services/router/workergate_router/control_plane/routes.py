@@ -28,13 +28,17 @@ from workergate.vast.extensions import (
     SharedScore,
 )
 from workergate_router.control_plane.scores import ScoreCache
+from workergate_router.control_plane.ticket_desk import TicketDesk
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.pool import Pool
 from workergate_router.fleet.worker import Worker, describe, error_of
 from workergate_router.identity import ENDPOINT_ID, ENDPOINT_NAME
 from workergate_router.small_bodies import decode_body, read_small_body
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.registry import TeamRegistry
+from workergate_router.teams.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +69,20 @@ class ControlPlane:
         *,
         fleet: Fleet,
         issuer: TicketIssuer,
+        desk: TicketDesk,
         keys: KeyRegistry,
+        teams: TeamRegistry,
+        usage: Usage,
         master_token: str,
         body_budget: BodyBudget,
-        on_status: Callable[[], None],
+        on_status: Callable[[list[Pool]], None],
     ) -> None:
         self._fleet = fleet
         self._issuer = issuer
+        self._desk = desk
         self._keys = keys
+        self._teams = teams
+        self._usage = usage
         self._master_token = master_token
         self._body_budget = body_budget
         self._on_status = on_status
@@ -120,7 +130,8 @@ class ControlPlane:
         for name in query.wanted_models.intersection(models):
             self._fleet.record_unserved(name, now, requests=0)
         reqnum = self._issuer.reqnums.latest(time.time())
-        return json_response(Bulletin(key_ids=self._keys.ids, reqnum=reqnum, models=models))
+        key_ids = frozenset(self._teams.of(key).ticket_key_id(key.id) for key in self._keys.valid)
+        return json_response(Bulletin(key_ids=key_ids, reqnum=reqnum, models=models))
 
     async def _worker_status(self, context: RequestContext) -> web.Response:
         status = await self._from_worker(context, wire.WorkerStatus)
@@ -140,7 +151,9 @@ class ControlPlane:
             raise
         if changed:
             log.info("%s", describe(changed, for_operator=True))
-        self._on_status()
+        if status.usage and (worker := self._fleet.find(status.id, now)):
+            self._usage.record_report(status.usage, self._fleet.model_of(worker))
+        self._on_status(self._fleet.pools_of(status.id))
         return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
 
     async def _delete_requests(self, context: RequestContext) -> web.Response:
@@ -155,17 +168,10 @@ class ControlPlane:
     async def _route(self, context: RequestContext) -> web.Response:
         key, query = await self._from_client(context, _RouteQuery)
         _check_endpoint(query.endpoint, query.endpoint_id)
-        request_idx = query.request_idx or self._issuer.new_request_idx()
-        now = time.monotonic()
-        is_retry = bool(query.request_idx)
-        if worker := self._fleet.route(query.cost, now, query.model or None, is_retry=is_retry):
-            models = self._fleet.catalog.listed
-            ticket = self._issuer.for_client(worker, query.cost, request_idx, key, models)
-            return json_response(ticket)
-        model = self._fleet.catalog.choose(None, query.model or None).model
-        self._fleet.record_unserved(model, now, requests=0 if is_retry else 1)
-        why = self._fleet.why_not_ready(now, query.model or "", for_operator=key.is_operator)
-        return json_response({"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why})
+        model = query.model or None
+        return json_response(
+            await self._desk.answer(key, query.cost, model, query.request_idx, context)
+        )
 
     async def _endpoint_workers(self, context: RequestContext) -> web.Response:
         key, query = await self._from_client(context, _WorkersQuery)

@@ -19,6 +19,7 @@ from workergate.vast.signatures import new_private_pem, parse_key, sign
 from workergate_router.fleet.worker import Worker
 from workergate_router.identity import ENDPOINT_NAME
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class TicketIssuer:
         return next(self._request_idxs)
 
     def for_client(
-        self, worker: Worker, cost: float, request_idx: int, key: Key, models: list[str]
+        self, worker: Worker, cost: float, request_idx: int, key: Key, team: Team, models: list[str]
     ) -> dict[str, Any]:
         """Sign a ticket that works once, and names its team and the fleet's `models`."""
         ticket = _unsigned(worker, cost, request_idx, self.reqnums.take(time.time()))
@@ -93,7 +94,9 @@ class TicketIssuer:
         # JavaScript would give 100.0 back as 100, which is another text to the signature.
         cost = min(cost, MAX_WORKLOAD)
         ticket["cost"] = int(cost) if cost == int(cost) else cost
-        ticket |= {"team": key.name, "key_id": key.id, "models": models}
+        ticket |= {"team": key.name, "key_id": team.ticket_key_id(key.id), "models": models}
+        if team.has_limit:
+            ticket["limited"] = True  # it opens no session, whose requests no limit would count
         return ticket | {"signature": self._sign(wire.full_message(ticket))}
 
     def for_gateway(

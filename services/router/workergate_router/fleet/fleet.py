@@ -78,6 +78,10 @@ class Fleet:
             self.demand.record_ended(self.model_of(worker), ended, now)
         return worker if is_news else None
 
+    def pools_of(self, worker_id: int) -> list[Pool]:
+        """Return the worker's pool, or none if the worker has been forgotten."""
+        return [pool] if (pool := self._pool_of.get(worker_id)) else []
+
     def model_of(self, worker: Worker) -> str:
         return next(iter(self.catalog.models_of(self._pool_of[worker.id])), "")
 
@@ -182,13 +186,10 @@ class Fleet:
         return self.best(self._pools.values())[1] < Availability.NOT_READY
 
     def route(
-        self, cost: float, now: float, model: str | None = None, *, is_retry: bool = False
+        self, cost: float, now: float, pools: list[Pool], *, any_model: bool = False
     ) -> Worker | None:
         """Pick a ticket's worker. Its client may reach one that is unreachable for the gateway."""
-        self.advance(now)
-        pools = self.catalog.choose(None, model).pools
-        if is_retry and model is None:
-            # Vast's client names no model, so its last worker may have had the wrong one.
+        if any_model:
             ready = [pool for pool in pools if pool.best()[0] < Availability.NOT_READY]
             pools = random.sample(ready, min(len(ready), 1))
         worker, availability = self.best(pools)
@@ -216,6 +217,8 @@ class Fleet:
         elif (at := worker.slow_start.next_request_at) > now:
             availability = Availability.COOLING_DOWN
             heapq.heappush(self._wakes, (at, worker.id))
+        elif worker.slots.are_full:
+            availability = Availability.FULL
         self._pool_of[worker.id].rank(worker, availability)
 
     def why_not_ready(self, now: float, model: str = "", *, for_operator: bool) -> str:

@@ -5,6 +5,7 @@ import math
 from workergate.http.errors import HttpError
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
+from workergate_router.fleet.slots import Slots
 from workergate_router.fleet.slow_start import SlowStart
 
 # A worker reports at least every 10 s, so this forgives one lost report and a late one.
@@ -24,7 +25,8 @@ class Worker:
     __slots__ = (
         *("_ended", "_ended_before", "_gateway_load", "_last_move", "_other_load", "_rival_url"),
         *("demand_s", "id", "inner_url", "needs_vast_tickets", "is_unreachable", "last_picked"),
-        *("last_refusal", "offer", "open_requests", "ready", "reported_at", "slow_start", "status"),
+        *("last_refusal", "offer", "open_requests", "ready", "reported_at", "slots", "slow_start"),
+        "status",
     )
 
     def __init__(
@@ -33,7 +35,9 @@ class Worker:
         self.id = status.id
         self.open_requests: dict[int, float] = {}  # the load of each from the gateway, by index
         self.last_picked = 0
+        self.slots = Slots()
         self.slow_start = SlowStart()
+        self.reported_at = now
         self.is_unreachable = False  # it reports, but does not answer the gateway
         self.last_refusal = 503, f"worker {self.id} has only just joined"
         self._ended: set[int] = set()  # the gateway's requests that ended since the last status
@@ -62,6 +66,7 @@ class Worker:
     def record_status(
         self, status: WorkerStatus, inner_url: str, now: float, *, needs_vast_tickets: bool
     ) -> None:
+        ended_per_s = len(self._ended) / max(now - self.reported_at, 1)
         self.status, self.reported_at = status, now
         self.inner_url = inner_url  # where the router itself reaches it
         self.needs_vast_tickets = needs_vast_tickets  # as the PyWorker does
@@ -72,13 +77,15 @@ class Worker:
         # The gateway knows at once when its requests end, so their part of the load is kept apart.
         working = status.working_request_idxs
         share = status.cur_load / max(status.num_requests_working, len(working), 1)
-        self._other_load = status.cur_load
+        self._other_load, others = status.cur_load, status.num_requests_working
         for index in working:
             if index in self.open_requests:
                 self.open_requests[index] = share
             elif index not in self._ended and index not in self._ended_before:
                 continue
             self._other_load -= share
+            others -= 1
+        self.slots.resize(self.offer.concurrency, max(others, 0), ended_per_s)
         self._gateway_load = math.fsum(self.open_requests.values())
         self._ended_before, self._ended = self._ended, set()
 

@@ -1,9 +1,10 @@
-"""This is a request's path through the gateway: authenticate, parse, lease, send and decide."""
+"""A request's path through the gateway: authenticate, parse, reserve, lease, send and decide."""
 
 import asyncio
 import time
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
@@ -13,15 +14,16 @@ from workergate.settings import RouterSettings
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.jobs import Jobs
 from workergate_router.gateway.parsing import RequestParser, read_body
-from workergate_router.gateway.record import RequestRecord
+from workergate_router.gateway.record import Books, RequestRecord
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.reply import ClientReply
 from workergate_router.request import JOB_ROUTES, SUBMIT_PATH, GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
+from workergate_router.scheduling.stored_responses import StoredResponses
 from workergate_router.targets.local_workers import LocalWorkers
 from workergate_router.teams.keys import KeyRegistry
-from workergate_router.teams.usage import Usage
+from workergate_router.teams.registry import TeamRegistry
 
 
 class Gateway:
@@ -30,23 +32,27 @@ class Gateway:
         *,
         settings: RouterSettings,
         keys: KeyRegistry,
+        teams: TeamRegistry,
         body_budget: BodyBudget,
         parser: RequestParser,
         fleet: Fleet,
         queue: RequestQueue,
         scheduler: Scheduler,
         workers: LocalWorkers,
-        usage: Usage,
+        responses: StoredResponses,
+        books: Books,
     ) -> None:
         self._keep_alive_s = settings.stream_ping_seconds
         self._keys = keys
+        self._teams = teams
         self._body_budget = body_budget
         self._parser = parser
         self._fleet = fleet
         self._queue = queue
         self._scheduler = scheduler
         self._workers = workers
-        self._usage = usage
+        self._responses = responses
+        self._books = books
         self._jobs = Jobs(fleet, workers)
 
     def handles(self, path: str) -> bool:
@@ -64,18 +70,18 @@ class Gateway:
     async def serve(self, context: RequestContext) -> web.StreamResponse:
         # 1. Authenticate. From here on the request is recorded once, however it ends.
         key = self._keys.authenticate(context.request)
-        path = context.request.path
+        team, path = self._teams.of(key), context.request.path
         # A worker's own route of the same name comes before a job route.
         job_path = None if path in self._fleet.catalog.paths else JOB_ROUTES.get(path)
-        record = RequestRecord(context, key, self._usage, self._fleet, self._scheduler)
-        with record, self._body_budget.reserve() as reservation:
-            # 2. Parse. `reservation` reserves the body's memory until the request ends.
-            body = await read_body(context.request, reservation)
+        record = RequestRecord(context, team.name, self._books, self._scheduler)
+        with record, self._body_budget.reserve() as memory:
+            # 2. Parse. The body's memory stays reserved until the request ends.
+            body = await read_body(context.request, memory)
             if job_path is None:
-                await self._forward(self._parser.request(key, path, body), context, record)
+                await self._forward(self._parser.request(key, team, path, body), context, record)
             elif job_path == SUBMIT_PATH:
                 refuse_query(context.request)
-                async with self._jobs.pin(self._parser.job(key, body), record) as request:
+                async with self._jobs.pin(self._parser.job(key, team, body), record) as request:
                     await self._forward(request, context, record)
             else:
                 record.status = await self._jobs.look_up(job_path, body, context)
@@ -86,18 +92,25 @@ class Gateway:
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
+        # 3. Reserve it in its team's limits. The record settles that at its end.
+        if request.team.has_limit:
+            await record.reserve(request)
+        if previous := request.payload.previous_response_id:
+            worker_id = await self._responses.worker_of(request.team.name, previous)
+            request = replace(request, response_worker_id=worker_id)
         client_reply = ClientReply(context, self._keep_alive_s)
         try:
             while True:
-                # 3. Lease a worker. Leaving this block releases it.
+                # 4. Lease a worker, in its team's turn. Leaving this block releases it.
                 with self._queue.lease(request) as lease:
                     context.trace.step("queue")
                     attempt = await lease.wait()
-                    # 4. Send the request, and relay the reply as it arrives.
+                    record.begin_attempt(attempt)
+                    # 5. Send the request, and relay the reply as it arrives.
                     result = lease.result = await self._workers.send(request, attempt, client_reply)
-                record.add(attempt, result)
+                    lease.engine_s = record.end_attempt(attempt, result)
 
-                # 5. Decide what follows from the result.
+                # 6. Decide what follows from the result.
                 now = time.monotonic()
                 match decide(request, attempt, result, now, self._scheduler.has_worker_for):
                     case Finish(status):

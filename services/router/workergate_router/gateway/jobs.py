@@ -42,12 +42,12 @@ class Jobs:
             return
         record.begin(request)  # its client may leave while it waits for the lock
         async with self._locks.setdefault(key, asyncio.Lock()):
-            job = replace(request.job, pinned_worker_id=self._by_idempotency_hash.get(key))
+            job = replace(request.job, worker_id=self._by_idempotency_hash.get(key))
             try:
                 yield replace(request, job=job)
             finally:
-                if record.worker_id is not None:
-                    self._by_idempotency_hash.put([key], record.worker_id)
+                if record.worker:
+                    self._by_idempotency_hash.put([key], record.worker.id)
 
     async def look_up(self, path: str, body: bytes | bytearray, context: RequestContext) -> int:
         """Pass a call about a job to its worker, ready or not, and return the reply's status.

@@ -11,12 +11,14 @@ from workergate.http.errors import HttpError
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.registry import TeamRegistry
 
 
 class ModelRoutes:
-    def __init__(self, fleet: Fleet, keys: KeyRegistry) -> None:
+    def __init__(self, fleet: Fleet, keys: KeyRegistry, teams: TeamRegistry) -> None:
         self._fleet = fleet
         self._keys = keys
+        self._teams = teams
         self._created = int(time.time())
 
     def routes(self) -> RouteTable:
@@ -27,13 +29,12 @@ class ModelRoutes:
         }
 
     async def _list(self, context: RequestContext) -> web.Response:
-        self._keys.authenticate(context.request)
-        entries = list(self._entries().values())
-        page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
-        return json_response({"object": "list", "data": entries, **page})
+        entries = self._entries(context)
+        first, last = next(iter(entries), None), next(reversed(entries), None)
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        return json_response({"object": "list", "data": list(entries.values()), **page})
 
     async def _retrieve(self, context: RequestContext) -> web.Response:
-        self._keys.authenticate(context.request)
         return json_response(self._named_entry(context))
 
     async def _delete(self, context: RequestContext) -> web.Response:
@@ -46,15 +47,19 @@ class ModelRoutes:
         return json_response({"id": name, "object": "model", "deleted": True})
 
     def _named_entry(self, context: RequestContext) -> dict[str, Any]:
-        entries, name = self._entries(), context.request.path.removeprefix("/v1/models/")
+        entries, name = self._entries(context), context.request.path.removeprefix("/v1/models/")
         if name not in entries:
             message = f"no such model; this router serves {', '.join(map(repr, entries))}"
             raise HttpError(404, message, code="model_not_found")
         return entries[name]
 
-    def _entries(self) -> dict[str, dict[str, Any]]:
+    def _entries(self, context: RequestContext) -> dict[str, dict[str, Any]]:
+        """Authenticate the caller, and return the models that its team may use."""
+        team = self._teams.of(self._keys.authenticate(context.request))
         workers = self._fleet.workers(time.monotonic())
-        entries = {name: self._entry(name) for name in self._fleet.catalog.listed}
+        entries = {
+            name: self._entry(name) for name in filter(team.may_use, self._fleet.catalog.listed)
+        }
         for worker in workers:
             for name, length in worker.offer.context_lengths.items():
                 if entry := entries.get(name):

@@ -11,23 +11,23 @@ from workergate.http.dispatch import RouteTable
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.teams.keys import KeyRegistry
-from workergate_router.teams.usage import Usage
+from workergate_router.teams.metrics import Metrics
 
 _BETWEEN_REPORTS_S = 10  # at most
 
 
 class MonitoringRoutes:
-    def __init__(self, fleet: Fleet, keys: KeyRegistry, usage: Usage) -> None:
+    def __init__(self, fleet: Fleet, keys: KeyRegistry, metrics: Metrics) -> None:
         self._fleet = fleet
         self._keys = keys
-        self._usage = usage
+        self._metrics = metrics
         self._ready_at = time.monotonic() + _BETWEEN_REPORTS_S
 
     def mark_unready(self) -> None:
         self._ready_at = math.inf
 
     def routes(self) -> RouteTable:
-        handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
+        handlers = {"/health": self._health, "/ready": self._ready, "/metrics": self._scrape}
         return {("GET", path): handler for path, handler in handlers.items()}
 
     async def _health(self, _: RequestContext) -> web.Response:
@@ -40,8 +40,7 @@ class MonitoringRoutes:
         is_ready = time.monotonic() >= self._ready_at
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def _metrics(self, context: RequestContext) -> web.Response:
-        self._keys.authenticate(context.request)
-        return web.Response(
-            body=self._usage.render(), headers={"Content-Type": CONTENT_TYPE_LATEST}
-        )
+    async def _scrape(self, context: RequestContext) -> web.Response:
+        key = self._keys.authenticate(context.request)
+        body = self._metrics.render(None if key.is_operator else key.name)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

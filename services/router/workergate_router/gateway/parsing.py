@@ -1,7 +1,6 @@
 """The parser turns a client's body into a `GatewayRequest`, and decodes as little as it can."""
 
 import json
-import re
 import time
 from collections.abc import Callable
 
@@ -16,10 +15,9 @@ from workergate_router.errors import bad_json
 from workergate_router.gateway.forms import MOST_GROWTH, form_as_json
 from workergate_router.request import GatewayRequest, JobOptions, Payload
 from workergate_router.teams.key_file import Key
+from workergate_router.teams.model_access import check_spelling
+from workergate_router.teams.team import Team
 
-_DEFAULT_COST = 500.0  # the load that is assumed for a request with no token limit
-_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_is_token_limit = re.compile(rb"[1-9]\d{0,8}").fullmatch
 _LONGEST_NAME_BYTES = 2048
 _MOST_JOB_OPTIONS_BYTES = 262_144
 
@@ -43,12 +41,13 @@ class RequestParser:
         self._max_wait_s = max_wait_s
 
     def request(
-        self, key: Key, path: str, body: Json, job: JobOptions | None = None
+        self, key: Key, team: Team, path: str, body: Json, job: JobOptions | None = None
     ) -> GatewayRequest:
-        deadline = time.monotonic() + self._max_wait_s
-        return GatewayRequest(key, path, _payload(body), self._new_request_idx(), deadline, job)
+        payload, deadline = _payload(body), time.monotonic() + self._max_wait_s
+        check_spelling(team, payload.fields)
+        return GatewayRequest(key, team, path, payload, self._new_request_idx(), deadline, job)
 
-    def job(self, key: Key, body: bytes | bytearray) -> GatewayRequest:
+    def job(self, key: Key, team: Team, body: bytes | bytearray) -> GatewayRequest:
         """Parse a job's submission as the request that the job will make, with its options."""
         options = fields_of(body)
         route, payload = text_of(options.get("route")), options.pop("payload", None)
@@ -58,19 +57,14 @@ class RequestParser:
             message = f"the job's fields beside `payload` have over {_MOST_JOB_OPTIONS_BYTES} bytes"
             raise HttpError(422, message)
         path = "/" + route.strip().removeprefix("/")
-        return self.request(key, path, payload, _job_options(options, key.name))
+        return self.request(key, team, path, payload, _job_options(options, key.name))
 
 
 def _payload(body: Json) -> Payload:
     # This also proves that the body is one JSON object, which cannot break out of the envelope.
     fields = fields_of(body)
-    token_limit = None
-    for name in _TOKEN_LIMITS:
-        if name in fields and _is_token_limit(fields[name]):
-            token_limit = float(bytes(fields[name]))
-            break
     model, previous = text_of(fields.get("model")), text_of(fields.get("previous_response_id"))
-    return Payload(body, fields, model, previous, token_limit, token_limit or _DEFAULT_COST)
+    return Payload(body, fields, model, previous)
 
 
 def _job_options(options: dict[str, msgspec.Raw], team: str) -> JobOptions:

@@ -1,102 +1,148 @@
-"""A request's record gathers what happens to it, for the usage, demand, trace and log."""
+"""A request's record gathers what happens to it, and enters that into the router's books once."""
 
-import logging
 import time
+
+from msgspec import Struct
 
 from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, NotStarted, Result
 from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.gateway.tokens import count_tokens
+from workergate_router.fleet.worker import Worker
+from workergate_router.gateway.access_log import AccessLine, AccessLog
+from workergate_router.gateway.job_reservations import JobReservations
+from workergate_router.gateway.tokens import claim_tokens, count_tokens, engine_seconds
 from workergate_router.request import JOB_ROUTES, GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
-from workergate_router.teams.key_file import Key
+from workergate_router.teams.limiter import Limiter, Reservation, TokenClaim
+from workergate_router.teams.metrics import Metrics
 from workergate_router.teams.usage import Usage
-
-log = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499  # nginx's status for a client that hung up
 # A request that ends in one of these is demand for more workers.
 _UNSERVED = (429, 503, _CLIENT_LEFT)
 
 
+class Books(Struct, frozen=True, kw_only=True):
+    """These are all the places in which a request is counted."""
+
+    fleet: Fleet  # for the demand
+    limiter: Limiter
+    job_reservations: JobReservations
+    usage: Usage
+    metrics: Metrics
+    access_log: AccessLog
+
+
 class RequestRecord:
-    """The request is counted once, when the record's `with` block ends."""
+    """The request is counted when the record's `with` block ends, however it ends."""
 
     __slots__ = (
-        *("_began_at", "_context", "_fleet", "_is_reported", "_key", "_model", "_request"),
-        *("_route", "_scheduler", "_usage", "status", "worker_id"),
+        *("_began_at", "_books", "_context", "_is_demand", "_line", "_request", "_reservation"),
+        *("_scheduler", "_sent_at", "status", "worker"),
     )
 
     def __init__(
-        self, context: RequestContext, key: Key, usage: Usage, fleet: Fleet, scheduler: Scheduler
+        self, context: RequestContext, team: str, books: Books, scheduler: Scheduler
     ) -> None:
-        self._context, self._key = context, key
-        self._usage, self._fleet, self._scheduler = usage, fleet, scheduler
-        self._began_at = time.monotonic()
-        self._route = self._route_label()
+        self._context, self._books, self._scheduler = context, books, scheduler
+        self._began_at = self._sent_at = time.monotonic()
+        self._line = AccessLine(context.trace.request_id, team, self._route_label())
         self._request: GatewayRequest | None = None
-        self._model: str | None = None
-        self._is_reported = False  # whether a worker reports its load, as served or as rejected
+        self._reservation: Reservation | None = None
+        self._is_demand = False  # it is within its team's limits, and no worker reports its load
         self.status = _CLIENT_LEFT  # unless it ends in another way
-        self.worker_id: int | None = None  # of the worker that has the request, or may have
+        self.worker: Worker | None = None  # the one that has the request, or may have
 
     def __enter__(self) -> None:
         trace = self._context.trace
-        trace.begin("gateway", self._route, self._context.request)
-        trace.set_attribute("key", self._key.name)
+        trace.begin("gateway", self._line.route, self._context.request)
+        trace.set_attribute("key", self._line.team)
 
     def begin(self, request: GatewayRequest) -> None:
-        self._request = request
-        self._context.request_idx = request.request_idx
+        self._request, self._is_demand = request, True
+        self._context.request_idx = self._line.request_idx = request.request_idx
 
-    def add(self, attempt: Attempt, result: Result) -> None:
-        """Record an attempt. This is the one place where tokens are counted."""
-        request, self._model = self._request, attempt.model
+    async def reserve(self, request: GatewayRequest) -> None:
+        """Reserve the request in its team's limits, or raise a 429."""
+        team, worker = request.team, self._scheduler.likely_worker(request)
+        claim = claim_tokens(request, worker) if team.has_token_limit else TokenClaim()
+        self._is_demand = False
+        self._reservation = await self._books.limiter.reserve(team, claim, self._context)
+        self._is_demand = True
+
+    def begin_attempt(self, attempt: Attempt) -> None:
+        line, self._sent_at = self._line, time.monotonic()
+        line.model, line.worker, line.attempts = attempt.model, attempt.worker.id, line.attempts + 1
+        line.wait_ms = int((self._sent_at - self._began_at) * 1000)
+
+    def end_attempt(self, attempt: Attempt, result: Result) -> float:
+        """Count an attempt's usage, and return the engine time that it took."""
+        request, line, books = self._request, self._line, self._books
         assert request
         if isinstance(result, NotStarted):
             # Our workers report only a final attempt's refusal, but the PyWorker reports each one.
-            is_reported = attempt.is_final or not attempt.worker.has_offer
-            self._is_reported |= is_reported and result.is_refusal
-            return
-        self._is_reported = True
+            if result.is_refusal and (attempt.is_final or not attempt.worker.has_offer):
+                self._is_demand = False
+            return 0
+        self._is_demand = False
         if not (isinstance(result, Completed) and result.error):
-            self.worker_id = attempt.worker.id
-        if request.job or result.reply_stats is None:
-            return
-        if counts := count_tokens(request.payload, attempt, result.reply_stats):
-            self._usage.record_tokens(attempt.model, self._key.name, counts)
+            self.worker = attempt.worker
+        if request.job:  # its worker reports its usage
+            return 0
+        now, counts = time.monotonic(), None
+        if result.reply_stats is not None:
+            counts = count_tokens(request.payload, attempt, result.reply_stats)
+        engine_s = engine_seconds(attempt, counts, now - self._sent_at, now)
+        if result.reply_stats is not None:  # a request that the worker failed is not billed
+            books.usage.record(line.team, attempt.model, counts, engine_s)
+            line.engine_ms = round(engine_s * 1000)
+        if counts:
+            books.metrics.record_tokens(attempt.model, line.team, counts)
+            line.input_tokens, line.output_tokens = round(counts.prompt), round(counts.answer)
+            line.cached_tokens = counts.cached or 0
+            line.estimated = counts.prompt_is_estimate or counts.answer_is_estimate
+        return engine_s
 
     def finish(self, status: int, first_byte_at: float) -> None:
         """Record that a reply has been sent."""
         assert self._request
-        self.status = status
+        self.status, line = status, self._line
         if status < 300 and not self._request.job:
             now = time.monotonic()
             first_byte_s, whole_s = (first_byte_at or now) - self._began_at, now - self._began_at
-            self._usage.record_times(self._model or "", self._key.name, first_byte_s, whole_s)
+            self._books.metrics.record_times(line.model, line.team, first_byte_s, whole_s)
+            line.first_byte_ms = int(first_byte_s * 1000)
         elif status >= 500:
             self._context.trace.record_failure()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        request, model, status = self._request, self._model, self.status
+        request, line, books, now = self._request, self._line, self._books, time.monotonic()
+        line.status, line.total_ms = self.status, int((now - self._began_at) * 1000)
         if isinstance(error, HttpError):
-            status = status_of(error)
+            line.status = status_of(error)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
-            status = 500
-        if model is None:
-            model = self._scheduler.model_for(request) if request else ""
-        route = self._route or self._route_label()  # its worker may have joined meanwhile
-        self._usage.record_request(model, self._key.name, route, status)
-        if request and status in _UNSERVED and not self._is_reported:
-            self._fleet.record_unserved(model, time.monotonic())
-        self._context.trace.set_attribute("model", model)
-        if log.isEnabledFor(logging.DEBUG):
-            about = {"request_idx": self._context.request_idx}
-            log.debug("%s of key %s ended: %d", route, self._key.name, status, extra=about)
+            line.status = 500
+        if request and not line.attempts:
+            line.model = self._scheduler.model_for(request)
+        line.route = line.route or self._route_label()  # its worker may have joined meanwhile
+        if request and self._reservation:
+            self._settle(request, self._reservation)
+        if self._is_demand and line.status in _UNSERVED:
+            books.fleet.record_unserved(line.model, now)
+        books.metrics.record_request(line.model, line.team, line.route, line.status)
+        books.access_log.add(line)
+        self._context.trace.set_attribute("model", line.model)
+
+    def _settle(self, request: GatewayRequest, reservation: Reservation) -> None:
+        if self.worker and request.job:
+            self._books.job_reservations.hold(self.worker, request.request_idx, reservation)
+        else:
+            tokens = self._line.input_tokens + self._line.output_tokens
+            self._books.limiter.settle(reservation, tokens if self.worker else None)
 
     def _route_label(self) -> str:
         """Return the path only if it is known, so that no client can invent a label."""
         path = self._context.request.path
-        return path if path in self._fleet.catalog.paths or path in JOB_ROUTES else ""
+        return path if path in self._books.fleet.catalog.paths or path in JOB_ROUTES else ""

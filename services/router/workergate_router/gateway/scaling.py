@@ -35,9 +35,7 @@ class ScalingMetrics(Collector):
             working[fleet.model_of(worker)] += worker.status.num_requests_working
             if worker.ready and not worker.is_unreachable:
                 workers[fleet.model_of(worker)].append(worker)
-        waiting = collections.Counter(
-            fleet.catalog.base_model(each) for each in self._queue.models()
-        )
+        waiting = collections.Counter(model for model, _ in self._queue.waiting())
         if fleet.catalog.models:
             del waiting[""]
         wanted = fleet.demand.wanted_models(now) | waiting.keys()

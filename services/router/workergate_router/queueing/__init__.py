@@ -1,1 +1,1 @@
-"""The queue decides which waiting request goes next."""
+"""Requests wait here, and not at a worker. This package decides who goes next."""

@@ -1,27 +1,23 @@
-"""The queue holds the requests that no worker can take yet. The oldest goes first."""
+"""The queue holds the requests that no worker can start yet, and gives out leases on workers."""
 
 import asyncio
-import bisect
 import contextlib
-import heapq
 import math
 import time
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
-from workergate.http.errors import HttpError
+from workergate.http.errors import Cause, HttpError
+from workergate.settings import RouterSettings
 from workergate_router.attempt import Attempt, Result
 from workergate_router.fleet.fleet import Fleet
+from workergate_router.fleet.pool import Pool
+from workergate_router.queueing.fair_share import Flow, Lane
+from workergate_router.queueing.lanes import Lanes
+from workergate_router.queueing.room import WaitingRoom
 from workergate_router.request import GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
 
-
-class QueueKey(NamedTuple):
-    """Requests with the same key can go to the same workers, so only the oldest need be tried."""
-
-    path: str
-    model: str | None
-    pinned_worker_id: int | None
-    excluded: tuple[int, ...]
+_SHORTEST_PATIENCE_S = 1
 
 
 class Lease:
@@ -30,86 +26,99 @@ class Lease:
     The block includes the wait, because a client may leave just after its worker was acquired.
     """
 
-    __slots__ = ("_queue", "_scheduler", "attempt", "request", "result")
+    __slots__ = ("_queue", "attempt", "charge", "engine_s", "flow", "request", "result")
+    flow: Flow
+    charge: float  # what its team was charged in advance
 
-    def __init__(
-        self, queue: "RequestQueue", scheduler: Scheduler, request: GatewayRequest
-    ) -> None:
+    def __init__(self, queue: "RequestQueue", request: GatewayRequest) -> None:
         self._queue = queue
-        self._scheduler = scheduler
         self.request = request
         self.attempt: Attempt | None = None
-        # The holder sets this before the block ends, so that a refusal starts a cooldown.
+        # The holder sets these two before the block ends. A refusal starts the worker's cooldown,
+        # and the engine time counts against the team's share.
         self.result: Result | None = None
+        self.engine_s = 0.0
 
     def __enter__(self) -> "Lease":
         return self
 
     async def wait(self) -> Attempt:
-        """Wait for a worker. Raise HttpError if none can have even a final attempt."""
+        """Wait for a worker. Raise HttpError if none takes the request."""
         if not self._queue.try_acquire(self):
             await self._queue.wait(self)
-        if self.attempt is None:
-            self.attempt = self._scheduler.acquire_final(self.request, time.monotonic())
+        assert self.attempt
         return self.attempt
 
     def __exit__(self, *_: object) -> None:
         if self.attempt:
-            self._scheduler.release(self.request, self.attempt, self.result, time.monotonic())
-            self._queue.dispatch()
+            self._queue.release(self, self.attempt)
 
 
-Waiter = tuple[int, Lease, asyncio.Future[None]]  # sorted by the first, the `request_idx`
+class _Waiter:
+    __slots__ = ("lease", "since", "timer", "waited_for_slot", "woken")
+    timer: asyncio.TimerHandle
+    waited_for_slot: bool  # at the last look, its workers were working and merely full
+
+    def __init__(self, lease: Lease, woken: "asyncio.Future[None]") -> None:
+        self.lease, self.woken, self.since = lease, woken, time.monotonic()
 
 
 class RequestQueue:
-    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        has_several_teams: Callable[[], bool],
+    ) -> None:
+        self._patience_s = max(settings.gateway_retry_seconds, _SHORTEST_PATIENCE_S)
         self._fleet = fleet
         self._scheduler = scheduler
+        self._has_several_teams = has_several_teams
+        self._room = WaitingRoom(settings)
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[QueueKey, list[Waiter]] = {}
-        self._timer: asyncio.TimerHandle | None = None
+        self._lanes: Lanes[_Waiter] = Lanes(fleet.catalog)
+        self._wake_at = math.inf
         self._closed = asyncio.Event()
 
     def __len__(self) -> int:
-        return sum(map(len, self._waiters.values()))
+        return len(self._lanes)
 
-    def models(self) -> list[str]:
-        """Return the model of each waiting request."""
-        models = []
-        for waiters in self._waiters.values():
-            models += [self._scheduler.model_for(waiters[0][1].request)] * len(waiters)
-        return models
+    def waiting(self) -> Iterator[tuple[str, float]]:
+        """Yield each waiting request's base model and since when it waits, the oldest first."""
+        return ((model, waiter.since) for waiter, model in self._lanes.items())
+
+    def flows(self) -> Iterable[Flow]:
+        return self._lanes.flows.values()
 
     def lease(self, request: GatewayRequest) -> Lease:
-        return Lease(self, self._scheduler, request)
+        return Lease(self, request)
 
     def try_acquire(self, lease: Lease) -> bool:
         """Acquire a worker at once if nobody waits. Raise HttpError if waiting is useless."""
         now = time.monotonic()
         self._fleet.advance(now)
-        if self._waiters:
-            self._scheduler.check(lease.request)
-        else:
-            lease.attempt = self._scheduler.acquire(lease.request, now)
-        return lease.attempt is not None
+        if self._lanes:
+            self._scheduler.choose(lease.request)
+            return False
+        return self._grant(lease, self._scheduler.acquire(lease.request, now))
 
     async def wait(self, lease: Lease) -> None:
-        """Wait until the lease has a worker, its request's deadline passes, or the queue closes."""
-        if self._closed.is_set():
+        """Wait until the lease has a worker. At the deadline, it gets one for a final attempt."""
+        if not self._closed.is_set():
+            await self._wait_in_lane(_Waiter(lease, self._loop.create_future()))
+        if lease.attempt:
             return
-        request = lease.request
-        pinned = self._scheduler.pinned_worker_id(request)
-        key = QueueKey(request.path, request.payload.model, pinned, request.retries.excluded)
-        waiter = request.request_idx, lease, self._loop.create_future()
-        bisect.insort(self._waiters.setdefault(key, []), waiter)
-        expiry = self._loop.call_later(request.deadline - time.monotonic(), self._wake, key, waiter)
-        try:
-            self.dispatch()
-            await waiter[2]
-        finally:
-            expiry.cancel()
-            self._wake(key, waiter)
+        # A stopping router hands its requests to the workers' own queues, so that none is lost.
+        if not self._closed.is_set() and self._scheduler.slot_deadline(lease.request) is not None:
+            raise HttpError(Cause.QUEUE_TIME, "the workers are busy, and it has waited too long")
+        self._grant(lease, self._scheduler.acquire_final(lease.request, time.monotonic()))
+
+    def release(self, lease: Lease, attempt: Attempt) -> None:
+        self._scheduler.release(lease.request, attempt, lease.result, time.monotonic())
+        lease.flow.settle(lease.charge, lease.engine_s, lease.request.team.share)
+        if self._lanes:
+            self.dispatch(self._fleet.pools_of(attempt.worker.id))
 
     async def back_off(self, seconds: float) -> None:
         """Keep a request out of the queue for a time, unless the queue closes."""
@@ -117,45 +126,86 @@ class RequestQueue:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), seconds)
 
-    def dispatch(self) -> None:
-        """Give workers to the waiting requests. Call this whenever a worker may have got room."""
-        if not self._waiters:
+    def dispatch(self, pools: Iterable[Pool] | None = None) -> None:
+        """Give workers to waiting requests. Call this when these pools, or any, may have room."""
+        if not self._lanes:
             return
         now = time.monotonic()
         self._fleet.advance(now)
-        oldest = [(waiters[0][0], key) for key, waiters in self._waiters.items()]
-        heapq.heapify(oldest)
-        while oldest:
-            key = heapq.heappop(oldest)[1]
-            _, lease, woken = waiter = self._waiters[key][0]
-            if woken.cancelled() or self._acquire(lease, now):
-                self._wake(key, waiter)
-                if key in self._waiters:
-                    heapq.heappush(oldest, (self._waiters[key][0][0], key))
-        if self._timer:
-            self._timer.cancel()
-        if (wake_at := self._fleet.next_wake_at) < math.inf:
-            self._timer = self._loop.call_later(wake_at - now + 0.001, self.dispatch)
+        lanes = self._lanes.of(None if self._lanes.follow(self._fleet.catalog) else pools)
+        while lanes:
+            lane = min(lanes, key=Lane.first_rank)
+            waiter = lane.first()
+            if was_served := waiter.woken.cancelled() or self._acquire(waiter.lease, now):
+                self._wake(waiter)
+            if not (was_served and lane):
+                lanes.remove(lane)
+        if (wake_at := self._fleet.next_wake_at) < self._wake_at:
+            self._wake_at = wake_at
+            self._loop.call_later(wake_at - now + 0.001, self._on_cooldown_end)
 
     def close(self) -> None:
-        """End every wait, now and in future, as if its deadline had passed."""
+        """End every wait, now and in future, with a final attempt."""
         self._closed.set()
-        for key, waiters in list(self._waiters.items()):
-            for waiter in waiters[::-1]:
-                self._wake(key, waiter)
+        for waiter, _ in list(self._lanes.items()):
+            self._wake(waiter)
+
+    async def _wait_in_lane(self, waiter: _Waiter) -> None:
+        request = waiter.lease.request
+        team, body_bytes = request.team.name, len(request.payload.body)
+        try:
+            self.dispatch(self._lanes.add(waiter, request))
+            if waiter.woken.done():
+                return
+            if self._has_several_teams():
+                self._room.check(team, body_bytes)
+            waiter.waited_for_slot = self._scheduler.slot_deadline(request) is not None
+            self._look_again(waiter, request.deadline)
+            self._room.count(team, body_bytes, 1)
+            try:
+                await waiter.woken
+            finally:
+                waiter.timer.cancel()
+                self._room.count(team, body_bytes, -1)
+        finally:
+            self._wake(waiter)
+
+    def _look_again(self, waiter: _Waiter, at: float) -> None:
+        waiter.timer = self._loop.call_later(at - time.monotonic(), self._on_deadline, waiter)
+
+    def _on_deadline(self, waiter: _Waiter) -> None:
+        """Let a request wait on while its workers make progress, and a little after their loss."""
+        now, until = time.monotonic(), self._scheduler.slot_deadline(waiter.lease.request)
+        had_workers, waiter.waited_for_slot = waiter.waited_for_slot, until is not None
+        if until is None:
+            until = math.inf if had_workers else now
+        if until > now:
+            self._look_again(waiter, min(until, now + self._patience_s))
+        else:
+            self._wake(waiter)
+
+    def _on_cooldown_end(self) -> None:
+        self._wake_at = math.inf
+        self.dispatch()
 
     def _acquire(self, lease: Lease, now: float) -> bool:
-        with contextlib.suppress(HttpError):  # a worker with its model may still join
-            lease.attempt = self._scheduler.acquire(lease.request, now)
-        return lease.attempt is not None
+        try:
+            return self._grant(lease, self._scheduler.acquire(lease.request, now))
+        except HttpError:  # the worker that has its job may still come back
+            return False
 
-    def _wake(self, key: QueueKey, waiter: Waiter) -> None:
+    def _grant(self, lease: Lease, attempt: Attempt | None) -> bool:
+        if attempt is None:
+            return False
+        team = lease.request.team
+        model = self._fleet.catalog.base_model(attempt.model)
+        lease.flow = flow = self._lanes.flow(model, team.name)
+        flow.arrive()
+        lease.attempt, lease.charge = attempt, flow.start(team.share)
+        return True
+
+    def _wake(self, waiter: _Waiter) -> None:
         """Take a waiter out of the queue, if it is still there, and end its wait."""
-        waiters = self._waiters.get(key, [])
-        place = bisect.bisect_left(waiters, waiter[:1])
-        if place < len(waiters) and waiters[place] is waiter:
-            del waiters[place]
-            if not waiters:
-                del self._waiters[key]
-        if not waiter[2].done():
-            waiter[2].set_result(None)
+        self._lanes.discard(waiter)
+        if not waiter.woken.done():
+            waiter.woken.set_result(None)

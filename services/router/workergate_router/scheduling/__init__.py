@@ -1,1 +1,1 @@
-"""The scheduler decides which worker a request goes to. It does no I/O."""
+"""The scheduler decides which worker a request goes to."""

@@ -13,7 +13,7 @@ from workergate_router.fleet.worker import Worker
 
 _LENGTHS = [round(128 * 2 ** (step / 8)) for step in range(97)]  # up to 512 KB
 _GENERATION = 100_000  # the entries in each half of an AffinityMap
-_USUAL_PROMPT_BYTE = 0.02  # the workload of reading one, for a worker that has not measured it
+_USUAL_PROMPT_BYTE = 0.02  # the workload of reading one, for a worker that has no prices
 
 
 class AffinityMap:
@@ -54,15 +54,18 @@ def last_seen(prompts: AffinityMap, hashes: list[int]) -> tuple[int, int] | None
 
 def is_worth_waiting_for(cached: Worker, soonest: Worker, shared_bytes: int) -> bool:
     """Return whether the cache saves more time than the longer wait for its worker costs."""
-    prompt_byte = soonest.offer.prompt_byte or _USUAL_PROMPT_BYTE
-    saved_s = shared_bytes * prompt_byte / soonest.status.max_perf
-    return _delay_s(cached) - _delay_s(soonest) <= saved_s
+    offer, byte_s = soonest.offer, _USUAL_PROMPT_BYTE / soonest.status.max_perf
+    if offer.prices:
+        byte_s = offer.token_rates.per_byte * offer.prices.prompt_token_s
+    return _delay_s(cached) - _delay_s(soonest) <= shared_bytes * byte_s
 
 
 def _delay_s(worker: Worker) -> float:
     """Estimate how much later a request ends than on an idle worker.
 
-    With a slot free it does not queue, but the open requests slow it by a share of their work.
+    The requests beside it slow it by a share of their work. Without a free slot, it also waits for
+    as many to end as are too many.
     """
-    slots = worker.offer.slots
-    return worker.wait_s / slots if len(worker.open_requests) < slots else worker.wait_s
+    used, slots = worker.slots.used, worker.slots.concurrency or 1
+    too_many = max(used + 1 - slots, 0)
+    return worker.wait_s * min(1 / slots + too_many / max(used, 1), 1)

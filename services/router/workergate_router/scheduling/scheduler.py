@@ -3,7 +3,6 @@
 import math
 
 from workergate.http.errors import HttpError
-from workergate.payloads.response_ids import response_id
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Result
 from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.catalog import Choice
@@ -12,6 +11,8 @@ from workergate_router.fleet.pool import Availability
 from workergate_router.fleet.worker import Worker
 from workergate_router.request import GatewayRequest
 from workergate_router.scheduling import affinity
+from workergate_router.scheduling.estimate import estimate
+from workergate_router.teams.model_access import choose_for
 
 
 def require_job_worker(fleet: Fleet, worker_id: int) -> None:
@@ -25,17 +26,27 @@ class Scheduler:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._by_prefix = affinity.AffinityMap()
-        self._by_response = affinity.AffinityMap()
 
-    def check(self, request: GatewayRequest) -> None:
-        """Raise HttpError if the model is unknown, or its job's worker is out of reach."""
-        self._best(request, self._choose(request))
+    def choose(self, request: GatewayRequest) -> Choice:
+        """Return the request's model, and the pools that serve it. Raise HttpError if it is bad."""
+        pinned = request.job.worker_id if request.job else None
+        if pinned is not None:
+            if self._fleet.is_starting_without(pinned, request.path):
+                raise HttpError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
+            require_job_worker(self._fleet, pinned)
+        return choose_for(request.team, self._fleet.catalog, request.path, request.payload.model)
+
+    def likely_worker(self, request: GatewayRequest) -> Worker | None:
+        """Return the worker that is best for the request now, available or not."""
+        return self._best(request, self.choose(request))[0]
 
     def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
-        """Give the request to the best worker, if one is available. Raise as `check` does."""
-        choice = self._choose(request)
+        """Give the request to the best worker, if one has room. Raise as `choose` does."""
+        choice = self.choose(request)
         worker, availability = self._best(request, choice)
-        if worker is None or availability is not Availability.AVAILABLE:
+        if worker is None or availability > Availability.FULL:
+            return None
+        if availability is Availability.FULL and _takes_slot(request, worker):
             return None
         worker = self._prefer_cache(request, choice, worker)
         # Past the deadline, a worker that has not refused the request yet still gets an ordinary
@@ -43,13 +54,29 @@ class Scheduler:
         is_final = now >= request.deadline and worker.id in request.retries.refused_by
         return self._begin(request, choice, worker, now, is_final=is_final)
 
+    def slot_deadline(self, request: GatewayRequest) -> float | None:
+        """Return until when the request may wait for a slot: as long as it could at its worker.
+
+        Return None if it is not just a slot that it lacks, but a working worker.
+        """
+        try:
+            worker, availability = self._best(request, self.choose(request))
+        except HttpError:
+            return None
+        if worker is None or availability > Availability.COOLING_DOWN:
+            return None
+        if not (worker.slots.are_full and _takes_slot(request, worker)):
+            return None
+        max_wait_s = worker.route(request.path).max_wait_s
+        return math.inf if max_wait_s is None else request.deadline + max_wait_s
+
     def acquire_final(self, request: GatewayRequest, now: float) -> Attempt:
-        """Give a request whose wait is over to the best worker, even one in cooldown.
+        """Give a request whose wait is over to the best worker, even one that has no room.
 
         If that worker refuses it, the worker reports it as rejected load. Raise HttpError if no
         worker can be tried.
         """
-        choice = self._choose(request)
+        choice = self.choose(request)
         worker, availability = self._best(request, choice)
         # A worker without an offer is Vast's PyWorker. It reports every refusal, so a final attempt
         # would count the request once more.
@@ -63,6 +90,7 @@ class Scheduler:
     ) -> None:
         """Take the request out of its worker's load. `result` is None after an exception."""
         worker = attempt.worker
+        worker.slots.change(-attempt.slots, now)
         if request.job and _is_accepted(result):
             worker.detach_request(request.request_idx)  # a job's load outlasts its submission
             return
@@ -77,29 +105,18 @@ class Scheduler:
 
     def has_worker_for(self, request: GatewayRequest) -> bool:
         """Return whether a worker can take the request, now or after its cooldown."""
-        return self._best(request, self._choose(request))[1] <= Availability.COOLING_DOWN
+        return self._best(request, self.choose(request))[1] <= Availability.COOLING_DOWN
 
     def model_for(self, request: GatewayRequest) -> str:
         """Return the fleet's name for the request's model, or "" if there is none."""
         try:
-            return self._choose(request).model
+            return self.choose(request).model
         except HttpError:
             return ""
 
-    def pinned_worker_id(self, request: GatewayRequest) -> int | None:
-        """Return the worker that has the request's previous response, or its job."""
-        if previous := request.payload.previous_response_id:
-            return self._by_response.get(hash(previous))
-        return request.job.pinned_worker_id if request.job else None
-
-    def record_response(self, worker: Worker, first_piece: bytes) -> None:
-        """Remember which worker stores a response, for requests that continue it."""
-        if name := response_id(first_piece):
-            self._by_response.put([hash(name)], worker.id)
-
     def why_unavailable(self, request: GatewayRequest, now: float) -> HttpError:
         """Return the error for a request that no worker has taken by its deadline."""
-        fleet, choice = self._fleet, self._choose(request)
+        fleet, choice = self._fleet, self.choose(request)
         worker, availability = self._best(request, choice)
         may_come = (
             request.path in fleet.catalog.paths or choice.model in fleet.catalog.awaited_models
@@ -113,22 +130,13 @@ class Scheduler:
         own = None if availability is Availability.UNREACHABLE else request.retries.last_refusal
         return HttpError(*(own or worker.last_refusal), {"Retry-After": str(wait_s)})
 
-    def _choose(self, request: GatewayRequest) -> Choice:
-        """Return the request's model, and the pools that serve it on the request's route."""
-        pinned = request.job.pinned_worker_id if request.job else None
-        if pinned is not None and self._fleet.is_starting_without(pinned, request.path):
-            raise HttpError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
-        return self._fleet.catalog.choose(request.path, request.payload.model)
-
     def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:
         """Return the worker that the request is pinned to, or else the one with the least wait."""
         fleet = self._fleet
         if request.retries.excluded:
             return fleet.best_except(choice.pools, request.retries.excluded)
-        if request.job and request.job.pinned_worker_id is not None:
-            require_job_worker(fleet, request.job.pinned_worker_id)
-        if (pinned := self.pinned_worker_id(request)) is not None:
-            worker, availability = fleet.member(pinned, choice.pools)
+        if request.pinned_worker_id is not None:
+            worker, availability = fleet.member(request.pinned_worker_id, choice.pools)
             if worker:
                 return worker, availability
         return fleet.best(choice.pools)
@@ -138,14 +146,14 @@ class Scheduler:
 
         The prefix is remembered for the worker that is returned.
         """
-        if len(self._fleet) == 1 or best.id == self.pinned_worker_id(request):
+        if len(self._fleet) == 1 or best.id == request.pinned_worker_id:
             return best
         prompt = request.payload.prompt(best.route(request.path))
         hashes = affinity.prefix_hashes(choice.model, prompt)
         if not request.retries.excluded and (seen := affinity.last_seen(self._by_prefix, hashes)):
             cached, availability = self._fleet.member(seen[0], choice.pools)
-            is_free = availability is Availability.AVAILABLE
-            if cached and is_free and affinity.is_worth_waiting_for(cached, best, seen[1]):
+            is_working = availability <= Availability.FULL
+            if cached and is_working and affinity.is_worth_waiting_for(cached, best, seen[1]):
                 best = cached
         if hashes:
             self._by_prefix.put(hashes, best.id)
@@ -154,8 +162,20 @@ class Scheduler:
     def _begin(
         self, request: GatewayRequest, choice: Choice, worker: Worker, now: float, *, is_final: bool
     ) -> Attempt:
-        self._fleet.begin_request(worker, request.request_idx, request.payload.cost, now)
-        return Attempt(worker, choice.model, worker.route(request.path), is_final)
+        route = worker.route(request.path)
+        workload, answers = estimate(request.payload, route, worker.offer)
+        slots = 0
+        if _takes_slot(request, worker):
+            slots = min(answers, worker.slots.concurrency) or 1
+        worker.slots.change(slots, now)
+        self._fleet.begin_request(worker, request.request_idx, workload, now)
+        clock_s = worker.slots.clock_s(now)
+        return Attempt(worker, choice.model, route, is_final, workload, slots, clock_s)
+
+
+def _takes_slot(request: GatewayRequest, worker: Worker) -> bool:
+    """Return whether the request needs a slot. A job does not: it waits on its worker's disk."""
+    return not request.job and worker.route(request.path).takes_slot
 
 
 def _is_accepted(result: Result | None) -> bool:

@@ -7,7 +7,8 @@ from aiohttp import web
 from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
 
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
+# The star covers the limits' many headers. Browsers take it only without cookies, and we have none.
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, *"
 _PREFLIGHT_KEPT_S = "600"
 
 

@@ -1,4 +1,4 @@
-"""The envelope is the body that a worker takes: a ticket, and the payload byte for byte."""
+"""The envelope is the body that a worker takes: a ticket, and the payload."""
 
 import msgspec
 
@@ -7,8 +7,13 @@ from workergate.vast.extensions import OfferedRoute
 from workergate_router.request import GatewayRequest
 
 
-def envelope(request: GatewayRequest, ticket: object, route: OfferedRoute) -> Pieces:
-    """Return the envelope in pieces, so that the payload is not copied."""
+def envelope(
+    request: GatewayRequest, ticket: object, route: OfferedRoute, changed: Pieces | None
+) -> Pieces:
+    """Return the envelope in pieces, so that the payload is not copied.
+
+    `changed` is sent in place of the client's payload, if it is given.
+    """
     payload = request.payload
     start, end = b'{"auth_data":%b,"payload":' % msgspec.json.encode(ticket), b"}"
     if request.job:
@@ -20,4 +25,4 @@ def envelope(request: GatewayRequest, ticket: object, route: OfferedRoute) -> Pi
         # client's own `input`, wrap the payload once more.
         if is_object if route.unwrap == "object" else not is_null:
             start, end = start + b'{"input":', b"}" + end
-    return start, memoryview(payload.body), end
+    return (start, *changed, end) if changed else (start, memoryview(payload.body), end)

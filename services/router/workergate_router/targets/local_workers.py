@@ -17,6 +17,7 @@ from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.worker import Worker
 from workergate_router.reply import ClientReply
 from workergate_router.request import SUBMIT_PATH, GatewayRequest
+from workergate_router.stream_usage import asking_for_usage
 from workergate_router.targets.envelope import envelope
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
 from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_error
@@ -34,9 +35,9 @@ class LocalWorkers:
         self,
         issuer: TicketIssuer,
         clients: WorkerClients,
-        on_response: Callable[[Worker, bytes], None],
+        on_response: Callable[[str, int, bytes], None],
     ) -> None:
-        """`on_response` gets the first piece of each reply from /v1/responses, which has its id."""
+        """`on_response` gets the team, worker id and first piece of a reply from /v1/responses."""
         self._issuer = issuer
         self._clients = clients
         self._on_response = on_response
@@ -50,11 +51,15 @@ class LocalWorkers:
         path = SUBMIT_PATH if request.job else request.path
         context.trace.step("call", worker.inner_url, path)
         context.trace.set_attribute("worker", worker.id)
-        cost = request.payload.cost
-        ticket = self._issuer.for_gateway(worker, cost, request.request_idx, request.key)
+        ticket = self._issuer.for_gateway(
+            worker, attempt.workload, request.request_idx, request.key
+        )
         headers = context.trace.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
         is_standard_api = path.startswith("/v1/")
+        changed = None
         if not request.job:
+            changed = asking_for_usage(request.payload, route)
+            client_reply.hides_usage = changed is not None
             path = with_query(path, context.request)
             headers += header_lines(context.request, route.headers)
         # Only a text route, which has prompt fields, is sure to obey `stream: true` with events.
@@ -65,7 +70,9 @@ class LocalWorkers:
             worker_client, client_reply.expect_stream if will_stream else None
         ) as exchange:
             try:
-                reply = await exchange.post(path, envelope(request, ticket, route), headers)
+                reply = await exchange.post(
+                    path, envelope(request, ticket, route, changed), headers
+                )
             except UnreachableError as error:
                 self._clients.eject(worker_client, failure_of(error))
                 return NotStarted(Reason.UNREACHABLE)
@@ -100,7 +107,7 @@ class LocalWorkers:
             client_reply.context.own_headers |= DO_NOT_REPEAT
         reply_stats = client_reply.stats if reply.status < 300 else None
         is_response = request.path == _RESPONSES and not request.job
-        on_first = partial(self._on_response, worker) if is_response else None
+        on_first = partial(self._on_response, request.team.name, worker.id) if is_response else None
         try:
             if await client_reply.relay(reply, on_first):
                 return Completed(reply.status, reply_stats)

@@ -1,44 +1,80 @@
-"""These metrics are updated for every request, so they take no locks, unlike the library's own."""
+"""These are the gateway's metrics for Prometheus. Unlike usage, they start from zero at each start.
 
-import bisect
-import collections
-import itertools
-from collections.abc import Iterator
+No label is a client's text: models and routes come from the workers, and key names from the file.
+"""
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
+from workergate.payloads.reply_stats import Counts
+from workergate_router.teams.counters import Counter, Histogram
+
+_PREFIX = "workergate_gateway_"
+_LABELS = ("model", "key")
 
 
-class Counter(Collector):
-    def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
-        self._name, self._meaning, self._labels = name, meaning, labels
-        self.values: dict[tuple[object, ...], int] = collections.defaultdict(int)
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
 
-    def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
-        for labels, value in self.values.items():
-            family.add_metric(list(map(str, labels)), value)
-        yield family
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
-class Histogram(Collector):
-    def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
-        self._name, self._meaning, self._labels = name, meaning, labels
-        self._sums_s: dict[tuple[str, ...], float] = collections.defaultdict(float)
-        self._counts: dict[tuple[str, ...], list[int]] = collections.defaultdict(
-            lambda: [0] * (len(_BUCKETS_S) + 1)
+class Metrics:
+    def __init__(
+        self, gauges: dict[str, tuple[str, Callable[[], float]]], scaling: Collector
+    ) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(scaling)
+        for name, (meaning, read) in gauges.items():
+            Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
+        self._requests = Counter(
+            _PREFIX + "requests",
+            "Requests that have ended. Status 499: the client left; 502: the worker broke off",
+            (*_LABELS, "route", "status"),
         )
+        self._tokens = Counter(
+            _PREFIX + "tokens",
+            "Tokens of requests, but not of jobs. The cached ones are part of the prompt",
+            (*_LABELS, "kind", "source"),
+        )
+        self._first_byte = Histogram(
+            _PREFIX + "first_byte_seconds", "Until a successful reply's first byte", _LABELS
+        )
+        self._duration = Histogram(
+            _PREFIX + "request_seconds", "Until a successful reply's last byte", _LABELS
+        )
+        self._by_team = self._requests, self._tokens, self._first_byte, self._duration
+        for metric in self._by_team:
+            registry.register(metric)
 
-    def observe(self, labels: tuple[str, ...], seconds: float) -> None:
-        self._counts[labels][bisect.bisect_left(_BUCKETS_S, seconds)] += 1
-        self._sums_s[labels] += seconds
+    def render(self, team: str | None) -> bytes:
+        """Render all metrics, or one team's own."""
+        if team is None:
+            return generate_latest(self._registry)
+        families = [family for metric in self._by_team for family in metric.collect()]
+        for family in families:
+            family.samples = [each for each in family.samples if each.labels["key"] == team]
+        return generate_latest(_Collected(families))
 
-    def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
-        bounds = (*map(str, _BUCKETS_S), "+Inf")
-        for labels, counts in self._counts.items():
-            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
-            family.add_metric(labels, buckets, self._sums_s[labels])
-        yield family
+    def record_request(self, model: str, key: str, route: str, status: int) -> None:
+        self._requests.values[model, key, route, status] += 1
+
+    def record_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
+        self._first_byte.observe((model, key), first_byte_s)
+        self._duration.observe((model, key), whole_s)
+
+    def record_tokens(self, model: str, key: str, counts: Counts) -> None:
+        tokens = self._tokens.values
+        if counts.prompt:
+            source = "estimate" if counts.prompt_is_estimate else "engine"
+            tokens[model, key, "prompt", source] += round(counts.prompt)
+        if counts.cached:
+            tokens[model, key, "cached", "engine"] += counts.cached
+        if counts.answer:
+            source = "estimate" if counts.answer_is_estimate else "engine"
+            tokens[model, key, "answer", source] += round(counts.answer)

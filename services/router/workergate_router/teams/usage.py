@@ -1,64 +1,209 @@
-"""Usage is what each team has used of each model. It is served at /metrics.
+"""Usage is what each team has used, by model and day. Redis keeps it for good.
 
-No label is a client's text: models and routes come from the workers, and key names from the file.
+Each source, which is a router or a worker, states its own running totals, and Redis adds what has
+grown since that source's last statement. So a statement that arrives twice counts once.
 """
 
-from collections.abc import Callable
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
-from prometheus_client.registry import Collector
+import msgspec
+from msgspec import Struct
+from redis.asyncio.client import Pipeline
 
+from workergate.bus.redis_bus import REDIS_ERRORS
+from workergate.http.errors import HttpError
 from workergate.payloads.reply_stats import Counts
-from workergate_router.teams.metrics import Counter, Histogram
+from workergate.runtime.files import replace_file
+from workergate.runtime.logs import LogLimiter
+from workergate.vast.extensions import UsageReport
+from workergate.vast.usage import UsageRow, day_of
+from workergate_router.errors import RETRY_SOON
+from workergate_router.state.shared import PREFIX, OnReplies, SharedState
 
-_PREFIX = "workergate_gateway_"
-_LABELS = ("model", "key")
+log = logging.getLogger(__name__)
+
+_DAY_S = 86_400
+_REPORTS_ACCEPTED_S = 90 * _DAY_S
+_STATEMENTS_KEPT_S = _REPORTS_ACCEPTED_S + 2 * _DAY_S
+_LARGEST = 1e15  # Lua's numbers are exact up to here
+_COUNTS = ("requests", "input_tokens", "cached_tokens", "output_tokens")
+_ENGINE_TIME = "engine_microseconds"
+
+_ADD_GROWTH = """
+local prefix = ARGV[1]
+for _, statement in ipairs(cjson.decode(ARGV[2])) do
+    local source, day, team, stated_model, model, totals = unpack(statement)
+    local stated, month = prefix .. 'stated:' .. source .. ':' .. day, string.sub(day, 1, 7)
+    for column, total in pairs(totals) do
+        local field = team .. ' ' .. column .. ' ' .. stated_model
+        local growth = total - (tonumber(redis.call('HGET', stated, field)) or 0)
+        if growth > 0 then
+            growth = string.format('%d', growth)
+            redis.call('HSET', stated, field, string.format('%d', total))
+            redis.call('HINCRBY', prefix .. 'usage:' .. month .. ':' .. team,
+                day .. ' ' .. column .. ' ' .. model, growth)
+            if column == 'input_tokens' or column == 'output_tokens' then
+                redis.call('HINCRBY', prefix .. 'tokens:' .. month, team, growth)
+            end
+        end
+    end
+    redis.call('SADD', prefix .. 'usage', month .. ':' .. team)
+    redis.call('EXPIRE', stated, ARGV[3])
+end
+"""
+
+
+def month_of(epoch_s: float) -> str:
+    return day_of(epoch_s)[:7]
+
+
+def month_tokens_key(month: str) -> str:
+    """Return the key of the hash that holds each team's tokens of a month."""
+    return f"{PREFIX}tokens:{month}"
+
+
+class _Statement(Struct, array_like=True):
+    source: str
+    day: str
+    team: str
+    stated_model: str  # empty if a worker knows no name for its model
+    model: str
+    totals: dict[str, int]
+
+    @classmethod
+    def of(cls, source: str, row: UsageRow, model: str) -> "_Statement":
+        totals = {name: getattr(row, name) for name in _COUNTS}
+        totals[_ENGINE_TIME] = round(min(row.engine_seconds * 1e6, _LARGEST))
+        return cls(source, row.day, row.key, row.model, model, totals)
+
+    @property
+    def id(self) -> tuple[str, ...]:
+        return self.source, self.day, self.team, self.stated_model
 
 
 class Usage:
-    def __init__(
-        self, gauges: dict[str, tuple[str, Callable[[], float]]], scaling: Collector
-    ) -> None:
-        self._registry = registry = CollectorRegistry()
-        registry.register(scaling)
-        for name, (meaning, read) in gauges.items():
-            Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
-        self._requests = Counter(
-            _PREFIX + "requests",
-            "Requests that have ended. Status 499: the client left; 502: the worker broke off",
-            (*_LABELS, "route", "status"),
-        )
-        self._tokens = Counter(
-            _PREFIX + "tokens",
-            "Tokens of requests, but not of jobs. The cached ones are part of the prompt",
-            (*_LABELS, "kind", "source"),
-        )
-        self._first_byte = Histogram(
-            _PREFIX + "first_byte_seconds", "Until a successful reply's first byte", _LABELS
-        )
-        self._duration = Histogram(
-            _PREFIX + "request_seconds", "Until a successful reply's last byte", _LABELS
-        )
-        for metric in (self._requests, self._tokens, self._first_byte, self._duration):
-            registry.register(metric)
+    def __init__(self, shared: SharedState, state_dir: Path) -> None:
+        self._shared = shared
+        self._log_limiter = LogLimiter(log)
+        self._own: dict[tuple[str, str, str], UsageRow] = {}  # by day, team and model
+        self._changed: set[tuple[str, str, str]] = set()
+        self._day, self._day_number = "", 0.0
+        # While Redis is away, this file holds the statements that it has not taken.
+        self._spool = state_dir / "router-usage.v1.json"
+        self._spooled = b""
+        self._unwritten: dict[tuple[str, ...], _Statement] = {}
+        with contextlib.suppress(OSError, ValueError):
+            self._spooled = self._spool.read_bytes()
+            for statement in msgspec.json.decode(self._spooled, type=list[_Statement]):
+                self._unwritten[statement.id] = statement
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def record(self, team: str, model: str, counts: Counts | None, engine_s: float) -> None:
+        """Count a request that has been at an engine."""
+        if (day_number := (now := time.time()) // _DAY_S) != self._day_number:
+            self._day, self._day_number = day_of(now), day_number
+        if (row := self._own.get(place := (self._day, team, model))) is None:
+            row = self._own[place] = UsageRow(*place)
+        row.requests += 1
+        row.engine_seconds += engine_s
+        if counts:
+            row.input_tokens += round(counts.prompt)
+            row.cached_tokens += counts.cached or 0
+            row.output_tokens += round(counts.answer)
+        self._changed.add(place)
 
-    def record_request(self, model: str, key: str, route: str, status: int) -> None:
-        self._requests.values[model, key, route, status] += 1
+    def record_report(self, report: UsageReport, default_model: str) -> None:
+        """Take a worker's totals. Very old ones are left out: Redis no longer knows their last."""
+        oldest = day_of(time.time() - _REPORTS_ACCEPTED_S)
+        for row in report.rows:
+            statement = _Statement.of(report.source, row, row.model or default_model)
+            is_sound = re.fullmatch(r"\d{4}-\d\d-\d\d \S+", f"{row.day} {row.key}") and all(
+                0 <= total <= _LARGEST for total in statement.totals.values()
+            )
+            if is_sound and row.day >= oldest:
+                self._unwritten[statement.id] = statement
 
-    def record_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
-        self._first_byte.observe((model, key), first_byte_s)
-        self._duration.observe((model, key), whole_s)
+    def own_totals(self) -> dict[str, UsageRow]:
+        """Return each team's requests and engine time through this router, since its start."""
+        totals: dict[str, UsageRow] = {}
+        for row in self._own.values():
+            total = totals.setdefault(row.key, UsageRow("", row.key, ""))
+            total.requests += row.requests
+            total.engine_seconds += row.engine_seconds
+        return totals
 
-    def record_tokens(self, model: str, key: str, counts: Counts) -> None:
-        tokens = self._tokens.values
-        if counts.prompt:
-            source = "estimate" if counts.prompt_is_estimate else "engine"
-            tokens[model, key, "prompt", source] += round(counts.prompt)
-        if counts.cached:
-            tokens[model, key, "cached", "engine"] += counts.cached
-        if counts.answer:
-            source = "estimate" if counts.answer_is_estimate else "engine"
-            tokens[model, key, "answer", source] += round(counts.answer)
+    async def rows(self, team: str | None, first_day: str, last_day: str) -> list[UsageRow]:
+        """Return the usage of one team or of all. Raise a 503 while Redis is away."""
+        await self._shared.sync()
+        redis: Any = self._shared.redis
+        rows: list[UsageRow] = []
+        with contextlib.suppress(*REDIS_ERRORS):
+            if not self._shared.problem:
+                for name in map(bytes.decode, await redis.smembers(f"{PREFIX}usage")):
+                    month, _, owner = name.partition(":")
+                    if team in (None, owner) and first_day[:7] <= month <= last_day[:7]:
+                        rows += _rows_in(owner, await redis.hgetall(f"{PREFIX}usage:{name}"))
+                wanted = (row for row in rows if first_day <= row.day <= last_day)
+                return sorted(wanted, key=lambda row: (row.day, row.key, row.model))
+        raise HttpError(
+            503, "Redis holds the usage, and it is away", RETRY_SOON, code="server_error"
+        )
+
+    def add_to_round(self, transaction: Pipeline) -> OnReplies | None:
+        if self._shared.problem:
+            self.spool()
+        self._state_own_changes()
+        if not (statements := list(self._unwritten.values())):
+            return None
+        encoded = msgspec.json.encode(statements)
+        transaction.eval(_ADD_GROWTH, 0, PREFIX, encoded, _STATEMENTS_KEPT_S)
+
+        def on_replies(_: Sequence[Any]) -> None:
+            for statement in statements:
+                if self._unwritten[statement.id] is statement:
+                    del self._unwritten[statement.id]
+            if self._spooled:
+                self._save(b"")
+
+        return on_replies
+
+    def spool(self) -> None:
+        """Make the file hold what Redis has not taken, so that it outlasts this process."""
+        self._state_own_changes()
+        if self._unwritten:
+            self._save(msgspec.json.encode(list(self._unwritten.values())))
+
+    def _save(self, content: bytes) -> None:
+        if content == self._spooled:
+            return
+        self._spooled = content
+        try:
+            if content:
+                replace_file(self._spool, content, durable=False)
+            else:
+                self._spool.unlink(missing_ok=True)
+        except OSError as error:
+            self._log_limiter.warn("spool", f"cannot write {self._spool}: {error.strerror}")
+
+    def _state_own_changes(self) -> None:
+        while self._changed:
+            row = self._own[self._changed.pop()]
+            statement = _Statement.of(self._shared.router_id, row, row.model)
+            self._unwritten[statement.id] = statement
+
+
+def _rows_in(team: str, stored: dict[bytes, bytes]) -> list[UsageRow]:
+    rows: dict[tuple[str, str], UsageRow] = {}
+    for field, total in stored.items():
+        day, column, model = field.decode().split(" ", 2)
+        row = rows.setdefault((day, model), UsageRow(day, team, model))
+        if column == _ENGINE_TIME:
+            row.engine_seconds = int(total) / 1e6
+        elif column in _COUNTS:
+            setattr(row, column, int(total))
+    return list(rows.values())

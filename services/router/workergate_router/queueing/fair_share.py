@@ -1,0 +1,114 @@
+"""Of the teams that wait, the one that has had the least engine time for its share goes next.
+
+This is start-time fair queueing, with a virtual clock for each model. It does no I/O.
+"""
+
+import bisect
+from typing import Any, Generic, TypeVar
+
+from workergate_router.ranking import Ranking
+
+T = TypeVar("T")
+
+# This is high on purpose, so that a team's first burst cannot take every slot before it is priced.
+_FIRST_COST_S = 1.0
+_NEWEST_WEIGHT = 0.2
+
+# A lower class of work, such as a batch, would be one more number at the front of this tuple.
+Rank = tuple[float, int, str]  # the team's service, its oldest request's index, and its name
+
+
+class Clock:
+    """A model's clock shows the service of the teams whose turn it is."""
+
+    def __init__(self) -> None:
+        self.service = 0.0
+        self.waiting = 0
+
+
+class Flow:
+    """A flow is one team's traffic to one model. Its service is its engine time over its share."""
+
+    __slots__ = ("_clock", "_mean_s", "_pending", "_settled", "lanes", "running", "team", "waiting")
+
+    def __init__(self, team: str, clock: Clock) -> None:
+        self.team = team
+        self.waiting = self.running = 0
+        self.lanes: set[Lane[Any]] = set()  # those in which it waits
+        self._clock = clock
+        self._mean_s = _FIRST_COST_S
+        # Estimates are kept apart, so that a wrong one never moves the clock.
+        self._settled = self._pending = 0.0
+
+    @property
+    def service(self) -> float:
+        return self._settled + self._pending
+
+    def arrive(self) -> None:
+        """Bring a team that was not waiting up to the clock, so that idleness earns no credit."""
+        if not self.waiting and self._settled < self._clock.service:
+            self._settled = self._clock.service
+
+    def start(self, share: float) -> float:
+        """Charge a request in advance what the team's requests usually cost. Return that charge."""
+        self._clock.service = max(self._clock.service, self._settled)
+        self._pending += (charge := self._mean_s / share)
+        self.running += 1
+        self._rank_anew()
+        return charge
+
+    def settle(self, charge: float, engine_s: float, share: float) -> None:
+        """Replace a request's charge with the engine time that it took."""
+        self.running -= 1
+        self._pending = self._pending - charge if self.running else 0.0
+        self._settled += engine_s / share
+        if engine_s:
+            self._mean_s += _NEWEST_WEIGHT * (engine_s - self._mean_s)
+        if not self._clock.waiting:  # time that nobody else wanted leaves no debt
+            self._clock.service = max(self._clock.service, self._settled)
+        self._rank_anew()
+
+    def count_waiting(self, change: int) -> None:
+        self.waiting += change
+        self._clock.waiting += change
+
+    def _rank_anew(self) -> None:
+        for lane in self.lanes:
+            lane.rank(self)
+
+
+class Lane(Generic[T]):
+    """A lane holds requests that can go to the same workers, so only its first need be tried."""
+
+    def __init__(self) -> None:
+        self._ranking: Ranking[str, Rank] = Ranking()
+        self._by_team: dict[str, list[tuple[int, T]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_team)
+
+    def first_rank(self) -> Rank:
+        return self._ranking.best()
+
+    def first(self) -> T:
+        return self._by_team[self._ranking.best()[-1]][0][1]
+
+    def add(self, flow: Flow, request_idx: int, item: T) -> None:
+        bisect.insort(self._by_team.setdefault(flow.team, []), (request_idx, item))
+        flow.arrive()
+        flow.count_waiting(1)
+        flow.lanes.add(self)
+        self.rank(flow)
+
+    def remove(self, flow: Flow, request_idx: int) -> None:
+        waiting = self._by_team[flow.team]
+        del waiting[bisect.bisect_left(waiting, (request_idx,))]
+        flow.count_waiting(-1)
+        if waiting:
+            self.rank(flow)
+        else:
+            del self._by_team[flow.team], self._ranking.ranks[flow.team]
+            flow.lanes.remove(self)
+
+    def rank(self, flow: Flow) -> None:
+        self._ranking.put((flow.service, self._by_team[flow.team][0][0], flow.team))

@@ -1,0 +1,72 @@
+"""The registry holds the teams of `teams.yaml`. A file with a mistake changes nothing."""
+
+import logging
+from typing import NoReturn
+
+from workergate.errors import SetupError
+from workergate.runtime.files import replace_file
+from workergate.settings import RouterSettings
+from workergate_router.teams.key_file import Key
+from workergate_router.teams.keys import KeyRegistry
+from workergate_router.teams.team import Team
+from workergate_router.teams.team_file import MistakeError, parse_teams
+from workergate_router.teams.watched_file import WatchedFile
+
+log = logging.getLogger(__name__)
+
+
+class TeamRegistry:
+    def __init__(self, settings: RouterSettings, keys: KeyRegistry) -> None:
+        self.listed: dict[str, Team] = {}
+        self._keys = keys
+        self._file = WatchedFile(settings.router_teams_file, settings.state_dir / "teams.yaml")
+        # With this copy of the last right file, a router can restart while the file has a mistake.
+        self._copy = settings.state_dir / "router-teams.v1.yaml"
+        self._mistake = ""
+        self._load()
+        if self._mistake:
+            try:
+                self.listed = parse_teams(self._copy.read_text(encoding="utf-8"))
+            except (OSError, ValueError, MistakeError):
+                raise SetupError(self._mistake) from None
+        self._log_problems()
+
+    def of(self, key: Key) -> Team:
+        return self.named(key.name)
+
+    def named(self, name: str) -> Team:
+        return self.listed.get(name) or Team(name)
+
+    @property
+    def problems(self) -> list[str]:
+        mistakes = [f"{self._mistake}. The last right file still holds"] if self._mistake else []
+        return mistakes + [
+            f"{self._file.path} names the team {name}, but no key has that name"
+            for name in sorted(self.listed.keys() - self._keys.team_names)
+        ]
+
+    async def watch_file(self) -> NoReturn:
+        await self._file.watch(self._reload)
+
+    def _reload(self) -> None:
+        self._load()
+        log.info("%s has changed; %d teams are listed", self._file.path, len(self.listed))
+        self._log_problems()
+
+    def _load(self) -> None:
+        try:
+            self.listed, self._mistake = parse_teams(self._file.text), ""
+        except MistakeError as mistake:
+            self._mistake = f"{self._file.path}, {mistake}"
+            return
+        try:
+            if self.listed:
+                replace_file(self._copy, self._file.text.encode(), durable=False)
+            else:
+                self._copy.unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("cannot write %s: %s", self._copy, error.strerror)
+
+    def _log_problems(self) -> None:
+        for problem in self.problems:
+            log.error("%s", problem)

@@ -1,0 +1,49 @@
+"""A watched file is one that the operator edits while the router runs."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from workergate.errors import SetupError
+from workergate.runtime.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+
+
+class WatchedFile:
+    def __init__(self, named: Path | None, default: Path) -> None:
+        """A missing file counts as empty, except at the start if a setting has `named` it."""
+        self.path = named or default
+        self.text = self._read(must_exist=named is not None)
+
+    async def watch(self, on_change: Callable[[], None]) -> NoReturn:
+        """Report a change once two reads agree, because an editor may be halfway through it."""
+        before, complaint = self.text, ""
+        while True:
+            await asyncio.sleep(_POLL_S)
+            try:
+                text = await in_thread(self._read)
+            except SetupError as error:
+                if complaint != (complaint := str(error)):
+                    log.error("%s; nothing changes until it can be read", error)
+                continue
+            settled, before, complaint = text == before, text, ""
+            if settled and text != self.text:
+                self.text = text
+                on_change()
+
+    def _read(self, *, must_exist: bool = False) -> str:
+        try:
+            # A byte that is not UTF-8 spoils only its own line.
+            text = self.path.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not must_exist:
+                return ""
+            raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
+        if "\0" in text[:4]:  # UTF-16 from its first line on
+            raise SetupError(f"{self.path} is not UTF-8 text; save it as UTF-8")
+        return text
