@@ -97,6 +97,7 @@ class Runner:
             self._set_activity("")
         else:
             await self._measure("first")
+            await self._exchange_score()  # at once, for a worker that is starting just now
 
     async def _queued_job(self) -> str:
         """Return the id of the queued benchmark job, or an empty string if there is none."""
