@@ -155,6 +155,11 @@ def compose_settings() -> str:
     return _heading("the settings and the profiles", about) + "".join(f"{n}\n" for n in names)
 
 
+def chart_copy(name: str) -> str:
+    about = "Helm reads only the chart's own folder."
+    return _heading(f"config/{name}", about) + (CHECKOUT / "config" / name).read_text()
+
+
 def requirements() -> str:
     project = (CHECKOUT / "pyproject.toml").read_text()
     listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
@@ -172,6 +177,8 @@ def outdated() -> dict[str, str]:
         "compose/engines.yaml": compose_engines(),
         "compose/settings.env": compose_settings(),
         "deploy/workergate/files/engines.yaml": chart_engines(),
+        "deploy/workergate/files/redis/redis.conf": chart_copy("redis.conf"),
+        "deploy/workergate/files/redis/start-redis.sh": chart_copy("start-redis.sh"),
         "requirements.txt": requirements(),
     }
     return {name: text for name, text in texts.items() if (CHECKOUT / name).read_text() != text}

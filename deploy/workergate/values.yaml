@@ -42,7 +42,21 @@ router:
   serviceAnnotations: {}  # such as your cloud's for an internal load balancer
   sessionAffinity: ""     # ClientIP or None; if empty, None for a LoadBalancer, which AWS requires
   targetUtilisation: 0.7
+  tlsSecret: ""           # a kubernetes.io/tls Secret. With it, the routers speak only TLS
+  tlsServerName: ""       # a name in that certificate, by which Prometheus verifies it
   env: {}
+
+# Shares and limits, by the name of a team's key. A change restarts nothing.
+teams: {}
+#   red: {share: 3, requests_per_minute: 600, tokens_per_minute: 50000, tokens_per_month: 9000000}
+#   blue: {models: [Qwen/Qwen3-8B]}
+
+# The routers keep the teams' limits and usage here.
+redis:
+  size: 1Gi
+  storageClassName: ""  # if empty, the cluster's default
+  volume: {}            # in place of the chart's claim. With {emptyDir: {}}, usage goes with the pod
+  existingSecret: ""    # in place of the chart's Redis, a Secret whose `url` names your own
 
 # For each of our own containers
 resources:

@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import subprocess
 
 import pytest
+import redis
 import yaml
 
 from scripts.base_images import promtool_image
 from scripts.cache import run
 from tests.support.chart import CHART, program, render
+from tests.support.waiting import HOST, free_port, is_listening, until
 from workergate import __version__
 from workergate.errors import SetupError
 from workergate.profiles.loader import built_in_names, read_built_in
@@ -37,7 +40,7 @@ def rendered():
 
 
 def pod_of(rendered, name):
-    kind = "StatefulSet" if name == "router" else "Deployment"
+    kind = "StatefulSet" if name in ("router", "redis") else "Deployment"
     return rendered[kind, f"wg-{name}"]["spec"]["template"]["spec"]
 
 
@@ -72,7 +75,8 @@ def test_a_pod_stops_in_the_order_of_compose_and_only_the_engine_is_unconfined(r
     engine = containers.pop("engine")
 
     assert stopping == ["proxy", "bencher", "engine", "reporter", "redis"]
-    for each in (*containers.values(), *containers_of(rendered, "router").values()):
+    shared = containers_of(rendered, "router") | containers_of(rendered, "redis")
+    for each in (*containers.values(), *shared.values()):
         confinement = each["securityContext"]
         assert (confinement["runAsNonRoot"], confinement["readOnlyRootFilesystem"]) == (True, True)
     assert not [key for key in engine if key.endswith("Probe")]
@@ -242,6 +246,103 @@ def test_only_routers_reach_a_worker_and_no_empty_list_opens_a_port(rendered):
     assert rules(closed) == {3000: [{"podSelector": routers}]}
 
 
+async def test_redis_takes_only_the_routers_password_and_keeps_its_data(rendered, tmp_path):
+    """The containers' commands run here, with folders in place of their volumes."""
+
+    def command(pod, name):
+        *shell, script = containers_of(rendered, pod)[name]["command"]
+        script = re.sub(r"(?<=[ <>])/(?=keys|password|config|data)", f"{tmp_path}/", script)
+        script = script.replace("--requirepass", f"--bind {HOST} --port {port} --requirepass")
+        return *shell, script.replace("exec workergate router", "printenv REDIS_URL")
+
+    for folder in ("keys", "password", "config", "data"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "keys/signing-key").write_text("any key")
+    for name, text in rendered["ConfigMap", "wg-redis"]["data"].items():
+        (tmp_path / "config" / name).write_text(text)
+    port = free_port()
+    run(*command("redis", "password"))
+    url = run(*command("router", "router")).strip().replace("wg-redis:6379", f"{HOST}:{port}")
+
+    for starts in (1, 2):
+        server = subprocess.Popen(command("redis", "redis"))
+        try:
+            await until(lambda: is_listening(port))
+            with redis.Redis.from_url(url) as router, redis.Redis(HOST, port) as stranger:
+                assert router.incr("starts") == starts
+                with pytest.raises(redis.AuthenticationError):
+                    stranger.execute_command("GET", "starts")
+        finally:
+            server.kill()
+            server.wait()
+
+
+def test_only_routers_reach_redis_and_they_do_not_wait_for_it(rendered):
+    policy = rendered["NetworkPolicy", "wg-redis"]["spec"]
+    routers, server = (rendered["StatefulSet", f"wg-{n}"]["spec"] for n in ("router", "redis"))
+
+    assert policy["podSelector"] == server["selector"]
+    assert [rule["from"] for rule in policy["ingress"]] == [[{"podSelector": routers["selector"]}]]
+    assert list(containers_of(rendered, "router")) == ["router"]
+
+
+def test_redis_has_a_claim_or_another_volume_or_is_the_users_own():
+    def with_redis(values):
+        rendered = render(EVERYTHING | {"redis": values})
+        return rendered, {kind for kind, name in rendered if name == "wg-redis"}
+
+    claimed, _ = with_redis({"size": "5Gi", "storageClassName": "fast"})
+    claim = claimed["PersistentVolumeClaim", "wg-redis"]["spec"]
+    assert (claim["storageClassName"], claim["resources"]["requests"]["storage"]) == ("fast", "5Gi")
+
+    assert "PersistentVolumeClaim" in with_redis(None)[1]  # as with an earlier chart's values
+
+    unclaimed, kinds = with_redis({"volume": {"emptyDir": {}}})
+    assert "PersistentVolumeClaim" not in kinds
+    assert {"name": "data", "emptyDir": {}} in pod_of(unclaimed, "redis")["volumes"]
+
+    own, kinds = with_redis({"existingSecret": "mine"})
+    url = {"name": "REDIS_URL", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "url"}}}
+    assert (kinds, url in containers_of(own, "router")["router"]["env"]) == (set(), True)
+
+
+def test_teams_reach_the_routers_as_they_were_given_and_restart_none(rendered):
+    teams = {
+        "red": {"share": 0.5, "tokens_per_month": 9_000_000, "models": ['a "b": #c']},
+        "no": {},
+    }
+
+    changed = render(EVERYTHING | {"teams": teams})
+
+    assert yaml.safe_load(changed["ConfigMap", "wg-teams"]["data"]["teams.yaml"]) == teams
+    assert pod_of(changed, "router") == pod_of(rendered, "router")
+    router = containers_of(changed, "router")["router"]
+    assert environment_of(router)["ROUTER_TEAMS_FILE"] == "/teams/teams.yaml"
+    assert {"name": "teams", "mountPath": "/teams"} in router["volumeMounts"]
+
+
+def test_with_tls_everything_still_reaches_the_routers_and_no_worker_has_the_key():
+    rendered = render(EVERYTHING | {"router": {"tlsSecret": "own", "tlsServerName": "a.example"}})
+    router, worker = containers_of(rendered, "router")["router"], pod_of(rendered, "worker-qwen")
+
+    assert read_router_settings(environment_of(router)).router_url == "https://127.0.0.1:8080"
+    assert {router[f"{n}Probe"]["httpGet"]["scheme"] for n in ("readiness", "liveness")} == {
+        "HTTPS"
+    }
+    for name in ("proxy", "reporter", "bencher"):
+        service = containers_of(rendered, "worker-qwen")[name]
+        settings = read_settings(environment_of(service))
+        assert settings.report_addr[0] == "https://wg-router-0:8080"
+        mount = {"name": "router-tls", "mountPath": str(settings.router_cert_file.parent)}
+        assert mount in service["volumeMounts"]
+    (secret,) = (each["secret"] for each in worker["volumes"] if "secret" in each)
+    assert [item["key"] for item in secret["items"]] == ["tls.crt"]
+    (scrape,) = rendered["PodMonitor", "wg-routers"]["spec"]["podMetricsEndpoints"]
+    assert (scrape["scheme"], scrape["tlsConfig"]["serverName"]) == ("https", "a.example")
+    default_key = next(each for each in router["env"] if each["name"] == "ROUTER_API_KEY")
+    assert scrape["authorization"]["credentials"] == default_key["valueFrom"]["secretKeyRef"]
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
@@ -255,6 +356,11 @@ def test_only_routers_reach_a_worker_and_no_empty_list_opens_a_port(rendered):
         ({"models": {"m": QWEN | {"autoscaling": {"enabled": True}}}}, "prometheusUrl"),
         ({"models": {"m": QWEN | {"gpus": 0}}}, "give its gpus"),
         ({"keys": {"existingSecret": "wg-keys"}}, "Helm would delete"),
+        ({"teams": {"red": {"share": 0}}}, "share"),
+        ({"teams": {"red": {"tokens_per_month": 1.5}}}, "tokens_per_month"),
+        ({"teams": {"red": {"rpm": 600}}}, "rpm"),
+        ({"redis": {"size": "1GB"}}, "size"),
+        ({"router": {"tlsSecret": "own"}, "monitoring": {"enabled": True}}, "tlsServerName"),
         ({"router": {"replicas": 5}}, "maxReplicas"),
         (SCALED | {"models": {"a": QWEN, "b": QWEN}}, "autoscale only one"),
         (SCALED | {"models": {"m": QWEN | {"autoscaling": {"minReplicas": 5}}}}, "minReplicas"),

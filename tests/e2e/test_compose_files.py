@@ -76,6 +76,15 @@ def test_a_remote_control_plane_publishes_the_proxy_as_its_tickets_need(remote, 
     assert published_hosts(services) == {"proxy": proxy, "reporter": "127.0.0.1"}
 
 
+def test_the_router_gets_its_files_and_stops_before_redis():
+    files = {"TLS_CERT_FILE": "local/a", "TLS_KEY_FILE": "local/b", "ROUTER_TEAMS_FILE": "local/c"}
+
+    router = Compose(files).services()["router"]
+
+    assert router["environment"].items() >= (files | {"ROUTER_URL": "https://router:8080"}).items()
+    assert "redis" in router["depends_on"]
+
+
 def plain_compose(env_file, **shell):
     command = (*compose_command(), "--env-file", env_file, "config", "--format", "json")
     environ = {"PATH": os.environ["PATH"], "WORKERGATE_ENV_FILE": str(env_file)} | shell

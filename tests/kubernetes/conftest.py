@@ -61,7 +61,7 @@ class Release:
 
     def until_rolled_out(self):
         workers = (f"deployment/wg-worker-{name}" for name in self.values["models"])
-        for each in ("statefulset/wg-router", *workers):
+        for each in ("statefulset/wg-redis", "statefulset/wg-router", *workers):
             self.cluster.kubectl("rollout", "status", each, "--timeout", "8m")
 
         def none_is_stopping():
@@ -133,6 +133,7 @@ def release():
     values = {
         "image": TEST_IMAGE,
         "redisImage": redis,
+        "redis": {"volume": {"emptyDir": {}}},  # the cluster may have no StorageClass
         "resources": {"requests": {"cpu": "10m"}},
         "router": {"targetUtilisation": 0.25},
         "models": {

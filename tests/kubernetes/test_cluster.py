@@ -96,7 +96,7 @@ def test_an_upgrade_replaces_every_pod_and_no_request_fails(release):
         release.until_rolled_out()
 
     new = {pod["metadata"]["uid"] for pod in release.pods()}
-    assert (len(old), len(new), old & new) == (5, 5, set())
+    assert (len(old), len(new), old & new) == (6, 6, set())
     assert list(outcomes) == ["whole"]
     assert (keys(), restarts(release.pods())) == (before, 0)
 
@@ -110,7 +110,7 @@ def test_a_killed_pod_costs_only_its_open_requests(release, victim):
         is_open = f"{metric} > 0 and timestamp({metric}) > {time.time()}"
         wait_until(lambda: values_of(release.cluster, is_open), 60, "these requests are open")
         release.cluster.kubectl("delete", "pod", pod, "--grace-period", "1")
-        wait_until(lambda: len(release.pods()) == 5, 60, "another is made")
+        wait_until(lambda: len(release.pods()) == 6, 60, "another is made")
         release.cluster.kubectl(
             "wait", "--for", "condition=Ready", "pods", "--all", "--timeout", "5m"
         )

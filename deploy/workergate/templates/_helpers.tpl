@@ -88,7 +88,20 @@ spec:
     matchLabels: {{- last . | nindent 6 }}
 {{- end }}
 
-{{/* For (list PORT PATH). It takes a minute without an answer to restart a container. */}}
+{{/* For (list PORT PATH SCHEME). It takes a minute without an answer to restart a container. */}}
 {{- define "workergate.liveness" -}}
-livenessProbe: {httpGet: {port: {{ first . }}, path: {{ last . }}}, timeoutSeconds: 5, failureThreshold: 6}
+livenessProbe: {httpGet: {port: {{ first . }}, path: {{ index . 1 }}, scheme: {{ last . | upper }}}, timeoutSeconds: 5, failureThreshold: 6}
+{{- end }}
+
+{{/* The scheme of the routers' port. */}}
+{{- define "workergate.scheme" -}}
+{{ empty .Values.router.tlsSecret | ternary "http" "https" }}
+{{- end }}
+
+{{/*
+A shell command that sets $password for the chart's Redis. It is a hash of the signing key, which
+only the routers have, so a Secret that exists already needs no new entry.
+*/}}
+{{- define "workergate.redisPassword" -}}
+digest=$(sha256sum </keys/signing-key); password=${digest%% *}
 {{- end }}

@@ -10,7 +10,13 @@ spec:
   podMetricsEndpoints:
     - port: gateway
       interval: 10s
-      authorization:
+      {{- with .Values.router.tlsSecret }}
+      scheme: https
+      tlsConfig:
+        ca: {secret: {name: {{ quote . }}, key: tls.crt}}
+        serverName: {{ $.Values.router.tlsServerName | required "with router.tlsSecret, monitoring needs router.tlsServerName" | quote }}
+      {{- end }}
+      authorization:  # only this key, `default`, sees every team's metrics
         credentials: {name: {{ include "workergate.secret" . }}, key: api-key}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -1,5 +1,7 @@
 {{- $labels := include "workergate.labels" (list . "router") }}
 {{- $secret := include "workergate.secret" . }}
+{{- $scheme := include "workergate.scheme" . }}
+{{- $ownRedis := (.Values.redis).existingSecret }}
 {{- $names := list }}
 {{- range include "workergate.models" . | fromJson }}{{ $names = append $names .servedName }}{{ end }}
 {{- if gt (int .Values.router.replicas) (int .Values.router.maxReplicas) }}
@@ -23,26 +25,54 @@ spec:
       containers:
         - name: router
           image: {{ .Values.image | quote }}
+          {{- if $ownRedis }}
           command: [workergate, router]
+          {{- else }}
+          command: [sh, -ec, {{ printf "%s; export REDIS_URL=redis://:$password@%s-redis:6379; exec workergate router" (include "workergate.redisPassword" .) .Release.Name | quote }}]
+          {{- end }}
           {{- include "workergate.confined" . | nindent 10 }}
           ports: [{name: gateway, containerPort: 8080}]
-          readinessProbe: {httpGet: {port: 8080, path: /ready}, periodSeconds: 2, timeoutSeconds: 5}
-          {{- include "workergate.liveness" (list 8080 "/health") | nindent 10 }}
+          readinessProbe: {httpGet: {port: 8080, path: /ready, scheme: {{ upper $scheme }}}, periodSeconds: 2, timeoutSeconds: 5}
+          {{- include "workergate.liveness" (list 8080 "/health" $scheme) | nindent 10 }}
           env:
             - {name: ROUTER_API_KEY, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: api-key}}}
             - {name: MASTER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: master-token}}}
+            {{- with $ownRedis }}
+            - {name: REDIS_URL, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
+            {{- end }}
             {{- $ours := dict "STATE_DIR" "/state" "ROUTER_HOST" "0.0.0.0" "ROUTER_PORT" 8080
                   "ROUTER_KEYS_FILE" "/keys/named-keys" "ROUTER_MODELS" (join "," $names)
+                  "ROUTER_TEAMS_FILE" "/teams/teams.yaml"
                   "TARGET_UTILISATION" .Values.router.targetUtilisation
                   "DRAIN_SECONDS" .Values.drainSeconds "HANDOVER_SECONDS" 5 }}
+            {{- if .Values.router.tlsSecret }}
+            {{- $_ := merge $ours (dict "TLS_CERT_FILE" "/tls/tls.crt" "TLS_KEY_FILE" "/tls/tls.key") }}
+            {{- end }}
             {{- include "workergate.env" (list $ours .Values.router.env) | trim | nindent 12 }}
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: keys, mountPath: /state/router-signing-key.pem, subPath: signing-key}
             - {name: keys, mountPath: /keys}
+            - {name: teams, mountPath: /teams}
+            {{- if .Values.router.tlsSecret }}
+            - {name: tls, mountPath: /tls}
+            {{- end }}
       volumes:
         - {name: state, emptyDir: {}}
         - {name: keys, secret: {secretName: {{ $secret }}}}
+        - {name: teams, configMap: {name: {{ .Release.Name }}-teams}}
+        {{- with .Values.router.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+---
+# It is there without any teams too, so that adding the first restarts no router.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-teams
+data:
+  {{- /* JSON is YAML too, and toYaml would write nine million as 9e+06. */}}
+  teams.yaml: {{ .Values.teams | default dict | toPrettyJson | quote }}
 ---
 {{ include "workergate.budget" (list (print .Release.Name "-router") $labels) }}
 ---
@@ -56,7 +86,7 @@ metadata:
 spec:
   type: {{ .Values.router.serviceType }}
   sessionAffinity: {{ .Values.router.sessionAffinity | default (eq .Values.router.serviceType "LoadBalancer" | ternary "None" "ClientIP") }}
-  ports: [{name: http, port: 8080}]
+  ports: [{name: {{ $scheme }}, port: 8080}]
   selector: {{- $labels | nindent 4 }}
 {{- range until (int .Values.router.maxReplicas) }}
 ---
@@ -67,7 +97,7 @@ metadata:
   name: {{ $.Release.Name }}-router-{{ . }}
 spec:
   publishNotReadyAddresses: true
-  ports: [{name: http, port: 8080}]
+  ports: [{name: {{ $scheme }}, port: 8080}]
   selector:
     statefulset.kubernetes.io/pod-name: {{ $.Release.Name }}-router-{{ . }}
 {{- end }}

@@ -1,7 +1,7 @@
 {{- $engines := .Files.Get "files/engines.yaml" | fromYaml }}
 {{- $routers := list }}
 {{- range until (int .Values.router.maxReplicas) }}
-{{- $routers = append $routers (printf "http://%s-router-%d:8080" $.Release.Name .) }}
+{{- $routers = append $routers (printf "%s://%s-router-%d:8080" (include "workergate.scheme" $) $.Release.Name .) }}
 {{- end }}
 
 {{- range $name, $model := include "workergate.models" . | fromJson }}
@@ -21,12 +21,13 @@
 {{- $engineImage := $model.image | default (and (not $hasGpu) $engine.cpuImage) | default $engine.image | default $.Values.image }}
 {{- $imageKind := ne $engineImage $ourImage | ternary "other" (eq $ourImage $.Values.image | ternary "services" "packed") }}
 {{- $likeness := omit $model "replicas" "autoscaling" "maxUnavailable" | toJson | print $engineImage | sha256sum | trunc 16 }}
-{{- /* USE_SSL is off: each router has a root certificate of its own, and the same requests reach the routers as plain HTTP. */}}
+{{- /* USE_SSL is off: each router has a root certificate of its own. */}}
 {{- $ours := dict "BACKEND" $model.backend "ENGINE_PROFILE" $model.profile "MODEL_NAME" $model.servedName
       "GPU_COUNT" $model.gpus "MODEL_LOG" "/var/log/engine/model.log" "STATE_DIR" "/state"
       "WORKER_PORT" 3000 "STATUS_HOST" "0.0.0.0" "STATUS_PORT" 9300 "USE_SSL" false
       "REPORT_ADDR" (join "," $routers) "REPORT_TO_ALL" true "SCORE_GROUP" $likeness
       "DRAIN_SECONDS" $.Values.drainSeconds "HANDOVER_SECONDS" 2 "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- if $.Values.router.tlsSecret }}{{ $_ := set $ours "ROUTER_CERT_FILE" "/router-tls/tls.crt" }}{{ end }}
 {{- $secrets := list }}
 {{- range $model.secretEnv }}{{ $secrets = append $secrets (dict "secretRef" (dict "name" .)) }}{{ end }}
 ---
@@ -82,7 +83,7 @@ spec:
         - {{- include "workergate.service" (set $service "name" "reporter") | nindent 10 }}
           restartPolicy: Always
           ports: [{name: status, containerPort: 9300}]
-          {{- include "workergate.liveness" (list 9300 "/live") | nindent 10 }}
+          {{- include "workergate.liveness" (list 9300 "/live" "http") | nindent 10 }}
         {{- if $engine.launches }}
         # It listens on loopback. It needs no probe, because the bencher ends it after a lasting failure.
         - name: engine
@@ -120,7 +121,7 @@ spec:
         - {{- include "workergate.service" (set $service "name" "proxy") | nindent 10 }}
           ports: [{name: worker, containerPort: 3000}]
           readinessProbe: {httpGet: {port: 9300, path: /ready}, periodSeconds: 2, timeoutSeconds: 5}
-          {{- include "workergate.liveness" (list 3000 "/ping") | nindent 10 }}
+          {{- include "workergate.liveness" (list 3000 "/ping" "http") | nindent 10 }}
       volumes:
         - {name: launch, emptyDir: {}}
         - {name: local, emptyDir: {}}
@@ -129,6 +130,9 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {name: model-log, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
+        {{- with $.Values.router.tlsSecret }}
+        - {name: router-tls, secret: {secretName: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}]}}
+        {{- end }}
         - {name: files, configMap: {name: {{ $fullName }}}}
         - {{ $model.workspace | default (dict "emptyDir" dict) | merge (dict "name" "workspace") | toJson }}
 ---
@@ -158,4 +162,7 @@ volumeMounts:
   - {name: local, mountPath: /app/local, readOnly: true}
   - {name: model-log, mountPath: /var/log/engine, readOnly: true}
   - {name: workspace, mountPath: /workspace, readOnly: true}
+  {{- if .root.Values.router.tlsSecret }}
+  - {name: router-tls, mountPath: /router-tls}
+  {{- end }}
 {{- end }}
