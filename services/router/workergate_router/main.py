@@ -18,6 +18,7 @@ from workergate_router.control_plane.routes import ControlPlane
 from workergate_router.control_plane.snapshot import FleetSnapshot
 from workergate_router.control_plane.ticket_desk import TicketDesk
 from workergate_router.control_plane.tickets import TicketIssuer
+from workergate_router.dashboard import page
 from workergate_router.errors import render_error
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.access_log import AccessLog
@@ -136,7 +137,8 @@ class Router:
             control=control_plane.routes()
             | certificates.routes()
             | monitoring.routes()
-            | overview.routes(),
+            | overview.routes()
+            | page.routes(),
             listing=ModelRoutes(fleet, keys, teams).routes() | UsageRoute(keys, usage).routes(),
             forward=gateway.serve,
             is_forwarded=gateway.handles,
