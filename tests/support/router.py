@@ -1,6 +1,7 @@
 """The real router inside the test's loop, and a stand-in for a worker that reports to it."""
 
 import asyncio
+import collections
 import json
 import subprocess
 
@@ -54,6 +55,19 @@ class Router:
     async def chat(self, **payload):
         return await self.call("/v1/chat/completions", payload)
 
+    async def chat_as(self, team, **payload):
+        return await self.call("/v1/chat/completions", payload, key_of(team))
+
+    async def usage(self, headers=AUTHORIZED):
+        """Each team's requests, input tokens and output tokens."""
+        status, page = await self.call("/v1/usage", headers=headers)
+        assert status == 200, page
+        totals = collections.defaultdict(lambda: [0, 0, 0])
+        for row in page["data"]:
+            for place, name in enumerate(("requests", "input_tokens", "output_tokens")):
+                totals[row["key"]][place] += row[name]
+        return dict(totals)
+
     def post(self, payload, path="/v1/chat/completions", headers=None):
         return self.http.post(self.url + path, json=payload, headers=AUTHORIZED | (headers or {}))
 
@@ -106,6 +120,16 @@ class Router:
         done = await run_command(arguments, self.env | env, self.env["STATE_DIR"])
         assert "Traceback" not in done.stderr, done.stderr
         return done
+
+
+def key_of(team):
+    return {"Authorization": f"Bearer key-of-{team}"}
+
+
+def write_teams(state_dir, teams=""):
+    """Give the teams red and blue their keys, and write teams.yaml."""
+    (state_dir / "router-keys").write_text("red=key-of-red\nblue=key-of-blue\n")
+    (state_dir / "teams.yaml").write_text(teams)
 
 
 async def until_ready(http, router_url, workers):
@@ -167,10 +191,27 @@ class StandInWorker(StandInServer):
         return stream
 
 
-def serving(*models, routes=_TEXT_ROUTES, **more):
+def serving(*models, routes=_TEXT_ROUTES, each_route=None, **more):
     """A status's `serves`."""
-    offered = [{"path": path, "unwrap": "object", "prompt": ["messages"]} for path in routes]
+    usual = {"unwrap": "object", "prompt": ["messages"]} | (each_route or {})
+    offered = [{"path": path, **usual} for path in routes]
     return {"models": models, "routes": offered, **more}
+
+
+class Held:
+    """A stand-in worker's handler that answers one open request at each `finish()`."""
+
+    def __init__(self, reply=None):
+        self.reply, self.seen, self._ends = reply or {}, [], asyncio.Semaphore(0)
+
+    async def __call__(self, request):
+        self.seen.append((await request.json())["payload"].get("n"))
+        await self._ends.acquire()
+        return web.json_response(self.reply)
+
+    def finish(self, count=1):
+        for _ in range(count):
+            self._ends.release()
 
 
 def answers(status, body=None, headers=None):

@@ -13,12 +13,13 @@ async def router(state_dir, http):
 
 
 @pytest.fixture
-async def join(router):
-    """`await join(*script)` starts a StandInWorker, and reports it to the router as ready."""
+async def join(request):
+    """`await join(*script)` starts a StandInWorker, and reports it as ready to `router`."""
     async with contextlib.AsyncExitStack() as stack:
         ids = itertools.count(1)
 
-        async def start(*script, to=router, **status):
+        async def start(*script, to=None, **status):
+            to = to or request.getfixturevalue("router")
             worker = await stack.enter_async_context(StandInWorker(*script))
             await to.report(worker.url, id=next(ids), **status)
             return worker

@@ -28,11 +28,11 @@ async def figures(router, model):
 
 
 async def test_a_worker_serves_through_either_router_while_a_third_is_silent(
-    start_router, make_worker, http
+    start_router, make_worker, http, redis_url
 ):
     held = []
     silent = await asyncio.start_server(lambda _, writer: held.append(writer), HOST)
-    first, second = await start_router(), await start_router()  # one folder, and so one key
+    first, second = [await start_router(REDIS_URL=redis_url) for _ in range(2)]  # with one key
     addresses = f"{first.url}, http://{HOST}:{silent.sockets[0].getsockname()[1]}, {second.url}"
     worker = make_worker(REPORT_ADDR=addresses, REPORT_TO_ALL="yes")
     worker.spawn()

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.engine import StandInEngine, sse, start_stream
-from tests.support.router import API_KEY, until_ready, vast_client
+from tests.support.router import API_KEY, key_of, until_ready, vast_client
 from tests.support.waiting import free_port, until
 from workergate.vast.signatures import parse_key, sign
 from workergate.vast.wire import url_message
@@ -255,3 +255,28 @@ async def test_a_job_is_still_found_after_its_worker_has_got_a_new_id(teams, htt
 
     status, found = await teams.gateway("red", "/v1/jobs/get", job)
     assert (status, found["id"]) == (200, job["id"])
+
+
+async def test_tickets_and_jobs_are_billed_and_a_new_limit_ends_older_tickets(teams):
+    worker, asked = teams.worker, {"prompt": "Hello", "max_tokens": 7}
+    earlier = await teams.ticket("red")
+    assert (await teams.direct("red", COMPLETIONS, asked))[0] == 200
+    await teams.gateway("red", "/v1/jobs", {"route": COMPLETIONS, "payload": asked})
+    await teams.gateway("red", COMPLETIONS, asked)
+
+    async def is_billed():
+        async with worker.http.get(f"{worker.router_url}/v1/usage", headers=key_of("red")) as reply:
+            rows = (await reply.json())["data"]
+        return [(row["requests"], row["output_tokens"]) for row in rows] == [(3, 21)]
+
+    await until(is_billed)
+
+    (worker.directory / "teams.yaml").write_text("red: {requests_per_minute: 100000}")
+
+    async def is_revoked():
+        # This malformed job is refused after the ticket's check, and does not use the ticket up.
+        return (await teams.show(earlier, "/jobs/submit"))[0] == 401
+
+    await until(is_revoked, pause_s=0.2)
+    assert (await teams.direct("red", COMPLETIONS, asked))[0] == 200
+    assert (await teams.direct("red", "/session/create", {}))[0] == 403

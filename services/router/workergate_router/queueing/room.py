@@ -10,7 +10,8 @@ class WaitingRoom:
     """With several teams, each may take half of what the others have left."""
 
     def __init__(self, limits: HttpLimits) -> None:
-        self._most_requests, self._most_bytes = limits.max_connections, limits.max_buffered_mb * MB
+        self._most_requests = limits.max_connections
+        self._most_bytes = (limits.max_buffered_mb - limits.max_body_mb) * MB  # as in `BodyBudget`
         self.requests: collections.Counter[str] = collections.Counter()
         self._bytes: collections.Counter[str] = collections.Counter()
         self._all_requests = self._all_bytes = 0

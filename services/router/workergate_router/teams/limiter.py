@@ -69,15 +69,16 @@ class Limiter:
             if self._refusal(team, claim):
                 await self._sync(team)  # another router may have released what it held
                 self._check(team, claim)
-            reservation = Reservation(team.name, int(time.time()), claim.reserved)
-            self._hold(reservation, 1)
+            account, second = self._account(team.name), int(time.time())
+            account.undecided.hold(second, claim.reserved, 1)
             try:
                 await self._sync(team)
             finally:
-                self._hold(reservation, -1)  # so that it is not counted twice in the check
+                account.undecided.hold(second, claim.reserved, -1)
+                self._mark_due(team.name)
             self._check(team, claim)
-            self._hold(reservation, 1)
-            return reservation
+            account.own.hold(second, claim.reserved, 1)
+            return Reservation(team.name, second, claim.reserved)
         finally:
             rates = self._account(team.name).rates(team)
             for_anthropic = speaks_anthropic(context.request)
@@ -85,11 +86,12 @@ class Limiter:
 
     def settle(self, reservation: Reservation, tokens: int | None) -> None:
         """Replace a reservation with the tokens used. None means that the request never started."""
-        self._hold(reservation, -1)
+        account = self._account(reservation.team)
+        account.own.hold(reservation.second, reservation.tokens, -1)
         if tokens is not None:
-            account = self._account(reservation.team)
             account.own.add(reservation.second, 1, tokens)
             account.month_tokens += tokens
+        self._mark_due(reservation.team)
         self._shared.sync_soon()
 
     def add_to_round(self, transaction: Pipeline) -> OnReplies | None:
@@ -106,8 +108,8 @@ class Limiter:
         accounts = {name: self._account(name) for name in changes}
         tokens_before = {name: account.month_tokens for name, account in accounts.items()}
         for name, account in accounts.items():
-            account.own.written_at = now
-            tally, key = msgspec.msgpack.encode(account.own), f"{PREFIX}tallies:{name}"
+            tally = msgspec.msgpack.encode(account.own.plus(account.undecided, now))
+            key = f"{PREFIX}tallies:{name}"
             transaction.eval(_EXCHANGE, 1, key, self._shared.router_id, tally, now - WINDOW_S)
             transaction.hget(month_tokens_key(account.month), name)
 
@@ -135,12 +137,6 @@ class Limiter:
     def _check(self, team: Team, claim: TokenClaim) -> None:
         if refusal := self._refusal(team, claim):
             raise limit_error(refusal, team, claim.needed)
-
-    def _hold(self, reservation: Reservation, sign: int) -> None:
-        own = self._accounts[reservation.team].own
-        own.add(reservation.second, sign, sign * reservation.tokens)
-        own.reserved += sign * reservation.tokens
-        self._mark_due(reservation.team)
 
     async def _sync(self, team: Team) -> None:
         self._mark_due(team.name)

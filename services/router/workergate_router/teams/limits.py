@@ -29,6 +29,19 @@ class Tally(Struct):
         self.requests[second] = self.requests.get(second, 0) + requests
         self.tokens[second] = self.tokens.get(second, 0) + tokens
 
+    def hold(self, second: int, tokens: int, count: int) -> None:
+        """Add an open request with its reservation, or take it out with a `count` of -1."""
+        self.add(second, count, count * tokens)
+        self.reserved += count * tokens
+
+    def plus(self, other: "Tally", written_at: float) -> "Tally":
+        both = Tally(
+            dict(self.requests), dict(self.tokens), self.reserved + other.reserved, written_at
+        )
+        for second, requests in other.requests.items():
+            both.add(second, requests, other.tokens[second])
+        return both
+
     def forget_old(self, now: float) -> None:
         # A second that is far ahead is left over from before the clock was set back.
         for second in [each for each in self.requests if abs(now - each) >= WINDOW_S]:
@@ -80,6 +93,7 @@ class Account:
 
     def __init__(self) -> None:
         self.own = Tally()
+        self.undecided = Tally()  # requests that wait for Redis to say what the others hold
         self.others: list[Tally] = []
         self.month = ""
         self.month_tokens = 0  # as Redis last said, plus what this router has settled since
@@ -87,7 +101,7 @@ class Account:
     def forget_old(self, month: str, now: float) -> None:
         if month != self.month:
             self.month, self.month_tokens = month, 0
-        for tally in (self.own, *self.others):
+        for tally in (self.own, self.undecided, *self.others):
             tally.forget_old(now)
 
     def rates(self, team: Team) -> Iterator[Rate]:
