@@ -29,6 +29,7 @@ async def statuses(calls):
     return collections.Counter(status for status, _ in await asyncio.gather(*calls))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "limit", ["requests_per_minute: 3", "tokens_per_minute: 350", "tokens_per_month: 350"]
 )

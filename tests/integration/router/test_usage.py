@@ -168,6 +168,7 @@ async def test_a_team_without_limits_costs_no_round_trip(start_router, join, red
     assert rounds <= 2 + (time.monotonic() - began) / 0.25
 
 
+@pytest.mark.core
 async def test_another_router_finds_a_responses_worker(start_router, join, redis_url):
     first, second = [await start_router(REDIS_URL=redis_url) for _ in range(2)]
     giver = await join(answers(200, {"id": "resp_1"}), to=first)

@@ -165,3 +165,7 @@ def test_a_gateway_that_sends_the_estimate_keeps_the_engine_busy_and_its_queue_s
     for slots, (busy, queued) in zip(phases, closed_loop(estimator, phases), strict=True):
         assert busy >= 0.95
         assert queued <= max(slots / 4, 1)
+
+
+def test_the_slots_that_the_benchmark_saw_hold_before_the_first_sample():
+    assert swept(8).value(0) == 8

@@ -26,6 +26,7 @@ class ConcurrencyEstimator:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._benchmark: tuple[int, int, int] | None = None
+        self._benchmark_had_gauges = False  # then they count even before their first sample
         self._sampled_at = -math.inf
         self._was_waiting = False
         self._most_running = 0
@@ -34,11 +35,14 @@ class ConcurrencyEstimator:
     def value(self, now: float) -> int | None:
         """Return the estimate, or None if no limit is known."""
         has_gauges = now - self._sampled_at < _GAUGES_LAST_S
+        if self._sampled_at == -math.inf:
+            has_gauges = self._benchmark_had_gauges
         estimate = self._by_gauges if has_gauges else self._by_sweep
         return min(filter(None, (estimate, self._limit)), default=None)
 
     def calibrate(self, engine: EngineState) -> None:
         """Start again if the engine has a new benchmark. A score without a curve proves nothing."""
+        self._benchmark_had_gauges = bool(engine.limits.slots) and not engine.metrics_problem
         chosen = next((point.concurrency for point in engine.curve if point.chosen), 0)
         saturating = engine.costs.saturating if engine.costs and engine.curve else chosen
         most_tried = max((point.concurrency for point in engine.curve), default=0)

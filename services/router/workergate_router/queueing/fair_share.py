@@ -10,8 +10,7 @@ from workergate_router.ranking import Ranking
 
 T = TypeVar("T")
 
-# This is high on purpose, so that a team's first burst cannot take every slot before it is priced.
-_FIRST_COST_S = 1.0
+_FIRST_COST_S = 0.1  # until a model has served a request
 _NEWEST_WEIGHT = 0.2
 
 # A lower class of work, such as a batch, would be one more number at the front of this tuple.
@@ -24,6 +23,7 @@ class Clock:
     def __init__(self) -> None:
         self.service = 0.0
         self.waiting = 0
+        self.mean_s = 0.0  # the engine time of its latest requests, for a team that is new
 
 
 class Flow:
@@ -36,7 +36,7 @@ class Flow:
         self.waiting = self.running = 0
         self.lanes: set[Lane[Any]] = set()  # those in which it waits
         self._clock = clock
-        self._mean_s = _FIRST_COST_S
+        self._mean_s = 0.0
         # Estimates are kept apart, so that a wrong one never moves the clock.
         self._settled = self._pending = 0.0
 
@@ -52,7 +52,8 @@ class Flow:
     def start(self, share: float) -> float:
         """Charge a request in advance what the team's requests usually cost. Return that charge."""
         self._clock.service = max(self._clock.service, self._settled)
-        self._pending += (charge := self._mean_s / share)
+        charge = (self._mean_s or self._clock.mean_s or _FIRST_COST_S) / share
+        self._pending += charge
         self.running += 1
         self._rank_anew()
         return charge
@@ -63,7 +64,8 @@ class Flow:
         self._pending = self._pending - charge if self.running else 0.0
         self._settled += engine_s / share
         if engine_s:
-            self._mean_s += _NEWEST_WEIGHT * (engine_s - self._mean_s)
+            self._mean_s = _averaged(self._mean_s, engine_s)
+            self._clock.mean_s = _averaged(self._clock.mean_s, engine_s)
         if not self._clock.waiting:  # time that nobody else wanted leaves no debt
             self._clock.service = max(self._clock.service, self._settled)
         self._rank_anew()
@@ -75,6 +77,10 @@ class Flow:
     def _rank_anew(self) -> None:
         for lane in self.lanes:
             lane.rank(self)
+
+
+def _averaged(mean: float, sample: float) -> float:
+    return mean + _NEWEST_WEIGHT * (sample - mean) if mean else sample
 
 
 class Lane(Generic[T]):

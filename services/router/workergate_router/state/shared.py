@@ -86,7 +86,8 @@ class SharedState:
                 await self._round()
             except REDIS_ERRORS as error:
                 if time.monotonic() >= self._starts_until:
-                    return f"Redis is away: {error!s:.200}"
+                    # A failed command's error begins by quoting it, which may be a whole script.
+                    return f"Redis is away: {str(error).rpartition('caused error: ')[2]:.200}"
                 await asyncio.sleep(_START_RETRY_S)
             else:
                 self._starts_until = 0

@@ -9,7 +9,7 @@ from aiohttp import web
 from workergate.http.errors import HttpError
 from workergate.runtime.credentials import bearer
 from workergate.settings import RouterSettings
-from workergate.settings.keys import router_api_key
+from workergate.settings.keys import router_api_key, router_keys_path
 from workergate_router.teams.key_file import OPERATOR, Key, parse_keys
 from workergate_router.teams.watched_file import WatchedFile
 
@@ -24,7 +24,9 @@ def _digest(secret: str) -> bytes:
 class KeyRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self._operator = Key(OPERATOR, router_api_key(settings))
-        self._file = WatchedFile(settings.router_keys_file, settings.state_dir / "router-keys")
+        self._file = WatchedFile(
+            router_keys_path(settings), must_exist=bool(settings.router_keys_file)
+        )
         self._by_digest: dict[bytes, Key] = {}
         self._load()
 

@@ -23,22 +23,23 @@ from workergate_router.teams.team import Team
 from workergate_router.teams.usage import month_of, month_tokens_key
 
 _RENEW_S = RESERVATIONS_LAST_S / 4
-# This stores one router's tally and returns the others', without those that count no longer.
+# This stores one router's tally, as its time and its content. It returns the other routers'
+# tallies, and deletes those that count no longer.
 _EXCHANGE = """
 redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
 local stored, others = redis.call('HGETALL', KEYS[1]), {}
 for place = 1, #stored, 2 do
-    local is_readable, tally = pcall(cmsgpack.unpack, stored[place + 1])
-    local written_at = is_readable and type(tally) == 'table' and tonumber(tally.written_at)
-    if (written_at or 0) < tonumber(ARGV[3]) then
+    local written_at, tally = string.match(stored[place + 1], '^(%d+) (.*)')
+    if tonumber(written_at or 0) < tonumber(ARGV[3]) then
         redis.call('HDEL', KEYS[1], stored[place])
     elseif stored[place] ~= ARGV[1] then
-        table.insert(others, stored[place + 1])
+        table.insert(others, tally)
     end
 end
 return others
 """
 
+_encode = msgspec.msgpack.encode
 _decode_tally = msgspec.msgpack.Decoder(Tally).decode
 
 
@@ -108,9 +109,9 @@ class Limiter:
         accounts = {name: self._account(name) for name in changes}
         tokens_before = {name: account.month_tokens for name, account in accounts.items()}
         for name, account in accounts.items():
-            tally = msgspec.msgpack.encode(account.own.plus(account.undecided, now))
+            tally = b"%d %b" % (now, _encode(account.own.plus(account.undecided, now)))
             key = f"{PREFIX}tallies:{name}"
-            transaction.eval(_EXCHANGE, 1, key, self._shared.router_id, tally, now - WINDOW_S)
+            transaction.eval(_EXCHANGE, 1, key, self._shared.router_id, tally, int(now) - WINDOW_S)
             transaction.hget(month_tokens_key(account.month), name)
 
         def on_replies(replies: Sequence[Any]) -> None:

@@ -19,7 +19,8 @@ class TeamRegistry:
     def __init__(self, settings: RouterSettings, keys: KeyRegistry) -> None:
         self.listed: dict[str, Team] = {}
         self._keys = keys
-        self._file = WatchedFile(settings.router_teams_file, settings.state_dir / "teams.yaml")
+        path = settings.router_teams_file or settings.state_dir / "teams.yaml"
+        self._file = WatchedFile(path, must_exist=bool(settings.router_teams_file))
         # With this copy of the last right file, a router can restart while the file has a mistake.
         self._copy = settings.state_dir / "router-teams.v1.yaml"
         self._mistake = ""

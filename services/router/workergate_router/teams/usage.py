@@ -35,17 +35,18 @@ _LARGEST = 1e15  # Lua's numbers are exact up to here
 _COUNTS = ("requests", "input_tokens", "cached_tokens", "output_tokens")
 _ENGINE_TIME = "engine_microseconds"
 
+# The arguments are flat, because some builds of Redis 6.0 lack Lua's JSON library.
 _ADD_GROWTH = """
-local prefix = ARGV[1]
-for _, statement in ipairs(cjson.decode(ARGV[2])) do
-    local source, day, team, stated_model, model, totals = unpack(statement)
+local prefix, kept_s = ARGV[1], ARGV[2]
+for place = 3, #ARGV, 6 do
+    local source, day, team, stated_model, model, totals = unpack(ARGV, place, place + 5)
     local stated, month = prefix .. 'stated:' .. source .. ':' .. day, string.sub(day, 1, 7)
-    for column, total in pairs(totals) do
+    for column, total in string.gmatch(totals, '(%S+) (%d+)') do
         local field = team .. ' ' .. column .. ' ' .. stated_model
-        local growth = total - (tonumber(redis.call('HGET', stated, field)) or 0)
+        local growth = tonumber(total) - (tonumber(redis.call('HGET', stated, field)) or 0)
         if growth > 0 then
             growth = string.format('%d', growth)
-            redis.call('HSET', stated, field, string.format('%d', total))
+            redis.call('HSET', stated, field, total)
             redis.call('HINCRBY', prefix .. 'usage:' .. month .. ':' .. team,
                 day .. ' ' .. column .. ' ' .. model, growth)
             if column == 'input_tokens' or column == 'output_tokens' then
@@ -54,7 +55,7 @@ for _, statement in ipairs(cjson.decode(ARGV[2])) do
         end
     end
     redis.call('SADD', prefix .. 'usage', month .. ':' .. team)
-    redis.call('EXPIRE', stated, ARGV[3])
+    redis.call('EXPIRE', stated, kept_s)
 end
 """
 
@@ -85,6 +86,11 @@ class _Statement(Struct, array_like=True):
     @property
     def id(self) -> tuple[str, ...]:
         return self.source, self.day, self.team, self.stated_model
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        totals = " ".join(f"{column} {total}" for column, total in self.totals.items())
+        return (*self.id, self.model, totals)
 
 
 class Usage:
@@ -160,8 +166,8 @@ class Usage:
         self._state_own_changes()
         if not (statements := list(self._unwritten.values())):
             return None
-        encoded = msgspec.json.encode(statements)
-        transaction.eval(_ADD_GROWTH, 0, PREFIX, encoded, _STATEMENTS_KEPT_S)
+        arguments = (text for statement in statements for text in statement.arguments)
+        transaction.eval(_ADD_GROWTH, 0, PREFIX, _STATEMENTS_KEPT_S, *arguments)
 
         def on_replies(_: Sequence[Any]) -> None:
             for statement in statements:

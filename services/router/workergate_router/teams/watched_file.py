@@ -15,10 +15,10 @@ _POLL_S = 0.5
 
 
 class WatchedFile:
-    def __init__(self, named: Path | None, default: Path) -> None:
-        """A missing file counts as empty, except at the start if a setting has `named` it."""
-        self.path = named or default
-        self.text = self._read(must_exist=named is not None)
+    def __init__(self, path: Path, *, must_exist: bool) -> None:
+        """A missing file counts as empty, except at the start if it `must_exist`."""
+        self.path = path
+        self.text = self._read(must_exist=must_exist)
 
     async def watch(self, on_change: Callable[[], None]) -> NoReturn:
         """Report a change once two reads agree, because an editor may be halfway through it."""
