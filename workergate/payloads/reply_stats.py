@@ -136,6 +136,18 @@ class ReplyStats(Struct, kw_only=True, gc=False):
             counts.answer = assumed_answer if usage.answer is None else usage.answer * size.answers
         return counts
 
+    def billed_counts(
+        self, usage: Usage, size: Size, rates: TokenRates, *, counts_one_answer: bool, context: int
+    ) -> Counts:
+        """Return the counts for a team's bill. `context` is the model's length, or 0."""
+        assumed = size.answers * min(rates.per_answer, size.limit) if self.pieces else 0
+        counts = self.counts(
+            usage, size, rates, counts_one_answer=counts_one_answer, assumed_answer=assumed
+        )
+        if counts.prompt_is_estimate and context:
+            counts.prompt = min(counts.prompt, context * size.prompts)
+        return counts
+
     @property
     def token_events(self) -> int:
         return self.events - (bool(self.pieces) and self.pieces[-1].endswith(END_OF_EVENTS))

@@ -89,6 +89,7 @@ class Prices(Struct, frozen=True):
     answer_token_s: float
     # This share of a prompt is taken to need prefill, if the reply does not say what was cached.
     uncached_share: float = 1.0
+    trusts_zero_cached: bool = False  # some engines always say that nothing was cached
 
 
 class Offer(Struct, frozen=True, kw_only=True):

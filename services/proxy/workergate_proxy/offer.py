@@ -64,6 +64,7 @@ def _prices(learned: Learned) -> Prices | None:
         prompt_token_s=_rounded(prompt_token * answer_token_s, 3),
         answer_token_s=_rounded(answer_token_s, 3),
         uncached_share=_rounded(learned.prefilled_share.value, 3),
+        trusts_zero_cached=learned.trust_zero_cached_for > 0,
     )
 
 

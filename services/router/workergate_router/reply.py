@@ -13,9 +13,9 @@ from workergate.http.relay import PieceHandler, StreamRelay
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
 from workergate.payloads.reply_stats import ReplyStats
+from workergate.payloads.stream_usage import UsageFilter
 from workergate.runtime.reply_headers import Headers
 from workergate_router.errors import error_json
-from workergate_router.stream_usage import UsageFilter
 
 _EVENTS = "text/event-stream"
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")

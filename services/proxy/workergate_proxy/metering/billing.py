@@ -114,16 +114,10 @@ class OpenBill:
         if not (size and self._spec and may_estimate):
             return stated_counts(stats.usage_object())
         rates = learned.token_rates if learned else TokenRates()
-        counts = stats.counts(
-            stats.usage(),
-            size,
-            rates,
-            counts_one_answer=self._spec.usage_of_one,
-            assumed_answer=size.answers * min(rates.per_answer, size.limit) if stats.pieces else 0,
+        of_one, context = self._spec.usage_of_one, self._context_length
+        return stats.billed_counts(
+            stats.usage(), size, rates, counts_one_answer=of_one, context=context
         )
-        if counts.prompt_is_estimate and self._context_length:
-            counts.prompt = min(counts.prompt, self._context_length * size.prompts)
-        return counts
 
 
 def _model_of(request: EngineRequest, models: tuple[str, ...]) -> str:

@@ -63,10 +63,7 @@ def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) ->
     if usage.prompt and usage.answer is not None and not route.usage_of_one:
         return stated_counts(usage)  # this usual case skips `size_of`, which scans the prompt
     size, rates = size_of(payload.fields, route, payload.token_limit(route)), offer.token_rates
-    assumed = size.answers * min(rates.per_answer, size.limit) if reply_stats.pieces else 0
-    counts = reply_stats.counts(
-        usage, size, rates, counts_one_answer=route.usage_of_one, assumed_answer=assumed
+    context = offer.context_lengths.get(attempt.model, 0)
+    return reply_stats.billed_counts(
+        usage, size, rates, counts_one_answer=route.usage_of_one, context=context
     )
-    if counts.prompt_is_estimate and (context := offer.context_lengths.get(attempt.model)):
-        counts.prompt = min(counts.prompt, context * size.prompts)
-    return counts

@@ -9,6 +9,7 @@ from workergate.http.context import RequestContext
 from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.payloads.stream_usage import asking_for_usage
 from workergate.runtime.logs import LogLimiter
 from workergate.vast.extensions import WILL_RETRY_HEADER
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
@@ -17,7 +18,6 @@ from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.worker import Worker
 from workergate_router.reply import ClientReply
 from workergate_router.request import SUBMIT_PATH, GatewayRequest
-from workergate_router.stream_usage import asking_for_usage
 from workergate_router.targets.envelope import envelope
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
 from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_error
@@ -58,7 +58,8 @@ class LocalWorkers:
         is_standard_api = path.startswith("/v1/")
         changed = None
         if not request.job:
-            changed = asking_for_usage(request.payload, route)
+            if route.stream_usage:
+                changed = asking_for_usage(request.payload.body, request.payload.fields)
             client_reply.hides_usage = changed is not None
             path = with_query(path, context.request)
             headers += header_lines(context.request, route.headers)

@@ -6,9 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workergate.payloads.bounded_json import split_object
-from workergate.vast.extensions import OfferedRoute
-from workergate_router.request import Payload
-from workergate_router.stream_usage import UsageFilter, asking_for_usage
+from workergate.payloads.stream_usage import UsageFilter, asking_for_usage
 
 ASKS = {"include_usage": True}
 WORD = b'data: {"choices":[{"delta":{"content":"\\"usage\\":{"}}],"usage":null}\n\n'
@@ -28,13 +26,10 @@ DONE = b"data: [DONE]\n\n"
     ],
 )
 def test_only_a_stream_that_lacks_usage_is_changed(body, options):
-    payload = Payload(body, split_object(body), None, None)
-
-    changed = asking_for_usage(payload, OfferedRoute("/", stream_usage=True))
+    changed = asking_for_usage(body, split_object(body))
 
     expected = options and {"stream": True, "stream_options": options}
     assert (changed and json.loads(b"".join(changed))) == expected
-    assert asking_for_usage(payload, OfferedRoute("/")) is None
 
 
 def filtered(pieces):

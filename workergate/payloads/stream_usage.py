@@ -1,18 +1,15 @@
-"""Most engines state a stream's counts only on request. So the gateway asks, and hides the answer.
+"""Most engines state a stream's counts only on request. So we ask, and hide the answer.
 
 A client that did not ask may fail on the usage event, which has no `choices`.
 """
 
 import contextlib
 import re
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from workergate.http.relay import PieceHandler
-from workergate.payloads.bounded_json import split_object
-from workergate.runtime.files import Pieces
-from workergate.vast.extensions import OfferedRoute
-from workergate_router.request import Payload
+from workergate.payloads.bounded_json import Json, split_object
 
 _TRUE, _NULL = msgspec.Raw(b"true"), msgspec.Raw(b"null")
 _OBJECT_START = re.compile(rb"\s*\{")
@@ -23,21 +20,23 @@ _is_empty = re.compile(rb"null|\[\s*\]").fullmatch
 _LONGEST_HELD_BYTES = 65_536
 
 
-def asking_for_usage(payload: Payload, route: OfferedRoute) -> Pieces | None:
-    """Return the payload with `include_usage` set, or None if it needs no change."""
-    if not (route.stream_usage and payload.streams):
+def asking_for_usage(
+    body: Json, fields: Mapping[str, msgspec.Raw]
+) -> tuple[bytes | memoryview, ...] | None:
+    """Return a payload's body in pieces with `include_usage` set, or None if it needs no change."""
+    if fields.get("stream") != _TRUE:
         return None
-    if (given := payload.fields.get("stream_options")) is None:
-        start = _OBJECT_START.match(payload.body)
+    if (given := fields.get("stream_options")) is None:
+        start = _OBJECT_START.match(body)
         assert start
-        return b'{"stream_options":{"include_usage":true},', memoryview(payload.body)[start.end() :]
+        return b'{"stream_options":{"include_usage":true},', memoryview(body)[start.end() :]
     try:
         options = {} if given == _NULL else split_object(given)
     except (ValueError, RecursionError):  # the engine will refuse it
         return None
     if options.get("include_usage") == _TRUE:
         return None
-    changed = payload.fields | {"stream_options": options | {"include_usage": _TRUE}}
+    changed = {**fields, "stream_options": options | {"include_usage": _TRUE}}
     return (msgspec.json.encode(changed),)
 
 
@@ -46,7 +45,7 @@ class UsageFilter:
 
     __slots__ = ("_held", "_write")
 
-    def __init__(self, write: PieceHandler) -> None:
+    def __init__(self, write: Callable[[bytes], None]) -> None:
         self._write = write
         self._held = b""  # the start of a line
 
