@@ -24,7 +24,7 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.access_log import AccessLog
 from workergate_router.gateway.fleet_route import FleetRoute
 from workergate_router.gateway.handler import Gateway
-from workergate_router.gateway.job_reservations import JobReservations
+from workergate_router.gateway.job_holds import JobHolds
 from workergate_router.gateway.models import ModelRoutes
 from workergate_router.gateway.monitoring import MonitoringRoutes
 from workergate_router.gateway.parsing import RequestParser
@@ -100,7 +100,7 @@ class Router:
         self._books = Books(
             fleet=fleet,
             limiter=limiter,
-            job_reservations=JobReservations(fleet, limiter),
+            job_holds=JobHolds(fleet, limiter),
             usage=usage,
             metrics=metrics,
             access_log=AccessLog(settings.log_format),
@@ -160,11 +160,11 @@ class Router:
             self._drain_when_asked(stop),
             self._listeners.enforce_deadlines(),
             self._clients.watch(),
-            self._keys.watch_file(),
+            self._keys.watch_file(self._teams.retry),
             self._teams.watch_file(),
             self._snapshot.keep_current(),
             self._shared.run(),
-            self._books.job_reservations.settle_ended(),
+            self._books.job_holds.settle_ended(),
         )
         self._books.access_log.flush()
         await self._shared.close()

@@ -47,7 +47,7 @@ async def test_a_burst_at_two_routers_cannot_overshoot(limited, join, redis_url,
 
 
 async def test_a_burst_without_token_limits_is_held_back_too(limited, join):
-    router = await limited("tokens_per_month: 1500")
+    router = await limited("tokens_per_month: 20000")
     await join(*[held := Held()] * 99, to=router)
 
     calls = [asyncio.create_task(router.chat_as("red")) for _ in range(10)]
@@ -232,6 +232,16 @@ async def test_a_mistake_lifts_no_limit_even_after_a_restart(limited, join, stat
     file.write_bytes(b"\xef\xbb\xbfred: {requests_per_minute: 5}\r\nrde: {}\r\n")
     await until(lambda: "names the team rde" in caplog.text)
     assert (await router.chat_as("red"))[0] == 200
+
+
+async def test_a_named_file_that_disappears_lifts_no_limit(limited, join, state_dir, caplog):
+    router = await limited("requests_per_minute: 0", ROUTER_TEAMS_FILE=state_dir / "teams.yaml")
+    await join(to=router)
+
+    (state_dir / "teams.yaml").unlink()
+
+    await until(lambda: "nothing changes until it can be read" in caplog.text)
+    assert (await router.chat_as("red"))[0] == 429
 
 
 async def test_a_router_that_has_never_seen_a_right_file_does_not_start(limited):

@@ -13,7 +13,7 @@ import pytest
 from redis.asyncio import Redis
 
 from tests.support.engine import sse, start_stream
-from tests.support.router import Router, answers, key_of, serving, write_teams
+from tests.support.router import Held, Router, answers, key_of, serving, write_teams
 from tests.support.waiting import is_listening, until
 from workergate.vast.usage import day_of
 
@@ -47,6 +47,28 @@ async def test_a_row_has_the_engines_counts_and_their_price(router, join):
     counts = {"requests": 2, "input_tokens": 2000, "cached_tokens": 1200, "output_tokens": 60}
     row = {"day": day_of(time.time()), "key": "blue", "model": "a", "engine_seconds": 0.014}
     assert (await router.call("/v1/usage"))[1]["data"] == [row | counts]
+
+
+async def test_a_request_whose_client_leaves_is_charged_for_its_time(router, join):
+    prices = {"prompt_token_s": 0, "answer_token_s": 0.001}
+    await join(held := Held(), serves=serving("a", prices=prices, concurrency=2))
+    leaving = asyncio.create_task(router.chat())
+    await until(lambda: held.seen)
+    await asyncio.sleep(0.2)
+    leaving.cancel()
+
+    await until(router.usage)
+
+    assert (await router.call("/v1/usage"))[1]["data"][0]["engine_seconds"] >= 0.1
+
+
+async def test_many_reads_at_once_do_not_look_like_a_lost_redis(router, join):
+    await join()
+    continued = {"previous_response_id": "unknown"}
+    calls = [router.call("/v1/usage") for _ in range(150)]
+    calls += [router.call("/v1/responses", continued) for _ in range(150)]
+
+    assert {status for status, _ in await asyncio.gather(*calls)} == {200}
 
 
 async def test_a_team_sees_only_its_own(router, join):

@@ -74,6 +74,19 @@ def test_a_light_team_takes_the_next_free_slot():
         assert engine.lane.first()[1] == "blue"
 
 
+def test_work_that_needs_no_turn_does_not_set_a_newcomer_back():
+    clock, lane = Clock(), Lane()
+    red, blue, green = (Flow(name, clock) for name in ("red", "blue", "green"))
+    lane.add(red, 1, "red")
+    blue.settle(blue.start(share=1), engine_s=60, share=1)
+    blue.start(share=1)  # such as a job, which passes the queue
+    red.start(share=1)
+
+    lane.add(green, 2, "green")
+
+    assert lane.first() == "green"
+
+
 @pytest.mark.parametrize(
     ("concurrency", "others", "ended_per_s", "most"),
     [(4, 0, 2, 4), (4, 1, 2, 3), (4, 100, 2, 2), (1, 5, 0, 1), (4, 0, 20, 6), (4, 0, 9999, 12)],

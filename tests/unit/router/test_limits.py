@@ -1,9 +1,21 @@
+import json
 import math
+from types import SimpleNamespace
 
 import pytest
 
+from workergate.vast.extensions import Offer, OfferedRoute
+from workergate_router.gateway.parsing import RequestParser
+from workergate_router.gateway.tokens import claim_tokens
 from workergate_router.teams.limit_replies import limit_headers
-from workergate_router.teams.limits import RESERVATIONS_LAST_S, Account, OverBudget, Tally
+from workergate_router.teams.limits import (
+    RESERVATIONS_LAST_S,
+    Account,
+    Hold,
+    OverBudget,
+    Tally,
+    TokenClaim,
+)
 from workergate_router.teams.team import Team
 
 BY_MINUTE = Team("red", requests_per_minute=3, tokens_per_minute=1000)
@@ -68,3 +80,36 @@ def test_each_api_gets_its_own_headers():
         "anthropic-ratelimit-tokens-remaining": "100",
         "anthropic-ratelimit-tokens-reset": "1970-01-01T00:03:10Z",
     }
+
+
+def test_what_a_long_request_had_not_reserved_counts_from_its_end():
+    account, hold = Account(), Hold("red", 100, TokenClaim(1, 200, 5000))
+    account.own.settle(hold, 1100, now=170)
+    account.forget_old("2026-01", 170)
+
+    assert account.refusal(BY_MINUTE, 100, 170) is None
+    assert account.refusal(BY_MINUTE, 101, 170).wait_s == 60
+
+
+@pytest.mark.parametrize(
+    ("path", "payload", "claim"),
+    [
+        ("/text", {"max_tokens": 50, "n": 2}, (100, 100, 100)),
+        ("/text", {"n_predict": 7, "max_tokens": None}, (7, 7, 7)),
+        ("/text", {"n_predict": 1, "max_tokens": 50}, (50, 50, 50)),
+        ("/text", {"n_predict": -1, "max_tokens": 1}, (1, 1000, 4096)),
+        ("/text", {"prompt": "x" * 398}, (101, 1100, 4196)),
+        ("/rerank", {"query": "x" * 387}, (1, 100, 100)),
+    ],
+)
+def test_a_request_claims_the_most_that_it_may_use(path, payload, claim):
+    text = OfferedRoute(
+        "/text", prompt=("prompt",), limit=("n_predict", "max_tokens"), copies=("n",)
+    )
+    worker = SimpleNamespace(
+        offer=Offer(context_lengths={"a": 4096}),
+        route={"/text": text, "/rerank": OfferedRoute("/rerank")}.get,
+    )
+    request = RequestParser(int, 0).request(None, BY_MONTH, path, json.dumps(payload).encode())
+
+    assert claim_tokens(request, worker) == claim

@@ -19,6 +19,7 @@ red:
     [
         BLOCK,
         BLOCK.replace("\n", "\r\n"),
+        BLOCK.replace(" ", "\xa0"),
         BLOCK.replace("\n", "  \n\n").replace("red:", "# teams\n---\nRed:").replace("sha", "SHA"),
         BLOCK.replace("9000000", "9,000,000").replace("50000", "50_000").replace("600", '"600"'),
         BLOCK.replace("9000000", "9e+06").replace("50000", "50 000").replace("600", "0600"),
@@ -77,3 +78,11 @@ def test_names_are_text_and_settings_are_optional():
 def test_a_mistake_names_its_line(second_line, advice):
     with pytest.raises(MistakeError, match=f"^line 2: .*{advice}"):
         parse_teams(f"blue: {{share: 2}}\n{second_line}\n")
+
+
+def test_a_misspelt_name_is_a_mistake_but_a_removed_or_early_one_is_not():
+    with pytest.raises(MistakeError, match="line 2: no key is named rde, and red is"):
+        parse_teams("blue:\nrde:", before={"red"}, key_names={"red", "blue"})
+
+    assert parse_teams("blue:", {"red"}, {"red", "blue"}).keys() == {"blue"}
+    assert parse_teams("red:\nlater:", {"red"}, {"red"}).keys() == {"red", "later"}

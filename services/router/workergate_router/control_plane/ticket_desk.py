@@ -14,7 +14,8 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Pool
 from workergate_router.identity import ENDPOINT_NAME
 from workergate_router.teams.key_file import Key
-from workergate_router.teams.limiter import Limiter, TokenClaim
+from workergate_router.teams.limiter import Limiter
+from workergate_router.teams.limits import TokenClaim
 from workergate_router.teams.model_access import choose_for, no_access
 from workergate_router.teams.registry import TeamRegistry
 from workergate_router.teams.team import Team
@@ -49,11 +50,11 @@ class TicketDesk:
             )
         if not team.has_limit:
             return self._ticket(key, team, cost, model, retried)
-        reservation, answer = await self._limiter.reserve(team, TokenClaim(), context), {}
+        hold, answer = await self._limiter.reserve(team, TokenClaim(), context), {}
         try:
             return (answer := self._ticket(key, team, cost, model, retried))
         finally:
-            self._limiter.settle(reservation, 0 if "url" in answer else None)
+            self._limiter.settle(hold, 0 if "url" in answer else None)
 
     def _ticket(
         self, key: Key, team: Team, cost: float, model: str | None, retried: int | None

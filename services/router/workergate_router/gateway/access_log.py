@@ -1,4 +1,4 @@
-"""The access log has one line for each request. Its fields hold no text of the client's.
+"""The access log has one line for each request. It quotes nothing of the request but its id.
 
 The lines are written in batches, because `logging` would add a tenth to a request's CPU time.
 """

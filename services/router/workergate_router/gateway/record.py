@@ -11,11 +11,12 @@ from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.access_log import AccessLine, AccessLog
-from workergate_router.gateway.job_reservations import JobReservations
+from workergate_router.gateway.job_holds import JobHolds
 from workergate_router.gateway.tokens import claim_tokens, count_tokens, engine_seconds
 from workergate_router.request import JOB_ROUTES, GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
-from workergate_router.teams.limiter import Limiter, Reservation, TokenClaim
+from workergate_router.teams.limiter import Limiter
+from workergate_router.teams.limits import Hold, TokenClaim
 from workergate_router.teams.metrics import Metrics
 from workergate_router.teams.usage import Usage
 
@@ -29,7 +30,7 @@ class Books(Struct, frozen=True, kw_only=True):
 
     fleet: Fleet  # for the demand
     limiter: Limiter
-    job_reservations: JobReservations
+    job_holds: JobHolds
     usage: Usage
     metrics: Metrics
     access_log: AccessLog
@@ -39,7 +40,7 @@ class RequestRecord:
     """The request is counted when the record's `with` block ends, however it ends."""
 
     __slots__ = (
-        *("_began_at", "_books", "_context", "_is_demand", "_line", "_request", "_reservation"),
+        *("_began_at", "_books", "_context", "_is_demand", "_line", "_request", "_hold"),
         *("_scheduler", "_sent_at", "status", "worker"),
     )
 
@@ -50,7 +51,7 @@ class RequestRecord:
         self._began_at = self._sent_at = time.monotonic()
         self._line = AccessLine(context.trace.request_id, team, self._route_label())
         self._request: GatewayRequest | None = None
-        self._reservation: Reservation | None = None
+        self._hold: Hold | None = None
         self._is_demand = False  # it is within its team's limits, and no worker reports its load
         self.status = _CLIENT_LEFT  # unless it ends in another way
         self.worker: Worker | None = None  # the one that has the request, or may have
@@ -69,7 +70,7 @@ class RequestRecord:
         team, worker = request.team, self._scheduler.likely_worker(request)
         claim = claim_tokens(request, worker) if team.has_token_limit else TokenClaim()
         self._is_demand = False
-        self._reservation = await self._books.limiter.reserve(team, claim, self._context)
+        self._hold = await self._books.limiter.reserve(team, claim, self._context)
         self._is_demand = True
 
     def begin_attempt(self, attempt: Attempt) -> None:
@@ -127,20 +128,20 @@ class RequestRecord:
         if request and not line.attempts:
             line.model = self._scheduler.model_for(request)
         line.route = line.route or self._route_label()  # its worker may have joined meanwhile
-        if request and self._reservation:
-            self._settle(request, self._reservation)
+        if request and self._hold:
+            self._settle(request, self._hold)
         if self._is_demand and line.status in _UNSERVED:
             books.fleet.record_unserved(line.model, now)
         books.metrics.record_request(line.model, line.team, line.route, line.status)
         books.access_log.add(line)
         self._context.trace.set_attribute("model", line.model)
 
-    def _settle(self, request: GatewayRequest, reservation: Reservation) -> None:
+    def _settle(self, request: GatewayRequest, hold: Hold) -> None:
         if self.worker and request.job:
-            self._books.job_reservations.hold(self.worker, request.request_idx, reservation)
+            self._books.job_holds.keep(self.worker, request.request_idx, hold)
         else:
             tokens = self._line.input_tokens + self._line.output_tokens
-            self._books.limiter.settle(reservation, tokens if self.worker else None)
+            self._books.limiter.settle(hold, tokens if self.worker else None)
 
     def _route_label(self) -> str:
         """Return the path only if it is known, so that no client can invent a label."""

@@ -5,6 +5,9 @@ Its tokens are the engine's counts where the reply has them, and otherwise estim
 
 import math
 
+import msgspec
+
+from workergate.payloads.payload import first_number
 from workergate.payloads.reply_stats import Counts, ReplyStats, TokenRates, stated_counts
 from workergate.payloads.request_size import size_of
 from workergate.profiles.routes import MAX_WORKLOAD
@@ -12,29 +15,41 @@ from workergate.vast.extensions import OfferedRoute
 from workergate_router.attempt import Attempt
 from workergate_router.fleet.worker import Worker
 from workergate_router.request import GatewayRequest, Payload
-from workergate_router.teams.limiter import TokenClaim
+from workergate_router.teams.limits import TokenClaim
 
-# A request without a token limit reserves this much for each answer, or twice the usual answer.
+# These two stand in for the token limit of a request that has none.
 _LONG_ANSWER_TOKENS = 1000
+_LONGEST_ANSWER_TOKENS = 16_384
 # Until a worker has said which fields its routes have, these cover the usual APIs.
 _ANY_ROUTE = OfferedRoute(
     "", prompt=("prompt", "messages", "input", "system", "instructions", "tools"), copies=("n",)
 )
+_NULL = msgspec.Raw(b"null")
 
 
 def claim_tokens(request: GatewayRequest, worker: Worker | None) -> TokenClaim:
     """Return the most that a request may use, which its team's limits must have room for."""
     route = worker.route(request.path) if worker else _ANY_ROUTE
     rates = worker.offer.token_rates if worker else TokenRates()
-    if not route.prompt:
-        return TokenClaim(1, 1)  # it may state counts all the same, so a spent budget refuses it
-    size = size_of(request.payload.fields, route, request.payload.token_limit(route))
+    payload = request.payload
+    if not route.prompt:  # such as reranking, which states its counts all the same
+        guess = math.ceil(min(len(payload.body) * rates.per_byte, _LONGEST_ANSWER_TOKENS))
+        return TokenClaim(1, guess, guess)
+    size = size_of(payload.fields, route, _highest_limit(payload, route))
+    answers = [min(size.limit, MAX_WORKLOAD)] * 3
+    if size.limit == math.inf:
+        context = max(worker.offer.context_lengths.values(), default=0) if worker else 0
+        longest = min(context or math.inf, _LONGEST_ANSWER_TOKENS)
+        answers = [1, min(max(2 * rates.per_answer, _LONG_ANSWER_TOKENS), longest), longest]
     prompt = rates.prompt_tokens(size)
-    if size.limit < math.inf:
-        most = math.ceil(prompt + size.answers * min(size.limit, MAX_WORKLOAD))
-        return TokenClaim(most, most)
-    answer = max(2 * rates.per_answer, _LONG_ANSWER_TOKENS)
-    return TokenClaim(math.ceil(prompt + size.answers), math.ceil(prompt + size.answers * answer))
+    return TokenClaim(*(math.ceil(prompt + size.answers * each) for each in answers))
+
+
+def _highest_limit(payload: Payload, route: OfferedRoute) -> float | None:
+    """Take the highest of several token limits, for engines differ on which one wins."""
+    given = [path for path in route.limit if payload.fields.get(path.split(".")[0], _NULL) != _NULL]
+    # Engines take 0 or -1 for "no limit".
+    return max((first_number(payload.fields, [path]) or math.inf for path in given), default=None)
 
 
 def engine_seconds(attempt: Attempt, counts: Counts | None, took_s: float, now: float) -> float:
@@ -42,14 +57,17 @@ def engine_seconds(attempt: Attempt, counts: Counts | None, took_s: float, now: 
 
     Tokens are priced if the worker has measured that. Other work gets its slots' share of the time.
     """
+    share_s = (attempt.worker.slots.clock_s(now) - attempt.clock_s) * (attempt.slots or 1)
     prices = attempt.worker.offer.prices
     if not (prices and counts and attempt.route.prompt):
-        share_s = attempt.worker.slots.clock_s(now) - attempt.clock_s
-        return share_s * (attempt.slots or 1)
+        return share_s
     uncached = counts.prompt * prices.uncached_share
-    if counts.cached:
+    if counts.cached or (counts.cached == 0 and prices.trusts_zero_cached):
         uncached = counts.prompt - counts.cached
-    return min(uncached * prices.prompt_token_s + counts.answer * prices.answer_token_s, took_s)
+    priced_s = min(uncached * prices.prompt_token_s + counts.answer * prices.answer_token_s, took_s)
+    # If its client left before the reply, nothing but the time shows what the engine has decoded.
+    has_unseen_answer = counts.answer_is_estimate and not counts.answer
+    return max(priced_s, share_s) if has_unseen_answer else priced_s
 
 
 def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) -> Counts | None:

@@ -22,8 +22,15 @@ class Clock:
 
     def __init__(self) -> None:
         self.service = 0.0
-        self.waiting = 0
         self.mean_s = 0.0  # the engine time of its latest requests, for a team that is new
+        self.waiting: Ranking[str, tuple[float, str]] = Ranking()  # teams, by settled service
+
+    def advance(self, service: float) -> None:
+        """Move on to a team's service, but never past a team that waits."""
+        if self.waiting.ranks:
+            service = min(service, self.waiting.best()[0])
+        if service > self.service:
+            self.service = service
 
 
 class Flow:
@@ -51,7 +58,7 @@ class Flow:
 
     def start(self, share: float) -> float:
         """Charge a request in advance what the team's requests usually cost. Return that charge."""
-        self._clock.service = max(self._clock.service, self._settled)
+        self._clock.advance(self._settled)
         charge = (self._mean_s or self._clock.mean_s or _FIRST_COST_S) / share
         self._pending += charge
         self.running += 1
@@ -66,13 +73,17 @@ class Flow:
         if engine_s:
             self._mean_s = _averaged(self._mean_s, engine_s)
             self._clock.mean_s = _averaged(self._clock.mean_s, engine_s)
-        if not self._clock.waiting:  # time that nobody else wanted leaves no debt
-            self._clock.service = max(self._clock.service, self._settled)
+        if self.waiting:
+            self._clock.waiting.put((self._settled, self.team))
+        self._clock.advance(self._settled)  # so time that nobody else wanted leaves no debt
         self._rank_anew()
 
     def count_waiting(self, change: int) -> None:
         self.waiting += change
-        self._clock.waiting += change
+        if not self.waiting:
+            del self._clock.waiting.ranks[self.team]
+        elif self.waiting == change:
+            self._clock.waiting.put((self._settled, self.team))
 
     def _rank_anew(self) -> None:
         for lane in self.lanes:

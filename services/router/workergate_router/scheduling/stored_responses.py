@@ -40,12 +40,14 @@ class StoredResponses:
                 self._shared.sync_soon()
 
     async def worker_of(self, team: str, name: str) -> int | None:
-        worker_id = self._own.get(digest := _digest(team, name))
-        if worker_id is None and not self._shared.problem:
-            redis: Any = self._shared.redis
-            with contextlib.suppress(*REDIS_ERRORS, TypeError, ValueError):
-                return int(await redis.hget(_WORKERS, digest))
-        return worker_id
+        if (worker_id := self._own.get(digest := _digest(team, name))) is not None:
+            return worker_id
+        redis: Any = self._shared.redis
+        async with self._shared.reading:
+            with contextlib.suppress(*REDIS_ERRORS):
+                if not self._shared.problem and (stored := await redis.hget(_WORKERS, digest)):
+                    return int(stored)
+        return None
 
     def add_to_round(self, transaction: Pipeline) -> OnReplies | None:
         if not (batch := self._unwritten[:_MOST_A_ROUND]):

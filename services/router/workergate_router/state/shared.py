@@ -27,6 +27,7 @@ _TIMEOUT_S = 1  # a limited team's request waits this long, at most, for a Redis
 # A new router knows nothing of what has been spent, so it gives Redis this long to start.
 _START_S = 5
 _START_RETRY_S = 0.02
+_READS_AT_ONCE = 8
 
 OnReplies = Callable[[Sequence[Any]], None]
 
@@ -40,6 +41,8 @@ class SharedState:
     def __init__(self, redis_url: str, state_dir: Path) -> None:
         self._own_redis = None if redis_url else OwnRedis(state_dir)
         self.redis = connect(self._own_redis.url if self._own_redis else redis_url, _TIMEOUT_S)
+        # Reads for clients take turns, so that they never use up the rounds' connection too.
+        self.reading = asyncio.Semaphore(_READS_AT_ONCE)
         self.router_id = secrets.token_hex(8)  # new at each start
         self.problem = ""  # why Redis is away, if it is
         self.participants: list[Participant] = []

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 _BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
+_TEAM = 1  # the place of the team among a sample's labels
 
 
 class Counter(Collector):
@@ -16,10 +17,11 @@ class Counter(Collector):
         self._name, self._meaning, self._labels = name, meaning, labels
         self.values: dict[tuple[object, ...], int] = collections.defaultdict(int)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, team: str | None = None) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
         for labels, value in self.values.items():
-            family.add_metric(list(map(str, labels)), value)
+            if team in (None, labels[_TEAM]):
+                family.add_metric(list(map(str, labels)), value)
         yield family
 
 
@@ -35,10 +37,11 @@ class Histogram(Collector):
         self._counts[labels][bisect.bisect_left(_BUCKETS_S, seconds)] += 1
         self._sums_s[labels] += seconds
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, team: str | None = None) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
         bounds = (*map(str, _BUCKETS_S), "+Inf")
         for labels, counts in self._counts.items():
-            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
-            family.add_metric(labels, buckets, self._sums_s[labels])
+            if team in (None, labels[_TEAM]):
+                buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+                family.add_metric(labels, buckets, self._sums_s[labels])
         yield family

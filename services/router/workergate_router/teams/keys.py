@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from typing import NoReturn
 
 from aiohttp import web
@@ -27,6 +28,7 @@ class KeyRegistry:
         self._file = WatchedFile(
             router_keys_path(settings), must_exist=bool(settings.router_keys_file)
         )
+        self._file.must_exist = False  # once the router runs, deleting the file removes its keys
         self._by_digest: dict[bytes, Key] = {}
         self._load()
 
@@ -46,12 +48,13 @@ class KeyRegistry:
             "that `workergate key` prints, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
         )
 
-    async def watch_file(self) -> NoReturn:
-        await self._file.watch(self._reload)
+    async def watch_file(self, on_change: Callable[[], None]) -> NoReturn:
+        def reload() -> None:
+            self._load()
+            log.info("%s has changed; %d keys are valid", self._file.path, len(self._by_digest))
+            on_change()
 
-    def _reload(self) -> None:
-        self._load()
-        log.info("%s has changed; %d keys are valid", self._file.path, len(self._by_digest))
+        await self._file.watch(reload)
 
     def _load(self) -> None:
         keys, mistakes = parse_keys(self._file.text, self._operator, self._by_digest.values())

@@ -6,6 +6,7 @@ counts its own requests in a `Tally`, and a limit applies to the sum of all rout
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +15,22 @@ from workergate_router.teams.team import Team
 WINDOW_S = 60
 # A router renews its tally more often than this, so an older one is that of a lost router.
 RESERVATIONS_LAST_S = 10
+
+
+class TokenClaim(NamedTuple):
+    """These three are equal if a request has a token limit. Otherwise its tokens are a guess."""
+
+    least: int = 0  # this many must fit into the limits
+    likely: int = 0  # this many are held of the minute, which a wrong guess spoils only briefly
+    most: int = 0  # this many are held of the month
+
+
+class Hold(NamedTuple):
+    """A hold is what one open request has reserved."""
+
+    team: str
+    second: int
+    claim: TokenClaim
 
 
 class Tally(Struct):
@@ -29,10 +46,16 @@ class Tally(Struct):
         self.requests[second] = self.requests.get(second, 0) + requests
         self.tokens[second] = self.tokens.get(second, 0) + tokens
 
-    def hold(self, second: int, tokens: int, count: int) -> None:
-        """Add an open request with its reservation, or take it out with a `count` of -1."""
-        self.add(second, count, count * tokens)
-        self.reserved += count * tokens
+    def count(self, hold: Hold, change: int) -> None:
+        """Add an open request, or take it out with a `change` of -1."""
+        self.add(hold.second, change, change * hold.claim.likely)
+        self.reserved += change * hold.claim.most
+
+    def settle(self, hold: Hold, tokens: int, now: float) -> None:
+        """Add an ended request. Any excess counts from now, because its own minute may be over."""
+        self.add(hold.second, 1, min(tokens, hold.claim.likely))
+        if tokens > hold.claim.likely:
+            self.add(int(now), 0, tokens - hold.claim.likely)
 
     def plus(self, other: "Tally", written_at: float) -> "Tally":
         both = Tally(

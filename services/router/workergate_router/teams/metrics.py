@@ -56,9 +56,7 @@ class Metrics:
         """Render all metrics, or one team's own."""
         if team is None:
             return generate_latest(self._registry)
-        families = [family for metric in self._by_team for family in metric.collect()]
-        for family in families:
-            family.samples = [each for each in family.samples if each.labels["key"] == team]
+        families = [family for metric in self._by_team for family in metric.collect(team)]
         return generate_latest(_Collected(families))
 
     def record_request(self, model: str, key: str, route: str, status: int) -> None:

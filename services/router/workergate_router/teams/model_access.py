@@ -25,7 +25,9 @@ def choose_for(team: Team, catalog: Catalog, path: str | None, name: str | None)
 
 def check_spelling(team: Team, field_names: Iterable[str]) -> None:
     """Refuse a field such as `Model`, which the gateway would ignore and Ollama would obey."""
-    if team.models is not None and any(n != "model" == n.casefold() for n in field_names):
+    if team.models is None:
+        return
+    if any(name.casefold() == "model" and name != "model" for name in field_names):
         raise HttpError(400, "write `model` in lower case")
 
 

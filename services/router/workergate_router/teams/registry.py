@@ -1,5 +1,6 @@
 """The registry holds the teams of `teams.yaml`. A file with a mistake changes nothing."""
 
+import contextlib
 import logging
 from typing import NoReturn
 
@@ -24,12 +25,11 @@ class TeamRegistry:
         # With this copy of the last right file, a router can restart while the file has a mistake.
         self._copy = settings.state_dir / "router-teams.v1.yaml"
         self._mistake = ""
+        with contextlib.suppress(OSError, ValueError, MistakeError):
+            self.listed = parse_teams(self._copy.read_text(encoding="utf-8"))
         self._load()
-        if self._mistake:
-            try:
-                self.listed = parse_teams(self._copy.read_text(encoding="utf-8"))
-            except (OSError, ValueError, MistakeError):
-                raise SetupError(self._mistake) from None
+        if self._mistake and not self.listed:
+            raise SetupError(self._mistake)
         self._log_problems()
 
     def of(self, key: Key) -> Team:
@@ -49,6 +49,11 @@ class TeamRegistry:
     async def watch_file(self) -> NoReturn:
         await self._file.watch(self._reload)
 
+    def retry(self) -> None:
+        """Try a file with a mistake again after the keys have changed, which may have mended it."""
+        if self._mistake:
+            self._load()
+
     def _reload(self) -> None:
         self._load()
         log.info("%s has changed; %d teams are listed", self._file.path, len(self.listed))
@@ -56,10 +61,11 @@ class TeamRegistry:
 
     def _load(self) -> None:
         try:
-            self.listed, self._mistake = parse_teams(self._file.text), ""
+            self.listed = parse_teams(self._file.text, self.listed.keys(), self._keys.team_names)
         except MistakeError as mistake:
             self._mistake = f"{self._file.path}, {mistake}"
             return
+        self._mistake = ""
         try:
             if self.listed:
                 replace_file(self._copy, self._file.text.encode(), durable=False)

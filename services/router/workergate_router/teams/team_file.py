@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import yaml
@@ -21,12 +21,15 @@ class MistakeError(Exception):
         super().__init__(f"line {line}: {advice}")
 
 
-def parse_teams(text: str) -> dict[str, Team]:
-    """Return the teams by name, or raise MistakeError for the first mistake."""
+def parse_teams(
+    text: str, before: Set[str] = frozenset(), key_names: Set[str] = frozenset()
+) -> dict[str, Team]:
+    """Return the teams by name, or raise MistakeError. `before` names the last file's teams."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        # Text that was copied from a web page may be indented with no-break spaces.
+        root = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
         entries = _entries(root, "write each team as `NAME: {share: 2}`") if root else {}
-        return {name: _team(name, *nodes) for name, nodes in entries.items()}
+        teams = {name: _team(name, *nodes) for name, nodes in entries.items()}
     except yaml.MarkedYAMLError as error:
         # The context is where an unclosed bracket or quote began.
         mark = error.context_mark or error.problem_mark
@@ -37,6 +40,12 @@ def parse_teams(text: str) -> dict[str, Team]:
         raise MistakeError(line, "remove the control character") from None
     except RecursionError:
         raise MistakeError(1, "the file is nested too deeply") from None
+    # A misspelt name would lift all the limits of the team that was meant.
+    unknown, dropped = teams.keys() - before - key_names, (before & key_names) - teams.keys()
+    if unknown and dropped:
+        advice = f"no key is named {min(unknown)}, and {min(dropped)} is no longer listed"
+        raise _mistake(entries[min(unknown)][0], f"{advice}; correct the name, or add that key")
+    return teams
 
 
 def _team(name: str, name_node: yaml.Node, node: yaml.Node) -> Team:

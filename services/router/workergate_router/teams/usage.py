@@ -146,16 +146,20 @@ class Usage:
     async def rows(self, team: str | None, first_day: str, last_day: str) -> list[UsageRow]:
         """Return the usage of one team or of all. Raise a 503 while Redis is away."""
         await self._shared.sync()
-        redis: Any = self._shared.redis
         rows: list[UsageRow] = []
-        with contextlib.suppress(*REDIS_ERRORS):
-            if not self._shared.problem:
-                for name in map(bytes.decode, await redis.smembers(f"{PREFIX}usage")):
-                    month, _, owner = name.partition(":")
-                    if team in (None, owner) and first_day[:7] <= month <= last_day[:7]:
-                        rows += _rows_in(owner, await redis.hgetall(f"{PREFIX}usage:{name}"))
-                wanted = (row for row in rows if first_day <= row.day <= last_day)
-                return sorted(wanted, key=lambda row: (row.day, row.key, row.model))
+        for name in map(bytes.decode, await self._read("SMEMBERS", f"{PREFIX}usage")):
+            month, _, owner = name.partition(":")
+            if team in (None, owner) and first_day[:7] <= month <= last_day[:7]:
+                rows += _rows_in(owner, await self._read("HGETALL", f"{PREFIX}usage:{name}"))
+        wanted = (row for row in rows if first_day <= row.day <= last_day)
+        return sorted(wanted, key=lambda row: (row.day, row.key, row.model))
+
+    async def _read(self, command: str, key: str) -> Any:
+        redis: Any = self._shared.redis
+        async with self._shared.reading:
+            with contextlib.suppress(*REDIS_ERRORS):
+                if not self._shared.problem:
+                    return await redis.execute_command(command, key)
         raise HttpError(
             503, "Redis holds the usage, and it is away", RETRY_SOON, code="server_error"
         )

@@ -16,9 +16,10 @@ _POLL_S = 0.5
 
 class WatchedFile:
     def __init__(self, path: Path, *, must_exist: bool) -> None:
-        """A missing file counts as empty, except at the start if it `must_exist`."""
+        """A missing file counts as empty, unless it `must_exist`."""
         self.path = path
-        self.text = self._read(must_exist=must_exist)
+        self.must_exist = must_exist
+        self.text = self._read()
 
     async def watch(self, on_change: Callable[[], None]) -> NoReturn:
         """Report a change once two reads agree, because an editor may be halfway through it."""
@@ -28,20 +29,21 @@ class WatchedFile:
             try:
                 text = await in_thread(self._read)
             except SetupError as error:
-                if complaint != (complaint := str(error)):
+                if str(error) != complaint:
                     log.error("%s; nothing changes until it can be read", error)
+                complaint = str(error)
                 continue
             settled, before, complaint = text == before, text, ""
             if settled and text != self.text:
                 self.text = text
                 on_change()
 
-    def _read(self, *, must_exist: bool = False) -> str:
+    def _read(self) -> str:
         try:
             # A byte that is not UTF-8 spoils only its own line.
             text = self.path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
-            if isinstance(error, FileNotFoundError) and not must_exist:
+            if isinstance(error, FileNotFoundError) and not self.must_exist:
                 return ""
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
         if "\0" in text[:4]:  # UTF-16 from its first line on

@@ -1,4 +1,4 @@
-"""A job keeps its reservation after its submission, for as long as its worker has it open."""
+"""A job keeps its hold on its team's limits for as long as its worker has it open."""
 
 import asyncio
 import time
@@ -6,24 +6,25 @@ from typing import NamedTuple, NoReturn
 
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
-from workergate_router.teams.limiter import Limiter, Reservation
+from workergate_router.teams.limiter import Limiter
+from workergate_router.teams.limits import Hold
 
 _REPORTED_WITHIN_S = 2  # a status that was sent sooner after the submission may not list the job
 
 
-class _Held(NamedTuple):
-    reservation: Reservation
+class _Kept(NamedTuple):
+    hold: Hold
     since: float
 
 
-class JobReservations:
+class JobHolds:
     def __init__(self, fleet: Fleet, limiter: Limiter) -> None:
         self._fleet = fleet
         self._limiter = limiter
-        self._by_worker: dict[Worker, dict[int, _Held]] = {}  # and then by request_idx
+        self._by_worker: dict[Worker, dict[int, _Kept]] = {}  # and then by request_idx
 
-    def hold(self, worker: Worker, request_idx: int, reservation: Reservation) -> None:
-        self._by_worker.setdefault(worker, {})[request_idx] = _Held(reservation, time.monotonic())
+    def keep(self, worker: Worker, request_idx: int, hold: Hold) -> None:
+        self._by_worker.setdefault(worker, {})[request_idx] = _Kept(hold, time.monotonic())
 
     async def settle_ended(self) -> NoReturn:
         """Settle the jobs that have ended. The status that shows this also has their usage."""
@@ -37,8 +38,8 @@ class JobReservations:
                     reported_until = worker.reported_at - _REPORTED_WITHIN_S
                     ended = [each for each in closed if held[each].since < reported_until]
                 for request_idx in ended:
-                    reservation = held.pop(request_idx).reservation
+                    hold = held.pop(request_idx).hold
                     # The minute keeps this claim. The month gets the worker's own count from Redis.
-                    self._limiter.settle(reservation, reservation.tokens)
+                    self._limiter.settle(hold, hold.claim.likely)
                 if not held:
                     del self._by_worker[worker]
