@@ -33,7 +33,8 @@ routes:
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
     tokens: {prompt: [messages, tools, system]}
-  /v1/messages/count_tokens: {unwrap: always, workload: 1}  # This route does not run the model.
+  # This route does not run the model, so it waits for no slot.
+  /v1/messages/count_tokens: {unwrap: always, workload: 1, parallel: true}
   /v1/embeddings:
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload

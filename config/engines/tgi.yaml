@@ -37,7 +37,7 @@ routes:
   /v1/chat/completions:
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
     tokens: {prompt: [messages, tools], stream_usage: true}
-  /tokenize: {workload: 1}
+  /tokenize: {workload: 1, parallel: true}
 launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7
   model_variable: MODEL_ID

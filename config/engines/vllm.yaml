@@ -21,8 +21,8 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
-  /tokenize: {workload: 1}
-  /detokenize: {workload: 1}
+  /tokenize: {workload: 1, parallel: true}
+  /detokenize: {workload: 1, parallel: true}
   /score: &pairs {unwrap: always, workload: workergate.engines.openai:pairs_workload}
   /rerank: *pairs
   /v2/rerank: *pairs

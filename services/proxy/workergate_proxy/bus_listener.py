@@ -51,7 +51,7 @@ class BusListener:
         elif isinstance(signal, EngineMetrics):
             self._admission.on_metrics(signal, self._queues.at_engine, time.monotonic())
             self._meter.on_metrics(signal, time.monotonic())
-            self._concurrency.on_metrics(signal, time.monotonic())
+            self._concurrency.on_metrics(signal, self._queues.at_engine, time.monotonic())
         elif isinstance(signal, TokenCounts):
             self._meter.on_token_counts(signal)
         elif isinstance(signal, BootState):

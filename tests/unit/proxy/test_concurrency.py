@@ -8,7 +8,9 @@ import pytest
 
 from tests.support.simulated_engine import SimulatedEngine, run_virtually
 from workergate.bus.signals import Costs, CurvePoint, EngineMetrics, EngineState, Limits, Phase
+from workergate.profiles.loader import load_profile
 from workergate.profiles.schema import Profile, Route
+from workergate.settings import read_settings
 from workergate_proxy.metering.concurrency import ConcurrencyEstimator, configured_limit
 
 SAMPLE_S = 2
@@ -34,10 +36,12 @@ def swept(slots, **more):
 
 
 def follow(estimator, *samples):
-    """Return the estimate after each sample of running and waiting requests."""
+    """Return the estimate after each sample of running, waiting and any preparing requests."""
     estimates = []
-    for number, (running, waiting) in enumerate(samples):
-        estimator.on_metrics(EngineMetrics(running=running, waiting=waiting), number * SAMPLE_S)
+    for number, (running, waiting, *preparing) in enumerate(samples):
+        at_engine = running + waiting + preparing[0] if preparing else 0
+        sample = EngineMetrics(running=running, waiting=waiting)
+        estimator.on_metrics(sample, at_engine, number * SAMPLE_S)
         estimates.append(estimator.value(number * SAMPLE_S))
     return estimates
 
@@ -50,6 +54,15 @@ def test_the_profile_sets_the_upper_limit(parallel, max_concurrency, expected):
     routes = {f"/{number}": Route(parallel=each) for number, each in enumerate(parallel)}
 
     assert configured_limit(Profile(routes=routes, max_concurrency=max_concurrency)) == expected
+
+
+@pytest.mark.parametrize("backend", ["llama", "sglang", "tgi", "vllm"])
+def test_a_route_that_only_tokenises_takes_no_slot_and_leaves_the_limit_alone(backend):
+    profile = load_profile(read_settings({"BACKEND": backend, "MAX_CONCURRENCY": "3"}))
+    parallel = {path for path, route in profile.routes.items() if route.parallel}
+
+    assert parallel == {path for path in profile.routes if "token" in path}
+    assert configured_limit(profile) == profile.benchmark_concurrency == 3
 
 
 @pytest.mark.parametrize(
@@ -81,6 +94,23 @@ def test_a_bare_score_has_no_limit_until_the_engine_queues():
 
 def test_the_estimate_grows_while_the_engine_runs_it_all_but_not_past_the_profile():
     assert follow(swept(8, limit=15), (7, 0), (8, 0), (9, 0), (13, 0)) == [8, 10, 13, 15]
+
+
+def test_a_fixed_benchmark_sets_no_limit_even_with_gauges():
+    assert follow(benchmarked(10, (10,), 7), (7, 0), (5, 30), (5, 30)) == [None, None, 7]
+
+
+def test_the_estimate_doubles_until_the_engine_first_queues():
+    never_queued = benchmarked(4, (1, 4, 8), slots=8)
+    samples = (8, 0), (16, 0), (20, 12), (19, 13), (25, 0)
+
+    assert follow(never_queued, *samples) == [16, 32, 32, 25, 32]
+
+
+def test_requests_that_the_engine_is_preparing_count_as_started():
+    assert follow(swept(8), (5, 0, 3), (6, 0, 4)) == [10, 13]
+    assert follow(swept(8), (8, 20, 4), (8, 20, 4), (7, 0, 5)) == [8, 12, 13]
+    assert follow(benchmarked(), (8, 20, 4), (8, 20, 4)) == [None, 12]
 
 
 def test_a_fixed_number_of_slots_is_tried_again_after_a_minute():
@@ -138,7 +168,7 @@ def closed_loop(estimator, phases, phase_s=240):
             queued.append(len(tasks) - engine.running)
             if second % SAMPLE_S == 0:
                 sample = EngineMetrics(running=engine.running, waiting=queued[-1])
-                estimator.on_metrics(sample, loop.time())
+                estimator.on_metrics(sample, len(tasks), loop.time())
             loop.call_later(0.99, learn, estimator.value(loop.time()))
         await asyncio.wait(tasks)
         return sum(busy) / phase_s, sum(queued[phase_s // 2 :]) / (phase_s // 2)

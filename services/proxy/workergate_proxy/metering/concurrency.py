@@ -13,6 +13,7 @@ from workergate.profiles.schema import Profile
 _GAUGES_LAST_S = 10
 _NEARLY_ALL = 0.9
 _GROWTH = 1.25
+_GROWTH_BEFORE_ANY_QUEUE = 2
 _RETRY_LIMIT_AFTER_S = 60
 
 
@@ -51,51 +52,59 @@ class ConcurrencyEstimator:
             self._benchmark = benchmark
             self._start_from(*benchmark)
 
-    def on_metrics(self, sample: EngineMetrics, now: float) -> None:
+    def on_metrics(self, sample: EngineMetrics, at_engine: int, now: float) -> None:
+        """Follow the gauges. `at_engine` is how many requests the proxy has open at the engine."""
         if sample.running is None or sample.waiting is None:
             return
         if not 0 <= sample.running + sample.waiting < math.inf:
             return
         running, waiting = int(sample.running), int(sample.waiting)
+        # Neither gauge counts a request while the engine fetches its images or tokenises it.
+        preparing = max(at_engine - running - waiting, 0)
         if running > self._most_running:
             self._most_running, self._full_since, self._retry_at = running, math.inf, -math.inf
         if waiting <= 0:
-            self._raise(running, now)
+            self._raise(running, preparing, now)
         # A batching engine lists each arrival as waiting briefly, so it takes two samples. An
         # engine that runs nothing is starting up, or its gauges are stale.
         elif self._was_waiting and running > 0:
-            self._lower(running, waiting, now)
+            self._lower(running, preparing, waiting, now)
         self._was_waiting, self._sampled_at = waiting > 0, now
 
     def _start_from(self, slots: int, saturating: int, most_tried: int) -> None:
-        self._benchmarked = max(slots, saturating)
+        # A benchmark has found a limit only if it went further, which a fixed one never does.
+        has_limit = saturating < most_tried
+        self._benchmarked = max(slots, saturating) if has_limit else 0
         self._by_gauges = self._benchmarked or None
-        # A sweep doubles its steps, so the true number is below twice the one that it found. It has
-        # found one only if it went further, which a fixed benchmark never does.
-        self._by_sweep = max(2 * saturating, slots) if saturating < most_tried else None
+        # A sweep doubles its steps, so the true number is below twice the one that it found.
+        self._by_sweep = max(2 * saturating, slots) if has_limit else None
+        self._has_queued = has_limit and 0 < slots < most_tried
         self._most_running = slots
         self._full_since = -math.inf  # when the engine first queued while it ran `_most_running`
         self._retry_at = -math.inf
 
-    def _lower(self, running: int, waiting: int, now: float) -> None:
+    def _lower(self, running: int, preparing: int, waiting: int, now: float) -> None:
+        self._has_queued = True
         if self._by_gauges is None:
-            self._by_gauges = self._most_running
+            self._by_gauges = self._most_running + preparing
         else:
             # Half steps are enough: vLLM's limit moves with its KV cache, and it also lists
             # requests as waiting during a long prefill.
-            self._by_gauges = max(self._by_gauges - math.ceil(waiting / 2), running)
+            self._by_gauges = max(self._by_gauges - math.ceil(waiting / 2), running + preparing)
         if running == self._most_running:
             # This looks like a fixed number of slots. One long prefill looks the same, so a new
             # limit is believed only for as long as it has already held.
             self._full_since = min(self._full_since, now)
             self._retry_at = now + min(now - self._full_since, _RETRY_LIMIT_AFTER_S)
 
-    def _raise(self, running: int, now: float) -> None:
+    def _raise(self, running: int, preparing: int, now: float) -> None:
         if (estimate := self._by_gauges) is None:
             return
-        if running < _NEARLY_ALL * estimate:  # whatever made the engine queue has passed
+        started = running + preparing
+        if started < _NEARLY_ALL * estimate:  # whatever made the engine queue has passed
             self._by_gauges = max(estimate, self._benchmarked or self._most_running)
             return
-        higher = math.ceil(_GROWTH * max(estimate, running))
+        growth = _GROWTH if self._has_queued else _GROWTH_BEFORE_ANY_QUEUE
+        higher = math.ceil(growth * max(estimate, started))
         is_at_limit = now < self._retry_at
-        self._by_gauges = min(higher, self._most_running) if is_at_limit else higher
+        self._by_gauges = min(higher, self._most_running + preparing) if is_at_limit else higher
