@@ -56,12 +56,14 @@ class StandInControlPlane(StandInServer):
         self.delay_s = 0.0
         self.key_name = "first"
         self.key_fetches = 0
+        self.bulletin = {}
         self._headers = {}
         self._indexes = itertools.count(1)
 
     def routes(self):
         return [
             web.get("/pubkey/", self._public_key),
+            web.post("/bulletin/", self._bulletin),
             web.post("/worker_status/", self._report),
             web.post("/delete_requests/", self._report),
         ]
@@ -101,6 +103,9 @@ class StandInControlPlane(StandInServer):
         if self.fault or self.key_name is None:
             return web.Response(text="not a key", status=503 if self.fault == "down" else 200)
         return web.Response(body=public_pem(self.key_name), headers=self._headers)
+
+    async def _bulletin(self, _):
+        return web.json_response(self.bulletin)
 
     async def _report(self, request):
         body = await request.json()

@@ -20,6 +20,7 @@ from workergate.hooks import EngineCall, Form, Payload, Reply, Sample, as_payloa
 from workergate.payloads.bounded_json import decode_value
 from workergate.payloads.payload import first_number
 from workergate.payloads.request_size import Size
+from workergate.payloads.stream_usage import asking_for_usage
 from workergate.profiles.hook_loader import LoadedHook
 from workergate.profiles.multipart import encode_form
 from workergate.profiles.placeholders import fill_placeholders
@@ -170,6 +171,14 @@ class LoadedRoute:
         with suppress(PayloadError):
             fields = as_payload(request.payload).fields
             return self.tokens.size_of(fields, first_number(fields, self.tokens.limit))
+        return None
+
+    def body_asking_for_usage(self, request: EngineRequest) -> Pieces | None:
+        """Return a body that makes the engine state a stream's usage, or None if it needs none."""
+        if self.spec.tokens and self.spec.tokens.stream_usage and request.content_type == _JSON:
+            with suppress(PayloadError):
+                payload = as_payload(request.payload)
+                return asking_for_usage(memoryview(payload.raw), payload.fields)
         return None
 
     async def rewrite_reply(

@@ -65,6 +65,10 @@ class Bulletin(Struct, frozen=True, kw_only=True):
         """
         return bool(key_id) and key_id not in self.key_ids and reqnum <= self.reqnum
 
+    def age_s(self, reqnum: int) -> float:
+        """Return a ticket's age at the snapshot. A `reqnum` is a router's clock in microseconds."""
+        return (self.reqnum - reqnum) / 1e6
+
 
 class OfferedRoute(Struct, frozen=True):
     path: str

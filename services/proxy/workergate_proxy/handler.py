@@ -112,6 +112,7 @@ class RequestHandler:
                 context.trace.header_lines(),
                 header_lines(context.request, route.spec.headers),
                 self._permissions.reply_observer(route.path, team),
+                needs_usage=tracked.bill is not None,
             )
             tracked.start(release_slot=queue.release)
             result = await self._backend.send(

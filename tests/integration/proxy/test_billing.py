@@ -1,5 +1,6 @@
 """A worker tells a stand-in router what teams have used through tickets from /route/, and jobs."""
 
+import asyncio
 import time
 
 import pytest
@@ -89,7 +90,6 @@ async def test_a_team_is_billed_for_the_work_that_the_gateway_does_not_see(
     assert counts_of(rows) == {
         "guessed": (1, 100, 0, 3),
         "counted": (1, 31, 8, 5),
-        "500": (1, 0, 0, 0),
         "left": (1, 1, 0, 1),
         "in-session": (2, 62, 16, 10),
         "job": (1, 31, 8, 5),
@@ -103,6 +103,45 @@ async def test_a_team_is_billed_for_the_work_that_the_gateway_does_not_see(
         assert 0.19 / 4 <= rows["timed"]["engine_seconds"] <= took_s / 4
 
 
+@pytest.mark.parametrize("handler", ["in_pieces", "at_once"])
+async def test_a_stream_is_billed_by_counts_that_only_a_client_who_asks_sees(
+    make_worker, router, engine, handler
+):
+    text, usage, end = sse({"choices": [{"text": "a"}]}), sse({"usage": USAGE}), b"data: [DONE]"
+    asked = []
+
+    async def answer(request):
+        asked.append("stream_options" in await request.json())
+        events = text + usage * asked[-1] + end
+        if handler == "at_once":
+            return web.Response(body=events, content_type="text/event-stream")
+        stream = await start_stream(request)
+        await stream.write(events[:-30])
+        await asyncio.sleep(0.05)
+        await stream.write_eof(events[-30:])
+        return stream
+
+    async def read(ticket, **more):
+        async with worker.post(ticket, handler=handler, stream=True, **more) as reply:
+            return await reply.read()
+
+    engine.handlers[handler] = answer
+    worker = await make_worker().start()
+
+    assert await read(gateway_ticket(worker, "by-gateway")) == text + end
+    assert await read(ticket_of(worker, "silent")) == text + end
+    options = {"include_usage": True}
+    assert await read(ticket_of(worker, "asks"), stream_options=options) == text + usage + end
+    claim = await jobs.submit(worker, None, ticket_of(worker, "job"), handler=handler, stream=True)
+    await jobs.until_job(worker, claim, "succeeded")
+
+    async with worker.http.post(f"{worker.url}/jobs/result", json=claim) as stored:
+        assert await stored.read() == text + end
+    assert asked == [False, True, True, True]
+    billed = counts_of(await rows_with(router, "job"))
+    assert billed == dict.fromkeys(("silent", "asks", "job"), (1, 31, 8, 5))
+
+
 async def test_a_team_with_a_rate_limit_gets_requests_but_no_session(make_worker, router):
     worker = await make_worker().start()
     ticket = ticket_of(worker, "red", limited=True)
@@ -112,6 +151,15 @@ async def test_a_team_with_a_rate_limit_gets_requests_but_no_session(make_worker
         assert "rate limit cannot open sessions" in (await reply.json())["error"]
     assert await worker.call(ticket | {"limited": False}, route="/session/create") == 401
     assert await worker.call(ticket) == 200
+
+
+async def test_a_team_with_a_rate_limit_cannot_save_tickets_up(make_worker, router):
+    router.bulletin = {"reqnum": 100_000_000}
+    worker = await make_worker().start()
+
+    assert await worker.call(ticket_of(worker, "red", limited=True, reqnum=39_000_000)) == 401
+    assert await worker.call(ticket_of(worker, "blue", reqnum=39_000_001)) == 200
+    assert await worker.call(ticket_of(worker, "red", limited=True, reqnum=41_000_000)) == 200
 
 
 async def test_a_team_that_a_client_adds_to_a_ticket_of_vast_is_not_billed(worker, control_plane):

@@ -16,6 +16,7 @@ from workergate.http.relay import PieceHandler, ResponseWriter, StreamRelay
 from workergate.http.upstream import UnreachableError, Upstream, UpstreamConnection, UpstreamError
 from workergate.payloads.reply_errors import END_OF_EVENTS, holds_error, may_hold_errors
 from workergate.payloads.reply_stats import ReplyStats
+from workergate.payloads.stream_usage import UsageFilter
 from workergate.profiles.manifest import UNSENT_HEADER
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import LogLimiter
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _REPLY_WITHOUT_ENGINE = 200, [("Content-Type", "application/json")], b'{"ok":true}'
 _CANCEL_HOOK_GRACE_S = 0.2
+_EVENTS = "text/event-stream"
 
 
 class ExchangeResult(Struct, gc=False):
@@ -45,6 +47,7 @@ class Forwarding(Struct, gc=False):
     trace_headers: bytes = b""  # whole header lines
     client_headers: bytes = b""
     observe: PieceHandler | None = None  # sees a successful reply before the client does
+    needs_usage: bool = False  # a bill needs the engine's counts, even if the client does not
 
 
 class Exchanges:
@@ -102,7 +105,7 @@ class _EngineBehindFileError(UnreachableError):
 class _Exchange:
     __slots__ = (
         *("_connection", "_headers_at", "_relay", "_request", "_route", "_shared", "_stats"),
-        *("_upstream", "_writer"),
+        *("_hides_usage", "_upstream", "_writer"),
     )
 
     def __init__(
@@ -122,6 +125,7 @@ class _Exchange:
         self._stats = stats
         self._connection: UpstreamConnection | None = None
         self._headers_at = 0.0
+        self._hides_usage = False  # true if the reply has usage that only we asked for
         self._relay: StreamRelay | None = None  # set once the reply is being streamed
 
     async def run(
@@ -134,6 +138,8 @@ class _Exchange:
                 reply = await self._receive(forwarding)
                 status, headers, body = reply.status, reply.headers, reply.take_body()
                 outcome = self._inspect(reply, body, forwarding.observe)
+                if self._hides_usage and not self._relay:
+                    headers, body = _without_length(headers), _without_usage(body)
             except (asyncio.CancelledError, ConnectionError):
                 return await self._handle_disconnect()
             except UnreachableError as error:
@@ -164,17 +170,19 @@ class _Exchange:
     async def _receive(self, forwarding: Forwarding) -> UpstreamConnection:
         """Send the request, and return the connection once its reply is complete."""
         request = self._request
+        changed = self._route.body_asking_for_usage(request) if forwarding.needs_usage else None
         reply = await self._upstream.request(
             "POST",
             forwarding.target,
             request.content_type,
-            request.body,
+            changed or request.body,
             forwarding.client_headers + forwarding.trace_headers,
             self._on_sent,
         )
         if reply.status == 503 and (UNSENT_HEADER, "1") in reply.headers:
             raise _EngineBehindFileError("the engine cannot be reached")
         self._headers_at = time.monotonic()
+        self._hides_usage = changed is not None and reply.content_type.startswith(_EVENTS)
         if not reply.complete and not self._route.rewrites_replies:
             await self._stream(reply, forwarding.observe)
         if not reply.complete:
@@ -187,7 +195,7 @@ class _Exchange:
     async def _stream(self, reply: UpstreamConnection, observe: PieceHandler | None) -> None:
         shared, upstream = self._shared, self._upstream
         # A piece no longer than the closing `[DONE]`, such as a short keep-alive, is no output.
-        is_events = reply.content_type.startswith("text/event-stream")
+        is_events = reply.content_type.startswith(_EVENTS)
         longest_filler = len(END_OF_EVENTS) if is_events else 0
 
         def on_piece(piece: bytes) -> None:
@@ -196,13 +204,18 @@ class _Exchange:
             if observe is not None:
                 observe(piece)
 
-        write = await self._writer.begin_stream(reply.status, reply.headers)
+        headers = _without_length(reply.headers) if self._hides_usage else reply.headers
+        write = await self._writer.begin_stream(reply.status, headers)
+        if usage_filter := UsageFilter(write) if self._hides_usage else None:
+            write = usage_filter.write
         self._relay = StreamRelay(self._writer, self._stats)
         # The profile's `delivered` hook reads the whole reply.
         keep_all = bool(self._stats and self._route.spec.delivered)
         await self._relay.run(
             reply, write, on_piece if reply.status < 300 else None, keep_all=keep_all
         )
+        if usage_filter:
+            usage_filter.flush()
 
     def _inspect(
         self, reply: UpstreamConnection, body: bytes, observe: PieceHandler | None
@@ -297,6 +310,18 @@ class _Exchange:
             shared.abandoned.discard(task)
             if timeout:
                 timeout.cancel()
+
+
+def _without_length(headers: Headers) -> Headers:
+    return [pair for pair in headers if pair[0].lower() != "content-length"]
+
+
+def _without_usage(events: bytes) -> bytes:
+    kept: list[bytes] = []
+    usage_filter = UsageFilter(kept.append)
+    usage_filter.write(events)
+    usage_filter.flush()
+    return b"".join(kept)
 
 
 def _outcome(status: int, content_type: str, pieces: Iterable[bytes]) -> Outcome:

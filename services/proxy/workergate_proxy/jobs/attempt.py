@@ -182,8 +182,10 @@ class Attempt:
         self._request, job.started_at = request, time.time()
         self._on_start()
         observe = deps.permissions.reply_observer(job.route, self._team)
-        forwarding = Forwarding(self._route.engine_path, observe=observe)
         tracked.bill = deps.billing.open(self._team, self._route, request, tracked.cost)
+        forwarding = Forwarding(
+            self._route.engine_path, observe=observe, needs_usage=tracked.bill is not None
+        )
         tracked.start(release_slot=self._queue.release)
         self.result = result = await deps.backend.send(
             self._route,

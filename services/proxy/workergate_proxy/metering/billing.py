@@ -85,8 +85,8 @@ class OpenBill:
         self._share_s = took_s / max(self._sharers, self._billing.sharers())
 
     def close(self, result: ExchangeResult) -> Bill | None:
-        """Return the bill, or None if the engine did no work. The meter must price it first."""
-        if not self._has_caused_work(result):
+        """Return the bill, or None if the request is free. The meter must price it first."""
+        if not self._is_billed(result):
             return None
         priced_s = self._cost.priced_s if self._cost else None
         bill = Bill(self._team, self._model, self._share_s if priced_s is None else priced_s)
@@ -97,10 +97,11 @@ class OpenBill:
             bill.cached_tokens = counts.cached or 0
         return bill
 
-    def _has_caused_work(self, result: ExchangeResult) -> bool:
-        status, cost = result.engine_status, self._cost
-        was_refused = result.unsent or status == 503 or 300 <= status < 500
-        if not self._sharers or was_refused or result.outcome in _NOT_WORK:
+    def _is_billed(self, result: ExchangeResult) -> bool:
+        cost = self._cost
+        # As in the gateway, a reply with a status of 300 or more is free.
+        has_failed = result.error is not None or result.engine_status >= 300
+        if not self._sharers or has_failed or result.outcome in _NOT_WORK:
             return False
         # The meter knows whether a client left while its request was in the engine's own queue.
         if cost and result.outcome is Outcome.CANCELLED:

@@ -21,6 +21,9 @@ from workergate_proxy.tickets.envelope import (
 from workergate_proxy.tickets.key_source import PublicKeySource
 from workergate_proxy.tickets.replay import ReplayCache
 
+# A rate limit counts a ticket when it is issued, so a team must not be able to save tickets up.
+_LIMITED_TICKET_LASTS_S = 60
+
 
 class Verifier:
     def __init__(self, settings: Settings, readiness: Readiness, replay_cache: ReplayCache) -> None:
@@ -101,4 +104,7 @@ class Verifier:
         context.connection.last_signature_was_valid = True
         if self.public_key.bulletin.has_removed(ticket.key_id, ticket.reqnum):
             raise HttpError(Cause.BAD_TICKET, "the API key that got the ticket has been removed")
+        is_counted = ticket.limited and not ticket.gateway
+        if is_counted and self.public_key.bulletin.age_s(ticket.reqnum) > _LIMITED_TICKET_LASTS_S:
+            raise HttpError(Cause.BAD_TICKET, "the ticket has expired; ask /route/ for a new one")
         return nonce
