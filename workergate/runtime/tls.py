@@ -59,19 +59,48 @@ class CertificateFiles:
             ) from None
 
 
+def _check_pin(connection: ssl.SSLObject | ssl.SSLSocket) -> None:
+    """Refuse a certificate that a pinned one has merely signed, which OpenSSL lets pass."""
+    context = connection.context
+    assert isinstance(context, _PinnedContext)
+    if connection.getpeercert(binary_form=True) not in context.pinned:
+        raise ssl.SSLCertVerificationError(
+            ssl.SSL_ERROR_SSL,
+            f"{context.path} begins with an authority's certificate, not with the router's own; "
+            "an authority belongs in SSL_CERT_FILE",
+        )
+
+
+class _PinnedObject(ssl.SSLObject):
+    def do_handshake(self) -> None:
+        super().do_handshake()
+        _check_pin(self)
+
+
+class _PinnedSocket(ssl.SSLSocket):
+    def do_handshake(self, block: bool = False) -> None:
+        super().do_handshake(block)
+        _check_pin(self)
+
+
 class _PinnedContext(ssl.SSLContext):
     """This client's context trusts only the certificates that one file has begun with.
 
     Earlier ones stay trusted, because the router keeps its old one until it has the new key too.
     """
 
+    sslobject_class = _PinnedObject
+    sslsocket_class = _PinnedSocket
     path: Path
+    pinned: set[bytes]  # in DER format
 
     def trust_file(self) -> None:
         try:
             first = _PEM_CERTIFICATE.search(self.path.read_bytes())
-            self.load_verify_locations(cadata=first[0].decode() if first else "none")
-        except ssl.SSLError:
+            der = ssl.PEM_cert_to_DER_cert(first[0].decode() if first else "")
+            self.load_verify_locations(cadata=der)
+            self.pinned.add(der)
+        except (ssl.SSLError, ValueError):
             raise SetupError(f"the router's certificate {self.path} is not in PEM format") from None
         except OSError as error:
             raise SetupError(
@@ -93,8 +122,8 @@ def pinned_to(certificate: Path | None) -> ssl.SSLContext | None:
     if certificate is None:
         return None
     context = _PinnedContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.path = certificate
-    # No authority is trusted, so only the holder of this certificate's key passes, by any name.
+    context.path, context.pinned = certificate, set()
+    # Only a server that presents this very certificate passes, so its name does not matter.
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.trust_file()

@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import json
+import socket
 import ssl
 import subprocess
 
@@ -18,7 +19,7 @@ from tests.support.waiting import HOST, is_listening, until
 from tests.support.worker import WORKERGATE, clean_environment
 from workergate.errors import SetupError
 from workergate.runtime.http_client import control_plane_connector
-from workergate.runtime.tls import CertificateFiles
+from workergate.runtime.tls import CertificateFiles, pinned_to
 from workergate.runtime.x509 import host_name, private_pem
 from workergate.settings import read_router_settings, read_settings
 
@@ -139,6 +140,10 @@ async def test_only_the_pinned_certificate_is_trusted_through_a_renewal(
     assert subprocess.call(check, env=clean_environment(pair.env)) == 0
     assert await is_trusted(router, pair.file)
     assert not await is_trusted(router, None)
+    assert not await is_trusted(router, authority.file)
+    refusal = pytest.raises(ssl.SSLCertVerificationError, match="belongs in SSL_CERT_FILE")
+    with socket.create_connection((HOST, port)) as plain, refusal:
+        pinned_to(authority.file).wrap_socket(plain)
     assert not await is_trusted(router, Pair(tmp_path / "sibling", issuer=authority).file)
 
     for number in range(2):  # Two self-signed certificates have the same name.
