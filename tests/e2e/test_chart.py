@@ -4,6 +4,8 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import redis
@@ -250,10 +252,11 @@ async def test_redis_takes_only_the_routers_password_and_keeps_its_data(rendered
     """The containers' commands run here, with folders in place of their volumes."""
 
     def command(pod, name):
-        *shell, script = containers_of(rendered, pod)[name]["command"]
-        script = re.sub(r"(?<=[ <>])/(?=keys|password|config|data)", f"{tmp_path}/", script)
-        script = script.replace("--requirepass", f"--bind {HOST} --port {port} --requirepass")
-        return *shell, script.replace("exec workergate router", "printenv REDIS_URL")
+        volume = re.compile(r"(?<![^ <>])/(?=keys|password|config|data)")
+        return [
+            volume.sub(f"{tmp_path}/", word).replace("exec workergate router", "printenv REDIS_URL")
+            for word in containers_of(rendered, pod)[name]["command"]
+        ]
 
     for folder in ("keys", "password", "config", "data"):
         (tmp_path / folder).mkdir()
@@ -264,10 +267,14 @@ async def test_redis_takes_only_the_routers_password_and_keeps_its_data(rendered
     run(*command("redis", "password"))
     url = run(*command("router", "router")).strip().replace("wg-redis:6379", f"{HOST}:{port}")
 
+    # Redis would otherwise overwrite its command line once it has started.
+    here = "--bind", HOST, "--port", str(port), "--set-proc-title", "no"
+
     for starts in (1, 2):
-        server = subprocess.Popen(command("redis", "redis"))
+        server = subprocess.Popen([*command("redis", "redis"), *here])
         try:
             await until(lambda: is_listening(port))
+            assert urlsplit(url).password not in Path(f"/proc/{server.pid}/cmdline").read_text()
             with redis.Redis.from_url(url) as router, redis.Redis(HOST, port) as stranger:
                 assert router.incr("starts") == starts
                 with pytest.raises(redis.AuthenticationError):

@@ -23,10 +23,10 @@ spec:
       {{- include "workergate.pod" (list . $labels) | nindent 6 }}
       securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       initContainers:
-        # Only this container sees the signing key.
+        # Only this container sees the signing key. A file keeps the password off any command line.
         - name: password
           image: {{ quote .Values.redisImage }}
-          command: [sh, -ec, {{ printf "%s; echo $password >/password/password" (include "workergate.redisPassword" .) | quote }}]
+          command: [sh, -ec, {{ printf "%s; echo requirepass $password >/password/redis.conf" (include "workergate.redisPassword" .) | quote }}]
           {{- include "workergate.confined" . | nindent 10 }}
           volumeMounts:
             - {name: keys, mountPath: /keys}
@@ -34,7 +34,7 @@ spec:
       containers:
         - name: redis
           image: {{ quote .Values.redisImage }}
-          command: [sh, -ec, 'read password </password/password; exec sh /config/start-redis.sh /data --requirepass "$password"']
+          command: [sh, /config/start-redis.sh, /data, --include, /password/redis.conf]
           {{- include "workergate.confined" . | nindent 10 }}
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe: {tcpSocket: {port: 6379}, periodSeconds: 2}
