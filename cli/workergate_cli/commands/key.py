@@ -110,6 +110,12 @@ def _open_keys(*arguments: str) -> tuple[RouterSettings, KeyFile]:
     hand_over_to_container("key", *arguments)  # After `make up`, the file is in a volume.
     settings = read_router_settings(os.environ)
     file = KeyFile(settings)
+    if team := file.team_with(settings.router_api_key):
+        raise SetupError(
+            f"ROUTER_API_KEY holds a key of the team {team}, but this command takes it for the "
+            "router's own; unset ROUTER_API_KEY. If the router does run with it, delete its line "
+            f"from {file.path}"
+        )
     for mistake in file.mistakes():
         _note(mistake)
     return settings, file

@@ -37,6 +37,13 @@ class KeyFile:
         """Return the file's valid keys, which leaves out ROUTER_API_KEY."""
         return self._keys_in(self._read()[1])
 
+    def team_with(self, secret: str) -> str | None:
+        """Return the team that the file gives this key to, even if it is the operator's too."""
+        keys = parse_keys(self._read()[1], Key(OPERATOR, "")).keys
+        return next(
+            (key.name for key in keys if key.secret == secret and not key.is_operator), None
+        )
+
     def mistakes(self) -> list[str]:
         found = parse_keys(self._read()[1], self.operator).mistakes
         return [f"{self.path}, line {number} is skipped: {why}" for number, why in found.items()]

@@ -62,6 +62,17 @@ async def test_everything_else_about_the_file_survives(key, file, state_dir):
     assert "line 4 is skipped" in removed.stderr
 
 
+@pytest.mark.parametrize("arguments", [("list",), ("remove", "red")])
+async def test_a_teams_key_is_not_taken_for_the_routers_own(key, file, arguments):
+    file.write_text(f"red={RED}\n")
+
+    done = await key(*arguments, ROUTER_API_KEY=RED)
+
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "a key of the team red" in done.stderr
+    assert "unset ROUTER_API_KEY" in done.stderr
+
+
 async def test_commands_that_run_at_once_lose_no_key(key, file):
     added = await asyncio.gather(*(key("add", f"team{number}") for number in range(6)))
 
