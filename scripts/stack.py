@@ -100,7 +100,7 @@ def _up_as_processes(variables: dict[str, str], settings: Settings) -> str:
 
 def _up_as_containers(variables: dict[str, str], settings: Settings) -> str:
     """Return the status key."""
-    compose = Compose(variables | container_paths(settings))
+    compose = Compose(variables | container_paths(variables))
     if "STATE_DIR" in variables:
         compose.variables |= own_state_dir(settings.state_dir)
     with_engine = not settings.model_server_url

@@ -18,6 +18,7 @@ _MODEL_VARIABLES = ("LLAMA_MODEL", "MODEL_NAME")
 _FILE_VARIABLES = (
     *("ENGINE_PROFILE", "BENCHMARK_JSON_PATH"),
     *("TLS_CERT_FILE", "TLS_KEY_FILE", "ROUTER_CERT_FILE"),
+    *("ROUTER_KEYS_FILE", "ROUTER_TEAMS_FILE"),
 )
 _LOCAL_DIR = CHECKOUT / "local"
 
@@ -58,11 +59,12 @@ def checked(variables: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
     return plain, settings
 
 
-def container_paths(settings: Settings) -> dict[str, str]:
+def container_paths(variables: Mapping[str, str]) -> dict[str, str]:
     """The user's files as the services see them."""
+    settings, router = read_settings(variables), read_router_settings(variables)
     paths = {}
     for name in _FILE_VARIABLES:
-        if path := getattr(settings, name.lower()):
+        if path := getattr(settings if hasattr(settings, name.lower()) else router, name.lower()):
             if not path.resolve().is_relative_to(_LOCAL_DIR):
                 raise SetupError(
                     f"{name} is {path}, which the containers cannot see; "

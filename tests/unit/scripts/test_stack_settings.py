@@ -4,7 +4,7 @@ from dotenv import dotenv_values
 from scripts.cache import CHECKOUT
 from scripts.stack_settings import checked, container_paths, given_variables, llama_model_file
 from workergate.errors import SetupError
-from workergate.settings import READERS, read_settings
+from workergate.settings import READERS
 
 
 def test_every_setting_reaches_the_containers():
@@ -47,12 +47,13 @@ def test_an_unknown_engine_is_refused_with_the_choices():
         checked({"BACKEND": "vlm"})
 
 
-def test_a_file_must_be_where_the_containers_see_it():
-    inside = read_settings({"BENCHMARK_JSON_PATH": f"{CHECKOUT}/local/a/../b.json"})
-    outside = read_settings({"BENCHMARK_JSON_PATH": f"{CHECKOUT}/local/../b.json"})
+@pytest.mark.parametrize("name", ["BENCHMARK_JSON_PATH", "ROUTER_KEYS_FILE", "ROUTER_TEAMS_FILE"])
+def test_a_file_must_be_where_the_containers_see_it(name):
+    inside = {name: f"{CHECKOUT}/local/a/../b.json"}
+    outside = {name: f"{CHECKOUT}/local/../b.json"}
 
-    assert container_paths(inside) == {"BENCHMARK_JSON_PATH": "local/b.json"}
-    with pytest.raises(SetupError, match=r"BENCHMARK_JSON_PATH is .* use local/b\.json"):
+    assert container_paths(inside) == {name: "local/b.json"}
+    with pytest.raises(SetupError, match=rf"{name} is .* use local/b\.json"):
         container_paths(outside)
 
 
