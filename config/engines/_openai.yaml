@@ -10,6 +10,7 @@ log:
 benchmark_route: /v1/completions
 routes:
   /v1/completions:
+    repeatable: true
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
     tokens: {prompt: [prompt], copies: [best_of, n], stream_usage: true}
@@ -18,6 +19,7 @@ routes:
       delivered: workergate.engines.openai:tokens_delivered
       concurrency: 10
   /v1/chat/completions:
+    repeatable: true
     unwrap: always
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
     tokens: {prompt: [messages, tools], copies: [n], stream_usage: true}
@@ -26,29 +28,35 @@ routes:
       delivered: workergate.engines.openai:tokens_delivered
       concurrency: 10
   /v1/responses:
+    repeatable: true
     unwrap: object
     workload: {first_of: [max_output_tokens], default: 500}
     tokens: {prompt: [input, tools, instructions]}
   /v1/messages:
+    repeatable: true
     unwrap: always
     workload: {first_of: [max_tokens], default: 500}
     tokens: {prompt: [messages, tools, system]}
   # This route does not run the model, so it waits for no slot.
-  /v1/messages/count_tokens: {unwrap: always, workload: 1, parallel: true}
+  /v1/messages/count_tokens: {repeatable: true, unwrap: always, workload: 1, parallel: true}
   /v1/embeddings:
+    repeatable: true
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
     tokens: {prompt: [input], answers: false}
     benchmark: {payload: workergate.engines.openai:embeddings_sample, concurrency: 10}
   /v1/rerank:
+    repeatable: true
     unwrap: always
     workload: workergate.engines.openai:pairs_workload
     benchmark: {payload: workergate.engines.openai:rerank_sample, concurrency: 10}
   /v1/score:
+    repeatable: true
     unwrap: always
     workload: workergate.engines.openai:pairs_workload
     benchmark: {payload: workergate.engines.openai:score_sample, concurrency: 10}
   /v1/chat/completions/batch:
+    repeatable: true
     optional: true
     unwrap: always
     workload: workergate.engines.openai:chat_batch_workload

@@ -25,8 +25,8 @@ routes:
     stops_on_disconnect: streaming
   /v1/responses: {stops_on_disconnect: streaming}
   /v1/messages: {stops_on_disconnect: streaming}
-  /tokenize: {workload: 1, parallel: true}
-  /detokenize: {workload: 1, parallel: true}
+  /tokenize: {repeatable: true, workload: 1, parallel: true}
+  /detokenize: {repeatable: true, workload: 1, parallel: true}
   /v1/embeddings: &never_streams {stops_on_disconnect: never}
   /v1/rerank: *never_streams
   /v1/audio/transcriptions: *never_streams

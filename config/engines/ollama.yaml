@@ -28,11 +28,13 @@ routes:
   /v1/images/edits:
     parse: null  # Ollama takes JSON here, not a form.
   /api/generate: &native
+    repeatable: true
     unwrap: object
     workload: {first_of: [options.num_predict], default: 500}
     tokens: {prompt: [prompt, messages, system, tools, images]}
   /api/chat: *native
   /api/embed:
+    repeatable: true
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
     tokens: {prompt: [input], answers: false}

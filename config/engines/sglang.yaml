@@ -25,8 +25,8 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
-  /tokenize: {workload: 1, parallel: true}
-  /detokenize: {workload: 1, parallel: true}
+  /tokenize: {repeatable: true, workload: 1, parallel: true}
+  /detokenize: {repeatable: true, workload: 1, parallel: true}
 launch:
   image: lmsysorg/sglang:v0.5.10.post1
   model_variable: SGLANG_MODEL

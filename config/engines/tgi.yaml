@@ -23,6 +23,7 @@ metrics:
 benchmark_route: /generate_stream  # Only a stream shows the time to the first token.
 routes:
   /generate: &generate
+    repeatable: true
     workload: {first_of: [parameters.max_new_tokens], default: 1024}
     tokens: {prompt: [inputs], copies: [parameters.best_of]}
     benchmark:
@@ -32,12 +33,14 @@ routes:
       runs: 8
   /generate_stream: *generate
   /v1/completions:
+    repeatable: true
     workload: {first_of: [max_tokens], default: 500}
     tokens: {prompt: [prompt]}
   /v1/chat/completions:
+    repeatable: true
     workload: {first_of: [max_completion_tokens, max_tokens], default: 500}
     tokens: {prompt: [messages, tools], stream_usage: true}
-  /tokenize: {workload: 1, parallel: true}
+  /tokenize: {repeatable: true, workload: 1, parallel: true}
 launch:
   image: ghcr.io/huggingface/text-generation-inference:3.3.7
   model_variable: MODEL_ID

@@ -21,13 +21,17 @@ metrics:
 routes:
   /v1/completions:
     workload: {default: 16}
-  /tokenize: {workload: 1, parallel: true}
-  /detokenize: {workload: 1, parallel: true}
-  /score: &pairs {unwrap: always, workload: workergate.engines.openai:pairs_workload}
+  /tokenize: {repeatable: true, workload: 1, parallel: true}
+  /detokenize: {repeatable: true, workload: 1, parallel: true}
+  /score: &pairs
+    repeatable: true
+    unwrap: always
+    workload: workergate.engines.openai:pairs_workload
   /rerank: *pairs
   /v2/rerank: *pairs
   /generative_scoring: *pairs
   /pooling: &reading
+    repeatable: true
     unwrap: object
     workload: workergate.engines.openai:embeddings_workload
     tokens: {prompt: [input, messages, texts, inputs], answers: false}

@@ -117,6 +117,8 @@ class Route(Struct, frozen=True, kw_only=True):
     # request at a time. None means that `max_concurrency` applies.
     parallel: Flag | None = None
     max_queue_time: NotNegative | None = None  # None means the profile's value.
+    # A request has no effect but its reply, so the gateway may move it to another worker.
+    repeatable: Flag = False
     workload: NotNegative | FirstOf | Hook = 100.0
     # The next three keys apply only with WORKLOAD_MODE=measured.
     tokens: Tokens | None = None

@@ -75,6 +75,7 @@ class OfferedRoute(Struct, frozen=True):
     unwrap: str = "never"  # when the worker takes a payload's `input` for the whole payload
     prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
     headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
+    repeatable: bool = False  # a request has no effect but its reply, so it may run twice
     takes_slot: bool = True  # false for a route whose requests never wait for a slot
     max_wait_s: float | None = 0  # how long a request may wait for a slot; None is for ever
     # The rest comes from the route's `tokens` in its profile.

@@ -46,6 +46,7 @@ def _offered_route(route: LoadedRoute, slo_ttft_s: float | None) -> OfferedRoute
         unwrap=route.spec.unwrap,
         prompt=tokens.prompt,
         headers=route.spec.headers,
+        repeatable=route.spec.repeatable,
         takes_slot=route.spec.parallel is not True,
         max_wait_s=0 if slo_ttft_s else longest_wait_s(route.max_queue_time),
         limit=route.tokens.limit if route.tokens else (),

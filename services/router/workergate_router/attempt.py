@@ -33,7 +33,7 @@ class Reason(enum.Enum):
     UNREACHABLE = enum.auto()
     BUSY = enum.auto()  # a 429 or 503 that is about the worker
     ENGINE_REFUSED = enum.auto()  # a 429 or 503 that the request itself may have caused
-    JOB_DECLINED = enum.auto()  # the worker takes requests, but not this job
+    DECLINED = enum.auto()  # the worker takes requests, but not this job or this continuation
 
 
 class NotStarted(Struct, frozen=True):
@@ -54,6 +54,7 @@ class Interrupted(Struct, frozen=True):
     error: HttpError | None  # None if the client has left
     reply_stats: ReplyStats | None = None  # present if tokens are to be counted
     has_reply: bool = False  # the worker's reply had begun
+    may_move: bool = False  # another attempt can still give the client one right answer
 
 
 Result = Completed | NotStarted | Interrupted

@@ -18,6 +18,10 @@ JOB_ROUTES = {"/v1/jobs": SUBMIT_PATH} | {
 _TRUE = msgspec.Raw(b"true")
 
 
+class _Tool(Struct):
+    type: str = "function"
+
+
 class Payload(Struct, frozen=True):
     """The payload is the JSON object for the engine. Only the values below are decoded."""
 
@@ -33,6 +37,15 @@ class Payload(Struct, frozen=True):
     def token_limit(self, route: OfferedRoute) -> float | None:
         return first_number(self.fields, route.limit) or None  # Ollama takes 0 to mean no limit
 
+    @property
+    def has_engines_tools(self) -> bool:
+        """Return whether it names a tool that the engine would call itself, as with MCP."""
+        try:
+            tools = msgspec.json.decode(self.fields.get("tools", b"[]"), type=list[_Tool] | None)
+        except (ValueError, RecursionError):
+            return True
+        return any(tool.type not in ("function", "custom", "namespace") for tool in tools or ())
+
     def prompt(self, route: OfferedRoute) -> list[msgspec.Raw]:
         """Return the prompt's fields in the order that a model reads them: conversation last."""
         return [self.fields[name] for name in reversed(route.prompt) if name in self.fields]
@@ -47,11 +60,13 @@ class JobOptions(Struct, frozen=True):
 
 
 class RetryState(Struct, frozen=True):
-    """The retry state is what a request has learned from attempts that did not start."""
+    """The retry state is what a request has learned from its earlier attempts."""
 
     refused_by: tuple[int, ...] = ()  # a worker's id for each refusal or failed connection
     last_refusal: tuple[int, str] | None = None  # its status and message
-    excluded: tuple[int, ...] = ()  # the workers that have declined this job
+    excluded: tuple[int, ...] = ()  # the workers that have declined it
+    moves: int = 0  # how often it has been sent again after it may have started
+    avoided: int | None = None  # the worker that lost it last, which gets it only if no other can
 
 
 class GatewayRequest(Struct, frozen=True):

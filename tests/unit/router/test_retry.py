@@ -25,7 +25,7 @@ BAD, FULL, BROKEN = HttpError(400, "bad"), HttpError(429, "full"), HttpError(502
 UNREACHABLE = NotStarted(Reason.UNREACHABLE)
 BUSY = NotStarted(Reason.BUSY, FULL, cooldown_s=0.5)
 ENGINE_REFUSED = NotStarted(Reason.ENGINE_REFUSED, FULL, cooldown_s=0.5)
-JOB_DECLINED = NotStarted(Reason.JOB_DECLINED, FULL)
+DECLINED = NotStarted(Reason.DECLINED, FULL)
 
 
 def after(**retries):
@@ -37,7 +37,7 @@ def decision(result, request=REQUEST, is_final=False, now=0, workers=(WORKER_ID,
         return bool(set(workers) - set(retried.retries.excluded))
 
     attempt = Attempt(SimpleNamespace(id=WORKER_ID), "a", OfferedRoute(request.path), is_final)
-    return decide(request, attempt, result, now, has_worker_for)
+    return decide(request, attempt, result, now, has_worker_for, patience_s=30)
 
 
 @pytest.mark.parametrize("is_final", [False, True])
@@ -62,7 +62,7 @@ def test_a_request_that_may_have_started_is_never_retried(result, expected, is_f
         (UNREACHABLE, after(refused_by=(7,))),
         (BUSY, after(refused_by=(7,), last_refusal=(429, "full"))),
         (ENGINE_REFUSED, after(refused_by=(7,), last_refusal=(429, "full"))),
-        (JOB_DECLINED, after(excluded=(7,))),
+        (DECLINED, after(excluded=(7,))),
     ],
 )
 def test_a_request_that_has_not_started_is_retried_unless_the_attempt_was_final(result, retried):
@@ -80,7 +80,7 @@ def test_a_failed_connection_keeps_the_last_refusal():
 
 @pytest.mark.parametrize(("workers", "excluded"), [((7,), ()), ((7, 8), (8,))])
 def test_a_job_that_every_worker_has_declined_does_not_wait(workers, excluded):
-    assert decision(JOB_DECLINED, after(excluded=excluded), workers=workers) == Fail(FULL)
+    assert decision(DECLINED, after(excluded=excluded), workers=workers) == Fail(FULL)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,9 @@ def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
         (429, None, {"open": 2}, Reason.BUSY),
         (503, None, {"pyworker": True, "offer": UNSET}, Reason.BUSY),
         (503, None, {"pyworker": True}, Reason.ENGINE_REFUSED),  # as release ad80151 reports
-        (429, "too_many_jobs", {"job": True}, Reason.JOB_DECLINED),
-        (503, "cannot_store", {"job": True}, Reason.JOB_DECLINED),
-        (404, "unknown_route", {"job": True}, Reason.JOB_DECLINED),
+        (429, "too_many_jobs", {"job": True}, Reason.DECLINED),
+        (503, "cannot_store", {"job": True}, Reason.DECLINED),
+        (404, "unknown_route", {"job": True}, Reason.DECLINED),
         (429, "queue_time", {"job": True}, Reason.BUSY),
         (404, "unknown_route", {}, 404),
         (500, None, {}, 500),

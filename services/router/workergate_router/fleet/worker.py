@@ -26,7 +26,7 @@ class Worker:
         *("_ended", "_ended_before", "_gateway_load", "_last_move", "_other_load", "_rival_url"),
         *("demand_s", "id", "inner_url", "needs_vast_tickets", "is_unreachable", "last_picked"),
         *("last_refusal", "offer", "open_requests", "ready", "reported_at", "slots", "slow_start"),
-        "status",
+        *("status", "trials"),
     )
 
     def __init__(
@@ -37,6 +37,7 @@ class Worker:
         self.last_picked = 0
         self.slots = Slots()
         self.slow_start = SlowStart()
+        self.trials: dict[int, int | None] = {}  # what `targets/continuations.py` has found out
         self.reported_at = now
         self.is_unreachable = False  # it reports, but does not answer the gateway
         self.last_refusal = 503, f"worker {self.id} has only just joined"
@@ -72,6 +73,8 @@ class Worker:
         self.needs_vast_tickets = needs_vast_tickets  # as the PyWorker does
         self.offer = status.serves or (_PYWORKER_OFFER if needs_vast_tickets else Offer())
         self.ready = status.max_perf > 0 and not status.error_msg
+        if not self.ready:  # its engine may come back with another template
+            self.trials.clear()
         if status.max_perf > 0:
             self.demand_s += (status.new_load + status.rej_load) / status.max_perf
         # The gateway knows at once when its requests end, so their part of the load is kept apart.

@@ -29,13 +29,14 @@ class AccessLine(msgspec.Struct, gc=False):
     request_idx: int | None = None
     worker: int | None = None  # the last that it was sent to
     attempts: int = 0
+    moves: int = 0  # the attempts that followed one that had started
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     estimated: bool = False  # the engine did not state all of these counts
     engine_ms: int = 0
     # These three count from the request's arrival.
-    wait_ms: int | None = None  # until it was sent to its last worker
+    wait_ms: int | None = None  # until a worker took it
     first_byte_ms: int | None = None
     total_ms: int = 0
 

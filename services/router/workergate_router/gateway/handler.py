@@ -43,6 +43,7 @@ class Gateway:
         books: Books,
     ) -> None:
         self._keep_alive_s = settings.stream_ping_seconds
+        self._patience_s = settings.gateway_retry_seconds
         self._keys = keys
         self._teams = teams
         self._body_budget = body_budget
@@ -105,14 +106,14 @@ class Gateway:
                 with self._queue.lease(request) as lease:
                     context.trace.step("queue")
                     attempt = await lease.wait()
-                    record.begin_attempt(attempt)
+                    record.begin_attempt(attempt, request.retries.moves)
                     # 5. Send the request, and relay the reply as it arrives.
                     result = lease.result = await self._workers.send(request, attempt, client_reply)
-                    lease.engine_s = record.end_attempt(attempt, result)
+                    lease.engine_s = record.end_attempt(attempt, result, client_reply.seam)
 
                 # 6. Decide what follows from the result.
-                now = time.monotonic()
-                match decide(request, attempt, result, now, self._scheduler.has_worker_for):
+                now, has_worker_for = time.monotonic(), self._scheduler.has_worker_for
+                match decide(request, attempt, result, now, has_worker_for, self._patience_s):
                     case Finish(status):
                         break
                     case Retry(retried, backoff_s):

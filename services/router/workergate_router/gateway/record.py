@@ -6,14 +6,21 @@ from msgspec import Struct
 
 from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
+from workergate.payloads.reply_stats import Counts
 from workergate_router.attempt import Attempt, Completed, NotStarted, Result
 from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.access_log import AccessLine, AccessLog
 from workergate_router.gateway.job_holds import JobHolds
-from workergate_router.gateway.tokens import claim_tokens, count_tokens, engine_seconds
+from workergate_router.gateway.tokens import (
+    claim_tokens,
+    continued_counts,
+    count_tokens,
+    engine_seconds,
+)
 from workergate_router.request import JOB_ROUTES, GatewayRequest
+from workergate_router.resuming.seam import Seam
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.teams.limiter import Limiter
 from workergate_router.teams.limits import Hold, TokenClaim
@@ -40,7 +47,17 @@ class RequestRecord:
     """The request is counted when the record's `with` block ends, however it ends."""
 
     __slots__ = (
-        *("_began_at", "_books", "_context", "_is_demand", "_line", "_request", "_hold"),
+        *(
+            "_began_at",
+            "_books",
+            "_context",
+            "_counts",
+            "_engine_s",
+            "_is_demand",
+            "_line",
+            "_request",
+            "_hold",
+        ),
         *("_scheduler", "_sent_at", "status", "worker"),
     )
 
@@ -52,6 +69,8 @@ class RequestRecord:
         self._line = AccessLine(context.trace.request_id, team, self._route_label())
         self._request: GatewayRequest | None = None
         self._hold: Hold | None = None
+        self._counts: Counts | None = None
+        self._engine_s: float | None = None  # None while there is nothing to bill
         self._is_demand = False  # it is within its team's limits, and no worker reports its load
         self.status = _CLIENT_LEFT  # unless it ends in another way
         self.worker: Worker | None = None  # the one that has the request, or may have
@@ -73,14 +92,22 @@ class RequestRecord:
         self._hold = await self._books.limiter.reserve(team, claim, self._context)
         self._is_demand = True
 
-    def begin_attempt(self, attempt: Attempt) -> None:
+    def begin_attempt(self, attempt: Attempt, moves: int) -> None:
         line, self._sent_at = self._line, time.monotonic()
         line.model, line.worker, line.attempts = attempt.model, attempt.worker.id, line.attempts + 1
-        line.wait_ms = int((self._sent_at - self._began_at) * 1000)
+        if not moves:
+            line.wait_ms = int((self._sent_at - self._began_at) * 1000)
+        elif moves > line.moves:
+            line.moves = moves
+            self._books.metrics.record_move(line.model, line.team)
+            self._context.trace.set_attribute("moves", moves)
 
-    def end_attempt(self, attempt: Attempt, result: Result) -> float:
-        """Count an attempt's usage, and return the engine time that it took."""
-        request, line, books = self._request, self._line, self._books
+    def end_attempt(self, attempt: Attempt, result: Result, seam: Seam | None) -> float:
+        """Count an attempt's usage, and return the engine time that it took.
+
+        However often a request moves, its team pays for one prompt and one answer.
+        """
+        request = self._request
         assert request
         if isinstance(result, NotStarted):
             # Our workers report only a final attempt's refusal, but the PyWorker reports each one.
@@ -95,15 +122,14 @@ class RequestRecord:
         now, counts = time.monotonic(), None
         if result.reply_stats is not None:
             counts = count_tokens(request.payload, attempt, result.reply_stats)
-        engine_s = engine_seconds(attempt, counts, now - self._sent_at, now)
-        if result.reply_stats is not None:  # a request that the worker failed is not billed
-            books.usage.record(line.team, attempt.model, counts, engine_s)
-            line.engine_ms = round(engine_s * 1000)
-        if counts:
-            books.metrics.record_tokens(attempt.model, line.team, counts)
-            line.input_tokens, line.output_tokens = round(counts.prompt), round(counts.answer)
-            line.cached_tokens = counts.cached or 0
-            line.estimated = counts.prompt_is_estimate or counts.answer_is_estimate
+        is_continuation = seam is not None and seam.answer_tokens > 0
+        added = counts
+        if seam and counts and is_continuation:
+            added, counts = continued_counts(counts, seam)
+        engine_s = engine_seconds(attempt, added, now - self._sent_at, now)
+        if result.reply_stats is not None:  # an attempt that the worker failed is not billed
+            earlier_s = self._engine_s if is_continuation else 0
+            self._counts, self._engine_s = counts, (earlier_s or 0) + engine_s
         return engine_s
 
     def finish(self, status: int, first_byte_at: float) -> None:
@@ -128,6 +154,8 @@ class RequestRecord:
         if request and not line.attempts:
             line.model = self._scheduler.model_for(request)
         line.route = line.route or self._route_label()  # its worker may have joined meanwhile
+        if self._engine_s is not None:
+            self._bill(self._counts, self._engine_s)
         if request and self._hold:
             self._settle(request, self._hold)
         if self._is_demand and line.status in _UNSERVED:
@@ -135,6 +163,16 @@ class RequestRecord:
         books.metrics.record_request(line.model, line.team, line.route, line.status)
         books.access_log.add(line)
         self._context.trace.set_attribute("model", line.model)
+
+    def _bill(self, counts: Counts | None, engine_s: float) -> None:
+        line = self._line
+        self._books.usage.record(line.team, line.model, counts, engine_s)
+        line.engine_ms = round(engine_s * 1000)
+        if counts:
+            self._books.metrics.record_tokens(line.model, line.team, counts)
+            line.input_tokens, line.output_tokens = round(counts.prompt), round(counts.answer)
+            line.cached_tokens = counts.cached or 0
+            line.estimated = counts.prompt_is_estimate or counts.answer_is_estimate
 
     def _settle(self, request: GatewayRequest, hold: Hold) -> None:
         if self.worker and request.job:

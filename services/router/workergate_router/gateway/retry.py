@@ -1,6 +1,7 @@
 """The retry rule decides what follows an attempt.
 
-A request is sent again only if it has certainly not started, so no work runs twice.
+A request is sent again if it has certainly not started. One that may have started is **moved** only
+if its route is repeatable, so no work with effects runs twice.
 """
 
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from msgspec.structs import replace
 
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
-from workergate_router.request import GatewayRequest
+from workergate_router.request import GatewayRequest, RetryState
 
 _MOST_DOUBLINGS = 10
+_MOST_MOVES = 2  # a request that kills engines must not take down the fleet
+_SAME_WORKER_PAUSE_S = 1  # a dying engine may go on taking requests for a moment
 
 
 class Finish(Struct, frozen=True):
@@ -48,23 +51,33 @@ def decide(
     result: Result,
     now: float,
     has_worker_for: Callable[[GatewayRequest], bool],
+    patience_s: float,
 ) -> Decision:
+    """`patience_s` is how long a moved request may wait for a working worker."""
     if isinstance(result, Completed):
         return Fail(result.error) if result.error else Finish(result.status)
     if isinstance(result, Interrupted):
-        return Fail(result.error) if result.error else Cancel()
+        if result.error is None:
+            return Cancel()
+        if not result.may_move or request.retries.moves >= _MOST_MOVES:
+            return Fail(result.error)
+        lost_by, retries = attempt.worker.id, request.retries
+        has_other = has_worker_for(replace(request, retries=RetryState(excluded=(lost_by,))))
+        retries = RetryState(excluded=retries.excluded, moves=retries.moves + 1, avoided=lost_by)
+        moved = replace(request, retries=retries, deadline=now + patience_s)
+        return Retry(moved, 0 if has_other else _SAME_WORKER_PAUSE_S)
     if attempt.is_final:
         return Fail(result.error)
     retried = _with_result(request, attempt.worker.id, result)
-    if result.reason is Reason.JOB_DECLINED and not has_worker_for(retried):
-        return Fail(result.error)  # room for a job may take hours, so nobody waits for it
+    if result.reason is Reason.DECLINED and not has_worker_for(retried):
+        return Fail(result.error)  # a worker that takes it may be hours away
     return Retry(retried, _backoff_s(request, attempt.worker.id, result, now))
 
 
 def _with_result(request: GatewayRequest, worker_id: int, result: NotStarted) -> GatewayRequest:
     """Return the request with this result in its retry state."""
     retries = request.retries
-    if result.reason is Reason.JOB_DECLINED:
+    if result.reason is Reason.DECLINED:
         retries = replace(retries, excluded=(*retries.excluded, worker_id))
     else:
         retries = replace(retries, refused_by=(*retries.refused_by, worker_id))

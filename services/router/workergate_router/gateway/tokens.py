@@ -6,6 +6,7 @@ Its tokens are the engine's counts where the reply has them, and otherwise estim
 import math
 
 import msgspec
+from msgspec.structs import replace
 
 from workergate.payloads.payload import first_number
 from workergate.payloads.reply_stats import Counts, ReplyStats, TokenRates, stated_counts
@@ -15,6 +16,7 @@ from workergate.vast.extensions import OfferedRoute
 from workergate_router.attempt import Attempt
 from workergate_router.fleet.worker import Worker
 from workergate_router.request import GatewayRequest, Payload
+from workergate_router.resuming.seam import Seam
 from workergate_router.teams.limits import TokenClaim
 
 # These two stand in for the token limit of a request that has none.
@@ -68,6 +70,16 @@ def engine_seconds(attempt: Attempt, counts: Counts | None, took_s: float, now: 
     # If its client left before the reply, nothing but the time shows what the engine has decoded.
     has_unseen_answer = counts.answer_is_estimate and not counts.answer
     return max(priced_s, share_s) if has_unseen_answer else priced_s
+
+
+def continued_counts(counts: Counts, seam: Seam) -> tuple[Counts, Counts]:
+    """Return what a continuation has added to its answer, and the counts of the whole request."""
+    answer = 0 if seam.is_muted else counts.answer
+    # An estimate was made from the client's own payload, so it does not include the prefill.
+    prompt = max(counts.prompt - (0 if counts.prompt_is_estimate else seam.prefill_tokens), 0)
+    cached = counts.cached and min(counts.cached, round(prompt))
+    whole = replace(counts, prompt=prompt, cached=cached, answer=seam.answer_tokens + answer)
+    return replace(counts, prompt=0, cached=None, answer=answer), whole
 
 
 def count_tokens(payload: Payload, attempt: Attempt, reply_stats: ReplyStats) -> Counts | None:

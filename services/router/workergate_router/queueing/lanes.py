@@ -26,6 +26,7 @@ class _LaneKey(NamedTuple):
     is_job: bool = False
     pinned_worker_id: int | None = None
     excluded: tuple[int, ...] = ()
+    avoided: int | None = None
 
 
 class Lanes(Generic[T]):
@@ -96,7 +97,6 @@ class Lanes(Generic[T]):
         model = self._catalog.base_model(choice.model)
         if not choice.pools:
             return _LaneKey(model)
-        pinned, excluded = request.pinned_worker_id, request.retries.excluded
-        return _LaneKey(
-            model, tuple(choice.pools), request.path, bool(request.job), pinned, excluded
-        )
+        retries, is_job = request.retries, bool(request.job)
+        workers = request.pinned_worker_id, retries.excluded, retries.avoided
+        return _LaneKey(model, tuple(choice.pools), request.path, is_job, *workers)

@@ -133,6 +133,10 @@ class Scheduler:
     def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:
         """Return the worker that the request is pinned to, or else the one with the least wait."""
         fleet = self._fleet
+        if (avoided := request.retries.avoided) is not None and request.pinned_worker_id is None:
+            other = fleet.best_except(choice.pools, (*request.retries.excluded, avoided))
+            if other[1] <= Availability.COOLING_DOWN:
+                return other
         if request.retries.excluded:
             return fleet.best_except(choice.pools, request.retries.excluded)
         if request.pinned_worker_id is not None:
@@ -150,7 +154,8 @@ class Scheduler:
             return best
         prompt = request.payload.prompt(best.route(request.path))
         hashes = affinity.prefix_hashes(choice.model, prompt)
-        if not request.retries.excluded and (seen := affinity.last_seen(self._by_prefix, hashes)):
+        is_free_to_choose = not (request.retries.excluded or request.retries.moves)
+        if is_free_to_choose and (seen := affinity.last_seen(self._by_prefix, hashes)):
             cached, availability = self._fleet.member(seen[0], choice.pools)
             is_working = availability <= Availability.FULL
             if cached and is_working and affinity.is_worth_waiting_for(cached, best, seen[1]):

@@ -5,19 +5,27 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from workergate.http.context import RequestContext
 from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.payloads.reply_stats import ReplyStats
 from workergate.payloads.stream_usage import asking_for_usage
+from workergate.payloads.usage import read_usage
 from workergate.runtime.logs import LogLimiter
-from workergate.vast.extensions import WILL_RETRY_HEADER
+from workergate.vast.extensions import WILL_RETRY_HEADER, OfferedRoute
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.worker import Worker
-from workergate_router.reply import ClientReply
-from workergate_router.request import SUBMIT_PATH, GatewayRequest
+from workergate_router.reply import EVENTS, ClientReply
+from workergate_router.request import SUBMIT_PATH, GatewayRequest, Payload
+from workergate_router.resuming.prefills import RESPONSES
+from workergate_router.resuming.seam import CannotContinueError
+from workergate_router.resuming.stream import ANSWERS, ResumableStream
+from workergate_router.targets.continuations import prepare_continuation
 from workergate_router.targets.envelope import envelope
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
 from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_error
@@ -25,9 +33,15 @@ from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_
 log = logging.getLogger(__name__)
 
 _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
-_RESPONSES = "/v1/responses"
+_ENGINE_FAILED = (500, 502, 504)
+_MOST_HELD_BYTES = 8_000_000
 # A 401 is about the router's ticket and not the client's key, and the others allow a retry.
 _NEVER_RELAYED = (401, *NOT_STARTED)
+
+
+class _ProbeError(Exception):
+    def __init__(self, result: NotStarted) -> None:
+        self.result = result
 
 
 class LocalWorkers:
@@ -47,13 +61,43 @@ class LocalWorkers:
         self, request: GatewayRequest, attempt: Attempt, client_reply: ClientReply
     ) -> Result:
         """Send the request, relay a reply that is meant for the client, and return the result."""
+        trace = client_reply.context.trace
+        trace.step("call", attempt.worker.inner_url, SUBMIT_PATH if request.job else request.path)
+        trace.set_attribute("worker", attempt.worker.id)
+        if request.retries.moves:
+            return await self._send_moved(request, attempt, client_reply)
+        is_resumable = request.path in ANSWERS and request.payload.streams
+        client_reply.stream = None
+        if is_resumable and _is_repeatable(request, attempt.route):
+            client_reply.stream = ResumableStream(request.path, request.payload)
+        return await self._call(request, attempt, client_reply)
+
+    async def _send_moved(
+        self, request: GatewayRequest, attempt: Attempt, client_reply: ClientReply
+    ) -> Result:
+        """Send a request again or, if its client has events already, ask for the rest."""
+        worker, stream, seam = attempt.worker, client_reply.stream, None
+        if not attempt.route.repeatable:
+            return _declined(f"worker {worker.id} does not repeat this route")
+        if stream and stream.answer.has_begun:
+            count = partial(self._count_prompt, request, attempt, client_reply.context)
+            try:
+                continuation = await prepare_continuation(request, stream, worker, count)
+            except _ProbeError as failure:
+                return failure.result
+            if continuation is None:
+                return _declined("the answer broke off, and no other engine can continue it")
+            path, payload, seam = continuation
+            request = replace(request, path=path, payload=payload)
+            attempt = replace(attempt, route=worker.route(path))
+        client_reply.move(seam)
+        return await self._call(request, attempt, client_reply)
+
+    async def _call(
+        self, request: GatewayRequest, attempt: Attempt, client_reply: ClientReply
+    ) -> Result:
         worker, route, context = attempt.worker, attempt.route, client_reply.context
         path = SUBMIT_PATH if request.job else request.path
-        context.trace.step("call", worker.inner_url, path)
-        context.trace.set_attribute("worker", worker.id)
-        ticket = self._issuer.for_gateway(
-            worker, attempt.workload, request.request_idx, request.key
-        )
         headers = context.trace.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
         is_standard_api = path.startswith("/v1/")
         changed = None
@@ -65,23 +109,22 @@ class LocalWorkers:
             headers += header_lines(context.request, route.headers)
         # Only a text route, which has prompt fields, is sure to obey `stream: true` with events.
         will_stream = is_standard_api and route.prompt and request.payload.streams
+        body = envelope(request, self._ticket(request, attempt), route, changed)
 
         worker_client = self._clients.of(worker)
         with Exchange(
             worker_client, client_reply.expect_stream if will_stream else None
         ) as exchange:
             try:
-                reply = await exchange.post(
-                    path, envelope(request, ticket, route, changed), headers
-                )
+                reply = await exchange.post(path, body, headers)
+                if route.repeatable and not reply.complete:
+                    await _hold_back_json(reply)
             except UnreachableError as error:
                 self._clients.eject(worker_client, failure_of(error))
                 return NotStarted(Reason.UNREACHABLE)
             except UpstreamError as error:
-                message = f"{error}; the request may have started, so it was not sent again"
-                self._log_limiter.warn("broken", message, request.request_idx)
                 # No tokens are counted, because the worker failed before it replied.
-                return Interrupted(HttpError(502, message, DO_NOT_REPEAT))
+                return self._lost(str(error), request, route, client_reply, None)
             except asyncio.CancelledError:  # the client has left
                 if not exchange.was_sent:
                     raise
@@ -89,25 +132,28 @@ class LocalWorkers:
                 return Interrupted(None, client_reply.stats)  # the engine may have read the prompt
             finally:
                 client_reply.may_begin_early = False
-            # On a user's own route, most errors are relayed like any other reply.
             status = reply.status
+            if status in _ENGINE_FAILED and _is_repeatable(request, route):
+                return Interrupted(await read_error(reply), may_move=True)
+            # On a user's own route, most errors are relayed like any other reply.
             if status in _NEVER_RELAYED or (status >= 400 and (is_standard_api or request.job)):
                 return classify(await read_error(reply), worker, is_job=bool(request.job))
-            return await self._relay(reply, request, worker, client_reply)
+            return await self._relay(reply, request, attempt, client_reply)
 
     async def _relay(
         self,
         reply: UpstreamConnection,
         request: GatewayRequest,
-        worker: Worker,
+        attempt: Attempt,
         client_reply: ClientReply,
     ) -> Result:
-        if client_reply.has_begun and not reply.content_type.startswith("text/event-stream"):
+        worker = attempt.worker
+        if client_reply.has_begun and not reply.content_type.startswith(EVENTS):
             return Interrupted(HttpError(502, f"worker {worker.id} did not answer with a stream"))
         if reply.status >= 500:
             client_reply.context.own_headers |= DO_NOT_REPEAT
         reply_stats = client_reply.stats if reply.status < 300 else None
-        is_response = request.path == _RESPONSES and not request.job
+        is_response = request.path == RESPONSES and not request.job
         on_first = partial(self._on_response, request.team.name, worker.id) if is_response else None
         try:
             if await client_reply.relay(reply, on_first):
@@ -117,8 +163,65 @@ class LocalWorkers:
                 return Completed(client_reply.context.response.status, reply_stats)
             return Interrupted(None, reply_stats, has_reply=True)
         message = f"worker {worker.id} broke off its reply"
-        self._log_limiter.warn("cut", message, request.request_idx)
-        return Interrupted(HttpError(502, message), reply_stats, has_reply=True)
+        return self._lost(message, request, attempt.route, client_reply, reply_stats)
+
+    def _lost(
+        self,
+        message: str,
+        request: GatewayRequest,
+        route: OfferedRoute,
+        client_reply: ClientReply,
+        reply_stats: ReplyStats | None,
+    ) -> Interrupted:
+        """Return the result of an attempt that may have started, and whose worker has lost it."""
+        self._log_limiter.warn("lost", message, request.request_idx)
+        stream, may_move = client_reply.stream, _is_repeatable(request, route)
+        if stream and stream.failure:  # the engine's own words, which may quote the prompt
+            message = str(stream.failure)
+        if not may_move:
+            message += "; the request may have started, so it was not sent again"
+        elif stream:
+            try:
+                stream.ways_to_continue()
+            except CannotContinueError as reason:
+                message, may_move = f"{message}; the answer cannot go on, because {reason}", False
+        error, may_move = (
+            HttpError(502, message, DO_NOT_REPEAT),
+            may_move and client_reply.can_go_on,
+        )
+        return Interrupted(error, reply_stats, has_reply=reply_stats is not None, may_move=may_move)
+
+    async def _count_prompt(
+        self,
+        request: GatewayRequest,
+        attempt: Attempt,
+        context: RequestContext,
+        path: str,
+        payload: Payload,
+    ) -> int | None:
+        """Send a probe, and return its prompt's tokens. Raise _ProbeError if it is not answered."""
+        worker, probe = attempt.worker, replace(request, payload=payload)
+        body = envelope(probe, self._ticket(request, attempt), worker.route(path), None)
+        worker_client = self._clients.of(worker)
+        with Exchange(worker_client) as exchange:
+            try:
+                reply = await exchange.post(path, body, context.trace.header_lines() + _WILL_RETRY)
+                await reply.read_to_end()
+            except UpstreamError as error:
+                self._clients.eject(worker_client, failure_of(error))
+                raise _ProbeError(NotStarted(Reason.UNREACHABLE)) from None
+            if reply.status < 300:
+                return read_usage(reply.take_body()).prompt
+            refusal = await read_error(reply)
+        # The engine's own error says that it does not take this probe. Any other may pass.
+        if refusal.is_from_engine and refusal.status not in NOT_STARTED:
+            return None
+        raise _ProbeError(NotStarted(Reason.BUSY, refusal, refusal.cooldown_s))
+
+    def _ticket(self, request: GatewayRequest, attempt: Attempt) -> object:
+        return self._issuer.for_gateway(
+            attempt.worker, attempt.workload, request.request_idx, request.key
+        )
 
     async def ask_about_job(
         self, worker: Worker, path: str, query: bytes, context: RequestContext
@@ -143,3 +246,22 @@ class LocalWorkers:
                 raise asyncio.CancelledError from None
         context.break_stream()
         return 502
+
+
+def _is_repeatable(request: GatewayRequest, route: OfferedRoute) -> bool:
+    if request.job or not route.repeatable:
+        return False
+    return not (request.path == RESPONSES and request.payload.has_engines_tools)
+
+
+def _declined(message: str) -> NotStarted:
+    return NotStarted(Reason.DECLINED, HttpError(502, message, DO_NOT_REPEAT))
+
+
+async def _hold_back_json(reply: UpstreamConnection) -> None:
+    """Wait for all of a JSON reply, so that its client has seen nothing if it breaks off."""
+    if reply.status < 300 and reply.content_type.startswith("application/json"):
+        while not reply.complete and sum(map(len, reply.pieces)) < _MOST_HELD_BYTES:
+            if reply.broken:
+                raise UpstreamError("the worker broke off its reply")
+            await reply.progress()

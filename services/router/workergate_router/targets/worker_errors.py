@@ -47,7 +47,7 @@ class WorkerError(HttpError):
 def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed | NotStarted:
     """Return the result of an attempt that the worker has answered with an error."""
     if is_job and (error.has_no_room_for_jobs or error.status == 404):
-        return NotStarted(Reason.JOB_DECLINED, error)
+        return NotStarted(Reason.DECLINED, error)
     if error.status not in NOT_STARTED:
         return Completed(error.status, error=error)
     # If the worker has other open requests, its engine's 429 means that it is busy. If this is the

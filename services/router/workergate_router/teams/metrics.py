@@ -42,13 +42,16 @@ class Metrics:
             "Tokens of requests, but not of jobs. The cached ones are part of the prompt",
             (*_LABELS, "kind", "source"),
         )
+        self._moves = Counter(
+            _PREFIX + "moves", "Requests and streams that were sent on after a loss", _LABELS
+        )
         self._first_byte = Histogram(
             _PREFIX + "first_byte_seconds", "Until a successful reply's first byte", _LABELS
         )
         self._duration = Histogram(
             _PREFIX + "request_seconds", "Until a successful reply's last byte", _LABELS
         )
-        self._by_team = self._requests, self._tokens, self._first_byte, self._duration
+        self._by_team = self._requests, self._tokens, self._moves, self._first_byte, self._duration
         for metric in self._by_team:
             registry.register(metric)
 
@@ -61,6 +64,9 @@ class Metrics:
 
     def record_request(self, model: str, key: str, route: str, status: int) -> None:
         self._requests.values[model, key, route, status] += 1
+
+    def record_move(self, model: str, key: str) -> None:
+        self._moves.values[model, key] += 1
 
     def record_times(self, model: str, key: str, first_byte_s: float, whole_s: float) -> None:
         self._first_byte.observe((model, key), first_byte_s)
