@@ -153,8 +153,13 @@ async def stream_through_strikes(state_dir, http, make_worker, anthropic, engine
 
         moves = sum(n for name, n in (await router.metrics()).items() if name[0] == "moves_total")
         print(
-            f"{done} streams, {strikes} kills, {moves:g} moves. Longest silence in a stream: median "
-            f"{statistics.median(silences_s):.2f} s, at most {max(silences_s):.2f} s"
+            f"{done} streams, {strikes} kills, {moves:g} moves. Longest silence in a stream: "
+            f"median {statistics.median(silences_s):.2f} s, at most {max(silences_s):.2f} s"
         )
         assert moves >= strikes
-        assert (await router.usage())["default"][::2] == [done + 4, (done + 4) * TOKENS]
+        one_round = [
+            len(apis),
+            *map(sum, zip(*(counts for _, counts, _ in unbroken.values()), strict=True)),
+        ]
+        billed = (await router.usage())["default"]
+        assert billed == [each * (strikes + 1) for each in one_round], (billed, one_round)
