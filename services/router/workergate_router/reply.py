@@ -113,7 +113,7 @@ class ClientReply:
         await relay.run(reply, write, observe if on_first_piece or self._keep_alive_task else None)
         if stream and not reply.broken:
             stream.flush()
-        if reply.broken or (stream and stream.failure):
+        if reply.broken or (stream and (stream.failure or not stream.is_whole)):
             if (end := stream.missing_end() if stream else None) is None:
                 return False
             if end and self._write:

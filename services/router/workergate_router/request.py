@@ -15,6 +15,8 @@ JOB_ROUTES = {"/v1/jobs": SUBMIT_PATH} | {
     f"/v1{path}": path for path in (SUBMIT_PATH, "/jobs/get", "/jobs/result", "/jobs/cancel")
 }
 
+MOST_MOVES = 2  # a request that kills engines must not take down the fleet
+
 _TRUE = msgspec.Raw(b"true")
 
 
@@ -66,7 +68,9 @@ class RetryState(Struct, frozen=True):
     last_refusal: tuple[int, str] | None = None  # its status and message
     excluded: tuple[int, ...] = ()  # the workers that have declined it
     moves: int = 0  # how often it has been sent again after it may have started
-    avoided: int | None = None  # the worker that lost it last, which gets it only if no other can
+    avoided: int | None = (
+        None  # the worker that lost it last, which gets it only if no other has room
+    )
 
 
 class GatewayRequest(Struct, frozen=True):

@@ -14,7 +14,8 @@ import pytest
 from aiohttp import web
 
 from tests.support.engine import sse, start_stream
-from tests.support.router import API_KEY, answers, hangs_up, serving
+from tests.support.router import API_KEY, Held, answers, hangs_up, serving, until_ready
+from tests.support.waiting import until
 from workergate_router.resuming import answer as answer_module
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -213,8 +214,9 @@ async def test_an_engines_dying_words_do_not_reach_the_client(router, pair, last
     assert await read(router) == ("error two", None)
 
 
-async def test_an_error_that_the_request_has_caused_is_passed_on(router, pair):
-    error = sse({"error": {"message": "too long", "code": 400}})
+@pytest.mark.parametrize("status", ["code", "http_status_code"])
+async def test_an_error_that_the_request_has_caused_is_passed_on(router, pair, status):
+    error = sse({"error": {"message": "too long", status: 422}})
     _, second = await pair([streams(chunk("one"), error)], streams())
 
     assert (await read(router), second.bodies) == (("one", "too long"), [])
@@ -294,6 +296,93 @@ async def test_a_request_that_kills_engines_is_moved_only_twice(router, join, st
     else:
         assert (await router.chat())[0] == 502
     assert len(killed) == 3
+
+
+async def test_a_stream_that_is_ended_in_good_order_but_early_goes_on(router, pair):
+    await pair([streams(chunk("one"))], streams(chunk(" two", "stop")))
+
+    assert await read(router) == ("one two", None)
+
+
+async def test_whitespace_that_is_not_repeated_counts_against_the_limit(router, pair):
+    first = breaks_after([chunk("one"), chunk("\n"), chunk("\n")])
+    await pair([first], streams(chunk("a"), chunk("b"), chunk("c", "length"), DONE))
+
+    assert await read(router, max_tokens=4) == ("one\n\na", None)
+
+
+@pytest.mark.parametrize(("api", "cut"), [("messages", -2), ("responses", -3)])
+async def test_an_answer_that_had_stopped_by_itself_stays_as_it_is(router, pair, api, cut):
+    events = events_of(f"vllm-{api}")
+    await pair([breaks_after(events[:cut])], goes_on("vllm"))
+    asked = {"stream": True, "messages" if api == "messages" else "input": QUESTION}
+
+    async with router.post(asked, f"/v1/{api}") as reply:
+        ending = (await reply.read()).removeprefix(b"".join(events[:cut]))
+
+    assert (b"end_turn" in ending, b"response.completed" in ending) == (cut == -2, cut == -3)
+    assert not re.search(rb"text_delta|text\.delta|incomplete\b", ending)
+
+
+async def test_an_answer_never_goes_on_with_another_model(start_router, join):
+    router, other = await start_router(GATEWAY_RETRY_SECONDS=0), OFFER | {"models": ["b"]}
+
+    async def comes_back_with_another_model(request):
+        await router.report(worker.url, serves=other)
+        return await breaks_after([chunk("one")])(request)
+
+    worker = await join(comes_back_with_another_model, to=router, serves=OFFER)
+
+    text, error = await read(router, model="any")
+
+    assert (text, "no worker" in error, len(worker.bodies)) == ("one", True, 1)
+
+
+async def test_a_probe_that_kills_engines_counts_as_a_move(router, join):
+    dies = answers(502, {"error": "the engine broke off", "cause": "engine_unreachable"})
+    await join(breaks_after([chunk("one")]), *[dies] * 9, serves=OFFER)
+    others = [await join(*[dies] * 9, serves=OFFER, cur_load=1e6) for _ in range(3)]
+
+    assert "broke off" in (await read(router))[1]
+    assert sum(len(each.bodies) for each in others) <= 2
+
+
+async def test_a_client_is_told_not_to_retry_what_has_moved(start_router, join):
+    router = await start_router(GATEWAY_RETRY_SECONDS=0)
+    loading = answers(503, {"error": "loading", "cause": "not_ready"})
+    await join(hangs_up, *[loading] * 9, to=router, serves=OFFER)
+
+    async with router.post({}) as reply:
+        assert (reply.status, reply.headers["X-Should-Retry"]) == (503, "false")
+
+
+async def test_a_stream_returns_to_its_idle_worker_if_the_others_are_full(router, join):
+    one_slot = OFFER | {"concurrency": 1}
+    await join(held := Held(), serves=one_slot)
+    running = asyncio.create_task(router.chat())
+    await until(lambda: held.seen)
+    script = breaks_after([chunk("one")]), answers(500), *[streams(chunk(" two"), DONE)] * 4
+    await join(*script, serves=one_slot)
+
+    assert await read(router) == ("one two", None)
+    running.cancel()
+
+
+async def test_a_drain_that_runs_out_of_time_moves_its_streams(
+    router, join, make_worker, engine, http
+):
+    async def never_ends(request):
+        await (await start_stream(request)).write(chunk("one"))
+        worker.process.terminate()
+        await asyncio.Event().wait()
+
+    engine.handlers["never"] = never_ends
+    worker = make_worker(REPORT_ADDR=router.url, DRAIN_SECONDS=1, MODEL_NAME="a")
+    worker.spawn()
+    await until_ready(http, router.url, workers=1)
+    await join(*[streams(chunk(" two"), DONE)] * 4, serves=OFFER, cur_load=1e6)
+
+    assert await read(router, model="a", handler="never") == ("one two", None)
 
 
 async def half_a_reply(request):

@@ -8,6 +8,7 @@ from workergate.http.errors import HttpError
 from workergate.vast.extensions import Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
+from workergate_router.fleet.pool import Availability
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.request import GatewayRequest, Payload, RetryState
@@ -33,11 +34,12 @@ def after(**retries):
 
 
 def decision(result, request=REQUEST, is_final=False, now=0, workers=(WORKER_ID, 8)):
-    def has_worker_for(retried):
-        return bool(set(workers) - set(retried.retries.excluded))
+    def availability_for(retried):
+        has_one = set(workers) - set(retried.retries.excluded)
+        return Availability.AVAILABLE if has_one else Availability.NOT_READY
 
     attempt = Attempt(SimpleNamespace(id=WORKER_ID), "a", OfferedRoute(request.path), is_final)
-    return decide(request, attempt, result, now, has_worker_for, patience_s=30)
+    return decide(request, attempt, result, now, availability_for, patience_s=30)
 
 
 @pytest.mark.parametrize("is_final", [False, True])

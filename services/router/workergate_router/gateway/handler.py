@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
-from workergate.http.errors import HttpError
+from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.forwarding import refuse_query
 from workergate.settings import RouterSettings
 from workergate_router.fleet.fleet import Fleet
@@ -112,8 +112,8 @@ class Gateway:
                     lease.engine_s = record.end_attempt(attempt, result, client_reply.seam)
 
                 # 6. Decide what follows from the result.
-                now, has_worker_for = time.monotonic(), self._scheduler.has_worker_for
-                match decide(request, attempt, result, now, has_worker_for, self._patience_s):
+                now, availability_for = time.monotonic(), self._scheduler.availability_for
+                match decide(request, attempt, result, now, availability_for, self._patience_s):
                     case Finish(status):
                         break
                     case Retry(retried, backoff_s):
@@ -124,6 +124,8 @@ class Gateway:
                     case Cancel():  # this is how aiohttp expects a departed client's task to end
                         raise asyncio.CancelledError
         except HttpError as failure:
+            if request.retries.moves:  # it may kill engines, and each retry would bring new moves
+                failure.headers = {**(failure.headers or {}), **DO_NOT_REPEAT}
             if not client_reply.has_begun:
                 raise
             # The traceback is in a reference cycle that would keep the body in memory.

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
-from workergate_router.request import GatewayRequest, RetryState
+from workergate_router.fleet.pool import Availability
+from workergate_router.request import MOST_MOVES, GatewayRequest, RetryState
 
 _MOST_DOUBLINGS = 10
-_MOST_MOVES = 2  # a request that kills engines must not take down the fleet
 _SAME_WORKER_PAUSE_S = 1  # a dying engine may go on taking requests for a moment
 
 
@@ -50,7 +50,7 @@ def decide(
     attempt: Attempt,
     result: Result,
     now: float,
-    has_worker_for: Callable[[GatewayRequest], bool],
+    availability_for: Callable[[GatewayRequest], Availability],
     patience_s: float,
 ) -> Decision:
     """`patience_s` is how long a moved request may wait for a working worker."""
@@ -59,19 +59,25 @@ def decide(
     if isinstance(result, Interrupted):
         if result.error is None:
             return Cancel()
-        if not result.may_move or request.retries.moves >= _MOST_MOVES:
+        if not result.may_move or request.retries.moves >= MOST_MOVES:
             return Fail(result.error)
-        lost_by, retries = attempt.worker.id, request.retries
-        has_other = has_worker_for(replace(request, retries=RetryState(excluded=(lost_by,))))
-        retries = RetryState(excluded=retries.excluded, moves=retries.moves + 1, avoided=lost_by)
-        moved = replace(request, retries=retries, deadline=now + patience_s)
-        return Retry(moved, 0 if has_other else _SAME_WORKER_PAUSE_S)
+        others = replace(request, retries=RetryState(excluded=(attempt.worker.id,)))
+        pause_s = 0 if availability_for(others) is Availability.AVAILABLE else _SAME_WORKER_PAUSE_S
+        return Retry(_moved(request, attempt, now + patience_s), pause_s)
     if attempt.is_final:
         return Fail(result.error)
     retried = _with_result(request, attempt.worker.id, result)
-    if result.reason is Reason.DECLINED and not has_worker_for(retried):
+    if result.reason is Reason.DECLINED and availability_for(retried) > Availability.COOLING_DOWN:
         return Fail(result.error)  # a worker that takes it may be hours away
     return Retry(retried, _backoff_s(request, attempt.worker.id, result, now))
+
+
+def _moved(request: GatewayRequest, attempt: Attempt, deadline: float) -> GatewayRequest:
+    """Return the request for its next worker, which must have the model that began its answer."""
+    excluded, moves = request.retries.excluded, request.retries.moves + 1
+    retries = RetryState(excluded=excluded, moves=moves, avoided=attempt.worker.id)
+    payload = replace(request.payload, model=attempt.model or request.payload.model)
+    return replace(request, payload=payload, retries=retries, deadline=deadline)
 
 
 def _with_result(request: GatewayRequest, worker_id: int, result: NotStarted) -> GatewayRequest:

@@ -6,8 +6,9 @@ from workergate_router.resuming.events import Event
 from workergate_router.resuming.seam import CannotContinueError, Seam
 
 MOST_CHARACTERS = 1_000_000
+_MOST_PARTS = 1000  # so many small strings take ten times the memory of their text
 
-NOT_TEXT = "it is inside a tool call or reasoning"
+NOT_TEXT = "it has a tool call or reasoning"
 
 
 class Answer(abc.ABC):
@@ -16,18 +17,25 @@ class Answer(abc.ABC):
     def __init__(self) -> None:
         self.has_begun = False
         self.obstacle = ""  # why it cannot be continued, if it cannot
-        self.text_events = 0  # without those at its end that hold only whitespace
+        self.text_events = 0  # up to the last one that holds more than whitespace
+        self.blank_events = 0  # after that one
+        self.expects_end = False  # its events are of a kind that says when the answer is whole
+        self.text_is_closed = False  # only a tool call could still follow
         self.is_finished = False  # the engine has said why it stopped
         self.has_usage = False
         self.has_ended = False
         self.seam: Seam | None = None  # set once its events come from a continuation
         self._parts: list[str] = []
-        self._length = self._blank_events = 0
+        self._length = 0
 
     @property
     def text(self) -> str:
-        self.compact()
+        self._parts = ["".join(self._parts)]
         return self._parts[0]
+
+    @property
+    def is_too_long(self) -> bool:
+        return self._length > MOST_CHARACTERS
 
     @property
     @abc.abstractmethod
@@ -42,10 +50,6 @@ class Answer(abc.ABC):
     def splice(self, event: Event, seam: Seam) -> list[Event]:
         """Return what the client gets for a continuation's event. May raise CannotContinueError."""
 
-    def compact(self) -> None:
-        """Join the text's many small strings, which take ten times its memory."""
-        self._parts = ["".join(self._parts)]
-
     def begin_splice(self, seam: Seam) -> None:
         self.seam = seam
 
@@ -57,15 +61,14 @@ class Answer(abc.ABC):
         if not text:
             return
         self._length += len(text)
-        if self._length > MOST_CHARACTERS:
-            self.obstacle = f"it has over {MOST_CHARACTERS:,} characters"
-        if self.obstacle and not self.seam:  # a spliced stream may need its text for its end
-            self._parts.clear()
+        if self.is_too_long:
+            self.obstacle, self._parts = f"it has over {MOST_CHARACTERS:,} characters", []
             return
+        self._parts = [self.text] if len(self._parts) > _MOST_PARTS else self._parts
         self._parts.append(text)
-        self._blank_events += 1
+        self.blank_events += 1
         if not text.isspace():
-            self.text_events, self._blank_events = self.text_events + self._blank_events, 0
+            self.text_events, self.blank_events = self.text_events + self.blank_events, 0
 
     def _refuse_reasoning(self) -> None:
         """Stop a continuation that begins to reason, which shows that it has begun a new turn."""

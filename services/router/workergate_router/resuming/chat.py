@@ -24,6 +24,7 @@ class ChatAnswer(Answer):
         self.has_begun = True
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
+            self.expects_end |= "finish_reason" in choice or "object" in event
             if delta.get("role"):
                 self._has_role.add(choice.get("index", 0))
             if any(value for name, value in delta.items() if name not in _PLAIN):

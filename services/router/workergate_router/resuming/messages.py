@@ -23,17 +23,17 @@ class MessagesAnswer(Answer):
     def read(self, event: Event) -> None:
         match event["type"]:
             case "message_start":
-                self.has_begun = True
+                self.has_begun = self.expects_end = True
                 self._has_input_tokens = any(event["message"].get("usage", {}).values())
             case "content_block_start":
-                self._index, self._is_open = event["index"], True
+                self._index, self._is_open, self.text_is_closed = event["index"], True, False
                 if event["content_block"]["type"] != "text":
                     self.obstacle = NOT_TEXT
                 self._add_text(event["content_block"].get("text", ""))
             case "content_block_delta":
                 self._add_text(event["delta"].get("text", ""))
             case "content_block_stop":
-                self._is_open = False
+                self._is_open, self.text_is_closed = False, True
             case "message_delta":
                 self.is_finished = self.has_usage = True
             case "message_stop":
@@ -77,6 +77,8 @@ class MessagesAnswer(Answer):
 
     def _ending(self, delta: Event, usage: Event, seam: Seam) -> list[Event]:
         usage = seam.whole_usage(usage)
+        if seam.is_muted:
+            delta = _stop_of("length" if seam.is_at_limit else "stop", None)
         if self._has_input_tokens:  # the client has the exact counts of its own prompt
             usage = {"output_tokens": usage.get("output_tokens", seam.answer_tokens)}
         return [*self._closing(), {"type": "message_delta", "delta": delta, "usage": usage}]

@@ -108,10 +108,10 @@ class _MessagesAsChat(Prefill):
     """vLLM continues no Messages, but a conversation of plain text is a chat as well."""
 
     def _read_request(self, fields: Fields) -> None:
-        if _is_set(fields, "tools"):
+        if is_set(fields, "tools"):
             raise CannotContinueError("it has tools")
         turns = msgspec.json.decode(fields["messages"], type=list[dict[str, Any]])
-        if _is_set(fields, "system"):
+        if is_set(fields, "system"):
             turns.insert(0, {"role": "system", "content": msgspec.json.decode(fields["system"])})
         if turns[-1]["role"] == "assistant":
             raise CannotContinueError("it has a prefill of its own")
@@ -157,10 +157,10 @@ def prefills_for(path: str, fields: Fields, text: str) -> list[Prefill]:
     if has_several_answers(fields):
         raise CannotContinueError("it has several choices")
     has_format = any(_has_format(fields.get(name, b"")) for name in _FORMAT_HOLDERS)
-    is_forced = _is_set(fields, "tool_choice") and not _is_free_choice(fields["tool_choice"])
-    if has_format or is_forced or any(_is_set(fields, name) for name in _GRAMMARS):
+    is_forced = is_set(fields, "tool_choice") and not _is_free_choice(fields["tool_choice"])
+    if has_format or is_forced or any(is_set(fields, name) for name in _GRAMMARS):
         raise CannotContinueError("it must follow a format")
-    if _is_set(fields, "echo"):
+    if is_set(fields, "echo"):
         raise CannotContinueError("it echoes its prompt")
     if path != COMPLETIONS and _has_markup(text):
         raise CannotContinueError("it has a tool call or reasoning")
@@ -183,7 +183,7 @@ def has_several_answers(fields: Fields) -> bool:
     return max(prompts, *copies) > 1
 
 
-def _is_set(fields: Fields, name: str) -> bool:
+def is_set(fields: Fields, name: str) -> bool:
     raw = fields.get(name)
     return raw is not None and (len(raw) > 5 or bytes(raw) not in (b"null", b"false", b'""', b"[]"))
 

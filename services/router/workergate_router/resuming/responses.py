@@ -2,7 +2,7 @@
 
 from workergate_router.resuming.answer import NOT_TEXT, Answer
 from workergate_router.resuming.events import DONE, Event
-from workergate_router.resuming.seam import Seam
+from workergate_router.resuming.seam import CannotContinueError, Seam
 
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -15,7 +15,7 @@ _OF_ONE_MESSAGE = (_ITEM_ADDED, _PART_ADDED, _TEXT_DONE, _PART_DONE, _ITEM_DONE)
 class ResponsesAnswer(Answer):
     """Only an answer of one message with one text can be continued."""
 
-    last_event = DONE  # never sent, because the event that finishes this API's stream also ends it
+    last_event = DONE  # never sent: this API's stream is not finished before its last event
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,8 +44,8 @@ class ResponsesAnswer(Answer):
             self._item = event["item"]
             if event["item"]["type"] != "message":
                 self.obstacle = NOT_TEXT
-        self.has_begun = True
-        self.is_finished |= kind == _TEXT_DONE
+        self.has_begun = self.expects_end = True
+        self.text_is_closed |= kind == _TEXT_DONE
         self._sent.add(kind)
         self._sequence = event.get("sequence_number", self._sequence)
 
@@ -57,6 +57,11 @@ class ResponsesAnswer(Answer):
         if event is DONE:
             return [DONE]
         kind = event["type"]
+        if self.is_too_long and self._has_message:  # its closing events need all of its text
+            raise CannotContinueError(self.obstacle)
+        if kind in _ENDINGS and seam.is_muted and not seam.is_at_limit:
+            event["type"] = "response.completed"
+            event["response"] |= {"status": "completed", "incomplete_details": None}
         if "response" in event:
             event["response"] |= self.identity
             if usage := event["response"].get("usage"):
@@ -83,7 +88,8 @@ class ResponsesAnswer(Answer):
             if item["type"] == "reasoning":
                 self._refuse_reasoning()
         if self._joined and self._joined in (event.get("item_id"), item.get("id")):
-            if kind == _TEXT_DELTA and (text := seam.new_text(event["delta"])):
+            takes_text = kind == _TEXT_DELTA and not self.text_is_closed
+            if takes_text and (text := seam.new_text(event["delta"])):
                 return [event | self._place() | {"delta": text}]
             if kind == _PART_ADDED and kind not in self._sent:
                 return [event | self._place()]

@@ -1,5 +1,6 @@
 """The seam is where the text that the client has meets the text of a continuation."""
 
+import math
 from typing import Any
 
 from msgspec import Struct
@@ -20,6 +21,9 @@ class Seam(Struct):
     whitespace: str = ""
     # The answer is at its end already. The next engine is asked only for the closing events.
     is_muted: bool = False
+    is_at_limit: bool = False  # that end is the client's token limit, not the engine's own
+    # The limit has room for this many events, even if the engine does not repeat the whitespace.
+    events_left: float = math.inf
 
     def new_text(self, text: str) -> str:
         """Return what the client does not have yet of the continuation's next text."""
@@ -28,7 +32,8 @@ class Seam(Struct):
                 text, self.whitespace = text[1:], self.whitespace[1:]
             else:
                 self.whitespace = ""
-        return "" if self.is_muted else text
+        self.events_left -= bool(text)
+        return "" if self.is_muted or self.events_left < 0 else text
 
     def whole_usage(self, usage: dict[str, Any]) -> dict[str, Any]:
         """Turn the continuation's usage into that of one prompt and one answer."""

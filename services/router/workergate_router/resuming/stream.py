@@ -6,11 +6,8 @@ The first worker's events pass unchanged, and are read only if the stream breaks
 import re
 from collections.abc import Callable
 
-import msgspec
-
 from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.relay import PieceHandler
-from workergate.payloads.error_text import error_text
 from workergate_router.request import Payload
 from workergate_router.resuming import prefills
 from workergate_router.resuming.answer import Answer
@@ -36,13 +33,21 @@ ANSWERS: dict[str, Callable[[], Answer]] = {
 _MOST_UNREAD_BYTES = 65_536
 _LONGEST_EVENT_BYTES = 4_000_000
 _ODD_EVENT = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_TAIL_BYTES = 100
+_has_last_event = re.compile(rb'(data: ?\[DONE\]|"message_stop"\s*\})\s*$').search
 _asks_for_usage = re.compile(rb'"include_usage"\s*:\s*true').search
-_CALLERS_ERRORS = ("invalid_request_error", "BadRequestError", "exceed_context_size_error")
+_CALLERS_ERRORS = (
+    "invalid_request_error",
+    "BadRequestError",
+    "exceed_context_size_error",
+    "validation",
+)
 
 
 class ResumableStream:
     __slots__ = (
         *("_answer", "_held", "_path", "_payload", "_stop_reply", "_unread", "_write"),
+        "_has_passed_error",
         *("failure", "is_torn"),
     )
 
@@ -51,20 +56,26 @@ class ResumableStream:
         self.is_torn = False  # the client has part of an event
         self._path, self._payload = path, payload
         self._answer = ANSWERS[path]()
+        self._has_passed_error = False
         self._held = bytearray()  # the start of an event
         self._unread = bytearray()
 
     @property
     def answer(self) -> Answer:
         """Return the answer, brought up to date with all that the client has got."""
-        answer, unread, self._unread = self._answer, bytes(self._unread), bytearray()
-        for text in split_events(unread):
-            try:
-                if event := decode_event(text):
-                    answer.read(event)
-            except _ODD_EVENT:
-                answer.obstacle = "it has an event of an unknown form"
-        return answer
+        self._read_unread()
+        return self._answer
+
+    @property
+    def is_whole(self) -> bool:
+        """Return whether a reply that has ended in good order has given the whole answer.
+
+        Ollama and llama.cpp may end a stream like that when they are stopped in mid-answer.
+        """
+        if self._has_passed_error or self.is_torn or _has_last_event(self._unread[-_TAIL_BYTES:]):
+            return True
+        answer = self.answer
+        return answer.has_ended or answer.is_finished or not answer.expects_end
 
     def ways_to_continue(self) -> list[prefills.Prefill]:
         """Return none if the request can just be repeated. Raise CannotContinueError if unsafe."""
@@ -82,7 +93,7 @@ class ResumableStream:
             return b""
         fields = self._payload.fields
         wants_usage = _asks_for_usage(fields.get("stream_options", b""))
-        lacks_usage = not answer.has_usage and (wants_usage or self._path == prefills.RESPONSES)
+        lacks_usage = not answer.has_usage and wants_usage
         if lacks_usage or not answer.is_finished or prefills.has_several_answers(fields):
             return None
         return encode_event(answer.last_event)
@@ -107,14 +118,26 @@ class ResumableStream:
         if not self._answer.seam:
             self._unread += piece
             if len(self._unread) > _MOST_UNREAD_BYTES:
-                self.answer.compact()
+                self._read_unread()
 
     def flush(self) -> None:
         """Pass on the rest of a reply that has ended without the empty line of its last event."""
-        if self._held and self._answer.seam:
+        if not self._held or self.failure or not _is_whole_event(self._held):
+            return
+        if self._answer.seam:
             self.write(b"\n\n")
-        elif self._held and not self.failure:
+        else:
             self._write(bytes(self._held))
+            self._unread += self._held + b"\n\n"
+
+    def _read_unread(self) -> None:
+        unread, self._unread = bytes(self._unread), bytearray()
+        for text in split_events(unread):
+            try:
+                if event := decode_event(text):
+                    self._answer.read(event)
+            except _ODD_EVENT:
+                self._answer.obstacle = "it has an event of an unknown form"
 
     def _whole_events(self, piece: bytes) -> bytes:
         start = len(self._held)
@@ -136,19 +159,21 @@ class ResumableStream:
             event = decode_event(text)
             if event is None:
                 return text
-            if failure := _failure_in(event, is_continuation=bool(seam)):
-                return self._fail(failure)
+            if error := _error_in(event):
+                if seam or not _is_callers(error):
+                    return self._fail(_as_failure(error, event))
+                self._has_passed_error = True
             if not seam:
                 return text
             spliced = answer.splice(event, seam)
             for each in spliced:
                 answer.read(each)
             return b"".join(map(encode_event, spliced))
-        except (CannotContinueError, *_ODD_EVENT) as error:
+        except (CannotContinueError, *_ODD_EVENT) as problem:
             if not seam:
                 return text
-            is_known = isinstance(error, CannotContinueError)
-            answer.obstacle = str(error) if is_known else "its continuation has an unknown form"
+            is_known = isinstance(problem, CannotContinueError)
+            answer.obstacle = str(problem) if is_known else "its continuation has an unknown form"
             return self._fail(HttpError(502, "a worker broke off its reply", DO_NOT_REPEAT))
 
     def _fail(self, failure: HttpError) -> bytes:
@@ -157,16 +182,35 @@ class ResumableStream:
         return b""
 
 
-def _failure_in(event: Event, *, is_continuation: bool) -> HttpError | None:
-    """Return the engine's failure that an event reports. A fault of the request is passed on."""
+def _is_whole_event(text: bytearray) -> bool:
+    try:
+        decode_event(bytes(text))
+    except _ODD_EVENT:
+        return False
+    return True
+
+
+def _error_in(event: Event) -> Event | None:
+    """Return the fields of the error that an event reports, in any engine's shape."""
     if any(choice.get("finish_reason") == "abort" for choice in event.get("choices") or ()):
-        return HttpError(502, "the engine aborted its answer", DO_NOT_REPEAT)
+        return {"message": "the engine aborted its answer"}
     error = event.get("error") or (event.get("response") or {}).get("error")
-    if not (error or event.get("type") in ("error", "response.failed")):
-        return None
-    error = error or event
-    fields = error if isinstance(error, dict) else {}
-    is_callers = fields.get("type") in _CALLERS_ERRORS or fields.get("code") in range(400, 500)
-    if is_callers and not is_continuation:
-        return None
-    return HttpError(502, error_text(msgspec.json.encode({"error": error}))[0], DO_NOT_REPEAT)
+    if isinstance(error, dict):
+        return error
+    if error or event.get("type") in ("error", "response.failed"):
+        return {"message": str(error or "the engine has failed")} | event
+    return None
+
+
+def _is_callers(error: Event) -> bool:
+    """Return whether the request has caused the error, so that another worker would fail too."""
+    has_kind = any(error.get(name) in _CALLERS_ERRORS for name in ("type", "error_type"))
+    return has_kind or any(
+        error.get(name) in range(400, 500) for name in ("code", "http_status_code")
+    )
+
+
+def _as_failure(error: Event, event: Event) -> HttpError:
+    failure = HttpError(502, f"{error.get('message')!s:.1000}", DO_NOT_REPEAT)
+    failure.original = event if isinstance(event.get("error"), dict) else None
+    return failure

@@ -103,9 +103,12 @@ class Scheduler:
             worker.slow_start.cool_down(now + result.cooldown_s)
         self._fleet.update(worker, now)
 
-    def has_worker_for(self, request: GatewayRequest) -> bool:
-        """Return whether a worker can take the request, now or after its cooldown."""
-        return self._best(request, self.choose(request))[1] <= Availability.COOLING_DOWN
+    def availability_for(self, request: GatewayRequest) -> Availability:
+        """Return the state of the best worker that the request may go to."""
+        try:
+            return self._best(request, self.choose(request))[1]
+        except HttpError:
+            return Availability.NOT_READY
 
     def model_for(self, request: GatewayRequest) -> str:
         """Return the fleet's name for the request's model, or "" if there is none."""
@@ -135,7 +138,7 @@ class Scheduler:
         fleet = self._fleet
         if (avoided := request.retries.avoided) is not None and request.pinned_worker_id is None:
             other = fleet.best_except(choice.pools, (*request.retries.excluded, avoided))
-            if other[1] <= Availability.COOLING_DOWN:
+            if other[1] is Availability.AVAILABLE:
                 return other
         if request.retries.excluded:
             return fleet.best_except(choice.pools, request.retries.excluded)

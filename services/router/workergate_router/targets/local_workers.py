@@ -13,7 +13,6 @@ from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
 from workergate.payloads.reply_stats import ReplyStats
 from workergate.payloads.stream_usage import asking_for_usage
-from workergate.payloads.usage import read_usage
 from workergate.runtime.logs import LogLimiter
 from workergate.vast.extensions import WILL_RETRY_HEADER, OfferedRoute
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
@@ -21,14 +20,14 @@ from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.worker import Worker
 from workergate_router.reply import EVENTS, ClientReply
-from workergate_router.request import SUBMIT_PATH, GatewayRequest, Payload
+from workergate_router.request import MOST_MOVES, SUBMIT_PATH, GatewayRequest, Payload
 from workergate_router.resuming.prefills import RESPONSES
 from workergate_router.resuming.seam import CannotContinueError
 from workergate_router.resuming.stream import ANSWERS, ResumableStream
 from workergate_router.targets.continuations import prepare_continuation
 from workergate_router.targets.envelope import envelope
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
-from workergate_router.targets.worker_errors import NOT_STARTED, classify, read_error
+from workergate_router.targets.worker_errors import NOT_STARTED, WorkerError, classify, read_error
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +36,6 @@ _ENGINE_FAILED = (500, 502, 504)
 _MOST_HELD_BYTES = 8_000_000
 # A 401 is about the router's ticket and not the client's key, and the others allow a retry.
 _NEVER_RELAYED = (401, *NOT_STARTED)
-
-
-class _ProbeError(Exception):
-    def __init__(self, result: NotStarted) -> None:
-        self.result = result
 
 
 class LocalWorkers:
@@ -80,11 +74,16 @@ class LocalWorkers:
         if not attempt.route.repeatable:
             return _declined(f"worker {worker.id} does not repeat this route")
         if stream and stream.answer.has_begun:
-            count = partial(self._count_prompt, request, attempt, client_reply.context)
+            post = partial(self._post_probe, request, attempt, client_reply.context)
             try:
-                continuation = await prepare_continuation(request, stream, worker, count)
-            except _ProbeError as failure:
-                return failure.result
+                continuation = await prepare_continuation(request, stream, worker, post)
+            except UnreachableError as error:
+                return self._unreachable(worker, error)
+            except (UpstreamError, WorkerError) as error:
+                if isinstance(error, WorkerError) and error.status in NOT_STARTED:
+                    return classify(error, worker, is_job=False)
+                # A probe holds the answer's text, which may be what kills engines. So it is a move.
+                return self._lost(str(error), request, attempt.route, client_reply, None)
             if continuation is None:
                 return _declined("the answer broke off, and no other engine can continue it")
             path, payload, seam = continuation
@@ -120,8 +119,7 @@ class LocalWorkers:
                 if route.repeatable and not reply.complete:
                     await _hold_back_json(reply)
             except UnreachableError as error:
-                self._clients.eject(worker_client, failure_of(error))
-                return NotStarted(Reason.UNREACHABLE)
+                return self._unreachable(worker, error)
             except UpstreamError as error:
                 # No tokens are counted, because the worker failed before it replied.
                 return self._lost(str(error), request, route, client_reply, None)
@@ -133,7 +131,8 @@ class LocalWorkers:
             finally:
                 client_reply.may_begin_early = False
             status = reply.status
-            if status in _ENGINE_FAILED and _is_repeatable(request, route):
+            has_a_move = request.retries.moves < MOST_MOVES
+            if status in _ENGINE_FAILED and has_a_move and _is_repeatable(request, route):
                 return Interrupted(await read_error(reply), may_move=True)
             # On a user's own route, most errors are relayed like any other reply.
             if status in _NEVER_RELAYED or (status >= 400 and (is_standard_api or request.job)):
@@ -185,38 +184,31 @@ class LocalWorkers:
                 stream.ways_to_continue()
             except CannotContinueError as reason:
                 message, may_move = f"{message}; the answer cannot go on, because {reason}", False
-        error, may_move = (
-            HttpError(502, message, DO_NOT_REPEAT),
-            may_move and client_reply.can_go_on,
-        )
+        error = HttpError(502, message, DO_NOT_REPEAT)
+        error.original = stream.failure.original if stream and stream.failure else None
+        may_move = may_move and client_reply.can_go_on
         return Interrupted(error, reply_stats, has_reply=reply_stats is not None, may_move=may_move)
 
-    async def _count_prompt(
+    def _unreachable(self, worker: Worker, error: UnreachableError) -> NotStarted:
+        self._clients.eject(self._clients.of(worker), failure_of(error))
+        return NotStarted(Reason.UNREACHABLE)
+
+    async def _post_probe(
         self,
         request: GatewayRequest,
         attempt: Attempt,
         context: RequestContext,
         path: str,
         payload: Payload,
-    ) -> int | None:
-        """Send a probe, and return its prompt's tokens. Raise _ProbeError if it is not answered."""
+    ) -> bytes:
         worker, probe = attempt.worker, replace(request, payload=payload)
         body = envelope(probe, self._ticket(request, attempt), worker.route(path), None)
-        worker_client = self._clients.of(worker)
-        with Exchange(worker_client) as exchange:
-            try:
-                reply = await exchange.post(path, body, context.trace.header_lines() + _WILL_RETRY)
-                await reply.read_to_end()
-            except UpstreamError as error:
-                self._clients.eject(worker_client, failure_of(error))
-                raise _ProbeError(NotStarted(Reason.UNREACHABLE)) from None
-            if reply.status < 300:
-                return read_usage(reply.take_body()).prompt
-            refusal = await read_error(reply)
-        # The engine's own error says that it does not take this probe. Any other may pass.
-        if refusal.is_from_engine and refusal.status not in NOT_STARTED:
-            return None
-        raise _ProbeError(NotStarted(Reason.BUSY, refusal, refusal.cooldown_s))
+        with Exchange(self._clients.of(worker)) as exchange:
+            reply = await exchange.post(path, body, context.trace.header_lines() + _WILL_RETRY)
+            if reply.status >= 300:
+                raise await read_error(reply)
+            await reply.read_to_end()
+            return reply.take_body()
 
     def _ticket(self, request: GatewayRequest, attempt: Attempt) -> object:
         return self._issuer.for_gateway(
