@@ -127,9 +127,9 @@ async def stream_through_strikes(state_dir, http, make_worker, anthropic, engine
         for client in (clients.openai, clients.anthropic):
             await stack.enter_async_context(client)
         apis = clients.chat, clients.messages, clients.completions, clients.responses
-        unbroken = dict(
-            zip(apis, await asyncio.gather(*(read(api, []) for api in apis)), strict=True)
-        )
+        began_at, arrivals = time.monotonic(), [[] for _ in apis]
+        unbroken = dict(zip(apis, await asyncio.gather(*map(read, apis, arrivals)), strict=True))
+        print(f"Unbroken, the last first token took {max(a[0] for a in arrivals) - began_at:.2f} s")
         assert all(COUNT.startswith(text) for text, *_ in unbroken.values()), unbroken
 
         done, silences_s, strikes, rng = 0, [], 0, random.Random(1)
