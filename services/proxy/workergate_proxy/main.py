@@ -67,7 +67,7 @@ async def serve(settings: Settings) -> None:
     sessions, replay_cache, response_owners = Sessions(journal), ReplayCache(), ResponseOwners()
 
     def on_outbox_change() -> None:
-        readiness.restored, readiness.backlog_full = outbox.restored, outbox.is_full
+        readiness.restored, readiness.outbox_full = outbox.restored, outbox.is_full
         readiness.update()
 
     outbox = Outbox(

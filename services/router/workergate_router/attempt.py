@@ -18,7 +18,7 @@ class Attempt(Struct, frozen=True):
     is_final: bool
     workload: float = 0  # as estimated, until the worker reports its own estimate
     slots: int = 0  # that it takes at the engine
-    clock_s: float = 0  # the reading of the worker's `Slots.clock_s` when it began
+    engine_s_per_slot: float = 0  # the worker's running total when it began
 
 
 class Completed(Struct, frozen=True):

@@ -16,8 +16,8 @@ REPLAYED = "the ticket has been used; ask /route/ for a new one"
 OTHER_WORKER = "the ticket is for another worker's URL"
 
 
-def make_checker(accept_url_form=True):
-    checker = TicketChecker(URL, ReplayCache(), accept_url_form=accept_url_form)
+def make_checker(accept_url_signed=True):
+    checker = TicketChecker(URL, ReplayCache(), accept_url_signed=accept_url_signed)
     checker.set_key(parse_key(public_pem("first")))
     return checker
 
@@ -67,7 +67,7 @@ def test_a_genuine_ticket_for_another_worker_fails():
 
 
 def test_the_older_protocol_takes_only_fully_signed_tickets():
-    checker = make_checker(accept_url_form=False)
+    checker = make_checker(accept_url_signed=False)
 
     assert check(checker, make_ticket(URL, 1)) == FORGED
     assert check(checker, make_ticket(URL, 1, full=True)) is None

@@ -73,7 +73,7 @@ class Journal:
         self, refusal: HttpError, kind: Kind, request_idx: int | None, workload: float
     ) -> None:
         """Account a refused request as rejected load."""
-        if refusal.cause is not Cause.BACKLOG_FULL:  # a full backlog has no space for the event
+        if refusal.cause is not Cause.BACKLOG_FULL:  # a full outbox has no space for the event
             entry = self.open(kind, request_idx, workload, time.time())
             self.close(entry, Outcome.REJECTED, 0.0, 0.0, 0.0)
 

@@ -29,7 +29,7 @@ class Readiness:
         self.backend_error = ""
         self.engine_is_unreachable = False  # it has refused a connection
         self.restored = False  # the state in Redis has been loaded
-        self.backlog_full = False
+        self.outbox_full = False
         self.draining = False
         self.stopped = False  # the drain is over, and every event is in Redis
 
@@ -81,7 +81,7 @@ class Readiness:
 
     def _blocker(self) -> tuple[Cause, str]:
         """Return the first thing that the worker is waiting for, which is "" if it is ready."""
-        if self.backlog_full:
+        if self.outbox_full:
             return Cause.BACKLOG_FULL, "the backlog of reports to be delivered"
         if self.draining:
             return Cause.DRAINING, "open requests to finish"

@@ -9,9 +9,9 @@ from workergate.vast.patience import CLIENT_PATIENCE_S
 MAX_SAMPLE_AGE_S = 3.0
 
 _MUST_END_WITHIN_S = 0.8 * CLIENT_PATIENCE_S  # the rest is for errors in the estimates
-# A wait this short is always allowed. A stream keeps its client from timing out, and most answers
-# end well before `max_tokens`, so the estimate overstates the risk of ending too late.
-_SHORT_WAIT_S = 60
+# `queue_time_limit_s` always allows this wait, because its estimate of a request's end is gloomy:
+# a stream keeps its client from timing out, and most answers end well before `max_tokens`.
+_LEAST_ALLOWED_WAIT_S = 60
 _USUAL_REQUEST_S = 30
 
 
@@ -60,7 +60,7 @@ class Admission:
         slots = max(self._slots, 1)
         if max_queue_s is None or max_queue_s > CLIENT_PATIENCE_S or in_flight < slots:
             return max_queue_s
-        wait_s = max(_MUST_END_WITHIN_S - workload * slots / score, _SHORT_WAIT_S)
+        wait_s = max(_MUST_END_WITHIN_S - workload * slots / score, _LEAST_ALLOWED_WAIT_S)
         # `refusal` compares the limit with the time for all open requests. This request waits for
         # only `in_flight - slots + 1` of them, so its allowed wait is scaled up by that ratio.
         return min(max_queue_s, wait_s * in_flight / (in_flight - slots + 1))

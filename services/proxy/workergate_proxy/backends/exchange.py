@@ -301,7 +301,7 @@ class _Exchange:
                 await route.cancel(self._request, shared.control.ask)
             except (PayloadError, UpstreamError) as error:
                 cause = "the hook failed" if isinstance(error, PayloadError) else error
-                message = f"{route.path}: cannot cancel the job: {cause}"
+                message = f"{route.path}: cannot cancel the engine's work: {cause}"
                 shared.log_limiter.warn("cancel", message, self._writer.request_idx)
             await reply.progress()  # with `on_piece` set, this waits for the reply's end
         except asyncio.CancelledError:

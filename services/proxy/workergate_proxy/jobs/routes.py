@@ -132,7 +132,7 @@ class JobRoutes:
         is_authorised = job_entry and hmac.compare_digest(
             credentials.token.strip().encode(), job_entry.job.token.encode()
         )
-        if ticket and not self._readiness.backlog_full:
+        if ticket and not self._readiness.outbox_full:
             outcome = Outcome.SERVED if is_authorised else Outcome.CALLER_ERROR
             settle_without_load(self._deps.journal, ticket, job_entry, outcome)
         if not (job_entry and is_authorised):

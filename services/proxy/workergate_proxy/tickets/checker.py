@@ -26,17 +26,17 @@ class TicketChecker:
     """The checker knows three kinds of ticket.
 
     A fully signed ticket has a signature over all its fields, and works once. Vast's URL-signed
-    tickets and our gateway's tickets are reusable. All tickets of such a kind carry the same
-    signature, which is verified once and then cached.
+    tickets and our gateway's tickets are reusable. Their signature covers only the worker's URL, so
+    it is the same on each ticket of its kind. It is verified once and then cached.
     """
 
     def __init__(
-        self, worker_url: str, replay_cache: ReplayCache, *, accept_url_form: bool
+        self, worker_url: str, replay_cache: ReplayCache, *, accept_url_signed: bool
     ) -> None:
         self.key: RsaKey | None = None
         self._worker_url = worker_url
         self._replay_cache = replay_cache
-        self._protocol_has_url_form = self._accept_url_form = accept_url_form
+        self._protocol_has_url_signed = self._accept_url_signed = accept_url_signed
         self._reusable: dict[bool, _CachedSignature] = {}  # the key is `ticket.gateway`
 
     def set_key(self, key: RsaKey, is_router_key: bool = False) -> None:
@@ -44,9 +44,9 @@ class TicketChecker:
 
         Our router gives clients only single-use tickets, so its key accepts no URL-signed ones.
         """
-        accept_url_form = self._protocol_has_url_form and not is_router_key
-        if self.key is None or key != self.key or accept_url_form != self._accept_url_form:
-            self.key, self._accept_url_form, self._reusable = key, accept_url_form, {}
+        accept_url_signed = self._protocol_has_url_signed and not is_router_key
+        if self.key is None or key != self.key or accept_url_signed != self._accept_url_signed:
+            self.key, self._accept_url_signed, self._reusable = key, accept_url_signed, {}
 
     def is_cached(self, ticket: Ticket) -> bool:
         """Return whether the signature is cached. Raise HttpError for another worker's ticket."""
@@ -68,7 +68,7 @@ class TicketChecker:
         # A URL has only one valid signature. Once that is cached, any other is wrong, so a forgery
         # costs one RSA check and not two.
         known = self._reusable.get(ticket.gateway)
-        may_be_new = (ticket.gateway or self._accept_url_form) and not (
+        may_be_new = (ticket.gateway or self._accept_url_signed) and not (
             known and known.url == ticket.url
         )
         message_of = gateway_message if ticket.gateway else url_message

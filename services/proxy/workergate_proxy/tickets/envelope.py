@@ -42,7 +42,8 @@ class Ticket(_RouterFields, gc=False):
     url: str
     signature: str
     cost: float | str | None
-    reqnum: Index  # the ticket's serial number, which rises with each ticket
+    # This rises with each ticket. Our router uses its clock in microseconds, so it shows the age.
+    reqnum: Index
     request_idx: Index
 
 

@@ -33,7 +33,7 @@ class Verifier:
         self._checker = TicketChecker(
             settings.worker_url,
             replay_cache,
-            accept_url_form=settings.protocol_version != OLD_PROTOCOL,
+            accept_url_signed=settings.protocol_version != OLD_PROTOCOL,
         )
         self.public_key = PublicKeySource(settings, self._checker.set_key)
         self._readiness = readiness

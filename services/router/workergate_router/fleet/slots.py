@@ -11,13 +11,13 @@ _FEW_SPARE = 8  # it may have this many more, or as many again as it has slots
 class Slots:
     """This counts the slots that the gateway's requests take at one worker."""
 
-    __slots__ = ("_clock_at", "_clock_s", "_limit", "concurrency", "used")
+    __slots__ = ("_changed_at", "_engine_s_per_slot", "_limit", "concurrency", "used")
 
     def __init__(self) -> None:
         self.concurrency = 0  # the engine's; 0 if it is not known
         self.used = 0
         self._limit = math.inf
-        self._clock_s = self._clock_at = 0.0
+        self._engine_s_per_slot = self._changed_at = 0.0
 
     @property
     def are_full(self) -> bool:
@@ -33,9 +33,10 @@ class Slots:
             self._limit = own + spare
 
     def change(self, slots: int, now: float) -> None:
-        self._clock_s, self._clock_at = self.clock_s(now), now
+        self._engine_s_per_slot, self._changed_at = self.engine_s_per_slot(now), now
         self.used += slots
 
-    def clock_s(self, now: float) -> float:
-        """Read a clock that advances by one slot's share of the engine's time."""
-        return self._clock_s + (now - self._clock_at) / (max(self.used, self.concurrency) or 1)
+    def engine_s_per_slot(self, now: float) -> float:
+        """Return a running total. Between two readings, it grows by one slot's engine time."""
+        sharers = max(self.used, self.concurrency) or 1
+        return self._engine_s_per_slot + (now - self._changed_at) / sharers

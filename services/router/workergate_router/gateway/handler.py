@@ -124,7 +124,9 @@ class Gateway:
                     case Cancel():  # this is how aiohttp expects a departed client's task to end
                         raise asyncio.CancelledError
         except HttpError as failure:
-            if request.retries.moves:  # it may kill engines, and each retry would bring new moves
+            # This request may be what kills engines. If its client sent it again, it would get
+            # its two moves anew.
+            if request.retries.moves:
                 failure.headers = {**(failure.headers or {}), **DO_NOT_REPEAT}
             if not client_reply.has_begun:
                 raise

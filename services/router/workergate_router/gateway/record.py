@@ -28,7 +28,6 @@ from workergate_router.teams.metrics import Metrics
 from workergate_router.teams.usage import Usage
 
 _CLIENT_LEFT = 499  # nginx's status for a client that hung up
-# A request that ends in one of these is demand for more workers.
 _UNSERVED = (429, 503, _CLIENT_LEFT)
 
 
@@ -71,7 +70,9 @@ class RequestRecord:
         self._hold: Hold | None = None
         self._counts: Counts | None = None
         self._engine_s: float | None = None  # None while there is nothing to bill
-        self._is_demand = False  # it is within its team's limits, and no worker reports its load
+        # A request that ends unserved is demand for more workers. This is false if its team's limit
+        # has refused it, or if a worker reports its load already.
+        self._is_demand = False
         self.status = _CLIENT_LEFT  # unless it ends in another way
         self.worker: Worker | None = None  # the one that has the request, or may have
 

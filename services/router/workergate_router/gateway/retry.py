@@ -68,7 +68,7 @@ def decide(
         return Fail(result.error)
     retried = _with_result(request, attempt.worker.id, result)
     if result.reason is Reason.DECLINED and availability_for(retried) > Availability.COOLING_DOWN:
-        return Fail(result.error)  # a worker that takes it may be hours away
+        return Fail(result.error)  # no other worker is working, and this one will not take it
     return Retry(retried, _backoff_s(request, attempt.worker.id, result, now))
 
 

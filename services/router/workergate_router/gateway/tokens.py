@@ -59,7 +59,8 @@ def engine_seconds(attempt: Attempt, counts: Counts | None, took_s: float, now: 
 
     Tokens are priced if the worker has measured that. Other work gets its slots' share of the time.
     """
-    share_s = (attempt.worker.slots.clock_s(now) - attempt.clock_s) * (attempt.slots or 1)
+    slot_s = attempt.worker.slots.engine_s_per_slot(now) - attempt.engine_s_per_slot
+    share_s = slot_s * (attempt.slots or 1)
     prices = attempt.worker.offer.prices
     if not (prices and counts and attempt.route.prompt):
         return share_s

@@ -18,7 +18,10 @@ Rank = tuple[float, int, str]  # the team's service, its oldest request's index,
 
 
 class Clock:
-    """A model's clock shows the service of the teams whose turn it is."""
+    """This is a model's virtual time: the service of the teams whose turn it is.
+
+    A team's service is its engine time divided by its share. A team that was idle starts from here.
+    """
 
     def __init__(self) -> None:
         self.service = 0.0
@@ -34,7 +37,7 @@ class Clock:
 
 
 class Flow:
-    """A flow is one team's traffic to one model. Its service is its engine time over its share."""
+    """A flow is one team's traffic to one model."""
 
     __slots__ = ("_clock", "_mean_s", "_pending", "_settled", "lanes", "running", "team", "waiting")
 

@@ -85,7 +85,7 @@ class RequestQueue:
         return len(self._lanes)
 
     def waiting(self) -> Iterator[tuple[str, float]]:
-        """Yield each waiting request's base model and since when it waits, the oldest first."""
+        """Yield each waiting request's base model and since when it waits."""
         return ((model, waiter.since) for waiter, model in self._lanes.items())
 
     def flows(self) -> Iterable[Flow]:
@@ -99,7 +99,7 @@ class RequestQueue:
         now = time.monotonic()
         self._fleet.advance(now)
         if self._lanes:
-            self._scheduler.choose(lease.request)
+            self._scheduler.model_and_pools(lease.request)  # only so that it can raise
             return False
         return self._grant(lease, self._scheduler.acquire(lease.request, now))
 
@@ -174,11 +174,14 @@ class RequestQueue:
         waiter.timer = self._loop.call_later(at - time.monotonic(), self._on_deadline, waiter)
 
     def _on_deadline(self, waiter: _Waiter) -> None:
-        """Let a request wait on while its workers make progress, and a little after their loss."""
+        """Let a request wait on while its workers are merely full, until its `slot_deadline`.
+
+        If they have been lost since the last look, it waits `_patience_s` once more for others.
+        """
         now, until = time.monotonic(), self._scheduler.slot_deadline(waiter.lease.request)
         had_workers, waiter.waited_for_slot = waiter.waited_for_slot, until is not None
         if until is None:
-            until = math.inf if had_workers else now
+            until = now + self._patience_s if had_workers else now
         if until > now:
             self._look_again(waiter, min(until, now + self._patience_s))
         else:

@@ -27,8 +27,8 @@ class Scheduler:
         self._fleet = fleet
         self._by_prefix = affinity.AffinityMap()
 
-    def choose(self, request: GatewayRequest) -> Choice:
-        """Return the request's model, and the pools that serve it. Raise HttpError if it is bad."""
+    def model_and_pools(self, request: GatewayRequest) -> Choice:
+        """Return the request's model, and the pools that serve it. Raise HttpError if none may."""
         pinned = request.job.worker_id if request.job else None
         if pinned is not None:
             if self._fleet.is_starting_without(pinned, request.path):
@@ -38,11 +38,11 @@ class Scheduler:
 
     def likely_worker(self, request: GatewayRequest) -> Worker | None:
         """Return the worker that is best for the request now, available or not."""
-        return self._best(request, self.choose(request))[0]
+        return self._best(request, self.model_and_pools(request))[0]
 
     def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
-        """Give the request to the best worker, if one has room. Raise as `choose` does."""
-        choice = self.choose(request)
+        """Give the request to the best worker, if one has room. It may raise HttpError."""
+        choice = self.model_and_pools(request)
         worker, availability = self._best(request, choice)
         if worker is None or availability > Availability.FULL:
             return None
@@ -60,7 +60,7 @@ class Scheduler:
         Return None if it is not just a slot that it lacks, but a working worker.
         """
         try:
-            worker, availability = self._best(request, self.choose(request))
+            worker, availability = self._best(request, self.model_and_pools(request))
         except HttpError:
             return None
         if worker is None or availability > Availability.COOLING_DOWN:
@@ -76,7 +76,7 @@ class Scheduler:
         If that worker refuses it, the worker reports it as rejected load. Raise HttpError if no
         worker can be tried.
         """
-        choice = self.choose(request)
+        choice = self.model_and_pools(request)
         worker, availability = self._best(request, choice)
         # A worker without an offer is Vast's PyWorker. It reports every refusal, so a final attempt
         # would count the request once more.
@@ -106,20 +106,20 @@ class Scheduler:
     def availability_for(self, request: GatewayRequest) -> Availability:
         """Return the state of the best worker that the request may go to."""
         try:
-            return self._best(request, self.choose(request))[1]
+            return self._best(request, self.model_and_pools(request))[1]
         except HttpError:
             return Availability.NOT_READY
 
     def model_for(self, request: GatewayRequest) -> str:
         """Return the fleet's name for the request's model, or "" if there is none."""
         try:
-            return self.choose(request).model
+            return self.model_and_pools(request).model
         except HttpError:
             return ""
 
     def why_unavailable(self, request: GatewayRequest, now: float) -> HttpError:
         """Return the error for a request that no worker has taken by its deadline."""
-        fleet, choice = self._fleet, self.choose(request)
+        fleet, choice = self._fleet, self.model_and_pools(request)
         worker, availability = self._best(request, choice)
         may_come = (
             request.path in fleet.catalog.paths or choice.model in fleet.catalog.awaited_models
@@ -177,8 +177,8 @@ class Scheduler:
             slots = min(answers, worker.slots.concurrency) or 1
         worker.slots.change(slots, now)
         self._fleet.begin_request(worker, request.request_idx, workload, now)
-        clock_s = worker.slots.clock_s(now)
-        return Attempt(worker, choice.model, route, is_final, workload, slots, clock_s)
+        engine_s_per_slot = worker.slots.engine_s_per_slot(now)
+        return Attempt(worker, choice.model, route, is_final, workload, slots, engine_s_per_slot)
 
 
 def _takes_slot(request: GatewayRequest, worker: Worker) -> bool:

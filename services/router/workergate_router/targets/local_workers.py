@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
 _ENGINE_FAILED = (500, 502, 504)
-_MOST_HELD_BYTES = 8_000_000
+_MOST_HELD_BYTES = 2_000_000
 # A 401 is about the router's ticket and not the client's key, and the others allow a retry.
 _NEVER_RELAYED = (401, *NOT_STARTED)
 
@@ -82,7 +82,7 @@ class LocalWorkers:
             except (UpstreamError, WorkerError) as error:
                 if isinstance(error, WorkerError) and error.status in NOT_STARTED:
                     return classify(error, worker, is_job=False)
-                # A probe holds the answer's text, which may be what kills engines. So it is a move.
+                # The probe's text may have killed this engine too, so its failure uses up a move.
                 return self._lost(str(error), request, attempt.route, client_reply, None)
             if continuation is None:
                 return _declined("the answer broke off, and no other engine can continue it")
