@@ -11,7 +11,7 @@ from workergate.runtime.service import poll_until
 from workergate.runtime.supervised import redis_server
 
 _LONGEST_SOCKET_PATH = 107
-_POLL_S = 0.1
+_POLL_S = 0.5
 
 
 class OwnRedis:

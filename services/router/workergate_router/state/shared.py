@@ -6,6 +6,7 @@ Whatever a round writes is safe to write twice, so a failed round is simply repe
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 PREFIX = f"workergate:v{FORMAT_VERSION}:router:"
 
 _INTERVAL_S = 0.25
+_IDLE_PING_S = 5
 _TIMEOUT_S = 1  # a limited team's request waits this long, at most, for a Redis that has frozen
 # A new router knows nothing of what has been spent, so it gives Redis this long to start.
 _START_S = 5
@@ -46,6 +48,7 @@ class SharedState:
         self.router_id = secrets.token_hex(8)  # new at each start
         self.problem = ""  # why Redis is away, if it is
         self.participants: list[Participant] = []
+        self._answered_at = -math.inf
         self._is_due = asyncio.Event()
         self._next_round_ended = asyncio.Event()
         self._starts_until = time.monotonic() + _START_S
@@ -103,8 +106,11 @@ class SharedState:
             if on_replies := participant.add_to_round(transaction):
                 parts.append((on_replies, slice(start, len(transaction))))
         if not parts:
+            if not self.problem and time.monotonic() < self._answered_at + _IDLE_PING_S:
+                return
             transaction.ping()  # so that `problem` stays true
         replies = await transaction.execute()
+        self._answered_at = time.monotonic()
         for on_replies, own in parts:
             on_replies(replies[own])
 
