@@ -55,6 +55,9 @@ def read_variable(
 def read_router_settings(environ: Mapping[str, str]) -> RouterSettings:
     values = _read_values(RouterSettings, environ)
     _default_router_address(values)
+    # With one of them, the account's key would still go to Vast's own host.
+    if ("vast_console_url" in values) != ("vast_autoscaler_url" in values):
+        raise SetupError("set both VAST_CONSOLE_URL and VAST_AUTOSCALER_URL, or neither")
     settings = RouterSettings(**values)
     _check_http_limits(settings)
     return settings

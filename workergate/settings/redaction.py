@@ -23,7 +23,8 @@ def without_secrets(text: str, settings: "Settings") -> str:
     password = urlsplit(settings.redis_url).password or ""
     ours = [getattr(settings, name) for name in settings.__struct_fields__ if is_secret(name)]
     router = settings.bundled_router
-    ours.append(router.router_api_key if router else os.environ.get("ROUTER_API_KEY", "").strip())
+    for name in ("ROUTER_API_KEY", "VAST_API_KEY"):
+        ours.append(getattr(router, name.lower()) if router else os.environ.get(name, "").strip())
     others = [
         value
         for name, value in os.environ.items()

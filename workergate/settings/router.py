@@ -5,6 +5,7 @@ from typing import Annotated
 
 from workergate.settings import variables as var
 from workergate.settings.service import LOOPBACK, ServiceSettings
+from workergate.vast.addresses import VAST_CONSOLE, VAST_CONTROL_PLANE
 
 
 class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
@@ -19,3 +20,6 @@ class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
     router_open_signing: Annotated[bool, var.flag] = False
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
     redis_url: Annotated[str, var.redis_url] = ""  # empty: the router starts a server of its own
+    vast_api_key: Annotated[str, var.secret] = ""
+    vast_console_url: Annotated[str, var.url] = VAST_CONSOLE
+    vast_autoscaler_url: Annotated[str, var.url] = VAST_CONTROL_PLANE

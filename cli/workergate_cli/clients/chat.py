@@ -14,16 +14,9 @@ import click
 from workergate.errors import SetupError
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings, read_settings
+from workergate.vast.client import ControlPlaneError, describe_error, error_excerpt
 from workergate_cli.clients.status import fetch_status, status_url
-from workergate_cli.clients.tickets import (
-    ControlPlaneError,
-    NoWorkerError,
-    TicketClient,
-    connect,
-    describe_error,
-    error_excerpt,
-    local_control_plane,
-)
+from workergate_cli.clients.tickets import NoWorkerError, TicketClient, connect, local_control_plane
 from workergate_router.identity import ENDPOINT_NAME
 
 _ROUTE = "/v1/chat/completions"

@@ -23,13 +23,13 @@ from workergate.runtime.files import read_user_text
 from workergate.runtime.http_client import control_plane_connector
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings
-from workergate_cli.clients.tickets import (
+from workergate.vast.client import (
     ControlPlaneConfig,
     ControlPlaneError,
     describe_error,
     error_excerpt,
-    local_control_plane,
 )
+from workergate_cli.clients.tickets import local_control_plane
 
 _POLL_S = 0.5
 _OUTAGE_S = 60  # Wait this long for a worker or a router that is restarting.

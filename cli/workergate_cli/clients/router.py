@@ -11,9 +11,10 @@ import msgspec
 from workergate.errors import SetupError
 from workergate.settings import RouterSettings
 from workergate.settings.keys import existing_router_api_key
+from workergate.vast.client import ControlPlaneError
 from workergate.vast.fleet_status import FleetStatus
 from workergate.vast.usage import UsageRow
-from workergate_cli.clients.tickets import ControlPlaneError, connect, local_control_plane
+from workergate_cli.clients.tickets import connect, local_control_plane
 
 T = TypeVar("T")
 

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from workergate.runtime.service import stop_requested
 from workergate.runtime.sockets import raise_descriptor_limit
-from workergate_cli.clients.tickets import ControlPlaneConfig, connect
+from workergate.vast.client import ControlPlaneConfig
+from workergate_cli.clients.tickets import connect
 from workergate_cli.loadtest import output
 from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Results, Utilisation

@@ -8,13 +8,8 @@ from time import perf_counter as clock  # the loop's own may tick in whole milli
 import aiohttp
 
 from workergate.runtime.service import cancel_until_ended, run_until_first_ends
-from workergate_cli.clients.tickets import (
-    ControlPlaneError,
-    NoWorkerError,
-    TicketClient,
-    describe_error,
-    error_excerpt,
-)
+from workergate.vast.client import ControlPlaneError, describe_error, error_excerpt
+from workergate_cli.clients.tickets import NoWorkerError, TicketClient
 from workergate_cli.loadtest.payloads import Traffic
 from workergate_cli.loadtest.results import Plan, Request, Results, summarise
 

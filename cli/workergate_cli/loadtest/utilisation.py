@@ -4,14 +4,10 @@ import asyncio
 
 import aiohttp
 
+from workergate.vast.client import ControlPlaneError, describe_error, error_excerpt
 from workergate_bencher.measure.load_generator import LoadGenerator, now
 from workergate_bencher.measure.steps import Call, Readings
-from workergate_cli.clients.tickets import (
-    ControlPlaneError,
-    TicketClient,
-    describe_error,
-    error_excerpt,
-)
+from workergate_cli.clients.tickets import TicketClient
 from workergate_cli.loadtest.payloads import Traffic
 
 _LAST_REPORT_S = 3
