@@ -11,6 +11,7 @@ from hypothesis import settings
 from scripts.old_redis import old_redis_folder
 from tests.support.control_plane import StandInControlPlane
 from tests.support.engine import StandInEngine
+from tests.support.vast import StandInVast
 from tests.support.waiting import HOST, free_port, is_listening, until
 from tests.support.worker import Worker
 from workergate.errors import SetupError
@@ -79,6 +80,12 @@ async def engine():
 @pytest.fixture
 async def control_plane():
     async with StandInControlPlane() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+async def stand_in_vast():
+    async with StandInVast() as stand_in:
         yield stand_in
 
 
