@@ -22,6 +22,11 @@ def end_to_end(headers: Iterable[tuple[str, str]], connection: str) -> Headers:
     return [pair for pair in headers if pair[0].lower() not in left_out]
 
 
+def without_length(headers: Headers) -> Headers:
+    """Return the headers for a stream whose events are changed on their way."""
+    return [pair for pair in headers if pair[0].lower() != "content-length"]
+
+
 def describes_the_body(name: str) -> bool:
     """Return whether a header becomes wrong when the body is rewritten."""
     return name.lower() in ("content-encoding", "content-length", "content-type", "digest", "etag")

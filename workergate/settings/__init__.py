@@ -7,6 +7,7 @@ reads the variable. `docs/settings.md` explains each one.
 from workergate.settings.http import MB, HttpLimits
 from workergate.settings.reading import (
     READERS,
+    check_socket_path,
     http_url,
     local_url,
     read_router_settings,
@@ -27,6 +28,7 @@ __all__ = [
     "RouterSettings",
     "ServiceSettings",
     "Settings",
+    "check_socket_path",
     "http_url",
     "local_url",
     "read_router_settings",

@@ -225,12 +225,16 @@ def _state_dir(environ: Mapping[str, str], *, in_workspace: bool) -> Path:
     return Path(parent) / "workergate"
 
 
+def check_socket_path(socket: Path) -> None:
+    if len(bytes(socket)) > _LONGEST_SOCKET_PATH:
+        raise SetupError(f"STATE_DIR is too long to hold a socket ({socket}); use a shorter one")
+
+
 def _default_redis(values: dict[str, Any]) -> None:
     values["bundled_redis"] = "redis_url" not in values
     socket = values["state_dir"] / REDIS_SOCKET  # of our sockets, it has the longest name
-    has_sockets = values["bundled_redis"] or _HOSTING & values.keys()
-    if has_sockets and len(bytes(socket)) > _LONGEST_SOCKET_PATH:
-        raise SetupError(f"STATE_DIR is too long to hold a socket ({socket}); use a shorter one")
+    if values["bundled_redis"] or _HOSTING & values.keys():
+        check_socket_path(socket)
     if values["bundled_redis"]:
         values["redis_url"] = f"unix://{quote(str(socket))}"
 

@@ -47,7 +47,6 @@ def usage(
         raise click.UsageError(f"--from {first} is after --to {last}")
     found = fetch_usage(read_router_settings(os.environ), first, last)
     rows = [row for row in found if _is_chosen(row.key, team) and _is_chosen(row.model, model)]
-    rows.sort(key=lambda row: (row.day, row.key, row.model))
     if not rows:
         why = "that --team and --model match" if found else "for these days"
         click.echo(f"The router has no usage {why}.", err=True)

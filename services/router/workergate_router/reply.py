@@ -14,7 +14,7 @@ from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.payload import encode_json
 from workergate.payloads.reply_stats import ReplyStats
 from workergate.payloads.stream_usage import UsageFilter
-from workergate.runtime.reply_headers import Headers
+from workergate.runtime.reply_headers import Headers, without_length
 from workergate_router.errors import error_json
 from workergate_router.resuming.seam import Seam
 from workergate_router.resuming.stream import ResumableStream
@@ -92,7 +92,7 @@ class ClientReply:
         relay, headers = self._relay, reply.headers
         is_changed = bool(self.stream or self.hides_usage) and reply.content_type.startswith(EVENTS)
         if is_changed:
-            headers = [pair for pair in headers if pair[0].lower() != "content-length"]
+            headers = without_length(headers)
         elif self._write is None and reply.complete:
             await relay.send_whole(reply, on_first_piece)
             return True

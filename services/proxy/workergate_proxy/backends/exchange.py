@@ -20,7 +20,7 @@ from workergate.payloads.stream_usage import UsageFilter
 from workergate.profiles.manifest import UNSENT_HEADER
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate.runtime.logs import LogLimiter
-from workergate.runtime.reply_headers import Headers, describes_the_body
+from workergate.runtime.reply_headers import Headers, describes_the_body, without_length
 from workergate_proxy.backends.control import EngineControlClient
 from workergate_proxy.backends.hook_threads import HookThreads
 
@@ -139,7 +139,7 @@ class _Exchange:
                 status, headers, body = reply.status, reply.headers, reply.take_body()
                 outcome = self._inspect(reply, body, forwarding.observe)
                 if self._hides_usage and not self._relay:
-                    headers, body = _without_length(headers), _without_usage(body)
+                    headers, body = without_length(headers), _without_usage(body)
             except (asyncio.CancelledError, ConnectionError):
                 return await self._handle_disconnect()
             except UnreachableError as error:
@@ -204,7 +204,7 @@ class _Exchange:
             if observe is not None:
                 observe(piece)
 
-        headers = _without_length(reply.headers) if self._hides_usage else reply.headers
+        headers = without_length(reply.headers) if self._hides_usage else reply.headers
         write = await self._writer.begin_stream(reply.status, headers)
         if usage_filter := UsageFilter(write) if self._hides_usage else None:
             write = usage_filter.write
@@ -310,10 +310,6 @@ class _Exchange:
             shared.abandoned.discard(task)
             if timeout:
                 timeout.cancel()
-
-
-def _without_length(headers: Headers) -> Headers:
-    return [pair for pair in headers if pair[0].lower() != "content-length"]
 
 
 def _without_usage(events: bytes) -> bytes:

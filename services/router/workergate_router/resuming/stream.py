@@ -47,7 +47,7 @@ _CALLERS_ERRORS = (
 class ResumableStream:
     __slots__ = (
         *("_answer", "_held", "_path", "_payload", "_stop_reply", "_unread", "_write"),
-        "_has_passed_error",
+        *("_has_passed_error", "_prefills"),
         *("failure", "is_torn"),
     )
 
@@ -59,6 +59,7 @@ class ResumableStream:
         self._has_passed_error = False
         self._held = bytearray()  # the start of an event
         self._unread = bytearray()
+        self._prefills: list[prefills.Prefill] = []  # kept for one move, to parse the prompt once
 
     @property
     def answer(self) -> Answer:
@@ -84,7 +85,9 @@ class ResumableStream:
             raise CannotContinueError(answer.obstacle)
         if not (answer.text_events or answer.is_finished):
             return []
-        return prefills.prefills_for(self._path, self._payload.fields, answer.text)
+        if not self._prefills:
+            self._prefills = prefills.prefills_for(self._path, self._payload.fields, answer.text)
+        return self._prefills
 
     def missing_end(self) -> bytes | None:
         """Return what a broken stream lacks if that needs no engine, and otherwise None."""
@@ -104,6 +107,7 @@ class ResumableStream:
         """Begin to take a worker's reply. With a `seam`, that reply is a continuation."""
         self._write, self._stop_reply, self.failure = write, stop_reply, None
         self._held.clear()
+        self._prefills = []
         if seam:
             self.answer.begin_splice(seam)
 

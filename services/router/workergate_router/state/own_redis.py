@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote
 
-from workergate.errors import SetupError
 from workergate.runtime.files import make_private_folder
 from workergate.runtime.service import poll_until
 from workergate.runtime.supervised import redis_server
+from workergate.settings import check_socket_path
 
-_LONGEST_SOCKET_PATH = 107
 _POLL_S = 0.5
 
 
@@ -19,10 +18,7 @@ class OwnRedis:
 
     def __init__(self, state_dir: Path) -> None:
         socket, data_dir = state_dir / "usage.sock", state_dir / "router-redis"
-        if len(bytes(socket)) > _LONGEST_SOCKET_PATH:
-            raise SetupError(
-                f"STATE_DIR is too long to hold a socket ({socket}); use a shorter one"
-            )
+        check_socket_path(socket)
         make_private_folder(data_dir)
         self.url = f"unix://{quote(str(socket))}"
         self._child = redis_server(data_dir, socket)
