@@ -100,7 +100,8 @@ def parse_recording(payload: Payload, _: Settings) -> Form:
 
 def recording_workload(form: Form, settings: Settings) -> float:
     file = form.get("file")
-    assert isinstance(file, File)
+    if not isinstance(file, File):  # A route with `files` has not checked it.
+        raise PayloadError("file is missing; upload the recording")
     return in_reference_units(_duration_s(file), _RECORDING_S, settings)
 
 

@@ -1,10 +1,9 @@
-"""This module handles files in a JSON payload: base64 uploads, and URLs for the engine to fetch.
+"""This module checks the uploads of the built-in routes, and the URLs that an engine would fetch.
 
-Any value may be as large as the body, so none is decoded whole.
+Unlike a route's `files`, these get names and types that an engine's decoders are safe with.
 """
 
 import base64
-import io
 import itertools
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -13,13 +12,14 @@ from pathlib import PurePath
 import msgspec
 
 from workergate.hooks import File, Form, Payload, PayloadError, Value
-from workergate.payloads.data_urls import DataUrlHead, read_head
+from workergate.payloads.data_urls import DataUrlHead
+from workergate.profiles import forms
+from workergate.profiles.forms import listed as listed
 
 MIB = 1024 * 1024
 MAX_FILE_BYTES = 25 * MIB
 MAX_REQUEST_BYTES = 64 * MIB
 MAX_FILES_PER_FIELD = 16
-MAX_VALUES = 1000  # This limits the values in a form or a list.
 
 # Engines choose a decoder by extension or by content type, so a file gets both. A file of unknown
 # type gets its table's first extension, and one of a known type gets the first extension of that
@@ -44,9 +44,6 @@ _EXTENSIONS = {
 # Clients send these for a file whose type they do not know.
 _NO_TYPE = re.compile(r"$|\w+/octet-stream|text/plain|application/x-www-form|multipart/")
 _FETCHABLE = re.compile(r"https?://|data:", re.I)
-# A `str` can take four times the memory of its bytes. So once a form holds this much text, only
-# short values are decoded.
-_DECODED_TEXT_BYTES, _SHORT_TEXT_BYTES = MIB, 1024
 
 
 class Upload(msgspec.Struct, frozen=True):
@@ -55,13 +52,6 @@ class Upload(msgspec.Struct, frozen=True):
     name_field: str
     types: Mapping[str, str]
     most_files: int = 1
-
-
-def listed(value: Value) -> list[Value]:
-    """Return a list's items. Null is an empty list, and any other value one item."""
-    if len(items := value.items(MAX_VALUES + 1)) > MAX_VALUES:
-        raise PayloadError(f"{value.name:.100} holds more than {MAX_VALUES} values; send fewer")
-    return items
 
 
 def check_request_size(payload: Payload) -> None:
@@ -87,55 +77,34 @@ def check_references(values: Iterable[Value], field: str) -> None:
 def as_form(
     payload: Payload, uploads: Mapping[str, Upload], json_lists: Container[str] = ()
 ) -> Form:
-    """Return the payload as a form. Uploads become files, lists repeat, and nulls are dropped.
-
-    A list in one of the fields `json_lists` stays one value, which the engine reads as JSON.
-    """
+    """Return the payload as a form, without the fields that only name its uploads."""
     check_request_size(payload)
-    name_fields = {upload.name_field for upload in uploads.values()}
-    fields: list[tuple[str, str | bytes | File]] = []
-    text_bytes = 0
-    for field in payload:
-        if field in uploads:
-            fields += [(field, file) for file in _files(payload, field, uploads[field])]
-        elif field not in name_fields and (values := listed(payload.value(field))):
-            if field in json_lists:
-                values = [payload.value(field)]
-            if len(fields) + len(values) > MAX_VALUES:
-                raise PayloadError(f"the form would hold more than {MAX_VALUES} values; send fewer")
-            for text in (_as_text(value) for value in values if not value.is_null):
-                text_bytes += len(text)
-                is_long = text_bytes > _DECODED_TEXT_BYTES and len(text) > _SHORT_TEXT_BYTES
-                fields.append((field, text if is_long else text.decode(errors="replace")))
-    return Form(fields)
+    readers: dict[str, forms.FileReader] = dict.fromkeys(
+        uploads, lambda field: _files(payload, field.name, uploads[field.name])
+    )
+    readers |= {upload.name_field: lambda _: () for upload in uploads.values()}
+    return forms.as_form(payload, readers, json_lists)
 
 
 def encode_upload(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _as_text(value: Value) -> bytes:
-    if not value.is_text:
-        return bytes(value.raw)
-    text = io.BytesIO()
-    text.writelines(piece.encode(errors="replace") for piece in value.pieces())
-    return text.getvalue()
-
-
-def _files(payload: Payload, field: str, upload: Upload) -> Iterator[File]:
+def _files(payload: Payload, field: str, upload: Upload) -> Iterator[tuple[str, File]]:
     values = listed(payload.value(field))
     _check_count(values, field, upload.most_files)
     names = [name.short() for name in payload.value(upload.name_field).items(len(values))]
     for value, name in itertools.zip_longest(values, names):
-        pieces = value.pieces()
-        head, start = read_head(next(pieces, ""))
-        content = _decode(itertools.chain([start], pieces), field)
-        yield _file(content, str(name or ""), head, field, upload)
+        head, content = forms.decode_file(value)
+        if not content:
+            raise PayloadError(f"{field} must be a file's content, as base64 or a base64 data: URL")
+        _check_size(len(content), field)
+        yield field, _file(content, str(name or ""), head, field, upload)
 
 
 def _file(content: bytes, given_name: str, head: DataUrlHead, field: str, upload: Upload) -> File:
     """Return an upload as a file. A missing type or extension is derived from the other."""
-    name = re.split(r"[/\\]", (given_name or head.name).strip())[-1]
+    name = re.split(r"[/\\]", (given_name or head.name or "").strip())[-1]
     name = re.sub(r"[^\w.-]", "_", name[-128:], flags=re.A).lstrip(".")
     declared = "" if _NO_TYPE.match(head.content_type) else head.content_type
     suffix = PurePath(name).suffix[1:].lower()
@@ -165,31 +134,6 @@ def _extension_for(content_type: str, upload: Upload) -> str | None:
         return extension
     alike = (suffix for suffix, known in upload.types.items() if known.startswith(f"{medium}/"))
     return None if medium == "application" else next(alike, None)
-
-
-def _decode(pieces: Iterable[str], field: str) -> bytes:
-    content, rest = io.BytesIO(), ""
-    try:
-        for piece in pieces:
-            text = rest + "".join(piece.split())  # The `base64` command wraps its lines.
-            # Hold back the last four characters, because only the file's end may have padding.
-            cut = max(len(text) - 1, 0) // 4 * 4
-            text, rest = text[:cut], text[cut:]
-            if text.endswith("="):
-                raise _not_a_file(field)
-            content.write(msgspec.convert(text, bytes))  # This is four times as fast as `base64`.
-            _check_size(content.tell(), field)
-        content.write(msgspec.convert(rest, bytes))
-    except (msgspec.ValidationError, UnicodeError):
-        raise _not_a_file(field) from None
-    if not content.tell():
-        raise _not_a_file(field)
-    _check_size(content.tell(), field)
-    return content.getvalue()
-
-
-def _not_a_file(field: str) -> PayloadError:
-    return PayloadError(f"{field} must be a file's content, as base64 or a base64 data: URL")
 
 
 def _check_count(values: list[Value], field: str, most: int) -> None:

@@ -11,6 +11,7 @@ from workergate.profiles.file import Section, read_profile_file
 from workergate.profiles.hosted import profile_of
 from workergate.profiles.launch import own_launch
 from workergate.profiles.manifest import read_file_state
+from workergate.profiles.sample_files import with_paths_from
 from workergate.profiles.schema import Health, LogMarkers, Profile, Route
 from workergate.runtime.paths import CONFIG_DIR
 from workergate.settings import READERS, Settings
@@ -55,6 +56,7 @@ def read_built_in(name: str) -> Profile:
 def read_profile(path: Path) -> Profile:
     """Return the profile at `path` with all its routes, without applying the settings."""
     section = _extended(path, ())
+    _locate_sample_files(section)
     profile: Profile = replace(section.build(), name=path.stem)
     if (place := section.places.get("launch")) and Path(place.file).parent != ENGINES_DIR:
         profile = replace(
@@ -72,6 +74,16 @@ def read_profile(path: Path) -> Profile:
         found = _find_route(profile, route_name, f"{section.places['benchmark_route']}: the route")
         return replace(profile, benchmark_route=found)
     return profile
+
+
+def _locate_sample_files(profile: Section) -> None:
+    """Let each path in a benchmark payload start from the profile that holds that payload."""
+    for route in profile.values["routes"].values.values() if "routes" in profile.values else ():
+        benchmark = route.values.get("benchmark")
+        if benchmark and isinstance(payload := benchmark.values.get("payload"), dict):
+            folder = Path(benchmark.places["payload"].file).parent.absolute()
+            files = route.values.get("files", ())
+            benchmark.values["payload"] = with_paths_from(folder, payload, files)
 
 
 def _hosted(settings: Settings) -> Profile:

@@ -2,9 +2,12 @@
 
 import re
 import uuid
+from urllib.parse import quote
 
 from workergate.hooks import File, Form
 from workergate.runtime.files import Pieces
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 def encode_form(form: Form) -> tuple[Pieces, str]:
@@ -13,22 +16,25 @@ def encode_form(form: Form) -> tuple[Pieces, str]:
     pieces: list[bytes] = []
     for name, value in form.fields:
         headers, content = _part(name, value)
-        pieces += f"--{boundary}\r\n{headers}".encode(errors="replace"), content, b"\r\n"
+        head = f"--{boundary}\r\n{headers}\r\n\r\n".encode(errors="replace")
+        pieces += head, content, b"\r\n"
     return (*pieces, f"--{boundary}--\r\n".encode()), f"multipart/form-data; boundary={boundary}"
 
 
 def _part(name: str, value: object) -> tuple[str, bytes]:
-    """Return a part's headers and content. urllib3 escapes the names that go into the headers."""
-    # The import is late, because most workers never send a form.
-    from urllib3.fields import RequestField
-
+    """Return a part's headers and content."""
+    headers = f"Content-Disposition: form-data; name={_quoted(name)}"
     if isinstance(value, str | bytes):
-        field = RequestField(name, b"")
-        field.make_multipart()
-        content = value.encode(errors="replace") if isinstance(value, str) else value
-        return field.render_headers(), content
+        return headers, value.encode(errors="replace") if isinstance(value, str) else value
     if not isinstance(value, File) or not isinstance(value.content, bytes | bytearray | memoryview):
         raise TypeError(f"its field {name} must be a str or a File")
-    field = RequestField(name, b"", value.name)
-    field.make_multipart(content_type=re.sub(r"[\r\n]", " ", value.content_type))
-    return field.render_headers(), bytes(value.content)
+    headers += f"; filename={_quoted(value.name)}"
+    if value.content_type:
+        headers += f"\r\nContent-Type: {_CONTROL.sub(' ', value.content_type)}"
+    return headers, bytes(value.content)
+
+
+def _quoted(name: str) -> str:
+    """Escape a quote with a backslash. Browsers write %22, but few servers turn that back."""
+    escaped = re.sub(r'["\\]', r"\\\g<0>", name)
+    return '"' + _CONTROL.sub(lambda found: quote(found[0]), escaped) + '"'

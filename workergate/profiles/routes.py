@@ -1,7 +1,8 @@
 """This module applies a profile's route and its hooks to a request and its reply.
 
 `LoadedRoute.prepare` turns each client's payload into the engine's request. It unwraps `input`,
-adds the model's name, calls the parse hook, and computes the workload of the result.
+adds the model's name, calls the parse hook, makes a form if the route has `files`, and computes the
+workload of the result.
 """
 
 import asyncio
@@ -21,9 +22,11 @@ from workergate.payloads.bounded_json import decode_value
 from workergate.payloads.payload import first_number
 from workergate.payloads.request_size import Size
 from workergate.payloads.stream_usage import asking_for_usage
+from workergate.profiles.forms import as_form, files_as_sent, spellings
 from workergate.profiles.hook_loader import LoadedHook
 from workergate.profiles.multipart import encode_form
 from workergate.profiles.placeholders import fill_placeholders
+from workergate.profiles.sample_files import with_contents
 from workergate.profiles.schema import FirstOf, Profile
 from workergate.profiles.tokens import TokenFields
 from workergate.runtime.files import Pieces
@@ -74,6 +77,8 @@ class LoadedRoute:
         self.rewrites_replies = route.response is not None
         # The proxy may replace this with the name that the engine reports.
         self.model = settings.model_name
+        self.parses_in_thread = route.parse_in_thread or bool(route.files)
+        self._file_readers = dict.fromkeys(spellings(route.files), files_as_sent)
         self._places = profile.places
         self._parse = load(route.parse, "payload", may_wait=True)
         self._workload = load(route.workload, "payload", may_wait=True)
@@ -108,6 +113,7 @@ class LoadedRoute:
         """
         given, original = self._unwrap_and_add_model(raw)
         parsed = self._parse(given, read=_with_body) if self._parse else _with_body(given)
+        parsed = self._with_files(parsed)
         by_hook = self._workload(parsed[0], read=_as_workload) if self._workload else None
         return self._build_request(original, *parsed, by_hook)
 
@@ -116,6 +122,7 @@ class LoadedRoute:
         given, original = self._unwrap_and_add_model(raw)
         parse, workload = self._parse, self._workload
         parsed = await parse.awaited(given, read=_with_body) if parse else _with_body(given)
+        parsed = self._with_files(parsed)
         by_hook = await workload.awaited(parsed[0], read=_as_workload) if workload else None
         return self._build_request(original, *parsed, by_hook)
 
@@ -125,6 +132,12 @@ class LoadedRoute:
         if self.spec.needs_model and self.model and payload.fields.get("model", _NULL) in _NO_MODEL:
             return payload.with_fields(model=self.model), payload.raw
         return payload, payload.raw
+
+    def _with_files(self, parsed: tuple[Any, Pieces, str]) -> tuple[Any, Pieces, str]:
+        """Turn the JSON body of a route that has `files` into a form."""
+        if not self._file_readers or isinstance(parsed[0], Form):
+            return parsed
+        return _with_body(as_form(as_payload(parsed[0]), self._file_readers))
 
     def _build_request(
         self,
@@ -229,7 +242,7 @@ class LoadedRoute:
             payload = self.spec.benchmark.payload
             if self._vary and not sample.dry_run:
                 payload = self._vary(payload, read=_as_plain_mapping)
-            return dict(fill_placeholders(payload, sample, self._places))
+            return with_contents(fill_placeholders(payload, sample, self._places), self.spec.files)
         except PayloadError as error:
             raise SetupError(f"no benchmark payload for {self.path}: {error}") from None
 

@@ -111,6 +111,8 @@ class Route(Struct, frozen=True, kw_only=True):
     # "object".
     unwrap: Unwrap = "never"
     needs_model: Flag = False
+    # These payload fields hold files. With any, the engine gets a multipart form instead of JSON.
+    files: tuple[Text, ...] = ()
     # These headers of the client's are forwarded, besides the usual ones.
     headers: tuple[HeaderName, ...] = ()
     # True means that requests never queue. False means that all such routes together serve one

@@ -158,7 +158,8 @@ def test_an_unknown_placeholder_stops_the_start(write):
 
 def test_the_documented_profiles_load(write):
     page = (CONFIG_DIR.parent / "docs/profiles.md").read_text()
-    extending, whole = re.findall(r"```yaml\n(.*?)```", page, re.S)
+    extending, whole, uploads = re.findall(r"```yaml\n(.*?)```", page, re.S)
+    assert profile_of(ENGINE_PROFILE=write(uploads)).routes["/compare"].files == ("photos", "mask")
 
     assert prepare(routes_of(ENGINE_PROFILE=write(extending))["/tokenize"], {}).workload == 1
     assert sample_of(routes_of(ENGINE_PROFILE=write(whole))["/draw"])["steps"] == 20

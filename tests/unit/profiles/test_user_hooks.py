@@ -48,7 +48,7 @@ def test_a_form_is_weighed_by_its_fields_and_a_name_stays_in_its_header(route_wi
     request = prepare(route, {"name": 'a"\r\nX: y'})
 
     assert request.workload == 3
-    assert b'name="a%22%0D%0AX: y"; filename="a%22%0D%0AX: y"\r\n' in body_of(request)
+    assert b'name="a\\"%0D%0AX: y"; filename="a\\"%0D%0AX: y"\r\n' in body_of(request)
 
 
 def test_cancel_and_response_hooks_get_the_parsed_payload(route_with):

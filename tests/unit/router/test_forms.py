@@ -6,6 +6,7 @@ import pytest
 from urllib3 import encode_multipart_formdata
 
 from workergate.http.errors import HttpError
+from workergate.payloads.data_urls import read_head
 from workergate_router.gateway.forms import form_as_json
 
 FIELD = b'Content-Disposition: form-data; name="a"'
@@ -30,17 +31,30 @@ async def test_long_texts_and_files_arrive_whole():
     ("name", "declared", "head"),
     [
         ("blob", "audio/webm", "audio/webm;name=blob"),
-        (
-            "é, b.webm",
-            'Audio/WebM; codecs="opus"',
-            "audio/webm;codecs=opus;name=%C3%A9%2C%20b.webm",
-        ),
-        ("a.wav", 'audio/wav; name=b; x="\\",', "audio/wav;name=a.wav"),
-        ("a.wav", "no type", "application/octet-stream;name=a.wav"),
+        ("é, b;;.webm", "a/b;codecs=opus", "a/b;codecs=opus;name=%C3%A9%2C%20b%3B%3B.webm"),
+        ("a", 'A/b; name=b; x=",', "a/b;name=a;declared=A%2Fb%3B%20name%3Db%3B%20x%3D%22%2C"),
+        ("a.wav", "no type", "application/octet-stream;name=a.wav;declared=no%20type"),
     ],
 )
 async def test_a_file_keeps_its_name_and_its_type(name, declared, head):
     assert await payload_of(("f", (name, b"\xff", declared))) == {"f": f"data:{head};base64,/w=="}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [
+        (rb'filename="a\"; b\\"', 'a"; b\\'),
+        (rb'filename="C:\a.txt"', "C:\\a.txt"),
+        (b'filename=""', ""),
+        (b"FILENAME = a.txt ;", "a.txt"),
+        (b"filename*=utf-8''%C3%A9; filename=e", "é"),
+    ],
+)
+async def test_a_name_is_read_in_each_clients_spelling(parameters, name):
+    body = b"--b\r\n%b; %b\r\n\r\n\r\n--b--" % (FIELD, parameters)
+    payload = json.loads(await form_as_json("multipart/form-data; boundary=b", body))
+
+    assert read_head(payload["a"])[0].name == name
 
 
 @pytest.mark.parametrize(

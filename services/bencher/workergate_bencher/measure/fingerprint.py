@@ -10,6 +10,8 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from workergate.errors import PayloadError
+from workergate.profiles.sample_files import with_contents
 from workergate.profiles.schema import FirstOf, Profile, Route
 from workergate.settings import Settings
 from workergate_bencher.measure.report import Fingerprint
@@ -60,10 +62,14 @@ def _shape(profile: Profile, settings: Settings, *more: object) -> str:
     """
     route = profile.routes.get(profile.benchmark_route or "", Route())
     spec, formula = route.benchmark, route.workload
+    payload = spec.payload if spec else None
+    if isinstance(payload, dict):
+        with contextlib.suppress(PayloadError):  # The benchmark reports an unreadable file.
+            payload = with_contents(payload, route.files)
     parts = [
         profile.benchmark_route,
         [formula.first_of, formula.default] if isinstance(formula, FirstOf) else formula,
-        spec and [spec.payload, spec.delivered or route.delivered, spec.concurrency, spec.runs],
+        spec and [payload, spec.delivered or route.delivered, spec.concurrency, spec.runs],
         _sizes(settings),
         *more,
     ]

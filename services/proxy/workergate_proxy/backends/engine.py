@@ -104,7 +104,7 @@ class EngineBackend:
         try:
             if not route.has_only_sync_hooks:
                 return await route.prepare_async(payload)
-            if not route.spec.parse_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
+            if not route.parses_in_thread or len(payload) < _WORTH_A_THREAD_BYTES:
                 return route.prepare(payload)
             async with self._hooks.one_at_a_time():
                 if not reservation.grow(_COPIES_WHILE_DECODING * len(payload)):
