@@ -43,7 +43,8 @@ router:
   sessionAffinity: ""     # ClientIP or None; if empty, None for a LoadBalancer, which AWS requires
   targetUtilisation: 0.7
   tlsSecret: ""           # a kubernetes.io/tls Secret. With it, the routers speak only TLS
-  tlsServerName: ""       # a name in that certificate, by which Prometheus verifies it
+  tlsServerName: ""       # a name in that certificate, by which workers and Prometheus verify it
+  tlsPublic: false        # true if a public authority signs it. Otherwise the Secret needs a ca.crt
   env: {}
 
 # Shares and limits, by the name of a team's key. A change restarts nothing.

@@ -340,14 +340,27 @@ def test_with_tls_everything_still_reaches_the_routers_and_no_worker_has_the_key
         service = containers_of(rendered, "worker-qwen")[name]
         settings = read_settings(environment_of(service))
         assert settings.report_addr[0] == "https://wg-router-0:8080"
-        mount = {"name": "router-tls", "mountPath": str(settings.router_cert_file.parent)}
+        mount = {"name": "router-tls", "mountPath": str(settings.router_ca_file.parent)}
+        assert settings.router_trust == (None, Path("/router-tls/ca.crt"), "a.example")
         assert mount in service["volumeMounts"]
     (secret,) = (each["secret"] for each in worker["volumes"] if "secret" in each)
-    assert [item["key"] for item in secret["items"]] == ["tls.crt"]
+    assert [item["key"] for item in secret["items"]] == ["ca.crt"]
     (scrape,) = rendered["PodMonitor", "wg-routers"]["spec"]["podMetricsEndpoints"]
     assert (scrape["scheme"], scrape["tlsConfig"]["serverName"]) == ("https", "a.example")
+    assert scrape["tlsConfig"]["ca"] == {"secret": {"name": "own", "key": "ca.crt"}}
     default_key = next(each for each in router["env"] if each["name"] == "ROUTER_API_KEY")
     assert scrape["authorization"]["credentials"] == default_key["valueFrom"]["secretKeyRef"]
+
+
+def test_a_public_certificate_is_verified_by_its_name_and_needs_no_secret_at_a_worker():
+    router = {"tlsSecret": "own", "tlsServerName": "a.example", "tlsPublic": True}
+    rendered = render(EVERYTHING | {"router": router})
+    proxy = containers_of(rendered, "worker-qwen")["proxy"]
+
+    assert read_settings(environment_of(proxy)).router_trust == (None, None, "a.example")
+    assert "router-tls" not in json.dumps(pod_of(rendered, "worker-qwen"))
+    (scrape,) = rendered["PodMonitor", "wg-routers"]["spec"]["podMetricsEndpoints"]
+    assert scrape["tlsConfig"] == {"serverName": "a.example"}
 
 
 @pytest.mark.parametrize(
@@ -367,7 +380,7 @@ def test_with_tls_everything_still_reaches_the_routers_and_no_worker_has_the_key
         ({"teams": {"red": {"tokens_per_month": 1.5}}}, "tokens_per_month"),
         ({"teams": {"red": {"rpm": 600}}}, "rpm"),
         ({"redis": {"size": "1GB"}}, "size"),
-        ({"router": {"tlsSecret": "own"}, "monitoring": {"enabled": True}}, "tlsServerName"),
+        ({"router": {"tlsSecret": "own"}}, "tlsServerName"),
         ({"router": {"replicas": 5}}, "maxReplicas"),
         (SCALED | {"models": {"a": QWEN, "b": QWEN}}, "autoscale only one"),
         (SCALED | {"models": {"m": QWEN | {"autoscaling": {"minReplicas": 5}}}}, "minReplicas"),

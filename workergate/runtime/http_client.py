@@ -1,16 +1,15 @@
 """These helpers are for calling a server that may be down, slow or faulty."""
 
 import asyncio
-from pathlib import Path
 
 import aiohttp
 
-from workergate.runtime.tls import pinned_to
+from workergate.runtime.tls import router_context
+from workergate.runtime.trust import RouterTrust
 
 
-def control_plane_connector(router_certificate: Path | None) -> aiohttp.TCPConnector:
-    """Return a connector that trusts only this certificate, or without one the authorities."""
-    return aiohttp.TCPConnector(limit=0, ssl=pinned_to(router_certificate) or True)
+def control_plane_connector(trust: RouterTrust) -> aiohttp.TCPConnector:
+    return aiohttp.TCPConnector(limit=0, ssl=router_context(trust) or True)
 
 
 async def read_at_most(reply: aiohttp.ClientResponse, limit_bytes: int) -> bytes:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from workergate.errors import SetupError
+from workergate.runtime.trust import RouterTrust
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,8 @@ def _check_pin(connection: ssl.SSLObject | ssl.SSLSocket) -> None:
     if connection.getpeercert(binary_form=True) not in context.pinned:
         raise ssl.SSLCertVerificationError(
             ssl.SSL_ERROR_SSL,
-            f"{context.path} begins with an authority's certificate, not with the router's own; "
-            "an authority belongs in SSL_CERT_FILE",
+            f"{context.file} begins with an authority's certificate, not with the router's own; "
+            "an authority belongs in ROUTER_CA_FILE",
         )
 
 
@@ -83,48 +84,69 @@ class _PinnedSocket(ssl.SSLSocket):
         _check_pin(self)
 
 
-class _PinnedContext(ssl.SSLContext):
-    """This client's context trusts only the certificates that one file has begun with.
+class _RouterContext(ssl.SSLContext):
+    """This client's context trusts the certificates that its file holds, or has held.
 
-    Earlier ones stay trusted, because the router keeps its old one until it has the new key too.
+    Earlier ones stay trusted, because the router may get its new files later than we do.
     """
 
-    sslobject_class = _PinnedObject
-    sslsocket_class = _PinnedSocket
-    path: Path
-    pinned: set[bytes]  # in DER format
+    file: Path | None
+    server_name: str
+    _pem: bytes | None = None
 
     def trust_file(self) -> None:
         try:
-            first = _PEM_CERTIFICATE.search(self.path.read_bytes())
-            der = ssl.PEM_cert_to_DER_cert(first[0].decode() if first else "")
-            self.load_verify_locations(cadata=der)
-            self.pinned.add(der)
+            if self.file and (pem := self.file.read_bytes()) != self._pem:
+                found = _PEM_CERTIFICATE.findall(pem)
+                self.trust([ssl.PEM_cert_to_DER_cert(each.decode()) for each in found])
+                self._pem = pem
         except (ssl.SSLError, ValueError):
-            raise SetupError(f"the router's certificate {self.path} is not in PEM format") from None
+            raise SetupError(f"{self.file} holds no certificate in PEM format") from None
         except OSError as error:
             raise SetupError(
-                f"cannot read the router's certificate {self.path}: {error.strerror}"
+                f"cannot read {self.file} to verify the router: {error.strerror}"
             ) from None
 
+    def trust(self, certificates: list[bytes]) -> None:
+        """Trust these certificates in DER format. Raise ValueError if there are none."""
+        self.load_verify_locations(cadata=b"".join(certificates))
+
     def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        return super().wrap_bio(*arguments, **self._for_new_connection(options))
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        return super().wrap_socket(*arguments, **self._for_new_connection(options))
+
+    def _for_new_connection(self, options: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(SetupError):  # The file may be in the middle of its renewal.
             self.trust_file()
-        return super().wrap_bio(*arguments, **options)
+        return options | {"server_hostname": self.server_name} if self.server_name else options
+
+
+class _PinnedContext(_RouterContext):
+    """This context trusts only the certificates that its file has begun with."""
+
+    sslobject_class = _PinnedObject
+    sslsocket_class = _PinnedSocket
+    pinned: frozenset[bytes] = frozenset()
+
+    def trust(self, certificates: list[bytes]) -> None:
+        super().trust(certificates[:1])
+        self.pinned |= {certificates[0]}
 
 
 @functools.cache
-def pinned_to(certificate: Path | None) -> ssl.SSLContext | None:
-    """Return the context for calling a router that serves the certificate in this file.
-
-    Without a file, return None, and the caller verifies the router as it would any server.
-    """
-    if certificate is None:
+def router_context(trust: RouterTrust) -> ssl.SSLContext | None:
+    """Return the context for calling the router, or None to verify it as any other server."""
+    if not any(trust):
         return None
-    context = _PinnedContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.path, context.pinned = certificate, set()
-    # Only a server that presents this very certificate passes, so its name does not matter.
-    context.check_hostname = False
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.trust_file()
+    context = (_PinnedContext if trust.certificate else _RouterContext)(ssl.PROTOCOL_TLS_CLIENT)
+    context.file, context.server_name = trust.certificate or trust.authorities, trust.server_name
+    # Only a server that presents the pinned certificate passes, so its name does not matter.
+    context.check_hostname = not trust.certificate
+    if context.file:
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The file need not hold a root.
+        context.trust_file()
+    else:
+        context.load_default_certs()
     return context

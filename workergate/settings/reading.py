@@ -23,6 +23,7 @@ _ENGINES_READ_THESE_TOO = ("LOG_LEVEL", "LOG_FORMAT")
 _COMMENT = re.compile(r"#(\S*\s|$)")
 _LONGEST_SOCKET_PATH = 107
 _ROUTER_IN_COMPOSE = "router"
+_BY_AUTHORITY = {"router_ca_file", "router_server_name"}
 _HOSTING = {"worker_file", "worker_repo"}
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -99,6 +100,11 @@ def _read_values(owner: type[ServiceSettings], environ: Mapping[str, str]) -> di
             values["warnings"] += (f"{error}. It is left to the engine",)
     if ("tls_cert_file" in values) != ("tls_key_file" in values):
         raise SetupError("TLS_CERT_FILE and TLS_KEY_FILE go together; set both or neither")
+    if "router_cert_file" in values and _BY_AUTHORITY & values.keys():
+        raise SetupError(
+            "ROUTER_CERT_FILE trusts one certificate, whatever its authority and name; "
+            "unset it, or unset ROUTER_CA_FILE and ROUTER_SERVER_NAME"
+        )
     values["state_dir"] = read_state_dir(environ)
     values.setdefault("drain_seconds", 8 if _on_instance(environ) else 120)  # Vast kills after 10 s
     models = (read_variable(environ, name, str) for name in _MODEL_VARIABLES)
@@ -170,7 +176,8 @@ def _default_router_address(values: dict[str, Any]) -> None:
                 "ROUTER_URL begins with http://, but with TLS_CERT_FILE the router speaks only "
                 "TLS; use https://"
             )
-        values.setdefault("router_cert_file", certificate)
+        if not _BY_AUTHORITY & values.keys():
+            values.setdefault("router_cert_file", certificate)
 
 
 def _default_addresses(values: dict[str, Any], environ: Mapping[str, str]) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from workergate.runtime.trust import RouterTrust
 from workergate.settings import variables as var
 from workergate.settings.http import HttpLimits
 from workergate.settings.redaction import HIDDEN, is_secret
@@ -23,14 +24,20 @@ class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
     log_format: Annotated[str, var.choice("text", "json")] = "text"
     tls_cert_file: Annotated[Path | None, var.path] = None
     tls_key_file: Annotated[Path | None, var.path] = None
-    # Callers of the router trust exactly this certificate. None leaves it to the authorities.
+    # `router_trust` joins these three.
     router_cert_file: Annotated[Path | None, var.path] = None
+    router_ca_file: Annotated[Path | None, var.path] = None
+    router_server_name: Annotated[str, var.host] = ""
 
     # The router acts on these two, and a worker's hooks may read them.
     target_utilisation: Annotated[float, var.share] = 0.7
     stream_ping_seconds: Annotated[float, var.not_negative] = 0
 
     warnings: tuple[str, ...] = ()  # about variables that were ignored
+
+    @property
+    def router_trust(self) -> RouterTrust:
+        return RouterTrust(self.router_cert_file, self.router_ca_file, self.router_server_name)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         fields = msgspec.structs.asdict(self).items()

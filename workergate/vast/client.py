@@ -6,7 +6,6 @@ import os
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import aiohttp
@@ -16,6 +15,7 @@ from yarl import URL
 from workergate.errors import SetupError
 from workergate.payloads.error_text import error_text
 from workergate.runtime.http_client import control_plane_connector, describe_failure
+from workergate.runtime.trust import RouterTrust
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class ControlPlaneConfig:
     key: str = field(repr=False)
     if_unreachable: str = "check this machine's network"
     if_key_refused: str = "set VAST_API_KEY to your account's key"
-    certificate: Path | None = None  # If there is one, no other is trusted.
+    trust: RouterTrust = field(default_factory=RouterTrust)
 
 
 class Endpoint(msgspec.Struct):
@@ -67,7 +67,7 @@ class ControlPlaneClient:
         """`timeout_s` is for the other calls that are made through `session`."""
         self.config = config
         self.session = aiohttp.ClientSession(
-            connector=control_plane_connector(config.certificate),
+            connector=control_plane_connector(config.trust),
             timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
             headers={"Content-Type": "application/json"},
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -124,7 +124,7 @@ async def cancel_job(settings: RouterSettings, name: str) -> None:
 async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
     control_plane = local_control_plane(settings)
     async with aiohttp.ClientSession(
-        connector=control_plane_connector(control_plane.certificate),
+        connector=control_plane_connector(control_plane.trust),
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={
             "Authorization": f"Bearer {control_plane.key}",

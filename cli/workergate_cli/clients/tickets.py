@@ -36,7 +36,7 @@ def local_control_plane(settings: RouterSettings) -> ControlPlaneConfig:
         router_api_key(settings),
         if_unreachable="start the router with `workergate up` or `make up`, or set ROUTER_URL",
         if_key_refused="set ROUTER_API_KEY to the router's key, or STATE_DIR to its folder",
-        certificate=settings.router_cert_file,
+        trust=settings.router_trust,
     )
 
 

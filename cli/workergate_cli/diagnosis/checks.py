@@ -18,7 +18,7 @@ from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile
 from workergate.runtime.blocking_http import get, no_answer
 from workergate.runtime.supervised import check_redis_server
-from workergate.runtime.tls import pinned_to
+from workergate.runtime.tls import router_context
 from workergate.settings import Settings, read_settings
 from workergate.vast.signatures import parse_key
 from workergate_bencher.engine.metrics import MetricsError, read_metrics
@@ -206,10 +206,10 @@ def _control_plane(address: str, settings: Settings, running: Status | None) -> 
     url = f"{address}/pubkey/"
     advice = "check ROUTER_PORT" if settings.bundled_router else "check REPORT_ADDR"
     try:
-        status, pem = get(url, "", _TIMEOUT_S, tls=pinned_to(settings.router_cert_file))
+        status, pem = get(url, "", _TIMEOUT_S, tls=router_context(settings.router_trust))
     except OSError as error:
         if isinstance(error, ssl.SSLCertVerificationError):
-            advice = "name its authority in SSL_CERT_FILE, or its certificate in ROUTER_CERT_FILE"
+            advice = "name its authority in ROUTER_CA_FILE, and its name in ROUTER_SERVER_NAME"
         elif settings.bundled_router and not running:
             return Finding(Grade.WARN, f"the bundled router {_STARTED_BY_UP}")
         return Finding(Grade.FAIL, f"{no_answer(url, error)}; {advice}")

@@ -86,12 +86,12 @@ def rotate_model_log(path: Path) -> None:
 
 
 def check_certificate(settings: Settings) -> None:
-    if settings.tls_cert_file or settings.router_cert_file:
-        from workergate.runtime.tls import CertificateFiles, pinned_to
+    if settings.tls_cert_file or any(settings.router_trust):
+        from workergate.runtime.tls import CertificateFiles, router_context
 
         if settings.tls_cert_file and (settings.use_ssl or settings.bundled_router):
             CertificateFiles(settings.tls_cert_file, settings.tls_key_file)
-        pinned_to(settings.router_cert_file)
+        router_context(settings.router_trust)
 
 
 def check_redis_url(settings: Settings) -> None:

@@ -93,6 +93,11 @@ spec:
 livenessProbe: {httpGet: {port: {{ first . }}, path: {{ index . 1 }}, scheme: {{ last . | upper }}}, timeoutSeconds: 5, failureThreshold: 6}
 {{- end }}
 
+{{/* The Secret whose ca.crt verifies the routers. It is empty without TLS, or with a public authority. */}}
+{{- define "workergate.authoritySecret" -}}
+{{ if not .Values.router.tlsPublic }}{{ .Values.router.tlsSecret | default "" }}{{ end }}
+{{- end }}
+
 {{/* The scheme of the routers' port. */}}
 {{- define "workergate.scheme" -}}
 {{ empty .Values.router.tlsSecret | ternary "http" "https" }}

@@ -10,11 +10,13 @@ spec:
   podMetricsEndpoints:
     - port: gateway
       interval: 10s
-      {{- with .Values.router.tlsSecret }}
+      {{- if .Values.router.tlsSecret }}
       scheme: https
       tlsConfig:
-        ca: {secret: {name: {{ quote . }}, key: tls.crt}}
-        serverName: {{ $.Values.router.tlsServerName | required "with router.tlsSecret, monitoring needs router.tlsServerName" | quote }}
+        {{- with include "workergate.authoritySecret" . }}
+        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+        {{- end }}
+        serverName: {{ quote .Values.router.tlsServerName }}
       {{- end }}
       authorization:  # only this key, `default`, sees every team's metrics
         credentials: {name: {{ include "workergate.secret" . }}, key: api-key}

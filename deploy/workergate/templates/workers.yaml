@@ -27,7 +27,11 @@
       "WORKER_PORT" 3000 "STATUS_HOST" "0.0.0.0" "STATUS_PORT" 9300 "USE_SSL" false
       "REPORT_ADDR" (join "," $routers) "REPORT_TO_ALL" true "SCORE_GROUP" $likeness
       "DRAIN_SECONDS" $.Values.drainSeconds "HANDOVER_SECONDS" 2 "NVIDIA_VISIBLE_DEVICES" "void" }}
-{{- if $.Values.router.tlsSecret }}{{ $_ := set $ours "ROUTER_CERT_FILE" "/router-tls/tls.crt" }}{{ end }}
+{{- /* Workers trust the authority and not the certificate, because pods get a renewed one at different times. */}}
+{{- if $.Values.router.tlsSecret }}
+{{- $_ := set $ours "ROUTER_SERVER_NAME" (required "with router.tlsSecret, give a name in its certificate as router.tlsServerName" $.Values.router.tlsServerName) }}
+{{- end }}
+{{- if include "workergate.authoritySecret" $ }}{{ $_ := set $ours "ROUTER_CA_FILE" "/router-tls/ca.crt" }}{{ end }}
 {{- $secrets := list }}
 {{- range $model.secretEnv }}{{ $secrets = append $secrets (dict "secretRef" (dict "name" .)) }}{{ end }}
 ---
@@ -130,8 +134,8 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {name: model-log, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
-        {{- with $.Values.router.tlsSecret }}
-        - {name: router-tls, secret: {secretName: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}]}}
+        {{- with include "workergate.authoritySecret" $ }}
+        - {name: router-tls, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
         {{- end }}
         - {name: files, configMap: {name: {{ $fullName }}}}
         - {{ $model.workspace | default (dict "emptyDir" dict) | merge (dict "name" "workspace") | toJson }}
@@ -162,7 +166,7 @@ volumeMounts:
   - {name: local, mountPath: /app/local, readOnly: true}
   - {name: model-log, mountPath: /var/log/engine, readOnly: true}
   - {name: workspace, mountPath: /workspace, readOnly: true}
-  {{- if .root.Values.router.tlsSecret }}
+  {{- if include "workergate.authoritySecret" .root }}
   - {name: router-tls, mountPath: /router-tls}
   {{- end }}
 {{- end }}

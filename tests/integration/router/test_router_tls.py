@@ -19,7 +19,8 @@ from tests.support.waiting import HOST, is_listening, until
 from tests.support.worker import WORKERGATE, clean_environment
 from workergate.errors import SetupError
 from workergate.runtime.http_client import control_plane_connector
-from workergate.runtime.tls import CertificateFiles, pinned_to
+from workergate.runtime.tls import CertificateFiles, router_context
+from workergate.runtime.trust import RouterTrust
 from workergate.runtime.x509 import host_name, private_pem
 from workergate.settings import read_router_settings, read_settings
 
@@ -66,8 +67,9 @@ async def router_alone(make_worker, pair):
     return router
 
 
-async def is_trusted(router, certificate):
-    async with aiohttp.ClientSession(connector=control_plane_connector(certificate)) as http:
+async def is_trusted(router, certificate=None, **trust):
+    connector = control_plane_connector(RouterTrust(certificate, **trust))
+    async with aiohttp.ClientSession(connector=connector) as http:
         try:
             async with http.get(f"{router.router_url}/health") as reply:
                 return reply.status == 200
@@ -106,7 +108,7 @@ async def test_a_remote_worker_and_the_openai_client_reach_the_router(
     pair = Pair(tmp_path / "own", HOST, authority)
     router = await router_alone(make_worker, pair)
     worker = make_worker(REPORT_ADDR=router.router_url, USE_SSL="true", SCORE_GROUP="one")
-    assert "name its authority in SSL_CERT_FILE" in (await worker.command("doctor")).stdout
+    assert "name its authority in ROUTER_CA_FILE" in (await worker.command("doctor")).stdout
     trusted = authority if trust == "SSL_CERT_FILE" else pair
     (worker.directory / ".env").write_text(f"{trust}={trusted.file}")
     worker.spawn([*WORKERGATE, "up"])  # A fork would have read SSL_CERT_FILE already.
@@ -141,9 +143,9 @@ async def test_only_the_pinned_certificate_is_trusted_through_a_renewal(
     assert await is_trusted(router, pair.file)
     assert not await is_trusted(router, None)
     assert not await is_trusted(router, authority.file)
-    refusal = pytest.raises(ssl.SSLCertVerificationError, match="belongs in SSL_CERT_FILE")
+    refusal = pytest.raises(ssl.SSLCertVerificationError, match="belongs in ROUTER_CA_FILE")
     with socket.create_connection((HOST, port)) as plain, refusal:
-        pinned_to(authority.file).wrap_socket(plain)
+        router_context(RouterTrust(authority.file)).wrap_socket(plain)
     assert not await is_trusted(router, Pair(tmp_path / "sibling", issuer=authority).file)
 
     for number in range(2):  # Two self-signed certificates have the same name.
@@ -158,6 +160,55 @@ async def test_only_the_pinned_certificate_is_trusted_through_a_renewal(
     assert "keeping the certificate in use" in router.output()
 
 
+@pytest.mark.parametrize("trust", ["ROUTER_CA_FILE", "SSL_CERT_FILE"], ids=["private", "public"])
+async def test_a_remote_worker_needs_no_news_of_a_renewal(make_worker, authority, tmp_path, trust):
+    """These are the chart's settings. SSL_CERT_FILE stands in for the system's authorities."""
+    router = await router_alone(make_worker, Pair(tmp_path / "own", issuer=authority))
+    env = {trust: authority.file, "ROUTER_SERVER_NAME": "gateway.example"}
+    worker = make_worker(REPORT_ADDR=router.router_url, **env)
+    worker.spawn([*WORKERGATE, "up"])
+    await until(lambda: "the control plane knows" in worker.output(), 60)
+
+    Pair(tmp_path / "own", issuer=authority)
+    router.kill()  # Every service must connect anew, and the router forgets the worker.
+    router.spawn([*WORKERGATE, "router"])
+
+    result = await router.command("ask", "--wait", 60, "--max-tokens", 2, "Hello")
+    assert result.returncode == 0, result.stderr
+    assert "CERTIFICATE_VERIFY_FAILED" not in worker.output()
+
+
+async def test_only_the_authority_and_the_name_pass_through_renewals(
+    make_worker, authority, tmp_path
+):
+    issuer = Pair(tmp_path / "issuer", "issuer.example", authority, is_authority=True)
+    other = Pair(tmp_path / "other", "other.example", is_authority=True)
+    router = await router_alone(make_worker, Pair(tmp_path / "own", issuer=issuer))
+    (file := tmp_path / "ca.crt").write_bytes(issuer.pem)
+    trust = {"authorities": file, "server_name": "gateway.example"}
+
+    assert await is_trusted(router, **trust)
+    assert await is_trusted(router, **trust | {"authorities": authority.file})
+    assert not await is_trusted(router, authorities=file)
+    assert not await is_trusted(router, server_name="gateway.example")
+    with socket.create_connection((HOST, router.env["ROUTER_PORT"])) as plain:
+        router_context(RouterTrust(**trust)).wrap_socket(plain, server_hostname=HOST).close()
+
+    Pair(tmp_path / "own", issuer=issuer)
+    assert await is_trusted(router, **trust)
+    Pair(tmp_path / "own", "sibling.example", issuer)
+    assert not await is_trusted(router, **trust)
+    Pair(tmp_path / "own", issuer=other)
+    assert not await is_trusted(router, **trust)
+
+    Pair(tmp_path / "own", issuer=issuer)
+    for written in (b"", other.pem[:200], b"\xef\xbb\xbf" + other.pem.replace(b"\n", b"\r\n")):
+        file.write_bytes(written)  # The caller gets the new authority before the router does.
+        assert await is_trusted(router, **trust)
+    Pair(tmp_path / "own", issuer=other)
+    assert await is_trusted(router, **trust)
+
+
 async def test_a_file_that_cannot_be_used_is_named(make_worker, tmp_path):
     pair, other = Pair(tmp_path / "own"), Pair(tmp_path / "other")
     (half := tmp_path / "half.crt").write_bytes(pair.pem[:200])
@@ -170,6 +221,9 @@ async def test_a_file_that_cannot_be_used_is_named(make_worker, tmp_path):
         result = await worker.command(*command, TLS_CERT_FILE=half)
         assert (result.returncode, "Traceback" in result.stderr) == (1, False)
         assert str(half) in result.stderr
+    for wrong in (tmp_path / "missing.crt", half):
+        with pytest.raises(SetupError, match=wrong.name):
+            router_context(RouterTrust(authorities=wrong))
 
 
 def test_only_our_own_router_is_pinned():
@@ -182,5 +236,8 @@ def test_only_our_own_router_is_pinned():
     assert pinned(ROUTER_URL="https://router:8080") == "/own.crt"
     assert pinned(ROUTER_URL="https://far.example:8080") == "None"
     assert pinned(REPORT_ADDR="https://router:8080") == "None"
+    assert pinned(ROUTER_CA_FILE="/ca.crt") == pinned(ROUTER_SERVER_NAME="a.example") == "None"
+    with pytest.raises(SetupError, match="ROUTER_CERT_FILE trusts one certificate"):
+        pinned(ROUTER_CERT_FILE="/own.crt", ROUTER_CA_FILE="/ca.crt")
     with pytest.raises(SetupError, match="use https://"):
         read_router_settings(tls | {"ROUTER_URL": "http://localhost:8080"})

@@ -45,7 +45,7 @@ async def exchange_score(
             # itself.
             return None
 
-    connector = control_plane_connector(settings.router_cert_file)
+    connector = control_plane_connector(settings.router_trust)
     async with aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as http:
         reports = await asyncio.gather(*map(ask, settings.report_addr))
     return max(filter(None, reports), key=lambda report: report.measured_at, default=None)

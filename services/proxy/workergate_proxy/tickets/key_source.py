@@ -29,7 +29,7 @@ _MAX_BULLETIN_BYTES = 10 * MB
 
 def _new_http_session(settings: Settings) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=control_plane_connector(settings.router_cert_file),
+        connector=control_plane_connector(settings.router_trust),
         timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
         raise_for_status=True,
     )

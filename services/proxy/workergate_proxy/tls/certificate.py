@@ -14,7 +14,7 @@ from cryptography import x509
 
 from workergate.runtime.files import replace_file
 from workergate.runtime.http_client import describe_failure, read_at_most
-from workergate.runtime.tls import CertificateFiles, load_certificate, pinned_to
+from workergate.runtime.tls import CertificateFiles, load_certificate, router_context
 from workergate.settings import Settings
 from workergate.settings.keys import master_token
 from workergate.vast.addresses import VAST_CONSOLE
@@ -117,7 +117,7 @@ async def _sign(settings: Settings, request: bytes) -> bytes:
         headers["Authorization"] = f"Bearer {master_token(settings)}"
     url = f"{settings.sign_cert_url}/?instance_id={settings.container_id}"
     signer_is_router = url.startswith(f"{settings.report_addr[0]}/")
-    tls = (signer_is_router and pinned_to(settings.router_cert_file)) or True
+    tls = (signer_is_router and router_context(settings.router_trust)) or True
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(15)) as http,

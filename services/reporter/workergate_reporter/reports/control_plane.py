@@ -66,7 +66,7 @@ class ControlPlane:
         self._log_limiter = LogLimiter(log, interval_s=30)
         inner = {INNER_URL_HEADER: settings.worker_inner_url} if settings.worker_inner_url else {}
         self._http = aiohttp.ClientSession(
-            connector=control_plane_connector(settings.router_cert_file),
+            connector=control_plane_connector(settings.router_trust),
             timeout=aiohttp.ClientTimeout(total=10, connect=3),
             headers={"Content-Type": "application/json", WORKER_HEADER: "1"} | inner,
             cookie_jar=aiohttp.DummyCookieJar(),
