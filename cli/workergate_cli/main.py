@@ -25,6 +25,8 @@ _MODULES = {
     "engines": "engines",
     "init": "init",
     "build": "build",
+    "deploy": "deploy",
+    "undeploy": "deploy",
     "launch": "launch",
     "proxy": "services",
     "reporter": "services",
@@ -36,6 +38,7 @@ Examples:
   BACKEND=llama MODEL_SERVER_URL=http://127.0.0.1:8000 workergate up
   workergate ask "What is the capital of France?"
   workergate status
+  workergate deploy endpoint.yaml
   workergate load -n 200 --rps 5
 """
 

@@ -50,6 +50,7 @@ class Status(Struct, kw_only=True):
     curve: tuple[CurvePoint, ...]  # the benchmark's steps
     outcomes: dict[str, int]
     refusals: dict[str, int]
+    version: str = ""  # workergate's version, and then DEPLOYED_VERSION
     set_aside: int = 0  # stored items that could not be used
     workload_mode: str = "requested"  # the mode in use
     workload_note: str = ""  # why the mode in use is not the configured one

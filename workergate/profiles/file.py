@@ -7,7 +7,7 @@ one, and a file may be indented with tabs throughout.
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
@@ -63,13 +63,27 @@ class Section:
 
 def read_profile_file(path: Path) -> Section:
     """Return the file's keys, including `extends`, and the lines of its hooks and placeholders."""
-    reader = _Reader(path)
+    reader, text = _Reader(path, _shown), _with_spaces(read_user_text(path), path)
+    section = _read(
+        reader, path, text, Profile, "a profile is made of keys, such as `extends: vllm`"
+    )
+    places = reader.hook_places | places_of_placeholders(text, path)
+    section.values["places"] = Section(dict, section.place, places)
+    return section
+
+
+def read_private_file(path: Path, kind: type[Struct]) -> Any:
+    """Read another kind of file by the same rules. Its errors quote no value, as it has secrets."""
+    reader, text = _Reader(path, lambda _: "not valid"), _with_spaces(read_user_text(path), path)
+    return _read(reader, path, text, kind, "this file is made of `key: value` lines").build()
+
+
+def _read(reader: "_Reader", path: Path, text: str, kind: type[Struct], advice: str) -> Section:
     try:
-        loader = _Loader(text := _with_spaces(read_user_text(path), path))
-        root = loader.get_single_node()
+        root = _Loader(text).get_single_node()
         if not isinstance(root, yaml.MappingNode):
-            raise SetupError(f"{path}, line 1: a profile is made of keys, such as `extends: vllm`")
-        section = reader.section(root, Profile, reader.place(root))
+            raise SetupError(f"{path}, line 1: {advice}")
+        return reader.section(root, kind, reader.place(root))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         began = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
@@ -81,9 +95,6 @@ def read_profile_file(path: Path) -> Section:
         ) from None
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply, or an alias contains itself") from None
-    places = reader.hook_places | places_of_placeholders(text, path)
-    section.values["places"] = Section(dict, section.place, places)
-    return section
 
 
 def _with_spaces(text: str, path: Path) -> str:
@@ -130,7 +141,8 @@ def _options(kind: Any) -> tuple[Any, ...]:
 
 
 def _keys_of(kind: Any) -> dict[str, Any]:
-    keys = {key.name: key.type for key in structs.fields(kind) if key.name not in _NOT_KEYS}
+    hidden = _NOT_KEYS if kind.__module__ == Profile.__module__ else ()
+    keys = {key.name: key.type for key in structs.fields(kind) if key.name not in hidden}
     return {"extends": Text} | keys if kind is Profile else keys
 
 
@@ -139,8 +151,9 @@ def _is_section(kind: Any) -> bool:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, show_value: Callable[[yaml.Node], str]) -> None:
         self._path = path
+        self._show_value = show_value
         self.hook_places: dict[str, SourceLocation] = {}
 
     def place(self, node: yaml.Node) -> SourceLocation:
@@ -167,8 +180,10 @@ class _Reader:
         if key not in keys:
             close = difflib.get_close_matches(key, keys, n=1)
             guess = f"did you mean {close[0]}? " if close else ""
+            # Without a space after its colon, a key includes its value.
+            shown = re.sub(r"(?<=[:=]).+(?=.$)", "...", _shown(node))
             raise SetupError(
-                f"{self.place(node)}: {_shown(node)} is not a key here; "
+                f"{self.place(node)}: {shown} is not a key here; "
                 f"{guess}the keys are {', '.join(keys)}"
             )
         return key, keys[key]
@@ -184,7 +199,8 @@ class _Reader:
                     return self._as(node, option, key, place)
             except ValueError as error:
                 advice.append(str(error))
-        raise SetupError(f"{self.place(node)}: {key} is {_shown(node)}; use {', or '.join(advice)}")
+        shown = self._show_value(node)
+        raise SetupError(f"{self.place(node)}: {key} is {shown}; use {', or '.join(advice)}")
 
     def _as(self, node: yaml.Node, kind: Any, key: str, place: SourceLocation) -> Any:
         """Convert a node to `kind`, or raise a ValueError that says what to write instead."""

@@ -254,8 +254,9 @@ def _check_worker(settings: Settings) -> None:
             raise SetupError(f"{name.upper()} is for workergate's own routers, not Vast; unset it")
     if settings.worker_file and settings.worker_repo:
         raise SetupError("WORKER_FILE and WORKER_REPO each name a worker to run; set only one")
-    if settings.worker_ref and not settings.worker_repo:
-        raise SetupError("WORKER_REF is set without WORKER_REPO; name the repository too")
+    for name in ("worker_ref", "worker_profile"):
+        if getattr(settings, name) and not settings.worker_repo:
+            raise SetupError(f"{name.upper()} is set without WORKER_REPO; name the repository too")
 
 
 def _check_http_limits(settings: ServiceSettings) -> None:

@@ -37,6 +37,21 @@ def expand(variable: str, text: str, known: Mapping[str, str]) -> str:
     return _expand(text, known, unset)
 
 
+def expand_strictly(text: str, known: Mapping[str, str]) -> str:
+    """Expand a value of a YAML file. A variable without a value or a default is an error."""
+
+    def unset(reference: str) -> str:
+        if reference.startswith("${"):
+            raise ValueError(f"refers to {reference[2:-1]}, which is not set; set it first")
+        # What follows the sign may be the rest of a password, so it is not quoted.
+        raise ValueError(f"has a $ before a name that is not set; set that first, or {_ADVICE}")
+
+    try:
+        return _expand(text, known, unset)
+    except ValueError as error:  # YAML's quotes do not keep a value as it is typed.
+        raise ValueError(str(error).replace(_ADVICE, "write $$ for a dollar sign")) from None
+
+
 def _expand(text: str, known: Mapping[str, str], unset: Callable[[str], str]) -> str:
     pieces, end = [], 0
     while found := _REFERENCE.search(text, end):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from workergate.runtime.trust import RouterTrust
+from workergate import __version__
 from workergate.settings import variables as var
 from workergate.settings.http import HttpLimits
 from workergate.settings.redaction import HIDDEN, is_secret
@@ -15,6 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
     model_name: Annotated[str, str] = ""
+    deployed_version: Annotated[str, str] = ""
     master_token: Annotated[str, var.secret] = ""
     state_dir: Annotated[Path, var.path]
     drain_seconds: Annotated[float, var.positive]
@@ -38,6 +40,11 @@ class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
     @property
     def router_trust(self) -> RouterTrust:
         return RouterTrust(self.router_cert_file, self.router_ca_file, self.router_server_name)
+
+    @property
+    def version(self) -> str:
+        """Return the words in which the status and the log name what is running."""
+        return ", ".join(filter(None, (f"workergate {__version__}", self.deployed_version)))
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         fields = msgspec.structs.asdict(self).items()

@@ -40,6 +40,7 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     worker_file: Annotated[Path | None, var.path] = None
     worker_repo: Annotated[str, str] = ""
     worker_ref: Annotated[str, str] = ""
+    worker_profile: Annotated[str, str] = ""  # a profile in that repository, to serve instead
     worker_python: Annotated[str, var.program] = ""
 
     # The benchmark

@@ -1,6 +1,7 @@
 """This client calls a control plane: Vast's console and autoscaler, or a router that is both."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import ssl
@@ -58,6 +59,10 @@ class Endpoint(msgspec.Struct):
 
 class _Endpoints(msgspec.Struct):
     results: list[Endpoint]
+
+
+class _Refusal(msgspec.Struct):
+    msg: str
 
 
 class ControlPlaneClient:
@@ -156,4 +161,7 @@ def describe_error(error: Exception) -> str:
 
 
 def error_excerpt(body: bytes) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        # Vast's console explains in `msg`, and has only a code in `error`.
+        return msgspec.json.decode(body, type=_Refusal).msg[:300]
     return error_text(body)[0][:300]

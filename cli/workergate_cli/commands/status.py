@@ -25,6 +25,7 @@ from workergate_cli.clients.status import (
 _EXAMPLES = """\b
 Examples:
   workergate status
+  workergate status --endpoint chat
   workergate status --json | jq .load
   until workergate status >/dev/null; do sleep 1; done
 """
@@ -34,12 +35,15 @@ _COLOURS = {"ready": "green", "failed": "red", "unavailable": "red"}
 @click.command(epilog=_EXAMPLES)
 @click.option("--url", type=var.url, metavar="URL", help="[default: from STATUS_PORT]")
 @click.option("--json", "as_json", is_flag=True, help="Print /status, or a lone router's /fleet.")
-def status(url: str | None, as_json: bool) -> None:
+@click.option("--endpoint", metavar="NAME", help="List the workers of this endpoint on Vast.")
+def status(url: str | None, as_json: bool, endpoint: str | None) -> None:
     """Show a running worker's state, load and services. Exits with 1 unless it is ready.
 
     The fleet of its own router follows. Where only a router runs, this shows the fleet alone, and
     exits with 1 unless one of its workers is ready.
     """
+    if endpoint is not None:
+        _show_endpoint(endpoint.strip(), as_json)
     settings = read_settings(os.environ)
     router = None if url else settings.bundled_router
     url = url or status_url(settings)
@@ -57,6 +61,18 @@ def status(url: str | None, as_json: bool) -> None:
         except SetupError as error:
             click.echo(f"\n{'Fleet':13}{printable(str(error))}")
     raise SystemExit(0 if current.ready else 1)
+
+
+def _show_endpoint(name: str, as_json: bool) -> NoReturn:
+    from workergate_cli.deploy.api import with_vast
+    from workergate_cli.deploy.status import fetch_endpoint_status
+
+    current = with_vast(lambda vast: fetch_endpoint_status(vast, name))
+    if as_json:
+        _print_json(current)
+    else:
+        click.echo(current.describe())
+    raise SystemExit(0 if any(worker.state == "ready" for worker in current.workers) else 1)
 
 
 def _show_fleet_alone(
@@ -97,7 +113,7 @@ def _fleet_text(fleet: FleetStatus, router: RouterSettings) -> str:
     return describe_fleet(fleet, page_link(router.router_url, key))
 
 
-def _print_json(value: Status | FleetStatus) -> None:
+def _print_json(value: msgspec.Struct) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
@@ -118,6 +134,7 @@ def describe(status: Status, now: float) -> dict[str, str]:
         "Error": status.error,
         "Warning": status.warning,
         "Address": status.url,
+        "Version": status.version,
         "Score": f"{status.score:,.1f} a second" if status.score else "none yet",
         "Load": f"{status.load:,.0f} ({work_s:.1f} s of work)",
         "Utilisation": "" if share is None else f"{share:.0%} in the last minute",

@@ -3,21 +3,16 @@
 import contextlib
 import hashlib
 import os
-import re
 import sys
 from pathlib import Path
-from urllib.parse import unquote
 
 from workergate.errors import SetupError
 from workergate.profiles.manifest import REPOSITORY_FOLDER, REPOSITORY_STAMP
 from workergate.runtime.files import make_private_folder
 from workergate.settings import Settings, read_variable
 from workergate.settings import variables as var
-from workergate_cli.hosting.environment import create_environment, install, run_step
-
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
-_HTTP_LOGIN = re.compile(r"(https?://)([^/:]*)(?::([^/]*))?@([^/]+)(.*)", re.IGNORECASE)
-_CREDENTIAL_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$LOGIN" "$PASSWORD"; }; f'
+from workergate_cli.hosting.environment import create_environment, install
+from workergate_cli.hosting.git import check_out
 
 
 class Repository:
@@ -43,10 +38,7 @@ class Repository:
             if self._stamp_file.read_text() == self._stamp and any(self.folder.iterdir()):
                 return str(python)
         self._stamp_file.unlink(missing_ok=True)
-        try:
-            self._check_out()
-        except SetupError as error:
-            raise SetupError(_CREDENTIALS.sub("", str(error))) from None
+        check_out(self.folder, self._settings.worker_repo, self._settings.worker_ref or "HEAD")
         if (self.folder / "requirements.txt").is_file():
             install(python, "--requirement", "requirements.txt", cwd=self.folder)
         if self._sdk_version:
@@ -73,36 +65,17 @@ class Repository:
         advice = "" if backend else "; for workers/NAME/worker.py, set BACKEND to that name"
         raise SetupError(f"WORKER_REPO holds no {' or '.join(names)}{advice}")
 
-    def _check_out(self) -> None:
-        """Check out WORKER_REF. The folder is reused, because the file may keep models there."""
-        source, ref = self._settings.worker_repo, self._settings.worker_ref or "HEAD"
-        source = str(Path(source).absolute()) if os.path.isdir(source) else source  # noqa: PTH112
-        run_step("create the clone of WORKER_REPO", "git", "init", "--quiet", self.folder)
-        git = ("git", "-C", self.folder)
-        named = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
-        refs = ["+HEAD:refs/fetched/HEAD"] if ref == "HEAD" else named
-        source, options, login = _split_login(source)
-        fetch = (*options, "fetch", "--prune", "--", source, *refs)
-        run_step("fetch WORKER_REPO", *git, *fetch, cwd=None, **login)
-        for name in (f"refs/fetched/{ref}", f"refs/remotes/origin/{ref}", ref):
-            find = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-            with contextlib.suppress(SetupError):
-                commit = run_step("find WORKER_REF", *git, *find)
-                break
-        else:
-            raise SetupError(f"WORKER_REF is {ref!r}, which is no branch, tag or commit there")
-        run_step("check out WORKER_REF", *git, "checkout", "--force", "--detach", commit)
 
-
-def _split_login(source: str) -> tuple[str, list[str], dict[str, str]]:
-    """Return the URL without its login, and the options and variables that give git that login.
-
-    Every user can list a process's arguments, but not its environment.
-    """
-    if not (found := _HTTP_LOGIN.fullmatch(source)):
-        return source, [], {}
-    scheme, login, password, host, path = found.groups("")
-    # A login without a password may be a token, or a user that git's own helpers know.
-    options = ["-c", "credential.helper="] if password else []
-    options += ["-c", f"credential.{scheme}{host}.helper={_CREDENTIAL_HELPER}"]
-    return scheme + host + path, options, {"LOGIN": unquote(login), "PASSWORD": unquote(password)}
+def use_repository_profile(settings: Settings) -> None:
+    """Fetch WORKER_PROFILE's repository, and make that file the ENGINE_PROFILE of our children."""
+    folder, ref = settings.state_dir / REPOSITORY_FOLDER, settings.worker_ref or "HEAD"
+    make_private_folder(folder)
+    head = folder / ".git/HEAD"
+    # A commit never changes, so a restart on it does not depend on the repository's host.
+    if not (head.is_file() and head.read_text().strip() == ref):
+        check_out(folder, settings.worker_repo, ref)
+    if not (profile := folder / settings.worker_profile).is_file():
+        raise SetupError(f"WORKER_REPO holds no {settings.worker_profile}; check WORKER_PROFILE")
+    os.environ["ENGINE_PROFILE"] = str(profile)
+    for name in ("WORKER_REPO", "WORKER_REF", "WORKER_PROFILE"):
+        os.environ.pop(name, None)

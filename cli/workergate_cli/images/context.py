@@ -27,7 +27,7 @@ OWN_DOCKERFILE = ".dockerfile"
 # These files are left out, so that no key ends up in a registry.
 _HIDDEN = ["**/.*", "**/__pycache__"]
 _ASKS_FOR_HIDDEN = re.compile(r"!(.*/)?\.[^/]")
-_NEVER_PACKED = ["**/*.env", "**/.env.*", "**/router-keys"]
+_NEVER_PACKED = ["**/*.env", "**/.env.*", "**/router-keys", "endpoint.yaml"]
 # A folder with one of these files is a virtual environment or a STATE_DIR.
 _MARKS_OF_LOCAL_FOLDERS = ("pyvenv.cfg", "up.lock", "router-api-key")
 _PRIVATE_KEY = re.compile(

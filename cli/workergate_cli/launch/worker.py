@@ -14,6 +14,7 @@ from workergate.runtime.paths import IMAGES_DIR
 from workergate.runtime.supervised import Child, redis_server
 from workergate.settings import REDIS_SOCKET, Settings, local_url, read_settings
 from workergate.settings.variables import path
+from workergate_cli.hosting.repository import use_repository_profile
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import EngineCommand, own_engine
 from workergate_cli.launch.starting import starting
@@ -32,6 +33,9 @@ _ENGINE_STOP_S = 0.9
 def run_worker(engine: EngineCommand | None = None) -> None:
     """Run the worker until SIGTERM. The engine is stopped last, after the worker has drained."""
     with starting("up", read_settings) as settings:
+        if settings.worker_profile:
+            use_repository_profile(settings)
+            settings = read_settings(os.environ)
         if settings.hosts_a_file:
             preflight.check_worker_file(settings)
             write_file_state(settings.state_dir, FileState())  # Discard the last boot's state.

@@ -141,6 +141,7 @@ class Reporter:
     def _status(self) -> Status:
         return build_status(
             url=self._settings.worker_url,
+            version=self._settings.version,
             wanted_mode=self._settings.workload_mode,
             liveness=self._liveness,
             ledger=self._ledger_store.ledger,

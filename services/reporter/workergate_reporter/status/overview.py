@@ -17,6 +17,7 @@ _OLD_SCORE = (
 def build_status(
     *,
     url: str,
+    version: str,
     wanted_mode: str,
     liveness: Liveness,
     ledger: Ledger,
@@ -49,6 +50,7 @@ def build_status(
         error=liveness.readiness.error,
         warning="; ".join(warning for warning in warnings if warning),
         url=url,
+        version=version,
         score=proxy.score or (engine.score if engine else 0),
         load=ledger.load,
         working=sum(entry.kind is not Kind.SESSION for entry in ledger.open.values()),
