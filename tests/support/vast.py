@@ -57,6 +57,8 @@ class StandInVast(StandInControlPlane):
         self.workers = {}
         self.logs = collections.defaultdict(list)  # lines, by the endpoint's id
         self.calls = []
+        # Vast's manual and its client disagree on how workers and logs are listed.
+        self.follows_manual = False
         self._faults = collections.defaultdict(list)
 
     @property
@@ -156,17 +158,19 @@ class StandInVast(StandInControlPlane):
     def _list_workers(self, call):
         if call.body["id"] not in self.console.endpoints:
             return {"error_msg": "no such endpoint"}
-        return [
+        workers = [
             {"id": w.id, "status": w.status, "cur_load": w.load, "measured_perf": w.perf}
             for w in self.workers.values()
             if w.endpoint_id == call.body["id"]
         ]
+        return {"workers": workers} if self.follows_manual else workers
 
     def _logs(self, call):
         if call.body.get("id") not in self.console.endpoints:
             return {"error": "no such endpoint"}
         text = "\n".join(self.logs[call.body["id"]][-call.body.get("tail", 10_000) :])
-        return dict.fromkeys(("info0", "info1", "trace", "debug"), text)
+        levels = ("logs",) if self.follows_manual else ("info0", "info1", "trace", "debug")
+        return dict.fromkeys(levels, text)
 
     def _remove_workers(self, endpoint_id):
         workers = [worker for worker in self.workers.values() if worker.endpoint_id == endpoint_id]

@@ -7,7 +7,7 @@ in a list, names that may repeat, and a new hash for each edit of a template.
 import hashlib
 import itertools
 import json
-import time
+from datetime import datetime, timezone
 
 from aiohttp import web
 
@@ -105,7 +105,7 @@ class Console:
         return self.templates[group["template_id"]]
 
     def _store(self, items, fields):
-        item = fields | {"id": next(self.ids), "created_at": time.time()}
+        item = fields | {"id": next(self.ids), "created_at": datetime.now(timezone.utc).isoformat()}
         items[item["id"]] = item
         return item
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from workergate.runtime.trust import RouterTrust
 from workergate import __version__
+from workergate.runtime.trust import RouterTrust
 from workergate.settings import variables as var
 from workergate.settings.http import HttpLimits
 from workergate.settings.redaction import HIDDEN, is_secret

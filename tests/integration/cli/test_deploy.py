@@ -257,7 +257,9 @@ async def test_a_worker_of_the_earlier_version_does_not_end_the_wait(user, vast)
     assert f"update_rebooting\nWorker {worker.id}: ready\nThe endpoint chat is" in await deploying
 
 
-async def test_a_workers_error_is_shown_without_its_secrets(user, vast):
+@pytest.mark.parametrize("follows_manual", [False, True])
+async def test_a_workers_error_is_shown_without_its_secrets(user, vast, follows_manual):
+    vast.follows_manual = follows_manual
     deploying = user.follow(status=1)
     await until(lambda: vast.asked("/route/"))
     worker = user.rent("ERROR")
