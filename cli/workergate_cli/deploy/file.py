@@ -67,7 +67,7 @@ def read_endpoint_file(path: Path, environ: Mapping[str, str]) -> EndpointFile:
     file: EndpointFile = read_private_file(path, EndpointFile)
     name = expanded("name", file.name, environ)
     if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.A):
-        raise SetupError(f"{path}: name must be up to 64 letters, digits, dots and dashes")
+        raise SetupError(f"{path}: name must be up to 64 ASCII letters, digits, dots and dashes")
     if not (file.image or file.repository):
         raise SetupError(f"{path} does not say what to run; add an image or a repository")
     if file.cold_workers > file.max_workers:

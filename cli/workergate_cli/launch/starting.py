@@ -30,7 +30,6 @@ def starting(command: str, read: Callable[[Mapping[str, str]], S]) -> Iterator[S
     with reporting_boot_errors(os.environ), _lock(read_state_dir(os.environ), command):
         settings = read(os.environ)
         configure_logging(command, settings.log_level, settings.log_format)
-        log.info("this is %s", settings.version)
         for warning in settings.warnings:
             log.warning("%s", warning)
         yield settings

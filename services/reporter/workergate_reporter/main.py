@@ -33,6 +33,7 @@ _LAST_SAVE_S = 0.5
 
 
 async def serve(settings: Settings) -> None:
+    log.info("this worker runs %s", settings.version)
     async with contextlib.aclosing(ControlPlane(settings)) as control_plane:
         await Reporter(settings, control_plane).run()
 
