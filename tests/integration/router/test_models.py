@@ -200,7 +200,8 @@ async def test_a_form_is_routed_by_its_model(router, join):
     async with router.http.post(f"{router.url}/v1/upload", data=form, headers=AUTHORIZED):
         await until(lambda: workers[1].bodies)
 
-    images = [f"data:application/octet-stream;name={n}.png;base64,/w==" for n in (1, 2)]
+    url = "data:application/octet-stream;name={}.png;field=image%5B%5D;base64,/w=="
+    images = [url.format(n) for n in (1, 2)]
     assert workers[1].payloads() == [{"model": "b", "image": images}]
 
 
