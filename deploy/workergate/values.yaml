@@ -35,6 +35,11 @@ defaults:
     minReplicas: 1
     maxReplicas: 4
 
+# Models that Vast serves, alone or when their own pods are busy. docs/vast.md explains this.
+vast:
+  endpoints: {}       # the endpoint's name, by the model's
+  existingSecret: ""  # a Secret whose `api-key` is your Vast account's key
+
 router:
   replicas: 2
   maxReplicas: 4    # workers report to so many addresses, and a change replaces them all

@@ -56,6 +56,18 @@ def environment_of(container):
     return {name: text.replace("$$", "$") for name, text in given.items()}
 
 
+def test_the_routers_can_stand_in_front_of_vast_alone():
+    vast = {"endpoints": {"Qwen/Qwen3-8B": "chat", "b": "my pictures"}, "existingSecret": "mine"}
+    router = containers_of(render({"image": "ours:1", "vast": vast}), "router")["router"]
+
+    settings = read_router_settings(environment_of(router))
+
+    assert dict(settings.vast_endpoints) == vast["endpoints"]
+    assert settings.fleet_name == "wg.team"
+    (key,) = [each for each in router["env"] if each["name"] == "VAST_API_KEY"]
+    assert key["valueFrom"]["secretKeyRef"] == {"name": "mine", "key": "api-key"}
+
+
 def containers_for(model):
     return containers_of(render({"image": "ours:1", "models": {"m": model}}), "worker-m")
 

@@ -52,6 +52,18 @@ def router_master_token(settings: RouterSettings) -> str:
     return settings.master_token or kept_secret(settings.state_dir / "master-token")
 
 
+def fleet_name(settings: RouterSettings) -> str:
+    """Return the name under which this router's fleet keeps its state in Redis.
+
+    The routers of one fleet have one master token, so the name is made from that. It is then kept,
+    so that a new token does not orphan the teams' usage.
+    """
+    digest = hmac.new(router_master_token(settings).encode(), b"fleet", "sha256").hexdigest()
+    return settings.fleet_name or kept_secret(
+        settings.state_dir / "fleet-name", lambda: digest[:16]
+    )
+
+
 def master_token(settings: Settings) -> str:
     """Return the token that the worker sends as `mtoken`. It may be empty."""
     router = settings.bundled_router

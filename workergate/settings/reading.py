@@ -59,6 +59,8 @@ def read_router_settings(environ: Mapping[str, str]) -> RouterSettings:
     # With one of them, the account's key would still go to Vast's own host.
     if ("vast_console_url" in values) != ("vast_autoscaler_url" in values):
         raise SetupError("set both VAST_CONSOLE_URL and VAST_AUTOSCALER_URL, or neither")
+    if "vast_endpoints" in values and "vast_api_key" not in values:
+        raise SetupError("VAST_ENDPOINTS is set without VAST_API_KEY; give your account's key too")
     settings = RouterSettings(**values)
     _check_http_limits(settings)
     return settings

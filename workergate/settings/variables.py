@@ -151,6 +151,12 @@ def route_or_url(text: str) -> str:
     return url(text) if "://" in text else route(text)
 
 
+def name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,200}", text, re.A):
+        raise ValueError("up to 200 letters, digits, dots, dashes and underscores")
+    return text.lower()
+
+
 def secret(text: str) -> str:
     if not re.fullmatch(r"[ -~]+", text):
         raise ValueError("printable ASCII on one line, because it is sent in a header")
@@ -165,6 +171,16 @@ def commas(read: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
         return items
 
     return read_all
+
+
+def endpoints(text: str) -> tuple[tuple[str, str], ...]:
+    """Read MODEL=ENDPOINT pairs. Several models may share an endpoint."""
+    pairs = [tuple(map(str.strip, item.rpartition("=")[::2])) for item in commas(str)(text)]
+    if not all(model and endpoint for model, endpoint in pairs):
+        raise ValueError("pairs of MODEL=ENDPOINT, separated by commas")
+    if len(dict.fromkeys(model for model, _ in pairs)) < len(pairs):
+        raise ValueError("only one endpoint for each model")
+    return tuple((model, endpoint) for model, endpoint in pairs)
 
 
 def lines(text: str) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ ROUTER_HEADER = "X-Workergate-Router"
 WORKER_HEADER = "X-Workergate-Worker"
 # The gateway sends this on a call that it will retry if refused, so a refusal is not lost demand.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
+# A worker on Vast reports to no router, so a gateway posts its ticket here to get the offer.
+OFFER_PATH = "/workergate/offer"
 
 
 def new_job_id(worker_id: int) -> str:

@@ -22,6 +22,16 @@ class ModelState(Struct, kw_only=True):
     longest_wait_s: float
 
 
+class EndpointState(Struct, kw_only=True):
+    """This is a model's endpoint on Vast, as this router sees it."""
+
+    name: str
+    model: str
+    waiting: int  # requests for which it asks Vast for a ticket
+    running: int
+    status: str  # Vast's last word if that was not a ticket, and otherwise ""
+
+
 class TeamState(Struct, kw_only=True):
     name: str
     share: float
@@ -40,5 +50,6 @@ class TeamState(Struct, kw_only=True):
 class FleetStatus(Struct, kw_only=True):
     workers: list[WorkerState]
     models: list[ModelState]
+    endpoints: list[EndpointState] = []
     teams: list[TeamState]
     problems: list[str]  # such as a mistake in teams.yaml, or a Redis that does not answer

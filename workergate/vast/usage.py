@@ -4,6 +4,8 @@ import time
 
 from msgspec import Struct
 
+OWN, VAST = "own", "vast"  # whose workers have served the requests
+
 
 class UsageRow(Struct, gc=False):
     """This is a row of GET /v1/usage. Workers store it too, so its field names must stay."""
@@ -16,6 +18,7 @@ class UsageRow(Struct, gc=False):
     cached_tokens: int = 0
     output_tokens: int = 0
     engine_seconds: float = 0.0  # of an engine that is full
+    served_by: str = OWN
 
 
 def day_of(epoch_s: float) -> str:

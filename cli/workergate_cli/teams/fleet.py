@@ -1,11 +1,18 @@
 """This module renders the router's GET /fleet for a terminal."""
 
 from workergate.runtime.logs import printable
-from workergate.vast.fleet_status import FleetStatus, ModelState, TeamState, WorkerState
+from workergate.vast.fleet_status import (
+    EndpointState,
+    FleetStatus,
+    ModelState,
+    TeamState,
+    WorkerState,
+)
 from workergate_cli.teams.table import table
 
 _WORKERS = ("Worker", "State", "Model", "Open", "Load", "Score", "Address")
 _MODELS = ("Model", "Ready workers", "Waiting", "Longest wait")
+_ENDPOINTS = ("Endpoint on Vast", "Model", "Running", "Waiting", "Status")
 _TEAMS = ("Team", "Share", "Running", "Waiting", "Limits")
 
 
@@ -21,6 +28,7 @@ def describe_fleet(fleet: FleetStatus, link: str) -> str:
     tables = (
         (_WORKERS, list(map(_worker, fleet.workers)), range(3, 6)),
         (_MODELS, list(map(_model, fleet.models)), range(1, 4)),
+        (_ENDPOINTS, list(map(_endpoint, fleet.endpoints)), range(2, 4)),
         (_TEAMS, list(map(_team, fleet.teams)), range(1, 4)),
     )
     summary = "\n".join(f"{name:13}{printable(text)}" for name, text in lines)
@@ -43,6 +51,11 @@ def _worker(worker: WorkerState) -> tuple[str, ...]:
 def _model(model: ModelState) -> tuple[str, ...]:
     wait = f"{model.longest_wait_s:.1f} s" if model.waiting else "-"
     return model.name or "-", f"{model.ready_workers:,}", f"{model.waiting:,}", wait
+
+
+def _endpoint(endpoint: EndpointState) -> tuple[str, ...]:
+    counts = f"{endpoint.running:,}", f"{endpoint.waiting:,}"
+    return endpoint.name, endpoint.model, *counts, endpoint.status or "-"
 
 
 def _team(team: TeamState) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from msgspec.structs import astuple
 
-from workergate.vast.usage import UsageRow
+from workergate.vast.usage import OWN, UsageRow
 from workergate_cli.teams.table import table
 
 _COUNTS = ("requests", "input_tokens", "cached_tokens", "output_tokens")
@@ -17,10 +17,13 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 def as_table(rows: Sequence[UsageRow], *, daily: bool) -> str:
-    labels = ("Day", "Team", "Model") if daily else ("Team", "Model")
+    labels: tuple[str, ...] = ("Day", "Team", "Model") if daily else ("Team", "Model")
+    if any(row.served_by != OWN for row in rows):
+        labels += ("Served by",)
     groups = defaultdict(list)
     for row in rows:
-        groups[(row.day, row.key, row.model or "-")[-len(labels) :]].append(row)
+        cells = row.day, row.key, row.model or "-", row.served_by
+        groups[cells[0 if daily else 1 :][: len(labels)]].append(row)
     lines = [(*group, *_totals(members)) for group, members in sorted(groups.items())]
     if len(lines) > 1:
         lines.append(("Total", *[""] * (len(labels) - 1), *_totals(rows)))

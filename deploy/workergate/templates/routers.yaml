@@ -4,6 +4,11 @@
 {{- $ownRedis := (.Values.redis).existingSecret }}
 {{- $names := list }}
 {{- range include "workergate.models" . | fromJson }}{{ $names = append $names .servedName }}{{ end }}
+{{- $endpoints := list }}
+{{- range $model, $name := (.Values.vast).endpoints }}{{ $endpoints = append $endpoints (printf "%s=%s" $model $name) }}{{ end }}
+{{- if not (or $names $endpoints) }}
+{{- fail "there is nothing to serve; set models or vast.endpoints" }}
+{{- end }}
 {{- if gt (int .Values.router.replicas) (int .Values.router.maxReplicas) }}
 {{- fail "router.replicas is above router.maxReplicas; raise that first, and let the workers roll" }}
 {{- end }}
@@ -40,13 +45,20 @@ spec:
             {{- with $ownRedis }}
             - {name: REDIS_URL, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
             {{- end }}
+            {{- if $endpoints }}
+            - {name: VAST_API_KEY, valueFrom: {secretKeyRef: {name: {{ required "vast.endpoints needs vast.existingSecret" .Values.vast.existingSecret | quote }}, key: api-key}}}
+            {{- end }}
             {{- $ours := dict "STATE_DIR" "/state" "ROUTER_HOST" "0.0.0.0" "ROUTER_PORT" 8080
                   "ROUTER_KEYS_FILE" "/keys/named-keys" "ROUTER_MODELS" (join "," $names)
-                  "ROUTER_TEAMS_FILE" "/teams/teams.yaml"
+                  "ROUTER_TEAMS_FILE" "/teams/teams.yaml" "VAST_ENDPOINTS" (join "," $endpoints)
                   "TARGET_UTILISATION" .Values.router.targetUtilisation
                   "DRAIN_SECONDS" .Values.drainSeconds "HANDOVER_SECONDS" 5 }}
             {{- if .Values.router.tlsSecret }}
             {{- $_ := merge $ours (dict "TLS_CERT_FILE" "/tls/tls.crt" "TLS_KEY_FILE" "/tls/tls.key") }}
+            {{- end }}
+            {{- /* The name outlasts the keys, and so does the usage that is stored under it. */}}
+            {{- if not (hasKey (.Values.router.env | default dict) "FLEET_NAME") }}
+            {{- $_ := set $ours "FLEET_NAME" (printf "%s.%s" .Release.Name .Release.Namespace) }}
             {{- end }}
             {{- include "workergate.env" (list $ours .Values.router.env) | trim | nindent 12 }}
           volumeMounts:

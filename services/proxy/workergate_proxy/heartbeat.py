@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from workergate.bus.redis_bus import RETRY_S, RedisBus
 from workergate.bus.signals import ProxyState
 from workergate.runtime.service import wait_for_event
-from workergate.vast.extensions import OfferedRoute
+from workergate.vast.extensions import Offer
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.probe_slot import ProbeSlot
 from workergate_proxy.admission.queue import Queues
@@ -14,9 +15,6 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.jobs.runner import JobRunner
-from workergate_proxy.metering.concurrency import ConcurrencyEstimator
-from workergate_proxy.metering.meter import Meter
-from workergate_proxy.offer import build_offer
 
 _INTERVAL_S = 1
 # While the bencher loads an idle engine, it has to learn at once that a request has come.
@@ -32,9 +30,7 @@ class Heartbeat:
         queues: Queues,
         probe_slot: ProbeSlot,
         backend: EngineBackend,
-        routes: tuple[OfferedRoute, ...],
-        meter: Meter,
-        concurrency: ConcurrencyEstimator,
+        offer: Callable[[], Offer],
         outbox: Outbox,
         errors: ErrorReplies,
         jobs: JobRunner,
@@ -44,9 +40,7 @@ class Heartbeat:
         self._queues = queues
         self._probe_slot = probe_slot
         self._backend = backend
-        self._routes = routes
-        self._meter = meter
-        self._concurrency = concurrency
+        self._offer = offer
         self._outbox = outbox
         self._errors = errors
         self._jobs = jobs
@@ -87,13 +81,7 @@ class Heartbeat:
             held_requests=self._outbox.held_requests,
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._errors.counts),
-            offer=build_offer(
-                self._routes,
-                readiness.engine,
-                self._meter.learned,
-                self._concurrency.value(time.monotonic()),
-                self._jobs.former_worker_ids,
-            ),
+            offer=self._offer(),
             jobs=self._jobs.counts(),
             given_turn=self._probe_slot.granted_id,
             file_hangs=health.file_hangs,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 from workergate.bus.redis_bus import RedisBus
 from workergate.http.bodies import BodyBudget
@@ -11,6 +12,7 @@ from workergate.profiles.schema import Route
 from workergate.runtime.service import run_until_first_ends, stop_requested
 from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
+from workergate.vast.extensions import Offer
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.circuit_breaker import CircuitBreaker
@@ -39,7 +41,7 @@ from workergate_proxy.metering.learned import LearnedFile
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.score_updater import ScoreUpdater
 from workergate_proxy.metering.tracking import Tracker
-from workergate_proxy.offer import offered_routes
+from workergate_proxy.offer import build_offer, offered_routes, serve_offer
 from workergate_proxy.routing import worker_routes
 from workergate_proxy.server import Server
 from workergate_proxy.sessions.registry import Sessions
@@ -125,6 +127,12 @@ async def serve(settings: Settings) -> None:
     job_routes = JobRoutes(for_jobs, jobs, verifier, readiness)
 
     # Serving
+    offered = offered_routes(backend.routes.values(), settings.slo_ttft_seconds)
+
+    def offer() -> Offer:
+        slots = concurrency.value(time.monotonic())
+        return build_offer(offered, readiness.engine, meter.learned, slots, jobs.former_worker_ids)
+
     handler = RequestHandler(
         body_budget=body_budget,
         authenticator=authenticator,
@@ -142,6 +150,7 @@ async def serve(settings: Settings) -> None:
         tracing=tracing,
         backend=backend,
         serve=handler.serve,
+        serve_offer=partial(serve_offer, offer, verifier, readiness, body_budget),
         sessions=session_routes,
         submissions=Submissions(for_jobs, jobs, authenticator, admitter, sessions, settings),
         jobs=job_routes,
@@ -163,9 +172,7 @@ async def serve(settings: Settings) -> None:
         queues=queues,
         probe_slot=probe_slot,
         backend=backend,
-        routes=offered_routes(backend.routes.values(), settings.slo_ttft_seconds),
-        meter=meter,
-        concurrency=concurrency,
+        offer=offer,
         outbox=outbox,
         errors=errors,
         jobs=jobs,

@@ -1,16 +1,41 @@
-"""This module builds the offer, which tells the bundled router what this worker serves."""
+"""This module builds the offer, which tells a router what this worker serves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from aiohttp import web
 from msgspec.structs import astuple
 
 from workergate.bus.signals import EngineState
+from workergate.http.bodies import BodyBudget
+from workergate.http.context import RequestContext
+from workergate.http.errors import Cause, HttpError
 from workergate.payloads.reply_stats import TokenRates
 from workergate.profiles.routes import LoadedRoute
 from workergate.profiles.schema import Tokens
+from workergate.runtime.http_server import json_response
 from workergate.vast.extensions import Offer, OfferedRoute, Prices
+from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import longest_wait_s
 from workergate_proxy.metering.learned import Learned
+from workergate_proxy.tickets.verifier import Verifier
+
+
+async def serve_offer(
+    offer: Callable[[], Offer],
+    verifier: Verifier,
+    readiness: Readiness,
+    body_budget: BodyBudget,
+    context: RequestContext,
+) -> web.Response:
+    """Answer a gateway that has a ticket from Vast. Its request, which follows, is accounted."""
+    with body_budget.reserve() as reservation:
+        envelope, ticket = verifier.parse(await reservation.read(context.request), context)
+        nonce = await verifier.verify(envelope, ticket, context)
+    if nonce is not None:  # a gateway that has the offer sends its ticket several times
+        raise HttpError(Cause.UNSUPPORTED, "the offer needs a ticket that can be reused")
+    if not readiness.is_ready:
+        raise readiness.refusal()
+    return json_response(offer())
 
 
 def build_offer(

@@ -11,6 +11,7 @@ from workergate.http.errors import Cause, HttpError, refuse_websocket
 from workergate.http.tracing import Tracing
 from workergate.profiles.schema import Profile
 from workergate.settings import Settings
+from workergate.vast.extensions import OFFER_PATH
 from workergate_proxy.backends.engine import EngineBackend, PatternRoute, RouteHandler
 from workergate_proxy.jobs.routes import JobRoutes
 from workergate_proxy.jobs.submission import Submissions
@@ -58,6 +59,7 @@ def worker_routes(
     tracing: Tracing,
     backend: EngineBackend,
     serve: RouteHandler,
+    serve_offer: Handler,
     sessions: SessionRoutes,
     submissions: Submissions,
     jobs: JobRoutes,
@@ -66,6 +68,7 @@ def worker_routes(
     table: RouteTable = {
         ("GET", "/ping"): ping,
         ("POST", "/pyworker/update"): functools.partial(flag_update, settings),
+        ("POST", OFFER_PATH): serve_offer,
         ("POST", "/session/create"): sessions.create,
         ("POST", "/session/get"): sessions.get,
         ("POST", "/session/health"): sessions.health,

@@ -1,6 +1,7 @@
 """An attempt is one try of a request at one worker. It ends in one of three results."""
 
 import enum
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ class Attempt(Struct, frozen=True):
     workload: float = 0  # as estimated, until the worker reports its own estimate
     slots: int = 0  # that it takes at the engine
     engine_s_per_slot: float = 0  # the worker's running total when it began
+    ticket: dict[str, Any] | None = None  # Vast's, if the worker is rented there
 
 
 class Completed(Struct, frozen=True):

@@ -36,7 +36,7 @@ from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.scheduling.stored_responses import StoredResponses
 from workergate_router.server.routing import Routes
 from workergate_router.state.shared import SharedState
-from workergate_router.targets.local_workers import LocalWorkers
+from workergate_router.targets.sender import Sender
 from workergate_router.targets.worker_clients import WorkerClients
 from workergate_router.teams.keys import KeyRegistry
 from workergate_router.teams.limiter import Limiter
@@ -67,15 +67,16 @@ class Router:
         self._keys = keys = KeyRegistry(settings)
         self._teams = teams = TeamRegistry(settings, keys)
         master_token = router_master_token(settings)
-        fleet = Fleet(settings.model_name, settings.router_models, time.monotonic())
+        expected = (*settings.router_models, *dict(settings.vast_endpoints))
+        fleet = Fleet(settings.model_name, expected, time.monotonic())
         issuer = TicketIssuer(settings.state_dir)
         self._snapshot = FleetSnapshot(settings.state_dir, fleet)
         scheduler = Scheduler(fleet)
-        self._queue = queue = RequestQueue(
-            settings, fleet, scheduler, lambda: len(keys.team_names) > 1
+        self._shared = shared = SharedState(settings)
+        usage, limiter = (
+            Usage(shared, settings.state_dir),
+            Limiter(shared, teams, settings.state_dir),
         )
-        self._shared = shared = SharedState(settings.redis_url, settings.state_dir)
-        usage, limiter = Usage(shared, settings.state_dir), Limiter(shared, teams)
         responses = StoredResponses(shared)
         # Usage comes first, so that the limiter reads the month's totals with it added.
         shared.participants += [usage, limiter, responses]
@@ -87,8 +88,14 @@ class Router:
         )
         reports = BodyBudget(report_limits, limit_name="the limit in MB")
         certificates = CertificateService(settings, master_token, fleet, reports)
-        self._clients = WorkerClients(
-            settings, fleet, lambda: certificates.client_context, queue.dispatch
+        self._clients = WorkerClients(settings, fleet, lambda: certificates.client_context)
+        self._vast = vast = None
+        if settings.vast_endpoints:
+            from workergate_router.queueing.overflow import VastEndpoints
+
+            self._vast = vast = VastEndpoints(settings, fleet, scheduler, self._clients)
+        self._queue = queue = RequestQueue(
+            settings, fleet, scheduler, lambda: len(keys.team_names) > 1, vast
         )
         metrics = Metrics(
             {
@@ -125,13 +132,14 @@ class Router:
             fleet=fleet,
             queue=queue,
             scheduler=scheduler,
-            workers=LocalWorkers(issuer, self._clients, responses.record),
+            workers=Sender(issuer, self._clients, responses.record),
             responses=responses,
             books=self._books,
+            vast=vast,
         )
         self._monitoring = monitoring = MonitoringRoutes(fleet, keys, metrics)
         overview = FleetRoute(
-            fleet=fleet, queue=queue, keys=keys, teams=teams, usage=usage, shared=shared
+            fleet=fleet, queue=queue, keys=keys, teams=teams, usage=usage, shared=shared, vast=vast
         )
         self._routes = Routes(
             control=control_plane.routes()
@@ -153,13 +161,15 @@ class Router:
         certificate, key = self._settings.tls_cert_file, self._settings.tls_key_file
         tls = CertificateFiles(certificate, key).context if certificate else None
         self._listeners.listen("ROUTER_PORT", host, port, self._dispatcher, tls)
-        log.info("listening on %s", http_url(host, port, tls=bool(tls)))
+        url = http_url(host, port, tls=bool(tls))
+        log.info("listening on %s, for the fleet %s", url, self._shared.fleet_name)
 
     async def run(self, stop: asyncio.Event) -> None:
         await run_until_first_ends(
             self._drain_when_asked(stop),
             self._listeners.enforce_deadlines(),
-            self._clients.watch(),
+            self._clients.watch(self._queue.dispatch),
+            *([self._vast.run()] if self._vast else []),
             self._keys.watch_file(self._teams.retry),
             self._teams.watch_file(),
             self._snapshot.keep_current(),
@@ -169,6 +179,7 @@ class Router:
         self._books.access_log.flush()
         await self._shared.close()
         self._books.usage.spool()
+        self._books.limiter.save_budgets()
         await self._snapshot.save()
         await self._tracing.flush()
 

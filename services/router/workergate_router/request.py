@@ -6,6 +6,7 @@ from msgspec import Struct
 from workergate.payloads.bounded_json import Json
 from workergate.payloads.payload import first_number
 from workergate.vast.extensions import OfferedRoute
+from workergate_router.fleet.endpoint import Endpoint
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.team import Team
 
@@ -73,6 +74,14 @@ class RetryState(Struct, frozen=True):
     )
 
 
+class Overflow(Struct):
+    """A request has this if Vast may serve it. All its attempts share the one object."""
+
+    endpoint: Endpoint
+    due_at: float | None = None  # when it stops waiting for the router's own workers alone
+    request_idx: int = 0  # Vast's number for it, so that asking again is not more demand
+
+
 class GatewayRequest(Struct, frozen=True):
     key: Key
     team: Team
@@ -83,6 +92,7 @@ class GatewayRequest(Struct, frozen=True):
     job: JobOptions | None = None
     response_worker_id: int | None = None  # the worker that has its previous response
     retries: RetryState = RetryState()
+    overflow: Overflow | None = None
 
     @property
     def pinned_worker_id(self) -> int | None:

@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 
 from tests.support.engine import sse, start_stream
 from tests.support.router import Held, Router, answers, key_of, serving, write_teams
-from tests.support.waiting import is_listening, until
+from tests.support.waiting import free_port, is_listening, until
 from workergate.vast.usage import day_of
 
 SAMPLES = Path(__file__).parents[2] / "samples/router"
@@ -46,7 +46,7 @@ async def test_a_row_has_the_engines_counts_and_their_price(router, join):
 
     counts = {"requests": 2, "input_tokens": 2000, "cached_tokens": 1200, "output_tokens": 60}
     row = {"day": day_of(time.time()), "key": "blue", "model": "a", "engine_seconds": 0.014}
-    assert (await router.call("/v1/usage"))[1]["data"] == [row | counts]
+    assert (await router.call("/v1/usage"))[1]["data"] == [row | counts | {"served_by": "own"}]
 
 
 async def test_a_request_whose_client_leaves_is_charged_for_its_time(router, join):
@@ -232,7 +232,7 @@ async def test_stored_usage_of_format_1_opens_and_can_be_chosen_by_day(
         for command in json.loads((SAMPLES / "redis.json").read_text()):
             await redis.execute_command(*command)
     shutil.copy(SAMPLES / "router-usage.v1.json", state_dir)
-    router = await start_router(REDIS_URL=redis_url)
+    router = await start_router(REDIS_URL=redis_url, FLEET_NAME="Sample")
 
     async def days(query):
         status, page = await router.call(f"/v1/usage?{query}")
@@ -243,3 +243,35 @@ async def test_stored_usage_of_format_1_opens_and_can_be_chosen_by_day(
     assert await days("from=2026-01-01&to=2026-01-31") == ["01-30", "01-31"]
     for wrong in ("from=January", "from=2026-02-01&to=2026-01-01", "start_time=0"):
         assert await days(wrong) == 400
+
+
+async def test_separate_fleets_on_one_redis_keep_separate_accounts(
+    state_dir, http, redis_url, join
+):
+    async def usage_after_a_request(folder, token):
+        (state_dir / folder).mkdir(exist_ok=True)
+        settings = {"REDIS_URL": redis_url, "MASTER_TOKEN": token}
+        async with Router(state_dir / folder, http, **settings) as router:
+            await join(answers(200, USAGE), to=router, mtoken=token)
+            await router.chat()
+            return (await router.usage())["default"][0]
+
+    assert await usage_after_a_request("one", "the-first-token") == 1
+    assert await usage_after_a_request("another", "the-second-token") == 1
+    assert await usage_after_a_request("twin", "the-first-token") == 2
+    assert await usage_after_a_request("one", "a-renewed-token") == 3
+
+
+async def test_a_router_that_starts_while_redis_is_away_keeps_a_spent_budget(
+    state_dir, http, redis_url, join, monkeypatch
+):
+    async with Router(state_dir, http, REDIS_URL=redis_url) as router:
+        await join(*[answers(200, USAGE)] * 3, to=router)
+        assert [(await router.chat_as("red", max_tokens=1))[0] for _ in range(3)] == [200] * 3
+
+    monkeypatch.setattr("workergate_router.state.shared._START_S", 0)
+    async with Router(state_dir, http, REDIS_URL=f"redis://127.0.0.1:{free_port()}") as router:
+        await join(to=router)
+        status, refusal = await router.chat_as("red", max_tokens=1)
+
+    assert (status, refusal["error"]["code"]) == (429, "insufficient_quota")

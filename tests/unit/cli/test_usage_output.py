@@ -42,5 +42,6 @@ def test_csv_has_exact_numbers_and_no_formula():
             "cached_tokens": "3",
             "output_tokens": "4",
             "engine_seconds": "0.000012345",
+            "served_by": "own",
         }
     ]

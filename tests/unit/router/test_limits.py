@@ -84,11 +84,24 @@ def test_each_api_gets_its_own_headers():
 
 def test_what_a_long_request_had_not_reserved_counts_from_its_end():
     account, hold = Account(), Hold("red", 100, TokenClaim(1, 200, 5000))
-    account.own.settle(hold, 1100, now=170)
+    account.settle(BY_MINUTE, hold, 1100, now=170)
     account.forget_old("2026-01", 170)
 
     assert account.refusal(BY_MINUTE, 100, 170) is None
     assert account.refusal(BY_MINUTE, 101, 170).wait_s == 60
+
+
+def test_a_burst_of_answers_that_outgrow_their_guess_is_paid_back():
+    account, hold = Account(), Hold("red", 100, TokenClaim(1, 200, 5000))
+    team = Team("red", tokens_per_minute=1000)
+    for _ in range(5):
+        account.settle(team, hold, 1000, now=110)
+
+    def is_refused_at(now):
+        account.forget_old("2026-01", now)
+        return bool(account.refusal(team, 500, now))
+
+    assert [is_refused_at(110 + 60 * n - 1) for n in range(1, 7)] == [True] * 5 + [False]
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from workergate_router.fleet.slow_start import SlowStart
 SILENCE_S = 25.0
 
 # Vast's PyWorker does not say what it serves, so it gets OpenAI's usual routes.
-_PYWORKER_OFFER = Offer(
+PYWORKER_OFFER = Offer(
     routes=(
-        OfferedRoute("/v1/chat/completions", "always", ("messages", "tools")),
-        OfferedRoute("/v1/completions", "always", ("prompt",)),
-        OfferedRoute("/v1/embeddings", "object", ("input",)),
+        OfferedRoute("/v1/chat/completions", "always", ("messages", "tools"), stream_usage=True),
+        OfferedRoute("/v1/completions", "always", ("prompt",), stream_usage=True),
+        OfferedRoute("/v1/embeddings", "object", ("input",), answers=False),
     )
 )
 
@@ -71,7 +71,7 @@ class Worker:
         self.status, self.reported_at = status, now
         self.inner_url = inner_url  # where the router itself reaches it
         self.needs_vast_tickets = needs_vast_tickets  # as the PyWorker does
-        self.offer = status.serves or (_PYWORKER_OFFER if needs_vast_tickets else Offer())
+        self.offer = status.serves or (PYWORKER_OFFER if needs_vast_tickets else Offer())
         self.ready = status.max_perf > 0 and not status.error_msg
         if not self.ready:  # its engine may come back with another template
             self.trials.clear()
@@ -128,10 +128,14 @@ class Worker:
         self.add_load_until_next_status(load)
 
     def route(self, path: str) -> OfferedRoute:
-        for route in self.offer.routes:
-            if route.path == path:
-                return route
-        return OfferedRoute(path)
+        return route_in(self.offer, path)
+
+
+def route_in(offer: Offer, path: str) -> OfferedRoute:
+    for route in offer.routes:
+        if route.path == path:
+            return route
+    return OfferedRoute(path)
 
 
 def error_of(worker: Worker, *, for_operator: bool) -> str:

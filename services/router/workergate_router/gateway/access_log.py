@@ -12,6 +12,7 @@ import time
 import msgspec
 
 from workergate.runtime.logs import timestamp
+from workergate.vast.usage import OWN
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class AccessLine(msgspec.Struct, gc=False):
     status: int = 0
     request_idx: int | None = None
     worker: int | None = None  # the last that it was sent to
+    served_by: str = OWN  # whose worker that is
     attempts: int = 0
     moves: int = 0  # the attempts that followed one that had started
     input_tokens: int = 0

@@ -2,6 +2,7 @@
 
 import collections
 import time
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -9,7 +10,13 @@ from workergate.http.context import RequestContext
 from workergate.http.dispatch import RouteTable
 from workergate.http.errors import HttpError
 from workergate.runtime.http_server import json_response
-from workergate.vast.fleet_status import FleetStatus, ModelState, TeamState, WorkerState
+from workergate.vast.fleet_status import (
+    EndpointState,
+    FleetStatus,
+    ModelState,
+    TeamState,
+    WorkerState,
+)
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.queueing.queue import RequestQueue
@@ -17,6 +24,9 @@ from workergate_router.state.shared import SharedState
 from workergate_router.teams.keys import KeyRegistry
 from workergate_router.teams.registry import TeamRegistry
 from workergate_router.teams.usage import Usage
+
+if TYPE_CHECKING:
+    from workergate_router.queueing.overflow import VastEndpoints
 
 
 class FleetRoute:
@@ -29,6 +39,7 @@ class FleetRoute:
         teams: TeamRegistry,
         usage: Usage,
         shared: SharedState,
+        vast: "VastEndpoints | None",
     ) -> None:
         self._fleet = fleet
         self._queue = queue
@@ -36,6 +47,7 @@ class FleetRoute:
         self._teams = teams
         self._usage = usage
         self._shared = shared
+        self._ticket_queues = list(vast.queues()) if vast else []
 
     def routes(self) -> RouteTable:
         return {("GET", "/fleet"): self._show}
@@ -46,9 +58,11 @@ class FleetRoute:
         now = time.monotonic()
         workers = [self._worker_state(worker) for worker in self._fleet.workers(now)]
         problems = [self._shared.problem, *self._keys.problems, *self._teams.problems]
+        problems += (queue.source.endpoint.problem for queue in self._ticket_queues)
         status = FleetStatus(
             workers=workers,
             models=self._model_states(workers, now),
+            endpoints=self._endpoint_states(),
             teams=self._team_states(),
             problems=list(filter(None, problems)),
         )
@@ -86,6 +100,18 @@ class FleetRoute:
             for name in sorted({*self._fleet.catalog.base_models.values(), *ready, *arrivals})
         ]
 
+    def _endpoint_states(self) -> list[EndpointState]:
+        return [
+            EndpointState(
+                name=queue.source.endpoint.name,
+                model=queue.source.endpoint.model,
+                waiting=len(queue),
+                running=sum(flow.running for flow in queue.flows()),
+                status=queue.source.endpoint.status,
+            )
+            for queue in self._ticket_queues
+        ]
+
     def _team_states(self) -> list[TeamState]:
         totals, states = self._usage.own_totals(), {}
         for name in sorted({*self._keys.team_names, *self._teams.listed}):
@@ -105,5 +131,9 @@ class FleetRoute:
         for flow in self._queue.flows():
             if state := states.get(flow.team):
                 state.waiting += flow.waiting
+                state.running += flow.running
+        # A request that waits for Vast is in the router's own queue too.
+        for flow in (flow for queue in self._ticket_queues for flow in queue.flows()):
+            if state := states.get(flow.team):
                 state.running += flow.running
         return list(states.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -21,9 +22,12 @@ from workergate_router.reply import ClientReply
 from workergate_router.request import JOB_ROUTES, SUBMIT_PATH, GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.scheduling.stored_responses import StoredResponses
-from workergate_router.targets.local_workers import LocalWorkers
+from workergate_router.targets.sender import Sender
 from workergate_router.teams.keys import KeyRegistry
 from workergate_router.teams.registry import TeamRegistry
+
+if TYPE_CHECKING:
+    from workergate_router.queueing.overflow import VastEndpoints
 
 
 class Gateway:
@@ -38,9 +42,10 @@ class Gateway:
         fleet: Fleet,
         queue: RequestQueue,
         scheduler: Scheduler,
-        workers: LocalWorkers,
+        workers: Sender,
         responses: StoredResponses,
         books: Books,
+        vast: "VastEndpoints | None",
     ) -> None:
         self._keep_alive_s = settings.stream_ping_seconds
         self._patience_s = settings.gateway_retry_seconds
@@ -54,6 +59,7 @@ class Gateway:
         self._workers = workers
         self._responses = responses
         self._books = books
+        self._vast = vast
         self._jobs = Jobs(fleet, workers)
 
     def handles(self, path: str) -> bool:
@@ -93,12 +99,15 @@ class Gateway:
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
-        # 3. Reserve it in its team's limits. The record settles that at its end.
-        if request.team.has_limit:
-            await record.reserve(request)
         if previous := request.payload.previous_response_id:
             worker_id = await self._responses.worker_of(request.team.name, previous)
             request = replace(request, response_worker_id=worker_id)
+        patience_s = self._patience_s
+        if self._vast and (request := self._vast.attach(request)).overflow:
+            patience_s = self._vast.patience_s
+        # 3. Reserve it in its team's limits. The record settles that at its end.
+        if request.team.has_limit:
+            await record.reserve(request)
         client_reply = ClientReply(context, self._keep_alive_s)
         try:
             while True:
@@ -113,7 +122,7 @@ class Gateway:
 
                 # 6. Decide what follows from the result.
                 now, availability_for = time.monotonic(), self._scheduler.availability_for
-                match decide(request, attempt, result, now, availability_for, self._patience_s):
+                match decide(request, attempt, result, now, availability_for, patience_s):
                     case Finish(status):
                         break
                     case Retry(retried, backoff_s):

@@ -19,11 +19,11 @@ from workergate_router.gateway.record import RequestRecord
 from workergate_router.request import GatewayRequest
 from workergate_router.scheduling.affinity import AffinityMap
 from workergate_router.scheduling.scheduler import require_job_worker
-from workergate_router.targets.local_workers import LocalWorkers
+from workergate_router.targets.sender import Sender
 
 
 class Jobs:
-    def __init__(self, fleet: Fleet, workers: LocalWorkers) -> None:
+    def __init__(self, fleet: Fleet, workers: Sender) -> None:
         self._fleet = fleet
         self._workers = workers
         self._by_idempotency_hash = AffinityMap()

@@ -7,6 +7,7 @@ from msgspec import Struct
 from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
 from workergate.payloads.reply_stats import Counts
+from workergate.vast.usage import OWN, VAST
 from workergate_router.attempt import Attempt, Completed, NotStarted, Result
 from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
@@ -96,6 +97,9 @@ class RequestRecord:
     def begin_attempt(self, attempt: Attempt, moves: int) -> None:
         line, self._sent_at = self._line, time.monotonic()
         line.model, line.worker, line.attempts = attempt.model, attempt.worker.id, line.attempts + 1
+        line.served_by = VAST if attempt.ticket else OWN
+        if not line.route and attempt.route in attempt.worker.offer.routes:
+            line.route = attempt.route.path
         if not moves:
             line.wait_ms = int((self._sent_at - self._began_at) * 1000)
         elif moves > line.moves:
@@ -159,7 +163,8 @@ class RequestRecord:
             self._bill(self._counts, self._engine_s)
         if request and self._hold:
             self._settle(request, self._hold)
-        if self._is_demand and line.status in _UNSERVED:
+        # More workers of the router's own would have served what has gone to Vast.
+        if (self._is_demand and line.status in _UNSERVED) or line.served_by == VAST:
             books.fleet.record_unserved(line.model, now)
         books.metrics.record_request(line.model, line.team, line.route, line.status)
         books.access_log.add(line)
@@ -167,7 +172,7 @@ class RequestRecord:
 
     def _bill(self, counts: Counts | None, engine_s: float) -> None:
         line = self._line
-        self._books.usage.record(line.team, line.model, counts, engine_s)
+        self._books.usage.record(line.team, line.model, counts, engine_s, line.served_by)
         line.engine_ms = round(engine_s * 1000)
         if counts:
             self._books.metrics.record_tokens(line.model, line.team, counts)

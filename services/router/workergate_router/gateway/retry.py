@@ -15,6 +15,7 @@ from workergate_router.fleet.pool import Availability
 from workergate_router.request import MOST_MOVES, GatewayRequest, RetryState
 
 _MOST_DOUBLINGS = 10
+_MOST_DECLINES_AT_VAST = 3
 _SAME_WORKER_PAUSE_S = 1  # a dying engine may go on taking requests for a moment
 
 
@@ -62,14 +63,24 @@ def decide(
         if not result.may_move or request.retries.moves >= MOST_MOVES:
             return Fail(result.error)
         others = replace(request, retries=RetryState(excluded=(attempt.worker.id,)))
-        pause_s = 0 if availability_for(others) is Availability.AVAILABLE else _SAME_WORKER_PAUSE_S
+        has_others = attempt.ticket or availability_for(others) is Availability.AVAILABLE
+        pause_s = 0 if has_others else _SAME_WORKER_PAUSE_S
         return Retry(_moved(request, attempt, now + patience_s), pause_s)
     if attempt.is_final:
         return Fail(result.error)
     retried = _with_result(request, attempt.worker.id, result)
-    if result.reason is Reason.DECLINED and availability_for(retried) > Availability.COOLING_DOWN:
-        return Fail(result.error)  # no other worker is working, and this one will not take it
+    if result.reason is Reason.DECLINED and not _has_others(retried, availability_for):
+        return Fail(result.error)
     return Retry(retried, _backoff_s(request, attempt.worker.id, result, now))
+
+
+def _has_others(
+    request: GatewayRequest, availability_for: Callable[[GatewayRequest], Availability]
+) -> bool:
+    """Return whether a worker is left that has not declined the request. Vast may have any."""
+    if request.overflow and len(request.retries.excluded) < _MOST_DECLINES_AT_VAST:
+        return True
+    return availability_for(request) <= Availability.COOLING_DOWN
 
 
 def _moved(request: GatewayRequest, attempt: Attempt, deadline: float) -> GatewayRequest:

@@ -19,9 +19,8 @@ from workergate_router.request import GatewayRequest, Payload
 from workergate_router.resuming.seam import Seam
 from workergate_router.teams.limits import TokenClaim
 
-# These two stand in for the token limit of a request that has none.
-_LONG_ANSWER_TOKENS = 1000
-_LONGEST_ANSWER_TOKENS = 16_384
+_LONG_ANSWER_TOKENS = 1000  # the guess for a request that has no token limit
+_LONG_CONTEXT_TOKENS = 131_072  # for an engine that does not give its own
 # Until a worker has said which fields its routes have, these cover the usual APIs.
 _ANY_ROUTE = OfferedRoute(
     "", prompt=("prompt", "messages", "input", "system", "instructions", "tools"), copies=("n",)
@@ -35,13 +34,13 @@ def claim_tokens(request: GatewayRequest, worker: Worker | None) -> TokenClaim:
     rates = worker.offer.token_rates if worker else TokenRates()
     payload = request.payload
     if not route.prompt:  # such as reranking, which states its counts all the same
-        guess = math.ceil(min(len(payload.body) * rates.per_byte, _LONGEST_ANSWER_TOKENS))
+        guess = math.ceil(min(len(payload.body) * rates.per_byte, _LONG_CONTEXT_TOKENS))
         return TokenClaim(1, guess, guess)
     size = size_of(payload.fields, route, _highest_limit(payload, route))
     answers = [min(size.limit, MAX_WORKLOAD)] * 3
     if size.limit == math.inf:
         context = max(worker.offer.context_lengths.values(), default=0) if worker else 0
-        longest = min(context or math.inf, _LONGEST_ANSWER_TOKENS)
+        longest = context or _LONG_CONTEXT_TOKENS
         answers = [1, min(max(2 * rates.per_answer, _LONG_ANSWER_TOKENS), longest), longest]
     prompt = rates.prompt_tokens(size)
     return TokenClaim(*(math.ceil(prompt + size.answers * each) for each in answers))

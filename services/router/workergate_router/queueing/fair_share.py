@@ -54,6 +54,11 @@ class Flow:
     def service(self) -> float:
         return self._settled + self._pending
 
+    @property
+    def backlog_s(self) -> float:
+        """Return the engine time that its waiting requests are likely to take."""
+        return self.waiting * (self._mean_s or self._clock.mean_s)
+
     def arrive(self) -> None:
         """Bring a team that was not waiting up to the clock, so that idleness earns no credit."""
         if not self.waiting and self._settled < self._clock.service:

@@ -5,53 +5,25 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from workergate.http.errors import Cause, HttpError
 from workergate.settings import RouterSettings
-from workergate_router.attempt import Attempt, Result
+from workergate_router.attempt import Attempt
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Pool
 from workergate_router.queueing.fair_share import Flow, Lane
 from workergate_router.queueing.lanes import Lanes
+from workergate_router.queueing.lease import Lease
 from workergate_router.queueing.room import WaitingRoom
 from workergate_router.request import GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
 
+if TYPE_CHECKING:
+    from workergate_router.queueing.overflow import VastEndpoints
+
 _SHORTEST_PATIENCE_S = 1
-
-
-class Lease:
-    """A lease is a request's claim on a worker. It is released when its `with` block ends.
-
-    The block includes the wait, because a client may leave just after its worker was acquired.
-    """
-
-    __slots__ = ("_queue", "attempt", "charge", "engine_s", "flow", "request", "result")
-    flow: Flow
-    charge: float  # what its team was charged in advance
-
-    def __init__(self, queue: "RequestQueue", request: GatewayRequest) -> None:
-        self._queue = queue
-        self.request = request
-        self.attempt: Attempt | None = None
-        # The holder sets these two before the block ends. A refusal starts the worker's cooldown,
-        # and the engine time counts against the team's share.
-        self.result: Result | None = None
-        self.engine_s = 0.0
-
-    def __enter__(self) -> "Lease":
-        return self
-
-    async def wait(self) -> Attempt:
-        """Wait for a worker. Raise HttpError if none takes the request."""
-        if not self._queue.try_acquire(self):
-            await self._queue.wait(self)
-        assert self.attempt
-        return self.attempt
-
-    def __exit__(self, *_: object) -> None:
-        if self.attempt:
-            self._queue.release(self, self.attempt)
+_LAST_TICKET_S = 3  # a stopping router gives Vast this long to take what no own worker can
 
 
 class _Waiter:
@@ -70,7 +42,9 @@ class RequestQueue:
         fleet: Fleet,
         scheduler: Scheduler,
         has_several_teams: Callable[[], bool],
+        vast: "VastEndpoints | None" = None,
     ) -> None:
+        self._vast = vast
         self._patience_s = max(settings.gateway_retry_seconds, _SHORTEST_PATIENCE_S)
         self._fleet = fleet
         self._scheduler = scheduler
@@ -105,7 +79,7 @@ class RequestQueue:
 
     async def wait(self, lease: Lease) -> None:
         """Wait until the lease has a worker. At the deadline, it gets one for a final attempt."""
-        if not self._closed.is_set():
+        if not self._closed.is_set() or self._needs_vast(lease.request):
             await self._wait_in_lane(_Waiter(lease, self._loop.create_future()))
         if lease.attempt:
             return
@@ -136,7 +110,7 @@ class RequestQueue:
         while lanes:
             lane = min(lanes, key=Lane.first_rank)
             waiter = lane.first()
-            if was_served := waiter.woken.cancelled() or self._acquire(waiter.lease, now):
+            if was_served := waiter.woken.done() or self._acquire(waiter.lease, now):
                 self._wake(waiter)
             if not (was_served and lane):
                 lanes.remove(lane)
@@ -148,7 +122,13 @@ class RequestQueue:
         """End every wait, now and in future, with a final attempt."""
         self._closed.set()
         for waiter, _ in list(self._lanes.items()):
-            self._wake(waiter)
+            if self._needs_vast(waiter.lease.request):
+                self._loop.call_later(_LAST_TICKET_S, self._wake, waiter)
+            else:
+                self._wake(waiter)
+
+    def _needs_vast(self, request: GatewayRequest) -> bool:
+        return bool(request.overflow) and not self._scheduler.has_working_worker(request)
 
     async def _wait_in_lane(self, waiter: _Waiter) -> None:
         request = waiter.lease.request
@@ -160,15 +140,29 @@ class RequestQueue:
             if self._has_several_teams():
                 self._room.check(team, body_bytes)
             waiter.waited_for_slot = self._scheduler.slot_deadline(request) is not None
-            self._look_again(waiter, request.deadline)
+            last_call_at = waiter.since + _LAST_TICKET_S if self._closed.is_set() else math.inf
+            self._look_again(waiter, min(request.deadline, last_call_at))
             self._room.count(team, body_bytes, 1)
             try:
-                await waiter.woken
+                with self._asking_vast(waiter):
+                    await waiter.woken
             finally:
                 waiter.timer.cancel()
                 self._room.count(team, body_bytes, -1)
         finally:
             self._wake(waiter)
+
+    def _asking_vast(self, waiter: _Waiter) -> contextlib.AbstractContextManager[None]:
+        request = waiter.lease.request
+        if not (request.overflow and self._vast):
+            return contextlib.nullcontext()
+        own_wait_s = math.inf
+        if self._scheduler.has_working_worker(request):
+            # Other teams' requests may come first too, so this is the least that it waits.
+            model, pools = self._scheduler.model_and_pools(request)
+            flow = self._lanes.flow(self._fleet.catalog.base_model(model), request.team.name)
+            own_wait_s = flow.backlog_s / sum(len(pool.ranks) for pool in pools)
+        return self._vast.asking(waiter.lease, waiter.woken, own_wait_s)
 
     def _look_again(self, waiter: _Waiter, at: float) -> None:
         waiter.timer = self._loop.call_later(at - time.monotonic(), self._on_deadline, waiter)
@@ -200,11 +194,8 @@ class RequestQueue:
     def _grant(self, lease: Lease, attempt: Attempt | None) -> bool:
         if attempt is None:
             return False
-        team = lease.request.team
         model = self._fleet.catalog.base_model(attempt.model)
-        lease.flow = flow = self._lanes.flow(model, team.name)
-        flow.arrive()
-        lease.attempt, lease.charge = attempt, flow.start(team.share)
+        lease.grant(attempt, self._lanes.flow(model, lease.request.team.name))
         return True
 
     def _wake(self, waiter: _Waiter) -> None:

@@ -1,11 +1,16 @@
 """The scheduler picks a request's worker, and counts the request as that worker's load."""
 
 import math
+import time
+from typing import Any
+
+from msgspec.structs import replace
 
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Result
 from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.catalog import Choice
+from workergate_router.fleet.endpoint import RentedWorker
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.pool import Availability
 from workergate_router.fleet.worker import Worker
@@ -38,7 +43,8 @@ class Scheduler:
 
     def likely_worker(self, request: GatewayRequest) -> Worker | None:
         """Return the worker that is best for the request now, available or not."""
-        return self._best(request, self.model_and_pools(request))[0]
+        own = self._best(request, self.model_and_pools(request))[0]
+        return own or (request.overflow.endpoint.latest if request.overflow else None)
 
     def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
         """Give the request to the best worker, if one has room. It may raise HttpError."""
@@ -85,6 +91,20 @@ class Scheduler:
         worker = self._prefer_cache(request, choice, worker)
         return self._begin(request, choice, worker, now, is_final=True)
 
+    def begin_rented(
+        self, request: GatewayRequest, worker: RentedWorker, ticket: dict[str, Any]
+    ) -> Attempt:
+        """Give the request to the worker that a ticket from Vast names."""
+        assert request.overflow
+        endpoint, now = request.overflow.endpoint, time.monotonic()
+        pinned = _rented_pin(request)
+        # Vast cannot be asked for one worker, but its signature holds for any request to that one.
+        if pinned and pinned.has_offer and not pinned.is_unreachable:
+            worker = pinned
+            ticket = ticket | {name: pinned.ticket.get(name) for name in ("url", "signature")}
+        choice, is_final = Choice(endpoint.model, []), now >= request.deadline
+        return replace(self._begin(request, choice, worker, now, is_final=is_final), ticket=ticket)
+
     def release(
         self, request: GatewayRequest, attempt: Attempt, result: Result | None, now: float
     ) -> None:
@@ -110,6 +130,10 @@ class Scheduler:
         except HttpError:
             return Availability.NOT_READY
 
+    def has_working_worker(self, request: GatewayRequest) -> bool:
+        """Return whether one of the router's own workers can take the request, at least later."""
+        return self.availability_for(request) <= Availability.COOLING_DOWN
+
     def model_for(self, request: GatewayRequest) -> str:
         """Return the fleet's name for the request's model, or "" if there is none."""
         try:
@@ -121,6 +145,10 @@ class Scheduler:
         """Return the error for a request that no worker has taken by its deadline."""
         fleet, choice = self._fleet, self.model_and_pools(request)
         worker, availability = self._best(request, choice)
+        if request.overflow and availability > Availability.COOLING_DOWN:
+            endpoint = request.overflow.endpoint
+            why = endpoint.status or "it does not answer"
+            return HttpError(503, f"Vast has no worker for {endpoint.model}: {why}", RETRY_SOON)
         may_come = (
             request.path in fleet.catalog.paths or choice.model in fleet.catalog.awaited_models
         )
@@ -136,6 +164,8 @@ class Scheduler:
     def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:
         """Return the worker that the request is pinned to, or else the one with the least wait."""
         fleet = self._fleet
+        if request.overflow and _rented_pin(request):
+            return None, Availability.NOT_READY
         if (avoided := request.retries.avoided) is not None and request.pinned_worker_id is None:
             other = fleet.best_except(choice.pools, (*request.retries.excluded, avoided))
             if other[1] is Availability.AVAILABLE:
@@ -179,6 +209,13 @@ class Scheduler:
         self._fleet.begin_request(worker, request.request_idx, workload, now)
         engine_s_per_slot = worker.slots.engine_s_per_slot(now)
         return Attempt(worker, choice.model, route, is_final, workload, slots, engine_s_per_slot)
+
+
+def _rented_pin(request: GatewayRequest) -> RentedWorker | None:
+    """Return the worker on Vast that has the request's previous response, if one has."""
+    if request.overflow is None or request.pinned_worker_id is None:
+        return None
+    return request.overflow.endpoint.workers.get(request.pinned_worker_id)
 
 
 def _takes_slot(request: GatewayRequest, worker: Worker) -> bool:

@@ -10,11 +10,10 @@ from redis.asyncio.client import Pipeline
 from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.payloads.response_ids import response_id
 from workergate_router.scheduling.affinity import AffinityMap
-from workergate_router.state.shared import PREFIX, OnReplies, SharedState
+from workergate_router.state.shared import OnReplies, SharedState
 
 _MOST_KEPT = 200_000
 _MOST_A_ROUND = 1000
-_WORKERS, _ORDER = f"{PREFIX}responses", f"{PREFIX}responses-by-age"
 
 _ADD = """
 for place = 2, #ARGV, 2 do
@@ -29,6 +28,7 @@ end
 class StoredResponses:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
+        self._keys = f"{shared.prefix}responses", f"{shared.prefix}responses-by-age"
         self._own = AffinityMap()  # those that passed this router need no round trip
         self._unwritten: list[tuple[int, int]] = []
 
@@ -45,16 +45,14 @@ class StoredResponses:
         redis: Any = self._shared.redis
         async with self._shared.reading:
             with contextlib.suppress(*REDIS_ERRORS):
-                if not self._shared.problem and (stored := await redis.hget(_WORKERS, digest)):
+                if not self._shared.problem and (stored := await redis.hget(self._keys[0], digest)):
                     return int(stored)
         return None
 
     def add_to_round(self, transaction: Pipeline) -> OnReplies | None:
         if not (batch := self._unwritten[:_MOST_A_ROUND]):
             return None
-        transaction.eval(
-            _ADD, 2, _WORKERS, _ORDER, _MOST_KEPT, *(n for pair in batch for n in pair)
-        )
+        transaction.eval(_ADD, 2, *self._keys, _MOST_KEPT, *(n for pair in batch for n in pair))
 
         def on_replies(_: Sequence[Any]) -> None:
             del self._unwritten[: len(batch)]

@@ -10,18 +10,17 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from redis.asyncio.client import Pipeline
 
 from workergate.bus.redis_bus import FORMAT_VERSION, REDIS_ERRORS, connect
 from workergate.runtime.service import run_until_first_ends, wait_for_event
+from workergate.settings import RouterSettings
+from workergate.settings.keys import fleet_name
 from workergate_router.state.own_redis import OwnRedis
 
 log = logging.getLogger(__name__)
-
-PREFIX = f"workergate:v{FORMAT_VERSION}:router:"
 
 _INTERVAL_S = 0.25
 _IDLE_PING_S = 5
@@ -40,9 +39,12 @@ class Participant(Protocol):
 
 
 class SharedState:
-    def __init__(self, redis_url: str, state_dir: Path) -> None:
-        self._own_redis = None if redis_url else OwnRedis(state_dir)
-        self.redis = connect(self._own_redis.url if self._own_redis else redis_url, _TIMEOUT_S)
+    def __init__(self, settings: RouterSettings) -> None:
+        self._own_redis = None if settings.redis_url else OwnRedis(settings.state_dir)
+        self.url = self._own_redis.url if self._own_redis else settings.redis_url
+        self.redis = connect(self.url, _TIMEOUT_S)
+        self.fleet_name = fleet_name(settings)
+        self.prefix = f"workergate:v{FORMAT_VERSION}:router:{self.fleet_name}:"  # of every key
         # Reads for clients take turns, so that they never use up the rounds' connection too.
         self.reading = asyncio.Semaphore(_READS_AT_ONCE)
         self.router_id = secrets.token_hex(8)  # new at each start

@@ -94,7 +94,8 @@ async def _trial(prefill: Prefill, worker: Worker, post: Post) -> int | None:
         bare = bare if with_word == bare + 1 else None
     if len(worker.trials) >= _MOST_TRIALS_KEPT:
         worker.trials.clear()
-    worker.trials[key] = bare
+    if bare or prefill.needs_trial:  # otherwise the probe may have met an error that passes
+        worker.trials[key] = bare
     return bare
 
 

@@ -15,6 +15,7 @@ from workergate.http.upstream import (
     UpstreamError,
 )
 from workergate.settings import RouterSettings
+from workergate_router.fleet.endpoint import RentedWorker
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 
@@ -84,22 +85,24 @@ class Exchange:
 
 
 class WorkerClients:
+    _on_recovery: Callable[[], None]
+
     def __init__(
         self,
         settings: RouterSettings,
         fleet: Fleet,
         tls: Callable[[], ssl.SSLContext],
-        on_recovery: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._tls = tls
-        self._on_recovery = on_recovery
         self._clients: dict[tuple[Worker, str], WorkerClient] = {}
 
     def of(self, worker: Worker) -> WorkerClient:
         if (client := self._clients.get((worker, worker.inner_url))) is None:
-            tls = self._tls() if worker.inner_url.startswith("https:") else None
+            tls = None
+            if worker.inner_url.startswith("https:"):
+                tls = worker.tls if isinstance(worker, RentedWorker) else self._tls()
             client = self._clients[worker, worker.inner_url] = WorkerClient(worker, tls)
         return client
 
@@ -112,8 +115,9 @@ class WorkerClients:
             worker.is_unreachable, worker.last_refusal = True, (503, why)
             self._fleet.update(worker, time.monotonic())
 
-    async def watch(self) -> NoReturn:
+    async def watch(self, on_recovery: Callable[[], None]) -> NoReturn:
         """Ping the workers that are ejected, or that have open requests and send nothing."""
+        self._on_recovery = on_recovery
         try:
             while True:
                 await asyncio.sleep(_WATCH_S)
@@ -134,6 +138,8 @@ class WorkerClients:
         if client.ping:
             client.ping.result()  # a fault of ours takes the router down
         is_current = self._fleet.has(worker) and client.address == worker.inner_url
+        if isinstance(worker, RentedWorker):
+            is_current = worker.is_remembered(now)
         is_quiet = (worker.open_requests or client.open) and now - client.last_byte_at > _QUIET_S
         if not is_current and not worker.open_requests:
             client.close_idle(now)

@@ -34,7 +34,9 @@ def limit_error(refusal: Refusal, team: Team, tokens: int) -> HttpError:
             f"{team.tokens_per_month:,} tokens_per_month left"
         )
         if refusal.is_reserved:
-            return HttpError(429, f"{left}, which its open requests have reserved", RETRY_SOON)
+            advice = "with a lower `max_tokens`, more fit at once"
+            message = f"{left}, which its open requests have reserved; {advice}"
+            return HttpError(429, message, RETRY_SOON)
         message = f"{left}, and {needs}" if refusal.tokens_left else left
         return HttpError(429, message, DO_NOT_REPEAT, code=INSUFFICIENT_QUOTA)
     rate = refusal.rate

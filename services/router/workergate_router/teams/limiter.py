@@ -8,6 +8,7 @@ one sees the earlier.
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +16,8 @@ from redis.asyncio.client import Pipeline
 
 from workergate.http.context import RequestContext
 from workergate_router.errors import speaks_anthropic
-from workergate_router.state.shared import PREFIX, OnReplies, SharedState
+from workergate_router.state.copy import StateCopy
+from workergate_router.state.shared import OnReplies, SharedState
 from workergate_router.teams.limit_replies import limit_error, limit_headers
 from workergate_router.teams.limits import (
     RESERVATIONS_LAST_S,
@@ -28,7 +30,7 @@ from workergate_router.teams.limits import (
 )
 from workergate_router.teams.registry import TeamRegistry
 from workergate_router.teams.team import Team
-from workergate_router.teams.usage import month_of, month_tokens_key
+from workergate_router.teams.usage import month_of
 
 _RENEW_S = RESERVATIONS_LAST_S / 4
 # This stores one router's tally, as its time and its content. It returns the other routers'
@@ -52,12 +54,18 @@ _decode_tally = msgspec.msgpack.Decoder(Tally).decode
 
 
 class Limiter:
-    def __init__(self, shared: SharedState, teams: TeamRegistry) -> None:
+    def __init__(self, shared: SharedState, teams: TeamRegistry, state_dir: Path) -> None:
         self._shared = shared
         self._teams = teams
         self._accounts: dict[str, Account] = {}
         self._due: dict[str, int] = {}  # the teams for the next round, and their changes so far
         self._renewed_at = 0.0
+        # With this copy of the month's totals, a router that starts without Redis keeps budgets.
+        self._copy = StateCopy(state_dir / "router-budgets.v1.json")
+        month, spent = self._copy.read(tuple[str, dict[str, int]]) or ("", {})
+        if month == month_of(time.time()):
+            for name, tokens in spent.items():
+                self._account(name).month_tokens = tokens
 
     async def reserve(self, team: Team, claim: TokenClaim, context: RequestContext) -> Hold:
         """Reserve a request and its tokens, or raise a 429. The reply gets the limits' headers."""
@@ -85,8 +93,7 @@ class Limiter:
         account = self._account(hold.team)
         account.own.count(hold, -1)
         if tokens is not None:
-            account.own.settle(hold, tokens, time.time())
-            account.month_tokens += tokens
+            account.settle(self._teams.named(hold.team), hold, tokens, time.time())
         self._mark_due(hold.team)
         self._shared.sync_soon()
 
@@ -94,8 +101,9 @@ class Limiter:
         now = time.time()
         is_renewal = not self._renewed_at <= now < self._renewed_at + _RENEW_S
         if is_renewal:
+            self.save_budgets()
             for name, account in self._accounts.items():
-                if account.own.reserved:
+                if account.own.reserved or account.own.owed:
                     self._mark_due(name)
         elif not self._due:
             return None
@@ -103,14 +111,14 @@ class Limiter:
         for name in changes:
             account = self._account(name)
             tally = b"%d %b" % (now, _encode(account.own.plus(account.undecided, now)))
-            key = f"{PREFIX}tallies:{name}"
+            key = f"{self._shared.prefix}tallies:{name}"
             transaction.eval(_EXCHANGE, 1, key, self._shared.router_id, tally, int(now) - WINDOW_S)
         # A renewal also reads the idle teams' budgets, so that they hold if Redis goes away.
         listed = self._teams.listed.values() if is_renewal else ()
         names = [*changes, *(team.name for team in listed if team.tokens_per_month is not None)]
         if not (before := {name: self._account(name).month_tokens for name in names}):
             return None
-        transaction.hmget(month_tokens_key(month), list(before))
+        transaction.hmget(f"{self._shared.prefix}tokens:{month}", list(before))
 
         def on_replies(replies: Sequence[Any]) -> None:
             *tallies, totals = replies
@@ -126,6 +134,12 @@ class Limiter:
                 self._renewed_at = now
 
         return on_replies
+
+    def save_budgets(self) -> None:
+        listed = self._teams.listed.values()
+        names = [team.name for team in listed if team.tokens_per_month is not None]
+        spent = {name: self._account(name).month_tokens for name in names}
+        self._copy.write((month_of(time.time()), spent) if spent else None)
 
     def _account(self, name: str) -> Account:
         account, now = self._accounts.get(name), time.time()

@@ -15,14 +15,15 @@ from workergate_router.teams.team import Team
 WINDOW_S = 60
 # A router renews its tally more often than this, so an older one is that of a lost router.
 RESERVATIONS_LAST_S = 10
+_LONGEST_DEBT_S = 3600
 
 
 class TokenClaim(NamedTuple):
     """These three are equal if a request has a token limit. Otherwise its tokens are a guess."""
 
     least: int = 0  # this many must fit into the limits
-    likely: int = 0  # this many are held of the minute, which a wrong guess spoils only briefly
-    most: int = 0  # this many are held of the month
+    likely: int = 0  # this many are held of the minute, and any excess is paid back
+    most: int = 0  # this many are held of the month; the engine's context allows no more
 
 
 class Hold(NamedTuple):
@@ -41,6 +42,8 @@ class Tally(Struct):
     tokens: dict[int, int] = {}
     reserved: int = 0  # the tokens of open requests, which the month's total does not have yet
     written_at: float = 0
+    # These tokens were used beyond a guess. Each amount counts until a minute after its second.
+    owed: dict[int, int] = {}
 
     def add(self, second: int, requests: int, tokens: int) -> None:
         self.requests[second] = self.requests.get(second, 0) + requests
@@ -51,16 +54,9 @@ class Tally(Struct):
         self.add(hold.second, change, change * hold.claim.likely)
         self.reserved += change * hold.claim.most
 
-    def settle(self, hold: Hold, tokens: int, now: float) -> None:
-        """Add an ended request. Any excess counts from now, because its own minute may be over."""
-        self.add(hold.second, 1, min(tokens, hold.claim.likely))
-        if tokens > hold.claim.likely:
-            self.add(int(now), 0, tokens - hold.claim.likely)
-
     def plus(self, other: "Tally", written_at: float) -> "Tally":
-        both = Tally(
-            dict(self.requests), dict(self.tokens), self.reserved + other.reserved, written_at
-        )
+        reserved = self.reserved + other.reserved
+        both = Tally(dict(self.requests), dict(self.tokens), reserved, written_at, self.owed)
         for second, requests in other.requests.items():
             both.add(second, requests, other.tokens[second])
         return both
@@ -69,6 +65,8 @@ class Tally(Struct):
         # A second that is far ahead is left over from before the clock was set back.
         for second in [each for each in self.requests if abs(now - each) >= WINDOW_S]:
             del self.requests[second], self.tokens[second]
+        for second in [each for each in self.owed if not -WINDOW_S < each - now <= _LONGEST_DEBT_S]:
+            del self.owed[second]
 
 
 class Rate(Struct, frozen=True):
@@ -76,7 +74,7 @@ class Rate(Struct, frozen=True):
 
     unit: str  # "requests" or "tokens"
     limit: int
-    by_second: list[dict[int, int]]  # one for each router
+    by_second: list[dict[int, int]]  # from every router
 
     @property
     def used(self) -> int:
@@ -132,7 +130,19 @@ class Account:
         if team.requests_per_minute is not None:
             yield Rate("requests", team.requests_per_minute, [each.requests for each in tallies])
         if team.tokens_per_minute is not None:
-            yield Rate("tokens", team.tokens_per_minute, [each.tokens for each in tallies])
+            by_second = [part for each in tallies for part in (each.tokens, each.owed)]
+            yield Rate("tokens", team.tokens_per_minute, by_second)
+
+    def settle(self, team: Team, hold: Hold, tokens: int, now: float) -> None:
+        """Add an ended request. What it used beyond its guess is paid back in the next minutes."""
+        self.month_tokens += tokens
+        self.own.add(hold.second, 1, min(tokens, hold.claim.likely))
+        if (excess := tokens - hold.claim.likely) > 0 and team.tokens_per_minute:
+            self.own.forget_old(now)  # its own minute may be over
+            *_, rate = self.rates(team)
+            minutes = (rate.used + excess - 1) // rate.limit
+            second = int(now) + min(minutes * WINDOW_S, _LONGEST_DEBT_S)
+            self.own.owed[second] = self.own.owed.get(second, 0) + excess
 
     def refusal(self, team: Team, tokens: int, now: float) -> Refusal | None:
         """Return why one more request of that many tokens does not fit, or None if it does."""

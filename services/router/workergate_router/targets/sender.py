@@ -1,4 +1,4 @@
-"""This target sends requests to the workers that report to this router, with its own tickets."""
+"""The sender makes one attempt: it posts a request to a worker, and relays the reply."""
 
 import asyncio
 import logging
@@ -26,7 +26,12 @@ from workergate_router.resuming.seam import CannotContinueError
 from workergate_router.resuming.stream import ANSWERS, ResumableStream
 from workergate_router.targets.continuations import prepare_continuation
 from workergate_router.targets.envelope import envelope
-from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
+from workergate_router.targets.worker_clients import (
+    Exchange,
+    WorkerClient,
+    WorkerClients,
+    failure_of,
+)
 from workergate_router.targets.worker_errors import NOT_STARTED, WorkerError, classify, read_error
 
 log = logging.getLogger(__name__)
@@ -38,7 +43,7 @@ _MOST_HELD_BYTES = 2_000_000
 _NEVER_RELAYED = (401, *NOT_STARTED)
 
 
-class LocalWorkers:
+class Sender:
     def __init__(
         self,
         issuer: TicketIssuer,
@@ -74,11 +79,12 @@ class LocalWorkers:
         if not attempt.route.repeatable:
             return _declined(f"worker {worker.id} does not repeat this route")
         if stream and stream.answer.has_begun:
+            worker_client = self._clients.of(worker)
             post = partial(self._post_probe, request, attempt, client_reply.context)
             try:
                 continuation = await prepare_continuation(request, stream, worker, post)
             except UnreachableError as error:
-                return self._unreachable(worker, error)
+                return self._unreachable(worker_client, error)
             except (UpstreamError, WorkerError) as error:
                 if isinstance(error, WorkerError) and error.status in NOT_STARTED:
                     return classify(error, worker, is_job=False)
@@ -97,7 +103,9 @@ class LocalWorkers:
     ) -> Result:
         worker, route, context = attempt.worker, attempt.route, client_reply.context
         path = SUBMIT_PATH if request.job else request.path
-        headers = context.trace.header_lines() + (b"" if attempt.is_final else _WILL_RETRY)
+        # Vast rents more workers for refused load, so there a request's first refusal counts.
+        is_reported = attempt.is_final or (attempt.ticket and not request.retries.refused_by)
+        headers = context.trace.header_lines() + (b"" if is_reported else _WILL_RETRY)
         is_standard_api = path.startswith("/v1/")
         changed = None
         if not request.job:
@@ -119,7 +127,7 @@ class LocalWorkers:
                 if route.repeatable and not reply.complete:
                     await _hold_back_json(reply)
             except UnreachableError as error:
-                return self._unreachable(worker, error)
+                return self._unreachable(worker_client, error)
             except UpstreamError as error:
                 # No tokens are counted, because the worker failed before it replied.
                 return self._lost(str(error), request, route, client_reply, None)
@@ -189,8 +197,8 @@ class LocalWorkers:
         may_move = may_move and client_reply.can_go_on
         return Interrupted(error, reply_stats, has_reply=reply_stats is not None, may_move=may_move)
 
-    def _unreachable(self, worker: Worker, error: UnreachableError) -> NotStarted:
-        self._clients.eject(self._clients.of(worker), failure_of(error))
+    def _unreachable(self, client: WorkerClient, error: UnreachableError) -> NotStarted:
+        self._clients.eject(client, failure_of(error))
         return NotStarted(Reason.UNREACHABLE)
 
     async def _post_probe(
@@ -211,6 +219,11 @@ class LocalWorkers:
             return reply.take_body()
 
     def _ticket(self, request: GatewayRequest, attempt: Attempt) -> object:
+        if attempt.ticket:
+            # Vast's signature does not cover the team, which only our worker knows how to use.
+            return attempt.ticket | (
+                {"team": request.team.name} if attempt.worker.has_offer else {}
+            )
         return self._issuer.for_gateway(
             attempt.worker, attempt.workload, request.request_idx, request.key
         )

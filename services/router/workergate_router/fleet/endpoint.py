@@ -1,0 +1,66 @@
+"""An `Endpoint` is what the router knows of a model's workers on Vast.
+
+They report to Vast and not to the router, so it knows only those that tickets have named.
+"""
+
+import hashlib
+import math
+import ssl
+from typing import Any
+
+from msgspec import UNSET
+
+from workergate.vast.extensions import Offer
+from workergate.vast.wire import WorkerStatus
+from workergate_router.fleet.worker import Worker
+
+_KEPT_S = 3600  # a stored response is continued on its worker for this long after the last ticket
+_OFFER_LASTS_S = 30
+
+
+class RentedWorker(Worker):
+    __slots__ = ("offer_expires_at", "ticket", "tls")
+
+    def __init__(self, url: str, tls: ssl.SSLContext | None, now: float) -> None:
+        super().__init__(_status(url, None), url, now, needs_vast_tickets=True)
+        self.tls = tls
+        self.ticket: dict[str, Any] = {}  # the latest that named it
+        self.offer_expires_at = -math.inf
+
+    def record_offer(self, offer: Offer | None, now: float) -> None:
+        """Record what it serves. None means that it does not say, as Vast's PyWorker does not."""
+        url, self.offer_expires_at = self.inner_url, now + _OFFER_LASTS_S
+        self.record_status(_status(url, offer), url, now, needs_vast_tickets=True)
+
+    def is_remembered(self, now: float) -> bool:
+        return now - self.reported_at < _KEPT_S
+
+    def takes_requests(self, now: float) -> bool:
+        return not self.is_unreachable and self.slow_start.next_request_at <= now
+
+
+class Endpoint:
+    def __init__(self, name: str, model: str) -> None:
+        self.name, self.model = name, model
+        self.workers: dict[int, RentedWorker] = {}
+        self.latest: RentedWorker | None = None  # its offer stands for that of the next worker
+        self.status = ""  # why Vast last gave no ticket, unless it has given one since
+        self.problem = ""  # why the last call to Vast failed, if it did
+
+    def worker_at(self, url: str, tls: ssl.SSLContext | None, now: float) -> RentedWorker:
+        worker = self.workers.get(_id_of(url))
+        if not (worker and worker.is_remembered(now)):
+            self.workers = {w.id: w for w in self.workers.values() if w.is_remembered(now)}
+            worker = self.workers[_id_of(url)] = RentedWorker(url, tls, now)
+        return worker
+
+
+def _id_of(url: str) -> int:
+    """Return an id that all routers agree on, for a ticket does not have the worker's own."""
+    return int.from_bytes(hashlib.blake2s(url.encode(), digest_size=6).digest(), "big")
+
+
+def _status(url: str, offer: Offer | None) -> WorkerStatus:
+    return WorkerStatus(
+        id=_id_of(url), mtoken="", version="", url=url, error_msg="", serves=offer or UNSET
+    )
