@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from tests.support.real_engines import LOADING_S, Llama, Vllm
-from tests.support.router import Router, until_ready, write_teams
+from tests.support.router import Router, key_of, until_ready, write_teams
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1800)
@@ -125,6 +125,34 @@ async def test_two_llamas_are_billed_exactly_and_shared_fairly(fleet, http):
         f"{max(waits_s):.2f} s; red's request: {request_s:.2f} s, with {backlog:g} waiting"
     )
     assert max(waits_s) < request_s
+
+
+async def test_a_flood_of_tickets_does_not_queue_in_llama_ahead_of_another_team(fleet, http):
+    router, _ = await fleet(Llama(), BACKEND="llama", score=None, BENCHMARK_SECONDS=20)
+    flood_s = []
+
+    async def ask(team, tokens):
+        _, ticket = await router.call("/route/", {"endpoint": "local"}, key_of(team))
+        payload = {"messages": question(), "max_tokens": tokens, "stream": True, "ignore_eos": True}
+        began, envelope = time.monotonic(), {"auth_data": ticket, "payload": payload}
+        async with http.post(f"{ticket['url']}/v1/chat/completions", json=envelope) as reply:
+            assert reply.status == 200
+            times = [time.monotonic() async for _ in reply.content]
+        return times[0] - began, times[-1] - times[0]
+
+    async def flood():
+        while True:
+            flood_s.append((await ask("red", random.randint(32, 64)))[1])
+
+    clients = [asyncio.create_task(flood()) for _ in range(32)]
+    await until(lambda: len(flood_s) > 8, 300)
+    waits_s = [(await ask("blue", 4))[0] for _ in range(8)]
+    assert not any(each.done() for each in clients)
+    for each in clients:
+        each.cancel()
+    request_s = statistics.median(flood_s)
+    print(f"blue's first tokens: {[round(s, 1) for s in waits_s]}; red's request: {request_s:.1f}")
+    assert statistics.median(waits_s) < request_s
 
 
 async def is_idle(http, engines):

@@ -54,11 +54,12 @@ class BulletinQuery(Struct, frozen=True, kw_only=True):
 
 
 class Bulletin(Struct, frozen=True, kw_only=True):
-    """/bulletin/ answers with this snapshot of the router's API keys and models."""
+    """/bulletin/ answers with this snapshot of the router's API keys, models and teams."""
 
     key_ids: frozenset[str] = frozenset()
     reqnum: int = -1  # no ticket issued before the snapshot has a higher `reqnum`
     models: tuple[str, ...] = ()
+    shares: dict[str, float] = {}  # each team's, but none if there is only one team
 
     def has_removed(self, key_id: str, reqnum: int) -> bool:
         """Return whether a ticket's API key has been removed.
@@ -110,6 +111,8 @@ class Offer(Struct, frozen=True, kw_only=True):
     reports_usage: bool = False  # its statuses have `usage`, and it obeys a ticket's `limited`
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
     former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name
+    # Teams' tickets or jobs are open, so the worker's own queue has to share out its slots.
+    decides_turns: bool = False
 
 
 class UsageReport(Struct, frozen=True):

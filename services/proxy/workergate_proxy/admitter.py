@@ -10,11 +10,13 @@ from typing import NoReturn
 from workergate.bus.events import Kind, Opened
 from workergate.http.bodies import Reservation, out_of_buffer
 from workergate.http.context import RequestContext
-from workergate.http.errors import HttpError
+from workergate.http.errors import Cause, HttpError
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
+from workergate_proxy.accounting.team_loads import Sender
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
+from workergate_proxy.admission.turns import Shares
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.request_cost import RequestCost
 from workergate_proxy.tickets.envelope import AnyTicket, declared_cost
@@ -22,12 +24,21 @@ from workergate_proxy.tickets.envelope import AnyTicket, declared_cost
 
 class Admitter:
     def __init__(
-        self, readiness: Readiness, rules: Admission, meter: Meter, journal: Journal
+        self,
+        readiness: Readiness,
+        rules: Admission,
+        meter: Meter,
+        journal: Journal,
+        shares: Shares,
+        max_connections: int,
+        max_body_bytes: int,
     ) -> None:
         self._readiness = readiness
         self._rules = rules
         self._meter = meter
         self._journal = journal
+        self._shares = shares
+        self._room = max_connections, max_body_bytes
 
     def admit(
         self,
@@ -51,21 +62,35 @@ class Admitter:
         if not self._readiness.is_ready:
             self._refuse(self._readiness.refusal(), kind, ticket, workload, context)
         body_bytes = reservation.body_bytes if prepared.refers_to_client_body else 0
-        if not reservation.keep(body_bytes + prepared.copied_bytes):
+        body_bytes += prepared.copied_bytes
+        if not reservation.keep(body_bytes):
             self._refuse(out_of_buffer(), kind, ticket, workload, context)
 
+        in_flight, load, part, sender = journal.in_flight, journal.load, 1.0, None
+        if ticket.team and (shares := self._shares()):
+            sender = Sender(ticket.team, ticket.gateway and kind is not Kind.JOB)
+            share = shares.get(ticket.team, 1)
+            if refusal := journal.teams.refusal(sender, body_bytes, *self._room):
+                self._refuse(refusal, kind, ticket, workload, context)
+            in_flight, load = journal.teams.ahead(sender, share, in_flight, load)
+            part = load / journal.load if journal.load else 1
+
         now = time.monotonic()
-        late_by_s = self._meter.late_by_s(cost, now) if cost and self._meter.target else 0
+        late_by_s = self._meter.late_by_s(cost, now, part) if cost and self._meter.target else 0
         max_queue_s = route.max_queue_time
         if kind is not Kind.JOB:  # no client waits on a connection for a job
-            max_queue_s = self._rules.queue_time_limit_s(
-                max_queue_s, workload, journal.in_flight, score
-            )
+            max_queue_s = self._rules.queue_time_limit_s(max_queue_s, workload, in_flight, score)
         if refusal := self._rules.refusal(
-            workload, journal.in_flight, journal.load, score, now, late_by_s, max_queue_s
+            workload, in_flight, load, score, now, late_by_s, max_queue_s, part
         ):
+            if sender and ticket.gateway and kind is Kind.JOB:
+                # After any other cause, the gateway would hold back all teams from this worker.
+                refusal = HttpError(Cause.TOO_MANY_JOBS, str(refusal), refusal.headers)
             self._refuse(refusal, kind, ticket, workload, context)
-        return prepared, journal.open(kind, ticket.request_idx, workload, time.time()), cost
+        entry = journal.open(kind, ticket.request_idx, workload, time.time())
+        if sender:
+            journal.teams.open(entry, sender, share, body_bytes)
+        return prepared, entry, cost
 
     def _refuse(
         self,

@@ -52,6 +52,7 @@ class BusListener:
             self._admission.on_metrics(signal, self._queues.at_engine, time.monotonic())
             self._meter.on_metrics(signal, time.monotonic())
             self._concurrency.on_metrics(signal, self._queues.at_engine, time.monotonic())
+            self._follow_concurrency()
         elif isinstance(signal, TokenCounts):
             self._meter.on_token_counts(signal)
         elif isinstance(signal, BootState):
@@ -61,13 +62,18 @@ class BusListener:
         """Open the queues that the bencher has held, if it or Redis has gone silent since."""
         while True:
             await asyncio.sleep(1)
+            self._follow_concurrency()  # it rises once the gauges are stale
             if self._queues.longest_wait_s() > _LONGEST_HOLD_S:
                 self._queues.hold(False)
+
+    def _follow_concurrency(self) -> None:
+        self._queues.set_engine_slots(self._concurrency.value(time.monotonic()))
 
     def _on_engine_state(self, engine: EngineState) -> None:
         self._admission.calibrate(engine.limits)
         self._meter.calibrate(engine, time.monotonic())
         self._concurrency.calibrate(engine)
+        self._follow_concurrency()
         self._readiness.engine = engine
         self._probe_slot.on_request(engine.wanted_turn)
         self._queues.hold(engine.measures_further)

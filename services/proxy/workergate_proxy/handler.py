@@ -22,6 +22,7 @@ from workergate_proxy.backends.exchange import ExchangeResult, Forwarding
 from workergate_proxy.metering.billing import Billing
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 from workergate_proxy.sessions.registry import Sessions
+from workergate_proxy.tickets.envelope import AnyTicket
 from workergate_proxy.tickets.permissions import Permissions
 
 
@@ -79,7 +80,7 @@ class RequestHandler:
                 if session:
                     self._sessions.enter(session, context)
                 try:
-                    result = await self._forward(route, request, ticket.team, tracked, context)
+                    result = await self._forward(route, request, ticket, tracked, context)
                 finally:
                     self._sessions.leave(context)
                 tracked.result = result
@@ -95,7 +96,7 @@ class RequestHandler:
         self,
         route: LoadedRoute,
         request: EngineRequest,
-        team: str,
+        ticket: AnyTicket,
         tracked: TrackedRequest,
         context: RequestContext,
     ) -> ExchangeResult:
@@ -103,7 +104,7 @@ class RequestHandler:
             # 4. Wait for a slot at the engine.
             context.trace.step("queue")
             queue = self._queues.for_route(route.spec)
-            await queue.acquire()
+            release_slot = await queue.acquire(ticket.team, from_gateway=ticket.gateway)
 
             # 5. Send the request, and relay the reply as it arrives.
             context.trace.step("engine", self._backend.url, route.engine_path)
@@ -111,10 +112,10 @@ class RequestHandler:
                 with_query(route.engine_path, context.request),
                 context.trace.header_lines(),
                 header_lines(context.request, route.spec.headers),
-                self._permissions.reply_observer(route.path, team),
+                self._permissions.reply_observer(route.path, ticket.team),
                 needs_usage=tracked.bill is not None,
             )
-            tracked.start(release_slot=queue.release)
+            tracked.start(release_slot)
             result = await self._backend.send(
                 route,
                 request,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from workergate.bus.redis_bus import RedisBus
@@ -85,9 +86,15 @@ async def serve(settings: Settings) -> None:
     tracker, score = Tracker(meter, journal), ScoreUpdater(meter, readiness, learned_file)
 
     # Admission
+    def shares() -> Mapping[str, float]:
+        return verifier.public_key.bulletin.shares
+
+    verifier = Verifier(settings, readiness, replay_cache)
     admission = Admission(settings.target_waiting, settings.kv_ceiling)
-    admitter = Admitter(readiness, admission, meter, journal)
-    queues = Queues(profile.max_concurrency)
+    admitter = Admitter(
+        readiness, admission, meter, journal, shares, settings.max_connections, body_budget.max_kept
+    )
+    queues = Queues(profile.max_concurrency, shares)
     probed_route = profile.routes.get(profile.benchmark_route or "", Route())
     probe_slot = ProbeSlot(queues.for_route(probed_route), readiness.changed)
     breaker = CircuitBreaker(readiness, queues)
@@ -99,7 +106,6 @@ async def serve(settings: Settings) -> None:
     )
 
     # Tickets and sessions
-    verifier = Verifier(settings, readiness, replay_cache)
     permissions = Permissions(readiness, response_owners, verifier.public_key)
     billing = Billing(
         readiness, meter, queues, concurrency, lambda: verifier.public_key.is_vast_key
@@ -130,8 +136,14 @@ async def serve(settings: Settings) -> None:
     offered = offered_routes(backend.routes.values(), settings.slo_ttft_seconds)
 
     def offer() -> Offer:
-        slots = concurrency.value(time.monotonic())
-        return build_offer(offered, readiness.engine, meter.learned, slots, jobs.former_worker_ids)
+        return build_offer(
+            offered,
+            readiness.engine,
+            meter.learned,
+            concurrency.value(time.monotonic()),
+            jobs.former_worker_ids,
+            decides_turns=journal.teams.past_gateway > 0,
+        )
 
     handler = RequestHandler(
         body_budget=body_budget,

@@ -44,6 +44,8 @@ def build_offer(
     learned: Learned | None,
     concurrency: int | None,
     former_ids: tuple[int, ...],
+    *,
+    decides_turns: bool = False,
 ) -> Offer:
     rates = learned.token_rates if learned else TokenRates()
     return Offer(
@@ -55,6 +57,7 @@ def build_offer(
         reports_usage=True,
         context_lengths=engine.context_lengths if engine else {},
         former_ids=former_ids,
+        decides_turns=decides_turns,
     )
 
 

@@ -7,44 +7,58 @@ from workergate_proxy.admission.queue import RequestQueue
 
 
 async def full_queue(waiting):
-    turns = RequestQueue(max_concurrency=1)
-    await turns.acquire()
-    waiters = [asyncio.create_task(turns.acquire()) for _ in range(waiting)]
+    queue = RequestQueue(max_concurrency=1)
+    release = await queue.acquire()
+    return queue, release, await started(*(queue.acquire() for _ in range(waiting)))
+
+
+async def started(*calls):
+    tasks = [asyncio.create_task(call) for call in calls]
     await asyncio.sleep(0)
-    return turns, waiters
+    return tasks
 
 
 async def test_a_newcomer_cannot_take_a_slot_that_is_being_handed_on():
-    turns, (first, second) = await full_queue(2)
+    queue, release, (first,) = await full_queue(1)
 
-    turns.release()
+    release()
+    (newcomer,) = await started(queue.acquire())
 
-    assert not turns.try_acquire()
     await first
-    assert (second.done(), turns.waiting) == (False, 1)
-    second.cancel()
+    assert (newcomer.done(), queue.waiting) == (False, 1)
+    newcomer.cancel()
 
 
 @pytest.mark.parametrize("leaves_first", [True, False])
 async def test_a_client_that_leaves_as_it_gets_a_slot_passes_it_on(leaves_first):
-    turns, (leaving, staying) = await full_queue(2)
+    queue, release, (leaving, staying) = await full_queue(2)
 
-    for step in (leaving.cancel, turns.release)[:: 1 if leaves_first else -1]:
+    for step in (leaving.cancel, release)[:: 1 if leaves_first else -1]:
         step()
 
-    await asyncio.wait_for(staying, 5)
-    turns.release()
-    assert (turns.at_engine, turns.waiting) == (0, 0)
+    (await asyncio.wait_for(staying, 5))()
+    assert (queue.at_engine, queue.waiting) == (0, 0)
+
+
+@pytest.mark.parametrize(("shares", "at_engine"), [({"red": 1, "blue": 1}, 2), ({}, 5)])
+async def test_only_several_teams_are_kept_out_of_the_engines_own_queue(shares, at_engine):
+    queue = RequestQueue(None, lambda: shares)
+    queue.set_engine_slots(2)
+
+    requests = await started(*(queue.acquire("red") for _ in range(5)))
+    assert queue.at_engine == at_engine
+    await asyncio.wait_for(queue.acquire(), 5)  # the bencher's probe must reach a hung engine
+
+    queue.set_engine_slots(None)
+    await asyncio.wait_for(asyncio.gather(*requests), 5)
 
 
 async def test_a_job_joins_at_the_position_that_its_arrival_gives_it():
-    turns, (earlier,) = await full_queue(1)
+    queue, release, (earlier,) = await full_queue(1)
     arrived_at = time.monotonic()
-    later = asyncio.create_task(turns.wait())
-    job = asyncio.create_task(turns.wait(arrived_at))
-    await asyncio.sleep(0)
-    assert turns.waiting_before(arrived_at) == 1
+    later, job = await started(queue.acquire(), queue.acquire(since=arrived_at))
+    assert queue.waiting_before(arrived_at) == 1
 
     for next_one in (earlier, job, later):
-        turns.release()
-        await asyncio.wait_for(next_one, 5)
+        release()
+        release = await asyncio.wait_for(next_one, 5)

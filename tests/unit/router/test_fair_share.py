@@ -100,3 +100,13 @@ def test_a_worker_gets_its_free_slots_and_what_it_ends_in_a_round_trip(
         slots.change(1, now=0)
 
     assert slots.used == most
+
+
+def test_a_worker_that_decides_turns_gets_one_request_more_than_it_has_slots():
+    slots = Slots()
+    slots.worker_decides_turns = True
+    slots.resize(concurrency=4, others=100, ended_per_s=0)
+    while not slots.are_full:
+        slots.change(1, now=0)
+
+    assert slots.used == 5

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from workergate.bus.events import Batch, Closed, Kind, Opened, Outcome
 from workergate.http.errors import Cause, HttpError
+from workergate_proxy.accounting.team_loads import TeamLoads
 
 
 class Journal:
@@ -18,6 +19,7 @@ class Journal:
         # These two leave out sessions, whose own cost must not lock their requests out.
         self.in_flight = 0
         self.load = 0.0
+        self.teams = TeamLoads()
         # Redis lists these sessions as open, but a killed proxy ended them during an outage.
         self.sessions_ended_earlier: set[int] = set()
         self._ids = itertools.count(first_id)
@@ -45,6 +47,8 @@ class Journal:
 
     def update_workload(self, entry: Opened, workload: float) -> None:
         self.load += workload - entry.workload
+        if entry.id in self.teams.entries:
+            self.teams.update_workload(entry, workload)
         entry.workload = workload
         self._newly_opened[entry.id] = entry
         if not self._batch_begun:
@@ -60,6 +64,8 @@ class Journal:
     ) -> Closed:
         del self._open[entry.id]
         self._newly_opened.pop(entry.id, None)
+        if entry.id in self.teams.entries:
+            self.teams.close(entry)
         if entry.kind is not Kind.SESSION:
             self.in_flight -= 1
             # An idle worker's load is exactly 0, whatever rounding errors have added up.

@@ -40,14 +40,14 @@ class ProbeSlot:
 
     async def _hold(self, probe_id: float) -> None:
         """Acquire a slot, tell the bencher, and hold the slot until this task is cancelled."""
-        await self._queue.acquire()
+        release = await self._queue.acquire()
         try:
             self.granted_id = probe_id
             self._heartbeat_due.set()
             await asyncio.Future()
         finally:
             self.granted_id = 0
-            self._queue.release()
+            release()
 
     async def _wait_until_released(self, probe_id: float) -> None:
         """Return when the bencher has finished with the slot, or has gone silent."""

@@ -1,23 +1,29 @@
-"""Admitted requests wait in these queues for a slot at the engine, first come, first served."""
+"""Admitted requests wait in these queues for a slot at the engine.
+
+Teams take turns, and each team's requests are served oldest first.
+"""
 
 import asyncio
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
 from workergate.profiles.schema import Route
+from workergate_proxy.admission.turns import Shares, Turns
 
 
 class RequestQueue:
     """The queue is a fair semaphore over the engine's slots."""
 
-    def __init__(self, max_concurrency: int | None) -> None:
+    def __init__(self, max_concurrency: int | None, shares: Shares = dict) -> None:
         self.at_engine = 0
         self.busy_since = 0.0  # when an idle engine was last given work
-        self._max_concurrency = max_concurrency or math.inf
+        self._max_concurrency = self._limit_for_teams = max_concurrency or math.inf
+        self._shares = shares
         self._is_held = False
-        self._waiting_since: OrderedDict[asyncio.Future[None], float] = OrderedDict()
+        self._turns: Turns[asyncio.Future[None]] = Turns(shares)
+        self._waiting_since = self._turns.waiting_since
 
     @property
     def waiting(self) -> int:
@@ -25,76 +31,96 @@ class RequestQueue:
 
     def longest_wait_s(self) -> float:
         now = time.monotonic()
-        return now - next(iter(self._waiting_since.values()), now)
-
-    async def acquire(self, since: float | None = None) -> None:
-        """Take a slot, and wait for one if none is free. For `since`, see `wait`."""
-        if not self.try_acquire():
-            await self.wait(since)
-
-    def try_acquire(self) -> bool:
-        """Take a slot if one is free, and return whether one was."""
-        if not self.at_engine:
-            self.busy_since = time.monotonic()
-        free = self.at_engine < self._max_concurrency and not self._is_held
-        self.at_engine += free
-        return free
-
-    def hold(self, is_held: bool) -> None:
-        """Pause the queue while the bencher uses the engine's limited slots, or resume it."""
-        self._is_held = is_held and self._max_concurrency < math.inf
-        while self._waiting_since and self.try_acquire():
-            self.release()
+        return now - min(self._waiting_since.values(), default=now)
 
     def waiting_before(self, moment: float) -> int:
         return sum(since < moment for since in self._waiting_since.values())
 
-    async def wait(self, since: float | None = None) -> None:
-        """Wait for a slot, after `try_acquire` has failed.
+    async def acquire(
+        self, team: str = "", since: float | None = None, *, from_gateway: bool = False
+    ) -> Callable[[], None]:
+        """Take a slot, and wait for one if none is free. Return the function that releases it.
 
         A job passes its arrival time as `since`, which puts it ahead of requests that came later.
         """
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiting_since[waiter] = time.monotonic() if since is None else since
-        if since is not None:
-            for later in [each for each, at in self._waiting_since.items() if at > since]:
-                self._waiting_since.move_to_end(later)
-        try:
-            await waiter
-        except asyncio.CancelledError:
-            self._waiting_since.pop(waiter, None)
-            # The slot was granted just as the client left.
-            if not waiter.cancelled() and not waiter.exception():
-                self.release()
-            raise
+        if team and not self._shares():  # the team is alone, or no router has vouched for it
+            team = ""
+        if self._has_room(self._limit_for_teams if team else self._max_concurrency):
+            self._count(team, 1)
+        else:
+            await self._wait(team, since, from_gateway)
+        return partial(self._release, team)
+
+    def hold(self, is_held: bool) -> None:
+        """Pause the queue while the bencher uses the engine's limited slots, or resume it."""
+        self._is_held = is_held and self._max_concurrency < math.inf
+        self._fill_slots()
+
+    def set_engine_slots(self, slots: int | None) -> None:
+        """Keep teams' requests out of the engine's own queue, where they could take no turns."""
+        limit = slots if slots and self._shares() else math.inf
+        self._limit_for_teams = min(limit, self._max_concurrency)
+        self._fill_slots()
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
         while self._waiting_since:
-            waiter, _ = self._waiting_since.popitem(last=False)
+            waiter, _ = self._turns.pop(time.monotonic())
             if not waiter.cancelled():
                 waiter.set_exception(error())
 
-    def release(self) -> None:
-        """Hand the slot straight to the oldest waiter, so that no new request can jump ahead."""
+    async def _wait(self, team: str, since: float | None, from_gateway: bool) -> None:
+        waiter, now = asyncio.get_running_loop().create_future(), time.monotonic()
+        self._turns.add(waiter, team, since or now, now, from_gateway=from_gateway)
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            self._turns.discard(waiter, team)
+            # The slot was granted just as the client left.
+            if not waiter.cancelled() and not waiter.exception():
+                self._release(team)
+            raise
+
+    def _release(self, team: str) -> None:
+        """Hand the slot straight to the next waiter, so that no new request can jump ahead."""
+        self._count(team, -1)
+        if self._waiting_since and self.at_engine < self._limit_for_teams:
+            self._grant_next()
+
+    def _fill_slots(self) -> None:
+        while self._waiting_since and self._has_room(self._limit_for_teams):
+            self._grant_next()
+
+    def _grant_next(self) -> None:
         while self._waiting_since:
-            waiter, _ = self._waiting_since.popitem(last=False)
+            waiter, team = self._turns.pop(time.monotonic())
             if not waiter.cancelled():
+                self._count(team, 1)
                 waiter.set_result(None)
                 return
-        self.at_engine -= 1
+
+    def _has_room(self, limit: float) -> bool:
+        if not self.at_engine:
+            self.busy_since = time.monotonic()
+        return self.at_engine < limit and not self._is_held
+
+    def _count(self, team: str, change: int) -> None:
+        self.at_engine += change
+        if team:
+            self._turns.count_slots(team, change, time.monotonic())
 
 
 class Queues:
     """This holds one queue for each concurrency limit. A route's `parallel` key chooses one."""
 
-    def __init__(self, max_concurrency: int | None) -> None:
-        by_limit = {limit: RequestQueue(limit) for limit in (max_concurrency, 1, None)}
+    def __init__(self, max_concurrency: int | None, shares: Shares) -> None:
+        usual = RequestQueue(max_concurrency, shares)
         self._by_parallel = {
-            None: by_limit[max_concurrency],
-            False: by_limit[1],
-            True: by_limit[None],
+            None: usual,
+            False: usual if max_concurrency == 1 else RequestQueue(1, shares),
+            True: RequestQueue(None, shares),
         }
-        self.all = by_limit.values()
+        self.all = tuple(dict.fromkeys(self._by_parallel.values()))
+        self.set_engine_slots = usual.set_engine_slots
 
     def for_route(self, route: Route) -> RequestQueue:
         return self._by_parallel[route.parallel]

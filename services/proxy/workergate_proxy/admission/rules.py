@@ -74,11 +74,13 @@ class Admission:
         now: float,
         late_by_s: float = 0,
         max_queue_s: float | None = None,
+        part: float = 1,
     ) -> HttpError | None:
         """Return the error with which to refuse the request, or None to admit it.
 
         `in_flight` is the number of admitted requests that have not ended, and `load` is the sum of
-        their workloads.
+        their workloads. Where teams take turns, both count only what comes before this request,
+        which is this `part` of the worker's load.
         """
         if not in_flight:
             return None
@@ -101,7 +103,7 @@ class Admission:
             return HttpError(
                 Cause.ENGINE_QUEUE, message, retry_after((waiting - self._max_waiting) * request_s)
             )
-        if (kv_usage := self._sample.kv_usage or 0) > self._max_kv_usage:
+        if (kv_usage := self._sample.kv_usage or 0) * part > self._max_kv_usage:
             message = f"the KV cache is {kv_usage:.0%} full, over {self._max_kv_usage:.0%}"
             return HttpError(
                 Cause.KV_CACHE, message, retry_after(queued_s * (1 - self._max_kv_usage / kv_usage))

@@ -164,11 +164,11 @@ class Attempt:
             deps.journal.update_workload(job.entry, cost.workload)
         self.tracked = deps.tracker.track(job.route, job.entry, cost, self.job_entry.arrived_at)
         try:
-            await queue.acquire(self.job_entry.arrived_at)
+            self._release_slot = await queue.acquire(self._team, self.job_entry.arrived_at)
         except HttpError:  # the engine has failed, and may come back
             return False
         with contextlib.ExitStack() as unless_it_runs:
-            unless_it_runs.callback(queue.release)
+            unless_it_runs.callback(self._release_slot)
             if not self._may_run():
                 return False
             await asyncio.to_thread(deps.store.folder.mark_running, job.id)
@@ -186,7 +186,7 @@ class Attempt:
         forwarding = Forwarding(
             self._route.engine_path, observe=observe, needs_usage=tracked.bill is not None
         )
-        tracked.start(release_slot=self._queue.release)
+        tracked.start(self._release_slot)
         self.result = result = await deps.backend.send(
             self._route,
             request,

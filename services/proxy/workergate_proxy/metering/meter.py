@@ -72,8 +72,11 @@ class Meter:
     def estimate(self, route: LoadedRoute, engine_request: EngineRequest) -> RequestCost | None:
         return self._estimates.estimate(route, engine_request) if self.learned else None
 
-    def late_by_s(self, request: RequestCost, now: float) -> float:
-        """Return by how much the first token would miss the latency target; 0 or less if not."""
+    def late_by_s(self, request: RequestCost, now: float, part: float = 1) -> float:
+        """Return by how much the first token would miss the latency target; 0 or less if not.
+
+        The request waits for this `part` of the load, which is less where teams take turns.
+        """
         if self.target is None:
             return 0
         self._clock.advance(now)
@@ -81,7 +84,7 @@ class Meter:
         ahead = work_ahead(
             self._open_requests.values(), self._pricing.decoded, self.slots, rate, now
         )
-        wait_s = ahead / rate + self.queued_workload / self.score
+        wait_s = part * (ahead / rate + self.queued_workload / self.score)
         request.due_at = now + wait_s + request.prefill / rate
         return self.target.excess_s(wait_s, request.prefill / rate, now)
 

@@ -1,7 +1,7 @@
 """This module fetches the control plane's public key, at startup and when a signature fails.
 
 If the control plane is our own router, it also fetches the bulletin every few seconds. The bulletin
-lists the router's current API keys and models.
+lists the router's current API keys, its models and its teams' shares.
 """
 
 import asyncio

@@ -123,7 +123,7 @@ class ControlPlane:
         return web.Response(body=pem, content_type="text/plain", headers={ROUTER_HEADER: "1"})
 
     async def _bulletin(self, context: RequestContext) -> web.Response:
-        """Tell a worker which API keys are valid, and which models the fleet has."""
+        """Tell a worker which API keys are valid, which models exist, and the teams' shares."""
         query, now = await self._from_worker(context, BulletinQuery), time.monotonic()
         models = tuple(self._fleet.catalog.listed)
         # Vast's client tells only a worker which model it wants, and that one may have to be woken.
@@ -131,7 +131,9 @@ class ControlPlane:
             self._fleet.record_unserved(name, now, requests=0)
         reqnum = self._issuer.reqnums.latest(time.time())
         key_ids = frozenset(self._teams.of(key).ticket_key_id(key.id) for key in self._keys.valid)
-        return json_response(Bulletin(key_ids=key_ids, reqnum=reqnum, models=models))
+        names = self._keys.team_names
+        shares = {name: self._teams.named(name).share for name in names} if len(names) > 1 else {}
+        return json_response(Bulletin(key_ids=key_ids, reqnum=reqnum, models=models, shares=shares))
 
     async def _worker_status(self, context: RequestContext) -> web.Response:
         status = await self._from_worker(context, wire.WorkerStatus)
@@ -151,8 +153,11 @@ class ControlPlane:
             raise
         if changed:
             log.info("%s", describe(changed, for_operator=True))
-        if status.usage and (worker := self._fleet.find(status.id, now)):
-            self._usage.record_report(status.usage, self._fleet.model_of(worker))
+        if worker := self._fleet.find(status.id, now):
+            worker.slots.worker_decides_turns = worker.offer.decides_turns
+            self._fleet.update(worker, now)
+            if status.usage:
+                self._usage.record_report(status.usage, self._fleet.model_of(worker))
         self._on_status(self._fleet.pools_of(status.id))
         return json_response({"success": True}, headers={ROUTER_HEADER: "1"})
 

@@ -11,16 +11,23 @@ _FEW_SPARE = 8  # it may have this many more, or as many again as it has slots
 class Slots:
     """This counts the slots that the gateway's requests take at one worker."""
 
-    __slots__ = ("_changed_at", "_engine_s_per_slot", "_limit", "concurrency", "used")
+    __slots__ = (
+        *("_changed_at", "_engine_s_per_slot", "_limit"),
+        *("concurrency", "used", "worker_decides_turns"),
+    )
 
     def __init__(self) -> None:
         self.concurrency = 0  # the engine's; 0 if it is not known
         self.used = 0
+        self.worker_decides_turns = False
         self._limit = math.inf
         self._engine_s_per_slot = self._changed_at = 0.0
 
     @property
     def are_full(self) -> bool:
+        # A team gets its turns at the worker only while one of its requests waits there.
+        if self.worker_decides_turns and self.used <= self.concurrency:
+            return False
         return self.used >= self._limit
 
     def resize(self, concurrency: int | None, others: int, ended_per_s: float) -> None:
