@@ -142,7 +142,7 @@ async def test_a_flood_of_tickets_does_not_queue_in_llama_ahead_of_another_team(
 
     async def flood():
         while True:
-            flood_s.append((await ask("red", random.randint(32, 64)))[1])
+            flood_s.append((await ask("red", random.randint(24, 48)))[1])
 
     clients = [asyncio.create_task(flood()) for _ in range(32)]
     await until(lambda: len(flood_s) > 8, 300)
@@ -152,7 +152,7 @@ async def test_a_flood_of_tickets_does_not_queue_in_llama_ahead_of_another_team(
         each.cancel()
     request_s = statistics.median(flood_s)
     print(f"blue's first tokens: {[round(s, 1) for s in waits_s]}; red's request: {request_s:.1f}")
-    assert statistics.median(waits_s) < request_s
+    assert max(waits_s) < 1.5 * request_s  # in the engine's queue it would be seven times
 
 
 async def is_idle(http, engines):

@@ -67,7 +67,7 @@ class BusListener:
                 self._queues.hold(False)
 
     def _follow_concurrency(self) -> None:
-        self._queues.set_engine_slots(self._concurrency.value(time.monotonic()))
+        self._queues.set_engine_slots(self._concurrency.value_or_guess(time.monotonic()))
 
     def _on_engine_state(self, engine: EngineState) -> None:
         self._admission.calibrate(engine.limits)

@@ -12,6 +12,7 @@ from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.team_loads import Sender
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.admission.turns import Turns
+from workergate_proxy.metering.concurrency import ConcurrencyEstimator
 
 RED, BLUE = Sender("red"), Sender("blue")
 
@@ -65,6 +66,19 @@ def test_the_gateways_requests_take_every_other_turn_of_their_team():
         turns.add(name, "red", now, now, from_gateway=name[0] == "g")
 
     assert [turns.pop(9)[0] for _ in range(5)] == ["g1", "t1", "g2", "t2", "t3"]
+
+
+def test_an_engine_with_gauges_has_a_limit_before_it_has_queued_and_after_they_fail():
+    estimator = ConcurrencyEstimator(None)
+    assert estimator.value_or_guess(now=0) is None
+
+    limits = []
+    for running, waiting in [(0, 0), (8, 0), (12, 4), (12, 4)]:
+        estimator.on_metrics(EngineMetrics(running=running, waiting=waiting), running + waiting, 0)
+        limits.append(estimator.value_or_guess(now=0))
+
+    assert limits == [8, 16, 24, 12]
+    assert estimator.value_or_guess(now=60) == 24
 
 
 def opened(journal, sender, count, share=1, kind=Kind.REQUEST, body_bytes=0):

@@ -15,6 +15,7 @@ _NEARLY_ALL = 0.9
 _GROWTH = 1.25
 _GROWTH_BEFORE_ANY_QUEUE = 2
 _RETRY_LIMIT_AFTER_S = 60
+_FIRST_GUESS = 8
 
 
 def configured_limit(profile: Profile) -> int | None:
@@ -35,10 +36,16 @@ class ConcurrencyEstimator:
 
     def value(self, now: float) -> int | None:
         """Return the estimate, or None if no limit is known."""
-        has_gauges = now - self._sampled_at < _GAUGES_LAST_S
-        if self._sampled_at == -math.inf:
-            has_gauges = self._benchmark_had_gauges
-        estimate = self._by_gauges if has_gauges else self._by_sweep
+        return min(filter(None, (self._estimate(now), self._limit)), default=None)
+
+    def value_or_guess(self, now: float) -> int | None:
+        """Return the estimate, or else a guess that doubles while gauges show all of it running.
+
+        Without the guess, a first flood would be in the engine before its gauges showed a queue.
+        """
+        estimate = self._estimate(now)
+        if not estimate and (self._benchmark_had_gauges or self._sampled_at > -math.inf):
+            estimate = max(_GROWTH_BEFORE_ANY_QUEUE * self._most_running, _FIRST_GUESS)
         return min(filter(None, (estimate, self._limit)), default=None)
 
     def calibrate(self, engine: EngineState) -> None:
@@ -70,6 +77,12 @@ class ConcurrencyEstimator:
         elif self._was_waiting and running > 0:
             self._lower(running, preparing, waiting, now)
         self._was_waiting, self._sampled_at = waiting > 0, now
+
+    def _estimate(self, now: float) -> int | None:
+        has_gauges = now - self._sampled_at < _GAUGES_LAST_S
+        if self._sampled_at == -math.inf:
+            has_gauges = self._benchmark_had_gauges
+        return self._by_gauges if has_gauges else self._by_sweep
 
     def _start_from(self, slots: int, saturating: int, most_tried: int) -> None:
         # A benchmark has found a limit only if it went further, which a fixed one never does.
