@@ -23,16 +23,14 @@ class Fleet:
         async with self.worker.http.post(url, json=body, headers=key_of(team)) as reply:
             return reply.status, await reply.json()
 
-    async def with_ticket(self, team, path=COMPLETIONS, **payload):
+    async def with_ticket(self, team, **payload):
         _, ticket = await self.post(f"{self.worker.router_url}/route/", {"endpoint": "local"}, team)
-        payload = {"prompt": team, "max_tokens": 10} | payload
-        envelope = {"auth_data": ticket, "payload": payload}
-        if path != COMPLETIONS:
-            envelope["payload"] = order(**payload)
-        return (await self.post(ticket["url"] + path, envelope, team))[0]
+        envelope = {"auth_data": ticket, "payload": {"prompt": team, "max_tokens": 10} | payload}
+        return (await self.post(ticket["url"] + COMPLETIONS, envelope, team))[0]
 
-    def as_job(self, team, **payload):
-        return self.with_ticket(team, "/jobs/submit", **payload)
+    async def as_gateway_job(self, team, **payload):
+        url = f"{self.worker.router_url}/v1/jobs"
+        return (await self.post(url, order(prompt=team, **payload), team))[0]
 
     async def by_gateway(self, team):
         payload = {"prompt": team, "max_tokens": 10}
@@ -78,7 +76,7 @@ async def start_fleet(make_worker, http):
             task.cancel()
 
 
-@pytest.mark.parametrize("send", [Fleet.with_ticket, Fleet.as_job])
+@pytest.mark.parametrize("send", [Fleet.with_ticket, Fleet.as_gateway_job])
 async def test_a_backlog_neither_refuses_nor_delays_another_team(start_fleet, engine, send):
     # A request is a second of work, so the worker admits six of a team that is alone.
     fleet = await start_fleet(score=10, MAX_CONCURRENCY=1, MAX_QUEUE_TIME=5.5)
