@@ -1,6 +1,5 @@
 """The registry holds the API keys: ROUTER_API_KEY, and those of a file that may change."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from typing import NoReturn
@@ -17,11 +16,6 @@ from workergate_router.teams.watched_file import WatchedFile
 log = logging.getLogger(__name__)
 
 
-def _digest(secret: str) -> bytes:
-    """Hash a key for its look-up, so that the time taken says nothing about the valid keys."""
-    return hashlib.sha256(secret.strip().encode(errors="replace")).digest()
-
-
 class KeyRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self._operator = Key(OPERATOR, router_api_key(settings))
@@ -29,7 +23,8 @@ class KeyRegistry:
             router_keys_path(settings), must_exist=bool(settings.router_keys_file)
         )
         self._file.must_exist = False  # once the router runs, deleting the file removes its keys
-        self._by_digest: dict[bytes, Key] = {}
+        # Python hashes text with a secret of its own, so a look-up's time says nothing of the keys.
+        self._by_secret: dict[str, Key] = {}
         self._load()
 
     def authenticate(self, request: web.BaseRequest, key_in_body: str = "") -> Key:
@@ -40,7 +35,7 @@ class KeyRegistry:
             in_headers if any(in_headers) else (key_in_body or request.query.get("api_key", ""),)
         )
         for secret in given:
-            if key := self._by_digest.get(_digest(secret)):
+            if key := self._by_secret.get(secret.strip()):
                 return key
         raise HttpError(
             401,
@@ -51,19 +46,19 @@ class KeyRegistry:
     async def watch_file(self, on_change: Callable[[], None]) -> NoReturn:
         def reload() -> None:
             self._load()
-            log.info("%s has changed; %d keys are valid", self._file.path, len(self._by_digest))
+            log.info("%s has changed; %d keys are valid", self._file.path, len(self._by_secret))
             on_change()
 
         await self._file.watch(reload)
 
     def _load(self) -> None:
-        keys, mistakes = parse_keys(self._file.text, self._operator, self._by_digest.values())
+        keys, mistakes = parse_keys(self._file.text, self._operator, self._by_secret.values())
         self.problems = [
             f"{self._file.path}, line {number} is skipped: {mistake}"
             for number, mistake in mistakes.items()
         ]
         for problem in self.problems:
             log.error("%s", problem)
-        self._by_digest = {_digest(key.secret): key for key in keys}
+        self._by_secret = {key.secret: key for key in keys}
         self.valid = keys
         self.team_names = frozenset(key.name for key in keys)
