@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from workergate.payloads.reply_stats import TokenRates
 from workergate.vast.usage import UsageRow
@@ -71,6 +72,12 @@ class Bulletin(Struct, frozen=True, kw_only=True):
     def age_s(self, reqnum: int) -> float:
         """Return a ticket's age at the snapshot. A `reqnum` is a router's clock in microseconds."""
         return (self.reqnum - reqnum) / 1e6
+
+
+class OfferQuery(Struct, frozen=True):
+    """This is the payload for OFFER_PATH. A worker on Vast has no bulletin to learn this from."""
+
+    shares: dict[str, Annotated[float, Meta(gt=0)]] = {}
 
 
 class OfferedRoute(Struct, frozen=True):

@@ -1,7 +1,9 @@
 """This module builds the offer, which tells a router what this worker serves."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
+import msgspec
 from aiohttp import web
 from msgspec.structs import astuple
 
@@ -13,11 +15,13 @@ from workergate.payloads.reply_stats import TokenRates
 from workergate.profiles.routes import LoadedRoute
 from workergate.profiles.schema import Tokens
 from workergate.runtime.http_server import json_response
-from workergate.vast.extensions import Offer, OfferedRoute, Prices
+from workergate.vast.extensions import Bulletin, Offer, OfferedRoute, OfferQuery, Prices
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import longest_wait_s
 from workergate_proxy.metering.learned import Learned
 from workergate_proxy.tickets.verifier import Verifier
+
+_MOST_QUERY_BYTES = 1_000_000
 
 
 async def serve_offer(
@@ -33,6 +37,10 @@ async def serve_offer(
         nonce = await verifier.verify(envelope, ticket, context)
     if nonce is not None:  # a gateway that has the offer sends its ticket several times
         raise HttpError(Cause.UNSUPPORTED, "the offer needs a ticket that can be reused")
+    if verifier.public_key.is_vast_key and len(envelope.payload) <= _MOST_QUERY_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            query = msgspec.json.decode(envelope.payload, type=OfferQuery)
+            verifier.public_key.bulletin = Bulletin(shares=query.shares)
     if not readiness.is_ready:
         raise readiness.refusal()
     return json_response(offer())

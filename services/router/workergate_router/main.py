@@ -93,7 +93,7 @@ class Router:
         if settings.vast_endpoints:
             from workergate_router.queueing.overflow import VastEndpoints
 
-            self._vast = vast = VastEndpoints(settings, fleet, scheduler, self._clients)
+            self._vast = vast = VastEndpoints(settings, fleet, scheduler, self._clients, teams)
         self._queue = queue = RequestQueue(
             settings, fleet, scheduler, lambda: len(keys.team_names) > 1, vast
         )

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.engine import StandInEngine, sse, start_stream
-from tests.support.router import API_KEY, Held, answers, key_of, serving, write_teams
+from tests.support.router import API_KEY, AUTHORIZED, Held, answers, key_of, serving, write_teams
 from tests.support.router import StandInWorker as OwnWorker
 from tests.support.vast import new_authority
 from tests.support.vast_console import ACCOUNT_KEY
@@ -219,10 +219,10 @@ async def rent_real(vast, make_worker):
     """Real workers that speak TLS, each in front of its own stand-in engine."""
     engines = []
 
-    async def start():
+    async def start(**settings):
         engines.append(engine := await StandInEngine().__aenter__())
         engine.model, count = "a", len(vast.ready())
-        settings = vast.rent(vast.endpoint) | {"USE_SSL": "true", "MODEL_NAME": "a"}
+        settings |= vast.rent(vast.endpoint) | {"USE_SSL": "true", "MODEL_NAME": "a"}
         worker = await make_worker(engine, vast, **settings).start()
         await until(lambda: len(vast.ready()) > count)
         return worker
@@ -255,3 +255,21 @@ async def test_a_real_worker_must_have_vasts_certificate_and_its_loss_goes_unsee
     assert json.loads(kept.engine.calls[-1].body)["prompt"] == "heldword"
     assert not impostor.engine.calls
     assert (await router.usage())["default"][0] == 5
+
+
+async def test_teams_take_turns_at_a_rented_worker_too(router, rent_real):
+    worker = await rent_real(MAX_CONCURRENCY=1)
+
+    def ask(team):
+        payload = {"prompt": team, "max_tokens": 1, "hold": "all"}
+        headers = AUTHORIZED if team == "default" else key_of(team)
+        return asyncio.create_task(router.call("/v1/completions", payload, headers))
+
+    calls = [ask("default") for _ in range(10)]
+    await until(lambda: worker.control_plane.statuses[-1]["num_requests_working"] == 10)
+    calls.append(ask("blue"))
+    await until(lambda: worker.control_plane.statuses[-1]["num_requests_working"] == 11)
+    worker.engine.release("all")
+
+    assert {status for status, _ in await asyncio.gather(*calls)} == {200}
+    assert worker.engine.prompts().index("blue") <= 2

@@ -131,8 +131,7 @@ class ControlPlane:
             self._fleet.record_unserved(name, now, requests=0)
         reqnum = self._issuer.reqnums.latest(time.time())
         key_ids = frozenset(self._teams.of(key).ticket_key_id(key.id) for key in self._keys.valid)
-        names = self._keys.team_names
-        shares = {name: self._teams.named(name).share for name in names} if len(names) > 1 else {}
+        shares = self._teams.shares()
         return json_response(Bulletin(key_ids=key_ids, reqnum=reqnum, models=models, shares=shares))
 
     async def _worker_status(self, context: RequestContext) -> web.Response:

@@ -3,8 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from workergate.runtime.ranking import Ranking
 from workergate_router.fleet.worker import Worker
-from workergate_router.ranking import Ranking
 
 
 class Capabilities(NamedTuple):

@@ -6,7 +6,7 @@ This is start-time fair queueing, with a virtual clock for each model. It does n
 import bisect
 from typing import Any, Generic, TypeVar
 
-from workergate_router.ranking import Ranking
+from workergate.runtime.ranking import Ranking
 
 T = TypeVar("T")
 

@@ -19,6 +19,7 @@ from workergate_router.request import GatewayRequest, Overflow
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.targets.vast import TicketSource
 from workergate_router.targets.worker_clients import WorkerClients
+from workergate_router.teams.registry import TeamRegistry
 
 OWN_WORKERS_FIRST_S = 3
 
@@ -28,7 +29,12 @@ _COLD_START_S = 0.9 * CLIENT_PATIENCE_S
 
 class VastEndpoints:
     def __init__(
-        self, settings: RouterSettings, fleet: Fleet, scheduler: Scheduler, workers: WorkerClients
+        self,
+        settings: RouterSettings,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        workers: WorkerClients,
+        teams: TeamRegistry,
     ) -> None:
         self.patience_s = max(settings.gateway_retry_seconds, _COLD_START_S)
         self._fleet = fleet
@@ -41,7 +47,7 @@ class VastEndpoints:
         )
         self._by_model = {
             model: TicketQueue(
-                TicketSource(Endpoint(name, model), self._client, workers),
+                TicketSource(Endpoint(name, model), self._client, workers, teams.shares),
                 scheduler,
                 self._tasks,
                 settings.gateway_retry_seconds,

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from workergate.http.upstream import UpstreamError
 from workergate.runtime.logs import LogLimiter, printable
 from workergate.settings import variables as var
 from workergate.vast import client as vast
-from workergate.vast.extensions import OFFER_PATH, Offer
+from workergate.vast.extensions import OFFER_PATH, Offer, OfferQuery
 from workergate_router.fleet.endpoint import Endpoint, RentedWorker
 from workergate_router.targets.worker_clients import Exchange, WorkerClients, failure_of
 
@@ -48,11 +49,16 @@ class WrongSetupError(Exception):
 
 class TicketSource:
     def __init__(
-        self, endpoint: Endpoint, client: vast.ControlPlaneClient, workers: WorkerClients
+        self,
+        endpoint: Endpoint,
+        client: vast.ControlPlaneClient,
+        workers: WorkerClients,
+        shares: Callable[[], dict[str, float]],
     ) -> None:
         self.endpoint = endpoint
         self._client = client
         self._workers = workers
+        self._shares = shares
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._looking_up = asyncio.Lock()
         self._looked_up_at = -math.inf
@@ -133,7 +139,7 @@ class TicketSource:
         return self.endpoint.worker_at(url, tls, time.monotonic())
 
     async def _meet(self, worker: RentedWorker, ticket: dict[str, Any]) -> None:
-        """Ask the worker what it serves, unless it has said so lately."""
+        """Ask the worker what it serves, and tell it the teams' shares, every now and then."""
         if time.monotonic() < worker.offer_expires_at:
             return
         async with self._meetings[worker.id]:
@@ -150,7 +156,7 @@ class TicketSource:
 
     async def _read_offer(self, worker: RentedWorker, ticket: dict[str, Any]) -> None:
         with Exchange(self._workers.of(worker)) as exchange:
-            body = msgspec.json.encode({"auth_data": ticket, "payload": {}})
+            body = msgspec.json.encode({"auth_data": ticket, "payload": OfferQuery(self._shares())})
             reply = await exchange.post(OFFER_PATH, body, b"")
             if reply.status == 429 or reply.status >= 500:
                 worker.last_refusal = 503, f"worker {worker.id} is not ready"

@@ -38,6 +38,11 @@ class TeamRegistry:
     def named(self, name: str) -> Team:
         return self.listed.get(name) or Team(name)
 
+    def shares(self) -> dict[str, float]:
+        """Return each team's share for the workers' queues, or nothing if there is one team."""
+        names = self._keys.team_names
+        return {name: self.named(name).share for name in names} if len(names) > 1 else {}
+
     @property
     def problems(self) -> list[str]:
         mistakes = [f"{self._mistake}. The last right file still holds"] if self._mistake else []
