@@ -16,7 +16,13 @@ from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings, read_settings
 from workergate.vast.client import ControlPlaneError, describe_error, error_excerpt
 from workergate_cli.clients.status import fetch_status, status_url
-from workergate_cli.clients.tickets import NoWorkerError, TicketClient, connect, local_control_plane
+from workergate_cli.clients.tickets import (
+    NoWorkerError,
+    TicketClient,
+    UseGatewayError,
+    connect,
+    local_control_plane,
+)
 from workergate_router.identity import ENDPOINT_NAME
 
 _ROUTE = "/v1/chat/completions"
@@ -37,12 +43,14 @@ async def print_answer(
     async with connect(local_control_plane(router)) as client:
         try:
             ticket = await _wait_for_ticket(client, max_tokens, model, wait_s)
+            worker, sending = f"the worker at {ticket['url']}", client.send(ticket, _ROUTE, body)
+        except UseGatewayError:
+            worker, sending = "the gateway", client.send_to_gateway(_ROUTE, body)
         except NoWorkerError as error:
             detail = await asyncio.to_thread(_local_detail)
             raise SetupError(f"{error}{detail}; --wait SECONDS waits for one") from None
-        worker = f"the worker at {ticket['url']}"
         try:
-            async with await client.send(ticket, _ROUTE, body) as reply:
+            async with await sending as reply:
                 if reply.status != 200:
                     message = (
                         f"{worker} answered {reply.status}: {error_excerpt(await reply.read())}"

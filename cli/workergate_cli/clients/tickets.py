@@ -29,6 +29,10 @@ class NoWorkerError(SetupError):
     """The control plane gave no ticket. The message is its reason."""
 
 
+class UseGatewayError(NoWorkerError):
+    """Our router has no ticket, but its gateway can reach a worker on Vast."""
+
+
 def local_control_plane(settings: RouterSettings) -> ControlPlaneConfig:
     return ControlPlaneConfig(
         settings.router_url,
@@ -80,6 +84,8 @@ class TicketClient:
             answer = await self._client.route(self._endpoint, query)
             if isinstance(answer.get("url"), str):
                 return answer
+            if answer.get("use_gateway"):
+                raise UseGatewayError(str(answer.get("status")))
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise NoWorkerError(str(answer.get("status", "no worker is ready")))
             query["request_idx"] = answer.get("request_idx", 0)
@@ -93,6 +99,13 @@ class TicketClient:
             data=msgspec.json.encode({"auth_data": ticket, "payload": msgspec.Raw(payload)}),
             ssl=await self._client.worker_tls() if ticket["url"].startswith("https:") else True,
             allow_redirects=False,
+        )
+
+    async def send_to_gateway(self, route: str, payload: bytes) -> aiohttp.ClientResponse:
+        config = self._client.config
+        headers = {"Authorization": f"Bearer {config.key}"}
+        return await self._client.session.post(
+            config.console_url + route, data=payload, headers=headers, allow_redirects=False
         )
 
     async def ready_workers(self) -> list[ListedWorker]:

@@ -29,7 +29,8 @@ Examples:
 def ask(question: tuple[str, ...], max_tokens: int, model: str | None, wait: float) -> None:
     """Ask a chat model a question, and stream its answer.
 
-    Like a client of Vast's, it gets a ticket from the router and then calls the worker.
+    Like a client of Vast's, it gets a ticket from the router and then calls the worker. For
+    a model on Vast, it calls the gateway, which waits through a cold start.
     """
     import asyncio
 

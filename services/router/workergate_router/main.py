@@ -115,7 +115,7 @@ class Router:
         control_plane = ControlPlane(
             fleet=fleet,
             issuer=issuer,
-            desk=TicketDesk(fleet, issuer, teams, limiter, usage),
+            desk=TicketDesk(fleet, issuer, teams, limiter, usage, dict(settings.vast_endpoints)),
             keys=keys,
             teams=teams,
             usage=usage,

@@ -168,6 +168,13 @@ async def test_a_pyworker_gets_vasts_ticket_as_it_is_and_limits_hold(router, vas
     assert worker.envelopes()[0]["auth_data"] == vast.asked("/route/")[0].reply
 
 
+async def test_ask_reaches_vast_but_gets_none_of_its_tickets(router, rent):
+    await rent()
+
+    assert "url" not in await router.ticket()
+    assert (await router.command("ask", "hello")).stdout == "word\n"
+
+
 async def test_a_stored_response_goes_on_at_its_worker(router, rent, join):
     workers = [await rent(answers(200, {"id": f"resp_{n}"})) for n in range(2)]
     first = (await router.call("/v1/responses", {}))[1]["id"]

@@ -4,6 +4,7 @@ A ticket's request passes no router, so its worker reports what it has used.
 """
 
 import time
+from collections.abc import Collection
 from typing import Any
 
 from workergate.http.context import RequestContext
@@ -32,12 +33,14 @@ class TicketDesk:
         teams: TeamRegistry,
         limiter: Limiter,
         usage: Usage,
+        models_on_vast: Collection[str],
     ) -> None:
         self._fleet = fleet
         self._issuer = issuer
         self._teams = teams
         self._limiter = limiter
         self._usage = usage
+        self._models_on_vast = models_on_vast
 
     async def answer(
         self, key: Key, cost: float, model: str | None, retried: int | None, context: RequestContext
@@ -68,7 +71,11 @@ class TicketDesk:
             wanted = fleet.catalog.choose(None, model).model
             fleet.record_unserved(wanted, now, requests=0 if retried else 1)
             why = fleet.why_not_ready(now, model or "", for_operator=key.is_operator)
-            return {"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why}
+            answer = {"endpoint": ENDPOINT_NAME, "request_idx": request_idx, "status": why}
+            # The router hands out none of Vast's tickets, because they can be reused unbilled.
+            if wanted in self._models_on_vast:
+                answer |= {"status": f"{why}; for Vast's workers, {_ADVICE}", "use_gateway": True}
+            return answer
         if not worker.offer.reports_usage:  # Vast's PyWorker, whose tickets can be reused
             if team.is_restricted:
                 raise HttpError(
