@@ -110,3 +110,14 @@ async def test_a_gateway_team_gets_its_share_of_an_engine_that_has_its_own_queue
         assert engine.most_open < 10
         for each in clients:
             each.cancel()
+
+
+async def test_several_keys_do_not_throttle_work_that_the_gauges_miss(start_fleet, engine):
+    # An engine's gauges count no request while it fetches images, for example.
+    engine.gauges = {"vllm:num_requests_running": 0, "vllm:num_requests_waiting": 0}
+    fleet = await start_fleet()
+
+    for _ in range(20):
+        fleet.start(fleet.with_ticket("red", hold="red"))
+
+    await until(lambda: engine.open == 20, 10)

@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,6 +46,20 @@ async def test_a_burst_at_two_routers_cannot_overshoot(limited, join, redis_url,
 
     assert await statuses(calls) == {200: 3, 429: 17}
     assert (await routers[0].chat_as("blue"))[0] == 200
+
+
+async def test_a_debt_outlasts_the_router_that_recorded_it(limited, join, redis_url, monkeypatch):
+    first = await limited("tokens_per_minute: 2000", REDIS_URL=redis_url)
+    await join(answers(200, {"usage": {"prompt_tokens": 5, "completion_tokens": 20_000}}), to=first)
+    assert (await first.chat_as("red"))[0] == 200
+    await first.__aexit__()
+
+    two_minutes_on = SimpleNamespace(time=lambda: time.time() + 120)
+    monkeypatch.setattr("workergate_router.teams.limiter.time", two_minutes_on)
+    second = await limited("tokens_per_minute: 2000", REDIS_URL=redis_url)
+    await join(to=second)
+
+    assert (await second.chat_as("red"))[0] == 429
 
 
 async def test_a_burst_without_token_limits_is_held_back_too(limited, join):

@@ -47,10 +47,20 @@ async def test_only_several_teams_are_kept_out_of_the_engines_own_queue(shares, 
 
     requests = await started(*(queue.acquire("red") for _ in range(5)))
     assert queue.at_engine == at_engine
-    await asyncio.wait_for(queue.acquire(), 5)  # the bencher's probe must reach a hung engine
+    await asyncio.wait_for(queue.acquire(is_probe=True), 5)
 
     queue.set_engine_slots(None)
     await asyncio.wait_for(asyncio.gather(*requests), 5)
+
+
+async def test_a_team_that_is_alone_is_served_oldest_first():
+    queue, release, (ticket,) = await full_queue(1)
+    (gateway,) = await started(queue.acquire("red", from_gateway=True))
+
+    release()
+
+    (await asyncio.wait_for(ticket, 1))()
+    await gateway
 
 
 async def test_a_job_joins_at_the_position_that_its_arrival_gives_it():
@@ -62,3 +72,15 @@ async def test_a_job_joins_at_the_position_that_its_arrival_gives_it():
     for next_one in (earlier, job, later):
         release()
         release = await asyncio.wait_for(next_one, 5)
+
+
+async def test_requests_without_a_team_take_turns_as_one_more_team():
+    queue = RequestQueue(None, lambda: {"red": 1, "blue": 1})
+    queue.set_engine_slots(2)
+    *flood, red = await started(*(queue.acquire() for _ in range(5)), queue.acquire("red"))
+
+    flood[0].result()()
+
+    await asyncio.wait_for(red, 1)
+    for each in flood:
+        each.cancel()

@@ -81,6 +81,16 @@ def test_an_engine_with_gauges_has_a_limit_before_it_has_queued_and_after_they_f
     assert estimator.value_or_guess(now=60) == 24
 
 
+def test_the_guess_never_holds_back_an_engine_that_has_not_queued():
+    estimator, limits = ConcurrencyEstimator(None), [8]
+    for _ in range(3):  # the gauges miss every request
+        estimator.on_metrics(EngineMetrics(running=0, waiting=0), limits[-1], now=0)
+        limits.append(estimator.value_or_guess(now=0))
+
+    assert limits == [8, 16, 32, 64]
+    assert estimator.value_or_guess(now=60) is None
+
+
 def opened(journal, sender, count, share=1, kind=Kind.REQUEST, body_bytes=0):
     entries = [journal.open(kind, None, 10, now=0) for _ in range(count)]
     for entry in entries if sender else ():

@@ -40,7 +40,7 @@ class ProbeSlot:
 
     async def _hold(self, probe_id: float) -> None:
         """Acquire a slot, tell the bencher, and hold the slot until this task is cancelled."""
-        release = await self._queue.acquire()
+        release = await self._queue.acquire(is_probe=True)
         try:
             self.granted_id = probe_id
             self._heartbeat_due.set()

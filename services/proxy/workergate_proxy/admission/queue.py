@@ -37,15 +37,22 @@ class RequestQueue:
         return sum(since < moment for since in self._waiting_since.values())
 
     async def acquire(
-        self, team: str = "", since: float | None = None, *, from_gateway: bool = False
+        self,
+        team: str = "",
+        since: float | None = None,
+        *,
+        from_gateway: bool = False,
+        is_probe: bool = False,
     ) -> Callable[[], None]:
         """Take a slot, and wait for one if none is free. Return the function that releases it.
 
         A job passes its arrival time as `since`, which puts it ahead of requests that came later.
+        Requests without a team, such as those of Vast's own client, count as one more team. A probe
+        goes past the teams, because it has to reach an engine that hangs.
         """
-        if team and not self._shares():  # the team is alone, or no router has vouched for it
-            team = ""
-        if self._has_room(self._limit_for_teams if team else self._max_concurrency):
+        if not self._shares():  # the team is alone, or no router has vouched for it
+            team, from_gateway = "", False
+        if self._has_room(self._max_concurrency if is_probe else self._limit_for_teams):
             self._count(team, 1)
         else:
             await self._wait(team, since, from_gateway)
@@ -105,8 +112,7 @@ class RequestQueue:
 
     def _count(self, team: str, change: int) -> None:
         self.at_engine += change
-        if team:
-            self._turns.count_slots(team, change, time.monotonic())
+        self._turns.count_slots(team, change, time.monotonic())
 
 
 class Queues:

@@ -39,13 +39,15 @@ class ConcurrencyEstimator:
         return min(filter(None, (self._estimate(now), self._limit)), default=None)
 
     def value_or_guess(self, now: float) -> int | None:
-        """Return the estimate, or else a guess that doubles while gauges show all of it running.
+        """Return the estimate, or else a guess that doubles while the engine starts all of it.
 
         Without the guess, a first flood would be in the engine before its gauges showed a queue.
         """
         estimate = self._estimate(now)
-        if not estimate and (self._benchmark_had_gauges or self._sampled_at > -math.inf):
-            estimate = max(_GROWTH_BEFORE_ANY_QUEUE * self._most_running, _FIRST_GUESS)
+        # Without gauges the guess cannot grow, so it then holds only if they have shown a limit.
+        if not estimate and (self._has_gauges(now) or self._by_gauges):
+            most = max(self._most_started, self._most_running)
+            estimate = max(_GROWTH_BEFORE_ANY_QUEUE * most, _FIRST_GUESS)
         return min(filter(None, (estimate, self._limit)), default=None)
 
     def calibrate(self, engine: EngineState) -> None:
@@ -79,10 +81,12 @@ class ConcurrencyEstimator:
         self._was_waiting, self._sampled_at = waiting > 0, now
 
     def _estimate(self, now: float) -> int | None:
-        has_gauges = now - self._sampled_at < _GAUGES_LAST_S
+        return self._by_gauges if self._has_gauges(now) else self._by_sweep
+
+    def _has_gauges(self, now: float) -> bool:
         if self._sampled_at == -math.inf:
-            has_gauges = self._benchmark_had_gauges
-        return self._by_gauges if has_gauges else self._by_sweep
+            return self._benchmark_had_gauges
+        return now - self._sampled_at < _GAUGES_LAST_S
 
     def _start_from(self, slots: int, saturating: int, most_tried: int) -> None:
         # A benchmark has found a limit only if it went further, which a fixed one never does.
@@ -93,6 +97,7 @@ class ConcurrencyEstimator:
         self._by_sweep = max(2 * saturating, slots) if has_limit else None
         self._has_queued = has_limit and 0 < slots < most_tried
         self._most_running = slots
+        self._most_started = 0  # the most that were running or being prepared while none waited
         self._full_since = -math.inf  # when the engine first queued while it ran `_most_running`
         self._retry_at = -math.inf
 
@@ -111,9 +116,10 @@ class ConcurrencyEstimator:
             self._retry_at = now + min(now - self._full_since, _RETRY_LIMIT_AFTER_S)
 
     def _raise(self, running: int, preparing: int, now: float) -> None:
+        started = running + preparing
+        self._most_started = max(self._most_started, started)
         if (estimate := self._by_gauges) is None:
             return
-        started = running + preparing
         if started < _NEARLY_ALL * estimate:  # whatever made the engine queue has passed
             self._by_gauges = max(estimate, self._benchmarked or self._most_running)
             return

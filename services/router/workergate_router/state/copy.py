@@ -30,11 +30,11 @@ class StateCopy:
         """Make the file hold this state, or remove the file if the state is empty."""
         if (content := msgspec.json.encode(state) if state else b"") == self._content:
             return
-        self._content = content
         try:
             if content:
                 replace_file(self._path, content, durable=False)
             else:
                 self._path.unlink(missing_ok=True)
+            self._content = content
         except OSError as error:
             _log_limiter.warn("write", f"cannot write {self._path}: {error.strerror}")

@@ -33,14 +33,14 @@ from workergate_router.teams.team import Team
 from workergate_router.teams.usage import month_of
 
 _RENEW_S = RESERVATIONS_LAST_S / 4
-# This stores one router's tally, as its time and its content. It returns the other routers'
-# tallies, and deletes those that count no longer.
+# This stores one router's tally, as its last second and its content. It returns the other
+# routers' tallies, and deletes those that count no longer.
 _EXCHANGE = """
 redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
 local stored, others = redis.call('HGETALL', KEYS[1]), {}
 for place = 1, #stored, 2 do
-    local written_at, tally = string.match(stored[place + 1], '^(%d+) (.*)')
-    if tonumber(written_at or 0) < tonumber(ARGV[3]) then
+    local last_second, tally = string.match(stored[place + 1], '^(%d+) (.*)')
+    if tonumber(last_second or 0) < tonumber(ARGV[3]) then
         redis.call('HDEL', KEYS[1], stored[place])
     elseif stored[place] ~= ARGV[1] then
         table.insert(others, tally)
@@ -103,14 +103,15 @@ class Limiter:
         if is_renewal:
             self.save_budgets()
             for name, account in self._accounts.items():
-                if account.own.reserved or account.own.owed:
+                if account.own.reserved:
                     self._mark_due(name)
         elif not self._due:
             return None
         month, changes = month_of(now), dict(self._due)
         for name in changes:
             account = self._account(name)
-            tally = b"%d %b" % (now, _encode(account.own.plus(account.undecided, now)))
+            last_second = max([now, *account.own.owed])  # so that a debt outlasts this router
+            tally = b"%d %b" % (last_second, _encode(account.own.plus(account.undecided, now)))
             key = f"{self._shared.prefix}tallies:{name}"
             transaction.eval(_EXCHANGE, 1, key, self._shared.router_id, tally, int(now) - WINDOW_S)
         # A renewal also reads the idle teams' budgets, so that they hold if Redis goes away.
