@@ -23,6 +23,11 @@ from workergate.runtime.files import read_user_text
 
 _NOT_KEYS = ("name", "places", "manifest", "folder")
 _NULL = "tag:yaml.org,2002:null"
+# PyYAML's own words may quote a value, such as a password that begins with a star.
+_NOT_YAML = (
+    "this is not YAML; check the indentation, and put the value in quotes if it holds a colon, a "
+    "bracket or a ${NAME}, or begins with a sign"
+)
 _BLANKS = "\t\N{NO-BREAK SPACE}"
 _INDENT = re.compile(f"^[ {_BLANKS}]+", re.M)
 # These patterns decide which unquoted values are not text. PyYAML's own table follows YAML 1.1,
@@ -75,10 +80,19 @@ def read_profile_file(path: Path) -> Section:
 def read_private_file(path: Path, kind: type[Struct]) -> Any:
     """Read another kind of file by the same rules. Its errors quote no value, as it has secrets."""
     reader, text = _Reader(path, lambda _: "not valid"), _with_spaces(read_user_text(path), path)
-    return _read(reader, path, text, kind, "this file is made of `key: value` lines").build()
+    advice = "this file is made of `key: value` lines"
+    return _read(reader, path, text, kind, advice, is_private=True).build()
 
 
-def _read(reader: "_Reader", path: Path, text: str, kind: type[Struct], advice: str) -> Section:
+def _read(
+    reader: "_Reader",
+    path: Path,
+    text: str,
+    kind: type[Struct],
+    advice: str,
+    *,
+    is_private: bool = False,
+) -> Section:
     try:
         root = _Loader(text).get_single_node()
         if not isinstance(root, yaml.MappingNode):
@@ -88,7 +102,8 @@ def _read(reader: "_Reader", path: Path, text: str, kind: type[Struct], advice: 
         mark = error.problem_mark or error.context_mark
         began = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
         line = mark.line + 1 if mark else 1
-        raise SetupError(f"{path}, line {line}: {error.problem}{began or ''}") from None
+        problem = _NOT_YAML if is_private else f"{error.problem}{began or ''}"
+        raise SetupError(f"{path}, line {line}: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(
             f"{path} holds the control character {error.character:#04x}; save it as UTF-8 text"

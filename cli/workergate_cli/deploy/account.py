@@ -30,6 +30,11 @@ class Group(Struct):
     endpoint_id: int | None = None
     template_id: int | None = None
     template_hash: str | None = None
+    max_workers: float | None = None
+    cold_workers: float | None = None
+    min_load: float | None = None
+    target_util: float | None = None
+    cold_mult: float | None = None
 
     def runs(self, template: Template) -> bool:
         """An edit in Vast's console changes a template's hash, so its id counts too."""

@@ -26,7 +26,7 @@ async def apply(vast: Vast, plan: Plan) -> None:
         await vast.console("PUT", f"workergroups/{plan.group.id}/", group)
     else:
         await _create(vast, plan, "group", "workergroups/", group)
-    # This comes last, because only the endpoint's numbers tell that the group needs new ones too.
+    # This comes last, because Vast may not list a group's numbers, and then only these tell.
     if plan.old_scaling:
         await vast.console("PUT", f"endptjobs/{endpoint_id}/", plan.endpoint_fields)
 

@@ -42,7 +42,10 @@ class Plan:
 
     @property
     def old_scaling(self) -> Fields:
-        return differences(self.endpoint or {}, self.endpoint_fields)
+        """The group counts too, because a deploy that was cut short may have changed only that."""
+        wanted = self.endpoint_fields
+        of_group = differences(_listed(self.group), wanted) if self.group else {}
+        return of_group | differences(self.endpoint or {}, wanted)
 
     @property
     def starts_workers(self) -> bool:
@@ -77,8 +80,11 @@ def make_plan(file: EndpointFile, release: Release, account: Account) -> Plan:
 
 
 def _matches(template: Template, release: Release) -> bool:
-    listed = {k: v for k, v in msgspec.structs.asdict(template).items() if v is not None}
-    return not differences(listed, {name: release.template[name] for name in _COMPARED})
+    return not differences(_listed(template), {name: release.template[name] for name in _COMPARED})
+
+
+def _listed(item: Template | Group) -> Fields:
+    return {k: v for k, v in msgspec.structs.asdict(item).items() if v is not None}
 
 
 def version_of(template: Template | None) -> str:

@@ -62,6 +62,7 @@ def release_of(
     if file.repository:
         variables |= _repository_variables(file.repository, environ, commit_of)
         source = f"{without_login(variables['WORKER_REPO'])}@{variables['WORKER_REF'][:12]}"
+    _check_for_account_key(variables, environ)
     login = _login(file, image, environ)
     secrets = secrets_in(variables | login) | _referenced(file.env, environ)
     # This digest is printed, so it leaves out the secrets, which could be guessed against it.
@@ -127,6 +128,15 @@ def _variables(env: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, 
         except ValueError as advice:
             raise SetupError(f"{name} is not valid; use {advice}") from None
     return variables
+
+
+def _check_for_account_key(variables: Mapping[str, str], environ: Mapping[str, str]) -> None:
+    key = environ.get("VAST_API_KEY", "").strip()
+    for name, value in variables.items():
+        if len(key) >= _SHORTEST_REFERENCED_SECRET and key in value:
+            raise SetupError(
+                f"{name} holds your account's key, which a worker's host could read; remove it"
+            )
 
 
 def _referenced(env: Mapping[str, str], environ: Mapping[str, str]) -> set[str]:

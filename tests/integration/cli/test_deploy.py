@@ -156,6 +156,16 @@ async def test_new_numbers_keep_the_template_and_a_removed_one_goes_back(user, v
     assert counts(vast) == [1, 1, 1]
 
 
+async def test_the_earlier_file_undoes_numbers_that_reached_only_the_group(user, vast):
+    await user.deploy()
+    vast.fail("PUT", f"{ENDPOINTS}{only(vast.console.endpoints)['id']}/", "refused")
+    await user.deploy(FIRST + "cold_workers: 2", status=1)
+
+    assert "0 (was 2)" in await user.deploy()
+
+    assert only(vast.console.groups)["cold_workers"] == 0
+
+
 async def test_a_new_password_is_a_change_although_vast_does_not_show_the_old_one(user, vast):
     await user.deploy()
     user.env["REGISTRY_TOKEN"] = "another-token"

@@ -43,12 +43,15 @@ def release(tmp_path):
         ({"env": f"""\n  A: {SECRET}" -e B='1"""}, "A has quotes that Vast would misread"),
         ({"env": f"{{MAX_CONCURRENCY: {SECRET}}}"}, "MAX_CONCURRENCY is not valid"),
         ({"env": f"{{VAST_API_KEY: {SECRET}}}"}, "a worker needs no VAST_API_KEY"),
+        ({"env": '{A: "--key ${VAST_API_KEY}"}'}, "A holds your account's key"),
+        ({"env": f"{{PASSWORD: *{SECRET}}}"}, "line 4: .* put the value in quotes"),
+        ({"env": "{HF_TOKEN: ${HF_TOKEN}}"}, "line 4: .* put the value in quotes"),
         ({"repository": "{url: 'git@host:a', workergate: 'https://host/b'}"}, "use https://"),
     ],
 )
 def test_a_mistake_is_named_and_no_value_is_quoted(release, keys, said):
     with pytest.raises(SetupError, match=said) as raised:
-        release(**keys)
+        release({"VAST_API_KEY": "the-accounts-key"}, **keys)
 
     assert SECRET not in str(raised.value)
 
