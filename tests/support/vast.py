@@ -87,6 +87,9 @@ class StandInVast(StandInControlPlane):
         """
         self._faults[method, path] += faults
 
+    def recover(self):
+        self._faults.clear()
+
     def asked(self, path):
         return [call for call in self.calls if call.path == path]
 

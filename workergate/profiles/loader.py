@@ -15,6 +15,7 @@ from workergate.profiles.sample_files import with_paths_from
 from workergate.profiles.schema import Health, LogMarkers, Profile, Route
 from workergate.runtime.paths import CONFIG_DIR
 from workergate.settings import READERS, Settings
+from workergate.vast.extensions import PROTOCOL_PATHS
 
 ENGINES_DIR = CONFIG_DIR / "engines"
 ENGINE_EXIT_MARKER = "workergate: the engine exited"  # images/run-engine.sh writes this to the log.
@@ -23,7 +24,6 @@ ENGINE_EXIT_MARKER = "workergate: the engine exited"  # images/run-engine.sh wri
 OWN_BACKENDS = ("custom", "custom-gpu")
 
 _OWN_ENGINE_URL = "http://127.0.0.1:18000"
-_PROXY_ROUTES = ("/session/", "/pyworker/")
 
 
 def built_in_names() -> list[str]:
@@ -65,10 +65,10 @@ def read_profile(path: Path) -> Profile:
             engine_url=profile.engine_url or _OWN_ENGINE_URL,
         )
     for route in profile.routes:
-        if route.startswith(_PROXY_ROUTES) or set(route) & set("?#{}"):
+        if route.startswith(PROTOCOL_PATHS) or set(route) & set("?#{}"):
             raise SetupError(
                 f"{section.values['routes'].places[route]}: {route} cannot be a route; use a plain "
-                f"path outside {' and '.join(_PROXY_ROUTES)}, and put the engine's in engine_path"
+                f"path outside {' and '.join(PROTOCOL_PATHS)}, and put the engine's in engine_path"
             )
     if (route_name := profile.benchmark_route) is not None:
         found = _find_route(profile, route_name, f"{section.places['benchmark_route']}: the route")

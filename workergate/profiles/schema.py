@@ -9,13 +9,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct, field
 
 from workergate.profiles.manifest import Manifest
-from workergate.runtime.reply_headers import HOP_BY_HOP
+from workergate.runtime.reply_headers import may_be_forwarded
 from workergate.settings import variables as var
-
-_OWN_HEADERS = re.compile(
-    r"(Proxy-)?Authorization|(X-)?Api-Key|Cookie|Host|Expect|Content-.*|Accept-Encoding"
-    r"|X-Request-Id|Trace(parent|state)|X-Workergate-.*"
-)
 
 
 def _hook(text: str) -> str:
@@ -35,7 +30,7 @@ def _header_name(text: str) -> str:
     name = text.title()
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ValueError("a header's name, such as X-Language")
-    if _OWN_HEADERS.fullmatch(name) or name.lower() in HOP_BY_HOP:
+    if not may_be_forwarded(name):
         raise ValueError("another header, because this one is a credential or the worker's own")
     return name
 

@@ -1,5 +1,6 @@
-"""This module decides which of a reply's headers are forwarded: all but the hop-by-hop ones."""
+"""This module decides which headers may be forwarded. Of a reply's, all but hop-by-hop ones are."""
 
+import re
 from collections.abc import Iterable
 
 Headers = list[tuple[str, str]]
@@ -11,6 +12,15 @@ HOP_BY_HOP = frozenset(
         *("transfer-encoding", "upgrade", "alt-svc", "date", "server"),
     }
 )
+_OWN_HEADERS = re.compile(
+    r"(Proxy-)?Authorization|(X-)?Api-Key|Cookie|Host|Expect|Content-.*|Accept-Encoding"
+    r"|X-Request-Id|Trace(parent|state)|X-Workergate-.*"
+)
+
+
+def may_be_forwarded(name: str) -> bool:
+    """Return whether a route may ask for a client's header. It never gets a credential."""
+    return not (_OWN_HEADERS.fullmatch(name.title()) or name.lower() in HOP_BY_HOP)
 
 
 def end_to_end(headers: Iterable[tuple[str, str]], connection: str) -> Headers:

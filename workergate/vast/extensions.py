@@ -21,6 +21,8 @@ WORKER_HEADER = "X-Workergate-Worker"
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
 # A worker on Vast reports to no router, so a gateway posts its ticket here to get the offer.
 OFFER_PATH = "/workergate/offer"
+# Paths that begin with these are Vast's protocol, and never a model's routes.
+PROTOCOL_PATHS = ("/session/", "/pyworker/")
 
 
 def new_job_id(worker_id: int) -> str:

@@ -40,7 +40,7 @@ def status(url: str | None, as_json: bool, endpoint: str | None) -> None:
     """Show a running worker's state, load and services. Exits with 1 unless it is ready.
 
     The fleet of its own router follows. Where only a router runs, this shows the fleet alone, and
-    exits with 1 unless one of its workers is ready.
+    exits with 1 unless one of its workers is ready, or it has endpoints on Vast and no problem.
     """
     if endpoint is not None:
         _show_endpoint(endpoint.strip(), as_json)
@@ -93,7 +93,8 @@ def _show_fleet_alone(
         click.echo(_fleet_text(fleet, router))
     if has_worker:
         raise no_worker
-    raise SystemExit(0 if any(worker.state == "ready" for worker in fleet.workers) else 1)
+    has_ready_worker = any(worker.state == "ready" for worker in fleet.workers)
+    raise SystemExit(0 if has_ready_worker or (fleet.endpoints and not fleet.problems) else 1)
 
 
 def _fetch_fleet(router: RouterSettings) -> FleetStatus | None:

@@ -20,8 +20,9 @@ def describe_fleet(fleet: FleetStatus, link: str) -> str:
     ready = sum(worker.state == "ready" for worker in fleet.workers)
     workers = f"{ready} of {len(fleet.workers)} workers ready"
     errors = [f"worker {worker.id}: {worker.error}" for worker in fleet.workers if worker.error]
+    none = "its workers are on Vast" if fleet.endpoints else "no worker has joined"
     lines = [
-        ("Fleet", workers if fleet.workers else "no worker has joined"),
+        ("Fleet", workers if fleet.workers else none),
         *(("Problem", problem) for problem in (*fleet.problems, *errors)),
         ("Fleet's page", link),
     ]

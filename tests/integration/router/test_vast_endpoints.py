@@ -2,21 +2,34 @@
 
 import asyncio
 import json
+import sys
+import time
+from pathlib import Path
 
 import openai
 import pytest
 from aiohttp import web
 
-from tests.support.engine import StandInEngine, sse, start_stream
-from tests.support.router import API_KEY, AUTHORIZED, Held, answers, key_of, serving, write_teams
+from tests.support.engine import READY_LINE, StandInEngine, sse, start_stream
+from tests.support.router import (
+    API_KEY,
+    AUTHORIZED,
+    Held,
+    Router,
+    answers,
+    key_of,
+    serving,
+    write_teams,
+)
 from tests.support.router import StandInWorker as OwnWorker
 from tests.support.vast import new_authority
 from tests.support.vast_console import ACCOUNT_KEY
-from tests.support.waiting import free_port, until
+from tests.support.waiting import HOST, free_port, until
 from workergate.vast.extensions import OFFER_PATH, WILL_RETRY_HEADER
 from workergate_router.queueing import overflow
 from workergate_router.targets import vast as target
 
+PYWORKER = Path(__file__).parents[3] / "benchmarks/peer.py"
 USAGE = {"usage": {"prompt_tokens": 7, "completion_tokens": 3}}
 
 
@@ -175,6 +188,65 @@ async def test_ask_reaches_vast_but_gets_none_of_its_tickets(router, rent):
     assert (await router.command("ask", "hello")).stdout == "word\n"
 
 
+async def test_an_offer_cannot_ask_for_the_clients_key(router, rent):
+    wanted = ["Authorization", "x-api-key", "COOKIE", "X-Language"]
+    worker = await rent(offer=serving("a", each_route={"headers": wanted}))
+
+    async with router.post({}, headers=dict.fromkeys(wanted[1:], API_KEY)) as reply:
+        assert reply.status == 200
+
+    assert [name for name, value in worker.headers[0].items() if API_KEY in value] == ["X-Language"]
+
+
+@pytest.mark.parametrize(("offer", "reached"), [(serving("a"), 0), (None, 1)])
+async def test_clients_reach_only_the_models_routes(router, vast, rent, offer, reached):
+    worker = await rent(offer=offer)
+
+    for path in (OFFER_PATH, "/session/create", "/pyworker/update", "/%2573ession/end", "/a%0Ab"):
+        assert (await router.call(path, {}))[0] == 404, path
+    assert not vast.asked("/route/")
+
+    # A PyWorker does not say which routes it has.
+    assert (await router.call("/generate/sync", {}))[0] == (200 if reached else 404)
+    assert len(worker.bodies) == reached
+
+
+async def test_a_pyworker_that_has_refused_is_left_alone_for_a_while(router, rent):
+    await rent(answers(429), offer=None)
+    began_at = time.monotonic()
+
+    assert (await router.chat())[0] == 200
+    assert time.monotonic() - began_at >= 2
+
+
+async def test_an_error_that_comes_as_200_is_shown_and_the_key_is_read_again(router, vast, rent):
+    vast.fail("POST", "/route/", *["refused"] * 99)
+    await rent()
+
+    answer = asyncio.create_task(router.chat())
+    await until(lambda: len(vast.asked("/route/")) > 1)
+    shown = repr((await router.call("/fleet"))[1]["problems"])
+    vast.recover()
+
+    assert "cannot accept" in shown
+    assert vast.endpoint["api_key"] not in shown
+    assert (await answer)[0] == 200
+    assert len(vast.asked("/api/v0/endptjobs/")) > 1
+
+
+async def test_a_stored_response_waits_until_its_busy_worker_takes_requests(router, vast, rent):
+    busy = answers(429, {"cause": "queue_time"}, {"Retry-After": "60"})
+    worker = await rent(answers(200, {"id": "resp_1"}), *[busy] * 9)
+    await router.call("/v1/responses", {})
+    await rent()
+
+    answer = asyncio.create_task(router.call("/v1/responses", {"previous_response_id": "resp_1"}))
+    await until(lambda: len(vast.asked("/route/")) > 5)
+    answer.cancel()
+
+    assert len(worker.bodies) == 2
+
+
 async def test_a_stored_response_goes_on_at_its_worker(router, rent, join):
     workers = [await rent(answers(200, {"id": f"resp_{n}"})) for n in range(2)]
     first = (await router.call("/v1/responses", {}))[1]["id"]
@@ -221,6 +293,24 @@ async def test_a_request_fails_with_vasts_reason_before_its_client_gives_up(
     assert refusal["error"]["message"] == "Vast has no worker for a: no worker is ready"
 
 
+async def test_a_stopping_router_answers_a_request_that_vasts_workers_refuse(
+    vast, rent, state_dir, http
+):
+    worker = await rent(*[answers(429, {"cause": "queue_time"})] * 99)
+
+    async with Router(state_dir, http, VAST_ENDPOINTS="a=chat", DRAIN_SECONDS=9, **vast.env) as up:
+        answer = asyncio.create_task(up.chat())
+        await until(lambda: worker.bodies)
+
+    assert (await answer)[0] == 503
+
+
+async def test_status_is_content_with_endpoints_alone(router):
+    done = await router.command("status")
+
+    assert (done.returncode, "its workers are on Vast" in done.stdout) == (0, True)
+
+
 @pytest.fixture
 async def rent_real(vast, make_worker):
     """Real workers that speak TLS, each in front of its own stand-in engine."""
@@ -262,6 +352,23 @@ async def test_a_real_worker_must_have_vasts_certificate_and_its_loss_goes_unsee
     assert json.loads(kept.engine.calls[-1].body)["prompt"] == "heldword"
     assert not impostor.engine.calls
     assert (await router.usage())["default"][0] == 5
+
+
+async def test_vasts_own_pyworker_streams_through_the_gateway(router, vast, make_worker):
+    async with StandInEngine() as engine:
+        worker = make_worker(engine, vast, **vast.rent(vast.endpoint)).with_bare_score()
+        worker.env |= {"PUBLIC_IPADDR": HOST, f"VAST_TCP_PORT_{worker.port}": worker.port}
+        worker.spawn([sys.executable, str(PYWORKER)])
+        worker.log(READY_LINE)
+        async with openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key=API_KEY) as client:
+            stream = await client.completions.create(
+                model="a", prompt="first", max_tokens=3, stream=True
+            )
+            texts = [chunk.choices[0].text async for chunk in stream]
+
+        assert "".join(texts).split() == ["word"] * 3
+        assert (await router.usage())["default"][::2] == [1, 3]
+        assert (await router.call("/session/create", {}))[0] == 404
 
 
 async def test_teams_take_turns_at_a_rented_worker_too(router, rent_real):

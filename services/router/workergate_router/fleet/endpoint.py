@@ -9,7 +9,9 @@ import ssl
 from typing import Any
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
+from workergate.runtime.reply_headers import may_be_forwarded
 from workergate.vast.extensions import Offer
 from workergate.vast.wire import WorkerStatus
 from workergate_router.fleet.worker import Worker
@@ -30,7 +32,11 @@ class RentedWorker(Worker):
     def record_offer(self, offer: Offer | None, now: float) -> None:
         """Record what it serves. None means that it does not say, as Vast's PyWorker does not."""
         url, self.offer_expires_at = self.inner_url, now + _OFFER_LASTS_S
-        self.record_status(_status(url, offer), url, now, needs_vast_tickets=True)
+        status = _status(url, _without_credentials(offer) if offer else None)
+        self.record_status(status, url, now, needs_vast_tickets=True)
+
+    def may_serve(self, path: str) -> bool:
+        return not self.has_offer or any(route.path == path for route in self.offer.routes)
 
     def is_remembered(self, now: float) -> bool:
         return now - self.reported_at < _KEPT_S
@@ -58,6 +64,15 @@ class Endpoint:
 def _id_of(url: str) -> int:
     """Return an id that all routers agree on, for a ticket does not have the worker's own."""
     return int.from_bytes(hashlib.blake2s(url.encode(), digest_size=6).digest(), "big")
+
+
+def _without_credentials(offer: Offer) -> Offer:
+    """Remove what no profile can ask for, because a stranger owns the machine that sent this."""
+    routes = (
+        replace(route, headers=tuple(filter(may_be_forwarded, route.headers)))
+        for route in offer.routes
+    )
+    return replace(offer, routes=tuple(routes))
 
 
 def _status(url: str, offer: Offer | None) -> WorkerStatus:

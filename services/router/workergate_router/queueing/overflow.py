@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from workergate.http.errors import HttpError
 from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import RouterSettings
 from workergate.vast.client import ControlPlaneClient, ControlPlaneConfig
+from workergate.vast.extensions import OFFER_PATH, PROTOCOL_PATHS
 from workergate.vast.patience import CLIENT_PATIENCE_S
 from workergate_router.fleet.endpoint import Endpoint
 from workergate_router.fleet.fleet import Fleet
@@ -25,6 +28,8 @@ OWN_WORKERS_FIRST_S = 3
 
 # A cold start takes minutes. The request fails shortly before its client would send it again.
 _COLD_START_S = 0.9 * CLIENT_PATIENCE_S
+# A path has been decoded, so with these a worker would read it as another path, or as more lines.
+_NOT_IN_A_ROUTE = re.compile(r"[^!-~]|[%?#]")
 
 
 class VastEndpoints:
@@ -65,11 +70,17 @@ class VastEndpoints:
             await self._tasks.watch()
 
     def attach(self, request: GatewayRequest) -> GatewayRequest:
-        """Return the request with its model's endpoint, if it has one that may serve it."""
+        """Return the request with its model's endpoint, if it has one that may serve it.
+
+        A PyWorker does not list its routes, so only a path that cannot be one raises a 404 here.
+        """
         now, pinned = time.monotonic(), request.pinned_worker_id
         queue = self._by_model.get(self._scheduler.model_for(request))
         if queue is None or (pinned is not None and self._fleet.find(pinned, now)):
             return request
+        path = request.path
+        if path.startswith((*PROTOCOL_PATHS, OFFER_PATH)) or _NOT_IN_A_ROUTE.search(path):
+            raise HttpError(404, f"no worker serves {path!r:.100}")
         overflow = Overflow(queue.source.endpoint)
         return replace(request, overflow=overflow, deadline=now + self.patience_s)
 

@@ -79,7 +79,9 @@ class RequestQueue:
 
     async def wait(self, lease: Lease) -> None:
         """Wait until the lease has a worker. At the deadline, it gets one for a final attempt."""
-        if not self._closed.is_set() or self._needs_vast(lease.request):
+        # A stopping router asks Vast for no request that was refused, which might go on until cut.
+        may_ask_vast = not lease.request.retries.refused_by and self._needs_vast(lease.request)
+        if not self._closed.is_set() or may_ask_vast:
             await self._wait_in_lane(_Waiter(lease, self._loop.create_future()))
         if lease.attempt:
             return

@@ -19,7 +19,7 @@ from workergate_router.errors import RETRY_SOON
 from workergate_router.queueing.fair_share import Clock, Flow, Lane
 from workergate_router.queueing.lease import Lease
 from workergate_router.scheduling.estimate import ticket_cost
-from workergate_router.scheduling.scheduler import Scheduler
+from workergate_router.scheduling.scheduler import Scheduler, rented_pin
 from workergate_router.targets.vast import Grant, Query, TicketSource, WrongSetupError
 
 _FIRST_PAUSE_S, _USUAL_PAUSE_S = 0.05, 1.6
@@ -38,9 +38,12 @@ class _Waiter:
     def takes(self, grant: Grant) -> bool:
         if self.woken.done():  # it stays in the lane until its own task runs
             return False
-        retries = self.lease.request.retries
+        now, retries = time.monotonic(), self.lease.request.retries
+        pinned = rented_pin(self.lease.request)  # it goes there, whichever worker a ticket names
+        if pinned and not (pinned.takes_requests(now) or pinned.is_unreachable):
+            return False
         has_failed_it = grant.worker.id in (retries.avoided, *retries.excluded)
-        return not has_failed_it or time.monotonic() - self.since > _OTHER_WORKER_S
+        return not has_failed_it or now - self.since > _OTHER_WORKER_S
 
 
 class _Poll:
@@ -106,7 +109,7 @@ class TicketQueue:
             except WrongSetupError:
                 self._give_up(poll.waiter)
             except ControlPlaneError as error:
-                if error.status == 429:
+                if error.status in (200, 429):  # Vast is there, and may yet have a worker
                     answered_at = time.monotonic()
                 elif time.monotonic() - answered_at > self._patience_s:
                     self._give_up(poll.waiter)

@@ -19,6 +19,9 @@ from workergate_router.scheduling import affinity
 from workergate_router.scheduling.estimate import estimate
 from workergate_router.teams.model_access import choose_for
 
+# A PyWorker reports each refusal as load, for which Vast rents. Vast's client waits this long too.
+_PYWORKER_COOLDOWN_S = 2
+
 
 def require_job_worker(fleet: Fleet, worker_id: int) -> None:
     """Raise HttpError if the worker that has a job has stopped reporting."""
@@ -97,7 +100,7 @@ class Scheduler:
         """Give the request to the worker that a ticket from Vast names."""
         assert request.overflow
         endpoint, now = request.overflow.endpoint, time.monotonic()
-        pinned = _rented_pin(request)
+        pinned = rented_pin(request)
         # Vast cannot be asked for one worker, but its signature holds for any request to that one.
         if pinned and pinned.has_offer and not pinned.is_unreachable:
             worker = pinned
@@ -120,7 +123,8 @@ class Scheduler:
         elif result.error and result.is_refusal:
             # Other teams may be shown `last_refusal`, and the worker's text may quote this request.
             worker.last_refusal = result.error.status, f"worker {worker.id} refuses requests"
-            worker.slow_start.cool_down(now + result.cooldown_s)
+            shortest_s = _PYWORKER_COOLDOWN_S if attempt.ticket and not worker.has_offer else 0
+            worker.slow_start.cool_down(now + max(result.cooldown_s, shortest_s))
         self._fleet.update(worker, now)
 
     def availability_for(self, request: GatewayRequest) -> Availability:
@@ -147,7 +151,8 @@ class Scheduler:
         worker, availability = self._best(request, choice)
         if request.overflow and availability > Availability.COOLING_DOWN:
             endpoint = request.overflow.endpoint
-            why = endpoint.status or "it does not answer"
+            refusal = request.retries.last_refusal
+            why = endpoint.status or ("its workers are busy" if refusal else "it does not answer")
             return HttpError(503, f"Vast has no worker for {endpoint.model}: {why}", RETRY_SOON)
         may_come = (
             request.path in fleet.catalog.paths or choice.model in fleet.catalog.awaited_models
@@ -164,7 +169,7 @@ class Scheduler:
     def _best(self, request: GatewayRequest, choice: Choice) -> tuple[Worker | None, Availability]:
         """Return the worker that the request is pinned to, or else the one with the least wait."""
         fleet = self._fleet
-        if request.overflow and _rented_pin(request):
+        if request.overflow and rented_pin(request):
             return None, Availability.NOT_READY
         if (avoided := request.retries.avoided) is not None and request.pinned_worker_id is None:
             other = fleet.best_except(choice.pools, (*request.retries.excluded, avoided))
@@ -211,7 +216,7 @@ class Scheduler:
         return Attempt(worker, choice.model, route, is_final, workload, slots, engine_s_per_slot)
 
 
-def _rented_pin(request: GatewayRequest) -> RentedWorker | None:
+def rented_pin(request: GatewayRequest) -> RentedWorker | None:
     """Return the worker on Vast that has the request's previous response, if one has."""
     if request.overflow is None or request.pinned_worker_id is None:
         return None

@@ -18,6 +18,7 @@ from workergate.vast.extensions import WILL_RETRY_HEADER, OfferedRoute
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.control_plane.tickets import TicketIssuer
 from workergate_router.errors import RETRY_SOON
+from workergate_router.fleet.endpoint import RentedWorker
 from workergate_router.fleet.worker import Worker
 from workergate_router.reply import EVENTS, ClientReply
 from workergate_router.request import MOST_MOVES, SUBMIT_PATH, GatewayRequest, Payload
@@ -63,6 +64,8 @@ class Sender:
         trace = client_reply.context.trace
         trace.step("call", attempt.worker.inner_url, SUBMIT_PATH if request.job else request.path)
         trace.set_attribute("worker", attempt.worker.id)
+        if isinstance(attempt.worker, RentedWorker) and not attempt.worker.may_serve(request.path):
+            return Completed(404, error=HttpError(404, f"no worker serves {request.path:.100}"))
         if request.retries.moves:
             return await self._send_moved(request, attempt, client_reply)
         is_resumable = request.path in ANSWERS and request.payload.streams

@@ -17,6 +17,7 @@ import msgspec
 from workergate.http.upstream import UpstreamError
 from workergate.runtime.logs import LogLimiter, printable
 from workergate.settings import variables as var
+from workergate.settings.redaction import HIDDEN
 from workergate.vast import client as vast
 from workergate.vast.extensions import OFFER_PATH, Offer, OfferQuery
 from workergate_router.fleet.endpoint import Endpoint, RentedWorker
@@ -28,7 +29,8 @@ _CALLS_AT_ONCE = 64
 _LOOK_UP_GAP_S = 3  # the console refuses calls that come closer together
 _OFFER_S = 6
 _NOT_READY_S = 1
-_STALE_ENDPOINT = (400, 401, 403, 404)  # its key has expired, or it has been replaced
+# After an error with one of these, the endpoint's key may have expired, or it has been replaced.
+_STALE_ENDPOINT = (200, 400, 401, 403, 404)
 
 
 class Grant(NamedTuple):
@@ -82,15 +84,13 @@ class TicketSource:
         endpoint = self.endpoint
         try:
             answer = await self._route(query)
-            if isinstance(index := answer.get("request_idx"), int):
-                query.request_idx = index
             worker = await self._worker_of(answer) if answer.get("url") else None
         except vast.ControlPlaneError as error:
             self._record_problem(error)
             raise
         endpoint.problem = ""
         if worker is None:
-            endpoint.status = printable(str(answer.get("status", "no worker is ready")))[:300]
+            endpoint.status = printable(str(answer.get("status") or "no worker is ready"))[:300]
             return None
         # Vast goes on naming a lost worker until it notices the loss.
         if worker.takes_requests(time.monotonic()):
@@ -106,7 +106,13 @@ class TicketSource:
         try:
             async with self._calls:
                 fields = {"endpoint": found.endpoint_name, **msgspec.structs.asdict(query)}
-                return await self._client.route(found, fields)
+                answer = await self._client.route(found, fields)
+            if isinstance(index := answer.get("request_idx"), int):
+                query.request_idx = index
+            if not answer.get("url") and (error_text := _error_in(answer)):
+                self.endpoint.status = "it answers with an error; the router's log has the cause"
+                raise vast.ControlPlaneError(error_text.replace(found.api_key, HIDDEN)[:300], 200)
+            return answer
         except vast.ControlPlaneError as error:
             if error.status in _STALE_ENDPOINT and self._found is found:
                 self._found = None
@@ -178,3 +184,11 @@ class TicketSource:
     def _record_problem(self, error: vast.ControlPlaneError) -> None:
         self.endpoint.problem = f"{self._title}: {printable(str(error))}"
         self._log_limiter.warn("vast", self.endpoint.problem)
+
+
+def _error_in(answer: dict[str, Any]) -> str:
+    """Return the error that Vast has sent with the status 200, or "" if there is none."""
+    error = answer.get("error_msg") or answer.get("error")
+    if error or answer.get("success") is False:
+        return str(answer.get("msg") or error or "it refuses, and gives no reason")
+    return ""
