@@ -25,7 +25,13 @@ async def apply(vast: Vast, plan: Plan) -> None:
     if plan.group:
         await vast.console("PUT", f"workergroups/{plan.group.id}/", group)
     else:
-        await _create(vast, plan, "group", "workergroups/", group)
+        try:
+            await _create(vast, plan, "group", "workergroups/", group)
+        except ControlPlaneError as error:
+            # An empty endpoint is known as the file's only by its numbers, which may now be edited.
+            if not (error.is_transient or plan.endpoint):
+                await vast.console("DELETE", f"endptjobs/{endpoint_id}/")
+            raise
     # This comes last, because Vast may not list a group's numbers, and then only these tell.
     if plan.old_scaling:
         await vast.console("PUT", f"endptjobs/{endpoint_id}/", plan.endpoint_fields)

@@ -11,6 +11,7 @@ from workergate.errors import SetupError
 from workergate.settings import READERS
 from workergate_cli.deploy.file import EndpointFile, Repository, expanded
 from workergate_cli.deploy.flags import docker_flags
+from workergate_cli.deploy.search import search_of
 from workergate_cli.deploy.secrets import hide, secrets_in
 from workergate_cli.hosting.git import without_login
 
@@ -23,9 +24,6 @@ _SCALING = (
 )
 _STOCK_IMAGE = "vastai/base-image:@vastai-automatic-tag"
 _IMAGE = re.compile(r"([a-z\d][a-z\d._-]*(?::\d+(?=/))?[a-z\d._/-]*(?:@sha256)?)(?::([\w.@-]+))?")
-_TERM = re.compile(
-    r"""(\w+)(?: ?([<>!=]=|[<>=]) ?| ((?:not ?)?in) )(\[[^\]]+\]|"[^"]+"|[\w.*?-]+)(?: |$)"""
-)
 _SET_FOR_EACH_WORKER = ("CONTAINER_ID", "PUBLIC_IPADDR", "MASTER_TOKEN")
 _DIGEST_LENGTH = 12
 _SHORTEST_REFERENCED_SECRET = 8
@@ -56,7 +54,7 @@ def release_of(
 ) -> Release:
     """`commit_of` takes a repository's URL and a ref."""
     image, tag = _split_image(expanded("image", file.image, environ) or _STOCK_IMAGE)
-    search = _search(expanded("gpus", file.gpus, environ), file.disk_gb)
+    search = search_of(expanded("gpus", file.gpus, environ), file.disk_gb)
     variables = _variables(file.env, environ)
     source = f"{image}:{tag}"
     if file.repository:
@@ -93,22 +91,6 @@ def _split_image(text: str) -> tuple[str, str]:
             "such as ghcr.io/my-team/worker:1"
         )
     return found[1], found[2] or "latest"
-
-
-def _search(gpus: str, disk_gb: int) -> str:
-    text = " ".join(gpus.split())
-    if not text or _TERM.sub("", text):
-        raise SetupError(
-            "gpus is not in Vast's search syntax; write terms such as "
-            "`gpu_ram>=24 gpu_name=RTX_4090`, with _ for a space in a value"
-        )
-    terms = [
-        (name.lower(), f"{sign or f' {word} '}{value}")
-        for name, sign, word, value in _TERM.findall(text)
-    ]
-    usual = {"disk_space": f">={disk_gb}", "verified": "=true", "rentable": "=true"}
-    terms += [term for term in (usual | {"rented": "=false"}).items() if term[0] not in dict(terms)]
-    return " ".join(map("".join, terms))
 
 
 def _variables(env: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:

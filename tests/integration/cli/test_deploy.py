@@ -224,6 +224,15 @@ async def test_the_next_run_goes_on_after_ctrl_c(user, vast, path):
     assert counts(vast) == [1, 1, 1]
 
 
+async def test_a_file_whose_group_was_refused_can_be_edited(user, vast):
+    vast.fail("POST", GROUPS, "refused")
+    await user.deploy(status=1)
+
+    await user.deploy(FIRST.replace("max_workers: 3", "max_workers: 2"))
+
+    assert only(vast.console.endpoints)["max_workers"] == 2
+
+
 async def test_a_refusal_that_quotes_the_template_shows_no_secret(user, vast):
     vast.fail("POST", TEMPLATES, "refused")
 

@@ -33,6 +33,7 @@ def release(tmp_path):
         ({"name": "a/b"}, "name must be"),
         ({"gpus": None}, "has no gpus"),
         ({"gpus": "gpu_name=RTX 4090"}, "_ for a space"),
+        ({"gpus": "num_gpus=1 dph_totl<=0.5"}, "dph_totl, which Vast cannot .* is it dph_total"),
         ({"image": None}, "add an image or a repository"),
         ({"env": f"HF_TOKEN={SECRET}"}, "env is not valid"),
         ({"env": f"{{HF_TOKEN={SECRET}}}"}, "use `NAME: value`"),
