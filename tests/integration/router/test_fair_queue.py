@@ -45,6 +45,19 @@ async def test_another_team_goes_before_a_flood_that_keeps_its_order(router, joi
     assert held.seen[1:] == ["blue 1", "red 1", "red 2", "red 3"]
 
 
+async def test_a_team_with_nothing_running_reaches_a_worker_that_gives_out_the_turns(router, join):
+    await join(*[held := Held()] * 99, serves=with_slots(1) | {"decides_turns": True})
+    calls = await fill(router, held, 2) + await send(router, "red", 1)
+
+    calls.append(asyncio.create_task(router.chat_as("blue", n="blue")))
+    await until(lambda: "blue" in held.seen)
+    calls += await send(router, "blue", 1)
+
+    assert len(held.seen) == 3
+    held.finish(5)
+    await asyncio.gather(*calls)
+
+
 async def test_a_new_worker_takes_over_the_backlog(router, join):
     await join(*[first := Held()] * 99, serves=with_slots(2))
     stuck, waiting = await fill(router, first, 2), await send(router, "red", 10)

@@ -55,6 +55,10 @@ class Lanes(Generic[T]):
             flow = self.flows[model, team] = Flow(team, self._clocks[model])
         return flow
 
+    def flow_of(self, item: T) -> Flow:
+        request, key = self._places[item]
+        return self.flows[key.model, request.team.name]
+
     def follow(self, catalog: Catalog) -> bool:
         """Choose every lane anew if a pool has come or gone. Return whether one has."""
         if catalog is self._catalog:

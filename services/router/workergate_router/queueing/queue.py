@@ -112,7 +112,8 @@ class RequestQueue:
         while lanes:
             lane = min(lanes, key=Lane.first_rank)
             waiter = lane.first()
-            if was_served := waiter.woken.done() or self._acquire(waiter.lease, now):
+            is_first = not self._lanes.flow_of(waiter).running
+            if was_served := waiter.woken.done() or self._acquire(waiter.lease, now, is_first):
                 self._wake(waiter)
             if not (was_served and lane):
                 lanes.remove(lane)
@@ -161,9 +162,10 @@ class RequestQueue:
         own_wait_s = math.inf
         if self._scheduler.has_working_worker(request):
             # Other teams' requests may come first too, so this is the least that it waits.
-            model, pools = self._scheduler.model_and_pools(request)
-            flow = self._lanes.flow(self._fleet.catalog.base_model(model), request.team.name)
-            own_wait_s = flow.backlog_s / sum(len(pool.ranks) for pool in pools)
+            workers = sum(
+                len(pool.ranks) for pool in self._scheduler.model_and_pools(request).pools
+            )
+            own_wait_s = self._lanes.flow_of(waiter).backlog_s / workers
         return self._vast.asking(waiter.lease, waiter.woken, own_wait_s)
 
     def _look_again(self, waiter: _Waiter, at: float) -> None:
@@ -187,9 +189,10 @@ class RequestQueue:
         self._wake_at = math.inf
         self.dispatch()
 
-    def _acquire(self, lease: Lease, now: float) -> bool:
+    def _acquire(self, lease: Lease, now: float, is_teams_first: bool) -> bool:
         try:
-            return self._grant(lease, self._scheduler.acquire(lease.request, now))
+            attempt = self._scheduler.acquire(lease.request, now, is_teams_first=is_teams_first)
+            return self._grant(lease, attempt)
         except HttpError:  # the worker that has its job may still come back
             return False
 

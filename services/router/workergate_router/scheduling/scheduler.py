@@ -49,13 +49,17 @@ class Scheduler:
         own = self._best(request, self.model_and_pools(request))[0]
         return own or (request.overflow.endpoint.latest if request.overflow else None)
 
-    def acquire(self, request: GatewayRequest, now: float) -> Attempt | None:
+    def acquire(
+        self, request: GatewayRequest, now: float, *, is_teams_first: bool = False
+    ) -> Attempt | None:
         """Give the request to the best worker, if one has room. It may raise HttpError."""
         choice = self.model_and_pools(request)
         worker, availability = self._best(request, choice)
         if worker is None or availability > Availability.FULL:
             return None
-        if availability is Availability.FULL and _takes_slot(request, worker):
+        # Where the worker gives out the turns, other teams' requests may wait there for long.
+        needs_room = not (is_teams_first and worker.slots.worker_decides_turns)
+        if availability is Availability.FULL and needs_room and _takes_slot(request, worker):
             return None
         worker = self._prefer_cache(request, choice, worker)
         # Past the deadline, a worker that has not refused the request yet still gets an ordinary
