@@ -60,6 +60,19 @@ def test_slots_that_nobody_else_wanted_leave_no_debt():
     assert turns.pop(1002) == ("r", "red")
 
 
+def test_a_newcomer_does_not_start_behind_a_team_that_has_run_ahead():
+    turns = Turns(lambda: {"flood": 3, "small": 0.1, "new": 3})
+    turns.count_slots("flood", 3, now=0)
+    turns.count_slots("small", 1, now=0)
+    for team in ("flood", "small"):
+        turns.add(team, team, 0, 0, from_gateway=False)
+    turns.count_slots("small", -1, now=0.5)
+
+    turns.add("new", "new", 0.5, 0.5, from_gateway=False)
+
+    assert turns.pop(0.5) == ("new", "new")
+
+
 def test_the_gateways_requests_take_every_other_turn_of_their_team():
     turns = Turns(dict)
     for now, name in enumerate(["t1", "t2", "t3", "g1", "g2"]):

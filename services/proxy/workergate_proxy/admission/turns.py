@@ -48,6 +48,7 @@ class Turns(Generic[T]):
         self._held: defaultdict[str, int] = defaultdict(int)
         self._flows: dict[str, _Flow[T]] = {}
         self._ranking: Ranking[str, tuple[float, float, str]] = Ranking()
+        self._by_service: Ranking[str, tuple[float, str]] = Ranking()  # without the lookahead
         self._queued_since = 0.0
 
     def count_slots(self, team: str, change: int, now: float) -> None:
@@ -63,7 +64,7 @@ class Turns(Generic[T]):
             self._flows, self._queued_since = {}, now
         flow = self._flow(team, now)
         if self.waiting_since and team not in self._ranking.ranks:  # idleness earns no credit
-            flow.service = max(flow.service, self._flows[self._next_team(now)].service)
+            flow.service = max(flow.service, self._least_service(now))
         waiters = flow.from_gateway if from_gateway else flow.others
         waiters[waiter] = self.waiting_since[waiter] = since
         if since < now:
@@ -91,6 +92,12 @@ class Turns(Generic[T]):
         self._rank(leader, self._flow(leader, now))
         return self._ranking.best()[-1]
 
+    def _least_service(self, now: float) -> float:
+        """The next team may be far ahead of this, if it holds no slot and the others do."""
+        last = self._by_service.best()[-1]
+        self._rank(last, self._flow(last, now))
+        return self._by_service.best()[0]
+
     def _flow(self, team: str, now: float) -> _Flow[T]:
         """Return the team's flow, with its service counted until now."""
         if (flow := self._flows.get(team)) is None:
@@ -103,8 +110,10 @@ class Turns(Generic[T]):
         if waiters := flow.next_in_turn:
             service = flow.service + self._slots_for_share(team) * _LOOKAHEAD_S
             self._ranking.put((service, next(iter(waiters.values())), team))
+            self._by_service.put((flow.service, team))
         else:
             self._ranking.ranks.pop(team, None)
+            self._by_service.ranks.pop(team, None)
 
     def _slots_for_share(self, team: str) -> float:
         return self._held[team] / self._shares().get(team, 1)
