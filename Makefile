@@ -69,5 +69,5 @@ LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-versio
 
 # Two files, because `vastai`, which the tests need, pins libraries that the images share.
 lock: $(READY) ## Pin versions after a change to pyproject.toml; ARGS=--upgrade renews them
-	$(LOCK) $(ARGS) --output-file images/requirements.lock --extra otel
+	$(LOCK) $(ARGS) --output-file images/requirements.lock --extra otel --extra s3
 	$(LOCK) $(ARGS) --output-file requirements-dev.lock --all-extras --group dev

@@ -19,6 +19,7 @@ from redis.asyncio import Redis
 
 from benchmarks import loads, routing
 from benchmarks.conversations import compare_conversations
+from benchmarks.jobs import measure_jobs
 from benchmarks.subjects import INSTANT_ENGINE, PEER, Subject, running
 from tests.support.engine import StandInEngine
 from tests.support.nginx import nginx
@@ -215,6 +216,7 @@ def main():
     parser.add_argument("--router", action="store_true", help="measure what one router carries")
     parser.add_argument("--hosted", action="store_true", help="measure only a hosted worker.py")
     parser.add_argument("--cache", action="store_true", help="time conversations on llama.cpp")
+    parser.add_argument("--jobs", action="store_true", help="measure a backlog of 100,000 jobs")
     options = parser.parse_args()
     raise_descriptor_limit()
     subjects = (options.only,) if options.only else SUBJECTS
@@ -226,6 +228,8 @@ def main():
         asyncio.run(router_capacity(options.rounds))
     elif options.cache:
         asyncio.run(compare_conversations(options.rounds))
+    elif options.jobs:
+        asyncio.run(measure_jobs())
     elif options.soak:
         asyncio.run(soak(1_000_000))
     else:

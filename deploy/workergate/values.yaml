@@ -50,18 +50,19 @@ router:
   tlsSecret: ""           # a kubernetes.io/tls Secret. With it, the routers speak only TLS
   tlsServerName: ""       # a name in that certificate, by which workers and Prometheus verify it
   tlsPublic: false        # true if a public authority signs it. Otherwise the Secret needs a ca.crt
-  env: {}
+  env: {}                 # settings, such as JOB_STORAGE and JOB_ALLOWED_HOSTS
+  secretEnv: []           # names of Secrets with more of those, such as the keys of an S3 bucket
 
 # Shares and limits, by the name of a team's key. A change restarts nothing.
 teams: {}
 #   red: {share: 3, requests_per_minute: 600, tokens_per_minute: 50000, tokens_per_month: 9000000}
 #   blue: {models: [Qwen/Qwen3-8B]}
 
-# The routers keep the teams' limits and usage here.
+# The routers keep the teams' limits and usage here, and the fleet's jobs.
 redis:
   size: 1Gi
   storageClassName: ""  # if empty, the cluster's default
-  volume: {}            # in place of the chart's claim. With {emptyDir: {}}, usage goes with the pod
+  volume: {}            # in place of the chart's claim. With {emptyDir: {}}, they go with the pod
   existingSecret: ""    # in place of the chart's Redis, a Secret whose `url` names your own
 
 # For each of our own containers

@@ -68,6 +68,20 @@ def test_the_routers_can_stand_in_front_of_vast_alone():
     assert key["valueFrom"]["secretKeyRef"] == {"name": "mine", "key": "api-key"}
 
 
+def test_the_routers_keep_jobs_in_their_redis_unless_given_another_storage():
+    def router_with(**values):
+        rendered = render({"image": "ours:1", "models": {"m": QWEN}, "router": values})
+        return containers_of(rendered, "router")["router"]
+
+    usual = read_router_settings(environment_of(router_with()))
+    on_s3 = router_with(env={"JOB_STORAGE": "s3://jobs"}, secretEnv=["aws"])
+    given = read_router_settings(environment_of(on_s3))
+
+    assert (usual.job_storage, usual.job_storage_mb) == ("redis", 100)
+    assert (given.job_storage, given.job_storage_mb) == ("s3://jobs", 5000)
+    assert on_s3["envFrom"] == [{"secretRef": {"name": "aws"}}]
+
+
 def containers_for(model):
     return containers_of(render({"image": "ours:1", "models": {"m": model}}), "worker-m")
 

@@ -66,10 +66,17 @@ def _run_in_session(arguments, env, cwd, stdout, stderr):
 
 
 class _ForkingPopen(subprocess.Popen):
-    """Lets `workergate up` fork where it would run `python -c`. Other programs start as usual."""
+    """Lets `workergate up` fork where it would run `python -c`. Other programs start as usual.
+
+    So does the job service, because its parent has a running event loop.
+    """
 
     def __init__(self, args, **options):
-        if list(args[:2]) == [sys.executable, "-c"] and "preexec_fn" in options:
+        if (
+            list(args[:2]) == [sys.executable, "-c"]
+            and "preexec_fn" in options
+            and args[-1] != "jobs"
+        ):
             prepare, env = options["preexec_fn"], dict(options.get("env") or os.environ)
 
             def run_in_place_of_exec():

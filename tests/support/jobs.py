@@ -51,6 +51,11 @@ async def until_job(worker, claim, condition):
     return await until(found, 60, f"job {claim['id']} is {condition}")
 
 
+def blobs_of(worker):
+    """The names of the files of a worker's jobs, such as records/ID."""
+    return [f"{f.parent.name}/{f.name}" for f in worker.directory.glob("worker-jobs.v1/*/*")]
+
+
 @dataclass
 class Arrival:
     method: str
@@ -64,7 +69,7 @@ class Receiver(StandInServer):
 
     def __init__(self, *script, delays_s=None):
         super().__init__()
-        self.delays_s = delays_s or {}  # by method
+        self.delays_s = delays_s or {}  # by method or path
         self.script = list(script)
         self.status = 200
         self.headers = {"Location": f"{self.url}/moved"}
@@ -79,7 +84,7 @@ class Receiver(StandInServer):
         return [json.loads(each.body) for each in self.taken if each.method == "POST"]
 
     async def _take(self, request):
-        if delay_s := self.delays_s.get(request.method):
+        if delay_s := self.delays_s.get(request.method) or self.delays_s.get(request.path):
             await asyncio.sleep(delay_s)
         headers = {name.lower(): value for name, value in request.headers.items()}
         arrival = Arrival(request.method, request.raw_path, headers, await request.read())

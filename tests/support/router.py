@@ -58,6 +58,25 @@ class Router:
     async def chat_as(self, team, **payload):
         return await self.call("/v1/chat/completions", payload, key_of(team))
 
+    async def submit(self, terms=None, headers=AUTHORIZED, **payload):
+        """The answer to a job that must be accepted."""
+        job = {"route": "/v1/chat/completions", "payload": payload} | (terms or {})
+        status, made = await self.call("/v1/jobs", job, headers)
+        assert status == 202, made
+        return made
+
+    async def until_job(self, claim, condition):
+        """`condition` is a state, or a function of what /v1/jobs/get says."""
+
+        async def found():
+            status, job = await self.call("/v1/jobs/get", claim)
+            assert status == 200, job
+            return (
+                job["state"] == condition if isinstance(condition, str) else condition(job)
+            ) and job
+
+        return await until(found, 30, f"job {claim['id']} is {condition}")
+
     async def usage(self, headers=AUTHORIZED):
         """Each team's requests, input tokens and output tokens."""
         status, page = await self.call("/v1/usage", headers=headers)

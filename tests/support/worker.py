@@ -145,8 +145,8 @@ class Worker:
             return []
 
     def service(self, name):
-        """The live child that is "proxy", "reporter", "bencher", "router" or "redis-server"."""
-        for child in psutil.Process(self.process.pid).children():
+        """The live "proxy", "reporter", "bencher", "router", "jobs" or "redis-server"."""
+        for child in psutil.Process(self.process.pid).children(recursive=name == "jobs"):
             with contextlib.suppress(psutil.Error):
                 alive = child.status() != psutil.STATUS_ZOMBIE
                 if alive and (name in child.cmdline() or name == child.name()):

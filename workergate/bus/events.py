@@ -99,12 +99,14 @@ class Batch(Struct, array_like=True, gc=False):
     # If this is true, `opened` lists everything that the proxy has open, and the ledger closes any
     # other entry.
     complete: bool = False
+    lacks_jobs: bool = False  # a new proxy has yet to learn of its stored jobs, so those stay open
 
 
 class _RawBatch(Struct, array_like=True):
     opened: list[Raw] = []
     closed: list[Raw] = []
     complete: bool = False
+    lacks_jobs: bool = False
 
 
 _decode_batch = msgpack.Decoder(Batch).decode
@@ -121,7 +123,7 @@ def decode_batch(encoded: bytes) -> tuple[Batch | None, bool]:
         raw_batch = msgpack.decode(encoded, type=_RawBatch)
     except (ValueError, RecursionError):
         return None, False
-    batch = Batch(complete=raw_batch.complete)
+    batch = Batch(complete=raw_batch.complete, lacks_jobs=raw_batch.lacks_jobs)
     for raw in raw_batch.opened:
         with suppress(ValueError):
             batch.opened.append(msgpack.decode(raw, type=Opened))

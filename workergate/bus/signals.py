@@ -156,7 +156,8 @@ class ProxyState(Struct, frozen=True, kw_only=True, tag="proxy"):
     backlog_requests: int = 0  # ended requests in Redis that are not acknowledged yet
     refusals: dict[str, int] = {}  # counts by cause, since the proxy started
     offer: Offer | None = None
-    jobs: JobCounts | None = None  # This is None if the proxy holds no jobs.
+    jobs: JobCounts | None = None  # This is None if the worker holds no jobs.
+    deliveries: int = 0  # uploads and webhooks that are still pending
     # This repeats the bencher's `wanted_turn` while its test request holds a slot.
     given_turn: float = 0
     file_hangs: bool = False  # The hosted worker.py has stopped responding.

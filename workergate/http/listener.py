@@ -174,11 +174,18 @@ class Listeners:
         tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
         """Start to listen. `variable` names the port's setting, for error messages."""
-        # With this, aiohttp cancels a handler's task when its client leaves.
-        server = web.Server(handler, handler_cancellation=True)
         for listening in listening_sockets(variable, host, port):
-            self._sockets.append(listening)
-            self._watch(listening, server, tls)
+            self.listen_on(listening, handler, tls)
+
+    def listen_on(
+        self,
+        listening: socket.socket,
+        handler: RequestHandler,
+        tls: Callable[[], ssl.SSLContext] | None = None,
+    ) -> None:
+        self._sockets.append(listening)
+        # With this, aiohttp cancels a handler's task when its client leaves.
+        self._watch(listening, web.Server(handler, handler_cancellation=True), tls)
 
     def _watch(self, listening: socket.socket, *serving: Any) -> None:
         if listening in self._sockets:

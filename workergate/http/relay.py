@@ -19,7 +19,7 @@ _LAST_PIECES = 8  # enough to hold a stream's error, its token counts and its en
 
 
 class ResponseWriter(Protocol):
-    """A reply is written to a client's connection, or to a job's result file.
+    """A reply is written to a client's connection.
 
     A writer that goes away cancels the task that writes to it, or raises ConnectionError.
     """

@@ -1,1 +1,1 @@
-"""This package stores jobs on disk, where the proxy writes them and the reporter reads them."""
+"""The proxy and the gateway start the job service, and talk to it, through this package."""

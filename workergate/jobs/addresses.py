@@ -1,7 +1,7 @@
-"""These rules decide which addresses the worker may deliver to.
+"""These rules decide which addresses the job service may deliver to.
 
 Clients choose the address, so it must be one that they could reach themselves, and not one on the
-worker's own machine or network.
+service's own machine or network.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ _PUBLIC_IPV6 = ip_network("2000::/3")
 _PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # Older Pythons treat this range as public.
 _NAT64 = ip_network("64:ff9b::/96")
 
-NOT_PUBLIC = "its host is not a public address; the worker's JOB_ALLOWED_HOSTS can allow it"
+NOT_PUBLIC = "its host is not a public address; JOB_ALLOWED_HOSTS can allow it"
 
 
 def read_url(text: str) -> URL:

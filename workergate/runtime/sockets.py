@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import socket
+from pathlib import Path
 
 from workergate.errors import SetupError
 
@@ -41,6 +42,21 @@ def listening_sockets(variable: str, host: str, port: int) -> list[socket.socket
     for each in opened:
         each.setblocking(False)
     return opened
+
+
+def private_socket(path: str) -> socket.socket:
+    """Return a listening Unix socket that only this user can reach. It replaces any older one."""
+    Path(path).unlink(missing_ok=True)
+    listening = socket.socket(socket.AF_UNIX)
+    try:
+        listening.bind(path)
+        Path(path).chmod(0o600)  # nobody can connect before `listen`
+        listening.listen(_BACKLOG)
+    except OSError:
+        listening.close()
+        raise
+    listening.setblocking(False)
+    return listening
 
 
 def raise_descriptor_limit() -> int:

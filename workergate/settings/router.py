@@ -21,6 +21,8 @@ class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
     redis_url: Annotated[str, var.redis_url] = ""  # empty: the router starts a server of its own
     fleet_name: Annotated[str, var.name] = ""  # empty: `settings/keys.py` makes one
+    max_jobs: Annotated[int, var.whole(0)] = 200_000
+    job_storage: Annotated[str, var.job_storage] = ""  # empty: in STATE_DIR
     vast_api_key: Annotated[str, var.secret] = ""
     vast_endpoints: Annotated[tuple[tuple[str, str], ...], var.endpoints] = ()  # model, endpoint
     vast_console_url: Annotated[str, var.url] = VAST_CONSOLE

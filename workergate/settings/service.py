@@ -31,6 +31,12 @@ class ServiceSettings(HttpLimits, frozen=True, kw_only=True):
     router_ca_file: Annotated[Path | None, var.path] = None
     router_server_name: Annotated[str, var.host] = ""
 
+    # A worker and a router each have jobs of their own.
+    max_jobs: Annotated[int, var.whole(0)] = 20_000
+    job_storage_mb: Annotated[float, var.positive] = 5000
+    job_keep_seconds: Annotated[float, var.positive] = 3600
+    job_allowed_hosts: Annotated[tuple[str, ...], var.commas(var.host)] = ()
+
     # The router acts on these two, and a worker's hooks may read them.
     target_utilisation: Annotated[float, var.share] = 0.7
     stream_ping_seconds: Annotated[float, var.not_negative] = 0

@@ -141,6 +141,15 @@ def redis_url(text: str) -> str:
     return f"{scheme.lower()}://{rest.rstrip('/')}"
 
 
+def job_storage(text: str) -> str:
+    scheme, separator, rest = text.partition("://")
+    if not separator:
+        return "redis" if text.lower() == "redis" else str(path(text))
+    if scheme.lower() != "s3" or not re.fullmatch(r"[\w.-]+(/[\w.=-]+)*/*", rest, re.ASCII):
+        raise ValueError("a folder, an address such as s3://bucket/folder, or the word redis")
+    return f"s3://{rest.rstrip('/')}"
+
+
 def route(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a path such as /v1/completions")

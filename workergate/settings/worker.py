@@ -65,12 +65,6 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     target_waiting: Annotated[float | None, var.not_negative] = None
     kv_ceiling: Annotated[float | None, var.share] = None
 
-    # Jobs
-    max_jobs: Annotated[int, var.whole(0)] = 20_000
-    job_storage_mb: Annotated[float, var.positive] = 5000
-    job_keep_seconds: Annotated[float, var.positive] = 3600
-    job_allowed_hosts: Annotated[tuple[str, ...], var.commas(var.host)] = ()
-
     # The control plane
     report_addr: Annotated[tuple[str, ...], var.commas(var.url)]
     report_to_all: Annotated[bool, var.flag] = False

@@ -1,8 +1,5 @@
 """A worker and the bundled router exchange these headers and messages beyond Vast's protocol."""
 
-import json
-import re
-import secrets
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -23,21 +20,13 @@ WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
 OFFER_PATH = "/workergate/offer"
 # Paths that begin with these are Vast's protocol, and never a model's routes.
 PROTOCOL_PATHS = ("/session/", "/pyworker/")
-
-
-def new_job_id(worker_id: int) -> str:
-    """Return a job id that names its worker, so that the gateway need not remember the job."""
-    return f"{worker_id}-{secrets.token_hex(12)}"
-
-
-def team_scoped_key(team: str, key: str) -> str:
-    """Scope an idempotency key to a team, so that two teams' "order-17" are different jobs."""
-    return json.dumps([team, key])
-
-
-def worker_of_job(job_id: str) -> int | None:
-    found = re.fullmatch(r"([0-9]{1,16})-[0-9a-f]{24}", job_id)
-    return int(found[1]) if found else None
+# A worker sends this with its reply to a job's request if the engine may have worked on it. Even a
+# 429 or 503, which a hook or a hosted file may give afterwards, then allows no free retry.
+STARTED_HEADER = "X-Workergate-Started"
+# The X-Request-Id of a job's request begins like this, and cannot be guessed.
+JOB_RUN_PREFIX = "workergate-job:"
+# A worker tells here, to whoever has that id, what the request's `progress` hook says.
+PROGRESS_PATH = "/jobs/progress"
 
 
 class SharedScore(Struct, frozen=True, kw_only=True):
@@ -88,6 +77,7 @@ class OfferedRoute(Struct, frozen=True):
     prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
     headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
     repeatable: bool = False  # a request has no effect but its reply, so it may run twice
+    has_progress: bool = False  # it has a `progress` hook
     takes_slot: bool = True  # false for a route whose requests never wait for a slot
     max_wait_s: float | None = 0  # how long a request may wait for a slot; None is for ever
     # The rest comes from the route's `tokens` in its profile.
@@ -119,7 +109,6 @@ class Offer(Struct, frozen=True, kw_only=True):
     concurrency: int | None = None  # requests that the engine can start at once; None is unknown
     reports_usage: bool = False  # its statuses have `usage`, and it obeys a ticket's `limited`
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
-    former_ids: tuple[int, ...] = ()  # worker ids that its stored jobs' ids still name
     # Teams' tickets or jobs are open, so the worker's own queue has to share out its slots.
     decides_turns: bool = False
 

@@ -42,9 +42,19 @@ class TeamState(Struct, kw_only=True):
     models: list[str] | None
     waiting: int  # requests in this router's queue
     running: int  # requests that this router has at a worker
+    queued_jobs: int = 0  # these two count the jobs of all routers
+    running_jobs: int = 0
     # These two are totals since this router started, so their growth is the team's present use.
     requests: int
     engine_seconds: float
+
+
+class JobTotals(Struct, kw_only=True):
+    queued: int
+    running: int
+    ended: int  # those that have not expired
+    stored_bytes: int
+    deliveries: int  # uploads and webhooks that are still pending
 
 
 class FleetStatus(Struct, kw_only=True):
@@ -52,4 +62,5 @@ class FleetStatus(Struct, kw_only=True):
     models: list[ModelState]
     endpoints: list[EndpointState] = []
     teams: list[TeamState]
+    jobs: JobTotals | None = None  # None if the fleet holds none
     problems: list[str]  # such as a mistake in teams.yaml, or a Redis that does not answer

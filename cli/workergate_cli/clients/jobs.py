@@ -32,19 +32,27 @@ from workergate.vast.client import (
 from workergate_cli.clients.tickets import local_control_plane
 
 _POLL_S = 0.5
-_OUTAGE_S = 60  # Wait this long for a worker or a router that is restarting.
+_OUTAGE_S = 60  # Wait this long for a router that is restarting.
+_LARGEST_PAGE = 1000
 _LONGEST_SHOWN_BYTES = 100_000
 
 
 class _Job(msgspec.Struct):
     id: str
-    state: str
+    state: str = ""
     token: str = ""
+    route: str = ""
+    created_at: float = 0
     error: str | None = None
     position: int | None = None
     progress: dict[str, Any] | None = None
     result_status: int | None = None
     result_bytes: int | None = None
+
+
+class _Page(msgspec.Struct):
+    data: list[dict[str, Any]]
+    has_more: bool
 
 
 class _Gateway:
@@ -120,6 +128,40 @@ async def cancel_job(settings: RouterSettings, name: str) -> None:
     click.echo("cancelled", err=True)
 
 
+async def delete_job(settings: RouterSettings, name: str) -> None:
+    async with _connect(settings) as gateway:
+        await gateway.call("delete", _credentials(name))
+    click.echo("deleted", err=True)
+
+
+async def list_jobs(
+    settings: RouterSettings, state: str | None, limit: int, *, as_json: bool
+) -> None:
+    page, before, left = _Page([], has_more=True), None, limit
+    async with _connect(settings) as gateway:
+        while page.has_more and left:
+            query = {"state": state, "limit": min(left, _LARGEST_PAGE), "created_before": before}
+            async with gateway.post("list", query) as reply:
+                try:
+                    page = msgspec.json.decode(await reply.read(), type=_Page)
+                except ValueError:
+                    raise SetupError(f"{reply.url} does not answer with a list of jobs") from None
+            for fields in page.data:
+                job = msgspec.convert(fields, _Job)
+                click.echo(msgspec.json.encode(fields) if as_json else _line(job))
+                before, left = job.created_at, left - 1
+    if page.has_more:
+        click.echo("There are more; raise --limit to see them.", err=True)
+    elif left == limit:
+        click.echo("There are no such jobs.", err=True)
+
+
+def _line(job: _Job) -> str:
+    created = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.created_at))
+    fields = f"{job.id}:{job.token}", created, f"{job.state:9}", job.route, job.error or ""
+    return printable("  ".join(fields).rstrip())
+
+
 @contextlib.asynccontextmanager
 async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
     control_plane = local_control_plane(settings)
@@ -175,7 +217,7 @@ async def _watch(gateway: _Gateway, credentials: dict[str, Any]) -> _Job:
             except ControlPlaneError as error:
                 if not error.is_transient or time.monotonic() - last_reply_at > _OUTAGE_S:
                     raise
-                line = "waiting for the router or the worker to come back"
+                line = "waiting for the router to come back"
     return job
 
 

@@ -4,6 +4,7 @@ from workergate.runtime.logs import printable
 from workergate.vast.fleet_status import (
     EndpointState,
     FleetStatus,
+    JobTotals,
     ModelState,
     TeamState,
     WorkerState,
@@ -24,6 +25,7 @@ def describe_fleet(fleet: FleetStatus, link: str) -> str:
     lines = [
         ("Fleet", workers if fleet.workers else none),
         *(("Problem", problem) for problem in (*fleet.problems, *errors)),
+        *([("Fleet's jobs", _jobs(fleet.jobs))] if fleet.jobs else []),
         ("Fleet's page", link),
     ]
     tables = (
@@ -34,6 +36,11 @@ def describe_fleet(fleet: FleetStatus, link: str) -> str:
     )
     summary = "\n".join(f"{name:13}{printable(text)}" for name, text in lines)
     return "\n\n".join([summary, *(table(*each) for each in tables if each[1])])
+
+
+def _jobs(jobs: JobTotals) -> str:
+    pending = f", {jobs.deliveries:,} deliveries pending" if jobs.deliveries else ""
+    return f"{jobs.running:,} running, {jobs.queued:,} queued, {jobs.ended:,} ended{pending}"
 
 
 def _worker(worker: WorkerState) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: {{ $name }}
   annotations:
-    helm.sh/resource-policy: keep  # it holds the teams' usage
+    helm.sh/resource-policy: keep  # it holds the teams' usage and jobs
 spec:
   accessModes: [ReadWriteOnce]
   {{- with $redis.storageClassName }}

@@ -39,6 +39,12 @@ spec:
           ports: [{name: gateway, containerPort: 8080}]
           readinessProbe: {httpGet: {port: 8080, path: /ready, scheme: {{ upper $scheme }}}, periodSeconds: 2, timeoutSeconds: 5}
           {{- include "workergate.liveness" (list 8080 "/health" $scheme) | nindent 10 }}
+          {{- with .Values.router.secretEnv }}
+          envFrom:
+            {{- range . }}
+            - {secretRef: {name: {{ quote . }}}}
+            {{- end }}
+          {{- end }}
           env:
             - {name: ROUTER_API_KEY, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: api-key}}}
             - {name: MASTER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $secret }}, key: master-token}}}
@@ -60,7 +66,12 @@ spec:
             {{- if not (hasKey (.Values.router.env | default dict) "FLEET_NAME") }}
             {{- $_ := set $ours "FLEET_NAME" (printf "%s.%s" .Release.Name .Release.Namespace) }}
             {{- end }}
-            {{- include "workergate.env" (list $ours .Values.router.env) | trim | nindent 12 }}
+            {{- /* Redis has the only volume that all routers reach. These limits fit its 1Gi. */}}
+            {{- $env := deepCopy (.Values.router.env | default dict) }}
+            {{- if not $env.JOB_STORAGE }}
+            {{- $env = mergeOverwrite (dict "JOB_STORAGE_MB" 100 "MAX_JOBS" 50000) $env (dict "JOB_STORAGE" "redis") }}
+            {{- end }}
+            {{- include "workergate.env" (list $ours $env) | trim | nindent 12 }}
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: keys, mountPath: /state/router-signing-key.pem, subPath: signing-key}
@@ -88,8 +99,8 @@ data:
 ---
 {{ include "workergate.budget" (list (print .Release.Name "-router") $labels) }}
 ---
-# For clients. With ClientIP each stays with one router, which remembers its conversations and job
-# keys. AWS gives no address to a load balancer that has any affinity.
+# For clients. With ClientIP each stays with one router, which remembers its conversations.
+# AWS gives no address to a load balancer that has any affinity.
 apiVersion: v1
 kind: Service
 metadata:

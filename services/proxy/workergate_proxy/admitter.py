@@ -10,7 +10,7 @@ from typing import NoReturn
 from workergate.bus.events import Kind, Opened
 from workergate.http.bodies import Reservation, out_of_buffer
 from workergate.http.context import RequestContext
-from workergate.http.errors import Cause, HttpError
+from workergate.http.errors import HttpError
 from workergate.profiles.routes import EngineRequest, LoadedRoute
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.team_loads import Sender
@@ -83,9 +83,6 @@ class Admitter:
         if refusal := self._rules.refusal(
             workload, in_flight, load, score, now, late_by_s, max_queue_s, part
         ):
-            if sender and ticket.gateway and kind is Kind.JOB:
-                # After any other cause, the gateway would hold back all teams from this worker.
-                refusal = HttpError(Cause.TOO_MANY_JOBS, str(refusal), refusal.headers)
             self._refuse(refusal, kind, ticket, workload, context)
         entry = journal.open(kind, ticket.request_idx, workload, time.time())
         if sender:

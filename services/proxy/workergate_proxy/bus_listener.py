@@ -10,7 +10,6 @@ from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.admission.rules import Admission
 from workergate_proxy.backends.engine import EngineBackend
-from workergate_proxy.jobs.runner import JobRunner
 from workergate_proxy.metering.concurrency import ConcurrencyEstimator
 from workergate_proxy.metering.meter import Meter
 from workergate_proxy.metering.score_updater import ScoreUpdater
@@ -32,7 +31,6 @@ class BusListener:
         concurrency: ConcurrencyEstimator,
         score: ScoreUpdater,
         sessions: SessionRoutes,
-        jobs: JobRunner,
     ) -> None:
         self._readiness = readiness
         self._admission = admission
@@ -43,7 +41,6 @@ class BusListener:
         self._concurrency = concurrency
         self._score = score
         self._sessions = sessions
-        self._jobs = jobs
 
     def on_signal(self, signal: Signal) -> None:
         if isinstance(signal, EngineState):
@@ -85,4 +82,3 @@ class BusListener:
         if not is_up:
             self._queues.refuse_all(self._readiness.refusal)
         self._backend.exchanges.wait_for_abandoned(is_up)
-        self._jobs.start_ready_jobs()

@@ -1,6 +1,7 @@
 """At a stop, the proxy lets its requests and jobs finish, and then flushes its accounts."""
 
 import asyncio
+import math
 import signal
 import time
 
@@ -13,8 +14,7 @@ from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.accounting.outbox import Outbox
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.backends.engine import EngineBackend
-from workergate_proxy.jobs.routes import JobRoutes
-from workergate_proxy.jobs.runner import JobRunner
+from workergate_proxy.jobs.handoff import JobHandoff
 
 _LONGEST_RESERVE_S = 10
 _SHORTEST_FLUSH_S, _LONGEST_FLUSH_S = 0.1, 10
@@ -31,8 +31,7 @@ async def drain_when_stopped(
     backend: EngineBackend,
     journal: Journal,
     outbox: Outbox,
-    jobs: JobRunner,
-    job_routes: JobRoutes,
+    jobs: JobHandoff,
     tasks: BackgroundTasks,
 ) -> None:
     await stop.wait()
@@ -50,12 +49,15 @@ async def drain_when_stopped(
         return journal.in_flight - len(backend.exchanges.abandoned) - jobs.blocked
 
     def has_drained() -> bool:
-        jobs.prepare_to_stop(drain.seconds_left)
-        return not (unfinished() or backend.control.pending or job_routes.has_pending_fetches)
+        jobs.stops_at = time.monotonic() + drain.seconds_left
+        return not (unfinished() or backend.control.pending or jobs.has_pending_fetches)
 
     await drain.wait_until(has_drained)
     to_be_cut = unfinished()
-    jobs.stop()
+    await jobs.stop(reserve_s / 4)
+    deliveries = asyncio.create_task(
+        jobs.link.tell("finish-deliveries", drain.seconds_left + reserve_s / 2)
+    )
     linger_ends_at = time.monotonic() + _LINGER_S
     await drain.close_connections(to_be_cut, linger_s=_LINGER_S)
     # The cancel hooks of the requests that were cut get the rest of that time.
@@ -65,6 +67,7 @@ async def drain_when_stopped(
     await poll_until(lambda: not journal.in_flight, 0.1)
 
     await outbox.flush(min(max(flush_by - time.monotonic(), _SHORTEST_FLUSH_S), _LONGEST_FLUSH_S))
+    await poll_until(lambda: deliveries.done() or drain.seconds_left < -reserve_s / 2, math.inf)
     readiness.stopped = True
     readiness.changed.set()
     await asyncio.sleep(_LAST_HEARTBEAT_S)  # the heartbeat ends the process sooner if it can

@@ -14,6 +14,7 @@ from workergate.http.context import RequestContext
 from workergate.http.errors import HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.profiles.routes import EngineRequest, LoadedRoute
+from workergate.vast.extensions import JOB_RUN_PREFIX
 from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admitter import Admitter
 from workergate_proxy.authenticator import Authenticator
@@ -116,14 +117,14 @@ class RequestHandler:
                 needs_usage=tracked.bill is not None,
             )
             tracked.start(release_slot)
-            result = await self._backend.send(
-                route,
-                request,
-                context,
-                forwarding,
-                on_engine_free=tracked.stop,
-                stats=tracked.reply_stats,
+            sending = self._backend.send(
+                route, request, context, forwarding, tracked.stop, tracked.reply_stats
             )
+            if (request_id := context.trace.request_id).startswith(JOB_RUN_PREFIX):
+                with self._backend.jobs.following(request_id, route, request, forwarding, context):
+                    result = await sending
+            else:
+                result = await sending
         except HttpError as error:  # the engine failed while the request waited
             result = ExchangeResult(Outcome.REJECTED, error=error)
         except asyncio.CancelledError:  # aiohttp cancels a handler whose client has left

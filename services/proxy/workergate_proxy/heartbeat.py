@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from workergate.bus.redis_bus import RETRY_S, RedisBus
 from workergate.bus.signals import ProxyState
+from workergate.jobs.link import JobLink
 from workergate.runtime.service import wait_for_event
 from workergate.vast.extensions import Offer
 from workergate_proxy.accounting.outbox import Outbox
@@ -14,7 +15,6 @@ from workergate_proxy.admission.queue import Queues
 from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.errors import ErrorReplies
-from workergate_proxy.jobs.runner import JobRunner
 
 _INTERVAL_S = 1
 # While the bencher loads an idle engine, it has to learn at once that a request has come.
@@ -33,7 +33,7 @@ class Heartbeat:
         offer: Callable[[], Offer],
         outbox: Outbox,
         errors: ErrorReplies,
-        jobs: JobRunner,
+        jobs: JobLink,
     ) -> None:
         self._bus = bus
         self._readiness = readiness
@@ -82,7 +82,8 @@ class Heartbeat:
             backlog_requests=self._outbox.backlog_requests,
             refusals=dict(self._errors.counts),
             offer=self._offer(),
-            jobs=self._jobs.counts(),
+            jobs=self._jobs.status.counts,
+            deliveries=self._jobs.status.deliveries,
             given_turn=self._probe_slot.granted_id,
             file_hangs=health.file_hangs,
         )

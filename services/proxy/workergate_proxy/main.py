@@ -30,12 +30,11 @@ from workergate_proxy.drain import drain_when_stopped
 from workergate_proxy.errors import ErrorReplies
 from workergate_proxy.handler import RequestHandler
 from workergate_proxy.heartbeat import Heartbeat
-from workergate_proxy.jobs.attempt import Dependencies
+from workergate_proxy.jobs.accounts import JobAccounts
+from workergate_proxy.jobs.handoff import JobHandoff
 from workergate_proxy.jobs.health_check import HealthCheck
 from workergate_proxy.jobs.routes import JobRoutes
-from workergate_proxy.jobs.runner import JobRunner
-from workergate_proxy.jobs.store import JobStore
-from workergate_proxy.jobs.submission import Submissions
+from workergate_proxy.jobs.runs import JobRuns
 from workergate_proxy.metering.billing import Billing
 from workergate_proxy.metering.concurrency import ConcurrencyEstimator, configured_limit
 from workergate_proxy.metering.learned import LearnedFile
@@ -110,27 +109,47 @@ async def serve(settings: Settings) -> None:
     billing = Billing(
         readiness, meter, queues, concurrency, lambda: verifier.public_key.is_vast_key
     )
-    webhooks = SessionWebhooks(settings, profile, backend.control, tasks)
+    webhooks = SessionWebhooks(settings, profile, backend.control, tasks, lambda: jobs.link.want())
     session_routes = SessionRoutes(
         profile, sessions, body_budget, verifier, readiness, journal, webhooks
     )
     authenticator = Authenticator(verifier, sessions, session_routes)
 
     # Jobs
-    for_jobs = Dependencies(
-        JobStore(settings),
-        body_budget,
-        backend,
-        meter,
-        tracker,
-        journal,
-        tasks,
-        permissions,
-        billing,
-    )
+    job_accounts = JobAccounts(journal, tracker)
     health_check = HealthCheck(backend.control, profile.health.route)
-    jobs = JobRunner(for_jobs, queues, readiness, health_check, settings)
-    job_routes = JobRoutes(for_jobs, jobs, verifier, readiness)
+    job_runs = JobRuns(
+        accounts=job_accounts,
+        body_budget=body_budget,
+        backend=backend,
+        readiness=readiness,
+        queues=queues,
+        journal=journal,
+        tracker=tracker,
+        billing=billing,
+        permissions=permissions,
+        health_check=health_check,
+        hosts_a_file=settings.hosts_a_file,
+    )
+    jobs: JobHandoff = JobHandoff(
+        settings, job_accounts, job_runs, backend.jobs, readiness, journal
+    )
+    job_routes = JobRoutes(
+        settings=settings,
+        link=jobs.link,
+        accounts=job_accounts,
+        runs=job_runs,
+        body_budget=body_budget,
+        verifier=verifier,
+        authenticator=authenticator,
+        permissions=permissions,
+        backend=backend,
+        admitter=admitter,
+        sessions=sessions,
+        readiness=readiness,
+        journal=journal,
+        tasks=tasks,
+    )
 
     # Serving
     offered = offered_routes(backend.routes.values(), settings.slo_ttft_seconds)
@@ -141,7 +160,6 @@ async def serve(settings: Settings) -> None:
             readiness.engine,
             meter.learned,
             concurrency.value(time.monotonic()),
-            jobs.former_worker_ids,
             decides_turns=journal.teams.past_gateway > 0,
         )
 
@@ -164,7 +182,6 @@ async def serve(settings: Settings) -> None:
         serve=handler.serve,
         serve_offer=partial(serve_offer, offer, verifier, readiness, body_budget),
         sessions=session_routes,
-        submissions=Submissions(for_jobs, jobs, authenticator, admitter, sessions, settings),
         jobs=job_routes,
     )
     server = Server(
@@ -187,7 +204,7 @@ async def serve(settings: Settings) -> None:
         offer=offer,
         outbox=outbox,
         errors=errors,
-        jobs=jobs,
+        jobs=jobs.link,
     )
     listener = BusListener(
         readiness=readiness,
@@ -199,11 +216,9 @@ async def serve(settings: Settings) -> None:
         concurrency=concurrency,
         score=score,
         sessions=session_routes,
-        jobs=jobs,
     )
 
     stop, subscribed = stop_requested(), asyncio.Event()
-    jobs.restore()
     try:
         await run_until_first_ends(
             drain_when_stopped(
@@ -215,14 +230,13 @@ async def serve(settings: Settings) -> None:
                 journal=journal,
                 outbox=outbox,
                 jobs=jobs,
-                job_routes=job_routes,
                 tasks=tasks,
             ),
             server.run(),
             server.listeners.enforce_deadlines(),
             verifier.fetch_public_key(),
             verifier.public_key.follow_bulletins(),
-            breaker.run(on_close=jobs.start_ready_jobs),
+            breaker.run(),
             outbox.run(),
             heartbeat.run(subscribed),
             bus.listen(listener.on_signal, subscribed),
@@ -230,6 +244,7 @@ async def serve(settings: Settings) -> None:
             session_routes.expire_sessions(),
             score.run(),
             jobs.run(),
+            health_check.run(),
             tasks.watch(),
             probe_slot.run(),
             *backend.background_tasks(),

@@ -51,7 +51,6 @@ def build_offer(
     engine: EngineState | None,
     learned: Learned | None,
     concurrency: int | None,
-    former_ids: tuple[int, ...],
     *,
     decides_turns: bool = False,
 ) -> Offer:
@@ -64,7 +63,6 @@ def build_offer(
         concurrency=concurrency,
         reports_usage=True,
         context_lengths=engine.context_lengths if engine else {},
-        former_ids=former_ids,
         decides_turns=decides_turns,
     )
 
@@ -83,6 +81,7 @@ def _offered_route(route: LoadedRoute, slo_ttft_s: float | None) -> OfferedRoute
         prompt=tokens.prompt,
         headers=route.spec.headers,
         repeatable=route.spec.repeatable,
+        has_progress=bool(route.spec.progress),
         takes_slot=route.spec.parallel is not True,
         max_wait_s=0 if slo_ttft_s else longest_wait_s(route.max_queue_time),
         limit=route.tokens.limit if route.tokens else (),

@@ -14,7 +14,6 @@ from workergate.settings import Settings
 from workergate.vast.extensions import OFFER_PATH
 from workergate_proxy.backends.engine import EngineBackend, PatternRoute, RouteHandler
 from workergate_proxy.jobs.routes import JobRoutes
-from workergate_proxy.jobs.submission import Submissions
 from workergate_proxy.open_routes import flag_update, ping, relay_health
 from workergate_proxy.sessions.routes import SessionRoutes
 
@@ -61,7 +60,6 @@ def worker_routes(
     serve: RouteHandler,
     serve_offer: Handler,
     sessions: SessionRoutes,
-    submissions: Submissions,
     jobs: JobRoutes,
 ) -> Routes:
     """Return everything that the worker's main port serves."""
@@ -76,9 +74,7 @@ def worker_routes(
     }
     for path, route in backend.routes.items():
         table.setdefault(("POST", path), functools.partial(serve, route))
-    # Until a hosted file has declared its routes, a submission gets the 503 that a request does.
-    submit = submissions.routes() if backend.routes else {}
-    for path, handler in (submit | jobs.routes()).items():
+    for path, handler in jobs.routes().items():
         if not backend.declares(path):  # the user's own routes come first
             table.setdefault(("POST", path), handler)
     if profile.health.relay and (health := profile.health.route):

@@ -14,10 +14,10 @@ from workergate.runtime.logs import LogLimiter
 from workergate.runtime.service import poll_until, run_until_first_ends, stop_requested
 from workergate.settings import Settings
 from workergate_reporter.accounting.ledger_store import LedgerStore
-from workergate_reporter.deliveries.worker import DeliveryWorker
 from workergate_reporter.reports.control_plane import ControlPlane
 from workergate_reporter.reports.liveness import Liveness
 from workergate_reporter.reports.sending import Reports
+from workergate_reporter.session_ends import make_session_calls
 from workergate_reporter.status.overview import build_status
 from workergate_reporter.status.server import start_status_server
 from workergate_reporter.status.stats import Stats
@@ -48,7 +48,6 @@ class Reporter:
         self._stats = Stats()
         self._ledger_store = LedgerStore(self._bus, settings, self._on_settled)
         self._reports = Reports(settings, self._ledger_store, self._liveness, control_plane)
-        self._delivery_worker = DeliveryWorker(settings)
         self._log_limiter = LogLimiter(log)
         self._last_save_failed = False
 
@@ -64,7 +63,6 @@ class Reporter:
                 self._send_statuses(),
                 self._reports.send_deletions(),
                 self._record_history(),
-                self._delivery_worker.run(),
             )
         finally:
             if self._last_save_failed:  # The ledger stops changing only once all tasks have ended.
@@ -150,7 +148,6 @@ class Reporter:
             dead_letter_count=self._ledger_store.dead_letter_count,
             dead_letters_key=self._bus.keys.dead_letters,
             stats=self._stats,
-            deliveries=self._delivery_worker.pending_count,
             last_report=self._reports.last,
             report_problem="; ".join(self._control_plane.problems.values()),
             now=time.monotonic(),
@@ -165,12 +162,9 @@ class Reporter:
         self._reports.hurry()
         allowed_s = min(self._settings.drain_seconds, _LAST_REPORTS_S)
         left_s = max(must_end_at - time.monotonic(), _LAST_SAVE_S)
-        if self._stops_alone():
-            left_s = min(allowed_s, left_s)
-        # The whole worker is stopping, which ends its sessions.
-        if self._liveness.proxy_has_stopped:
-            await self._delivery_worker.release_session_webhooks()
-        last_deliveries = asyncio.create_task(self._delivery_worker.finish(left_s))
+        last_calls = None
+        if self._liveness.proxy_has_stopped:  # the whole worker stops, which ends its sessions
+            last_calls = asyncio.create_task(make_session_calls(self._settings, left_s))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._deliver_everything(), allowed_s)
         if not self._reports.all_delivered:
@@ -179,7 +173,8 @@ class Reporter:
             await asyncio.wait_for(self._ledger_store.close(), _LAST_SAVE_S)
         except REDIS_ERRORS:
             self._last_save_failed = True
-        await last_deliveries
+        if last_calls:
+            await last_calls
 
     def _proxy_is_draining(self) -> bool:
         proxy = self._liveness.proxy

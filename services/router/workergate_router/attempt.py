@@ -35,7 +35,7 @@ class Reason(enum.Enum):
     UNREACHABLE = enum.auto()
     BUSY = enum.auto()  # a 429 or 503 that is about the worker
     ENGINE_REFUSED = enum.auto()  # a 429 or 503 that the request itself may have caused
-    DECLINED = enum.auto()  # the worker takes requests, but not this job or this continuation
+    DECLINED = enum.auto()  # the worker takes requests, but not this continuation
 
 
 class NotStarted(Struct, frozen=True):
@@ -55,7 +55,6 @@ class Interrupted(Struct, frozen=True):
 
     error: HttpError | None  # None if the client has left
     reply_stats: ReplyStats | None = None  # present if tokens are to be counted
-    has_reply: bool = False  # the worker's reply had begun
     may_move: bool = False  # another attempt can still give the client one right answer
 
 

@@ -9,6 +9,7 @@ from workergate.http.dispatch import Dispatcher
 from workergate.http.drain import Drain
 from workergate.http.listener import Listeners
 from workergate.http.tracing import Tracing
+from workergate.jobs.places import fleet_config
 from workergate.runtime.service import freeze_startup_objects, run_until_first_ends, stop_requested
 from workergate.runtime.tls import CertificateFiles
 from workergate.settings import HttpLimits, RouterSettings, http_url
@@ -24,13 +25,14 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.access_log import AccessLog
 from workergate_router.gateway.fleet_route import FleetRoute
 from workergate_router.gateway.handler import Gateway
-from workergate_router.gateway.job_holds import JobHolds
 from workergate_router.gateway.models import ModelRoutes
 from workergate_router.gateway.monitoring import MonitoringRoutes
 from workergate_router.gateway.parsing import RequestParser
 from workergate_router.gateway.record import Books
 from workergate_router.gateway.scaling import ScalingMetrics
 from workergate_router.gateway.usage_route import UsageRoute
+from workergate_router.jobs.routes import JobRoutes
+from workergate_router.jobs.runs import JobRuns
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.scheduling.stored_responses import StoredResponses
@@ -49,6 +51,7 @@ log = logging.getLogger(__name__)
 _LARGEST_REPORT_MB = 2  # ten times a full post of deletions
 _ALL_REPORTS_MB = 32
 _SHORTEST_LINGER_S = 0.25
+_JOBS_STOP_S, _LAST_DELIVERIES_S = 1, 10
 _QUIET_S = 1  # a reply that began before the stop leaves its connection open for one more request
 
 
@@ -102,12 +105,11 @@ class Router:
                 "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
                 "waiting_requests": ("Requests in the queue", queue.__len__),
             },
-            ScalingMetrics(fleet, queue, settings.target_utilisation),
+            ScalingMetrics(fleet, queue, lambda: self._jobs.demand(), settings.target_utilisation),
         )
         self._books = Books(
             fleet=fleet,
             limiter=limiter,
-            job_holds=JobHolds(fleet, limiter),
             usage=usage,
             metrics=metrics,
             access_log=AccessLog(settings.log_format),
@@ -123,23 +125,56 @@ class Router:
             body_budget=reports,
             on_status=queue.dispatch,
         )
+        body_budget = BodyBudget(settings, authenticates_first=True)
+        parser = RequestParser(issuer.new_request_idx, settings.gateway_retry_seconds)
+        sender = Sender(issuer, self._clients, responses.record)
         gateway = Gateway(
             settings=settings,
             keys=keys,
             teams=teams,
-            body_budget=BodyBudget(settings, authenticates_first=True),
-            parser=RequestParser(issuer.new_request_idx, settings.gateway_retry_seconds),
+            body_budget=body_budget,
+            parser=parser,
             fleet=fleet,
             queue=queue,
             scheduler=scheduler,
-            workers=Sender(issuer, self._clients, responses.record),
+            workers=sender,
             responses=responses,
             books=self._books,
             vast=vast,
         )
+        self._jobs: JobRuns = JobRuns(
+            config=fleet_config(settings, shared.url, shared.prefix, shared.fleet_name),
+            shared=shared,
+            keys=keys,
+            teams=teams,
+            fleet=fleet,
+            body_budget=body_budget,
+            parser=parser,
+            gateway=gateway,
+            sender=sender,
+            tracing=self._tracing,
+        )
+        job_routes = JobRoutes(
+            runs=self._jobs,
+            keys=keys,
+            teams=teams,
+            fleet=fleet,
+            body_budget=body_budget,
+            parser=parser,
+            gateway=gateway,
+            scheduler=scheduler,
+            limiter=limiter,
+        )
         self._monitoring = monitoring = MonitoringRoutes(fleet, keys, metrics)
         overview = FleetRoute(
-            fleet=fleet, queue=queue, keys=keys, teams=teams, usage=usage, shared=shared, vast=vast
+            fleet=fleet,
+            queue=queue,
+            keys=keys,
+            teams=teams,
+            usage=usage,
+            shared=shared,
+            jobs=self._jobs.link,
+            vast=vast,
         )
         self._routes = Routes(
             control=control_plane.routes()
@@ -147,7 +182,9 @@ class Router:
             | monitoring.routes()
             | overview.routes()
             | page.routes(),
-            listing=ModelRoutes(fleet, keys, teams).routes() | UsageRoute(keys, usage).routes(),
+            listing=ModelRoutes(fleet, keys, teams).routes()
+            | UsageRoute(keys, usage).routes()
+            | job_routes.routes(),
             forward=gateway.serve,
             is_forwarded=gateway.handles,
             served_paths=lambda: fleet.catalog.paths,
@@ -174,7 +211,7 @@ class Router:
             self._teams.watch_file(),
             self._snapshot.keep_current(),
             self._shared.run(),
-            self._books.job_holds.settle_ended(),
+            self._jobs.run(),
         )
         self._books.access_log.flush()
         await self._shared.close()
@@ -189,6 +226,8 @@ class Router:
         drain = Drain(
             self._listeners, grace_s=settings.drain_seconds, handover_s=settings.handover_seconds
         )
+        jobs = self._jobs.link
+        await jobs.stop_starting(_JOBS_STOP_S)
         if settings.handover_seconds:
             # Go on serving, but have each client connect anew, which takes it to another router.
             self._routes.handing_over = True
@@ -197,7 +236,12 @@ class Router:
         self._listeners.stop_listening()
         self._routes.stopping = True
         self._queue.close()
-        await drain.wait_until(lambda: not dispatcher.open_requests)
+        await drain.wait_until(lambda: not (dispatcher.open_requests or jobs.open_runs))
+        # A job that is cut goes back to the queue, unless that was its last attempt.
+        cause = "the job's router stopped while the job was running"
+        await jobs.tell("interrupt", cause, timeout_s=_JOBS_STOP_S)
+        deliveries_s = min(max(drain.seconds_left, 0), _LAST_DELIVERIES_S)
+        await jobs.tell("finish-deliveries", deliveries_s, timeout_s=deliveries_s + _JOBS_STOP_S)
         linger_s = max(drain.seconds_left, _SHORTEST_LINGER_S)
         await drain.close_connections(dispatcher.open_requests, linger_s=linger_s)
 

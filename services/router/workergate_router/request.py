@@ -10,12 +10,6 @@ from workergate_router.fleet.endpoint import Endpoint
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.team import Team
 
-SUBMIT_PATH = "/jobs/submit"
-# Each of the gateway's job routes maps to the worker's.
-JOB_ROUTES = {"/v1/jobs": SUBMIT_PATH} | {
-    f"/v1{path}": path for path in (SUBMIT_PATH, "/jobs/get", "/jobs/result", "/jobs/cancel")
-}
-
 MOST_MOVES = 2  # a request that kills engines must not take down the fleet
 
 _TRUE = msgspec.Raw(b"true")
@@ -54,14 +48,6 @@ class Payload(Struct, frozen=True):
         return [self.fields[name] for name in reversed(route.prompt) if name in self.fields]
 
 
-class JobOptions(Struct, frozen=True):
-    """The job options are all that a submission holds beside its payload."""
-
-    members: bytes  # of the JSON object, each followed by a comma
-    idempotency_hash: int | None  # valid only in this process
-    worker_id: int | None = None  # the worker that got this idempotency key before
-
-
 class RetryState(Struct, frozen=True):
     """The retry state is what a request has learned from its earlier attempts."""
 
@@ -85,17 +71,16 @@ class Overflow(Struct):
 class GatewayRequest(Struct, frozen=True):
     key: Key
     team: Team
-    path: str  # for a job, the route that the job will run
+    path: str
     payload: Payload
     request_idx: int  # rises, so it also gives the order of a team's requests
     deadline: float  # when it stops waiting for a worker, unless it waits only for a slot
-    job: JobOptions | None = None
-    response_worker_id: int | None = None  # the worker that has its previous response
+    pinned_worker_id: int | None = None  # the worker that has its previous response
     retries: RetryState = RetryState()
     overflow: Overflow | None = None
+    max_moves: int = MOST_MOVES
 
-    @property
-    def pinned_worker_id(self) -> int | None:
-        if self.job and self.job.worker_id is not None:
-            return self.job.worker_id
-        return self.response_worker_id
+    def is_repeatable(self, route: OfferedRoute) -> bool:
+        if not route.repeatable:
+            return False
+        return not (self.path == "/v1/responses" and self.payload.has_engines_tools)

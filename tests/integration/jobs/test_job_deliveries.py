@@ -2,19 +2,17 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from tests.support.jobs import SECRET, SERIAL, Receiver, offer, post, submit, until_job
+from tests.support.jobs import SECRET, SERIAL, Receiver, blobs_of, offer, post, submit, until_job
 from tests.support.waiting import HOST, until
-from workergate.jobs.folder import JobFolder
-from workergate.jobs.records import Delivery, Target
-from workergate.runtime.service import run_until_first_ends
-from workergate.settings import read_settings
-from workergate_reporter.deliveries.sending import SendError, post_webhook
-from workergate_reporter.deliveries.worker import DeliveryWorker
+from workergate.jobs.delivery import Delivery, Target
+from workergate.jobs.session_calls import SessionCalls
+from workergate_jobs.deliveries.sending import SendError, post_webhook
 
 
 async def test_the_upload_and_then_the_webhook_are_repeated_until_they_are_taken(make_worker):
@@ -127,7 +125,7 @@ async def test_a_refused_job_evicts_no_result_and_a_fetched_one_expires(make_wor
 
     assert (await offer(worker, prompt="a" * 2_000_000))[0] == 429
     assert (await post(worker, "result", job))[0] == 200
-    await until(lambda: not list(worker.directory.glob(f"jobs.v1/{job['id']}.*")))
+    await until(lambda: not [name for name in blobs_of(worker) if job["id"] in name])
 
 
 async def test_a_repeats_address_is_checked_like_any(worker):
@@ -153,30 +151,45 @@ async def test_an_undelivered_result_is_kept_until_its_room_is_needed(make_worke
         assert await submit(worker, {"key": "b", "upload_url": receiver.url}) == claims[1]
         await until(lambda: receiver.taken)
 
-    await until(lambda: not list((worker.directory / "jobs.v1").glob("*.result")))
+    await until(lambda: not [name for name in blobs_of(worker) if name.startswith("results")])
 
 
-async def test_a_receiver_that_asks_for_a_pause_gets_it(tmp_path):
-    settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
+def with_ended_sessions(worker, *receivers):
+    calls = SessionCalls(worker.directory)
+    for name, receiver in enumerate(receivers):
+        calls.hold(str(name), Delivery(webhook=Target(url=receiver.url), notice="{}"))
+        calls.release(str(name))
+    return worker
+
+
+async def test_a_receiver_that_asks_for_a_pause_gets_it(make_worker):
     async with Receiver(429) as limited, Receiver(429, 429) as other:
         limited.headers = {"Retry-After": "300"}
-        for name, receiver in (("limited", limited), ("other", other)):
-            JobFolder(tmp_path).save_pending(
-                name, Delivery(webhook=Target(url=receiver.url), notice="{}")
-            )
+        await with_ended_sessions(make_worker(**SERIAL), limited, other).start()
 
-        await run_until_first_ends(DeliveryWorker(settings).run(), until(lambda: other.taken))
+        await until(lambda: other.taken)
 
     assert len(limited.tries) == 1
 
 
-async def test_a_killed_reporters_draft_is_cleared(make_worker):
+async def test_a_killed_services_draft_is_cleared(make_worker):
     worker = make_worker()
-    (draft := worker.directory / f"jobs.v1/owed/1-{'0' * 24}.json.abc").parent.mkdir(parents=True)
+    (draft := worker.directory / "worker-jobs.v1/records/a.draft").parent.mkdir(parents=True)
     draft.write_text(SECRET)
+    os.utime(draft, (0, 0))
     await worker.start()
 
     await until(lambda: not draft.exists())
+
+
+async def test_a_silent_webhook_holds_up_no_other_of_the_same_server(make_worker):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver(delays_s={"/silent": 3600}) as receiver:
+        for number in range(20):
+            await submit(worker, {"webhook": {"url": f"{receiver.url}/silent?job={number}"}})
+        last = await submit(worker, {"webhook": receiver.webhook})
+
+        assert [hook["id"] for hook in await until(receiver.hooks, 10)] == [last["id"]]
 
 
 async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
@@ -199,19 +212,16 @@ async def test_a_silent_receiver_holds_up_neither_jobs_nor_other_receivers(
         writer.close()
 
 
-async def test_a_stop_does_not_go_on_repeating_while_it_waits_for_a_slow_receiver(tmp_path):
-    settings = read_settings({"STATE_DIR": str(tmp_path), "JOB_ALLOWED_HOSTS": HOST})
-    async with Receiver(delays_s={"POST": 9}) as slow, Receiver(*[500] * 10) as failing:
-        for name, receiver in (("slow", slow), ("failing", failing)):
-            JobFolder(tmp_path).save_pending(
-                name, Delivery(webhook=Target(url=receiver.url), notice="{}")
-            )
-        delivery_worker = DeliveryWorker(settings)
+async def test_a_stop_does_not_go_on_repeating_while_it_waits_for_a_slow_receiver(make_worker):
+    async with Receiver(delays_s={"POST": 11}) as slow, Receiver(*[500] * 10) as failing:
+        worker = await with_ended_sessions(make_worker(**SERIAL), slow, failing).start()
+        await until(lambda: failing.tries)
 
-        await run_until_first_ends(delivery_worker.run(), delivery_worker.finish(120))
+        worker.process.terminate()
+        await until(lambda: worker.process.poll() is not None)
 
     assert len(slow.taken) == 1
-    assert 1 <= len(failing.tries) <= 3  # a fourth would be due after 7 s
+    assert 2 <= len(failing.tries) <= 4  # the stop brings one forward. A fifth would be due by now
 
 
 async def test_a_null_worker_tells_a_url_that_its_session_has_ended(make_worker, http):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import resource
+import shutil
 import signal
 
 import aiohttp
@@ -10,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.hosting import hosting
-from tests.support.jobs import SERIAL, Receiver, offer, post, submit, until_job
+from tests.support.jobs import SERIAL, Receiver, blobs_of, offer, post, submit, until_job
 from tests.support.traffic import status_of
 from tests.support.waiting import until
 
@@ -42,7 +43,7 @@ async def memory_grows_less(worker, most_mb):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("killed", ["the proxy", "everything"])
+@pytest.mark.parametrize("killed", ["the proxy", "the job service", "everything"])
 async def test_a_crash_fails_the_running_job_and_loses_no_other(
     make_worker, engine, control_plane, killed
 ):
@@ -57,8 +58,10 @@ async def test_a_crash_fails_the_running_job_and_loses_no_other(
         if killed == "everything":
             worker.kill()
             await worker.start()
-        else:
+        elif killed == "the proxy":
             await worker.restart_proxy()
+        else:
+            worker.service("jobs").kill()
         receiver.status = 200
 
         await until_job(worker, queued[1], "succeeded")
@@ -269,12 +272,67 @@ async def test_a_pods_stop_fails_the_end_of_a_long_queue_early_and_loses_no_webh
     assert all("the worker stopped" in hook["error"] for hook in receiver.hooks())
 
 
-async def test_jobs_are_taken_and_run_while_redis_is_frozen(worker, control_plane):
+async def test_while_redis_is_frozen_a_job_is_refused_and_a_running_one_keeps_its_result(
+    worker, engine, control_plane
+):
+    running = await submit(worker, hold="it")
+    await until(lambda: engine.calls)
     (redis := worker.service("redis-server")).suspend()
-    await until_job(worker, await submit(worker), "succeeded")
+    engine.release("it")
+    status, refusal = await offer(worker)
     redis.resume()
 
+    assert (status, refusal["cause"]) == (503, "cannot_store")
+    await until_job(worker, running, "succeeded")
+    await until(lambda: settlements(control_plane) == [(1, "Success"), (2, "Rejected")])
+    assert len(engine.calls) == 1
+
+
+async def test_a_power_cut_that_empties_redis_loses_no_job_and_runs_none_twice(make_worker, engine):
+    worker = await make_worker(**SERIAL).start()
+    ended = await submit(worker, {"key": "it"}, prompt="ended")
+    running = await submit(worker, prompt="running", hold="for ever")
+    queued = await submit(worker, prompt="queued")
+    record = worker.directory / "worker-jobs.v1/records" / ended["id"]
+    await until(lambda: len(engine.calls) == 2 and b"succeeded" in record.read_bytes())
+
+    worker.kill()
+    shutil.rmtree(worker.directory / "appendonlydir")
+    await worker.start()
+
+    await until_job(worker, queued, "succeeded")
+    assert "not started again" in (await until_job(worker, running, "failed"))["error"]
+    assert await submit(worker, {"key": "it"}, prompt="ended") == ended
+    assert (await post(worker, "result", ended))[0] == 200
+    assert engine.prompts() == ["ended", "running", "queued"]
+
+
+async def test_a_job_with_attempts_runs_again_after_a_crash_and_is_settled_once(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(**SERIAL).start()
+    claim = await submit(worker, {"attempts": 2}, hold="it")
+    await until(lambda: engine.calls)
+
+    await worker.restart_proxy()
+    await until(lambda: len(engine.calls) == 2)
+    engine.release("it")
+
+    assert (await until_job(worker, claim, "succeeded"))["starts"] == 2
     await until(lambda: settlements(control_plane) == [(1, "Success")])
+
+
+async def test_a_worker_has_no_job_service_until_it_gets_a_job(make_worker):
+    worker = await make_worker(JOB_KEEP_SECONDS=0.1).start()
+    assert (await post(worker, "get", {"id": "a", "token": "b"}))[0] == 404
+    assert (await worker.call(), worker.service("jobs")) == (200, None)
+
+    await submit(worker)
+    assert worker.service("jobs")
+    await until(lambda: not blobs_of(worker))
+    await worker.restart_proxy()
+
+    assert worker.service("jobs") is None
 
 
 async def test_what_the_disk_does_not_take_is_refused_or_fails(worker, engine, control_plane):
@@ -282,15 +340,16 @@ async def test_what_the_disk_does_not_take_is_refused_or_fails(worker, engine, c
         return web.Response(body=bytes(2 * MB))
 
     engine.handlers["large"] = large
-    worker.service("proxy").rlimit(resource.RLIMIT_FSIZE, (MB, MB))
+    assert (await offer(worker, {"upload_url": "nowhere"}))[0] == 422  # which starts the service
+    worker.service("jobs").rlimit(resource.RLIMIT_FSIZE, (MB, MB))
 
     status, refusal = await offer(worker, {"key": "it"}, prompt="a" * 2 * MB)
     job = await until_job(worker, await submit(worker, {"key": "it"}, handler="large"), "failed")
 
     assert (status, refusal["cause"]) == (503, "cannot_store")
     assert "cannot be stored" in job["error"]
-    await until(lambda: settlements(control_plane) == [(1, "Rejected"), (2, "Error")])
-    assert [file.suffix for file in (worker.directory / "jobs.v1").iterdir()] == [".ended"]
+    await until(lambda: settlements(control_plane) == [(2, "Rejected"), (3, "Error")])
+    assert sorted(blobs_of(worker)) == [f"records/{job['id']}", f"started/{job['id']}"]
 
 
 async def test_jobs_and_their_bytes_are_capped_until_they_expire(make_worker, engine):
@@ -307,7 +366,7 @@ async def test_jobs_and_their_bytes_are_capped_until_they_expire(make_worker, en
     async def has_none():
         return (await status_of(worker))["jobs"] is None
 
-    await until(lambda: not list((worker.directory / "jobs.v1").iterdir()))
+    await until(lambda: not blobs_of(worker))
     first = await submit(worker, {"key": "it"}, prompt="a" * 500_000, hold="all")
     assert "JOB_STORAGE_MB" in (await offer(worker, prompt="a" * 500_000))[1]["error"]
     for _ in range(2):
@@ -331,14 +390,14 @@ async def test_queued_jobs_of_100_mb_in_all_add_under_30_mb(make_worker, control
         for _ in range(100):
             claims.append(await submit(worker, prompt="a" * 50_000, hold="all"))
 
-    claims = []
+    claims = [await submit(worker, hold="all")]  # which starts the service
     async with memory_grows_less(worker, 30):
         await asyncio.gather(*(submit_many() for _ in range(20)))
-        await until(lambda: control_plane.last["cur_load"] == 20_000)
+        await until(lambda: control_plane.last["cur_load"] == 20_010)
 
     last = await submit(worker)
     await worker.restart_proxy()
-    await until_job(worker, last, lambda job: job["position"] == 1_999)
+    await until_job(worker, last, lambda job: job["position"] == 2_000)
 
 
 async def test_a_result_of_300_mb_adds_under_50_mb_stored_fetched_and_uploaded(make_worker, engine):
@@ -350,6 +409,7 @@ async def test_a_result_of_300_mb_adds_under_50_mb_stored_fetched_and_uploaded(m
 
     engine.handlers["huge"] = huge
     worker, fetched = await make_worker(**SERIAL).start(), 0
+    await until_job(worker, await submit(worker), "succeeded")  # which starts the service
 
     async with Receiver() as receiver, memory_grows_less(worker, 50):
         claim = await submit(worker, {"upload_url": receiver.url}, handler="huge")

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from tests.support.engine import sse, start_stream
 from tests.support.hosting import hosting
-from tests.support.jobs import SERIAL, offer, order, post, submit, until_job
+from tests.support.jobs import SERIAL, blobs_of, offer, order, post, submit, until_job
 from tests.support.stand_in_engines import STAND_INS
 from tests.support.traffic import status_of
 from tests.support.waiting import is_listening, until
@@ -132,6 +132,26 @@ async def test_cancelling_stops_that_job_alone(make_worker, engine, control_plan
     await until(lambda: control_plane.last["cur_load"] == 0)
 
 
+async def test_a_job_that_is_deleted_or_expires_in_the_queue_never_runs(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(**SERIAL).start()
+    tickets = [worker.ticket() for _ in range(3)]
+    running = await submit(worker, None, tickets[0], hold="it")
+    late = await submit(worker, {"deadline_seconds": 0.5}, tickets[1])
+    deleted = await submit(worker, {"key": "it"}, tickets[2])
+
+    assert "expired" in (await until_job(worker, late, "failed"))["error"]
+    for claim in (deleted, running):
+        assert await post(worker, "delete", claim) == (200, {"id": claim["id"], "deleted": True})
+        assert (await post(worker, "get", claim))[0] == 404
+
+    settled = [(await control_plane.deletion_of(each))["status"] for each in tickets]
+    assert (settled, len(engine.calls)) == (["Cancelled", "Error", "Cancelled"], 1)
+    await until(lambda: blobs_of(worker) == [f"records/{late['id']}"])
+    assert await submit(worker, {"key": "it"}) != deleted
+
+
 async def test_a_submission_is_refused_as_a_request_is_and_names_what_is_wrong(
     make_worker, control_plane
 ):
@@ -142,6 +162,8 @@ async def test_a_submission_is_refused_as_a_request_is_and_names_what_is_wrong(
         ({"route": "/ping"}, "payload.route"),
         ({"payload": "text"}, "payload.payload"),
         ({"key": ""}, "payload.key"),
+        ({"attempts": 0}, "payload.attempts"),
+        ({"deadline_seconds": "1h"}, "payload.deadline_seconds"),
         ({"webhok": hook}, "payload"),
         ({"webhook": hook}, "payload.webhook.url"),
         ({"upload_url": "s3://bucket/name"}, "payload.upload_url"),

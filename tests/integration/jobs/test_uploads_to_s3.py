@@ -1,4 +1,4 @@
-"""Uploads to a real MinIO, with URLs that the real boto3 has signed."""
+"""A real MinIO takes uploads to URLs that the real boto3 has signed, and a fleet's jobs."""
 
 import json
 import os
@@ -7,9 +7,11 @@ import subprocess
 import aiohttp
 import boto3
 import pytest
+from aiohttp import web
 from botocore.config import Config
 
 from tests.support.jobs import SERIAL, post, submit, until_job
+from tests.support.router import AUTHORIZED, Router, StandInWorker
 from tests.support.waiting import HOST, free_port, until
 
 USER, PASSWORD = "the-tests", "password-of-the-tests"
@@ -73,3 +75,40 @@ async def test_presigned_urls_of_both_versions_take_the_result(make_worker, stor
     assert await upload("v4 tagged", "s3v4", headers, **typed, **tagged) == both
     assert await upload("v4 typed", "s3v4", **typed) == "status 403 (SignatureDoesNotMatch)"
     assert await upload("lost", Bucket="missing") == "status 404 (NoSuchBucket)"
+
+
+@pytest.mark.parametrize("storage", ["s3://jobs/of/the-tests/", "redis"])
+async def test_another_router_runs_jobs_from_the_storage_and_a_third_has_the_results(
+    storage, store_url, redis_url, state_dir, http, monkeypatch
+):
+    async def echo(request):
+        return web.Response(text=(await request.json())["payload"]["text"])
+
+    def router(name):
+        (state_dir / name).mkdir()
+        return Router(state_dir / name, http, REDIS_URL=redis_url, JOB_STORAGE=storage)
+
+    keys = {"AWS_ACCESS_KEY_ID": USER, "AWS_SECRET_ACCESS_KEY": PASSWORD}
+    for name, text in (keys | {"AWS_ENDPOINT_URL": store_url}).items():
+        monkeypatch.setenv(name, text)
+    s3 = boto3.client("s3", "us-east-1")
+    s3.create_bucket(Bucket="jobs")
+    texts = ["small", "large" * 3_000_000]
+    async with router("first") as first:
+        jobs = [await first.submit({"attempts": 1}, text=text) for text in texts]
+    async with router("second") as second, StandInWorker(echo, echo) as worker:
+        await second.report(worker.url)
+        await until(lambda: worker.bodies)  # nobody has asked it about a job
+        for job in jobs:
+            await second.until_job(job, "succeeded")
+
+    async with router("third") as third:
+        assert bool(s3.list_objects_v2(Bucket="jobs")["KeyCount"]) == (storage != "redis")
+        for job, text in zip(jobs, texts, strict=True):
+            async with http.post(
+                f"{third.url}/v1/jobs/result", json=job, headers=AUTHORIZED
+            ) as reply:
+                assert await reply.text() == text
+            await third.call("/v1/jobs/delete", job)
+        await until(lambda: not s3.list_objects_v2(Bucket="jobs")["KeyCount"], pause_s=0.2)
+        assert not list(state_dir.rglob("fleet-jobs.v1"))

@@ -149,14 +149,14 @@ async def test_sessions_that_end_with_their_worker_make_their_calls_once(
     make_worker, engine, control_plane, how
 ):
     worker = await make_worker(JOB_ALLOWED_HOSTS=HOST, ENGINE_API_KEY="engine-key").start()
-    webhooks = worker.directory / "jobs.v1"
+    webhooks = worker.directory / "session-calls.v1"
     async with Receiver() as receiver:
         claims = [
             await open_session(worker, worker.ticket(), lifetime=3600, on_close_route=route)
             for route in (receiver.url, "/v1/completions")
         ]
         await until(lambda: control_plane.last["cur_load"])
-        await until(lambda: len(list(webhooks.glob("sessions/*.json"))) == 2)
+        await until(lambda: len(list(webhooks.glob("open/*.json"))) == 2)
 
         if how == "stopped":
             worker.process.terminate()
@@ -210,7 +210,7 @@ async def test_a_killed_workers_session_makes_its_call_while_a_hosted_file_still
     worker = await hosting(make_worker(ON_CLOSE_ROUTES="v1/completions"), code).start()
     await open_session(worker, worker.ticket(), lifetime=3600, on_close_route="/v1/completions")
     await until(lambda: control_plane.last["cur_load"])
-    await until(lambda: list(worker.directory.glob("jobs.v1/sessions/*.json")))
+    await until(lambda: list(worker.directory.glob("session-calls.v1/open/*.json")))
 
     worker.kill()
     (worker.directory / "slow").touch()

@@ -81,7 +81,7 @@ async def test_several_answers_take_several_slots(router, join):
     await asyncio.gather(wide, *waiting)
 
 
-async def test_a_full_worker_holds_up_no_other_model_free_route_or_job(router, join):
+async def test_a_full_worker_holds_up_no_other_model_or_free_route(router, join):
     serves = with_slots(1)
     serves["routes"].append({"path": "/tokenize", "takes_slot": False})
     await join(held := Held(), serves=serves)
@@ -92,7 +92,6 @@ async def test_a_full_worker_holds_up_no_other_model_free_route_or_job(router, j
 
     assert (await router.chat_as("red", model="b"))[0] == 200
     assert (await router.call("/tokenize", {}))[0] == 200
-    assert (await router.call("/v1/jobs", {"route": CHAT, "payload": {"model": "a"}}))[0] == 200
 
     held.finish()
     await asyncio.gather(running, *waiting)

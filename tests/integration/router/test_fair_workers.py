@@ -28,9 +28,10 @@ class Fleet:
         envelope = {"auth_data": ticket, "payload": {"prompt": team, "max_tokens": 10} | payload}
         return (await self.post(ticket["url"] + COMPLETIONS, envelope, team))[0]
 
-    async def as_gateway_job(self, team, **payload):
-        url = f"{self.worker.router_url}/v1/jobs"
-        return (await self.post(url, order(prompt=team, **payload), team))[0]
+    async def as_job(self, team, **payload):
+        _, ticket = await self.post(f"{self.worker.router_url}/route/", {"endpoint": "local"}, team)
+        envelope = {"auth_data": ticket, "payload": order(prompt=team, **payload)}
+        return (await self.post(f"{ticket['url']}/jobs/submit", envelope, team))[0]
 
     async def by_gateway(self, team):
         payload = {"prompt": team, "max_tokens": 10}
@@ -76,13 +77,14 @@ async def start_fleet(make_worker, http):
             task.cancel()
 
 
-@pytest.mark.parametrize("send", [Fleet.with_ticket, Fleet.as_gateway_job])
+@pytest.mark.parametrize("send", [Fleet.with_ticket, Fleet.as_job])
 async def test_a_backlog_neither_refuses_nor_delays_another_team(start_fleet, engine, send):
     # A request is a second of work, so the worker admits six of a team that is alone.
     fleet = await start_fleet(score=10, MAX_CONCURRENCY=1, MAX_QUEUE_TIME=5.5)
     for _ in range(6):
         fleet.start(send(fleet, "red", hold="red"))
     await fleet.until_open(6)
+    await until(lambda: engine.calls)
 
     blue = fleet.start(fleet.with_ticket("blue"))
     await asyncio.wait([blue, fleet.start(fleet.until_open(7))], return_when="FIRST_COMPLETED")

@@ -77,7 +77,6 @@ async def test_a_named_key_never_learns_another(start_router, state_dir):
         ("/route/", {"endpoint": "local"}),
         ("/get_endpoint_workers/", {"id": 1}),
         (CHAT, {}),
-        ("/v1/jobs", {"route": CHAT, "payload": {}}),
     ],
 )
 async def test_only_the_operator_is_told_why_a_worker_failed(start_router, state_dir, path, body):

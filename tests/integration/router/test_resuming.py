@@ -415,7 +415,6 @@ async def test_an_unseen_reply_is_repeated_and_billed_once(
     [
         (serving("a"), CHAT, {}),
         (OFFER, "/v1/responses", {"tools": [{"type": "mcp"}]}),
-        (OFFER, "/v1/jobs", {"route": CHAT, "payload": {}}),
     ],
 )
 async def test_work_that_may_have_effects_never_runs_twice(router, join, offer, path, payload):

@@ -110,19 +110,6 @@ async def test_a_limit_is_no_demand_for_workers(limited, join):
     assert (await router.metrics())["workers_needed", "a"] == 0
 
 
-async def test_a_queued_job_keeps_its_reservation(limited, join):
-    router = await limited("tokens_per_month: 150")
-    worker, job = await join(to=router), {"route": CHAT, "payload": {"max_tokens": 100}}
-
-    async def submit(still_open):
-        await router.report(worker.url, working_request_idxs=still_open)
-        return (await router.call("/v1/jobs", job, key_of("red")))[0] == 200
-
-    assert await submit([])
-    assert not await submit([worker.envelopes()[0]["auth_data"]["request_idx"]])
-    await until(lambda: submit([]), pause_s=0.2)
-
-
 @pytest.fixture(params=["openai", "anthropic"])
 def client(request):
     """Calls as red with a real client. Returns the headers or error, and the requests it took."""

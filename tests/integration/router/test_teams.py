@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import pytest
 from aiohttp import web
 
+from tests.support import jobs
 from tests.support.engine import StandInEngine, sse, start_stream
 from tests.support.router import API_KEY, key_of, until_ready, vast_client
-from tests.support.waiting import free_port, until
+from tests.support.waiting import HOST, free_port, until
 from workergate.vast.signatures import parse_key, sign
 from workergate.vast.wire import url_message
 
@@ -97,8 +99,10 @@ async def test_each_team_has_its_own_job_keys_however_it_submits(teams):
     red, blue = [(await teams.direct(name, "/jobs/submit", order))[1] for name in ("red", "blue")]
 
     assert red["id"] != blue["id"]
-    assert (await teams.gateway("red", "/v1/jobs", order))[1]["id"] == red["id"]
-    assert (await teams.gateway("blue", "/v1/jobs", order))[1]["id"] == blue["id"]
+    assert (await teams.direct("red", "/jobs/submit", order))[1]["id"] == red["id"]
+    of_the_fleet = [await teams.gateway(name, "/v1/jobs", order) for name in ("red", "blue", "red")]
+    red, blue, again = (job["id"] for _, job in of_the_fleet)
+    assert red == again != blue
 
 
 async def test_only_its_own_team_continues_a_response(teams, engine):
@@ -123,6 +127,9 @@ async def test_only_its_own_team_continues_a_response(teams, engine):
     async def has_result():
         return (await teams.gateway("red", "/v1/jobs/result", job))[0] == 200
 
+    async def error_of(job):
+        return (await teams.gateway("blue", "/v1/jobs/get", job))[1]["error"]
+
     await until(has_result)
     before = teams.worker.output().count("admitting requests")
     teams.worker.service("proxy").terminate()
@@ -134,7 +141,9 @@ async def test_only_its_own_team_continues_a_response(teams, engine):
         as_job = {"route": RESPONSES, "payload": follow_up}
         assert (await teams.gateway("red", RESPONSES, follow_up))[0] == 200
         assert (await teams.gateway("blue", RESPONSES, follow_up))[0] == 404
-        assert (await teams.gateway("blue", "/v1/jobs", as_job))[0] == 404
+        assert (await teams.direct("blue", "/jobs/submit", as_job))[0] == 404
+        _, foreign = await teams.gateway("blue", "/v1/jobs", as_job)
+        assert "no response with that" in await until(partial(error_of, foreign))
         assert (await teams.direct("blue", RESPONSES, {"input": follow_up}))[0] == 404
     assert len(engine.calls) == 6
 
@@ -246,14 +255,15 @@ async def test_a_dead_engine_fails_no_request_beside_a_healthy_one(teams, make_w
 
 async def test_a_job_is_still_found_after_its_worker_has_got_a_new_id(teams, http):
     worker = teams.worker
-    _, job = await teams.gateway("red", "/v1/jobs", {"route": COMPLETIONS, "payload": {}})
+    _, job = await teams.direct("red", "/jobs/submit", {"route": COMPLETIONS, "payload": {}})
 
     worker.kill()
-    worker.env["WORKER_PORT"] = free_port()
+    worker.env["WORKER_PORT"] = port = free_port()
+    worker.url = f"http://{HOST}:{port}"
     worker.spawn()
     await until_ready(http, worker.router_url, workers=1)
 
-    status, found = await teams.gateway("red", "/v1/jobs/get", job)
+    status, found = await jobs.post(worker, "get", job)
     assert (status, found["id"]) == (200, job["id"])
 
 

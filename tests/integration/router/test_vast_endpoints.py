@@ -85,6 +85,21 @@ def indexes(vast):
     return {call.reply["request_idx"] for call in vast.asked("/route/") if call.reply}
 
 
+async def test_a_job_waits_through_a_cold_start_and_its_result_outlives_the_worker(
+    router, vast, rent
+):
+    job = await router.submit({"attempts": 1})
+    await until(lambda: indexes(vast))
+    assert (await router.until_job(job, "queued"))["starts"] == 0
+
+    worker = await rent(answers(200, USAGE))
+    await router.until_job(job, "succeeded")
+    await worker.stop()
+
+    assert await router.call("/v1/jobs/result", job) == (200, USAGE)
+    assert (await router.usage())["default"] == [1, 7, 3]
+
+
 async def test_one_request_stays_one_through_a_cold_start_and_vasts_faults(router, vast, rent):
     vast.fail("POST", "/route/", "busy", "down")
     answer = asyncio.create_task(router.chat(max_tokens=200))

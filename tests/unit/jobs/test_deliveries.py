@@ -5,17 +5,17 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from tests.support.jobs import SECRET
-from workergate.bus.events import Kind, Opened
-from workergate.jobs.headers import read_headers
-from workergate.jobs.records import Delivery, Job, JobResult, StoredReply, Target
-from workergate.jobs.signing import signing_key, webhook_headers
-from workergate_reporter.deliveries.rules import (
+from workergate.jobs.delivery import Delivery, Target
+from workergate_jobs.deliveries.headers import read_headers
+from workergate_jobs.deliveries.rules import (
     AttemptResult,
     record_attempt,
     retry_delay_s,
     upload_headers,
     webhook_body,
 )
+from workergate_jobs.deliveries.signing import signing_key, webhook_headers
+from workergate_jobs.records import End, Job, StoredReply
 
 
 @pytest.mark.parametrize("typed", [SECRET, f" {SECRET}\n", SECRET[6:], SECRET.rstrip("=")])
@@ -124,10 +124,10 @@ def test_headers_that_would_change_the_request_itself_are_refused(given):
     ],
 )
 def test_a_webhook_carries_a_small_result_if_json_can(content_type, result, said):
-    end = JobResult(
-        "succeeded", 2, None, StoredReply(200, [("Content-Type", content_type)], len(result))
+    end = End("succeeded", 2, None, StoredReply(200, [("Content-Type", content_type)], len(result)))
+    job = Job(
+        id="1-a", token="hidden", route="/", created_at=1, deadline_at=2, state=end.state, end=end
     )
-    job = Job(id="1-a", token="hidden", route="/", entry=Opened(1, Kind.JOB, 7, 1, 1), end=end)
 
     body = webhook_body(job, None, result)
 

@@ -80,4 +80,4 @@ def test_prices_follow_the_learned_speed(prompt_token, expected):
     learned.speed = 0.5
     learned.prefilled_share.add(0.4)
 
-    assert build_offer((), None, learned, 4, ()).prices == expected
+    assert build_offer((), None, learned, 4).prices == expected

@@ -79,7 +79,7 @@ def test_work_that_needs_no_turn_does_not_set_a_newcomer_back():
     red, blue, green = (Flow(name, clock) for name in ("red", "blue", "green"))
     lane.add(red, 1, "red")
     blue.settle(blue.start(share=1), engine_s=60, share=1)
-    blue.start(share=1)  # such as a job, which passes the queue
+    blue.start(share=1)  # such as a request that needs no slot
     red.start(share=1)
 
     lane.add(green, 2, "green")

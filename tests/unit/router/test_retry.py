@@ -5,7 +5,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from workergate.http.errors import HttpError
-from workergate.vast.extensions import Offer, OfferedRoute
+from workergate.vast.extensions import STARTED_HEADER, Offer, OfferedRoute
 from workergate.vast.wire import WorkerStatus
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason
 from workergate_router.fleet.pool import Availability
@@ -50,7 +50,6 @@ def decision(result, request=REQUEST, is_final=False, now=0, workers=(WORKER_ID,
         (Completed(500), Finish(500)),
         (Completed(400, error=BAD), Fail(BAD)),
         (Interrupted(BROKEN), Fail(BROKEN)),
-        (Interrupted(BROKEN, has_reply=True), Fail(BROKEN)),
         (Interrupted(None), Cancel()),
     ],
 )
@@ -81,7 +80,7 @@ def test_a_failed_connection_keeps_the_last_refusal():
 
 
 @pytest.mark.parametrize(("workers", "excluded"), [((7,), ()), ((7, 8), (8,))])
-def test_a_job_that_every_worker_has_declined_does_not_wait(workers, excluded):
+def test_a_request_that_every_worker_has_declined_does_not_wait(workers, excluded):
     assert decision(DECLINED, after(excluded=excluded), workers=workers) == Fail(FULL)
 
 
@@ -115,10 +114,7 @@ def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
         (429, None, {"open": 2}, Reason.BUSY),
         (503, None, {"pyworker": True, "offer": UNSET}, Reason.BUSY),
         (503, None, {"pyworker": True}, Reason.ENGINE_REFUSED),  # as release ad80151 reports
-        (429, "too_many_jobs", {"job": True}, Reason.DECLINED),
-        (503, "cannot_store", {"job": True}, Reason.DECLINED),
-        (404, "unknown_route", {"job": True}, Reason.DECLINED),
-        (429, "queue_time", {"job": True}, Reason.BUSY),
+        (503, None, {"headers": [(STARTED_HEADER, "1")]}, 503),
         (404, "unknown_route", {}, 404),
         (500, None, {}, 500),
         (401, "bad_ticket", {}, 502),
@@ -126,13 +122,13 @@ def test_only_a_request_that_one_engine_keeps_refusing_backs_off(
 )
 def test_an_error_is_a_reason_to_retry_or_the_answer(status, cause, facts, expected):
     body = b'{"error": "no", "cause": "%b"}' % cause.encode() if cause else b'{"error": "no"}'
-    error = WorkerError(SimpleNamespace(status=status, headers=[]), body)
+    error = WorkerError(SimpleNamespace(status=status, headers=facts.get("headers", [])), body)
     fields = {"id": WORKER_ID, "mtoken": "", "version": "1.1.0", "url": "", "error_msg": ""}
     report = WorkerStatus(max_perf=100, serves=facts.get("offer", Offer()), **fields)
     worker = Worker(report, "", now=0, needs_vast_tickets=facts.get("pyworker", False))
     for request_idx in range(facts.get("open", 1)):
         worker.begin_request(request_idx, cost=1)
 
-    result = classify(error, worker, is_job=facts.get("job", False))
+    result = classify(error, worker)
 
     assert (result.reason if isinstance(result, NotStarted) else result.status) == expected

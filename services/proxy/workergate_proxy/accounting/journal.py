@@ -16,6 +16,8 @@ class Journal:
         self.on_first_event: Callable[[], None] = lambda: None  # called when a new batch begins
         # This callback may add the actual work to the batch's closed entries.
         self.before_batch: Callable[[], None] = lambda: None
+        self.on_jobs_learned: Callable[[], None] = lambda: None
+        self.lacks_jobs = False  # until the job service has listed those of an earlier proxy
         # These two leave out sessions, whose own cost must not lock their requests out.
         self.in_flight = 0
         self.load = 0.0
@@ -44,6 +46,12 @@ class Journal:
         if entry.kind is not Kind.SESSION:
             self.in_flight += 1
             self.load += entry.workload
+
+    def learn_jobs(self) -> None:
+        """Record that every stored job has been adopted."""
+        if self.lacks_jobs:
+            self.lacks_jobs = False
+            self.on_jobs_learned()
 
     def update_workload(self, entry: Opened, workload: float) -> None:
         self.load += workload - entry.workload
@@ -87,7 +95,7 @@ class Journal:
         """Return the events since the last batch. A `complete` batch lists every open entry."""
         self.before_batch()
         opened = self._open if complete else self._newly_opened
-        batch = Batch(list(opened.values()), self._closed, complete)
+        batch = Batch(list(opened.values()), self._closed, complete, self.lacks_jobs)
         self._newly_opened, self._closed, self._batch_begun = {}, [], False
         return batch
 

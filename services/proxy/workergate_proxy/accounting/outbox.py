@@ -90,6 +90,7 @@ class Outbox:
         self._settings = settings
         self._journal = journal
         journal.on_first_event = self._enqueue_batch_soon
+        journal.on_jobs_learned = lambda: self._enqueue_batch(complete=self.restored)
         # Additions to these stores travel with a batch. The sessions are always saved as a whole.
         self._append_only_stores = append_only_stores
         self._sessions = sessions

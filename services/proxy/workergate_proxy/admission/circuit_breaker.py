@@ -4,7 +4,6 @@ The bencher's probes need seconds to notice, and until then the idle worker woul
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import NoReturn
 
 from workergate.http.upstream import Upstream
@@ -27,11 +26,10 @@ class CircuitBreaker:
             self._queues.refuse_all(self._readiness.refusal)
             self._unreachable.put_nowait(engine)
 
-    async def run(self, on_close: Callable[[], None]) -> NoReturn:
+    async def run(self) -> NoReturn:
         while True:
             engine = await self._unreachable.get()
             while not await engine.takes_connections():  # noqa: ASYNC110 - there is no event for it
                 await asyncio.sleep(_POLL_INTERVAL_S)
             self._readiness.engine_is_unreachable = False
             self._readiness.update()
-            on_close()

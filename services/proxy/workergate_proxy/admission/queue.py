@@ -19,6 +19,7 @@ class RequestQueue:
     def __init__(self, max_concurrency: int | None, shares: Shares = dict) -> None:
         self.at_engine = 0
         self.busy_since = 0.0  # when an idle engine was last given work
+        self.max_concurrency = max_concurrency
         self._max_concurrency = self._limit_for_teams = max_concurrency or math.inf
         self._shares = shares
         self._is_held = False

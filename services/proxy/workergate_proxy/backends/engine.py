@@ -22,6 +22,7 @@ from workergate.settings import Settings
 from workergate_proxy.backends.control import EngineControlClient
 from workergate_proxy.backends.exchange import ExchangeResult, Exchanges, Forwarding
 from workergate_proxy.backends.hook_threads import HUNG_AFTER_S, MAX_HUNG, HookThreads
+from workergate_proxy.backends.job_requests import JobRequests
 
 Origin = web.BaseRequest | str  # the client's own request or, for a job, the path that it names
 RouteHandler = Callable[[LoadedRoute, RequestContext], Awaitable[web.StreamResponse]]
@@ -52,6 +53,7 @@ class EngineBackend:
         )
         self._hooks = HookThreads()
         self.control = EngineControlClient(self._control_engine)
+        self.jobs = JobRequests(self.control, self.is_relayed)
         self.exchanges = Exchanges(self._engine, self.control, self._hooks, on_unreachable)
         # A request's workload is at first what it asks for, such as its `max_tokens`. Once the
         # bencher has published measured costs, `BusListener` switches the routes to those.
@@ -76,6 +78,10 @@ class EngineBackend:
     def declares(self, path: str) -> bool:
         """Return whether the user's profile or file has a route for a POST to this path."""
         return path in self.routes
+
+    def is_relayed(self, request: EngineRequest) -> bool:
+        """Return whether a hosted file answers the request, in place of the engine."""
+        return False
 
     def pattern_routes(self, serve: RouteHandler) -> Iterator[PatternRoute]:
         """Yield what the backend serves beside POST on the exact paths of `routes`."""

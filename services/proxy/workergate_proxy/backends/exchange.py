@@ -37,7 +37,6 @@ class ExchangeResult(Struct, gc=False):
     error: HttpError | None = None  # the client has been sent nothing yet, and is to get this
     disconnected: bool = False  # the client has left
     engine_status: int = 0
-    unsent: bool = False  # the engine could not be reached, so it has not seen the request
 
 
 class Forwarding(Struct, gc=False):
@@ -48,6 +47,7 @@ class Forwarding(Struct, gc=False):
     client_headers: bytes = b""
     observe: PieceHandler | None = None  # sees a successful reply before the client does
     needs_usage: bool = False  # a bill needs the engine's counts, even if the client does not
+    on_status: Callable[[int], None] | None = None  # gets the engine's, before any hook
 
 
 class Exchanges:
@@ -181,6 +181,8 @@ class _Exchange:
         )
         if reply.status == 503 and (UNSENT_HEADER, "1") in reply.headers:
             raise _EngineBehindFileError("the engine cannot be reached")
+        if forwarding.on_status:
+            forwarding.on_status(reply.status)
         self._headers_at = time.monotonic()
         self._hides_usage = changed is not None and reply.content_type.startswith(_EVENTS)
         if not reply.complete and not self._route.rewrites_replies:
@@ -254,7 +256,7 @@ class _Exchange:
         engine = self._shared.engine if isinstance(error, _EngineBehindFileError) else None
         self._shared.on_unreachable(engine or self._upstream)
         refusal = HttpError(Cause.ENGINE_NOT_LISTENING, str(error))
-        return ExchangeResult(Outcome.REJECTED, error=refusal, unsent=True)
+        return ExchangeResult(Outcome.REJECTED, error=refusal)
 
     def _broken(self, error: UpstreamError) -> ExchangeResult:
         """Handle a reply that broke off: answer 502, or cut the client's stream if it has begun."""

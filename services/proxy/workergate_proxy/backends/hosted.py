@@ -71,6 +71,9 @@ class HostedBackend(EngineBackend):
     def declares(self, path: str) -> bool:
         return self._file_route_for(path) is not None
 
+    def is_relayed(self, request: EngineRequest) -> bool:
+        return isinstance(request, RelayedRequest)
+
     def pattern_routes(self, serve: RouteHandler) -> Iterator[PatternRoute]:
         if not self._has_manifest:
             yield PatternRoute("*", re.compile(".*"), self._refuse_as_not_ready)

@@ -1,1 +1,1 @@
-"""A job is a stored request that outlives its client's connection, and the proxy itself."""
+"""The job service keeps the jobs. The proxy only verifies, admits and accounts them."""

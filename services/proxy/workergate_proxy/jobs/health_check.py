@@ -6,7 +6,6 @@ bencher's next probe.
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from typing import NoReturn
 
 from workergate.hooks import EngineCall
@@ -31,13 +30,12 @@ class HealthCheck:
         if self._route.startswith("/"):  # the proxy calls no server but the engine
             self._begun.set()
 
-    async def run(self, on_end: Callable[[], None]) -> NoReturn:
+    async def run(self) -> NoReturn:
         while True:
             await self._begun.wait()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._poll_until_healthy(), _TIMEOUT_S)
             self._begun.clear()
-            on_end()
 
     async def _poll_until_healthy(self) -> None:
         while True:

@@ -1,37 +1,44 @@
-"""This module serves /jobs/get, /jobs/result and /jobs/cancel.
+"""This module serves /jobs/. A submission is authenticated, prepared and admitted like a request.
 
-They need the job's token, and no ticket.
+The other routes need the job's token, and no ticket.
 """
 
 import asyncio
-import hmac
+import contextlib
+import functools
 import time
-from typing import Any
+import weakref
 
 from aiohttp import web
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from workergate.bus.events import Kind, Outcome
+from workergate.http.bodies import BodyBudget, Reservation
 from workergate.http.context import RequestContext
 from workergate.http.dispatch import Handler
-from workergate.http.errors import Cause, HttpError
-from workergate.jobs.records import JobResult, Target
+from workergate.http.errors import Cause, HttpError, malformed
+from workergate.http.fields import parse_object
+from workergate.http.forwarding import refuse_query
+from workergate.jobs.link import Answer, JobLink, MayBeStoredError
+from workergate.jobs.messages import Admission, Credentials, Order, no_such_job
+from workergate.jobs.request import JobRequest, read_job_request
+from workergate.profiles.routes import LoadedRoute
 from workergate.runtime.http_server import json_response
+from workergate.runtime.tasks import BackgroundTasks
+from workergate.settings import Settings
+from workergate.vast.extensions import PROGRESS_PATH
 from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.admission.readiness import Readiness
-from workergate_proxy.jobs.attempt import Dependencies
-from workergate_proxy.jobs.runner import JobRunner
-from workergate_proxy.jobs.store import JobEntry
-from workergate_proxy.tickets.envelope import AnyTicket, parse_object
+from workergate_proxy.admitter import Admitter
+from workergate_proxy.authenticator import Authenticator, Caller
+from workergate_proxy.backends.engine import EngineBackend
+from workergate_proxy.jobs.accounts import JobAccounts, OpenJob
+from workergate_proxy.jobs.runs import JobRuns
+from workergate_proxy.sessions.registry import Sessions
+from workergate_proxy.tickets.envelope import AnyTicket
+from workergate_proxy.tickets.permissions import Permissions
 from workergate_proxy.tickets.verifier import Verifier
-
-_PIECE_BYTES = 2**18
-_TIME_TO_FETCH_S = 3  # a drain waits this long after a job's end, for its client to fetch it
-
-
-class _JobCredentials(Struct):
-    id: str
-    token: str
 
 
 class _OptionalEnvelope(Struct):
@@ -40,104 +47,161 @@ class _OptionalEnvelope(Struct):
     payload: Raw = Raw()
 
 
+class _ProgressQuery(Struct):
+    run: str
+
+
 class JobRoutes:
     def __init__(
-        self, deps: Dependencies, runner: JobRunner, verifier: Verifier, readiness: Readiness
+        self,
+        *,
+        settings: Settings,
+        link: JobLink,
+        accounts: JobAccounts,
+        runs: JobRuns,
+        body_budget: BodyBudget,
+        verifier: Verifier,
+        authenticator: Authenticator,
+        permissions: Permissions,
+        backend: EngineBackend,
+        admitter: Admitter,
+        sessions: Sessions,
+        readiness: Readiness,
+        journal: Journal,
+        tasks: BackgroundTasks,
     ) -> None:
-        self._deps = deps
-        self._store = deps.store
-        self._runner = runner
+        self._settings = settings
+        self._link = link
+        self._accounts = accounts
+        self._runs = runs
+        self._body_budget = body_budget
         self._verifier = verifier
+        self._authenticator = authenticator
+        self._permissions = permissions
+        self._backend = backend
+        self._admitter = admitter
+        self._sessions = sessions
         self._readiness = readiness
-        self._downloads = 0
-
-    @property
-    def has_pending_fetches(self) -> bool:
-        """Return whether a result is being fetched, or may be in a moment."""
-        is_fresh = time.monotonic() - self._runner.last_ended_at < _TIME_TO_FETCH_S
-        return is_fresh or self._downloads > 0
+        self._journal = journal
+        self._tasks = tasks
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def routes(self) -> dict[str, Handler]:
-        return {"/jobs/get": self._get, "/jobs/result": self._result, "/jobs/cancel": self._cancel}
+        steps = "get", "result", "cancel", "delete"
+        routes: dict[str, Handler] = {f"/jobs/{s}": functools.partial(self._ask, s) for s in steps}
+        # Until a hosted file has declared its routes, a submission gets a request's 503.
+        if self._settings.max_jobs and self._backend.routes:
+            routes["/jobs/submit"] = self._submit
+        return routes | {PROGRESS_PATH: self._progress}
 
-    async def _get(self, context: RequestContext) -> web.Response:
-        return await self._describe(await self._authenticate(context))
+    async def _submit(self, context: RequestContext) -> web.Response:
+        with self._body_budget.reserve() as reservation:
+            envelope, caller = await self._authenticator.authenticate(
+                await reservation.read(context.request), context
+            )
+            if caller.session:  # the session's end settles its ticket
+                caller.ticket = replace(caller.ticket, request_idx=None)
+            refuse_query(context.request)
+            job_request = read_job_request(envelope.payload, "payload.")
+            if (route := self._backend.find_route(job_request.route)) is None:
+                raise malformed({"payload.route": "this worker does not serve it"})
+            context.trace.begin("worker", route.path, context.request)
+            order = job_request.order(caller.ticket.team)
+            if self._verifier.public_key.is_vast_key:  # its signature does not cover a team
+                order.team = ""
+            # Of two submissions with one key, only the first may be admitted.
+            lock = self._locks.setdefault(order.key, asyncio.Lock()) if order.key else None
+            async with lock or contextlib.nullcontext():
+                answer = await self._admit(job_request, order, route, caller, reservation, context)
+        return json_response(await self._shown(answer) | {"url": self._settings.worker_url}, 202)
 
-    async def _cancel(self, context: RequestContext) -> web.Response:
-        job_entry = await self._authenticate(context)
-        self._runner.end(job_entry, JobResult("cancelled", time.time()))
-        if job_entry.finishing:
-            await asyncio.shield(job_entry.finishing)
-        return await self._describe(job_entry)
-
-    async def _result(self, context: RequestContext) -> web.StreamResponse:
-        job_entry = await self._authenticate(context)
-        job = job_entry.job
-        if not (job.end and job.end.reply):
-            when = "has no result" if job.end else "has no result yet"
-            error = HttpError(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
-            error.details = {"state": job.state}
-            raise error
-        reply = job.end.reply
+    async def _admit(
+        self,
+        job_request: JobRequest,
+        order: Order,
+        route: LoadedRoute,
+        caller: Caller,
+        reservation: Reservation,
+        context: RequestContext,
+    ) -> Answer:
+        ticket, payload = caller.ticket, job_request.payload
         try:
-            file = await asyncio.to_thread(self._store.folder.result_path(job.id).open, "rb")
-        except OSError:
-            raise _no_such_job() from None
-        self._downloads += 1
-        try:
-            headers = [*reply.headers, ("Content-Length", str(reply.size))]
-            await context.begin_stream(reply.status, headers)
-            while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
-                await context.response.write(piece)
-            if file.tell() != reply.size:
-                raise OSError
-            await context.end_stream()
-            self._deps.store.record_fetch(job_entry)
-        except OSError:
-            context.break_stream()
-        finally:
-            self._downloads -= 1
-            file.close()
-        return context.response
+            checked = await self._link.check(order)
+        except HttpError as error:
+            if error.cause is Cause.KEY_IN_USE:
+                self._authenticator.redeem(caller)
+                self._settle_without_load(ticket, None, Outcome.CALLER_ERROR)
+            raise
+        if isinstance(checked, dict):  # its key names an earlier job
+            self._authenticator.redeem(caller)
+            self._settle_without_load(ticket, checked, Outcome.SERVED)
+            return checked
 
-    async def _describe(self, job_entry: JobEntry) -> web.Response:
-        job, progress = job_entry.job, await self._runner.progress(job_entry)
-        end, delivery = job.end, None
-        if end:
-            delivery = await asyncio.to_thread(self._store.folder.delivery_of, job.id)
-        reply = end.reply if end else None
-        return json_response(
-            {
-                **job.summary(),
-                "position": self._runner.position(job_entry),
-                "progress": None if end else progress,
-                "expires_at": self._store.expires_at(job),
-                "result_status": reply and reply.status,
-                "result_bytes": reply and reply.size,
-                "upload": _delivery_status(delivery.upload if delivery else None),
-                "webhook": _delivery_status(delivery.webhook if delivery else None),
-            }
+        self._permissions.check(route.path, payload, ticket, in_session=bool(caller.session))
+        request = await self._runs.prepare(route, order.route, payload, reservation)
+        self._authenticator.redeem(caller)
+        _, entry, _ = self._admitter.admit(
+            route, checked or request, Kind.JOB, ticket, reservation, context
         )
+        if caller.session:
+            self._sessions.extend(caller.session)
+        # This task goes on if the client disconnects.
+        refused = Outcome.CANCELLED if context.gateway_will_retry else Outcome.REJECTED
+        admission = Admission(group=self._runs.group_of(route), entry=entry)
+        storing = self._store(self._accounts.add(entry), order, admission, payload, refused)
+        if isinstance(answer := await asyncio.shield(self._tasks.start(storing)), HttpError):
+            raise answer
+        return answer
 
-    async def _authenticate(self, context: RequestContext) -> JobEntry:
-        """Return the job that the body's id and token name, or raise HttpError."""
-        with self._deps.body_budget.reserve() as reservation:
+    async def _store(
+        self, job: OpenJob, order: Order, admission: Admission, payload: Raw, refused: Outcome
+    ) -> Answer | HttpError:
+        try:
+            answer = await self._link.submit(order, admission, payload)
+            if answer["internal"]["entry_id"] != job.entry.id:  # its key was taken after all
+                self._accounts.refuse(job, Outcome.CANCELLED)
+        except HttpError as error:
+            if not isinstance(error, MayBeStoredError):  # the next service will say if it is
+                self._accounts.refuse(job, refused)
+            return error
+        finally:
+            self._accounts.release(job)
+        return answer
+
+    async def _ask(self, step: str, context: RequestContext) -> web.StreamResponse:
+        with self._body_budget.reserve() as reservation:
             body = await reservation.read(context.request)
             payload = parse_object(body, _OptionalEnvelope).payload
-            credentials = parse_object(
-                payload or body, _JobCredentials, "payload." if payload else ""
-            )
+            credentials = parse_object(payload or body, Credentials, "payload." if payload else "")
             ticket = await self._verified_ticket(body, context) if payload else None
-        job_entry = self._store.by_id.get(credentials.id.strip())
-        is_authorised = job_entry and hmac.compare_digest(
-            credentials.token.strip().encode(), job_entry.job.token.encode()
-        )
-        if ticket and not self._readiness.outbox_full:
-            outcome = Outcome.SERVED if is_authorised else Outcome.CALLER_ERROR
-            settle_without_load(self._deps.journal, ticket, job_entry, outcome)
-        if not (job_entry and is_authorised):
-            raise _no_such_job()
-        return job_entry
+            del body, payload
+        answer = None
+        try:
+            if not self._link.is_wanted:  # a stranger must not make the service start
+                raise no_such_job()
+            if step != "result" or ticket:
+                answer = await self._link.call("get" if step == "result" else step, credentials)
+        finally:
+            if ticket and not self._readiness.outbox_full:
+                outcome = Outcome.SERVED if answer else Outcome.CALLER_ERROR
+                self._settle_without_load(ticket, answer, outcome)
+        if answer and step != "result":
+            return json_response(await self._shown(answer))
+        await self._link.relay_result(credentials, context)
+        return context.response
+
+    async def _progress(self, context: RequestContext) -> web.Response:
+        with self._body_budget.reserve() as reservation:
+            query = parse_object(await reservation.read(context.request), _ProgressQuery)
+        return json_response({"progress": await self._backend.jobs.progress(query.run)})
+
+    async def _shown(self, answer: Answer) -> Answer:
+        """Return the service's answer for the client, with what only the proxy knows."""
+        if run_id := answer.pop("internal")["run"]:
+            answer["progress"] = await self._backend.jobs.progress(run_id) or answer["progress"]
+        if answer.get("position") and (route := self._backend.find_route(answer["route"])):
+            answer["position"] += self._runs.requests_before(route, answer["created_at"])
+        return answer
 
     async def _verified_ticket(
         self, body: bytes | bytearray, context: RequestContext
@@ -158,26 +222,12 @@ class JobRoutes:
             return None
         return ticket
 
+    def _settle_without_load(self, ticket: AnyTicket, job: Answer | None, outcome: Outcome) -> None:
+        """Account a call that did no work, so that the control plane learns that it has ended.
 
-def settle_without_load(
-    journal: Journal, ticket: AnyTicket, job_entry: JobEntry | None, outcome: Outcome
-) -> None:
-    """Account a call that did no work, so that the control plane learns that it has ended.
-
-    The job's own ticket stays open. Vast's client sends that one again when it retries a
-    submission.
-    """
-    index = ticket.request_idx
-    if index is not None and not (job_entry and job_entry.job.entry.request_idx == index):
-        now = time.time()
-        journal.close(journal.open(Kind.REQUEST, index, 0.0, now), outcome, 0.0, 0.0, now)
-
-
-def _delivery_status(target: Target | None) -> dict[str, Any] | None:
-    if target is None:
-        return None
-    return {"state": target.state, "tries": target.tries, "error": target.error}
-
-
-def _no_such_job() -> HttpError:
-    return HttpError(Cause.NO_SUCH_JOB, "no job has that id and token here; it may have expired")
+        The job's own ticket stays open. Vast's client sends that one again when it retries a
+        submission.
+        """
+        index, journal, now = ticket.request_idx, self._journal, time.time()
+        if index is not None and not (job and job["internal"]["request_idx"] == index):
+            journal.close(journal.open(Kind.REQUEST, index, 0.0, now), outcome, 0.0, 0.0, now)

@@ -11,6 +11,7 @@ from workergate.bus.events import Kind
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
 from workergate.http.errors import Cause, HttpError, malformed, retry_after
+from workergate.http.fields import MAX_FIELD_BYTES, parse_object
 from workergate.payloads.bounded_json import is_deeper_than
 from workergate.profiles.schema import Profile
 from workergate.runtime.http_server import json_response
@@ -20,13 +21,11 @@ from workergate_proxy.admission.readiness import Readiness
 from workergate_proxy.sessions.registry import MAX_DEPTH, Session, SessionOptions, Sessions
 from workergate_proxy.sessions.webhooks import SessionWebhooks
 from workergate_proxy.tickets.envelope import (
-    MAX_FIELD_BYTES,
     AnyTicket,
     Envelope,
     Ticket,
     declared_cost,
     decode_full_ticket,
-    parse_object,
 )
 from workergate_proxy.tickets.verifier import Verifier
 

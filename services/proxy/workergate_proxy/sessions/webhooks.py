@@ -1,8 +1,8 @@
 """This module calls a session's `on_close_route` when the session ends.
 
 The call is stored when the session opens, because the session may end while no proxy runs. The
-reporter makes a stored call like a webhook. A proxy that ends a session calls the engine itself, so
-that the client's /session/end can wait for the answer.
+job service makes a stored call like a webhook. A proxy that ends a session calls the engine itself,
+so that the client's /session/end can wait for the answer.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection
 
 from workergate.hooks import EngineCall, encode_json
 from workergate.jobs.addresses import check_url
-from workergate.jobs.folder import JobFolder
-from workergate.jobs.records import Delivery, Target
+from workergate.jobs.delivery import Delivery, Target
+from workergate.jobs.session_calls import SessionCalls
 from workergate.profiles.schema import Profile
 from workergate.runtime.tasks import BackgroundTasks
 from workergate.settings import Settings
@@ -31,9 +31,11 @@ class SessionWebhooks:
         profile: Profile,
         engine_control: EngineControlClient,
         tasks: BackgroundTasks,
+        want_job_service: Callable[[], None],
     ) -> None:
         self._allowed_hosts = settings.job_allowed_hosts
-        self._folder = JobFolder(settings.state_dir)
+        self._calls = SessionCalls(settings.state_dir)
+        self._want_job_service = want_job_service
         self._profile = profile
         self._engine_control = engine_control
         self._tasks = tasks
@@ -54,41 +56,47 @@ class SessionWebhooks:
             self._tasks.start(self._store(session, delivery))
 
     def send(self, session: Session, *, engine_is_up: bool) -> "asyncio.Task[None]":
-        """Return the task that calls the engine, or that leaves the call to the reporter."""
+        """Return the task that calls the engine, or that leaves the call to the job service."""
         return self._tasks.start(self._send(session, engine_is_up))
 
     async def send_left_over(self, open_sessions: Collection[str]) -> None:
-        """Let the reporter make the stored calls of all sessions that are not open any more."""
-        await self._change_on_disk(self._folder.release_session_webhooks, open_sessions)
+        """Let the job service make the stored calls of all sessions that are not open any more."""
+        await self._change_on_disk(self._calls.release_all, open_sessions)
+        if await asyncio.to_thread(self._calls.released):
+            self._want_job_service()
 
     async def _store(self, session: Session, delivery: Delivery) -> None:
         session.notice_is_stored = await self._change_on_disk(
-            self._folder.hold_session_webhook, session.id, delivery
+            self._calls.hold, session.id, delivery
         )
 
     async def _send(self, session: Session, engine_is_up: bool) -> None:
         if not (route := session.terms.on_close_route):
             return
-        folder, delivery = self._folder, self._delivery_for(session)
+        delivery = self._delivery_for(session)
         with contextlib.suppress(OSError):
             async with self._disk_lock:
-                is_held = await asyncio.to_thread(folder.holds_session_webhook, session.id)
-            # The reporter took over the call when the worker last stopped.
+                is_held = await asyncio.to_thread(self._calls.holds, session.id)
+            # The call was released when the worker last stopped.
             if session.notice_is_stored and not is_held:
                 return
         if delivery and not (delivery.to_engine and engine_is_up):
             # The call may not be stored yet, if the disk was full or an earlier release opened the
             # session.
             await self._store(session, delivery)
-            await self._change_on_disk(folder.release_session_webhook, session.id)
+            await self._release(session)
             return
         if not (delivery or self._profile.engine_url):  # a hosted file has not named its engine yet
-            await self._change_on_disk(folder.release_session_webhook, session.id)
+            await self._release(session)
             return
         if delivery:
             call = EngineCall(close_path(route, self._profile), session.on_close_body())
             await self._engine_control.notify(call, session.entry.request_idx)
-        await self._change_on_disk(folder.drop_session_webhook, session.id)
+        await self._change_on_disk(self._calls.drop, session.id)
+
+    async def _release(self, session: Session) -> None:
+        await self._change_on_disk(self._calls.release, session.id)
+        self._want_job_service()
 
     def _delivery_for(self, session: Session) -> Delivery | None:
         if not (route := session.terms.on_close_route):

@@ -3,29 +3,24 @@
 Whatever the bytes are, the result is an Envelope or a 422.
 """
 
-import codecs
 import math
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from workergate.http.errors import HttpError, malformed
-from workergate.payloads.bounded_json import SMALL_BYTES, decode_value, split_object
+from workergate.http.fields import DECODE_ERRORS, Body, describe_problem, parse_object
+from workergate.payloads.bounded_json import SMALL_BYTES
 from workergate.profiles.routes import MAX_WORKLOAD
 from workergate_proxy.tickets.elided_body import LONG_BYTES, ElidedBody
 
-T = TypeVar("T", bound=Struct)
-Body = bytes | bytearray | memoryview
 Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-
-MAX_FIELD_BYTES = 65_536  # this limits each field that is decoded before authentication
 
 # Vast's client has the same default.
 _DEFAULT_COST = 100.0
 _MAX_TICKET_BRACKETS = 32
 _NULL = Raw(b"null")
-_DECODE_ERRORS = (ValueError, RecursionError)
 
 
 class _RouterFields(Struct, kw_only=True, gc=False):
@@ -71,47 +66,6 @@ def declared_cost(ticket: AnyTicket) -> float:
     return _DEFAULT_COST if ticket.cost is None else min(max(float(ticket.cost), 0.0), MAX_WORKLOAD)
 
 
-def team_of_ticket(stored_ticket: Raw) -> str:
-    """Return the team that a stored ticket names, or an empty string."""
-    try:
-        return msgspec.json.decode(stored_ticket, type=_RouterFields).team
-    except _DECODE_ERRORS:
-        return ""
-
-
-def parse_object(body: Body | Raw, shape: type[T], prefix: str = "") -> T:
-    """Decode an object field by field, so that a 422 can name each missing or wrong field."""
-    try:
-        view = memoryview(body)
-        raw_fields = split_object(view[3:] if bytes(view[:3]) == codecs.BOM_UTF8 else view)
-    except _DECODE_ERRORS as error:
-        raise malformed({prefix.rstrip(".") or "body": _describe(error)}) from None
-    values, problems = {}, {}
-    for field in msgspec.structs.fields(shape):
-        try:
-            if field.name in raw_fields:
-                values[field.name] = _decode_field(raw_fields[field.name], field.type)
-            elif field.required:
-                problems[prefix + field.name] = "missing"
-        except _DECODE_ERRORS as error:
-            problems[prefix + field.name] = _describe(error)
-    if problems:
-        raise malformed(problems)
-    return shape(**values)
-
-
-def _decode_field(raw: Raw, kind: Any) -> Any:
-    if kind is Raw:
-        return raw
-    if len(raw) > MAX_FIELD_BYTES:
-        raise ValueError(f"longer than {MAX_FIELD_BYTES} bytes")
-    return decode_value(raw) if kind is Any else msgspec.json.decode(raw, type=kind)
-
-
-def _describe(error: Exception) -> str:
-    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
-
-
 def _is_finite_number(text: str) -> bool:
     try:
         return math.isfinite(float(text))
@@ -146,7 +100,7 @@ class EnvelopeParser:
         try:
             if len(text) < SMALL_BYTES:  # in a larger body, session_id's size is checked first
                 return self._decode_envelope(text)
-        except _DECODE_ERRORS:
+        except DECODE_ERRORS:
             pass
         return parse_object(text, Envelope)
 
@@ -166,7 +120,7 @@ class EnvelopeParser:
             raise malformed({"auth_data": f"longer than {self._max_ticket_bytes} bytes"})
         try:
             ticket: AnyTicket = self._decode_ticket(raw)
-        except _DECODE_ERRORS:
+        except DECODE_ERRORS:
             if raw != _NULL:
                 ticket = parse_object(raw, self._shape, "auth_data.")
             elif self._unsecured:
@@ -188,5 +142,5 @@ def decode_full_ticket(raw: Raw) -> Any:
         raise malformed({"auth_data": "nested too deeply"})
     try:
         return msgspec.json.decode(raw)
-    except _DECODE_ERRORS as error:
-        raise malformed({"auth_data": _describe(error)}) from None
+    except DECODE_ERRORS as error:
+        raise malformed({"auth_data": describe_problem(error)}) from None

@@ -93,6 +93,8 @@ class Ledger(Struct):
         settled = [event for event in batch.closed if self._close(event, now)]
         if batch.complete:
             alive = {entry.id for entry in batch.opened}
+            if batch.lacks_jobs:
+                alive.update(entry.id for entry in self.open.values() if entry.kind is Kind.JOB)
             self.given_up &= alive
             dead = [entry for entry in self.open.values() if entry.id not in alive]
             settled += [self._force_close(entry, Outcome.ERROR, now) for entry in dead]

@@ -25,7 +25,6 @@ def build_status(
     dead_letter_count: int,
     dead_letters_key: str,
     stats: Stats,
-    deliveries: int,
     last_report: Report | None,
     report_problem: str,
     now: float,
@@ -75,7 +74,7 @@ def build_status(
         tokens=stats.tokens,
         estimated_tokens=stats.estimated_tokens,
         jobs=proxy.jobs,
-        deliveries=deliveries,
+        deliveries=proxy.deliveries,
         has_tokens=_has_tokens(liveness, stats),
     )
 

@@ -133,26 +133,9 @@ class Fleet:
         self.advance(now)
         return self._workers.get(worker_id)
 
-    def job_workers(self, worker_id: int, now: float) -> list[Worker]:
-        """Return the workers that may hold a job whose id names `worker_id`."""
-        current = self.find(worker_id, now)
-        renamed = (each for each in self._workers.values() if worker_id in each.offer.former_ids)
-        return [*filter(None, [current]), *renamed]
-
     def has(self, worker: Worker) -> bool:
         """Return False once the worker has been forgotten, even if it has joined again since."""
         return self._workers.get(worker.id) is worker
-
-    def is_missing(self, worker_id: int) -> bool:
-        """Return whether the worker has fallen silent, but is still remembered."""
-        return worker_id in self.history.by_worker and worker_id not in self._workers
-
-    def is_starting_without(self, worker_id: int, path: str) -> bool:
-        """Return whether the worker is not ready and lacks the route, as just after a restart."""
-        worker = self._workers.get(worker_id)
-        if worker is None or worker.ready:
-            return False
-        return path not in self._pool_of[worker_id].capabilities.paths
 
     def count_ready(self, now: float) -> int:
         self.advance(now)

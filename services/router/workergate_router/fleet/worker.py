@@ -122,11 +122,6 @@ class Worker:
         self._gateway_load -= self.open_requests.pop(request_idx)
         self._ended.add(request_idx)
 
-    def detach_request(self, request_idx: int) -> None:
-        """Stop following a request that goes on at the worker, as a job does."""
-        self._gateway_load -= (load := self.open_requests.pop(request_idx))
-        self.add_load_until_next_status(load)
-
     def route(self, path: str) -> OfferedRoute:
         return route_in(self.offer, path)
 

@@ -9,10 +9,12 @@ from aiohttp import web
 from workergate.http.context import RequestContext
 from workergate.http.dispatch import RouteTable
 from workergate.http.errors import HttpError
+from workergate.jobs.link import JobLink
 from workergate.runtime.http_server import json_response
 from workergate.vast.fleet_status import (
     EndpointState,
     FleetStatus,
+    JobTotals,
     ModelState,
     TeamState,
     WorkerState,
@@ -39,6 +41,7 @@ class FleetRoute:
         teams: TeamRegistry,
         usage: Usage,
         shared: SharedState,
+        jobs: JobLink,
         vast: "VastEndpoints | None",
     ) -> None:
         self._fleet = fleet
@@ -47,6 +50,7 @@ class FleetRoute:
         self._teams = teams
         self._usage = usage
         self._shared = shared
+        self._jobs = jobs
         self._ticket_queues = list(vast.queues()) if vast else []
 
     def routes(self) -> RouteTable:
@@ -59,11 +63,13 @@ class FleetRoute:
         workers = [self._worker_state(worker) for worker in self._fleet.workers(now)]
         problems = [self._shared.problem, *self._keys.problems, *self._teams.problems]
         problems += (queue.source.endpoint.problem for queue in self._ticket_queues)
+        problems.append(self._jobs.status.problem)
         status = FleetStatus(
             workers=workers,
             models=self._model_states(workers, now),
             endpoints=self._endpoint_states(),
             teams=self._team_states(),
+            jobs=self._job_totals(),
             problems=list(filter(None, problems)),
         )
         return json_response(status, headers={"Cache-Control": "no-store"})
@@ -112,8 +118,20 @@ class FleetRoute:
             for queue in self._ticket_queues
         ]
 
+    def _job_totals(self) -> JobTotals | None:
+        status = self._jobs.status
+        if (counts := status.counts) is None:
+            return None
+        return JobTotals(
+            queued=counts.queued,
+            running=counts.running,
+            ended=counts.ended,
+            stored_bytes=counts.stored_bytes,
+            deliveries=status.deliveries,
+        )
+
     def _team_states(self) -> list[TeamState]:
-        totals, states = self._usage.own_totals(), {}
+        totals, states, jobs = self._usage.own_totals(), {}, self._jobs.status
         for name in sorted({*self._keys.team_names, *self._teams.listed}):
             team, total = self._teams.named(name), totals.get(name)
             states[name] = TeamState(
@@ -125,6 +143,8 @@ class FleetRoute:
                 models=None if team.models is None else list(team.models),
                 waiting=0,
                 running=0,
+                queued_jobs=sum(lane.queued for lane in jobs.lanes if lane.team == name),
+                running_jobs=jobs.running.get(name, 0),
                 requests=total.requests if total else 0,
                 engine_seconds=total.engine_seconds if total else 0,
             )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -10,16 +10,15 @@ from msgspec.structs import replace
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
 from workergate.http.errors import DO_NOT_REPEAT, HttpError
-from workergate.http.forwarding import refuse_query
 from workergate.settings import RouterSettings
+from workergate_router.attempt import Attempt, Result
 from workergate_router.fleet.fleet import Fleet
-from workergate_router.gateway.jobs import Jobs
 from workergate_router.gateway.parsing import RequestParser, read_body
 from workergate_router.gateway.record import Books, RequestRecord
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.reply import ClientReply
-from workergate_router.request import JOB_ROUTES, SUBMIT_PATH, GatewayRequest
+from workergate_router.request import GatewayRequest
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.scheduling.stored_responses import StoredResponses
 from workergate_router.targets.sender import Sender
@@ -28,6 +27,15 @@ from workergate_router.teams.registry import TeamRegistry
 
 if TYPE_CHECKING:
     from workergate_router.queueing.overflow import VastEndpoints
+
+
+class Supervisor(Protocol):
+    """A job's request has one of these in place of a client that waits."""
+
+    async def before_attempt(self, request: GatewayRequest, attempt: Attempt) -> None:
+        """Raise HttpError if the request must not be sent."""
+
+    async def after_attempt(self, result: Result) -> None: ...
 
 
 class Gateway:
@@ -60,13 +68,12 @@ class Gateway:
         self._responses = responses
         self._books = books
         self._vast = vast
-        self._jobs = Jobs(fleet, workers)
 
     def handles(self, path: str) -> bool:
         """Return whether a worker serves the path, or one that has yet to join might."""
         fleet = self._fleet
         fleet.advance(time.monotonic())
-        if path in fleet.catalog.paths or path in JOB_ROUTES:
+        if path in fleet.catalog.paths:
             return True
         # The routes of a model are unknown until its first worker has joined.
         may_be_served_later = fleet.catalog.awaited_models or (
@@ -78,47 +85,49 @@ class Gateway:
         # 1. Authenticate. From here on the request is recorded once, however it ends.
         key = self._keys.authenticate(context.request)
         team, path = self._teams.of(key), context.request.path
-        # A worker's own route of the same name comes before a job route.
-        job_path = None if path in self._fleet.catalog.paths else JOB_ROUTES.get(path)
-        record = RequestRecord(context, team.name, self._books, self._scheduler)
+        record = self.record(context, team.name)
         with record, self._body_budget.reserve() as memory:
             # 2. Parse. The body's memory stays reserved until the request ends.
             body = await read_body(context.request, memory)
-            if job_path is None:
-                await self._forward(self._parser.request(key, team, path, body), context, record)
-            elif job_path == SUBMIT_PATH:
-                refuse_query(context.request)
-                async with self._jobs.pin(self._parser.job(key, team, body), record) as request:
-                    await self._forward(request, context, record)
-            else:
-                record.status = await self._jobs.look_up(job_path, body, context)
+            await self.forward(self._parser.request(key, team, path, body), context, record)
         return context.response
 
-    async def _forward(
-        self, request: GatewayRequest, context: RequestContext, record: RequestRecord
+    def record(self, context: RequestContext, team: str, route: str = "") -> RequestRecord:
+        return RequestRecord(context, team, self._books, self._scheduler, route)
+
+    async def forward(
+        self,
+        request: GatewayRequest,
+        context: RequestContext,
+        record: RequestRecord,
+        supervisor: Supervisor | None = None,
     ) -> None:
         """Try workers until the client has a reply. An error is raised if no reply has begun."""
         record.begin(request)
         if previous := request.payload.previous_response_id:
             worker_id = await self._responses.worker_of(request.team.name, previous)
-            request = replace(request, response_worker_id=worker_id)
+            request = replace(request, pinned_worker_id=worker_id)
         patience_s = self._patience_s
         if self._vast and (request := self._vast.attach(request)).overflow:
             patience_s = self._vast.patience_s
         # 3. Reserve it in its team's limits. The record settles that at its end.
         if request.team.has_limit:
             await record.reserve(request)
-        client_reply = ClientReply(context, self._keep_alive_s)
+        client_reply = ClientReply(context, 0 if supervisor else self._keep_alive_s)
         try:
             while True:
                 # 4. Lease a worker, in its team's turn. Leaving this block releases it.
                 with self._queue.lease(request) as lease:
                     context.trace.step("queue")
                     attempt = await lease.wait()
+                    if supervisor:
+                        await supervisor.before_attempt(request, attempt)
                     record.begin_attempt(attempt, request.retries.moves)
                     # 5. Send the request, and relay the reply as it arrives.
                     result = lease.result = await self._workers.send(request, attempt, client_reply)
                     lease.engine_s = record.end_attempt(attempt, result, client_reply.seam)
+                if supervisor:
+                    await supervisor.after_attempt(result)
 
                 # 6. Decide what follows from the result.
                 now, availability_for = time.monotonic(), self._scheduler.availability_for

@@ -13,14 +13,13 @@ from workergate_router.errors import status_of
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.access_log import AccessLine, AccessLog
-from workergate_router.gateway.job_holds import JobHolds
 from workergate_router.gateway.tokens import (
     claim_tokens,
     continued_counts,
     count_tokens,
     engine_seconds,
 )
-from workergate_router.request import JOB_ROUTES, GatewayRequest
+from workergate_router.request import GatewayRequest
 from workergate_router.resuming.seam import Seam
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.teams.limiter import Limiter
@@ -37,7 +36,6 @@ class Books(Struct, frozen=True, kw_only=True):
 
     fleet: Fleet  # for the demand
     limiter: Limiter
-    job_holds: JobHolds
     usage: Usage
     metrics: Metrics
     access_log: AccessLog
@@ -62,11 +60,11 @@ class RequestRecord:
     )
 
     def __init__(
-        self, context: RequestContext, team: str, books: Books, scheduler: Scheduler
+        self, context: RequestContext, team: str, books: Books, scheduler: Scheduler, route: str
     ) -> None:
         self._context, self._books, self._scheduler = context, books, scheduler
         self._began_at = self._sent_at = time.monotonic()
-        self._line = AccessLine(context.trace.request_id, team, self._route_label())
+        self._line = AccessLine(context.trace.request_id, team, route or self._route_label())
         self._request: GatewayRequest | None = None
         self._hold: Hold | None = None
         self._counts: Counts | None = None
@@ -122,8 +120,6 @@ class RequestRecord:
         self._is_demand = False
         if not (isinstance(result, Completed) and result.error):
             self.worker = attempt.worker
-        if request.job:  # its worker reports its usage
-            return 0
         now, counts = time.monotonic(), None
         if result.reply_stats is not None:
             counts = count_tokens(request.payload, attempt, result.reply_stats)
@@ -141,7 +137,7 @@ class RequestRecord:
         """Record that a reply has been sent."""
         assert self._request
         self.status, line = status, self._line
-        if status < 300 and not self._request.job:
+        if status < 300:
             now = time.monotonic()
             first_byte_s, whole_s = (first_byte_at or now) - self._began_at, now - self._began_at
             self._books.metrics.record_times(line.model, line.team, first_byte_s, whole_s)
@@ -161,8 +157,9 @@ class RequestRecord:
         line.route = line.route or self._route_label()  # its worker may have joined meanwhile
         if self._engine_s is not None:
             self._bill(self._counts, self._engine_s)
-        if request and self._hold:
-            self._settle(request, self._hold)
+        if self._hold:
+            tokens = line.input_tokens + line.output_tokens
+            books.limiter.settle(self._hold, tokens if self.worker else None)
         # More workers of the router's own would have served what has gone to Vast.
         if (self._is_demand and line.status in _UNSERVED) or line.served_by == VAST:
             books.fleet.record_unserved(line.model, now)
@@ -180,14 +177,7 @@ class RequestRecord:
             line.cached_tokens = counts.cached or 0
             line.estimated = counts.prompt_is_estimate or counts.answer_is_estimate
 
-    def _settle(self, request: GatewayRequest, hold: Hold) -> None:
-        if self.worker and request.job:
-            self._books.job_holds.keep(self.worker, request.request_idx, hold)
-        else:
-            tokens = self._line.input_tokens + self._line.output_tokens
-            self._books.limiter.settle(hold, tokens if self.worker else None)
-
     def _route_label(self) -> str:
         """Return the path only if it is known, so that no client can invent a label."""
         path = self._context.request.path
-        return path if path in self._books.fleet.catalog.paths or path in JOB_ROUTES else ""
+        return path if path in self._books.fleet.catalog.paths else ""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from workergate.http.errors import HttpError
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.fleet.pool import Availability
-from workergate_router.request import MOST_MOVES, GatewayRequest, RetryState
+from workergate_router.request import GatewayRequest, RetryState
 
 _MOST_DOUBLINGS = 10
 _MOST_DECLINES_AT_VAST = 3
@@ -60,7 +60,7 @@ def decide(
     if isinstance(result, Interrupted):
         if result.error is None:
             return Cancel()
-        if not result.may_move or request.retries.moves >= MOST_MOVES:
+        if not result.may_move or request.retries.moves >= request.max_moves:
             return Fail(result.error)
         others = replace(request, retries=RetryState(excluded=(attempt.worker.id,)))
         has_others = attempt.ticket or availability_for(others) is Availability.AVAILABLE

@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -14,7 +14,14 @@ from workergate_router.queueing.queue import RequestQueue
 
 
 class ScalingMetrics(Collector):
-    def __init__(self, fleet: Fleet, queue: RequestQueue, target_utilisation: float) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        queue: RequestQueue,
+        queued_jobs: Callable[[], Iterable[tuple[str, int]]],
+        target_utilisation: float,
+    ) -> None:
+        self._queued_jobs = queued_jobs
         self._fleet = fleet
         self._queue = queue
         self._target = target_utilisation
@@ -36,6 +43,8 @@ class ScalingMetrics(Collector):
             if worker.ready and not worker.is_unreachable:
                 workers[fleet.model_of(worker)].append(worker)
         waiting = collections.Counter(model for model, _ in self._queue.waiting())
+        for model, count in self._queued_jobs():
+            waiting[model] += count
         if fleet.catalog.models:
             del waiting[""]
         wanted = fleet.demand.wanted_models(now) | waiting.keys()

@@ -23,7 +23,6 @@ class _LaneKey(NamedTuple):
     model: str  # the base model
     pools: tuple[Pool, ...] = ()
     path: str = ""
-    is_job: bool = False
     pinned_worker_id: int | None = None
     excluded: tuple[int, ...] = ()
     avoided: int | None = None
@@ -101,6 +100,6 @@ class Lanes(Generic[T]):
         model = self._catalog.base_model(choice.model)
         if not choice.pools:
             return _LaneKey(model)
-        retries, is_job = request.retries, bool(request.job)
+        retries = request.retries
         workers = request.pinned_worker_id, retries.excluded, retries.avoided
-        return _LaneKey(model, tuple(choice.pools), request.path, is_job, *workers)
+        return _LaneKey(model, tuple(choice.pools), request.path, *workers)

@@ -193,7 +193,7 @@ class RequestQueue:
         try:
             attempt = self._scheduler.acquire(lease.request, now, is_teams_first=is_teams_first)
             return self._grant(lease, attempt)
-        except HttpError:  # the worker that has its job may still come back
+        except HttpError:  # a worker with its model may still join
             return False
 
     def _grant(self, lease: Lease, attempt: Attempt | None) -> bool:

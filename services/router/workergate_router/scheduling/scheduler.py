@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from workergate.http.errors import HttpError
-from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Result
+from workergate_router.attempt import Attempt, NotStarted, Result
 from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.catalog import Choice
 from workergate_router.fleet.endpoint import RentedWorker
@@ -23,13 +23,6 @@ from workergate_router.teams.model_access import choose_for
 _PYWORKER_COOLDOWN_S = 2
 
 
-def require_job_worker(fleet: Fleet, worker_id: int) -> None:
-    """Raise HttpError if the worker that has a job has stopped reporting."""
-    if fleet.is_missing(worker_id):
-        message = f"worker {worker_id} has that job and is not reporting; it may come back"
-        raise HttpError(503, message, RETRY_SOON)
-
-
 class Scheduler:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -37,11 +30,6 @@ class Scheduler:
 
     def model_and_pools(self, request: GatewayRequest) -> Choice:
         """Return the request's model, and the pools that serve it. Raise HttpError if none may."""
-        pinned = request.job.worker_id if request.job else None
-        if pinned is not None:
-            if self._fleet.is_starting_without(pinned, request.path):
-                raise HttpError(503, f"worker {pinned} has that job and is not ready", RETRY_SOON)
-            require_job_worker(self._fleet, pinned)
         return choose_for(request.team, self._fleet.catalog, request.path, request.payload.model)
 
     def likely_worker(self, request: GatewayRequest) -> Worker | None:
@@ -59,7 +47,11 @@ class Scheduler:
             return None
         # Where the worker gives out the turns, other teams' requests may wait there for long.
         needs_room = not (is_teams_first and worker.slots.worker_decides_turns)
-        if availability is Availability.FULL and needs_room and _takes_slot(request, worker):
+        if (
+            availability is Availability.FULL
+            and needs_room
+            and worker.route(request.path).takes_slot
+        ):
             return None
         worker = self._prefer_cache(request, choice, worker)
         # Past the deadline, a worker that has not refused the request yet still gets an ordinary
@@ -78,7 +70,7 @@ class Scheduler:
             return None
         if worker is None or availability > Availability.COOLING_DOWN:
             return None
-        if not (worker.slots.are_full and _takes_slot(request, worker)):
+        if not (worker.slots.are_full and worker.route(request.path).takes_slot):
             return None
         max_wait_s = worker.route(request.path).max_wait_s
         return math.inf if max_wait_s is None else request.deadline + max_wait_s
@@ -118,9 +110,6 @@ class Scheduler:
         """Take the request out of its worker's load. `result` is None after an exception."""
         worker = attempt.worker
         worker.slots.change(-attempt.slots, now)
-        if request.job and _is_accepted(result):
-            worker.detach_request(request.request_idx)  # a job's load outlasts its submission
-            return
         worker.end_request(request.request_idx)
         if not isinstance(result, NotStarted):
             worker.slow_start.record_finish()
@@ -212,7 +201,7 @@ class Scheduler:
         route = worker.route(request.path)
         workload, answers = estimate(request.payload, route, worker.offer)
         slots = 0
-        if _takes_slot(request, worker):
+        if route.takes_slot:
             slots = min(answers, worker.slots.concurrency) or 1
         worker.slots.change(slots, now)
         self._fleet.begin_request(worker, request.request_idx, workload, now)
@@ -225,15 +214,3 @@ def rented_pin(request: GatewayRequest) -> RentedWorker | None:
     if request.overflow is None or request.pinned_worker_id is None:
         return None
     return request.overflow.endpoint.workers.get(request.pinned_worker_id)
-
-
-def _takes_slot(request: GatewayRequest, worker: Worker) -> bool:
-    """Return whether the request needs a slot. A job does not: it waits on its worker's disk."""
-    return not request.job and worker.route(request.path).takes_slot
-
-
-def _is_accepted(result: Result | None) -> bool:
-    """Return whether the worker has answered that it has taken the job."""
-    if isinstance(result, Interrupted):
-        return result.has_reply
-    return isinstance(result, Completed) and result.error is None

@@ -16,8 +16,6 @@ def envelope(
     """
     payload = request.payload
     start, end = b'{"auth_data":%b,"payload":' % msgspec.json.encode(ticket), b"}"
-    if request.job:
-        start, end = b'%b{%b"payload":' % (start, request.job.members), b"}}"
     if route.unwrap != "never" and "input" in payload.fields:
         first = memoryview(payload.fields["input"])[0]
         is_object, is_null = first == ord("{"), first == ord("n")

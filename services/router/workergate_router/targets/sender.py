@@ -1,27 +1,30 @@
 """The sender makes one attempt: it posts a request to a worker, and relays the reply."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from workergate.http.context import RequestContext
 from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.http.upstream import UnreachableError, UpstreamConnection, UpstreamError
+from workergate.payloads.payload import encode_json
 from workergate.payloads.reply_stats import ReplyStats
 from workergate.payloads.stream_usage import asking_for_usage
 from workergate.runtime.logs import LogLimiter
-from workergate.vast.extensions import WILL_RETRY_HEADER, OfferedRoute
+from workergate.vast.extensions import PROGRESS_PATH, WILL_RETRY_HEADER, OfferedRoute
 from workergate_router.attempt import Attempt, Completed, Interrupted, NotStarted, Reason, Result
 from workergate_router.control_plane.tickets import TicketIssuer
-from workergate_router.errors import RETRY_SOON
 from workergate_router.fleet.endpoint import RentedWorker
 from workergate_router.fleet.worker import Worker
 from workergate_router.reply import EVENTS, ClientReply
-from workergate_router.request import MOST_MOVES, SUBMIT_PATH, GatewayRequest, Payload
+from workergate_router.request import GatewayRequest, Payload
 from workergate_router.resuming.prefills import RESPONSES
 from workergate_router.resuming.seam import CannotContinueError
 from workergate_router.resuming.stream import ANSWERS, ResumableStream
@@ -39,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _WILL_RETRY = f"{WILL_RETRY_HEADER}: 1\r\n".encode()
 _ENGINE_FAILED = (500, 502, 504)
+_PROGRESS_TIMEOUT_S = 3
 _MOST_HELD_BYTES = 2_000_000
 # A 401 is about the router's ticket and not the client's key, and the others allow a retry.
 _NEVER_RELAYED = (401, *NOT_STARTED)
@@ -62,7 +66,7 @@ class Sender:
     ) -> Result:
         """Send the request, relay a reply that is meant for the client, and return the result."""
         trace = client_reply.context.trace
-        trace.step("call", attempt.worker.inner_url, SUBMIT_PATH if request.job else request.path)
+        trace.step("call", attempt.worker.inner_url, request.path)
         trace.set_attribute("worker", attempt.worker.id)
         if isinstance(attempt.worker, RentedWorker) and not attempt.worker.may_serve(request.path):
             return Completed(404, error=HttpError(404, f"no worker serves {request.path:.100}"))
@@ -70,7 +74,7 @@ class Sender:
             return await self._send_moved(request, attempt, client_reply)
         is_resumable = request.path in ANSWERS and request.payload.streams
         client_reply.stream = None
-        if is_resumable and _is_repeatable(request, attempt.route):
+        if is_resumable and request.is_repeatable(attempt.route):
             client_reply.stream = ResumableStream(request.path, request.payload)
         return await self._call(request, attempt, client_reply)
 
@@ -90,7 +94,7 @@ class Sender:
                 return self._unreachable(worker_client, error)
             except (UpstreamError, WorkerError) as error:
                 if isinstance(error, WorkerError) and error.status in NOT_STARTED:
-                    return classify(error, worker, is_job=False)
+                    return classify(error, worker)
                 # The probe's text may have killed this engine too, so its failure uses up a move.
                 return self._lost(str(error), request, attempt.route, client_reply, None)
             if continuation is None:
@@ -105,18 +109,17 @@ class Sender:
         self, request: GatewayRequest, attempt: Attempt, client_reply: ClientReply
     ) -> Result:
         worker, route, context = attempt.worker, attempt.route, client_reply.context
-        path = SUBMIT_PATH if request.job else request.path
+        path = request.path
         # Vast rents more workers for refused load, so there a request's first refusal counts.
         is_reported = attempt.is_final or (attempt.ticket and not request.retries.refused_by)
         headers = context.trace.header_lines() + (b"" if is_reported else _WILL_RETRY)
         is_standard_api = path.startswith("/v1/")
         changed = None
-        if not request.job:
-            if route.stream_usage:
-                changed = asking_for_usage(request.payload.body, request.payload.fields)
-            client_reply.hides_usage = changed is not None
-            path = with_query(path, context.request)
-            headers += header_lines(context.request, route.headers)
+        if route.stream_usage:
+            changed = asking_for_usage(request.payload.body, request.payload.fields)
+        client_reply.hides_usage = changed is not None
+        path = with_query(path, context.request)
+        headers += header_lines(context.request, route.headers)
         # Only a text route, which has prompt fields, is sure to obey `stream: true` with events.
         will_stream = is_standard_api and route.prompt and request.payload.streams
         body = envelope(request, self._ticket(request, attempt), route, changed)
@@ -142,12 +145,12 @@ class Sender:
             finally:
                 client_reply.may_begin_early = False
             status = reply.status
-            has_a_move = request.retries.moves < MOST_MOVES
-            if status in _ENGINE_FAILED and has_a_move and _is_repeatable(request, route):
+            has_a_move = request.retries.moves < request.max_moves
+            if status in _ENGINE_FAILED and has_a_move and request.is_repeatable(route):
                 return Interrupted(await read_error(reply), may_move=True)
             # On a user's own route, most errors are relayed like any other reply.
-            if status in _NEVER_RELAYED or (status >= 400 and (is_standard_api or request.job)):
-                return classify(await read_error(reply), worker, is_job=bool(request.job))
+            if status in _NEVER_RELAYED or (status >= 400 and is_standard_api):
+                return classify(await read_error(reply), worker)
             return await self._relay(reply, request, attempt, client_reply)
 
     async def _relay(
@@ -163,7 +166,7 @@ class Sender:
         if reply.status >= 500:
             client_reply.context.own_headers |= DO_NOT_REPEAT
         reply_stats = client_reply.stats if reply.status < 300 else None
-        is_response = request.path == RESPONSES and not request.job
+        is_response = request.path == RESPONSES
         on_first = partial(self._on_response, request.team.name, worker.id) if is_response else None
         try:
             if await client_reply.relay(reply, on_first):
@@ -171,7 +174,7 @@ class Sender:
         except (asyncio.CancelledError, ConnectionError):  # the client has left
             if client_reply.has_sent_last_event:
                 return Completed(client_reply.context.response.status, reply_stats)
-            return Interrupted(None, reply_stats, has_reply=True)
+            return Interrupted(None, reply_stats)
         message = f"worker {worker.id} broke off its reply"
         return self._lost(message, request, attempt.route, client_reply, reply_stats)
 
@@ -185,7 +188,7 @@ class Sender:
     ) -> Interrupted:
         """Return the result of an attempt that may have started, and whose worker has lost it."""
         self._log_limiter.warn("lost", message, request.request_idx)
-        stream, may_move = client_reply.stream, _is_repeatable(request, route)
+        stream, may_move = client_reply.stream, request.is_repeatable(route)
         if stream and stream.failure:  # the engine's own words, which may quote the prompt
             message = str(stream.failure)
         if not may_move:
@@ -198,7 +201,7 @@ class Sender:
         error = HttpError(502, message, DO_NOT_REPEAT)
         error.original = stream.failure.original if stream and stream.failure else None
         may_move = may_move and client_reply.can_go_on
-        return Interrupted(error, reply_stats, has_reply=reply_stats is not None, may_move=may_move)
+        return Interrupted(error, reply_stats, may_move=may_move)
 
     def _unreachable(self, client: WorkerClient, error: UnreachableError) -> NotStarted:
         self._clients.eject(client, failure_of(error))
@@ -231,35 +234,22 @@ class Sender:
             attempt.worker, attempt.workload, request.request_idx, request.key
         )
 
-    async def ask_about_job(
-        self, worker: Worker, path: str, query: bytes, context: RequestContext
-    ) -> int:
-        """Relay a worker's reply about a job and return its status, or raise its refusal."""
-        context.trace.set_attribute("worker", worker.id)
-        worker_client = self._clients.of(worker)
-        with Exchange(worker_client) as exchange:
-            try:
-                reply = await exchange.post(path, query, context.trace.header_lines())
-            except UpstreamError as error:
-                if isinstance(error, UnreachableError):
-                    self._clients.eject(worker_client, failure_of(error))
-                raise HttpError(503, failure_of(error), RETRY_SOON) from None
-            # An engine's error is the job's result, and passes as it is.
-            if reply.status >= 400 and not (refusal := await read_error(reply)).is_from_engine:
-                raise refusal
-            try:
-                if await ClientReply(context, 0).relay(reply):
-                    return reply.status
-            except ConnectionError:
-                raise asyncio.CancelledError from None
-        context.break_stream()
-        return 502
+    async def ask_progress(self, worker: Worker, run_id: str) -> dict[str, Any] | None:
+        """Return what the `progress` hook says of a job's request, if the worker tells in time."""
+
+        async def ask() -> dict[str, Any] | None:
+            with Exchange(self._clients.of(worker)) as exchange:
+                reply = await exchange.post(PROGRESS_PATH, encode_json({"run": run_id}), b"")
+                await reply.read_to_end()
+                return msgspec.json.decode(reply.take_body(), type=_Progress).progress
+
+        with contextlib.suppress(UpstreamError, ValueError, asyncio.TimeoutError):
+            return await asyncio.wait_for(ask(), _PROGRESS_TIMEOUT_S)
+        return None
 
 
-def _is_repeatable(request: GatewayRequest, route: OfferedRoute) -> bool:
-    if request.job or not route.repeatable:
-        return False
-    return not (request.path == RESPONSES and request.payload.has_engines_tools)
+class _Progress(msgspec.Struct):
+    progress: dict[str, Any] | None
 
 
 def _declined(message: str) -> NotStarted:

@@ -8,6 +8,7 @@ from workergate.http.errors import DO_NOT_REPEAT, HttpError
 from workergate.http.upstream import UpstreamConnection
 from workergate.payloads.error_text import error_text
 from workergate.runtime.reply_headers import describes_the_body
+from workergate.vast.extensions import STARTED_HEADER
 from workergate_router.attempt import Completed, NotStarted, Reason
 from workergate_router.fleet.worker import Worker
 
@@ -18,7 +19,6 @@ _SHORTEST_COOLDOWN_S = 0.25
 _LONGEST_COOLDOWN_S = 60
 # Only the proxy's own errors have a `cause`.
 _CAUSE = re.compile(rb'"cause": ?"(\w+)"')
-_NO_ROOM_FOR_JOBS = (b"too_many_jobs", b"cannot_store")
 
 
 class WorkerError(HttpError):
@@ -36,19 +36,16 @@ class WorkerError(HttpError):
         self.original = original
         cause = _CAUSE.search(body)
         self.is_from_engine = cause is None
-        # The proxy's other fields are passed on, such as a job's `state`.
+        # The proxy's other fields are passed on, such as `fields`.
         self.details = {} if cause is None else _details_of(body)
-        self.has_no_room_for_jobs = cause is not None and cause[1] in _NO_ROOM_FOR_JOBS
         asked = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         asked_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", asked.strip()) else 0
         self.cooldown_s = min(max(asked_s, _SHORTEST_COOLDOWN_S), _LONGEST_COOLDOWN_S)
 
 
-def classify(error: WorkerError, worker: Worker, *, is_job: bool) -> Completed | NotStarted:
+def classify(error: WorkerError, worker: Worker) -> Completed | NotStarted:
     """Return the result of an attempt that the worker has answered with an error."""
-    if is_job and (error.has_no_room_for_jobs or error.status == 404):
-        return NotStarted(Reason.DECLINED, error)
-    if error.status not in NOT_STARTED:
+    if error.status not in NOT_STARTED or STARTED_HEADER in (error.headers or {}):
         return Completed(error.status, error=error)
     # If the worker has other open requests, its engine's 429 means that it is busy. If this is the
     # only one, the engine may be refusing this very request, for example for its size.

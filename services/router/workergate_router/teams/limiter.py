@@ -15,6 +15,7 @@ import msgspec
 from redis.asyncio.client import Pipeline
 
 from workergate.http.context import RequestContext
+from workergate.http.errors import DO_NOT_REPEAT
 from workergate_router.errors import speaks_anthropic
 from workergate_router.state.copy import StateCopy
 from workergate_router.state.shared import OnReplies, SharedState
@@ -87,6 +88,15 @@ class Limiter:
             rates = self._account(team.name).rates(team)
             for_anthropic = speaks_anthropic(context.request)
             context.own_headers |= limit_headers(rates, time.time(), for_anthropic=for_anthropic)
+
+    async def refuse_if_hopeless(self, team: Team, claim: TokenClaim) -> None:
+        """Raise the 429 that waiting would not end, such as that of a spent budget."""
+        if self._refusal(team, claim):
+            await self._sync(team)
+            if refusal := self._refusal(team, claim):
+                error = limit_error(refusal, team, claim.least)
+                if error.headers == DO_NOT_REPEAT:
+                    raise error
 
     def settle(self, hold: Hold, tokens: int | None) -> None:
         """Replace a hold with the tokens used. None means that the request never started."""

@@ -39,7 +39,7 @@ class Metrics:
         )
         self._tokens = Counter(
             _PREFIX + "tokens",
-            "Tokens of requests, but not of jobs. The cached ones are part of the prompt",
+            "Tokens of requests and jobs. The cached ones are part of the prompt",
             (*_LABELS, "kind", "source"),
         )
         self._moves = Counter(

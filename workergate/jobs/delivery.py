@@ -1,63 +1,9 @@
-"""These records are stored as JSON, so a new field needs a default. Times are epoch seconds."""
+"""A delivery is stored as JSON, so a new field needs a default."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
-
-from workergate.bus.events import Opened
-from workergate.runtime.reply_headers import Headers
-
-FinalState = Literal["succeeded", "failed", "cancelled"]
-
-
-class StoredReply(Struct, frozen=True, gc=False):
-    """This is the head of the engine's reply. The body is in a file of its own."""
-
-    status: int
-    headers: Headers
-    size: int
-
-    def header(self, name: str) -> str:
-        return next((value for key, value in self.headers if key.lower() == name), "")
-
-
-class JobResult(Struct, frozen=True, omit_defaults=True, gc=False):
-    state: FinalState
-    at: float
-    error: str | None = None
-    reply: StoredReply | None = None
-
-
-class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """A job's record stays in memory, so it has no field whose length a client can choose."""
-
-    id: str
-    token: str
-    route: str  # as the profile names it
-    entry: Opened
-    # These are digests of the client's idempotency key, and of the request submitted under it.
-    key: str = ""
-    contents: str = ""
-    has_webhook: bool = False
-    started_at: float | None = None
-    end: JobResult | None = None
-
-    def summary(self) -> dict[str, Any]:
-        """Return the fields that /jobs/get and the webhook have in common."""
-        end = self.end
-        return {
-            "id": self.id,
-            "state": self.state,
-            "error": end and end.error,
-            "created_at": self.entry.entered_at,
-            "started_at": self.started_at,
-            "ended_at": end and end.at,
-        }
-
-    @property
-    def state(self) -> str:
-        return self.end.state if self.end else "running" if self.started_at else "queued"
 
 
 class Target(Struct):

@@ -9,21 +9,20 @@ import re
 import socket
 import time
 from collections.abc import AsyncIterator, Collection
-from typing import BinaryIO
 
 import aiohttp
 
 from workergate import __version__
 from workergate.jobs.addresses import NOT_PUBLIC, are_public, is_listed, read_url
-from workergate.jobs.records import StoredReply, Target
-from workergate.jobs.signing import webhook_headers
+from workergate.jobs.delivery import Target
 from workergate.runtime.http_client import describe_failure
-from workergate_reporter.deliveries.rules import AttemptResult, upload_headers
+from workergate_jobs.deliveries.rules import AttemptResult, upload_headers
+from workergate_jobs.deliveries.signing import webhook_headers
+from workergate_jobs.records import StoredReply
 
 _CONNECT_S = 10
 _ANSWER_S = 30
 _MIN_BYTES_PER_S = 100_000
-_CHUNK_BYTES = 2**18
 _ERROR_BYTES = 4096
 # S3, Google and Azure all write their error codes this way.
 _ERROR_CODE = re.compile(rb"<Code>([\w.]{1,64})</Code>")
@@ -49,14 +48,10 @@ async def post_webhook(
 
 
 async def put_result(
-    target: Target, reply: StoredReply, file: BinaryIO, allowed_hosts: Collection[str]
+    target: Target, reply: StoredReply, pieces: AsyncIterator[bytes], allowed_hosts: Collection[str]
 ) -> AttemptResult:
-    async def chunks() -> AsyncIterator[bytes]:
-        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
-            yield chunk
-
     headers = upload_headers(target, reply)
-    return await _send("PUT", target.url, chunks(), reply.size, headers, allowed_hosts)
+    return await _send("PUT", target.url, pieces, reply.size, headers, allowed_hosts)
 
 
 async def _send(

@@ -9,7 +9,8 @@ from redis.backoff import ExponentialBackoff
 
 from workergate.hooks import encode_json
 from workergate.jobs.addresses import read_url
-from workergate.jobs.records import Delivery, Job, StoredReply, Target
+from workergate.jobs.delivery import Delivery, Target
+from workergate_jobs.records import Job, StoredReply
 
 SMALL_RESULT_BYTES = 65_536
 

@@ -1,0 +1,83 @@
+"""Each job has up to three blobs:
+
+    records/ID         a line with the job and its delivery and, until the job ends, its payload
+    started/ID         a mark that a job with one attempt has started
+    results/ID.CLAIM   the body of the engine's reply
+
+Redis can lose its last half minute in a power cut. The records then bring the jobs back, and the
+mark keeps a job from running twice.
+"""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+from msgspec import Struct
+
+from workergate.jobs.delivery import Delivery
+from workergate.jobs.places import RECORDS
+from workergate_jobs.blobs.interface import Blobs, Content, Pieces
+from workergate_jobs.records import Job
+
+
+class Record(Struct):
+    job: Job
+    delivery: Delivery | None = None
+
+
+class JobFiles:
+    def __init__(self, blobs: Blobs) -> None:
+        self.blobs = blobs
+
+    async def save_record(self, record: Record, payload: Content = b"") -> None:
+        line = msgspec.json.encode(record) + b"\n"
+        content = line + payload if isinstance(payload, bytes) else joined(line, payload)
+        await self.blobs.put(f"{RECORDS}/{record.job.id}", content, durable=not record.job.end)
+
+    async def read_record(self, job_id: str) -> tuple[Record, bytes, Pieces]:
+        """Return the record, its payload's beginning and the rest. Raise ValueError if damaged."""
+        pieces, start = self.blobs.read(f"{RECORDS}/{job_id}"), b""
+        async for piece in pieces:
+            start += piece
+            if b"\n" in piece:
+                break
+        line, _, payload = start.partition(b"\n")
+        return msgspec.json.decode(line, type=Record), payload, pieces
+
+    def record_ids(self) -> AsyncIterator[list[str]]:
+        return self.blobs.names(RECORDS)
+
+    async def mark_started(self, job: Job) -> bool:
+        """Return False if the job has been started before."""
+        return await self.blobs.mark(_mark(job))
+
+    async def unmark_started(self, job: Job) -> None:
+        await self.blobs.delete(_mark(job))
+
+    async def save_result(self, job: Job, content: Content) -> None:
+        await self.blobs.put(_result(job), content)
+
+    def read_result(self, job: Job) -> Pieces:
+        return self.blobs.read(_result(job))
+
+    async def delete_result(self, job: Job) -> None:
+        await self.blobs.delete(_result(job))
+
+    async def delete(self, job: Job) -> None:
+        await self.blobs.delete(_result(job), f"{RECORDS}/{job.id}", _mark(job))
+
+
+async def joined(start: bytes, rest: Content) -> Pieces:
+    yield start
+    if isinstance(rest, bytes):
+        yield rest
+        return
+    async for piece in rest:
+        yield piece
+
+
+def _mark(job: Job) -> str:
+    return f"started/{job.id}"
+
+
+def _result(job: Job) -> str:
+    return f"results/{job.id}.{job.claim.rstrip('+')}"  # a + marks a claim that was taken over

@@ -1,0 +1,84 @@
+"""These records are stored, so a new field needs a default. Times are epoch seconds."""
+
+import time
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from workergate.bus.events import Opened
+from workergate.runtime.reply_headers import Headers
+
+FinalState = Literal["succeeded", "failed", "cancelled"]
+
+STATES = ("queued", "running", "succeeded", "failed", "cancelled")
+
+_MAX_ERROR_CHARS = 500
+
+
+class StoredReply(Struct, frozen=True):
+    """This is the head of the engine's reply. The body is a blob."""
+
+    status: int
+    headers: Headers
+    size: int
+
+    def header(self, name: str) -> str:
+        return next((value for key, value in self.headers if key.lower() == name), "")
+
+
+class End(Struct, frozen=True, omit_defaults=True):
+    state: FinalState
+    at: float
+    error: str | None = None
+    reply: StoredReply | None = None
+
+
+class Job(Struct, kw_only=True, omit_defaults=True):
+    """Each field is a field of the job's hash in Redis, where `store.lua` changes them."""
+
+    id: str
+    token: str
+    route: str
+    created_at: float
+    deadline_at: float
+    size: int = 0  # of its payload and, while it runs, its result so far; then of its result
+    team: str = ""
+    model: str = ""
+    group: str = ""
+    key_id: str = ""
+    key: str = ""
+    contents: str = ""
+    entry: Opened | None = None
+    attempts: int = 0  # how often it may be started. 0 leaves that to its first start
+
+    state: str = "queued"
+    claim: str = ""  # new for each run, so that an earlier run can change nothing
+    starts: int = 0
+    refusals: int = 0  # by the engine
+    started_at: float | None = None
+    worker: int | None = None
+    events: int = 0
+    end: End | None = None
+    expires_at: float | None = None  # None also while an undelivered result is kept
+    is_closed: bool = False  # its end is in its record, and the front knows of it
+    is_deleted: bool = False
+
+    @property
+    def lane(self) -> str:
+        return f"{self.team}\n{self.model}\n{self.group}"
+
+    def summary(self) -> dict[str, Any]:
+        """Return the fields that a client's calls and the webhook have in common."""
+        end = self.end
+        return {
+            "id": self.id,
+            "state": self.state,
+            "error": end and end.error,
+            "created_at": self.created_at,
+            "started_at": self.started_at,
+            "ended_at": end and end.at,
+        }
+
+
+def failure(error: str, reply: StoredReply | None = None) -> End:
+    return End("failed", time.time(), error[:_MAX_ERROR_CHARS], reply)

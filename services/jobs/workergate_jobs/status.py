@@ -1,0 +1,62 @@
+"""The service tells its front twice a second what jobs there are."""
+
+import asyncio
+import contextlib
+import time
+from typing import NoReturn
+
+from workergate.bus.redis_bus import REDIS_ERRORS
+from workergate.bus.signals import JobCounts, JobSummary
+from workergate.jobs.messages import LaneStatus, Report, ServiceStatus
+from workergate_jobs.front import Front
+from workergate_jobs.records import Job
+from workergate_jobs.store import Store, decode_found, decode_totals
+
+_INTERVAL_S = 0.5
+_ALIVE_S = 30
+_OTHER_STORAGE = (
+    "another router keeps its jobs in another storage, so neither finds the other's; give them the "
+    "same JOB_STORAGE, or each its own FLEET_NAME"
+)
+
+
+async def report_status(store: Store, front: Front, storage_id: str) -> NoReturn:
+    while True:
+        with contextlib.suppress(*REDIS_ERRORS):
+            await front.report(Report(status=await _status(store, storage_id)))
+        await asyncio.sleep(_INTERVAL_S)
+
+
+async def _status(store: Store, storage_id: str) -> ServiceStatus:
+    pairs, by_lane, listed, deliveries, storages = await store.script.call("status", _ALIVE_S)
+    totals, lanes = decode_totals(pairs), [_lane(name.decode(), count) for name, count in by_lane]
+    running = {
+        name.removeprefix("running:"): count
+        for name, count in totals.items()
+        if name.startswith("running:")
+    }
+    jobs, queued = totals.get("jobs", 0) + totals.get("jobs-spare", 0), sum(n for _, n in by_lane)
+    counts = JobCounts(
+        queued=queued,
+        running=sum(running.values()),
+        ended=jobs - queued - sum(running.values()),
+        stored_bytes=totals.get("bytes", 0) + totals.get("bytes-spare", 0),
+        latest=tuple(_summary(decode_found(each).job) for each in listed),
+    )
+    return ServiceStatus(
+        counts=counts if jobs else None,
+        lanes=lanes,
+        running=running,
+        deliveries=deliveries,
+        problem=_OTHER_STORAGE if set(storages) - {storage_id.encode()} else "",
+    )
+
+
+def _lane(name: str, queued: int) -> LaneStatus:
+    team, _, rest = name.partition("\n")
+    return LaneStatus(team, rest.rpartition("\n")[0], queued)
+
+
+def _summary(job: Job) -> JobSummary:
+    error, age_s = (job.end and job.end.error) or "", round(max(time.time() - job.created_at, 0), 1)
+    return JobSummary(id=job.id, route=job.route, state=job.state, age_s=age_s, error=error)
