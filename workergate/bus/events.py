@@ -100,6 +100,9 @@ class Batch(Struct, array_like=True, gc=False):
     # other entry.
     complete: bool = False
     lacks_jobs: bool = False  # a new proxy has yet to learn of its stored jobs, so those stay open
+    # These jobs have ended, but their proxy may have died before it said so. A complete batch
+    # closes those that are still open with this outcome, and not as errors.
+    job_outcomes: dict[int, Outcome] = {}
 
 
 class _RawBatch(Struct, array_like=True):

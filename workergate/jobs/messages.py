@@ -31,6 +31,7 @@ class ServiceConfig(Struct, frozen=True, kw_only=True):
     redis_url: str
     key_prefix: str
     storage: str  # a folder, an s3:// URL or "redis"
+    worker_name: str = ""  # in a Redis that workers share
     state_dir: str
     max_jobs: int
     max_bytes: float
@@ -73,6 +74,7 @@ class Admission(Struct, kw_only=True):
     model: str = ""
     key_id: str = ""  # of the API key, which must still be valid when the job runs
     entry: Opened | None = None  # in a worker's accounts
+    ticket: bytes = b""  # a hosted file may read its `auth_data` when the job runs
 
 
 class Submission(Struct):
@@ -100,6 +102,8 @@ class Run(Struct, kw_only=True):
     entry_id: int | None
     created_at: float
     attempts_left: int
+    size: int = 0  # of the payload
+    ticket_bytes: int = 0  # the body begins with this much of the admission's ticket
 
 
 class Start(Struct, kw_only=True):

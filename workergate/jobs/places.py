@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from workergate.bus.redis_bus import FORMAT_VERSION
 from workergate.errors import SetupError
 from workergate.jobs.messages import ServiceConfig
@@ -15,7 +17,10 @@ RELEASED_FOLDER = "jobs.v1"  # release ad80151 kept a worker's jobs here
 def worker_config(settings: Settings) -> ServiceConfig:
     # The worker's id is not in the prefix, because the jobs outlast a change of that id.
     prefix, storage = f"workergate:v{FORMAT_VERSION}:", settings.state_dir / "worker-jobs.v1"
-    return _config(settings, ("jobs.sock", "proxy.sock"), settings.redis_url, prefix, str(storage))
+    config = _config(
+        settings, ("jobs.sock", "proxy.sock"), settings.redis_url, prefix, str(storage)
+    )
+    return replace(config, worker_name=settings.redis_namespace)
 
 
 def fleet_config(

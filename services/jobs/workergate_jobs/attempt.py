@@ -184,10 +184,13 @@ class JobRun:
             entry_id=job.entry.id if job.entry else None,
             created_at=job.created_at,
             attempts_left=(job.attempts or DEFAULT_ATTEMPTS) - job.starts,
+            size=job.size,
+            ticket_bytes=len(record.ticket),
         )
-        payload = start if len(start) >= job.size else joined(start, rest)
+        head = record.ticket + start
+        body = head if len(start) >= job.size else joined(head, rest)
         try:
-            async with self._front.send(run, job.route, payload) as reply:
+            async with self._front.send(run, job.route, body) as reply:
                 return await self._judge(reply)
         except aiohttp.ClientError:
             # If it is the front that has died, this service ends here, and the next says so.

@@ -22,6 +22,7 @@ from workergate_jobs.records import Job
 class Record(Struct):
     job: Job
     delivery: Delivery | None = None
+    ticket: bytes = b""  # see `Admission`. It goes with the payload
 
 
 class JobFiles:

@@ -81,7 +81,7 @@ def _open_blobs(config: ServiceConfig, redis: Redis) -> Blobs:
         return S3Blobs(config.storage)
     if config.storage == "redis":
         return RedisBlobs(redis, f"{config.key_prefix}jobs:blobs:")
-    return FolderBlobs(Path(config.storage))
+    return FolderBlobs(Path(config.storage), config.worker_name)
 
 
 async def _serve_front(

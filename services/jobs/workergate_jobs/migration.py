@@ -75,7 +75,7 @@ async def migrate(folder: Path, store: Store, files: JobFiles, calls: SessionCal
 def _read(folder: Path, job_id: str, suffix: str, keep_s: float) -> tuple[Record, bytes]:
     file = folder / f"{job_id}.{suffix}"
     line, _, request = file.read_bytes().partition(b"\n")
-    old, payload = msgspec.json.decode(line, type=_OldJob), b""
+    old, payload, ticket = msgspec.json.decode(line, type=_OldJob), b"", b""
     job = Job(
         id=job_id,
         token=old.token,
@@ -95,9 +95,9 @@ def _read(folder: Path, job_id: str, suffix: str, keep_s: float) -> tuple[Record
             msgspec.json.decode(fields["route"], type=str),
             bytes(fields["payload"]),
         )
-        job.size = len(payload)
+        job.size, ticket = len(payload), bytes(fields["auth_data"])
         with contextlib.suppress(ValueError):
-            job.team = msgspec.json.decode(fields["auth_data"], type=_Ticket).team
+            job.team = msgspec.json.decode(ticket, type=_Ticket).team
     else:
         if suffix == "running":  # renaming the file set its ctime
             job.started_at = file.stat().st_ctime
@@ -106,7 +106,7 @@ def _read(folder: Path, job_id: str, suffix: str, keep_s: float) -> tuple[Record
         job.state, job.starts, job.is_closed = end.state, int(bool(job.started_at)), True
         job.size, job.expires_at = end.reply.size if end.reply else 0, end.at + keep_s
     stored = (each.read_bytes() for each in _delivery_files(folder, job_id) if each.exists())
-    return Record(job, decode_delivery(next(stored, b""))), payload
+    return Record(job, decode_delivery(next(stored, b"")), ticket), payload
 
 
 def _delivery_files(folder: Path, job_id: str) -> list[Path]:

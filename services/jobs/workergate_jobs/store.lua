@@ -12,7 +12,7 @@
 --   owned:RUNNER      set     the jobs that a service has claimed
 --   chores            zset    the ended jobs, by when they are next to be closed or removed
 --   spare             zset    expired results that were never delivered, kept while there is room
---   unsettled         set     a worker's jobs that the proxy may still count as load
+--   unsettled         set     a worker's jobs until their removal, as its accounts may have them open
 --   latest            list    the last jobs to end
 --   delivery:NAME     hash    its JSON as `body`, its next `receiver`, and `has_failed`
 --   pending           set     the deliveries that are under way
@@ -226,9 +226,8 @@ function F.add(id, key, team, size, max_jobs, max_bytes, shares_room, body, rece
     if expires_at then -- it is restored, and has ended
         schedule(id, NOW)
         call('ZADD', 'chores', expires_at, id)
-    elseif entry then
-        call('SADD', 'unsettled', id)
     end
+    if entry then call('SADD', 'unsettled', id) end
     evict(max_jobs, max_bytes)
     redis.call('ZADD', IN_USE, NOW, STORAGE)
     return {'job', describe(id)}
@@ -343,12 +342,12 @@ function F.close(id)
     local expires_at, is_closed, is_deleted = get(id, 'expires_at', 'is_closed', 'is_deleted')
     if is_closed or not expires_at then return end
     set(id, 'is_closed', 1)
-    call('SREM', 'unsettled', id)
     call('ZADD', 'chores', is_deleted and NOW or expires_at, id)
 end
 
 function F.remove(id)
     call('DEL', 'job:' .. id)
+    call('SREM', 'unsettled', id)
     call('ZREM', 'chores', id)
 end
 

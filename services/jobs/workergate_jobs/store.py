@@ -149,7 +149,7 @@ class Store:
             await self._call("evict", _UNLIMITED, totals.get("bytes", 0) + (spare + free_bytes) / 2)
 
     async def unsettled(self) -> list[tuple[Opened, str]]:
-        """Return the entry and the state of each job that the proxy may still count as load."""
+        """Return the entry and the state of each job that the accounts may still have open."""
         return [
             (msgspec.json.decode(entry, type=Opened), state.decode())
             for entry, state in await self._call("unsettled")

@@ -72,7 +72,7 @@ class Submissions:
         )
         found, delivery = None, self._delivery(order)
         try:
-            await self._files.save_record(Record(job, delivery), payload)
+            await self._files.save_record(Record(job, delivery, admission.ticket), payload)
             found = await self._store.add(job, delivery, order)
         except REDIS_ERRORS as error:
             self._refused.put_nowait(job)

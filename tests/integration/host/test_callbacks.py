@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from tests.support.hosting import ask, hosting
+from tests.support.jobs import post, submit, until_job
 from tests.support.waiting import until
 
 EVERYTHING = """
@@ -139,6 +140,22 @@ async def test_generators_and_classes_answer_the_client(hosted, engine, control_
     async with hosted.http.head(f"{hosted.url}/state") as reply:
         assert reply.status == 200
     assert (await ask(hosted, "/sample"))[0] == 404
+
+
+async def test_a_generator_sees_the_ticket_of_a_job(make_worker):
+    code = """
+        async def echo(request, from_engine):
+            return web.json_response(await request.json())
+
+        worker_of(HandlerConfig("/echo", benchmark_config=SAMPLE, response_generator=echo)).run()
+    """
+    worker = await hosting(make_worker(), code).start()
+    ticket, payload = worker.ticket() | {"note": "é\n"}, {"prompt": "a" * 400_000}
+
+    claim = await submit(worker, {"route": "/echo", "payload": payload}, ticket)
+
+    await until_job(worker, claim, "succeeded")
+    assert await post(worker, "result", claim) == (200, {"auth_data": ticket, "payload": payload})
 
 
 async def test_a_client_that_leaves_cancels_the_function_and_frees_the_queue(hosted, engine):

@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from tests.support.control_plane import StandInControlPlane
 from tests.support.hosting import hosting
 from tests.support.jobs import SERIAL, Receiver, blobs_of, offer, post, submit, until_job
 from tests.support.traffic import status_of
@@ -84,6 +85,52 @@ async def test_a_crash_fails_the_running_job_and_loses_no_other(
     ]
     await until(lambda: control_plane.total("cur_perf") == 30)
     assert control_plane.total("new_load") == 40
+
+
+async def test_a_job_that_ends_just_before_a_crash_is_settled_with_its_own_outcome(
+    make_worker, engine, control_plane
+):
+    worker = await make_worker(**SERIAL).start()
+    async with Receiver() as receiver:
+        await submit(worker, {"webhook": receiver.webhook}, hold="it")
+        await until(lambda: engine.calls and control_plane.last["cur_load"])
+        (service := worker.service("jobs")).suspend()
+        engine.release("it")
+        assert await worker.call() == 200  # so the proxy has passed on the job's reply
+        await until(lambda: control_plane.deletions)
+
+        worker.service("proxy").suspend()
+        service.resume()
+        await until(receiver.hooks)
+        await worker.restart_proxy()
+
+    await until(lambda: len(control_plane.deletions) == 2 and not control_plane.last["cur_load"])
+    assert settlements(control_plane) == [(1, "Success"), (2, "Success")]
+    await worker.restart_proxy()
+    assert await worker.call() == 200
+    await until(lambda: len(control_plane.deletions) == 3 and control_plane.total("cur_perf") >= 30)
+    assert (control_plane.total("cur_perf"), control_plane.total("new_load")) == (30, 30)
+
+
+async def test_a_copy_of_a_worker_takes_none_of_its_jobs_from_a_shared_redis(
+    make_worker, engine, redis_url
+):
+    first = await make_worker(**SERIAL, REDIS_URL=redis_url, CONTAINER_ID=1).start()
+    earlier = await submit(first)
+    record = first.directory / "worker-jobs.v1/records" / earlier["id"]
+    await until(lambda: b"succeeded" in record.read_bytes())
+    async with StandInControlPlane() as plane:
+        copy = make_worker(control_plane=plane, REDIS_URL=redis_url, CONTAINER_ID=2)
+        shutil.copytree(first.directory / "worker-jobs.v1", copy.directory / "worker-jobs.v1")
+        claims = [await submit(first, hold="all") for _ in range(3)]
+
+        await copy.start()
+        await until_job(copy, await submit(copy), lambda job: job["ended_at"])
+        engine.release("all")
+
+        ends = [await until_job(first, each, lambda job: job["ended_at"]) for each in claims]
+        assert [job["error"] for job in ends] == [None] * 3
+        assert (await post(copy, "result", earlier))[0] == 200
 
 
 async def test_a_restart_keeps_the_queued_jobs_and_their_webhooks(make_worker, engine):

@@ -218,3 +218,16 @@ async def test_a_killed_workers_session_makes_its_call_while_a_hosted_file_still
 
     await until(lambda: engine.calls)
     assert list(engine.calls[0].payload) == ["session_id"]
+
+
+@pytest.mark.processes
+async def test_a_call_that_cannot_be_made_holds_up_no_other(worker, engine):
+    for route in ("/v1/completions?" + "a" * 9000, "/v1/completions"):
+        await open_session(worker, worker.ticket(), on_close_route=route, lifetime=3600)
+    await until(lambda: len([*worker.directory.glob("session-calls.v1/open/*.json")]) == 2)
+
+    worker.kill()
+    await worker.start()
+
+    await until(lambda: engine.calls and not [*worker.directory.glob("session-calls.v1/*/*")], 10)
+    assert "Traceback" not in worker.output()

@@ -95,6 +95,33 @@ async def test_a_backlog_neither_refuses_nor_delays_another_team(start_fleet, en
     assert engine.prompts()[:2] == ["red", "blue"]
 
 
+async def test_a_teams_jobs_leave_room_for_another_teams(start_fleet):
+    fleet = await start_fleet(MAX_JOBS=6)
+
+    assert [await fleet.as_job("red") for _ in range(6)] == [202] * 3 + [429] * 3
+    assert await fleet.as_job("blue") == 202
+
+
+async def test_a_teams_queued_jobs_leave_memory_for_another_teams_request(start_fleet, engine):
+    limits = {"MAX_BODY_MB": 2, "MAX_UNVERIFIED_MB": 8, "MAX_BUFFERED_MB": 10.5}
+    fleet, megabyte = await start_fleet(MAX_CONCURRENCY=4, **limits), "a" * 10**6
+    for _ in range(4):
+        fleet.start(fleet.with_ticket("red", hold="first"))
+    await until(lambda: len(engine.calls) == 4)
+    assert {await fleet.as_job("red", hold="red", image=megabyte) for _ in range(12)} == {202}
+    engine.release("first")
+    await until(lambda: len(engine.calls) == 8)
+    await fleet.until_open(12)
+
+    blue = fleet.start(fleet.with_ticket("blue", image=megabyte))
+    await asyncio.wait([blue, fleet.start(fleet.until_open(13))], return_when="FIRST_COMPLETED")
+    engine.release("red")
+
+    assert await blue == 200
+    await fleet.until_open(0)
+    assert engine.prompts().count("red") == 16
+
+
 async def test_a_gateway_team_gets_its_share_of_an_engine_that_has_its_own_queue(start_fleet):
     async with StandInEngine(slots=4, token_s=0.02) as engine:
         fleet = await start_fleet("blue: {share: 3}", engine=engine)

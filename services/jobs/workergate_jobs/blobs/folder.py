@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from workergate.errors import SetupError
-from workergate.runtime.files import flush_folder
+from workergate.runtime.files import flush_folder, replace_file
 from workergate.settings.keys import kept_secret
 from workergate_jobs.blobs.interface import PIECE_BYTES, Content, Pieces, in_large_pieces
 
@@ -20,14 +20,27 @@ _PAGE = 500
 
 
 class FolderBlobs:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, worker_name: str = "") -> None:
         self._path = path
+        self._worker_name = worker_name
 
     async def identify(self) -> str:
         try:
-            return (await asyncio.to_thread(kept_secret, self._path / "id"))[:12]
+            return await asyncio.to_thread(self._kept_id)
         except SetupError as error:
             raise OSError(str(error)) from None
+
+    def _kept_id(self) -> str:
+        """Return the folder's id, which is new if another worker had it.
+
+        The folder may be a copy, and two workers with one id would take each other's jobs. Under a
+        new id, the folder's jobs are restored from their records.
+        """
+        id_file, owner_file, name = self._path / "id", self._path / "worker", self._worker_name
+        if name and kept_secret(owner_file, lambda: name) != name:
+            id_file.unlink(missing_ok=True)
+            replace_file(owner_file, name.encode())
+        return kept_secret(id_file)[:12]
 
     async def put(self, name: str, content: Content, *, durable: bool = True) -> None:
         path, mode = self._path / name, "wb"

@@ -103,11 +103,11 @@ class DeliveryWorker:
         for name in released - self._known_sessions:
             try:
                 delivery = await asyncio.to_thread(self._session_calls.read, name)
-            except ValueError:
-                log.warning("giving up the call of the session %s: its file is damaged", name)
+                await self._store.save_delivery(name, None, b"", delivery)
+            except ValueError as error:  # its file is damaged, or its URL cannot be called
+                log.warning("giving up the call of the session %s: %s", name, error)
                 await asyncio.to_thread(self._session_calls.remove, name)
             else:
-                await self._store.save_delivery(name, None, b"", delivery)
                 self._known_sessions.add(name)
 
     async def _take(self) -> None:

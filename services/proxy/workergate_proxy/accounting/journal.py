@@ -28,6 +28,7 @@ class Journal:
         self._open: dict[int, Opened] = {}
         self._newly_opened: dict[int, Opened] = {}
         self._closed: list[Closed] = []
+        self._job_outcomes: dict[int, Outcome] = {}  # for the next complete batch
         self._batch_begun = False
 
     def open(self, kind: Kind, request_idx: int | None, workload: float, now: float) -> Opened:
@@ -47,10 +48,10 @@ class Journal:
             self.in_flight += 1
             self.load += entry.workload
 
-    def learn_jobs(self) -> None:
-        """Record that every stored job has been adopted."""
+    def learn_jobs(self, ended: dict[int, Outcome]) -> None:
+        """Record that every stored job has been adopted, or has ended with the given outcome."""
         if self.lacks_jobs:
-            self.lacks_jobs = False
+            self.lacks_jobs, self._job_outcomes = False, ended
             self.on_jobs_learned()
 
     def update_workload(self, entry: Opened, workload: float) -> None:
@@ -96,6 +97,8 @@ class Journal:
         self.before_batch()
         opened = self._open if complete else self._newly_opened
         batch = Batch(list(opened.values()), self._closed, complete, self.lacks_jobs)
+        if complete:
+            batch.job_outcomes, self._job_outcomes = self._job_outcomes, {}
         self._newly_opened, self._closed, self._batch_begun = {}, [], False
         return batch
 

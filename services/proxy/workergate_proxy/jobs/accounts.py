@@ -11,6 +11,8 @@ from workergate_proxy.accounting.journal import Journal
 from workergate_proxy.backends.exchange import ExchangeResult
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 
+_OUTCOMES = {"succeeded": Outcome.SERVED, "cancelled": Outcome.CANCELLED}
+
 
 class OpenJob(Struct, eq=False):
     entry: Opened
@@ -58,7 +60,9 @@ class JobAccounts:
             for entry in report.unfinished:
                 if entry.id not in self.open:
                     self._adopt(entry)
-            self._journal.learn_jobs()
+            self._journal.learn_jobs(
+                {each: _OUTCOMES[state] for each, state in ended.items() if state in _OUTCOMES}
+            )
         for entry_id, state in ended.items():
             if job := self.open.get(entry_id):
                 job.final_state = state
@@ -73,10 +77,8 @@ class JobAccounts:
 
     def _settle(self, job: OpenJob) -> None:
         result = job.result or ExchangeResult(Outcome.ERROR)
-        if job.final_state == "succeeded":
-            result.outcome = Outcome.SERVED
-        elif job.final_state == "cancelled":
-            result.outcome = Outcome.CANCELLED
+        if job.final_state in _OUTCOMES:
+            result.outcome = _OUTCOMES[job.final_state]
         elif job.final_state == "failed" and result.outcome in (Outcome.SERVED, Outcome.CANCELLED):
             result.outcome = Outcome.ERROR  # the worker gave it up
         del self.open[job.entry.id]

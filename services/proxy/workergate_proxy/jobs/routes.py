@@ -22,7 +22,7 @@ from workergate.http.fields import parse_object
 from workergate.http.forwarding import refuse_query
 from workergate.jobs.link import Answer, JobLink, MayBeStoredError
 from workergate.jobs.messages import Admission, Credentials, Order, no_such_job
-from workergate.jobs.request import JobRequest, read_job_request
+from workergate.jobs.request import read_job_request
 from workergate.profiles.routes import LoadedRoute
 from workergate.runtime.http_server import json_response
 from workergate.runtime.tasks import BackgroundTasks
@@ -109,22 +109,28 @@ class JobRoutes:
             order = job_request.order(caller.ticket.team)
             if self._verifier.public_key.is_vast_key:  # its signature does not cover a team
                 order.team = ""
+            order.shares_room = bool(order.team and self._verifier.public_key.bulletin.shares)
+            # Only a hosted file can read a job's ticket, so no other worker stores it.
+            auth_data = bytes(envelope.auth_data) if self._settings.hosts_a_file else b""
             # Of two submissions with one key, only the first may be admitted.
             lock = self._locks.setdefault(order.key, asyncio.Lock()) if order.key else None
             async with lock or contextlib.nullcontext():
-                answer = await self._admit(job_request, order, route, caller, reservation, context)
+                answer = await self._admit(
+                    job_request.payload, auth_data, order, route, caller, reservation, context
+                )
         return json_response(await self._shown(answer) | {"url": self._settings.worker_url}, 202)
 
     async def _admit(
         self,
-        job_request: JobRequest,
+        payload: Raw,
+        auth_data: bytes,
         order: Order,
         route: LoadedRoute,
         caller: Caller,
         reservation: Reservation,
         context: RequestContext,
     ) -> Answer:
-        ticket, payload = caller.ticket, job_request.payload
+        ticket = caller.ticket
         try:
             checked = await self._link.check(order)
         except HttpError as error:
@@ -138,7 +144,7 @@ class JobRoutes:
             return checked
 
         self._permissions.check(route.path, payload, ticket, in_session=bool(caller.session))
-        request = await self._runs.prepare(route, order.route, payload, reservation)
+        request = await self._runs.prepare(route, order.route, payload, auth_data, reservation)
         self._authenticator.redeem(caller)
         _, entry, _ = self._admitter.admit(
             route, checked or request, Kind.JOB, ticket, reservation, context
@@ -147,7 +153,7 @@ class JobRoutes:
             self._sessions.extend(caller.session)
         # This task goes on if the client disconnects.
         refused = Outcome.CANCELLED if context.gateway_will_retry else Outcome.REJECTED
-        admission = Admission(group=self._runs.group_of(route), entry=entry)
+        admission = Admission(group=self._runs.group_of(route), entry=entry, ticket=auth_data)
         storing = self._store(self._accounts.add(entry), order, admission, payload, refused)
         if isinstance(answer := await asyncio.shield(self._tasks.start(storing)), HttpError):
             raise answer

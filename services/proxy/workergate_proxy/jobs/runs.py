@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -28,6 +29,7 @@ from workergate_proxy.tickets.permissions import Permissions
 _WAIT_FOR_ENGINE_S = 30  # then the job service sends the job anew
 _POLL_S, _BUSY_POLL_S = 0.1, 0.005
 _USUAL_SLOTS = 32  # for an engine without a concurrency limit
+_LARGE_SHARE = 1 / 256  # a payload is large if it takes more of the memory for bodies
 
 
 class JobRuns:
@@ -60,6 +62,9 @@ class JobRuns:
         self._health_check = health_check
         self._hosts_a_file = hosts_a_file
         self._waiting: dict[OpenJob, RequestQueue] = {}
+        self._large_turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
 
     @property
     def may_run(self) -> bool:
@@ -79,13 +84,34 @@ class JobRuns:
         return max(queue.waiting_before(moment) - sum(job.arrived_at < moment for job in jobs), 0)
 
     async def prepare(
-        self, route: LoadedRoute, path: str, payload: Raw, reservation: Reservation
+        self, route: LoadedRoute, path: str, payload: Raw, ticket: bytes, reservation: Reservation
     ) -> EngineRequest | HttpError:
         """Prepare a job, at its submission or for a run. What the hooks return cannot be stored."""
-        envelope = b'{"payload":%b}' % payload if self._hosts_a_file else b""
+        envelope = b""
+        if self._hosts_a_file:
+            envelope = b'{"auth_data":%b,"payload":%b}' % (ticket or b"null", payload)
         return await self._backend.prepare(route, payload, envelope, reservation, path)
 
     async def serve(self, run: Run, context: RequestContext) -> web.StreamResponse:
+        with contextlib.ExitStack() as until_it_has_a_slot:
+            # A team's large jobs wait in memory one at a time, or they would take all of it.
+            if run.size > _LARGE_SHARE * self._body_budget.max_kept:
+                turn = self._large_turns.setdefault(
+                    (run.team, context.request.path), asyncio.Lock()
+                )
+                await turn.acquire()
+                until_it_has_a_slot.callback(turn.release)
+            job = await self._occupy(run)
+            try:
+                with self._body_budget.reserve() as reservation:
+                    return await self._serve(
+                        job, run, reservation, context, until_it_has_a_slot.close
+                    )
+            finally:
+                self._accounts.release(job)
+
+    async def _occupy(self, run: Run) -> OpenJob:
+        """Wait until the run's job may start, and mark it as busy."""
         deadline = time.monotonic() + _WAIT_FOR_ENGINE_S
         while not self._may_start() and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
@@ -97,37 +123,39 @@ class JobRuns:
         if job.is_busy or job.final_state or not self._may_start():
             raise _not_now()
         self._accounts.occupy(job)
-        try:
-            with self._body_budget.reserve() as reservation:
-                return await self._serve(job, run, reservation, context)
-        finally:
-            self._accounts.release(job)
+        return job
 
     def _may_start(self) -> bool:
         return self.may_run and not self._health_check.is_pending
 
     async def _serve(
-        self, job: OpenJob, run: Run, reservation: Reservation, context: RequestContext
+        self,
+        job: OpenJob,
+        run: Run,
+        reservation: Reservation,
+        context: RequestContext,
+        on_slot: Callable[[], None],
     ) -> web.StreamResponse:
         path, context.request_idx = context.request.path, job.entry.request_idx
         if (route := self._backend.find_route(path)) is None:
             raise HttpError(Cause.UNKNOWN_ROUTE, f"the worker no longer serves {path}")
-        payload = Raw(await reservation.read(context.request))
-        request = await self.prepare(route, path, payload, reservation)
+        body = memoryview(await reservation.read(context.request))
+        ticket, payload = bytes(body[: run.ticket_bytes]), Raw(body[run.ticket_bytes :])
+        request = await self.prepare(route, path, payload, ticket, reservation)
         if isinstance(request, HttpError):
             raise request
         if not reservation.keep(
             request.refers_to_client_body * len(payload) + request.copied_bytes
         ):
             raise out_of_buffer()
-        del payload
+        del body, payload
 
         if cost := self._tracker.meter.estimate(route, request):
             self._journal.update_workload(job.entry, cost.workload)
         tracked = self._tracker.track(route.path, job.entry, cost, job.arrived_at)
         job.tracked, job.result = tracked, None
         try:
-            release_slot = await self._acquire_slot(job, run, route)
+            release_slot = await self._acquire_slot(job, run, route, on_slot)
             tracked.bill = self._billing.open(run.team, route, request, cost)
             observe = self._permissions.reply_observer(route.path, run.team)
             forwarding = Forwarding(
@@ -148,13 +176,16 @@ class JobRuns:
             raise result.error
         return context.response
 
-    async def _acquire_slot(self, job: OpenJob, run: Run, route: LoadedRoute) -> Callable[[], None]:
+    async def _acquire_slot(
+        self, job: OpenJob, run: Run, route: LoadedRoute, on_slot: Callable[[], None]
+    ) -> Callable[[], None]:
         """Wait for a slot, and have the start stored. Return the function that frees the slot."""
         queue = self._waiting[job] = self._queues.for_route(route.spec)
         try:
             release_slot = await queue.acquire(run.team, job.arrived_at)
         finally:
             del self._waiting[job]
+        on_slot()
         with contextlib.ExitStack() as unless_it_runs:
             unless_it_runs.callback(release_slot)
             if not self._may_start():

@@ -97,7 +97,9 @@ class Ledger(Struct):
                 alive.update(entry.id for entry in self.open.values() if entry.kind is Kind.JOB)
             self.given_up &= alive
             dead = [entry for entry in self.open.values() if entry.id not in alive]
-            settled += [self._force_close(entry, Outcome.ERROR, now) for entry in dead]
+            for entry in dead:
+                outcome = batch.job_outcomes.get(entry.id, Outcome.ERROR)
+                settled.append(self._force_close(entry, outcome, now))
         for entry in batch.opened:
             if known := self.open.get(entry.id):
                 self._correct(known.workload, entry.workload, now)
