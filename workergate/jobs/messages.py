@@ -98,6 +98,7 @@ class Run(Struct, kw_only=True):
     id: str  # also the request's X-Request-Id, by which its worker tells the job's progress
     team: str
     model: str
+    group: str
     key_id: str
     entry_id: int | None
     created_at: float
@@ -126,6 +127,7 @@ class LaneStatus(Struct):
     team: str
     model: str
     queued: int
+    lacks_room: bool  # for more of its team's results, so none of its jobs is claimed
 
 
 class ServiceStatus(Struct, kw_only=True):

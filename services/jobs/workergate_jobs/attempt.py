@@ -11,7 +11,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
-from redis.exceptions import RedisError
 
 from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.jobs.messages import OWN_ERROR_HEADER, NotStarted, Report, Run, Start, decode_error
@@ -20,7 +19,7 @@ from workergate.payloads.reply_errors import event_delimiter, holds_error, may_h
 from workergate.runtime.logs import LogLimiter
 from workergate.runtime.reply_headers import end_to_end
 from workergate.vast.extensions import JOB_RUN_PREFIX, STARTED_HEADER
-from workergate_jobs.blobs.interface import PIECE_BYTES, Content
+from workergate_jobs.blobs.interface import PIECE_BYTES
 from workergate_jobs.files import JobFiles, joined
 from workergate_jobs.front import Front
 from workergate_jobs.records import End, Job, StoredReply, failure
@@ -41,7 +40,6 @@ from workergate_jobs.verdicts import (
 _log_limiter = LogLimiter(logging.getLogger(__name__))
 
 _GROWTH_BYTES = 2**20  # a result reserves its room in such steps
-_STORAGE_OUTAGE_S = 600  # a small result waits this long in memory for its storage
 _NOT_KEPT = (
     *("content-length", "request-id", "x-request-id", "x-accel-buffering"),
     *("x-ratelimit-", "anthropic-ratelimit-", "x-workergate-"),
@@ -180,6 +178,7 @@ class JobRun:
             id=self.id,
             team=job.team,
             model=job.model,
+            group=job.group,
             key_id=job.key_id,
             entry_id=job.entry.id if job.entry else None,
             created_at=job.created_at,
@@ -215,7 +214,8 @@ class JobRun:
                 return Refused()
 
         content_type = reply.headers.get("Content-Type", "").lower()
-        await self._save(self._counted(reply, event_delimiter(content_type)))
+        self._may_have_result = True
+        await self._files.save_result(job, self._counted(reply, event_delimiter(content_type)))
         headers = end_to_end(reply.headers.items(), "")
         kept = [
             (str(name), text) for name, text in headers if not name.lower().startswith(_NOT_KEPT)
@@ -244,28 +244,13 @@ class JobRun:
             while kept - len(last_pieces[0]) > PIECE_BYTES:
                 kept -= len(last_pieces.popleft())
             if self._size > reserved + _GROWTH_BYTES:
-                reserved = await self._reserve()
+                reserved = self._size
+                # The front would cut a reply that is left unread while Redis is away.
+                with contextlib.suppress(*REDIS_ERRORS):
+                    await self._reserve()
             yield piece
-        await self._reserve()
+        await persistently(self._reserve)
 
-    async def _reserve(self) -> int:
-        if not await persistently(lambda: self._store.grow(self.job, self._size)):
+    async def _reserve(self) -> None:
+        if not await self._store.grow(self.job, self._size):
             raise _DoesNotFitError
-        return self._size
-
-    async def _save(self, pieces: AsyncIterator[bytes]) -> None:
-        start = bytearray()
-        content: Content | None = None
-        async for piece in pieces:
-            start += piece
-            if len(start) > PIECE_BYTES:
-                content = joined(bytes(start), pieces)
-                break
-        self._may_have_result, deadline = True, time.monotonic() + _STORAGE_OUTAGE_S
-        while True:
-            try:
-                return await self._files.save_result(self.job, content or bytes(start))
-            except (ConnectionError, RedisError):
-                if content or time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(1)

@@ -8,15 +8,23 @@ Redis can lose its last half minute in a power cut. The records then bring the j
 mark keeps a job from running twice.
 """
 
+import asyncio
+import tempfile
+import time
 from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO
 
 import msgspec
 from msgspec import Struct
 
+from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.jobs.delivery import Delivery
 from workergate.jobs.places import RECORDS
-from workergate_jobs.blobs.interface import Blobs, Content, Pieces
+from workergate_jobs.blobs.interface import PIECE_BYTES, Blobs, Content, Pieces, in_large_pieces
 from workergate_jobs.records import Job
+
+_STORAGE_OUTAGE_S = 600  # a result waits this long for its storage
 
 
 class Record(Struct):
@@ -26,8 +34,9 @@ class Record(Struct):
 
 
 class JobFiles:
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: Blobs, spool_dir: Path) -> None:
         self.blobs = blobs
+        self._spool_dir = spool_dir
 
     async def save_record(self, record: Record, payload: Content = b"") -> None:
         line = msgspec.json.encode(record) + b"\n"
@@ -55,7 +64,22 @@ class JobFiles:
         await self.blobs.delete(_mark(job))
 
     async def save_result(self, job: Job, content: Content) -> None:
-        await self.blobs.put(_result(job), content)
+        """Store a result. One for a server is first taken in whole, to outlast an outage there."""
+        if not self.blobs.is_remote:
+            return await self.blobs.put(_result(job), content)
+        with tempfile.SpooledTemporaryFile(PIECE_BYTES, dir=str(self._spool_dir)) as spool:
+            async for piece in in_large_pieces(content):
+                await asyncio.to_thread(spool.write, piece)
+            is_small, deadline = spool.tell() <= PIECE_BYTES, time.monotonic() + _STORAGE_OUTAGE_S
+            while True:
+                spool.seek(0)
+                try:
+                    whole = spool.read() if is_small else _pieces_of(spool)
+                    return await self.blobs.put(_result(job), whole)
+                except REDIS_ERRORS:
+                    if time.monotonic() > deadline:
+                        raise
+                    await asyncio.sleep(1)
 
     def read_result(self, job: Job) -> Pieces:
         return self.blobs.read(_result(job))
@@ -73,6 +97,11 @@ async def joined(start: bytes, rest: Content) -> Pieces:
         yield rest
         return
     async for piece in rest:
+        yield piece
+
+
+async def _pieces_of(file: IO[bytes]) -> Pieces:
+    while piece := await asyncio.to_thread(file.read, PIECE_BYTES):
         yield piece
 
 

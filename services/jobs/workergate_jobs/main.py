@@ -30,7 +30,7 @@ from workergate_jobs.files import JobFiles
 from workergate_jobs.front import Front
 from workergate_jobs.housekeeping import Housekeeping
 from workergate_jobs.migration import migrate
-from workergate_jobs.recovery import restore, restore_after_losses
+from workergate_jobs.recovery import Recovery
 from workergate_jobs.routes import Routes
 from workergate_jobs.runner import Runner
 from workergate_jobs.script import Script, persistently
@@ -71,7 +71,7 @@ async def open_store(config: ServiceConfig) -> tuple[Store, JobFiles, str]:
     storage_id = await persistently(blobs.identify)
     prefix = f"{config.key_prefix}jobs:{storage_id}:"
     script = Script(redis, prefix, in_use_key(config), storage_id)
-    return Store(script, config), JobFiles(blobs), storage_id
+    return Store(script, config), JobFiles(blobs, Path(config.state_dir)), storage_id
 
 
 def _open_blobs(config: ServiceConfig, redis: Redis) -> Blobs:
@@ -92,35 +92,36 @@ async def _serve_front(
     deliveries: DeliveryWorker,
     storage_id: str,
 ) -> None:
+    recovery = Recovery(store, files)
     if config.is_fleet:
         name, lost = _router_name(config), "the job's router was lost while the job was running"
     else:
         name, lost = "worker", "the worker restarted while the job was running"
-        await persistently(lambda: _open_a_workers_jobs(config, store, files, front))
+        await persistently(lambda: _open_a_workers_jobs(config, store, files, front, recovery))
     runner, housekeeping = (
         Runner(name, store, files, front, lost),
         Housekeeping(store, files, front),
     )
     field_prefix = "" if config.is_fleet else "payload."
     submissions = Submissions(store, files, config.allowed_hosts, field_prefix)
-    routes = Routes(store, files, submissions, runner, housekeeping, deliveries)
+    routes = Routes(store, files, submissions, runner, housekeeping, deliveries, recovery)
     await run_until_first_ends(
         _listen(config.socket, routes),
         submissions.withdraw_refused(),
         runner.run(),
         housekeeping.run(),
-        restore_after_losses(store, files, at_once=config.is_fleet),
+        recovery.run(),
         report_status(store, front, storage_id),
     )
 
 
 async def _open_a_workers_jobs(
-    config: ServiceConfig, store: Store, files: JobFiles, front: Front
+    config: ServiceConfig, store: Store, files: JobFiles, front: Front, recovery: Recovery
 ) -> None:
     """Gather the stored jobs, and tell the proxy which of them are its load."""
     state_dir = Path(config.state_dir)
     await migrate(state_dir / RELEASED_FOLDER, store, files, SessionCalls(state_dir))
-    await restore(store, files)
+    await recovery.catch_up()
     jobs = await store.unsettled()
     unfinished = [entry for entry, state in jobs if state in ("queued", "running")]
     ended = {entry.id: state for entry, state in jobs if state not in ("queued", "running")}

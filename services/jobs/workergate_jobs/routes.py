@@ -32,6 +32,7 @@ from workergate_jobs.deliveries.worker import DeliveryWorker
 from workergate_jobs.files import JobFiles
 from workergate_jobs.housekeeping import Housekeeping
 from workergate_jobs.records import STATES, End, Job, failure
+from workergate_jobs.recovery import Recovery
 from workergate_jobs.runner import Runner
 from workergate_jobs.store import ANY, QUEUED, Found, Store
 from workergate_jobs.submissions import Submissions, cannot_store
@@ -50,6 +51,7 @@ class Routes:
         runner: Runner,
         housekeeping: Housekeeping,
         deliveries: DeliveryWorker,
+        recovery: Recovery,
     ) -> None:
         self._store = store
         self._files = files
@@ -57,6 +59,7 @@ class Routes:
         self._runner = runner
         self._housekeeping = housekeeping
         self._deliveries = deliveries
+        self._recovery = recovery
         self._table: dict[str, Callable[[web.BaseRequest], Awaitable[Any]]] = {
             "/check": self._check,
             "/submit": self._submit,
@@ -70,6 +73,7 @@ class Routes:
             "/interrupt": self._interrupt,
             "/shed": self._shed,
             "/stop-claiming": self._stop_claiming,
+            "/finish-runs": self._finish_runs,
             "/finish-deliveries": self._finish_deliveries,
         }
 
@@ -83,7 +87,10 @@ class Routes:
         return answer if isinstance(answer, web.StreamResponse) else json_response(answer or {})
 
     async def _check(self, request: web.BaseRequest) -> dict[str, Any] | None:
-        found = await self._submissions.check(await _read(request, Order))
+        order = await _read(request, Order)
+        if order.key:
+            await self._recovery.until_complete()
+        found = await self._submissions.check(order)
         return self._describe(found, with_token=True) if found else None
 
     async def _submit(self, request: web.BaseRequest) -> dict[str, Any]:
@@ -173,13 +180,18 @@ class Routes:
     async def _stop_claiming(self, _: web.BaseRequest) -> None:
         self._runner.stop_claiming()
 
+    async def _finish_runs(self, request: web.BaseRequest) -> None:
+        await self._runner.until_none_is_running(await _read(request, float))
+
     async def _finish_deliveries(self, request: web.BaseRequest) -> None:
         await self._deliveries.finish(await _read(request, float))
 
     async def _authenticate(self, request: web.BaseRequest) -> Found:
         credentials = await _read(request, Credentials)
-        found = await self._store.find(credentials.id.strip())
-        token = credentials.token.strip().encode()
+        job_id, token = credentials.id.strip(), credentials.token.strip().encode()
+        if (found := await self._store.find(job_id)) is None:
+            await self._recovery.until_complete()
+            found = await self._store.find(job_id)
         if not (found and hmac.compare_digest(token, found.job.token.encode())):
             raise no_such_job()
         return found

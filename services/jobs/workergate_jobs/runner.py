@@ -6,6 +6,7 @@ so a queued job takes none of its memory.
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Awaitable
@@ -93,6 +94,9 @@ class Runner:
     async def until_idle(self, seconds: float) -> None:
         await poll_until(lambda: not self._runs, seconds)
 
+    async def until_none_is_running(self, seconds: float) -> None:
+        await poll_until(lambda: not any(run.is_started for run in self._runs.values()), seconds)
+
     async def _claim_forever(self) -> NoReturn:
         # One task claims and beats in turn, so a beat never sees a claim that has no run yet.
         beat_at = 0.0
@@ -128,7 +132,7 @@ class Runner:
         store, runs = self._store, list(self._runs.values())
         # After an outage of Redis, the other runners first get time to renew their leases.
         is_settled = time.monotonic() - store.script.failed_at > LEASE_S / 2
-        owned, lanes = await store.beat(self._name, time.time() - LEASE_S if is_settled else 0)
+        owned, lanes = await store.beat(self._name, LEASE_S if is_settled else math.inf)
         for run in runs:
             if owned.get(run.job.id) == run.job.claim:
                 del owned[run.job.id]

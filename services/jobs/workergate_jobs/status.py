@@ -28,14 +28,16 @@ async def report_status(store: Store, front: Front, storage_id: str) -> NoReturn
 
 
 async def _status(store: Store, storage_id: str) -> ServiceStatus:
-    pairs, by_lane, listed, deliveries, storages = await store.script.call("status", _ALIVE_S)
-    totals, lanes = decode_totals(pairs), [_lane(name.decode(), count) for name, count in by_lane]
+    reply = await store.script.call("status", _ALIVE_S, store.room_for_starts)
+    pairs, by_lane, listed, deliveries, storages = reply
+    totals, lanes = decode_totals(pairs), [_lane(*each) for each in by_lane]
     running = {
         name.removeprefix("running:"): count
         for name, count in totals.items()
         if name.startswith("running:")
     }
-    jobs, queued = totals.get("jobs", 0) + totals.get("jobs-spare", 0), sum(n for _, n in by_lane)
+    jobs = totals.get("jobs", 0) + totals.get("jobs-spare", 0)
+    queued = sum(lane.queued for lane in lanes)
     counts = JobCounts(
         queued=queued,
         running=sum(running.values()),
@@ -52,9 +54,9 @@ async def _status(store: Store, storage_id: str) -> ServiceStatus:
     )
 
 
-def _lane(name: str, queued: int) -> LaneStatus:
-    team, _, rest = name.partition("\n")
-    return LaneStatus(team, rest.rpartition("\n")[0], queued)
+def _lane(name: bytes, queued: int, lacks_room: int | None) -> LaneStatus:
+    team, _, rest = name.decode().partition("\n")
+    return LaneStatus(team, rest.rpartition("\n")[0], queued, bool(lacks_room))
 
 
 def _summary(job: Job) -> JobSummary:

@@ -1,9 +1,9 @@
 -- Every change to a job or a delivery is one call of a function at the end of this file, and so
 -- is atomic. Each is safe to repeat. These keys follow the prefix:
 --
---   job:ID            hash    the fields of `Job`, and `owner`, `is_fetched`, `is_spare`
+--   job:ID            hash    the fields of `Job`, and `owner`, `is_fetched`, `is_spare`, `shares_room`
 --   keys              hash    the job of each idempotency key
---   totals            hash    counts and bytes, in all and by team
+--   totals            hash    counts and bytes, in all and by team, and each team's bytes of results
 --   list:STATE:TEAM   zset    a team's jobs, by their creation
 --   lanes, lane:LANE  set, zset   the queued jobs, by their creation
 --   deadlines         zset    the queued jobs again, by their deadline
@@ -73,7 +73,8 @@ end
 
 -- Add a job to the room that is used (1), or take it out (-1).
 local function account(id, sign)
-    local team, size, is_spare = get(id, 'team', 'size', 'is_spare')
+    local team, size, is_spare, ending = get(id, 'team', 'size', 'is_spare', 'end')
+    if ending and not is_spare then count('results:' .. (team or ''), sign * tonumber(size or 0)) end
     for _, suffix in ipairs(is_spare and {'-spare'} or {'', ':' .. (team or '')}) do
         count('jobs' .. suffix, sign)
         count('bytes' .. suffix, sign * tonumber(size or 0))
@@ -84,6 +85,14 @@ local function resize(id, size)
     account(id, -1)
     set(id, 'size', size)
     account(id, 1)
+end
+
+-- A job that started without room for its result would do its work and then fail. So a team's jobs
+-- wait while its results take half of the room that the rest has left, or nine tenths if it is alone.
+local function lacks_room(lane, max_bytes)
+    local team, shares_room = get(call('ZRANGE', 'lane:' .. lane, 0, 0)[1] or '', 'team', 'shares_room')
+    local results, free = total('results:' .. (team or '')), max_bytes - total('bytes')
+    return results > 0 and results > free * (shares_room and 1 or 9)
 end
 
 local function disown(id)
@@ -183,8 +192,9 @@ end
 local function finish(id, state, ending, size, expires_at)
     disown(id)
     move(id, state)
-    resize(id, size)
-    set(id, 'end', ending, 'expires_at', expires_at)
+    account(id, -1)
+    set(id, 'size', size, 'end', ending, 'expires_at', expires_at)
+    account(id, 1)
     schedule(id, NOW)
     call('ZADD', 'chores', NOW, id)
     call('LPUSH', 'latest', id)
@@ -218,6 +228,7 @@ function F.add(id, key, team, size, max_jobs, max_bytes, shares_room, body, rece
     local obstacle = F.check(key, team, size, max_jobs, max_bytes, shares_room)
     if obstacle then return obstacle end
     set(id, ...)
+    if shares_room == '1' then set(id, 'shares_room', 1) end
     index(id, 1)
     account(id, 1)
     if key ~= '' then call('HSET', 'keys', key, id) end
@@ -234,7 +245,8 @@ function F.add(id, key, team, size, max_jobs, max_bytes, shares_room, body, rece
 end
 
 -- A claimed job keeps its place in the lane until it starts.
-function F.claim(runner, claim, lane, most)
+function F.claim(runner, claim, lane, most, max_bytes)
+    if lacks_room(lane, max_bytes) then return {} end
     local claimed, place = {}, 0
     most = tonumber(most)
     repeat
@@ -308,10 +320,13 @@ function F.record_fetch(id, keep_s)
     let_expire(id, keep_s)
 end
 
--- Renew a runner's lease, and give it the jobs of those that were last alive before `lost_before`.
-function F.beat(runner, lost_before)
-    call('ZADD', 'runners', NOW, runner)
-    for _, lost in ipairs(due('runners', lost_before, 100)) do
+-- Renew a runner's lease, and give it the jobs of those that have been silent for `lease_s`.
+-- This goes by Redis's clock, because those of the routers may differ.
+function F.beat(runner, lease_s)
+    local seconds, microseconds = unpack(redis.call('TIME'))
+    local now = seconds + microseconds / 1e6
+    call('ZADD', 'runners', now, runner)
+    for _, lost in ipairs(due('runners', now - lease_s, 100)) do
         for _, id in ipairs(call('SMEMBERS', 'owned:' .. lost)) do
             set(id, 'owner', runner, 'claim', (get(id, 'claim') or '') .. '+') -- in case it lives
             call('SMOVE', 'owned:' .. lost, PREFIX .. 'owned:' .. runner, id)
@@ -387,7 +402,7 @@ function F.queued_with_delivery()
     return found
 end
 
-function F.status(alive_s)
+function F.status(alive_s, max_bytes)
     local is_in_use = total('jobs') + call('EXISTS', 'chores') + call('EXISTS', 'spare') > 0
     -- These may fail on a full disk, where the status is still wanted.
     if is_in_use then
@@ -406,7 +421,9 @@ function F.status(alive_s)
     end
     return {
         F.totals(),
-        map(call('SMEMBERS', 'lanes'), function(lane) return {lane, call('ZCARD', 'lane:' .. lane)} end),
+        map(call('SMEMBERS', 'lanes'), function(lane)
+            return {lane, call('ZCARD', 'lane:' .. lane), lacks_room(lane, max_bytes)}
+        end),
         listed,
         call('SCARD', 'pending'),
         redis.call('ZRANGEBYSCORE', IN_USE, NOW - alive_s, '+inf'),

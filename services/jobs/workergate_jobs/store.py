@@ -45,6 +45,8 @@ class Store:
         )
         self._call = script.call
         self._max_jobs, self._max_bytes = config.max_jobs, config.max_bytes
+        # A worker's jobs never wait for room, because they are load and keep it from stopping.
+        self.room_for_starts = config.max_bytes if config.is_fleet else _UNLIMITED
         self._holder = "this fleet" if config.is_fleet else "this worker"
 
     async def check(self, order: Order) -> Found | None:
@@ -82,11 +84,12 @@ class Store:
         return [each for each in found if each]
 
     async def claim(self, runner: str, claim: str, lane: str, most: int) -> list[Job]:
-        return list(map(decode_job, await self._call("claim", runner, claim, lane, most)))
+        claimed = await self._call("claim", runner, claim, lane, most, self.room_for_starts)
+        return list(map(decode_job, claimed))
 
-    async def beat(self, runner: str, lost_before: float) -> tuple[dict[str, str], set[str]]:
+    async def beat(self, runner: str, lease_s: float) -> tuple[dict[str, str], set[str]]:
         """Return the claim of each job that the runner owns, and the lanes that have jobs."""
-        owned, lanes = await self._call("beat", runner, lost_before)
+        owned, lanes = await self._call("beat", runner, lease_s)
         claims = {job_id.decode(): claim.decode() for job_id, claim in owned}
         return claims, {lane.decode() for lane in lanes}
 

@@ -237,6 +237,9 @@ class Router:
         self._routes.stopping = True
         self._queue.close()
         await drain.wait_until(lambda: not (dispatcher.open_requests or jobs.open_runs))
+        # The last replies may not be stored yet.
+        storing_s = max(drain.seconds_left, 0)
+        await jobs.tell("finish-runs", storing_s, timeout_s=storing_s + _JOBS_STOP_S)
         # A job that is cut goes back to the queue, unless that was its last attempt.
         cause = "the job's router stopped while the job was running"
         await jobs.tell("interrupt", cause, timeout_s=_JOBS_STOP_S)

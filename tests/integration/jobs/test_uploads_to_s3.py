@@ -1,7 +1,10 @@
 """A real MinIO takes uploads to URLs that the real boto3 has signed, and a fleet's jobs."""
 
+import asyncio
+import datetime
 import json
 import os
+import socket
 import subprocess
 
 import aiohttp
@@ -13,6 +16,7 @@ from botocore.config import Config
 from tests.support.jobs import SERIAL, post, submit, until_job
 from tests.support.router import AUTHORIZED, Router, StandInWorker
 from tests.support.waiting import HOST, free_port, until
+from workergate_jobs.blobs import s3 as s3_blobs
 
 USER, PASSWORD = "the-tests", "password-of-the-tests"
 
@@ -112,3 +116,22 @@ async def test_another_router_runs_jobs_from_the_storage_and_a_third_has_the_res
             await third.call("/v1/jobs/delete", job)
         await until(lambda: not s3.list_objects_v2(Bucket="jobs")["KeyCount"], pause_s=0.2)
         assert not list(state_dir.rglob("fleet-jobs.v1"))
+
+
+async def test_a_silent_bucket_is_given_up_but_a_slow_reader_is_not(store_url, monkeypatch):
+    for name in ("_LONGEST_SILENCE", "_RETRY_FOR"):
+        monkeypatch.setattr(s3_blobs, name, datetime.timedelta(seconds=1))
+    keys = {"AWS_ACCESS_KEY_ID": USER, "AWS_SECRET_ACCESS_KEY": PASSWORD}
+    for name, text in (keys | {"AWS_ENDPOINT_URL": store_url}).items():
+        monkeypatch.setenv(name, text)
+    boto3.client("s3", "us-east-1").create_bucket(Bucket="jobs")
+    blobs, content = s3_blobs.S3Blobs("s3://jobs"), os.urandom(4_000_000)
+    await blobs.put("results/a", content)
+    first = await anext(pieces := blobs.read("results/a"))
+    await asyncio.sleep(1.5)
+    assert first + b"".join([piece async for piece in pieces]) == content
+
+    with socket.create_server((HOST, 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{silent.getsockname()[1]}")
+        with pytest.raises(ConnectionError):
+            await asyncio.wait_for(s3_blobs.S3Blobs("s3://jobs").put("results/a", b""), 10)

@@ -20,6 +20,8 @@ _PAGE = 500
 
 
 class FolderBlobs:
+    is_remote = False
+
     def __init__(self, path: Path, worker_name: str = "") -> None:
         self._path = path
         self._worker_name = worker_name

@@ -15,6 +15,8 @@ _DRAFT_LASTS_S = 86_400
 
 
 class RedisBlobs:
+    is_remote = True
+
     def __init__(self, redis: Redis, prefix: str) -> None:
         self._redis: Any = redis
         self._prefix = prefix

@@ -15,6 +15,8 @@ class Blobs(Protocol):
     That is a ConnectionError or a RedisError if waiting may help.
     """
 
+    is_remote: bool  # it is a server, which may be away for a time
+
     async def identify(self) -> str:
         """Return a name that is the same for all services that see these blobs."""
 

@@ -14,17 +14,24 @@ from workergate_jobs.blobs.interface import PIECE_BYTES, Content, Pieces
 
 _PARTS_AT_ONCE = 2  # each part of an upload holds 5 MB
 _RETRY_FOR = datetime.timedelta(seconds=10)
+_LONGEST_SILENCE = datetime.timedelta(seconds=45)  # a connection may die without a word
 _LONGEST_TRANSFER = datetime.timedelta(hours=6)  # a slow client sets the pace of a download
 
 
 class S3Blobs:
+    is_remote = True
+
     def __init__(self, url: str) -> None:
         self._url = url
         endpoints = (os.environ.get(f"AWS_ENDPOINT{end}", "") for end in ("", "_URL", "_URL_S3"))
         is_plain = any(each.lower().startswith("http://") for each in endpoints)
         self._store = S3Store.from_url(
             url,
-            client_options={"allow_http": is_plain, "timeout": _LONGEST_TRANSFER},
+            client_options={
+                "allow_http": is_plain,
+                "timeout": _LONGEST_TRANSFER,
+                "read_timeout": _LONGEST_SILENCE,
+            },
             retry_config={"retry_timeout": _RETRY_FOR},
         )
 

@@ -64,6 +64,11 @@ class FleetRoute:
         problems = [self._shared.problem, *self._keys.problems, *self._teams.problems]
         problems += (queue.source.endpoint.problem for queue in self._ticket_queues)
         problems.append(self._jobs.status.problem)
+        problems += (
+            f"the jobs of {team} wait for room for their results; delete those that have been "
+            "fetched, or raise JOB_STORAGE_MB"
+            for team in sorted({lane.team for lane in self._jobs.status.lanes if lane.lacks_room})
+        )
         status = FleetStatus(
             workers=workers,
             models=self._model_states(workers, now),

@@ -77,13 +77,13 @@ class JobRuns:
     def demand(self) -> Iterator[tuple[str, int]]:
         """Yield models, and how many of their queued jobs do not wait in the gateway as well.
 
-        More workers would not help a team that its limits hold back.
+        More workers would not help a team that its limits or a lack of room hold back.
         """
         waiting = (each.run for each in self._open.values() if each.worker is None)
         in_gateway = collections.Counter((run.team, run.model) for run in waiting)
         queued: collections.Counter[tuple[str, str]] = collections.Counter()
         for lane in self.link.status.lanes:
-            queued[lane.team, lane.model] += lane.queued
+            queued[lane.team, lane.model] += 0 if lane.lacks_room else lane.queued
         for (team, model), count in (queued - in_gateway).items():
             is_limited = time.monotonic() < self._limited_at.get(team, -1e9) + _LIMITED_FOR_S
             yield self.base_model(model), 1 if is_limited else count
@@ -123,7 +123,8 @@ class JobRuns:
     async def _start_if_jobs_exist(self) -> None:
         """Start the service if jobs are stored, which another router may have taken."""
         link, config = self.link, self.link.config
-        if await asyncio.to_thread(has_files, config):
+        # Only the service can look into a bucket, which may hold jobs that Redis has lost.
+        if config.storage.startswith("s3://") or await asyncio.to_thread(has_files, config):
             link.want()
         while not link.is_wanted:
             pause_s = _REDIS_RETRY_S
@@ -157,8 +158,12 @@ class JobRuns:
 
     def _for_job(self, request: GatewayRequest, run: Run) -> GatewayRequest:
         """Keep the job with the model that it was submitted for, and within its attempts."""
-        payload = request.payload
-        if run.model in self._fleet.catalog.base_models:
+        payload, catalog = request.payload, self._fleet.catalog
+        # A worker had the route when the job was submitted, but this router may never have seen it.
+        is_awaited = run.model in catalog.awaited_models
+        if run.group and run.group not in catalog.paths and not is_awaited:
+            raise HttpError(Cause.NOT_READY, f"no worker serves {run.group} at present")
+        if run.model in catalog.base_models:
             payload = replace(payload, model=run.model)
         elif run.model and run.model == payload.model:  # the only model left would take any name
             raise HttpError(Cause.NOT_READY, f"no worker has {run.model} at present")
