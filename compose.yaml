@@ -67,6 +67,8 @@ services:
       MODEL_LOG: *model-log
       MODEL_LOG_MODE: "644" # the bencher is another user
       # The worker's secrets
+      JOB_STORAGE_ACCESS_KEY: ""
+      JOB_STORAGE_SECRET_KEY: ""
       MASTER_TOKEN: ""
       PYWORKER_REPO: ""
       REDIS_URL: ""

@@ -32,6 +32,7 @@ class ServiceConfig(Struct, frozen=True, kw_only=True):
     key_prefix: str
     storage: str  # a folder, an s3:// URL or "redis"
     worker_name: str = ""  # in a Redis that workers share
+    storage_keys: tuple[str, str] | None = None  # of the bucket
     state_dir: str
     max_jobs: int
     max_bytes: float
@@ -72,7 +73,6 @@ class Admission(Struct, kw_only=True):
     # A team's jobs wait in one lane if they have the same model and the same group.
     group: str
     model: str = ""
-    key_id: str = ""  # of the API key, which must still be valid when the job runs
     entry: Opened | None = None  # in a worker's accounts
     ticket: bytes = b""  # a hosted file may read its `auth_data` when the job runs
 
@@ -99,7 +99,6 @@ class Run(Struct, kw_only=True):
     team: str
     model: str
     group: str
-    key_id: str
     entry_id: int | None
     created_at: float
     attempts_left: int

@@ -31,7 +31,9 @@ def fleet_config(
         raise SetupError("JOB_STORAGE is on S3, which needs `pip install 'workergate[s3]'`")
     if storage != "redis":
         storage = f"{storage}/fleet-jobs.v1/{fleet}"
-    return _config(settings, ("fleet.sock", "gate.sock"), redis_url, prefix, storage)
+    config = _config(settings, ("fleet.sock", "gate.sock"), redis_url, prefix, storage)
+    keys = settings.job_storage_access_key, settings.job_storage_secret_key
+    return replace(config, storage_keys=keys if all(keys) else None)
 
 
 def in_use_key(config: ServiceConfig) -> str:

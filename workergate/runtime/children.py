@@ -8,9 +8,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+BUCKET_KEYS = ("JOB_STORAGE_ACCESS_KEY", "JOB_STORAGE_SECRET_KEY")
 # compose.yaml and the chart's workers.yaml blank the same names in the engine's container.
 WORKER_SECRETS = (
-    *("MASTER_TOKEN", "ROUTER_API_KEY", "VAST_API_KEY"),
+    *("MASTER_TOKEN", "ROUTER_API_KEY", "VAST_API_KEY", *BUCKET_KEYS),
     *("REDIS_URL", "WORKER_REPO", "PYWORKER_REPO"),  # A URL may hold a password.
 )
 _SHORTEST_UNIQUE_KEY = 12  # A shorter key could be another variable's value by chance.

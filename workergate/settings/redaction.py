@@ -5,6 +5,8 @@ import re
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from workergate.runtime.children import BUCKET_KEYS
+
 if TYPE_CHECKING:
     from workergate.settings import Settings
 
@@ -23,7 +25,7 @@ def without_secrets(text: str, settings: "Settings") -> str:
     password = urlsplit(settings.redis_url).password or ""
     ours = [getattr(settings, name) for name in settings.__struct_fields__ if is_secret(name)]
     router = settings.bundled_router
-    for name in ("ROUTER_API_KEY", "VAST_API_KEY"):
+    for name in ("ROUTER_API_KEY", "VAST_API_KEY", *BUCKET_KEYS):
         ours.append(getattr(router, name.lower()) if router else os.environ.get(name, "").strip())
     others = [
         value

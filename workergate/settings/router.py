@@ -20,6 +20,9 @@ class RouterSettings(ServiceSettings, frozen=True, kw_only=True):
     router_open_signing: Annotated[bool, var.flag] = False
     gateway_retry_seconds: Annotated[float, var.not_negative] = 30
     redis_url: Annotated[str, var.redis_url] = ""  # empty: the router starts a server of its own
+    # The engine inherits any AWS_ variables, but not these two.
+    job_storage_access_key: Annotated[str, var.secret] = ""
+    job_storage_secret_key: Annotated[str, var.secret] = ""
     fleet_name: Annotated[str, var.name] = ""  # empty: `settings/keys.py` makes one
     max_jobs: Annotated[int, var.whole(0)] = 200_000
     job_storage: Annotated[str, var.job_storage] = ""  # empty: in STATE_DIR

@@ -107,7 +107,7 @@ spec:
           {{- if not $hasGpu }}{{ $_ := set $its "NVIDIA_VISIBLE_DEVICES" "void" }}{{ end }}
           {{- $theirs := deepCopy $model.env | mergeOverwrite (dict "HOME" "/workspace") }}
           {{- /* A Secret in `secretEnv` may hold the worker's secrets too. An empty value here wins over it. */}}
-          {{- range list "MASTER_TOKEN" "PYWORKER_REPO" "REDIS_URL" "ROUTER_API_KEY" "VAST_API_KEY" "WORKER_REPO" }}
+          {{- range list "JOB_STORAGE_ACCESS_KEY" "JOB_STORAGE_SECRET_KEY" "MASTER_TOKEN" "PYWORKER_REPO" "REDIS_URL" "ROUTER_API_KEY" "VAST_API_KEY" "WORKER_REPO" }}
           {{- $_ := set $its . "" }}{{ $_ := unset $theirs . }}
           {{- end }}
           env: {{- include "workergate.env" (list $its $theirs) | trim | nindent 12 }}

@@ -179,7 +179,6 @@ class JobRun:
             team=job.team,
             model=job.model,
             group=job.group,
-            key_id=job.key_id,
             entry_id=job.entry.id if job.entry else None,
             created_at=job.created_at,
             attempts_left=(job.attempts or DEFAULT_ATTEMPTS) - job.starts,

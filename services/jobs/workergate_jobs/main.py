@@ -78,7 +78,7 @@ def _open_blobs(config: ServiceConfig, redis: Redis) -> Blobs:
     if config.storage.startswith("s3://"):
         from workergate_jobs.blobs.s3 import S3Blobs  # its library is large, and optional
 
-        return S3Blobs(config.storage)
+        return S3Blobs(config.storage, config.storage_keys)
     if config.storage == "redis":
         return RedisBlobs(redis, f"{config.key_prefix}jobs:blobs:")
     return FolderBlobs(Path(config.storage), config.worker_name)

@@ -45,7 +45,6 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     team: str = ""
     model: str = ""
     group: str = ""
-    key_id: str = ""
     key: str = ""
     contents: str = ""
     entry: Opened | None = None

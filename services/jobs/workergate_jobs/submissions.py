@@ -64,7 +64,6 @@ class Submissions:
             team=order.team,
             model=admission.model,
             group=admission.group,
-            key_id=admission.key_id,
             key=order.key,
             contents=order.contents,
             entry=admission.entry,

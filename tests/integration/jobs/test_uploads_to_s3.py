@@ -90,12 +90,11 @@ async def test_another_router_runs_jobs_from_the_storage_and_a_third_has_the_res
 
     def router(name):
         (state_dir / name).mkdir()
-        return Router(state_dir / name, http, REDIS_URL=redis_url, JOB_STORAGE=storage)
+        return Router(state_dir / name, http, REDIS_URL=redis_url, JOB_STORAGE=storage, **keys)
 
-    keys = {"AWS_ACCESS_KEY_ID": USER, "AWS_SECRET_ACCESS_KEY": PASSWORD}
-    for name, text in (keys | {"AWS_ENDPOINT_URL": store_url}).items():
-        monkeypatch.setenv(name, text)
-    s3 = boto3.client("s3", "us-east-1")
+    keys = {"JOB_STORAGE_ACCESS_KEY": USER, "JOB_STORAGE_SECRET_KEY": PASSWORD}
+    monkeypatch.setenv("AWS_ENDPOINT_URL", store_url)
+    s3 = boto3.client("s3", "us-east-1", aws_access_key_id=USER, aws_secret_access_key=PASSWORD)
     s3.create_bucket(Bucket="jobs")
     texts = ["small", "large" * 3_000_000]
     async with router("first") as first:

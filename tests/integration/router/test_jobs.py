@@ -163,7 +163,7 @@ async def test_a_removed_key_and_a_new_list_of_models_apply_to_waiting_jobs(
     router = await start_router(ROUTER_MODELS="a")
     jobs = [await router.submit(None, key_of(team)) for team in ("red", "blue")]
     await router.until_waiting(2)
-    (state_dir / "router-keys").write_text("blue=key-of-blue\n")
+    (state_dir / "router-keys").write_text("blue=a-new-key-of-blue\n")  # which keeps its job
     (state_dir / "teams.yaml").write_text("blue: {models: [b]}")
 
     async def have_changed():

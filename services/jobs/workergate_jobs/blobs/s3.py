@@ -21,12 +21,13 @@ _LONGEST_TRANSFER = datetime.timedelta(hours=6)  # a slow client sets the pace o
 class S3Blobs:
     is_remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keys: tuple[str, str] | None = None) -> None:
         self._url = url
         endpoints = (os.environ.get(f"AWS_ENDPOINT{end}", "") for end in ("", "_URL", "_URL_S3"))
         is_plain = any(each.lower().startswith("http://") for each in endpoints)
         self._store = S3Store.from_url(
             url,
+            config={"access_key_id": keys[0], "secret_access_key": keys[1]} if keys else None,
             client_options={
                 "allow_http": is_plain,
                 "timeout": _LONGEST_TRANSFER,

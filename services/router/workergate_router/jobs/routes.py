@@ -127,7 +127,7 @@ class JobRoutes:
             await self._limiter.refuse_if_hopeless(team, claim)
         # A route that no worker has named gets no lane of its own, or clients could invent many.
         group = order.route if order.route in self._fleet.catalog.paths else ""
-        admission = Admission(group=group, model=model, key_id=key.id)
+        admission = Admission(group=group, model=model)
         # This goes on if the client disconnects, so that the job is stored whole or not at all.
         return await asyncio.shield(self._link.submit(order, admission, job_request.payload))
 

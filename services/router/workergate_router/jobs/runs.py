@@ -1,4 +1,4 @@
-"""A run of a job takes the gateway's ordinary path, under the API key that submitted the job."""
+"""A run of a job takes the gateway's ordinary path, as a request of its team."""
 
 import asyncio
 import collections
@@ -102,12 +102,12 @@ class JobRuns:
         return await self._sender.ask_progress(worker, run_id) if worker else None
 
     def key_of(self, run: Run) -> Key:
-        """Return the job's API key. Raise HttpError to fail the job, or to let it wait."""
-        if key := self._keys.by_id.get(run.key_id):
+        """Return any key of the job's team. Raise HttpError to fail the job, or to let it wait."""
+        if key := self._keys.by_team.get(run.team):
             return key
-        if run.key_id not in self._keys.seen_ids and time.time() < run.created_at + _NEW_KEY_S:
-            raise HttpError(Cause.NOT_READY, "this router does not know the job's API key yet")
-        raise HttpError(401, "the API key that submitted the job has been removed")
+        if run.team not in self._keys.seen_teams and time.time() < run.created_at + _NEW_KEY_S:
+            raise HttpError(Cause.NOT_READY, "this router does not know the job's team yet")
+        raise HttpError(401, "the last API key of the job's team has been removed")
 
     def start_of(self, run: Run, request: GatewayRequest, attempt: Attempt) -> Start:
         """Check the job's permissions once more, because it may have waited for long."""

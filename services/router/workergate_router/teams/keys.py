@@ -25,7 +25,7 @@ class KeyRegistry:
         self._file.must_exist = False  # once the router runs, deleting the file removes its keys
         # Python hashes text with a secret of its own, so a look-up's time says nothing of the keys.
         self._by_secret: dict[str, Key] = {}
-        self.seen_ids: set[str] = set()  # of every key that has been valid since the start
+        self.seen_teams: set[str] = set()  # those that have had a key since the start
         self._load()
 
     def authenticate(self, request: web.BaseRequest, key_in_body: str = "") -> Key:
@@ -61,6 +61,6 @@ class KeyRegistry:
         for problem in self.problems:
             log.error("%s", problem)
         self._by_secret = {key.secret: key for key in keys}
-        self.valid, self.by_id = keys, {key.id: key for key in keys}
-        self.seen_ids.update(self.by_id)
-        self.team_names = frozenset(key.name for key in keys)
+        self.valid, self.by_team = keys, {key.name: key for key in keys}
+        self.seen_teams.update(self.by_team)
+        self.team_names = frozenset(self.by_team)
