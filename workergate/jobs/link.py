@@ -21,6 +21,7 @@ from workergate.http.errors import DO_NOT_REPEAT, Cause, HttpError
 from workergate.http.listener import Listeners
 from workergate.jobs.messages import (
     HEAD_BYTES_HEADER,
+    MOST_HEADER_BYTES,
     OWN_ERROR_HEADER,
     RUN_HEADER,
     Admission,
@@ -229,6 +230,7 @@ class JobLink:
             timeout=aiohttp.ClientTimeout(sock_read=_CALL_S),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            max_field_size=MOST_HEADER_BYTES,
         )
         url = f"http://jobs/{step}"
         return self._http.post(url, data=body, allow_redirects=False, **options)

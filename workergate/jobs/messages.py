@@ -22,6 +22,7 @@ RUN_HEADER = "X-Workergate-Run"
 OWN_ERROR_HEADER = "X-Workergate-Own-Error"
 # A submission's body is this many bytes of a `Submission`, and then the payload.
 HEAD_BYTES_HEADER = "X-Workergate-Head-Bytes"
+MOST_HEADER_BYTES = 2**18  # of one header in a result; aiohttp would allow only 8 KB
 
 
 class ServiceConfig(Struct, frozen=True, kw_only=True):

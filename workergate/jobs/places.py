@@ -33,6 +33,8 @@ def fleet_config(
         storage = f"{storage}/fleet-jobs.v1/{fleet}"
     config = _config(settings, ("fleet.sock", "gate.sock"), redis_url, prefix, storage)
     keys = settings.job_storage_access_key, settings.job_storage_secret_key
+    if any(keys) and not all(keys):
+        raise SetupError("set both JOB_STORAGE_ACCESS_KEY and JOB_STORAGE_SECRET_KEY, or neither")
     return replace(config, storage_keys=keys if all(keys) else None)
 
 

@@ -9,7 +9,7 @@ import msgspec
 from yarl import URL
 
 from workergate.http.tracing import REQUEST_ID_HEADER
-from workergate.jobs.messages import RUN_HEADER, Report, Run
+from workergate.jobs.messages import MOST_HEADER_BYTES, RUN_HEADER, Report, Run
 from workergate_jobs.blobs.interface import Content
 
 _REPORT_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -23,6 +23,7 @@ class Front:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding"),
             auto_decompress=False,
+            max_field_size=MOST_HEADER_BYTES,
         )
 
     def send(self, run: Run, route: str, payload: Content) -> Any:

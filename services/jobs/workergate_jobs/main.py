@@ -103,7 +103,7 @@ async def _serve_front(
         Housekeeping(store, files, front),
     )
     field_prefix = "" if config.is_fleet else "payload."
-    submissions = Submissions(store, files, config.allowed_hosts, field_prefix)
+    submissions = Submissions(store, files, front, config.allowed_hosts, field_prefix)
     routes = Routes(store, files, submissions, runner, housekeeping, deliveries, recovery)
     await run_until_first_ends(
         _listen(config.socket, routes),

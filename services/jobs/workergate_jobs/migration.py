@@ -60,7 +60,7 @@ async def migrate(folder: Path, store: Store, files: JobFiles, calls: SessionCal
                 record, payload = await asyncio.to_thread(
                     _read, folder, job_id, suffix, store.keep_s
                 )
-            except (ValueError, KeyError, RecursionError):
+            except (ValueError, KeyError, RecursionError, PermissionError):
                 log.warning("setting aside the stored job %s, which cannot be read", job_id)
                 await asyncio.to_thread(_set_aside, folder / f"{job_id}.{suffix}")
                 continue

@@ -13,12 +13,13 @@ from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.http.errors import Cause, HttpError, malformed
 from workergate.jobs.addresses import check_url, read_url
 from workergate.jobs.delivery import Delivery, Target
-from workergate.jobs.messages import Order, Submission
+from workergate.jobs.messages import Order, Report, Submission
 from workergate.runtime.logs import LogLimiter
 from workergate_jobs.blobs.interface import Content
 from workergate_jobs.deliveries.headers import read_headers
 from workergate_jobs.deliveries.signing import signing_key
 from workergate_jobs.files import JobFiles, Record
+from workergate_jobs.front import Front
 from workergate_jobs.records import Job, failure
 from workergate_jobs.script import persistently
 from workergate_jobs.store import ANY, Found, Store
@@ -33,11 +34,13 @@ class Submissions:
         self,
         store: Store,
         files: JobFiles,
+        front: Front,
         allowed_hosts: Collection[str],
         field_prefix: str,
     ) -> None:
         self._store = store
         self._files = files
+        self._front = front
         self._refused: asyncio.Queue[Job] = asyncio.Queue()
         self._allowed_hosts = allowed_hosts
         self._field_prefix = field_prefix
@@ -74,16 +77,16 @@ class Submissions:
             await self._files.save_record(Record(job, delivery, admission.ticket), payload)
             found = await self._store.add(job, delivery, order)
         except REDIS_ERRORS as error:
-            self._refused.put_nowait(job)
             raise cannot_store(error) from None
         finally:
             if found is None or found.job.id != job.id:
+                self._refused.put_nowait(job)
                 with contextlib.suppress(*REDIS_ERRORS):
                     await self._files.delete(job)
         return found if found.job.id == job.id else await self._resubmit(order, found)
 
     async def withdraw_refused(self) -> NoReturn:
-        """Take back the jobs that got a 503, in case Redis or the storage has them after all."""
+        """Take back the jobs that were refused, in case Redis or the storage has them after all."""
         while True:
             await persistently(partial(self._withdraw, await self._refused.get()))
 
@@ -91,6 +94,8 @@ class Submissions:
         await self._store.finish(job.id, ANY, failure("the job could not be stored"))
         await self._store.delete(job.id)
         await self._files.delete(job)
+        if job.entry:  # the proxy may have given up waiting, and still count it as load
+            await self._front.report(Report(ended={job.entry.id: "failed"}))
 
     async def _resubmit(self, order: Order, found: Found) -> Found:
         """Answer with the job that the key names, and store any new delivery addresses."""

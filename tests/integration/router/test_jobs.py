@@ -178,6 +178,16 @@ async def test_a_removed_key_and_a_new_list_of_models_apply_to_waiting_jobs(
     assert worker.bodies == []
 
 
+async def test_a_result_keeps_a_long_header(router, join, http):
+    await join(answers(200, {"done": True}, {"X-Long": "x" * 20_000}))
+    job = await router.submit()
+    await router.until_job(job, "succeeded")
+
+    url = f"{router.url}/v1/jobs/result"
+    async with http.post(url, json=job, headers=AUTHORIZED, max_field_size=30_000) as reply:
+        assert len(reply.headers["X-Long"]) == 20_000
+
+
 async def test_a_job_never_goes_to_another_model_than_it_names(state_dir, http, join):
     async with Router(state_dir, http, ROUTER_MODELS="gone") as router:
         job = await router.submit({"deadline_seconds": 4}, model="gone")
