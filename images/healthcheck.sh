@@ -6,7 +6,9 @@ set -eu
 address=$1
 [[ $address == *:* ]] || address=127.0.0.1:$address
 exec 3<>"/dev/tcp/${address%:*}/${address#*:}"
-printf 'GET %s HTTP/1.0\r\nHost: localhost\r\n\r\n' "$2" >&3
+# Bash writes line by line, and a server that speaks TLS may hang up after the first.
+trap '' PIPE
+printf 'GET %s HTTP/1.0\r\nHost: localhost\r\n\r\n' "$2" >&3 2>/dev/null || true
 
 # Until TEXT, the end of the reply, or three seconds of silence, which is a status above 128.
 status=0 reply=

@@ -45,8 +45,10 @@ async def until_job(worker, claim, condition):
         with contextlib.suppress(aiohttp.ClientError):
             status, job = await post(worker, "get", claim)
             assert status in (200, 503), job
+            if status == 503:  # Redis is not back yet
+                return None
             holds = job["state"] == condition if isinstance(condition, str) else condition(job)
-            return status == 200 and holds and job
+            return holds and job
 
     return await until(found, 60, f"job {claim['id']} is {condition}")
 
