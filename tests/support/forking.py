@@ -1,6 +1,6 @@
 """Start `workergate` commands by forking a process that has already imported them.
 
-A worker is four or five interpreters, and their imports cost more than most tests do. A fork is
+Its imports cost more than most tests do. A fork is
 still a process of its own, which a test can kill, freeze or limit. What it cannot show is how an
 interpreter starts and what it imports, so tests of that start a new one.
 """
@@ -66,7 +66,7 @@ def _run_in_session(arguments, env, cwd, stdout, stderr):
 
 
 class _ForkingPopen(subprocess.Popen):
-    """Lets `workergate up` fork where it would run `python -c`. Other programs start as usual.
+    """Lets a command fork where it would run `python -c`. Other programs start as usual.
 
     So does the job service, because its parent has a running event loop.
     """
@@ -81,7 +81,6 @@ class _ForkingPopen(subprocess.Popen):
 
             def run_in_place_of_exec():
                 prepare()
-                Path("/proc/self/comm").write_text(args[-1])  # `Worker.service` looks for it
                 gc.freeze()  # collecting a file of the parent would close a reused descriptor
                 os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Popen takes this for the exec
                 _run_python(args[2], args[3:], env)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
+import redis
 from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 from redis.asyncio.retry import Retry
@@ -27,6 +28,8 @@ REDIS_ERRORS = (RedisError, OSError, asyncio.TimeoutError)
 RETRY_S = 0.1
 _TIMEOUT_S = 3
 _MAX_DEAD_LETTERS = 1000
+# To tell Redis its version, a newer redis-py searches the installed packages for each connection.
+_UNNAMED_CLIENT: dict[str, Any] = {"driver_info": None} if hasattr(redis, "DriverInfo") else {}
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
@@ -139,6 +142,7 @@ def connect(url: str, timeout_s: float = _TIMEOUT_S) -> Redis:
             socket_timeout=timeout_s,
             socket_connect_timeout=timeout_s,
             retry=Retry(NoBackoff(), 0),
+            **_UNNAMED_CLIENT,
         )
         pool = client.connection_pool
         # Creating a connection object checks the URL's options without connecting.

@@ -5,6 +5,7 @@ one, and a file may be indented with tabs throughout.
 """
 
 import difflib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from workergate.profiles.placeholders import places_of_placeholders
 from workergate.profiles.schema import Hook, Marker, Profile, SourceLocation, Text
 from workergate.runtime.files import read_user_text
 
+_fields_of = functools.cache(structs.fields)  # It evaluates every annotation each time.
 _NOT_KEYS = ("name", "places", "manifest", "folder")
 _NULL = "tag:yaml.org,2002:null"
 # PyYAML's own words may quote a value, such as a password that begins with a star.
@@ -59,7 +61,7 @@ class Section:
         return Section(self.kind, other.place, values, self.places | other.places)
 
     def build(self) -> Any:
-        for wanted in () if self.kind is dict else structs.fields(self.kind):
+        for wanted in () if self.kind is dict else _fields_of(self.kind):
             if wanted.required and wanted.name not in self.values:
                 raise SetupError(f"{self.place}: this section has no {wanted.name}; add it")
         items = self.values.items()
@@ -157,7 +159,7 @@ def _options(kind: Any) -> tuple[Any, ...]:
 
 def _keys_of(kind: Any) -> dict[str, Any]:
     hidden = _NOT_KEYS if kind.__module__ == Profile.__module__ else ()
-    keys = {key.name: key.type for key in structs.fields(kind) if key.name not in hidden}
+    keys = {key.name: key.type for key in _fields_of(kind) if key.name not in hidden}
     return {"extends": Text} | keys if kind is Profile else keys
 
 

@@ -1,5 +1,6 @@
 """This module finds a profile, resolves its `extends`, and merges the settings into it."""
 
+import functools
 import os
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -41,7 +42,8 @@ def load_profile(settings: Settings) -> Profile:
             f"BACKEND is {found}; use one of {', '.join(built_in_names())}, "
             "or set ENGINE_PROFILE to a profile of your own"
         )
-    profile = _with_settings(read_profile(path), settings)
+    read = read_profile if settings.engine_profile else _read_once
+    profile = _with_settings(read(path), settings)
     _check_complete(profile, settings, path)
     return profile
 
@@ -74,6 +76,10 @@ def read_profile(path: Path) -> Profile:
         found = _find_route(profile, route_name, f"{section.places['benchmark_route']}: the route")
         return replace(profile, benchmark_route=found)
     return profile
+
+
+# A built-in profile does not change, so the forks of `workergate up` use the one that it has read.
+_read_once = functools.cache(read_profile)
 
 
 def _locate_sample_files(profile: Section) -> None:

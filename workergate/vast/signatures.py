@@ -2,6 +2,7 @@
 
 import base64
 
+import Crypto.IO.PEM  # noqa: F401 - RSA would import it at the first key, in a running event loop.
 from Crypto.Hash import SHA256
 from Crypto.PublicKey import RSA
 from Crypto.PublicKey.RSA import RsaKey

@@ -1,27 +1,14 @@
-"""These commands each run one service: they call `workergate_<name>.main.serve` on uvloop."""
-
-import importlib
-import os
+"""These commands each run one service."""
 
 import click
-import uvloop
 
-from workergate.settings import read_router_settings, read_settings
-from workergate_cli.launch.starting import starting
+from workergate_cli.launch.services import run_service
 
 
 def _command(name: str, summary: str) -> click.Command:
     @click.command(name, help=summary, epilog=f"Example: BACKEND=vllm workergate {name}")
     def command() -> None:
-        # By default uvloop runs two DNS look-ups at once. Look-ups for a Redis that is gone can
-        # hang for many seconds, and each new connection to the engine would wait behind them.
-        os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
-        # A service writes only into STATE_DIR, which other users may be able to read.
-        os.umask(0o077)
-        with starting(
-            name, read_router_settings if name == "router" else read_settings
-        ) as settings:
-            uvloop.run(importlib.import_module(f"workergate_{name}.main").serve(settings))
+        run_service(name)
 
     return command
 

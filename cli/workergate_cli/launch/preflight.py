@@ -1,14 +1,23 @@
 """`workergate up` runs these checks and preparations before it starts a service."""
 
+import asyncio
 import contextlib
+import mmap
 import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from workergate.errors import SetupError
+from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile
+from workergate.runtime.children import die_with_parent
+from workergate.runtime.forked import Fork
 from workergate.runtime.sockets import listening_sockets
+from workergate.runtime.tls import CertificateFiles, router_context
 from workergate.settings import LOOPBACK, Settings
+from workergate_cli.launch.services import import_libraries
+
+_LONGEST_ERROR_BYTES = 2**16
 
 
 def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int]]:
@@ -23,6 +32,28 @@ def _listeners(settings: Settings, profile: Profile) -> dict[str, tuple[str, int
     if profile.release_port:
         wanted["NULL_CONTROL_PORT"] = LOOPBACK, profile.release_port
     return wanted
+
+
+def check_hooks(profile: Profile, settings: Settings) -> None:
+    """Load the hooks in a fork that then ends.
+
+    The services are forks of this process too. They would inherit the user's modules without the
+    threads and connections that those made, and a restart would not read the files again.
+    """
+    with mmap.mmap(-1, _LONGEST_ERROR_BYTES) as shared:
+
+        def load() -> None:
+            die_with_parent()
+            try:
+                load_routes(profile, settings)
+            except SetupError as error:
+                shared.write(str(error).encode(errors="replace")[: len(shared)])
+
+        status = Fork(load).wait()
+        if problem := shared.read().rstrip(b"\0").decode(errors="replace"):
+            raise SetupError(problem)
+    if status:
+        raise SetupError(f"loading the hooks of {profile.name} ended with status {status}")
 
 
 def check_ports(settings: Settings, profile: Profile) -> None:
@@ -82,22 +113,16 @@ def rotate_model_log(path: Path) -> None:
         ) from None
 
 
-# The next two functions import late, to save memory in the long-lived `workergate up`.
-
-
 def check_certificate(settings: Settings) -> None:
-    if settings.tls_cert_file or any(settings.router_trust):
-        from workergate.runtime.tls import CertificateFiles, router_context
-
-        if settings.tls_cert_file and (settings.use_ssl or settings.bundled_router):
-            CertificateFiles(settings.tls_cert_file, settings.tls_key_file)
-        router_context(settings.router_trust)
+    if settings.tls_cert_file and (settings.use_ssl or settings.bundled_router):
+        CertificateFiles(settings.tls_cert_file, settings.tls_key_file)
+    router_context(settings.router_trust)
+    router_context.cache_clear()  # A service that starts later must read the files again.
 
 
 def check_redis_url(settings: Settings) -> None:
     """Check REDIS_URL, and raise IdInUseError if another worker in that Redis has this one's id."""
-    import asyncio
-
+    import_libraries()
     from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
 
     async def claim() -> None:

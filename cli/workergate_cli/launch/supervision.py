@@ -13,6 +13,7 @@ log = logging.getLogger("workergate.up")
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _AWAITED_SIGNALS = {signal.SIGCHLD, *_STOP_SIGNALS}
 _POLL_STAGES_EVERY_S = 0.1
+_RELAY_OUTPUT_EVERY_S = 1
 
 
 Stages = list[list[Child]]
@@ -29,10 +30,8 @@ def supervise(
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     try:
-        while (
-            _restart_and_wait(_children(stages), _POLL_STAGES_EVERY_S if poll_stages else 60)
-            not in _STOP_SIGNALS
-        ):
+        every_s = _POLL_STAGES_EVERY_S if poll_stages else _RELAY_OUTPUT_EVERY_S
+        while _restart_and_wait(_children(stages), every_s) not in _STOP_SIGNALS:
             if poll_stages and (wanted := poll_stages()):
                 stages = _replace(stages, wanted, grace_s)
         log.info("stopping: open requests have up to %g s; press Ctrl-C to cut them", grace_s)
@@ -94,9 +93,9 @@ def _stop(stage: list[Child], later: list[Child], deadline: float) -> bool:
 def _restart_and_wait(children: list[Child], longest_s: float) -> int | None:
     """Start the children that are due, then wait for a signal or the next start.
 
-    Return the signal.
+    Return the signal. What stops last starts first, so Redis and the engine wait for no import.
     """
-    for child in children:
+    for child in reversed(children):
         child.keep_running()
     now = time.monotonic()
     due_in_s = [max(child.start_at - now, 0) for child in children if child.process is None]

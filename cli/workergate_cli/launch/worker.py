@@ -3,12 +3,14 @@
 import logging
 import os
 import signal
+import sys
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
 from workergate.profiles.manifest import FileState, Manifest, read_file_state, write_file_state
-from workergate.profiles.routes import load_routes
 from workergate.runtime.children import python_command
 from workergate.runtime.paths import IMAGES_DIR
 from workergate.runtime.supervised import Child, redis_server
@@ -17,6 +19,7 @@ from workergate.settings.variables import path
 from workergate_cli.hosting.repository import use_repository_profile
 from workergate_cli.launch import preflight
 from workergate_cli.launch.engine_command import EngineCommand, own_engine
+from workergate_cli.launch.services import become_service, import_services
 from workergate_cli.launch.starting import starting
 from workergate_cli.launch.supervision import Stages, supervise
 
@@ -32,6 +35,7 @@ _ENGINE_STOP_S = 0.9
 
 def run_worker(engine: EngineCommand | None = None) -> None:
     """Run the worker until SIGTERM. The engine is stopped last, after the worker has drained."""
+    _forget_current_folder()
     with starting("up", read_settings) as settings:
         if settings.worker_profile:
             use_repository_profile(settings)
@@ -40,7 +44,7 @@ def run_worker(engine: EngineCommand | None = None) -> None:
             preflight.check_worker_file(settings)
             write_file_state(settings.state_dir, FileState())  # Discard the last boot's state.
         profile = load_profile(settings)
-        load_routes(profile, settings)
+        preflight.check_hooks(profile, settings)
         preflight.check_ports(settings, profile)
         user_stages = [[_file_supervisor()]] if settings.hosts_a_file else []
         if not engine and (engine := own_engine(profile, settings)):
@@ -61,6 +65,13 @@ def run_worker(engine: EngineCommand | None = None) -> None:
             _ManifestWatcher(settings, user_stages).poll_stages if settings.hosts_a_file else None
         )
         supervise(stages, settings.drain_seconds, poll_stages)
+
+
+def _forget_current_folder() -> None:
+    """Undo what `python -m` adds to the path, so that a user's `redis.py` shadows nothing."""
+    is_module = getattr(sys.modules["__main__"], "__spec__", None) is not None
+    if is_module and not getattr(sys.flags, "safe_path", False) and sys.path[0] == str(Path.cwd()):
+        del sys.path[0]
 
 
 class _ManifestWatcher:
@@ -90,23 +101,28 @@ class _ManifestWatcher:
 def _services(
     settings: Settings, environ: Mapping[str, str] | None = None, manifest: Manifest | None = None
 ) -> Stages:
-    """Return the worker's services, as stages in the order in which they stop."""
+    """Return the worker's services, as stages in the order in which they stop.
+
+    Each is a fork of this process, made once that has imported them all, so that they share the
+    memory of their code.
+    """
+    names = ["proxy", "bencher", "reporter", *(["router"] if settings.bundled_router else [])]
 
     def service(name: str, needs: object = None, abort_signal: int = signal.SIGKILL) -> Child:
-        # The environment holds the settings already; no other file may add to them.
-        command = [*python_command("workergate_cli.main"), "--env-file", os.devnull, name]
         return Child(
-            name, command, abort_signal, environment=environ, restart_key=(settings, needs)
+            name,
+            partial(become_service, name, environ or {}),
+            abort_signal,
+            before_fork=partial(import_services, names),
+            restart_key=(settings, needs),
         )
 
     preflight.check_certificate(settings)
-    last = []
+    last = [service("router")] if settings.bundled_router else []
     if settings.bundled_redis:
         last.append(redis_server(settings.state_dir, settings.state_dir / REDIS_SOCKET))
     else:
         preflight.check_redis_url(settings)
-    if settings.bundled_router:
-        last.append(service("router"))
     proxy = service("proxy", manifest, signal.SIGQUIT)
     return [[proxy], [service("bencher", manifest), service("reporter")], last]
 
