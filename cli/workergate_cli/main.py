@@ -16,6 +16,7 @@ _MODULES = {
     "up": "up",
     "ask": "ask",
     "job": "job",
+    "batch": "batch",
     "status": "status",
     "doctor": "doctor",
     "key": "key",

@@ -15,6 +15,7 @@ class Kind(enum.IntEnum):
     SESSION = 1
     IN_SESSION = 2
     JOB = 3
+    SPARE = 4  # it fills the engine's spare time, and so is no demand
 
 
 class Outcome(enum.IntEnum):

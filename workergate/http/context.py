@@ -54,6 +54,9 @@ class RequestContext:
     def has_unsent_bytes(self) -> bool:
         return self.connection.is_write_blocked
 
+    def has_begun_reply(self) -> bool:
+        return hasattr(self, "response")
+
     def disconnect_outcome(self) -> Outcome:
         return Outcome.ERROR if self.connection.aborted_by_us else Outcome.CANCELLED
 

@@ -45,6 +45,8 @@ class Cause(enum.Enum):
     ENGINE_QUEUE = "engine_queue", 429
     KV_CACHE = "kv_cache", 429
     TEAM_QUEUE_FULL = "team_queue_full", 429
+    NO_SPARE_TIME = "no_spare_time", 429
+    GAVE_WAY = "gave_way", 429  # a spare request was stopped for a live one
     FORGERIES = "forgeries", 429
     TOO_MANY_SESSIONS = "too_many_sessions", 429
     TOO_MANY_JOBS = "too_many_jobs", 429

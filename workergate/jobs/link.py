@@ -14,18 +14,23 @@ from typing import Any, NoReturn
 import aiohttp
 import msgspec
 from aiohttp import web
+from yarl import URL
 
 from workergate.http.context import RequestContext
 from workergate.http.dispatch import Dispatcher, ErrorRenderer
 from workergate.http.errors import DO_NOT_REPEAT, Cause, HttpError
 from workergate.http.listener import Listeners
 from workergate.jobs.messages import (
+    CALLER_HEADER,
+    DESTINATION_PATH,
     HEAD_BYTES_HEADER,
     MOST_HEADER_BYTES,
     OWN_ERROR_HEADER,
     RUN_HEADER,
     Admission,
+    Caller,
     Credentials,
+    Destination,
     NotStarted,
     Order,
     Report,
@@ -38,6 +43,7 @@ from workergate.jobs.messages import (
     encode_error,
 )
 from workergate.jobs.process import job_service_process
+from workergate.runtime.http_server import json_response
 from workergate.runtime.logs import LogLimiter
 from workergate.runtime.reply_headers import end_to_end
 from workergate.runtime.service import run_until_first_ends
@@ -54,6 +60,7 @@ _CALL_S = 60
 _POLL_S = 0.05
 _WATCH_S = 0.25
 _PIECE_BYTES = 2**18
+_ABOUT_BODY = ("Content-Type", "Content-Encoding")
 _AWAY = (aiohttp.ClientError, asyncio.TimeoutError)
 
 
@@ -70,6 +77,7 @@ class JobLink:
         serve_run: RunHandler,
         on_report: Callable[[Report], None] = lambda _: None,
         render_error: ErrorRenderer = lambda error, _: encode_error(error),
+        admit_line: Callable[[Destination], Admission] | None = None,
     ) -> None:
         self.config = config
         self.status = ServiceStatus()
@@ -79,6 +87,7 @@ class JobLink:
         self._serve_run = serve_run
         self._on_report = on_report
         self._render_error = render_error
+        self._admit_line = admit_line
         self._wanted = asyncio.Event()
         self._http: aiohttp.ClientSession | None = None
         self._is_stopping = False
@@ -150,16 +159,31 @@ class JobLink:
         self.downloads += 1
         try:
             async with await self._post_when_up("result", credentials) as reply:
-                await _raise_own_error(reply)
-                await context.begin_stream(reply.status, end_to_end(reply.headers.items(), ""))
-                try:
-                    async for piece in reply.content.iter_any():
-                        await context.response.write(piece)
-                    await context.end_stream()
-                except (*_AWAY, OSError):
-                    context.break_stream()
+                await _relay(reply, context)
         finally:
             self.downloads -= 1
+
+    async def relay_batch_call(
+        self, caller: Caller, context: RequestContext, body: AsyncIterator[bytes]
+    ) -> None:
+        """Pass on a client's call to the Batch API, and its answer. Neither is held in memory."""
+        await self.call("ping", None)  # the body can be sent only once
+        request = context.request
+        headers = {name: request.headers[name] for name in _ABOUT_BODY if name in request.headers}
+        headers[CALLER_HEADER] = json.dumps(msgspec.to_builtins(caller))
+        url = URL(f"http://jobs{request.rel_url}", encoded=True)
+        method = "GET" if request.method == "HEAD" else request.method
+        sent = body if method == "POST" else None
+        try:
+            async with self._session().request(method, url, data=sent, headers=headers) as reply:
+                await _relay(reply, context)
+        except _AWAY as error:
+            if isinstance(error.__cause__, HttpError):  # from reading the body
+                raise error.__cause__ from None
+            if method == "POST":
+                message = "the job service broke off; look at the list before you call again"
+                raise HttpError(Cause.INTERNAL_ERROR, message, DO_NOT_REPEAT) from None
+            raise self._away() from None
 
     async def start(self, start: Start) -> None:
         """Have the service record that a run starts. Raise HttpError if it must not."""
@@ -206,7 +230,10 @@ class JobLink:
                 return await self._serve_run(msgspec.convert(json.loads(run), Run), context)
             finally:
                 self.open_runs -= 1
-        report = msgspec.json.decode(await context.request.content.read(), type=Report)
+        body = await context.request.content.read()
+        if self._admit_line and context.request.path == DESTINATION_PATH:
+            return json_response(self._admit_line(msgspec.json.decode(body, type=Destination)))
+        report = msgspec.json.decode(body, type=Report)
         self.status = report.status or self.status
         self._on_report(report)
         return web.Response()
@@ -225,6 +252,10 @@ class JobLink:
                 return reply
 
     def _post(self, step: str, body: object, **options: Any) -> Any:
+        url = f"http://jobs/{step}"
+        return self._session().post(url, data=body, allow_redirects=False, **options)
+
+    def _session(self) -> aiohttp.ClientSession:
         self._http = self._http or aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(self.config.socket, limit=0),
             timeout=aiohttp.ClientTimeout(sock_read=_CALL_S),
@@ -232,12 +263,22 @@ class JobLink:
             auto_decompress=False,
             max_field_size=MOST_HEADER_BYTES,
         )
-        url = f"http://jobs/{step}"
-        return self._http.post(url, data=body, allow_redirects=False, **options)
+        return self._http
 
     def _away(self) -> HttpError:
         why = self._problem or "it needs Redis and its storage, and the log says more"
         return HttpError(Cause.CANNOT_STORE, f"the job service does not answer: {why}")
+
+
+async def _relay(reply: aiohttp.ClientResponse, context: RequestContext) -> None:
+    await _raise_own_error(reply)
+    await context.begin_stream(reply.status, end_to_end(reply.headers.items(), ""))
+    try:
+        async for piece in reply.content.iter_any():
+            await context.response.write(piece)
+        await context.end_stream()
+    except (*_AWAY, OSError):
+        context.break_stream()
 
 
 async def _raise_own_error(reply: aiohttp.ClientResponse) -> None:

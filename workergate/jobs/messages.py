@@ -22,6 +22,9 @@ RUN_HEADER = "X-Workergate-Run"
 OWN_ERROR_HEADER = "X-Workergate-Own-Error"
 # A submission's body is this many bytes of a `Submission`, and then the payload.
 HEAD_BYTES_HEADER = "X-Workergate-Head-Bytes"
+# This has a `Caller`. The rest of such a request is a client's call to OpenAI's Batch API.
+CALLER_HEADER = "X-Workergate-Caller"
+DESTINATION_PATH = "/destination"  # the front answers a `Destination` here with an `Admission`
 MOST_HEADER_BYTES = 2**18  # of one header in a result; aiohttp would allow only 8 KB
 
 
@@ -55,16 +58,16 @@ class Order(Struct, kw_only=True):
     """An order is all that a client has asked for, apart from the payload."""
 
     team: str
-    route: str
+    route: str = ""
     size: int  # of the payload
     # These are digests of the idempotency key, and of the request that is submitted under it.
-    key: str
-    contents: str
-    attempts: int | None
-    deadline_s: float
-    webhook: Webhook | None
-    upload_url: str | None
-    upload_headers: dict[str, str] | None
+    key: str = ""
+    contents: str = ""
+    attempts: int | None = None
+    deadline_s: float = 0
+    webhook: Webhook | None = None
+    upload_url: str | None = None
+    upload_headers: dict[str, str] | None = None
     shares_room: bool = False  # other teams need room too
 
 
@@ -81,6 +84,20 @@ class Admission(Struct, kw_only=True):
 class Submission(Struct):
     order: Order
     admission: Admission
+
+
+class Caller(Struct):
+    team: str
+    shares_room: bool  # other teams need room too
+    body_bytes: int  # 0 if the client does not say
+
+
+class Destination(Struct, frozen=True):
+    """This is where a batch's line wants to go."""
+
+    team: str
+    route: str
+    model: str | None
 
 
 class Credentials(Struct):
@@ -105,6 +122,7 @@ class Run(Struct, kw_only=True):
     attempts_left: int
     size: int = 0  # of the payload
     ticket_bytes: int = 0  # the body begins with this much of the admission's ticket
+    batch: str = ""  # the id of the batch whose line it is
 
 
 class Start(Struct, kw_only=True):
@@ -130,11 +148,23 @@ class LaneStatus(Struct):
     lacks_room: bool  # for more of its team's results, so none of its jobs is claimed
 
 
+class BatchStatus(Struct, kw_only=True):
+    """A batch in progress has one of these for each model that it has lines left for."""
+
+    id: str
+    team: str
+    model: str
+    left: int
+    seconds_left: float  # in which they are to be done, with the margin taken off
+    behind: int  # so many more should have started by now
+
+
 class ServiceStatus(Struct, kw_only=True):
     counts: JobCounts | None = None  # None if no job is stored
     lanes: list[LaneStatus] = []
     running: dict[str, int] = {}  # by team
     deliveries: int = 0
+    batches: list[BatchStatus] = []
     problem: str = ""
 
 
@@ -147,6 +177,7 @@ class Report(Struct, kw_only=True):
 
 class _OwnError(Struct):
     cause: str | None
+    code: str | None
     message: str
     headers: dict[str, str]
     fields: dict[str, str] | None
@@ -159,13 +190,15 @@ def no_such_job() -> HttpError:
 
 def encode_error(error: HttpError) -> web.Response:
     cause = error.cause.name if error.cause else None
-    body = _OwnError(cause, str(error), dict(error.headers or {}), error.fields, error.details)
+    body = _OwnError(
+        cause, error.code, str(error), dict(error.headers or {}), error.fields, error.details
+    )
     return json_response(msgspec.to_builtins(body), error.status, {OWN_ERROR_HEADER: "1"})
 
 
 def decode_error(status: int, body: bytes) -> HttpError:
     sent = msgspec.json.decode(body, type=_OwnError)
     reason = Cause[sent.cause] if sent.cause else status
-    error = HttpError(reason, sent.message, sent.headers, fields=sent.fields)
+    error = HttpError(reason, sent.message, sent.headers, code=sent.code, fields=sent.fields)
     error.details = sent.details
     return error

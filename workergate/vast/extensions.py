@@ -16,6 +16,8 @@ ROUTER_HEADER = "X-Workergate-Router"
 WORKER_HEADER = "X-Workergate-Worker"
 # The gateway sends this on a call that it will retry if refused, so a refusal is not lost demand.
 WILL_RETRY_HEADER = "X-Workergate-Will-Retry"
+# This marks a request for the engine's spare time. Its value lists the `SpareTerms` that are true.
+SPARE_HEADER = "X-Workergate-Spare"
 # A worker on Vast reports to no router, so a gateway posts its ticket here to get the offer.
 OFFER_PATH = "/workergate/offer"
 # Paths that begin with these are Vast's protocol, and never a model's routes.
@@ -27,6 +29,23 @@ STARTED_HEADER = "X-Workergate-Started"
 JOB_RUN_PREFIX = "workergate-job:"
 # A worker tells here, to whoever has that id, what the request's `progress` hook says.
 PROGRESS_PATH = "/jobs/progress"
+
+
+class SpareTerms(Struct, frozen=True, kw_only=True):
+    """A spare request, such as a batch's line, gets only a slot that no live request wants."""
+
+    stoppable: bool = False  # the worker may stop it for a live request, and then answers 429
+    due: bool = False  # its deadline needs it now, so it goes before other spare requests
+    load: bool = False  # it has a ticket of its own from Vast, and is reported as load
+
+    @classmethod
+    def from_header(cls, value: str) -> "SpareTerms":
+        words = value.lower().replace(",", " ").split()
+        return cls(**{name: name in words for name in cls.__struct_fields__})
+
+    def header_line(self) -> bytes:
+        words = (name for name in self.__struct_fields__ if getattr(self, name))
+        return f"{SPARE_HEADER}: {', '.join(words) or 'none'}\r\n".encode()
 
 
 class SharedScore(Struct, frozen=True, kw_only=True):
@@ -77,6 +96,7 @@ class OfferedRoute(Struct, frozen=True):
     prompt: tuple[str, ...] = ()  # the payload's fields that hold the prompt
     headers: tuple[str, ...] = ()  # the client's headers that it forwards, beside the usual ones
     repeatable: bool = False  # a request has no effect but its reply, so it may run twice
+    stoppable: bool = False  # the engine can be made to stop work on a whole reply
     has_progress: bool = False  # it has a `progress` hook
     takes_slot: bool = True  # false for a route whose requests never wait for a slot
     max_wait_s: float | None = 0  # how long a request may wait for a slot; None is for ever
@@ -111,6 +131,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     context_lengths: dict[str, int] = {}  # in tokens, by model, where the engine says
     # Teams' tickets or jobs are open, so the worker's own queue has to share out its slots.
     decides_turns: bool = False
+    spare_slots: int = 0  # how many spare requests fill it. 0 means that it knows no SPARE_HEADER
 
 
 class UsageReport(Struct, frozen=True):

@@ -55,6 +55,8 @@ class JobTotals(Struct, kw_only=True):
     ended: int  # those that have not expired
     stored_bytes: int
     deliveries: int  # uploads and webhooks that are still pending
+    batches: int = 0  # those in progress
+    batch_lines: int = 0  # that they have left
 
 
 class FleetStatus(Struct, kw_only=True):

@@ -3,11 +3,8 @@
 A job's name is its id and its token, joined by a colon.
 """
 
-import asyncio
-import contextlib
 import sys
 import time
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +17,10 @@ from rich.text import Text
 from workergate.errors import SetupError
 from workergate.payloads.payload_files import only_payload_in
 from workergate.runtime.files import read_user_text
-from workergate.runtime.http_client import control_plane_connector
 from workergate.runtime.logs import printable
 from workergate.settings import RouterSettings
-from workergate.vast.client import (
-    ControlPlaneConfig,
-    ControlPlaneError,
-    describe_error,
-    error_excerpt,
-)
-from workergate_cli.clients.tickets import local_control_plane
+from workergate_cli.clients.gateway import Gateway, connect, polled, save
 
-_POLL_S = 0.5
-_OUTAGE_S = 60  # Wait this long for a router that is restarting.
 _LARGEST_PAGE = 1000
 _LONGEST_SHOWN_BYTES = 100_000
 
@@ -55,41 +43,6 @@ class _Page(msgspec.Struct):
     has_more: bool
 
 
-class _Gateway:
-    def __init__(self, session: aiohttp.ClientSession, control_plane: ControlPlaneConfig) -> None:
-        self._session = session
-        self._control_plane = control_plane
-
-    @contextlib.asynccontextmanager
-    async def post(
-        self, action: str, body: dict[str, Any]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        router = self._control_plane.autoscaler_url
-        try:
-            async with self._session.post(
-                f"{router}/v1/jobs/{action}", data=msgspec.json.encode(body)
-            ) as reply:
-                if reply.status >= 300:
-                    message = error_excerpt(await reply.read())
-                    if reply.status == 401:
-                        message = f"the API key is wrong; {self._control_plane.if_key_refused}"
-                    raise ControlPlaneError(
-                        f"{router} answered {reply.status}: {message}", reply.status
-                    )
-                yield reply
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            advice = self._control_plane.if_unreachable
-            message = f"no answer from {router}: {describe_error(error)}; {advice}"
-            raise ControlPlaneError(message) from None
-
-    async def call(self, action: str, body: dict[str, Any]) -> _Job:
-        async with self.post(action, body) as reply:
-            try:
-                return msgspec.json.decode(await reply.read(), type=_Job)
-            except ValueError:
-                raise SetupError(f"{reply.url} does not answer with a job") from None
-
-
 def read_payload(path: Path) -> msgspec.Raw:
     """Return the one payload in a file. The path `-` stands for the standard input."""
     if str(path) != "-":
@@ -105,8 +58,8 @@ def read_payload(path: Path) -> msgspec.Raw:
 async def run_job(
     settings: RouterSettings, job_request: dict[str, Any], output: Path | None, *, detach: bool
 ) -> None:
-    async with _connect(settings) as gateway:
-        job = await gateway.call("submit", job_request)
+    async with connect(settings) as gateway:
+        job = await _call(gateway, "submit", job_request)
         name = printable(f"{job.id}:{job.token}")
         if detach:
             click.echo(name)
@@ -116,21 +69,21 @@ async def run_job(
 
 
 async def follow_job(settings: RouterSettings, name: str, output: Path | None) -> None:
-    async with _connect(settings) as gateway:
+    async with connect(settings) as gateway:
         await _follow(gateway, _credentials(name), output)
 
 
 async def cancel_job(settings: RouterSettings, name: str) -> None:
-    async with _connect(settings) as gateway:
-        job = await gateway.call("cancel", _credentials(name))
+    async with connect(settings) as gateway:
+        job = await _call(gateway, "cancel", _credentials(name))
     if job.state != "cancelled":
         raise SetupError(f"the job had already {job.state}")
     click.echo("cancelled", err=True)
 
 
 async def delete_job(settings: RouterSettings, name: str) -> None:
-    async with _connect(settings) as gateway:
-        await gateway.call("delete", _credentials(name))
+    async with connect(settings) as gateway:
+        await _call(gateway, "delete", _credentials(name))
     click.echo("deleted", err=True)
 
 
@@ -138,14 +91,10 @@ async def list_jobs(
     settings: RouterSettings, state: str | None, limit: int, *, as_json: bool
 ) -> None:
     page, before, left = _Page([], has_more=True), None, limit
-    async with _connect(settings) as gateway:
+    async with connect(settings) as gateway:
         while page.has_more and left:
             query = {"state": state, "limit": min(left, _LARGEST_PAGE), "created_before": before}
-            async with gateway.post("list", query) as reply:
-                try:
-                    page = msgspec.json.decode(await reply.read(), type=_Page)
-                except ValueError:
-                    raise SetupError(f"{reply.url} does not answer with a list of jobs") from None
+            page = await gateway.call("POST", "jobs/list", _Page, json=query)
             for fields in page.data:
                 job = msgspec.convert(fields, _Job)
                 click.echo(msgspec.json.encode(fields) if as_json else _line(job))
@@ -162,18 +111,8 @@ def _line(job: _Job) -> str:
     return printable("  ".join(fields).rstrip())
 
 
-@contextlib.asynccontextmanager
-async def _connect(settings: RouterSettings) -> AsyncIterator[_Gateway]:
-    control_plane = local_control_plane(settings)
-    async with aiohttp.ClientSession(
-        connector=control_plane_connector(control_plane.trust),
-        timeout=aiohttp.ClientTimeout(sock_connect=10),
-        headers={
-            "Authorization": f"Bearer {control_plane.key}",
-            "Content-Type": "application/json",
-        },
-    ) as session:
-        yield _Gateway(session, control_plane)
+async def _call(gateway: Gateway, step: str, body: dict[str, Any]) -> _Job:
+    return await gateway.call("POST", f"jobs/{step}", _Job, json=body)
 
 
 def _credentials(name: str) -> dict[str, Any]:
@@ -183,13 +122,13 @@ def _credentials(name: str) -> dict[str, Any]:
     return {"id": job_id, "token": token}
 
 
-async def _follow(gateway: _Gateway, credentials: dict[str, Any], output: Path | None) -> None:
+async def _follow(gateway: Gateway, credentials: dict[str, Any], output: Path | None) -> None:
     job = await _watch(gateway, credentials)
     if job.state != "succeeded":
         raise SetupError(f"the job failed: {job.error}" if job.error else "the job was cancelled")
-    async with gateway.post("result", credentials) as reply:
+    async with gateway.request("POST", "jobs/result", json=credentials) as reply:
         if output or not sys.stdout.isatty():
-            await _save(reply, output)
+            await save(reply, output)
         elif (job.result_bytes or 0) > _LONGEST_SHOWN_BYTES or not _is_text(reply):
             raise SetupError(
                 f"the result is {job.result_bytes:,} bytes of {reply.content_type}; "
@@ -200,24 +139,18 @@ async def _follow(gateway: _Gateway, credentials: dict[str, Any], output: Path |
             click.echo("\n".join(map(printable, lines)))
 
 
-async def _watch(gateway: _Gateway, credentials: dict[str, Any]) -> _Job:
+async def _watch(gateway: Gateway, credentials: dict[str, Any]) -> _Job:
     console, shown = Console(stderr=True), ""
-    job, last_reply_at = await gateway.call("get", credentials), time.monotonic()
-    line = _describe(job)
     with console.status("") as spinner:
-        while job.state in ("queued", "running"):
+        async for job in polled(lambda: _call(gateway, "get", credentials)):
+            if job and job.state not in ("queued", "running"):
+                break
+            line = _describe(job) if job else "waiting for the router to come back"
             if console.is_terminal:
                 spinner.update(Text(line))
             elif line != shown:
                 click.echo(shown := line, err=True)
-            await asyncio.sleep(_POLL_S)
-            try:
-                job, last_reply_at = await gateway.call("get", credentials), time.monotonic()
-                line = _describe(job)
-            except ControlPlaneError as error:
-                if not error.is_transient or time.monotonic() - last_reply_at > _OUTAGE_S:
-                    raise
-                line = "waiting for the router to come back"
+    assert job
     return job
 
 
@@ -231,14 +164,3 @@ def _describe(job: _Job) -> str:
 
 def _is_text(reply: aiohttp.ClientResponse) -> bool:
     return reply.content_type.startswith("text/") or reply.content_type.endswith("json")
-
-
-async def _save(reply: aiohttp.ClientResponse, output: Path | None) -> None:
-    try:
-        with click.open_file(str(output or "-"), "wb") as file:
-            async for piece in reply.content.iter_any():
-                file.write(piece)
-    except aiohttp.ClientError:
-        raise
-    except OSError as error:
-        raise SetupError(f"cannot write {output or 'the result'}: {error.strerror}") from None

@@ -1,13 +1,13 @@
 """`workergate job` submits, follows and manages jobs through the router's gateway."""
 
 import os
-import re
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 import click
 
+from workergate.jobs.durations import parse_duration
 from workergate.settings import read_router_settings
 from workergate_cli.commands.options import ROUTE
 
@@ -27,12 +27,6 @@ _OUTPUT = click.option(
 )
 
 
-def _seconds(text: str) -> float:
-    if not (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)", text.strip().lower())):
-        raise ValueError("use a time such as 90s, 15m, 2h or 1d")
-    return float(found[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(found[2], 1)
-
-
 @click.group(epilog=_EXAMPLES)
 def job() -> None:
     """Run a request as a job, which goes on if you leave."""
@@ -49,7 +43,7 @@ def job() -> None:
 )
 @click.option(
     "--deadline",
-    type=_seconds,
+    type=parse_duration,
     metavar="TIME",
     help="Give it up if it still waits after this time, such as 90s, 15m or 2h.  [default: 24h]",
 )
@@ -71,7 +65,7 @@ def run(
         raise click.UsageError("--detach fetches nothing; give --output to `workergate job follow`")
     job_request: dict[str, Any] = {"route": route, "payload": read_payload(payload), "key": key}
     job_request |= {"attempts": attempts, "deadline_seconds": deadline}
-    _run(run_job(read_router_settings(os.environ), job_request, output, detach=detach))
+    run_async(run_job(read_router_settings(os.environ), job_request, output, detach=detach))
 
 
 @job.command()
@@ -81,7 +75,7 @@ def follow(name: str, output: Path | None) -> None:
     """Show the progress of the job that `run` named, and fetch its result."""
     from workergate_cli.clients.jobs import follow_job
 
-    _run(follow_job(read_router_settings(os.environ), name, output))
+    run_async(follow_job(read_router_settings(os.environ), name, output))
 
 
 @job.command()
@@ -90,7 +84,7 @@ def cancel(name: str) -> None:
     """Stop the job that `run` named."""
     from workergate_cli.clients.jobs import cancel_job
 
-    _run(cancel_job(read_router_settings(os.environ), name))
+    run_async(cancel_job(read_router_settings(os.environ), name))
 
 
 @job.command("list")
@@ -107,7 +101,7 @@ def list_(state: str | None, limit: int, as_json: bool) -> None:
     """List your team's jobs, the newest first."""
     from workergate_cli.clients.jobs import list_jobs
 
-    _run(list_jobs(read_router_settings(os.environ), state, limit, as_json=as_json))
+    run_async(list_jobs(read_router_settings(os.environ), state, limit, as_json=as_json))
 
 
 @job.command()
@@ -116,10 +110,10 @@ def delete(name: str) -> None:
     """Remove a job and its result. One that has not ended is cancelled first."""
     from workergate_cli.clients.jobs import delete_job
 
-    _run(delete_job(read_router_settings(os.environ), name))
+    run_async(delete_job(read_router_settings(os.environ), name))
 
 
-def _run(work: Coroutine[Any, Any, None]) -> None:
+def run_async(work: Coroutine[Any, Any, None]) -> None:
     import asyncio
 
     asyncio.run(work)

@@ -40,6 +40,8 @@ def describe_fleet(fleet: FleetStatus, link: str) -> str:
 
 def _jobs(jobs: JobTotals) -> str:
     pending = f", {jobs.deliveries:,} deliveries pending" if jobs.deliveries else ""
+    if jobs.batches:
+        pending += f"; batches in progress: {jobs.batches:,}, with {jobs.batch_lines:,} lines left"
     return f"{jobs.running:,} running, {jobs.queued:,} queued, {jobs.ended:,} ended{pending}"
 
 

@@ -164,7 +164,7 @@ class JobRun:
     async def _send(self) -> Verdict:
         job = self.job
         try:
-            record, start, rest = await self._files.read_record(job.id)
+            record, start, rest = await self._files.read_request(job)
         except (FileNotFoundError, ValueError):
             return failure("the job's stored request is missing or damaged")
         except REDIS_ERRORS as error:
@@ -184,6 +184,7 @@ class JobRun:
             attempts_left=(job.attempts or DEFAULT_ATTEMPTS) - job.starts,
             size=job.size,
             ticket_bytes=len(record.ticket),
+            batch=job.line.batch if job.line else "",
         )
         head = record.ticket + start
         body = head if len(start) >= job.size else joined(head, rest)

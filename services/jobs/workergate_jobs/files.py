@@ -4,11 +4,14 @@
     started/ID         a mark that a job with one attempt has started
     results/ID.CLAIM   the body of the engine's reply
 
+A batch has a folder too, `batches/ID`, for its parts, its output so far, and its lines' last two.
+
 Redis can lose its last half minute in a power cut. The records then bring the jobs back, and the
 mark keeps a job from running twice.
 """
 
 import asyncio
+import contextlib
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -41,7 +44,8 @@ class JobFiles:
     async def save_record(self, record: Record, payload: Content = b"") -> None:
         line = msgspec.json.encode(record) + b"\n"
         content = line + payload if isinstance(payload, bytes) else joined(line, payload)
-        await self.blobs.put(f"{RECORDS}/{record.job.id}", content, durable=not record.job.end)
+        durable = bool(record.job.scope) or not record.job.end
+        await self.blobs.put(f"{RECORDS}/{record.job.id}", content, durable=durable)
 
     async def read_record(self, job_id: str) -> tuple[Record, bytes, Pieces]:
         """Return the record, its payload's beginning and the rest. Raise ValueError if damaged."""
@@ -52,6 +56,16 @@ class JobFiles:
                 break
         line, _, payload = start.partition(b"\n")
         return msgspec.json.decode(line, type=Record), payload, pieces
+
+    async def read_request(self, job: Job) -> tuple[Record, bytes, Pieces]:
+        """Like `read_record`, but also for a batch's line."""
+        if job.line is None:
+            return await self.read_record(job.id)
+        pieces = _cut(self.blobs.read(job.line.part), job.line.offset, job.size)
+        start = await anext(pieces, b"")
+        if len(start) == job.size:
+            await pieces.aclose()
+        return Record(job), start, pieces
 
     def record_ids(self) -> AsyncIterator[list[str]]:
         return self.blobs.names(RECORDS)
@@ -88,7 +102,23 @@ class JobFiles:
         await self.blobs.delete(_result(job))
 
     async def delete(self, job: Job) -> None:
+        if job.line:  # its mark stays until the batch ends, in case Redis forgets that it has run
+            await self.delete_result(job)
+            return
         await self.blobs.delete(_result(job), f"{RECORDS}/{job.id}", _mark(job))
+        if job.batch:
+            await self.blobs.delete_folder(batch_folder(job.id))
+
+
+def batch_folder(batch_id: str) -> str:
+    return f"batches/{batch_id}"
+
+
+async def read_whole(pieces: Pieces) -> bytearray:
+    whole = bytearray()
+    async for piece in pieces:
+        whole += piece
+    return whole
 
 
 async def joined(start: bytes, rest: Content) -> Pieces:
@@ -100,14 +130,32 @@ async def joined(start: bytes, rest: Content) -> Pieces:
         yield piece
 
 
+async def _cut(pieces: Pieces, offset: int, size: int) -> Pieces:
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            if wanted := piece[max(offset, 0) : max(offset + size, 0)]:
+                yield wanted
+            if (offset := offset - len(piece)) + size <= 0:
+                return
+
+
 async def _pieces_of(file: IO[bytes]) -> Pieces:
     while piece := await asyncio.to_thread(file.read, PIECE_BYTES):
         yield piece
 
 
 def _mark(job: Job) -> str:
-    return f"started/{job.id}"
+    return (
+        f"{batch_folder(job.line.batch)}/started.{job.line.number}"
+        if job.line
+        else f"started/{job.id}"
+    )
 
 
 def _result(job: Job) -> str:
-    return f"results/{job.id}.{job.claim.rstrip('+')}"  # a + marks a claim that was taken over
+    name = (
+        f"{batch_folder(job.line.batch)}/result.{job.line.number}"
+        if job.line
+        else f"results/{job.id}"
+    )
+    return f"{name}.{job.claim.rstrip('+')}"  # a + marks a claim that was taken over

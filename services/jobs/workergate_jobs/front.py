@@ -9,7 +9,17 @@ import msgspec
 from yarl import URL
 
 from workergate.http.tracing import REQUEST_ID_HEADER
-from workergate.jobs.messages import MOST_HEADER_BYTES, RUN_HEADER, Report, Run
+from workergate.jobs.messages import (
+    DESTINATION_PATH,
+    MOST_HEADER_BYTES,
+    OWN_ERROR_HEADER,
+    RUN_HEADER,
+    Admission,
+    Destination,
+    Report,
+    Run,
+    decode_error,
+)
 from workergate_jobs.blobs.interface import Content
 
 _REPORT_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -38,14 +48,22 @@ class Front:
 
     async def report(self, report: Report) -> None:
         """Send a report, or raise one of REDIS_ERRORS."""
-        body = msgspec.json.encode(report)
+        await self._call("/", report)
+
+    async def admit_line(self, line: Destination) -> Admission:
+        """Like `report`, but raise HttpError if no worker would take the line."""
+        return msgspec.json.decode(await self._call(DESTINATION_PATH, line), type=Admission)
+
+    async def _call(self, path: str, message: object) -> bytes:
+        url, body = f"http://front{path}", msgspec.json.encode(message)
         try:
-            async with self._http.post(
-                "http://front/", data=body, timeout=_REPORT_TIMEOUT
-            ) as reply:
+            async with self._http.post(url, data=body, timeout=_REPORT_TIMEOUT) as reply:
+                if OWN_ERROR_HEADER in reply.headers and reply.status < 500:
+                    raise decode_error(reply.status, await reply.read())
                 reply.raise_for_status()
+                return await reply.read()
         except aiohttp.ClientError as error:
-            raise ConnectionError(f"the front takes no report: {error}") from None
+            raise ConnectionError(f"the front takes no call: {error}") from None
 
     async def aclose(self) -> None:
         await self._http.close()

@@ -104,8 +104,21 @@ async def _serve_front(
     )
     field_prefix = "" if config.is_fleet else "payload."
     submissions = Submissions(store, files, front, config.allowed_hosts, field_prefix)
-    routes = Routes(store, files, submissions, runner, housekeeping, deliveries, recovery)
+    batches, keeping = None, []
+    if config.is_fleet:
+        from workergate_jobs.batches.file_store import FileStore
+        from workergate_jobs.batches.keeper import Keeper
+        from workergate_jobs.batches.routes import BatchRoutes
+
+        file_store = FileStore(store, files, recovery)
+        keeper = Keeper(name, store, file_store, front)
+        batches, keeping = (
+            BatchRoutes(store, file_store, submissions, front, keeper),
+            [keeper.run()],
+        )
+    routes = Routes(store, files, submissions, runner, housekeeping, deliveries, recovery, batches)
     await run_until_first_ends(
+        *keeping,
         _listen(config.socket, routes),
         submissions.withdraw_refused(),
         runner.run(),

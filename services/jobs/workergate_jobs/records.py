@@ -3,7 +3,7 @@
 import time
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from workergate.bus.events import Opened
 from workergate.runtime.reply_headers import Headers
@@ -11,6 +11,8 @@ from workergate.runtime.reply_headers import Headers
 FinalState = Literal["succeeded", "failed", "cancelled"]
 
 STATES = ("queued", "running", "succeeded", "failed", "cancelled")
+
+BATCH_LANE = "batch "  # this begins the group in the name of a lane of lines
 
 _MAX_ERROR_CHARS = 500
 
@@ -31,6 +33,69 @@ class End(Struct, frozen=True, omit_defaults=True):
     at: float
     error: str | None = None
     reply: StoredReply | None = None
+
+
+class File(Struct):
+    """The file's content is its job's result."""
+
+    name: str
+    purpose: str
+
+
+class Line(Struct):
+    """A line's payload is not in a record of its own, but in a part of its batch's input."""
+
+    batch: str
+    number: int  # from 0, without the file's empty lines
+    custom_id: str
+    target: int
+    part: str  # the blob
+    offset: int
+
+
+class Target(Struct):
+    """A batch has one of these for each route and model that its lines name."""
+
+    route: str
+    model: str
+    group: str
+    left: int  # the lines that are not in the output yet
+
+
+class Problem(Struct):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Tokens(Struct):
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+    reasoning: int = 0
+
+
+class Batch(Struct, kw_only=True, omit_defaults=True):
+    """This is what any router may need to know of a batch. Its keeper knows its `Progress` too."""
+
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    output_lasts_s: float
+    status: str = "validating"
+    reached_at: dict[str, float] = {}  # by status
+    problems: list[Problem] = []
+    targets: list[Target] = []
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    running: int = 0
+    tokens: Tokens = field(default_factory=Tokens)
+    expected_end_at: float | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):
@@ -62,9 +127,17 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     is_closed: bool = False  # its end is in its record, and the front knows of it
     is_deleted: bool = False
 
+    # The Batch API keeps each of its objects as a job with one of these. That gives them their
+    # room, expiry and recovery. A `scope` lists them apart from the team's own jobs.
+    scope: str = ""
+    file: File | None = None
+    batch: Batch | None = None  # its state is "open" until it ends
+    line: Line | None = None
+    cancelled_at: float | None = None  # a batch's
+
     @property
     def lane(self) -> str:
-        return f"{self.team}\n{self.model}\n{self.group}"
+        return f"{self.team}\n{self.model}\n{BATCH_LANE if self.line else ''}{self.group}"
 
     def summary(self) -> dict[str, Any]:
         """Return the fields that a client's calls and the webhook have in common."""

@@ -6,7 +6,7 @@ import hmac
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -15,6 +15,7 @@ from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.http.errors import Cause, HttpError, malformed
 from workergate.jobs.delivery import Target
 from workergate.jobs.messages import (
+    CALLER_HEADER,
     HEAD_BYTES_HEADER,
     Credentials,
     ListQuery,
@@ -29,6 +30,7 @@ from workergate.runtime.http_server import json_response
 from workergate_jobs.attempt import run_id
 from workergate_jobs.blobs.interface import PIECE_BYTES
 from workergate_jobs.deliveries.worker import DeliveryWorker
+from workergate_jobs.downloads import send_result
 from workergate_jobs.files import JobFiles
 from workergate_jobs.housekeeping import Housekeeping
 from workergate_jobs.records import STATES, End, Job, failure
@@ -36,6 +38,9 @@ from workergate_jobs.recovery import Recovery
 from workergate_jobs.runner import Runner
 from workergate_jobs.store import ANY, QUEUED, Found, Store
 from workergate_jobs.submissions import Submissions, cannot_store
+
+if TYPE_CHECKING:
+    from workergate_jobs.batches.routes import BatchRoutes
 
 T = TypeVar("T")
 
@@ -52,7 +57,9 @@ class Routes:
         housekeeping: Housekeeping,
         deliveries: DeliveryWorker,
         recovery: Recovery,
+        batches: "BatchRoutes | None",
     ) -> None:
+        self._batches = batches
         self._store = store
         self._files = files
         self._submissions = submissions
@@ -61,6 +68,7 @@ class Routes:
         self._deliveries = deliveries
         self._recovery = recovery
         self._table: dict[str, Callable[[web.BaseRequest], Awaitable[Any]]] = {
+            "/ping": self._ping,
             "/check": self._check,
             "/submit": self._submit,
             "/get": self._get,
@@ -79,12 +87,17 @@ class Routes:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
+            if self._batches and CALLER_HEADER in request.headers:
+                return await self._batches.handle(request)
             answer = await self._table[request.path](request)
         except HttpError as error:
             return encode_error(error)
         except REDIS_ERRORS as error:
             return encode_error(cannot_store(error))
         return answer if isinstance(answer, web.StreamResponse) else json_response(answer or {})
+
+    async def _ping(self, _: web.BaseRequest) -> None:
+        """Show that the service listens."""
 
     async def _check(self, request: web.BaseRequest) -> dict[str, Any] | None:
         order = await _read(request, Order)
@@ -125,30 +138,22 @@ class Routes:
             error = HttpError(Cause.NO_RESULT, f"the job {when}: its state is {job.state}")
             error.details = {"state": job.state}
             raise error
-        async with contextlib.aclosing(self._files.read_result(job)) as pieces:
-            try:
-                piece: bytes | None = await anext(pieces, b"")
-            except FileNotFoundError:
-                raise no_such_job() from None
-            response, sent = web.StreamResponse(status=reply.status, headers=reply.headers), 0
-            response.content_length = reply.size
+        try:
+            response, is_whole = await send_result(self._files, job, reply, request)
+        except FileNotFoundError:
+            raise no_such_job() from None
+        if is_whole:
             with contextlib.suppress(*REDIS_ERRORS):
-                await response.prepare(request)
-                while piece is not None:
-                    await response.write(piece)
-                    sent, piece = sent + len(piece), await anext(pieces, None)
-                if sent == reply.size:
-                    await self._store.record_fetch(job.id)
-        if sent != reply.size and request.transport:
-            request.transport.abort()
+                await self._store.record_fetch(job.id)
         return response
 
     async def _list(self, request: web.BaseRequest) -> dict[str, Any]:
         query = await _read(request, ListQuery)
         if query.state not in (None, *STATES):
             raise malformed({"state": f"expected one of {', '.join(STATES)}"})
+        states = [query.state] if query.state else STATES
         before = math.inf if query.before is None else query.before
-        page = await self._store.newest(query.team, query.state, before, query.limit + 1)
+        page = await self._store.page([query.team], states, before, query.limit + 1, rising=False)
         jobs = [self._describe(found, with_token=True) for found in page[: query.limit]]
         for job in jobs:
             del job["internal"]
@@ -192,7 +197,9 @@ class Routes:
         if (found := await self._store.find(job_id)) is None:
             await self._recovery.until_complete()
             found = await self._store.find(job_id)
-        if not (found and hmac.compare_digest(token, found.job.token.encode())):
+        if not (
+            found and not found.job.scope and hmac.compare_digest(token, found.job.token.encode())
+        ):
             raise no_such_job()
         return found
 

@@ -8,8 +8,9 @@ from typing import NoReturn
 from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.bus.signals import JobCounts, JobSummary
 from workergate.jobs.messages import LaneStatus, Report, ServiceStatus
+from workergate_jobs.batches.schedule import statuses_of
 from workergate_jobs.front import Front
-from workergate_jobs.records import Job
+from workergate_jobs.records import BATCH_LANE, Job
 from workergate_jobs.store import Store, decode_found, decode_totals
 
 _INTERVAL_S = 0.5
@@ -29,6 +30,7 @@ async def report_status(store: Store, front: Front, storage_id: str) -> NoReturn
 
 async def _status(store: Store, storage_id: str) -> ServiceStatus:
     reply = await store.script.call("status", _ALIVE_S, store.room_for_starts)
+    batches = await store.open_batches()
     pairs, by_lane, listed, deliveries, storages = reply
     totals, lanes = decode_totals(pairs), [_lane(*each) for each in by_lane]
     running = {
@@ -41,7 +43,7 @@ async def _status(store: Store, storage_id: str) -> ServiceStatus:
     counts = JobCounts(
         queued=queued,
         running=sum(running.values()),
-        ended=jobs - queued - sum(running.values()),
+        ended=jobs - totals.get("scoped", 0) - queued - sum(running.values()),
         stored_bytes=totals.get("bytes", 0) + totals.get("bytes-spare", 0),
         latest=tuple(_summary(decode_found(each).job) for each in listed),
     )
@@ -50,13 +52,15 @@ async def _status(store: Store, storage_id: str) -> ServiceStatus:
         lanes=lanes,
         running=running,
         deliveries=deliveries,
+        batches=[each for job in batches for each in statuses_of(job, time.time())],
         problem=_OTHER_STORAGE if set(storages) - {storage_id.encode()} else "",
     )
 
 
 def _lane(name: bytes, queued: int, lacks_room: int | None) -> LaneStatus:
     team, _, rest = name.decode().partition("\n")
-    return LaneStatus(team, rest.rpartition("\n")[0], queued, bool(lacks_room))
+    model, _, group = rest.rpartition("\n")
+    return LaneStatus(team, model, 0 if group.startswith(BATCH_LANE) else queued, bool(lacks_room))
 
 
 def _summary(job: Job) -> JobSummary:

@@ -2,10 +2,12 @@
 -- is atomic. Each is safe to repeat. These keys follow the prefix:
 --
 --   job:ID            hash    the fields of `Job`, and `owner`, `is_fetched`, `is_spare`, `shares_room`
+--                             and `keeper`. Files, batches and their lines are jobs with a `scope`
 --   keys              hash    the job of each idempotency key
 --   totals            hash    counts and bytes, in all and by team, and each team's bytes of results
---   list:STATE:TEAM   zset    a team's jobs, by their creation
---   lanes, lane:LANE  set, zset   the queued jobs, by their creation
+--   list:STATE:SCOPE  zset    a team's jobs, or those with one `scope`, by their creation
+--   batches           set     the batches that have not ended
+--   lanes, lane:LANE  set, zset   the queued jobs, by their creation; lines by their deadline
 --   deadlines         zset    the queued jobs again, by their deadline
 --   running           zset    the running jobs
 --   runners           zset    when each service was last alive
@@ -43,23 +45,26 @@ local function map(items, convert)
 end
 
 local function lane_of(id)
-    local team, model, group = get(id, 'team', 'model', 'group')
-    return (team or '') .. '\n' .. (model or '') .. '\n' .. (group or '')
+    local team, model, group, line = get(id, 'team', 'model', 'group', 'line')
+    return (team or '') .. '\n' .. (model or '') .. '\n' .. (line and 'batch ' or '') .. (group or '')
 end
 
 -- Add a job to the indexes of its state (1), or take it out of them (-1).
 local function index(id, sign)
     local state, team, created_at, deadline_at = get(id, 'state', 'team', 'created_at', 'deadline_at')
+    local scope = get(id, 'scope')
     local function put(key, score)
         if sign > 0 then call('ZADD', key, score, id) else call('ZREM', key, id) end
     end
-    put('list:' .. state .. ':' .. (team or ''), created_at)
+    put('list:' .. state .. ':' .. (scope or team or ''), created_at)
     if state == 'queued' then
         local lane = lane_of(id)
-        put('lane:' .. lane, created_at)
+        put('lane:' .. lane, scope and deadline_at or created_at)
         put('deadlines', deadline_at)
         call(call('EXISTS', 'lane:' .. lane) == 1 and 'SADD' or 'SREM', 'lanes', lane)
-    elseif state == 'running' then
+    elseif state == 'open' then
+        call(sign > 0 and 'SADD' or 'SREM', 'batches', id)
+    elseif state == 'running' and not scope then
         put('running', created_at)
         count('running:' .. (team or ''), sign)
     end
@@ -74,7 +79,11 @@ end
 -- Add a job to the room that is used (1), or take it out (-1).
 local function account(id, sign)
     local team, size, is_spare, ending = get(id, 'team', 'size', 'is_spare', 'end')
-    if ending and not is_spare then count('results:' .. (team or ''), sign * tonumber(size or 0)) end
+    local scope, line = get(id, 'scope', 'line')
+    if scope then count('scoped', sign) end
+    if (ending or (scope and not line)) and not is_spare then
+        count('results:' .. (team or ''), sign * tonumber(size or 0))
+    end
     for _, suffix in ipairs(is_spare and {'-spare'} or {'', ':' .. (team or '')}) do
         count('jobs' .. suffix, sign)
         count('bytes' .. suffix, sign * tonumber(size or 0))
@@ -195,6 +204,7 @@ local function finish(id, state, ending, size, expires_at)
     account(id, -1)
     set(id, 'size', size, 'end', ending, 'expires_at', expires_at)
     account(id, 1)
+    if get(id, 'line') then return end -- its batch collects it
     schedule(id, NOW)
     call('ZADD', 'chores', NOW, id)
     call('LPUSH', 'latest', id)
@@ -296,7 +306,7 @@ end
 -- `who` is a run's claim, or "queued" or "any" for the states in which the job may be ended.
 function F.finish(id, who, state, ending, size, expires_at)
     local current, earlier = get(id, 'state', 'end')
-    if earlier or not current then return earlier == ending and 1 or 0 end
+    if earlier or not current or get(id, 'is_deleted') then return earlier == ending and 1 or 0 end
     if not (who == 'any' or who == current or holds(id, who)) then return 0 end
     finish(id, state, ending, size, expires_at)
     return 1
@@ -386,12 +396,70 @@ function F.is_restored() return call('EXISTS', 'restored') end
 function F.mark_restored() call('SET', 'restored', 1) end
 function F.totals() return call('HGETALL', 'totals') end
 
-function F.list(team, before, most, ...)
-    return map({...}, function(state)
-        local key = 'list:' .. state .. ':' .. team
-        return call('ZREVRANGEBYSCORE', key, '(' .. before, '-inf', 'WITHSCORES', 'LIMIT', 0, most)
+-- Each of the last arguments is STATE:SCOPE. The jobs come from just beyond `from`, towards `to`.
+function F.list(from, to, most, ...)
+    local command = to == 'inf' and 'ZRANGEBYSCORE' or 'ZREVRANGEBYSCORE'
+    return map({...}, function(name)
+        return call(command, 'list:' .. name, '(' .. from, to, 'WITHSCORES', 'LIMIT', 0, most)
     end)
 end
+
+local function keeps(keeper, id) return get(id, 'keeper') == keeper end
+
+-- Set fields of a file or a batch, if it has that keeper or none is named. Return whether it was.
+function F.amend(id, keeper, ...)
+    local state, is_deleted = get(id, 'state', 'is_deleted')
+    if not state or is_deleted or not (keeper == '' or keeps(keeper, id)) then return 0 end
+    index(id, -1)
+    account(id, -1)
+    set(id, ...)
+    index(id, 1)
+    account(id, 1)
+    local expires_at = get(id, 'expires_at')
+    if expires_at then call('ZADD', 'chores', expires_at, id) end
+    return 1
+end
+
+-- Give a runner the batches whose keeper has been lost, and return all that it keeps.
+function F.keep_batches(runner)
+    local kept = {}
+    for _, id in ipairs(call('ZSCORE', 'runners', runner) and call('SMEMBERS', 'batches') or {}) do
+        local state, keeper = get(id, 'state', 'keeper')
+        if not state then
+            call('SREM', 'batches', id)
+        elseif keeper == runner or not (keeper and call('ZSCORE', 'runners', keeper)) then
+            if keeper ~= runner then set(id, 'keeper', runner) end
+            table.insert(kept, id)
+        end
+    end
+    return kept
+end
+
+-- Return when a batch was cancelled, and its lines in each of the states. Only its keeper may ask.
+function F.lines(batch, keeper, scope, ...)
+    return keeps(keeper, batch) and {get(batch, 'cancelled_at'), map({...}, function(state)
+        return call('ZRANGE', 'list:' .. state .. ':' .. scope, 0, -1)
+    end)}
+end
+
+function F.add_line(batch, keeper, id, ...)
+    if not keeps(keeper, batch) or call('EXISTS', 'job:' .. id) == 1 then return end
+    set(id, ...)
+    if get(batch, 'shares_room') then set(id, 'shares_room', 1) end
+    index(id, 1)
+    account(id, 1)
+end
+
+function F.drop_line(batch, keeper, id)
+    local state, is_deleted = get(id, 'state', 'is_deleted')
+    if keeps(keeper, batch) and state and not is_deleted then
+        disown(id)
+        forget(id)
+        set(id, 'state', 'cancelled', 'claim', (get(id, 'claim') or '') .. '+')
+    end
+end
+
+function F.open_batches() return map(call('SMEMBERS', 'batches'), whole) end
 
 function F.queued_with_delivery()
     local found = {}

@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import math
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,13 +15,13 @@ from workergate.http.errors import Cause, HttpError, retry_after
 from workergate.jobs.addresses import read_url
 from workergate.jobs.delivery import Delivery
 from workergate.jobs.messages import Order, ServiceConfig
-from workergate_jobs.records import STATES, End, Job, failure
+from workergate_jobs.records import End, Job, failure
 from workergate_jobs.script import Script
 
 ANY, QUEUED = "any", "queued"  # in place of a claim, these end a job that is in such a state
 
 _SHARE_FOR_NEW_JOBS = 0.75  # the rest is for the results of accepted jobs
-_JSON_FIELDS = ("entry", "end")
+_JSON_FIELDS = ("entry", "end", "file", "batch", "line")
 _UNLIMITED = 2**53
 
 
@@ -60,28 +61,43 @@ class Store:
         A job without an order was accepted before, so no limit applies to it.
         """
         room = self._room(order) if order else (_UNLIMITED, _UNLIMITED, 0)
-        fields = {"state": job.state} | msgspec.to_builtins(job)
-        pairs = (part for name, value in fields.items() for part in (name, _encoded(value)))
-        identity = job.id, job.key, job.team, job.size
+        identity, pairs = (job.id, job.key, job.team, job.size), encode_job(job)
         reply = await self._call("add", *identity, *room, *_stored(delivery, job.team), *pairs)
         found = self._found_or_refusal(reply, job.size)
+        if job.state == "queued":
+            self.announce(job)
+        return found
+
+    def announce(self, job: Job) -> None:
+        """Tell the runner of a queued job."""
         self.added_to.add(job.lane)
         self.runner_is_due.set()
-        return found
+
+    async def amend(self, job_id: str, keeper: str = "", **fields: object) -> bool:
+        """Set fields of a file or a batch. Return False if it is gone, or has another keeper."""
+        return bool(await self._call("amend", job_id, keeper, *_pairs(fields)))
 
     async def find(self, job_id: str) -> Found | None:
         reply = await self._call("describe", job_id)
         return decode_found(reply) if reply else None
 
-    async def newest(self, team: str, state: str | None, before: float, most: int) -> list[Found]:
-        by_state = await self._call("list", team, before, most, *([state] if state else STATES))
+    async def page(
+        self, scopes: list[str], states: Iterable[str], start: float, most: int, *, rising: bool
+    ) -> list[Found]:
+        """Return the jobs that were created after `start` or, if not `rising`, before it."""
+        names = (f"{state}:{scope}" for scope in scopes for state in states)
+        by_state = await self._call("list", start, "inf" if rising else "-inf", most, *names)
         jobs = (
             (float(at), job_id.decode())
             for listed in by_state
             for job_id, at in zip(listed[::2], listed[1::2], strict=True)
         )
-        found = await asyncio.gather(*(self.find(each) for _, each in heapq.nlargest(most, jobs)))
+        first = (heapq.nsmallest if rising else heapq.nlargest)(most, jobs)
+        found = await asyncio.gather(*(self.find(each) for _, each in first))
         return [each for each in found if each]
+
+    async def open_batches(self) -> list[Job]:
+        return list(map(decode_job, await self._call("open_batches")))
 
     async def claim(self, runner: str, claim: str, lane: str, most: int) -> list[Job]:
         claimed = await self._call("claim", runner, claim, lane, most, self.room_for_starts)
@@ -188,15 +204,23 @@ class Store:
         if kind == b"job":
             return decode_found(detail)
         if size > _SHARE_FOR_NEW_JOBS * self._max_bytes:
-            raise HttpError(Cause.TOO_LARGE, "the job is too large for JOB_STORAGE_MB")
+            raise HttpError(Cause.TOO_LARGE, "it is too large for JOB_STORAGE_MB")
         message = {
             b"jobs": f"{self._holder} holds its limit of {self._max_jobs} jobs (MAX_JOBS)",
             b"bytes": f"{self._holder}'s room for jobs is full (JOB_STORAGE_MB)",
             b"team": "your team's jobs take half of the room (MAX_JOBS, JOB_STORAGE_MB) that other "
-            "teams have left; delete those that you have fetched",
+            "teams have left; delete the jobs and files that you have fetched",
         }[kind]
         next_expiry_s = float(detail or math.inf) - time.time()
         raise HttpError(Cause.TOO_MANY_JOBS, message, retry_after(min(next_expiry_s, self.keep_s)))
+
+
+def encode_job(job: Job) -> list[object]:
+    return _pairs({"state": job.state} | msgspec.to_builtins(job))
+
+
+def _pairs(fields: dict[str, Any]) -> list[object]:
+    return [part for name, value in fields.items() for part in (name, _encoded(value))]
 
 
 def decode_job(pairs: list[bytes]) -> Job:
@@ -223,7 +247,7 @@ def decode_delivery(stored: bytes) -> Delivery | None:
 
 
 def _encoded(value: object) -> object:
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, list | tuple | dict | msgspec.Struct):
         return msgspec.json.encode(value)
     return int(value) if isinstance(value, bool) else value
 

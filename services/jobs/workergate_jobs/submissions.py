@@ -72,10 +72,16 @@ class Submissions:
             entry=admission.entry,
             attempts=order.attempts or 0,
         )
-        found, delivery = None, self._delivery(order)
+        record = Record(job, self._delivery(order), admission.ticket)
+        found = await self.store_new(record, order, payload)
+        return found if found.job.id == job.id else await self._resubmit(order, found)
+
+    async def store_new(self, record: Record, order: Order, payload: Content = b"") -> Found:
+        """Store a job and return it, or return the earlier one that has its key."""
+        job, found = record.job, None
         try:
-            await self._files.save_record(Record(job, delivery, admission.ticket), payload)
-            found = await self._store.add(job, delivery, order)
+            await self._files.save_record(record, payload)
+            found = await self._store.add(job, record.delivery, order)
         except REDIS_ERRORS as error:
             raise cannot_store(error) from None
         finally:
@@ -83,7 +89,7 @@ class Submissions:
                 self._refused.put_nowait(job)
                 with contextlib.suppress(*REDIS_ERRORS):
                     await self._files.delete(job)
-        return found if found.job.id == job.id else await self._resubmit(order, found)
+        return found
 
     async def withdraw_refused(self) -> NoReturn:
         """Take back the jobs that were refused, in case Redis or the storage has them after all."""

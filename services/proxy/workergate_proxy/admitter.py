@@ -5,6 +5,7 @@ The exception is a refusal that the gateway will retry: that request may yet be 
 """
 
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from workergate.bus.events import Kind, Opened
@@ -30,6 +31,7 @@ class Admitter:
         meter: Meter,
         journal: Journal,
         shares: Shares,
+        stop_a_spare_request: Callable[[], bool],
         max_connections: int,
         max_body_bytes: int,
     ) -> None:
@@ -38,6 +40,7 @@ class Admitter:
         self._meter = meter
         self._journal = journal
         self._shares = shares
+        self._stop_a_spare_request = stop_a_spare_request
         self._room = max_connections, max_body_bytes
 
     def admit(
@@ -67,7 +70,11 @@ class Admitter:
             self._refuse(out_of_buffer(), kind, ticket, workload, context)
 
         in_flight, load, part, sender = journal.in_flight, journal.load, 1.0, None
-        if ticket.team and (shares := self._shares()):
+        is_live = kind is not Kind.SPARE
+        if journal.spare and is_live:
+            in_flight -= len(journal.spare)
+            load = max(load - sum(each.workload for each in journal.spare.values()), 0)
+        if ticket.team and is_live and (shares := self._shares()):
             sender = Sender(ticket.team, ticket.gateway and kind is not Kind.JOB)
             share = shares.get(ticket.team, 1)
             if refusal := journal.teams.refusal(sender, body_bytes, *self._room):
@@ -80,9 +87,11 @@ class Admitter:
         max_queue_s = route.max_queue_time
         if kind is not Kind.JOB:  # no client waits on a connection for a job
             max_queue_s = self._rules.queue_time_limit_s(max_queue_s, workload, in_flight, score)
-        if refusal := self._rules.refusal(
+        refusal = self._rules.refusal(
             workload, in_flight, load, score, now, late_by_s, max_queue_s, part
-        ):
+        )
+        # The engine's gauges count spare requests too, which must not keep a live one out.
+        if refusal and not (is_live and self._stop_a_spare_request()):
             self._refuse(refusal, kind, ticket, workload, context)
         entry = journal.open(kind, ticket.request_idx, workload, time.time())
         if sender:

@@ -64,7 +64,9 @@ class BusListener:
                 self._queues.hold(False)
 
     def _follow_concurrency(self) -> None:
-        self._queues.set_engine_slots(self._concurrency.value_or_guess(time.monotonic()))
+        now = time.monotonic()
+        self._queues.set_engine_slots(self._concurrency.value_or_guess(now))
+        self._queues.set_spare_slots(self._concurrency.for_spare_work(now))
 
     def _on_engine_state(self, engine: EngineState) -> None:
         self._admission.calibrate(engine.limits)

@@ -11,16 +11,18 @@ from aiohttp import web
 from workergate.bus.events import Kind, Outcome
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
-from workergate.http.errors import HttpError
+from workergate.http.errors import Cause, HttpError
 from workergate.http.forwarding import header_lines, with_query
 from workergate.profiles.routes import EngineRequest, LoadedRoute
-from workergate.vast.extensions import JOB_RUN_PREFIX
+from workergate.vast.extensions import JOB_RUN_PREFIX, SPARE_HEADER, SpareTerms
 from workergate_proxy.admission.queue import Queues
+from workergate_proxy.admission.spare import SpareRequest
 from workergate_proxy.admitter import Admitter
 from workergate_proxy.authenticator import Authenticator
 from workergate_proxy.backends.engine import EngineBackend
 from workergate_proxy.backends.exchange import ExchangeResult, Forwarding
 from workergate_proxy.metering.billing import Billing
+from workergate_proxy.metering.request_cost import RequestCost
 from workergate_proxy.metering.tracking import TrackedRequest, Tracker
 from workergate_proxy.sessions.registry import Sessions
 from workergate_proxy.tickets.envelope import AnyTicket
@@ -69,19 +71,25 @@ class RequestHandler:
 
             # 3. Admit the request, or refuse it. Either way a single-use ticket is used up.
             self._authenticator.redeem(caller)
-            kind = Kind.IN_SESSION if session else Kind.REQUEST
+            kind, spare = Kind.IN_SESSION if session else Kind.REQUEST, None
+            if (terms := context.request.headers.get(SPARE_HEADER)) and not session:
+                spare = SpareRequest(SpareTerms.from_header(terms), context.has_begun_reply)
+                kind = Kind.REQUEST if spare.terms.load else Kind.SPARE
             request, entry, cost = self._admitter.admit(
                 route, prepared, kind, ticket, reservation, context
             )
 
             # Leaving this block settles the request in the accounts, however it ends.
-            with self._tracker.track(route.path, entry, cost) as tracked:
+            # A spare request is metered only once it runs, because no other waits behind it.
+            with self._tracker.track(route.path, entry, None if spare else cost) as tracked:
                 if ticket.team and not ticket.gateway:
                     tracked.bill = self._billing.open(ticket.team, route, request, cost)
                 if session:
                     self._sessions.enter(session, context)
                 try:
-                    result = await self._forward(route, request, ticket, tracked, context)
+                    result = await self._forward(
+                        route, request, ticket, tracked, context, spare, cost
+                    )
                 finally:
                     self._sessions.leave(context)
                 tracked.result = result
@@ -100,12 +108,18 @@ class RequestHandler:
         ticket: AnyTicket,
         tracked: TrackedRequest,
         context: RequestContext,
+        spare: SpareRequest | None,
+        cost: RequestCost | None,
     ) -> ExchangeResult:
         try:
             # 4. Wait for a slot at the engine.
             context.trace.step("queue")
             queue = self._queues.for_route(route.spec)
-            release_slot = await queue.acquire(ticket.team, from_gateway=ticket.gateway)
+            if spare:
+                release_slot = await queue.acquire_spare(spare)
+                tracked.meter(cost)
+            else:
+                release_slot = await queue.acquire(ticket.team, from_gateway=ticket.gateway)
 
             # 5. Send the request, and relay the reply as it arrives.
             context.trace.step("engine", self._backend.url, route.engine_path)
@@ -130,6 +144,9 @@ class RequestHandler:
         except asyncio.CancelledError:  # aiohttp cancels a handler whose client has left
             result = ExchangeResult(context.disconnect_outcome(), disconnected=True)
 
+        if spare and spare.gave_way and result.disconnected:
+            refusal = HttpError(Cause.GAVE_WAY, "the request was stopped for a live one")
+            return ExchangeResult(Outcome.CANCELLED, error=refusal)
         was_refused = result.outcome is Outcome.REJECTED or result.engine_status == 503
         if was_refused and context.gateway_will_retry:
             # The gateway will try again, so this attempt must not count as rejected load.

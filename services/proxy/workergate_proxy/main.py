@@ -90,10 +90,11 @@ async def serve(settings: Settings) -> None:
 
     verifier = Verifier(settings, readiness, replay_cache)
     admission = Admission(settings.target_waiting, settings.kv_ceiling)
-    admitter = Admitter(
-        readiness, admission, meter, journal, shares, settings.max_connections, body_budget.max_kept
-    )
     queues = Queues(profile.max_concurrency, shares)
+    room = settings.max_connections, body_budget.max_kept
+    admitter = Admitter(
+        readiness, admission, meter, journal, shares, queues.stop_a_spare_request, *room
+    )
     probed_route = profile.routes.get(profile.benchmark_route or "", Route())
     probe_slot = ProbeSlot(queues.for_route(probed_route), readiness.changed)
     breaker = CircuitBreaker(readiness, queues)
@@ -161,6 +162,7 @@ async def serve(settings: Settings) -> None:
             meter.learned,
             concurrency.value(time.monotonic()),
             decides_turns=journal.teams.past_gateway > 0,
+            spare_slots=int(concurrency.for_spare_work(time.monotonic()).estimated),
         )
 
     handler = RequestHandler(

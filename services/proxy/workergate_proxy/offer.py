@@ -53,6 +53,7 @@ def build_offer(
     concurrency: int | None,
     *,
     decides_turns: bool = False,
+    spare_slots: int = 0,
 ) -> Offer:
     rates = learned.token_rates if learned else TokenRates()
     return Offer(
@@ -64,6 +65,7 @@ def build_offer(
         reports_usage=True,
         context_lengths=engine.context_lengths if engine else {},
         decides_turns=decides_turns,
+        spare_slots=spare_slots,
     )
 
 
@@ -81,6 +83,7 @@ def _offered_route(route: LoadedRoute, slo_ttft_s: float | None) -> OfferedRoute
         prompt=tokens.prompt,
         headers=route.spec.headers,
         repeatable=route.spec.repeatable,
+        stoppable=route.spec.stops_on_disconnect == "always" or bool(route.spec.cancel),
         has_progress=bool(route.spec.progress),
         takes_slot=route.spec.parallel is not True,
         max_wait_s=0 if slo_ttft_s else longest_wait_s(route.max_queue_time),

@@ -31,9 +31,11 @@ from workergate_router.gateway.parsing import RequestParser
 from workergate_router.gateway.record import Books
 from workergate_router.gateway.scaling import ScalingMetrics
 from workergate_router.gateway.usage_route import UsageRoute
+from workergate_router.jobs.batch_routes import BatchRoutes
 from workergate_router.jobs.routes import JobRoutes
-from workergate_router.jobs.runs import JobRuns
+from workergate_router.jobs.runs import STOP_STEP_S, JobRuns
 from workergate_router.queueing.queue import RequestQueue
+from workergate_router.queueing.spare import SpareQueue
 from workergate_router.scheduling.scheduler import Scheduler
 from workergate_router.scheduling.stored_responses import StoredResponses
 from workergate_router.server.routing import Routes
@@ -51,7 +53,6 @@ log = logging.getLogger(__name__)
 _LARGEST_REPORT_MB = 2  # ten times a full post of deletions
 _ALL_REPORTS_MB = 32
 _SHORTEST_LINGER_S = 0.25
-_JOBS_STOP_S, _LAST_DELIVERIES_S = 1, 10
 _QUIET_S = 1  # a reply that began before the stop leaves its connection open for one more request
 
 
@@ -105,7 +106,13 @@ class Router:
                 "ready_workers": ("Workers that take requests", lambda: _ready(fleet)),
                 "waiting_requests": ("Requests in the queue", queue.__len__),
             },
-            ScalingMetrics(fleet, queue, lambda: self._jobs.demand(), settings.target_utilisation),
+            ScalingMetrics(
+                fleet,
+                queue,
+                lambda: self._jobs.queued_jobs(),
+                lambda: self._jobs.demand.batches(),
+                settings.target_utilisation,
+            ),
         )
         self._books = Books(
             fleet=fleet,
@@ -151,6 +158,8 @@ class Router:
             body_budget=body_budget,
             parser=parser,
             gateway=gateway,
+            queue=queue,
+            spare_queue=SpareQueue(fleet, scheduler, vast),
             sender=sender,
             tracing=self._tracing,
         )
@@ -184,7 +193,8 @@ class Router:
             | page.routes(),
             listing=ModelRoutes(fleet, keys, teams).routes()
             | UsageRoute(keys, usage).routes()
-            | job_routes.routes(),
+            | job_routes.routes()
+            | BatchRoutes(self._jobs.link, keys, fleet, gateway, settings.body_seconds).routes(),
             forward=gateway.serve,
             is_forwarded=gateway.handles,
             served_paths=lambda: fleet.catalog.paths,
@@ -227,7 +237,7 @@ class Router:
             self._listeners, grace_s=settings.drain_seconds, handover_s=settings.handover_seconds
         )
         jobs = self._jobs.link
-        await jobs.stop_starting(_JOBS_STOP_S)
+        await jobs.stop_starting(STOP_STEP_S)
         if settings.handover_seconds:
             # Go on serving, but have each client connect anew, which takes it to another router.
             self._routes.handing_over = True
@@ -237,14 +247,7 @@ class Router:
         self._routes.stopping = True
         self._queue.close()
         await drain.wait_until(lambda: not (dispatcher.open_requests or jobs.open_runs))
-        # The last replies may not be stored yet.
-        storing_s = max(drain.seconds_left, 0)
-        await jobs.tell("finish-runs", storing_s, timeout_s=storing_s + _JOBS_STOP_S)
-        # A job that is cut goes back to the queue, unless that was its last attempt.
-        cause = "the job's router stopped while the job was running"
-        await jobs.tell("interrupt", cause, timeout_s=_JOBS_STOP_S)
-        deliveries_s = min(max(drain.seconds_left, 0), _LAST_DELIVERIES_S)
-        await jobs.tell("finish-deliveries", deliveries_s, timeout_s=deliveries_s + _JOBS_STOP_S)
+        await self._jobs.stop(drain)
         linger_s = max(drain.seconds_left, _SHORTEST_LINGER_S)
         await drain.close_connections(dispatcher.open_requests, linger_s=linger_s)
 

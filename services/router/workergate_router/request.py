@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from workergate.payloads.bounded_json import Json
 from workergate.payloads.payload import first_number
-from workergate.vast.extensions import OfferedRoute
+from workergate.vast.extensions import OfferedRoute, SpareTerms
 from workergate_router.fleet.endpoint import Endpoint
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.team import Team
@@ -68,6 +68,23 @@ class Overflow(Struct):
     request_idx: int = 0  # Vast's number for it, so that asking again is not more demand
 
 
+class Backlog(Struct, eq=False):
+    """This is what a router knows of one batch's lines for one model."""
+
+    behind: int = 0  # so many more should have started by now, to meet the deadline
+    # These sums over the latest lines give their mean cost. Stopped attempts count too.
+    engine_s: float = 0
+    served: float = 0
+
+
+class Spare(Struct):
+    """A batch's line has this, and so waits for spare time. All its attempts share the object."""
+
+    backlog: Backlog
+    is_due: bool = False
+    has_ticket: bool = False  # its attempt has one from Vast, and so is load like any request
+
+
 class GatewayRequest(Struct, frozen=True):
     key: Key
     team: Team
@@ -79,6 +96,12 @@ class GatewayRequest(Struct, frozen=True):
     retries: RetryState = RetryState()
     overflow: Overflow | None = None
     max_moves: int = MOST_MOVES
+    spare: Spare | None = None
+
+    def spare_terms(self, route: OfferedRoute) -> SpareTerms:
+        assert self.spare
+        stoppable = route.stoppable and self.is_repeatable(route)
+        return SpareTerms(stoppable=stoppable, due=self.spare.is_due, load=self.spare.has_ticket)
 
     def is_repeatable(self, route: OfferedRoute) -> bool:
         if not route.repeatable:

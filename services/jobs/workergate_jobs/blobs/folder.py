@@ -68,6 +68,9 @@ class FolderBlobs:
     async def delete(self, *names: str) -> None:
         await asyncio.to_thread(_delete, [self._path / name for name in names])
 
+    async def delete_folder(self, folder: str) -> None:
+        await asyncio.to_thread(shutil.rmtree, self._path / folder, ignore_errors=True)
+
     async def names(self, folder: str) -> AsyncIterator[list[str]]:
         names = _names(self._path / folder)
         while page := await asyncio.to_thread(lambda: list(itertools.islice(names, _PAGE))):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from redis.asyncio import Redis
 from workergate_jobs.blobs.interface import Content, Pieces, in_large_pieces
 
 _CALLS_AT_ONCE = 16
+_KEYS_AT_ONCE = 5000
 _DRAFT_LASTS_S = 86_400
 
 
@@ -53,6 +55,11 @@ class RedisBlobs:
         keys = (f"{self._prefix}{name}{end}" for name in names for end in ("", ".draft"))
         async with self._turn:
             await self._redis.unlink(*keys)
+
+    async def delete_folder(self, folder: str) -> None:
+        pattern = re.sub(r"\W", r"\\\g<0>", f"{self._prefix}{folder}/") + "*"
+        async for key in self._redis.scan_iter(pattern, count=_KEYS_AT_ONCE):
+            await self._redis.unlink(key)
 
     async def names(self, folder: str) -> AsyncIterator[list[str]]:
         yield []  # there is nothing to restore, because these blobs are lost with their jobs

@@ -31,6 +31,8 @@ class Blobs(Protocol):
 
     async def delete(self, *names: str) -> None: ...
 
+    async def delete_folder(self, folder: str) -> None: ...
+
     def names(self, folder: str) -> AsyncIterator[list[str]]:
         """Yield the names within a folder, a page at a time."""
 

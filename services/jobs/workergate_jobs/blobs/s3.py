@@ -76,6 +76,10 @@ class S3Blobs:
             with contextlib.suppress(FileNotFoundError), _as_os_errors():
                 await self._store.delete_async(name)
 
+    async def delete_folder(self, folder: str) -> None:
+        async for page in self.names(folder):
+            await self.delete(*(f"{folder}/{name}" for name in page))
+
     async def names(self, folder: str) -> AsyncIterator[list[str]]:
         with _as_os_errors():
             async for page in self._store.list_async(folder, chunk_size=500):

@@ -1,6 +1,6 @@
 """Admitted requests wait in these queues for a slot at the engine.
 
-Teams take turns, and each team's requests are served oldest first.
+Teams take turns, and each team's requests are served oldest first. Spare requests come last.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from workergate.profiles.schema import Route
+from workergate_proxy.admission.spare import EngineSlots, SpareRequest, SpareSlots
 from workergate_proxy.admission.turns import Shares, Turns
 
 
@@ -25,6 +26,8 @@ class RequestQueue:
         self._is_held = False
         self._turns: Turns[asyncio.Future[None]] = Turns(shares)
         self._waiting_since = self._turns.waiting_since
+        self.spare = SpareSlots(self._count_spare)
+        self.set_spare_slots(EngineSlots())
 
     @property
     def waiting(self) -> int:
@@ -53,11 +56,27 @@ class RequestQueue:
         """
         if not self._shares():  # the team is alone, or no router has vouched for it
             team, from_gateway = "", False
+        if self.spare.running or self.spare.waiting:
+            self.spare.make_room(self._live + 1)
         if self._has_room(self._max_concurrency if is_probe else self._limit_for_teams):
             self._count(team, 1)
         else:
             await self._wait(team, since, from_gateway)
         return partial(self._release, team)
+
+    async def acquire_spare(self, request: SpareRequest) -> Callable[[], None]:
+        """Like `acquire`, but raise HttpError if no slot is left over for a while."""
+        release = partial(self._release_spare, request)
+        try:
+            await self.spare.wait(request, self._fill_slots)
+        except BaseException:
+            release()
+            raise
+        return release
+
+    def set_spare_slots(self, slots: EngineSlots) -> None:
+        self.spare.slots = EngineSlots(*(min(each, self._max_concurrency) for each in slots))
+        self._fill_slots()
 
     def hold(self, is_held: bool) -> None:
         """Pause the queue while the bencher uses the engine's limited slots, or resume it."""
@@ -71,6 +90,7 @@ class RequestQueue:
         self._fill_slots()
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
+        self.spare.refuse_waiting(error)
         while self._waiting_since:
             waiter, _ = self._turns.pop(time.monotonic())
             if not waiter.cancelled():
@@ -93,10 +113,25 @@ class RequestQueue:
         self._count(team, -1)
         if self._waiting_since and self.at_engine < self._limit_for_teams:
             self._grant_next()
+        if self.spare.waiting:
+            self._fill_slots()
+
+    def _release_spare(self, request: SpareRequest) -> None:
+        self.spare.release(request)
+        self._fill_slots()
 
     def _fill_slots(self) -> None:
         while self._waiting_since and self._has_room(self._limit_for_teams):
             self._grant_next()
+        if self.spare.waiting and not self._waiting_since and self._has_room(self._max_concurrency):
+            self.spare.fill(self._live)
+
+    @property
+    def _live(self) -> int:
+        return self.at_engine - len(self.spare.running) + self.waiting
+
+    def _count_spare(self, change: int) -> None:
+        self.at_engine += change
 
     def _grant_next(self) -> None:
         while self._waiting_since:
@@ -127,7 +162,7 @@ class Queues:
             True: RequestQueue(None, shares),
         }
         self.all = tuple(dict.fromkeys(self._by_parallel.values()))
-        self.set_engine_slots = usual.set_engine_slots
+        self.set_engine_slots, self.set_spare_slots = usual.set_engine_slots, usual.set_spare_slots
 
     def for_route(self, route: Route) -> RequestQueue:
         return self._by_parallel[route.parallel]
@@ -151,6 +186,9 @@ class Queues:
     def hold(self, is_held: bool) -> None:
         for queue in self.all:
             queue.hold(is_held)
+
+    def stop_a_spare_request(self) -> bool:
+        return any(queue.spare.stop_one() for queue in self.all)
 
     def refuse_all(self, error: Callable[[], Exception]) -> None:
         for queue in self.all:

@@ -9,6 +9,7 @@ import math
 
 from workergate.bus.signals import EngineMetrics, EngineState
 from workergate.profiles.schema import Profile
+from workergate_proxy.admission.spare import EngineSlots
 
 _GAUGES_LAST_S = 10
 _NEARLY_ALL = 0.9
@@ -49,6 +50,18 @@ class ConcurrencyEstimator:
             most = max(self._most_started, self._most_running)
             estimate = max(_GROWTH_BEFORE_ANY_QUEUE * most, _FIRST_GUESS)
         return min(filter(None, (estimate, self._limit)), default=None)
+
+    def for_spare_work(self, now: float) -> EngineSlots:
+        """Return the slots that spare requests may fill. Here, doubts are settled downwards.
+
+        A live request would wait behind a spare one that is in the engine's own queue.
+        """
+        estimated = proven = self.value_or_guess(now) or _FIRST_GUESS
+        if not self._has_gauges(now) and self._benchmarked:
+            estimated = proven = min(estimated, self._benchmarked)
+        elif self._has_queued:
+            proven = min(estimated, self._most_running or 1)
+        return EngineSlots(estimated, proven)
 
     def calibrate(self, engine: EngineState) -> None:
         """Start again if the engine has a new benchmark. A score without a curve proves nothing."""

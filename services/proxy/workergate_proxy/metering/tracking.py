@@ -56,6 +56,12 @@ class TrackedRequest:
         """Return where the reply's tokens are counted, if the meter or a bill needs them."""
         return self.bill.reply_stats if self.bill else self.cost
 
+    def meter(self, cost: RequestCost | None) -> None:
+        """Meter a request that was tracked without its cost."""
+        self.cost = cost
+        if cost:
+            self._meter.open(cost, self._entry, time.monotonic())
+
     def start(self, release_slot: Callable[[], None]) -> None:
         """Record that the request goes to the engine. `stop` will call `release_slot`."""
         self._started_at, self._release_slot = time.monotonic(), release_slot

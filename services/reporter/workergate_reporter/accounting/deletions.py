@@ -6,8 +6,9 @@ A deletion tells the control plane that a request has ended.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workergate.bus.events import Closed, Kind, Outcome
+from workergate.bus.events import Closed, Outcome
 from workergate.vast.wire import MAX_DELETIONS_PER_POST, OLD_PROTOCOL, DeleteRequests, Deletion
+from workergate_reporter.accounting.ledger import UNREPORTED
 
 _STATUS = {
     Outcome.SERVED: "Success",
@@ -42,7 +43,7 @@ def split_into_chunks(settled: list[Closed]) -> Iterator[list[Closed]]:
     successes: list[Closed] = []
     failures: list[Closed] = []
     for event in settled:
-        if event.kind is not Kind.IN_SESSION and event.request_idx is not None:
+        if event.kind not in UNREPORTED and event.request_idx is not None:
             (failures if event.outcome in _FAILURES else successes).append(event)
     for events in (successes, failures):
         for start in range(0, len(events), MAX_DELETIONS_PER_POST):

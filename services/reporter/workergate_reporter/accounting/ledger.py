@@ -21,6 +21,8 @@ HOLD_BACK_S = 1.0
 CREDIT_LASTS_S = 30
 
 _NOT_DEMAND = (Outcome.CANCELLED, Outcome.CALLER_ERROR)
+# The control plane hears of no such request. A session stands in for those within it.
+UNREPORTED = (Kind.IN_SESSION, Kind.SPARE)
 
 
 class LoadCounters(Struct):
@@ -75,8 +77,8 @@ class Ledger(Struct):
 
     @property
     def working(self) -> list[Opened]:
-        """Return the open entries that count as load. A session stands in for its requests."""
-        return [entry for entry in self.open.values() if entry.kind is not Kind.IN_SESSION]
+        """Return the open entries that count as load."""
+        return [entry for entry in self.open.values() if entry.kind not in UNREPORTED]
 
     @property
     def load(self) -> float:
@@ -101,11 +103,15 @@ class Ledger(Struct):
                 outcome = batch.job_outcomes.get(entry.id, Outcome.ERROR)
                 settled.append(self._force_close(entry, outcome, now))
         for entry in batch.opened:
-            if known := self.open.get(entry.id):
+            known = self.open.get(entry.id)
+            if not known and entry.id in self.given_up:
+                continue
+            self.open[entry.id] = entry
+            if entry.kind is Kind.SPARE:
+                continue
+            if known:
                 self._correct(known.workload, entry.workload, now)
-                self.open[entry.id] = entry
-            elif entry.id not in self.given_up:
-                self.open[entry.id] = entry
+            else:
                 self._receive(entry, rejected=False)
         return settled
 
@@ -118,9 +124,8 @@ class Ledger(Struct):
 
     def begin_report(self, now: float) -> LoadCounters:
         """Return all unacknowledged load for a report. Later events go into the next report."""
-        recent = (
-            entry for entry in self.open.values() if 0 <= now - entry.entered_at < HOLD_BACK_S
-        )
+        demand = (entry for entry in self.open.values() if entry.kind is not Kind.SPARE)
+        recent = (entry for entry in demand if 0 <= now - entry.entered_at < HOLD_BACK_S)
         held = min(math.fsum(entry.workload for entry in recent), self.fresh.admitted)
         self.fresh.admitted -= held
         self._apply_credits(now)
@@ -144,8 +149,10 @@ class Ledger(Struct):
         if event.id in self.given_up:
             self.given_up.remove(event.id)
             return False
-        rejected = event.outcome is Outcome.REJECTED
-        if (known := self.open.pop(event.id, None)) is None:
+        known, rejected = self.open.pop(event.id, None), event.outcome is Outcome.REJECTED
+        if event.kind is Kind.SPARE:
+            return True
+        if known is None:
             self._receive(event, rejected=rejected)
         elif rejected:  # It was admitted first and rejected later.
             self.fresh.cancelled += known.workload

@@ -3,10 +3,17 @@
 import collections
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 WINDOW_S = 60
 _SHORTEST_SPAN_S = 10
 _REMEMBERED_REQUESTS = 1000
+
+
+class BatchNeed(NamedTuple):
+    model: str
+    lines: int  # that are left
+    busy_workers: float  # so many would finish them in time; 0 while their cost is unknown
 
 
 @dataclass

@@ -21,13 +21,14 @@ _OFFER_LASTS_S = 30
 
 
 class RentedWorker(Worker):
-    __slots__ = ("offer_expires_at", "ticket", "tls")
+    __slots__ = ("offer_expires_at", "seen_at", "ticket", "tls")
 
     def __init__(self, url: str, tls: ssl.SSLContext | None, now: float) -> None:
         super().__init__(_status(url, None), url, now, needs_vast_tickets=True)
         self.tls = tls
         self.ticket: dict[str, Any] = {}  # the latest that named it
         self.offer_expires_at = -math.inf
+        self.seen_at = now  # when Vast last named it, or it served a batch's line
 
     def record_offer(self, offer: Offer | None, now: float) -> None:
         """Record what it serves. None means that it does not say, as Vast's PyWorker does not."""
@@ -58,6 +59,7 @@ class Endpoint:
         if not (worker and worker.is_remembered(now)):
             self.workers = {w.id: w for w in self.workers.values() if w.is_remembered(now)}
             worker = self.workers[_id_of(url)] = RentedWorker(url, tls, now)
+        worker.seen_at = now
         return worker
 
 

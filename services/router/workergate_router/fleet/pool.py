@@ -27,7 +27,8 @@ class Availability(enum.IntEnum):
     NOT_READY = 4
 
 
-Rank = tuple[Availability, float, int, int]  # then the wait, the last pick and the worker's id
+# After the availability come the wait, whether it runs a batch, the last pick and the worker's id.
+Rank = tuple[Availability, float, bool, int, int]
 
 
 class Pool(Ranking[int, Rank]):
@@ -36,6 +37,5 @@ class Pool(Ranking[int, Rank]):
         self.capabilities = capabilities
 
     def rank(self, worker: Worker, availability: Availability) -> None:
-        self.put(
-            (availability, worker.wait_s if worker.ready else 0, worker.last_picked, worker.id)
-        )
+        wait_s = worker.wait_s if worker.ready else 0
+        self.put((availability, wait_s, worker.slots.lent > 0, worker.last_picked, worker.id))

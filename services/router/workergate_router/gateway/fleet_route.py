@@ -65,8 +65,8 @@ class FleetRoute:
         problems += (queue.source.endpoint.problem for queue in self._ticket_queues)
         problems.append(self._jobs.status.problem)
         problems += (
-            f"the jobs of {team} wait for room for their results; delete those that have been "
-            "fetched, or raise JOB_STORAGE_MB"
+            f"the jobs of {team} wait for room for their results; delete the results and files "
+            "that have been fetched, or raise JOB_STORAGE_MB"
             for team in sorted({lane.team for lane in self._jobs.status.lanes if lane.lacks_room})
         )
         status = FleetStatus(
@@ -133,6 +133,8 @@ class FleetRoute:
             ended=counts.ended,
             stored_bytes=counts.stored_bytes,
             deliveries=status.deliveries,
+            batches=len({batch.id for batch in status.batches}),
+            batch_lines=sum(batch.left for batch in status.batches),
         )
 
     def _team_states(self) -> list[TeamState]:

@@ -10,11 +10,11 @@ import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from aiohttp.helpers import parse_mimetype
 from aiohttp.http import HeadersParser, HttpProcessingError
 
+from workergate.http.disposition import disposition_parameters
 from workergate.http.errors import HttpError
 from workergate.payloads.data_urls import write_head
 from workergate.payloads.payload import encode_json
@@ -30,7 +30,6 @@ _LONGEST_HEADERS_BYTES = 8192
 _PIECE_BYTES = 3 * 2**16  # base64 of a multiple of three has no padding
 _AFTER_BOUNDARY = re.compile(rb"(--)|[ \t]{0,100}\r?\n")
 _END_OF_HEADERS = re.compile(rb"\r?\n\r?\n")
-_PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^;]*))')
 
 
 class _Part(NamedTuple):
@@ -79,7 +78,7 @@ def _parts(content_type: str, body: bytes | bytearray) -> Iterator[_Part]:
 
 def _part(header_lines: bytes, content: memoryview) -> _Part:
     headers, _ = HeadersParser().parse_headers([*re.split(rb"\r?\n", header_lines), b""])
-    parameters = _parameters(headers.get("Content-Disposition", ""))
+    parameters = disposition_parameters(headers.get("Content-Disposition", ""))
     if not (name := parameters.get("name")):
         raise ValueError
     if (filename := parameters.get("filename")) is None:
@@ -88,19 +87,6 @@ def _part(header_lines: bytes, content: memoryview) -> _Part:
     field = name if name.endswith("[]") else ""
     head = write_head(headers.get("Content-Type", ""), filename, field)
     return _Part(name.removesuffix("[]"), head, content)
-
-
-def _parameters(disposition: str) -> dict[str, str]:
-    """Read a Content-Disposition. aiohttp's parser loses names with semicolons or backslashes."""
-    found = {
-        key.lower(): re.sub(r'\\(["\\])', r"\1", quoted) or token.strip()
-        for key, quoted, token in _PARAMETER.findall(disposition)
-    }
-    for key in ("name", "filename"):
-        if extended := found.get(f"{key}*"):  # such as UTF-8''caf%C3%A9
-            charset, _, text = extended.split("'", 2)
-            found[key] = unquote(text, "latin-1" if charset.lower() == "iso-8859-1" else "utf-8")
-    return found
 
 
 def _object(fields: dict[str, list[_Part]]) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.parsing import RequestParser, read_body
 from workergate_router.gateway.record import Books, RequestRecord
 from workergate_router.gateway.retry import Cancel, Fail, Finish, Retry, decide
+from workergate_router.queueing.lease import Lease
 from workergate_router.queueing.queue import RequestQueue
 from workergate_router.reply import ClientReply
 from workergate_router.request import GatewayRequest
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 class Supervisor(Protocol):
     """A job's request has one of these in place of a client that waits."""
+
+    def lease(self, request: GatewayRequest) -> Lease: ...
 
     async def before_attempt(self, request: GatewayRequest, attempt: Attempt) -> None:
         """Raise HttpError if the request must not be sent."""
@@ -79,7 +82,7 @@ class Gateway:
         may_be_served_later = fleet.catalog.awaited_models or (
             path.startswith("/v1/") and not fleet.has_a_ready_worker
         )
-        return bool(may_be_served_later) and not path.startswith("/v1/models")
+        return bool(may_be_served_later) and not path.startswith(("/v1/models", "/v1/batches/"))
 
     async def serve(self, context: RequestContext) -> web.StreamResponse:
         # 1. Authenticate. From here on the request is recorded once, however it ends.
@@ -117,7 +120,7 @@ class Gateway:
         try:
             while True:
                 # 4. Lease a worker, in its team's turn. Leaving this block releases it.
-                with self._queue.lease(request) as lease:
+                with (supervisor or self._queue).lease(request) as lease:
                     context.trace.step("queue")
                     attempt = await lease.wait()
                     if supervisor:

@@ -88,6 +88,8 @@ class RequestRecord:
         """Reserve the request in its team's limits, or raise a 429."""
         team, worker = request.team, self._scheduler.likely_worker(request)
         claim = claim_tokens(request, worker) if team.has_token_limit else TokenClaim()
+        if request.spare:
+            claim = claim._replace(is_spare=True)
         self._is_demand = False
         self._hold = await self._books.limiter.reserve(team, claim, self._context)
         self._is_demand = True
@@ -137,7 +139,7 @@ class RequestRecord:
         """Record that a reply has been sent."""
         assert self._request
         self.status, line = status, self._line
-        if status < 300:
+        if status < 300 and not self._request.spare:  # a batch's line may wait for hours
             now = time.monotonic()
             first_byte_s, whole_s = (first_byte_at or now) - self._began_at, now - self._began_at
             self._books.metrics.record_times(line.model, line.team, first_byte_s, whole_s)
@@ -161,7 +163,8 @@ class RequestRecord:
             tokens = line.input_tokens + line.output_tokens
             books.limiter.settle(self._hold, tokens if self.worker else None)
         # More workers of the router's own would have served what has gone to Vast.
-        if (self._is_demand and line.status in _UNSERVED) or line.served_by == VAST:
+        is_unserved = (self._is_demand and line.status in _UNSERVED) or line.served_by == VAST
+        if is_unserved and not (request and request.spare):
             books.fleet.record_unserved(line.model, now)
         books.metrics.record_request(line.model, line.team, line.route, line.status)
         books.access_log.add(line)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from workergate_router.fleet.demand import BatchNeed
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.queueing.queue import RequestQueue
@@ -19,8 +20,10 @@ class ScalingMetrics(Collector):
         fleet: Fleet,
         queue: RequestQueue,
         queued_jobs: Callable[[], Iterable[tuple[str, int]]],
+        batches: Callable[[], Iterable[BatchNeed]],
         target_utilisation: float,
     ) -> None:
+        self._batches = batches
         self._queued_jobs = queued_jobs
         self._fleet = fleet
         self._queue = queue
@@ -45,14 +48,19 @@ class ScalingMetrics(Collector):
         waiting = collections.Counter(model for model, _ in self._queue.waiting())
         for model, count in self._queued_jobs():
             waiting[model] += count
+        batches: dict[str, list[BatchNeed]] = collections.defaultdict(list)
+        for need in self._batches():
+            batches[need.model].append(need)
+        wanted = fleet.demand.wanted_models(now) | waiting.keys() | batches.keys()
         if fleet.catalog.models:
-            del waiting[""]
-        wanted = fleet.demand.wanted_models(now) | waiting.keys()
+            wanted.discard("")
         for model in sorted(wanted | workers.keys() | set(fleet.catalog.base_models.values())):
             backlogs_s = [each.status.cur_load / each.status.max_perf for each in workers[model]]
             demand = fleet.demand.busy_workers(model, waiting[model], backlogs_s, now)
+            demand += sum(need.busy_workers for need in batches[model])
             # However long a request is, it can use only one worker.
             most = working[model] + waiting[model] + fleet.demand.past_requests(model, now)
+            most += sum(need.lines for need in batches[model])
             at_target = min(math.ceil(demand / self._target), most)
             ready.add_metric([model], len(workers[model]))
             if demand or model not in wanted or fleet.demand.knows_cost_of(model):

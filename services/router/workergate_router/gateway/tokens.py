@@ -43,7 +43,8 @@ def claim_tokens(request: GatewayRequest, worker: Worker | None) -> TokenClaim:
         longest = context or _LONG_CONTEXT_TOKENS
         answers = [1, min(max(2 * rates.per_answer, _LONG_ANSWER_TOKENS), longest), longest]
     prompt = rates.prompt_tokens(size)
-    return TokenClaim(*(math.ceil(prompt + size.answers * each) for each in answers))
+    least, likely, most = (math.ceil(prompt + size.answers * each) for each in answers)
+    return TokenClaim(least, likely, most)
 
 
 def _highest_limit(payload: Payload, route: OfferedRoute) -> float | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import re
 from typing import Annotated
 
 from aiohttp import web
@@ -15,7 +14,7 @@ from workergate.http.errors import HttpError
 from workergate.http.fields import Body, parse_object, refuse_unknown_fields
 from workergate.http.forwarding import refuse_query
 from workergate.jobs.link import Answer
-from workergate.jobs.messages import Admission, Credentials, ListQuery
+from workergate.jobs.messages import Credentials, ListQuery
 from workergate.jobs.request import read_job_request
 from workergate.runtime.http_server import json_response
 from workergate_router.fleet.fleet import Fleet
@@ -29,7 +28,6 @@ from workergate_router.teams.keys import KeyRegistry
 from workergate_router.teams.limiter import Limiter
 from workergate_router.teams.registry import TeamRegistry
 
-_PLAIN_PATH = re.compile(r"[^\x00-\x20\x7f?#]+")  # it goes into a request's first line
 _STEPS = ("submit", "get", "result", "cancel", "delete", "list")
 
 
@@ -82,7 +80,7 @@ class JobRoutes:
             try:
                 response = await self._answer(step, key, body, context)
             except HttpError as error:
-                raise _with_cause(error) from None
+                raise with_cause(error) from None
             record.status = response.status
         return response
 
@@ -119,15 +117,10 @@ class JobRoutes:
             return checked
 
         request = self._parser.request(key, team, order.route, job_request.payload)
-        if not (_PLAIN_PATH.fullmatch(order.route) and self._gateway.handles(order.route)):
-            raise HttpError(404, f"no worker serves {order.route:.100}")
-        model = self._scheduler.model_and_pools(request).model
+        admission = self._runs.admit(team, order.route, request.payload.model)
         if team.has_limit:
             claim = claim_tokens(request, self._scheduler.likely_worker(request))
             await self._limiter.refuse_if_hopeless(team, claim)
-        # A route that no worker has named gets no lane of its own, or clients could invent many.
-        group = order.route if order.route in self._fleet.catalog.paths else ""
-        admission = Admission(group=group, model=model)
         # This goes on if the client disconnects, so that the job is stored whole or not at all.
         return await asyncio.shield(self._link.submit(order, admission, job_request.payload))
 
@@ -139,7 +132,7 @@ class JobRoutes:
         return answer
 
 
-def _with_cause(error: HttpError) -> HttpError:
+def with_cause(error: HttpError) -> HttpError:
     """Give an error the status and the fields that it has at a worker."""
     if error.cause is None:
         return error

@@ -1,8 +1,8 @@
 """A run of a job takes the gateway's ordinary path, as a request of its team."""
 
 import asyncio
-import collections
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +13,20 @@ from msgspec.structs import replace
 from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.http.bodies import BodyBudget
 from workergate.http.context import RequestContext
+from workergate.http.drain import Drain
 from workergate.http.errors import DO_NOT_REPEAT, Cause, HttpError
 from workergate.http.tracing import Tracing
 from workergate.jobs.link import JobLink
-from workergate.jobs.messages import NotStarted, Run, ServiceConfig, Start, encode_error
+from workergate.jobs.messages import (
+    Admission,
+    Destination,
+    NotStarted,
+    Report,
+    Run,
+    ServiceConfig,
+    Start,
+    encode_error,
+)
 from workergate.jobs.places import has_files, in_use_key
 from workergate.runtime.service import run_until_first_ends
 from workergate.vast.extensions import STARTED_HEADER
@@ -27,18 +37,26 @@ from workergate_router.fleet.fleet import Fleet
 from workergate_router.fleet.worker import Worker
 from workergate_router.gateway.handler import Gateway
 from workergate_router.gateway.parsing import RequestParser, read_body
-from workergate_router.request import MOST_MOVES, GatewayRequest
+from workergate_router.jobs.demand import StoredDemand
+from workergate_router.queueing.lease import Lease
+from workergate_router.queueing.queue import RequestQueue
+from workergate_router.queueing.spare import SpareQueue
+from workergate_router.request import MOST_MOVES, GatewayRequest, Spare
 from workergate_router.state.shared import SharedState
 from workergate_router.targets.sender import Sender
 from workergate_router.targets.worker_errors import WorkerError
 from workergate_router.teams.key_file import Key
 from workergate_router.teams.keys import KeyRegistry
-from workergate_router.teams.model_access import no_access
+from workergate_router.teams.model_access import choose_for, no_access
 from workergate_router.teams.registry import TeamRegistry
+from workergate_router.teams.team import Team
+
+STOP_STEP_S = 1
 
 _LOOK_FOR_JOBS_S, _REDIS_RETRY_S = 5, 0.25
 _NEW_KEY_S = 120  # another router may learn of a new key this much earlier
-_LIMITED_FOR_S = 90
+_LAST_DELIVERIES_S = 10
+_PLAIN_PATH = re.compile(r"[^\x00-\x20\x7f?#]+")  # it goes into a request's first line
 _USUAL_SLOTS = 32  # of a worker that does not say
 
 
@@ -54,10 +72,15 @@ class JobRuns:
         body_budget: BodyBudget,
         parser: RequestParser,
         gateway: Gateway,
+        queue: RequestQueue,
+        spare_queue: SpareQueue,
         sender: Sender,
         tracing: Tracing,
     ) -> None:
-        self.link = JobLink(config, self._serve, render_error=_render_error)
+        self.link = JobLink(config, self._serve, self._on_report, _render_error, self._admit_line)
+        self.demand = StoredDemand(fleet)
+        self._queue = queue
+        self._spare_queue = spare_queue
         self._shared = shared
         self._keys = keys
         self._teams = teams
@@ -68,31 +91,38 @@ class JobRuns:
         self._sender = sender
         self._tracing = tracing
         self._open: dict[str, _Handshake] = {}  # by the run's id
-        self._limited_at: dict[str, float] = {}  # when a team's limit last delayed a job
         self._slots: dict[str, tuple[int, int]] = {}  # by model: the second, and the count then
 
     async def run(self) -> None:
-        await run_until_first_ends(self.link.run(), self._start_if_jobs_exist())
+        await run_until_first_ends(
+            self.link.run(), self._spare_queue.run(), self._start_if_jobs_exist()
+        )
 
-    def demand(self) -> Iterator[tuple[str, int]]:
-        """Yield models, and how many of their queued jobs do not wait in the gateway as well.
-
-        More workers would not help a team that its limits or a lack of room hold back.
-        """
+    def queued_jobs(self) -> Iterator[tuple[str, int]]:
         waiting = (each.run for each in self._open.values() if each.worker is None)
-        in_gateway = collections.Counter((run.team, run.model) for run in waiting)
-        queued: collections.Counter[tuple[str, str]] = collections.Counter()
-        for lane in self.link.status.lanes:
-            queued[lane.team, lane.model] += 0 if lane.lacks_room else lane.queued
-        for (team, model), count in (queued - in_gateway).items():
-            is_limited = time.monotonic() < self._limited_at.get(team, -1e9) + _LIMITED_FOR_S
-            yield self.base_model(model), 1 if is_limited else count
+        return self.demand.jobs(run for run in waiting if not run.batch)
 
-    def base_model(self, model: str) -> str:
-        """A job has no model if none was known at its submission. It is then for the only one."""
+    def admit(self, team: Team, route: str, model: str | None) -> Admission:
+        """Return the lane for a job or a line, or raise HttpError if no worker would take it."""
+        if not (_PLAIN_PATH.fullmatch(route) and self._gateway.handles(route)):
+            raise HttpError(404, f"no worker serves {route:.100}")
         catalog = self._fleet.catalog
-        bases = set(catalog.base_models.values())
-        return bases.pop() if not model and len(bases) == 1 else catalog.base_model(model)
+        # A route that no worker has named gets no lane of its own, or clients could invent many.
+        group = route if route in catalog.paths else ""
+        return Admission(group=group, model=choose_for(team, catalog, route, model).model)
+
+    def lease(self, request: GatewayRequest) -> Lease:
+        return (self._spare_queue if request.spare else self._queue).lease(request)
+
+    async def stop(self, drain: Drain) -> None:
+        """Store the last replies and deliver what time allows, once no run is open any more."""
+        link, storing_s = self.link, max(drain.seconds_left, 0)
+        await link.tell("finish-runs", storing_s, timeout_s=storing_s + STOP_STEP_S)
+        # A job that is cut goes back to the queue, unless that was its last attempt.
+        cause = "the job's router stopped while the job was running"
+        await link.tell("interrupt", cause, timeout_s=STOP_STEP_S)
+        deliveries_s = min(max(drain.seconds_left, 0), _LAST_DELIVERIES_S)
+        await link.tell("finish-deliveries", deliveries_s, timeout_s=deliveries_s + STOP_STEP_S)
 
     async def progress(self, run_id: str, worker_id: int | None) -> dict[str, Any] | None:
         if worker_id is None:
@@ -119,6 +149,15 @@ class JobRuns:
             is_repeatable=request.is_repeatable(attempt.route),
             worker=attempt.worker.id if attempt.route.has_progress else None,
         )
+
+    def _on_report(self, report: Report) -> None:
+        if report.status:
+            self.demand.on_status(report.status)
+
+    def _admit_line(self, line: Destination) -> Admission:
+        key = self._keys.by_team.get(line.team)
+        team = self._teams.of(key) if key else self._teams.named(line.team)
+        return self.admit(team, line.route, line.model)
 
     async def _start_if_jobs_exist(self) -> None:
         """Start the service if jobs are stored, which another router may have taken."""
@@ -150,7 +189,7 @@ class JobRuns:
                 headers = (error.headers or {}).items()
                 error.headers = {name: text for name, text in headers if name not in DO_NOT_REPEAT}
             elif self._teams.of(key).has_limit and _is_limit(error):
-                self._limited_at[key.name] = time.monotonic()
+                self.demand.record_limit(key.name)
             raise
         finally:
             del self._open[run.id]
@@ -167,17 +206,19 @@ class JobRuns:
             payload = replace(payload, model=run.model)
         elif run.model and run.model == payload.model:  # the only model left would take any name
             raise HttpError(Cause.NOT_READY, f"no worker has {run.model} at present")
-        return replace(request, payload=payload, max_moves=min(run.attempts_left - 1, MOST_MOVES))
+        max_moves = min(run.attempts_left - 1, MOST_MOVES)
+        spare = Spare(self.demand.backlog_of(run)) if run.batch else None
+        return replace(request, payload=payload, max_moves=max_moves, spare=spare)
 
     def _count_slots(self, request: GatewayRequest, attempt: Attempt) -> int:
-        fleet, now, model = self._fleet, time.monotonic(), self.base_model(attempt.model)
+        fleet, now, model = self._fleet, time.monotonic(), self.demand.base_model(attempt.model)
         second, count = self._slots.get(model, (0, 0))
         if second != int(now):
             workers: list[Worker] = [
                 each for each in fleet.workers(now) if each.ready and fleet.model_of(each) == model
             ]
             workers += request.overflow.endpoint.workers.values() if request.overflow else ()
-            count = sum(each.offer.concurrency or _USUAL_SLOTS for each in workers)
+            count = sum(map(_slots_of, workers))
             self._slots[model] = int(now), count
         return count
 
@@ -192,6 +233,9 @@ class _Handshake:
         self._runs = runs
         self._context = context
 
+    def lease(self, request: GatewayRequest) -> Lease:
+        return self._runs.lease(request)
+
     async def before_attempt(self, request: GatewayRequest, attempt: Attempt) -> None:
         await self._runs.link.start(self._runs.start_of(self.run, request, attempt))
         self.worker = attempt.worker
@@ -203,6 +247,10 @@ class _Handshake:
             await self._runs.link.take_back(NotStarted(self.run.id, engine_refused))
         else:
             self.has_started, self._context.own_headers[STARTED_HEADER] = True, "1"
+
+
+def _slots_of(worker: Worker) -> int:
+    return worker.offer.concurrency or max(worker.offer.spare_slots, _USUAL_SLOTS)
 
 
 def _is_limit(error: HttpError) -> bool:

@@ -13,7 +13,6 @@ T = TypeVar("T")
 _FIRST_COST_S = 0.1  # until a model has served a request
 _NEWEST_WEIGHT = 0.2
 
-# A lower class of work, such as a batch, would be one more number at the front of this tuple.
 Rank = tuple[float, int, str]  # the team's service, its oldest request's index, and its name
 
 

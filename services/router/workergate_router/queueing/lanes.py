@@ -49,6 +49,9 @@ class Lanes(Generic[T]):
         pools = self._by_pool if pools is None else pools
         return {lane for pool in pools for lane in self._by_pool.get(pool, ())}
 
+    def all(self) -> set[Lane[T]]:
+        return set(self._lanes.values())
+
     def flow(self, model: str, team: str) -> Flow:
         if (flow := self.flows.get((model, team))) is None:
             flow = self.flows[model, team] = Flow(team, self._clocks[model])

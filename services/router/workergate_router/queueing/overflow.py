@@ -63,6 +63,10 @@ class VastEndpoints:
     def queues(self) -> Iterable[TicketQueue]:
         return self._by_model.values()
 
+    def queue_of(self, request: GatewayRequest) -> TicketQueue:
+        assert request.overflow
+        return self._by_model[request.overflow.endpoint.model]
+
     async def run(self) -> None:
         async with self._client:
             for queue in self.queues():
@@ -98,7 +102,7 @@ class VastEndpoints:
             overflow.due_at = now
         elif overflow.due_at is None:
             overflow.due_at = now + OWN_WORKERS_FIRST_S
-        queue = self._by_model[overflow.endpoint.model]
+        queue = self.queue_of(lease.request)
         timer = woken.get_loop().call_later(overflow.due_at - now, queue.add, lease, woken)
         try:
             yield

@@ -28,7 +28,7 @@ def apply_cors(context: RequestContext, origins: Collection[str]) -> web.Respons
         raise HttpError(403, f"add the origin {origin!r:.100} to ROUTER_CORS_ORIGINS")
     asked = headers.get("Access-Control-Request-Headers", "")
     granted = {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if asked.isascii() and asked.isprintable() else "",
         "Access-Control-Max-Age": _PREFLIGHT_KEPT_S,
     }

@@ -113,6 +113,8 @@ class Sender:
         # Vast rents more workers for refused load, so there a request's first refusal counts.
         is_reported = attempt.is_final or (attempt.ticket and not request.retries.refused_by)
         headers = context.trace.header_lines() + (b"" if is_reported else _WILL_RETRY)
+        if request.spare:
+            headers += request.spare_terms(route).header_line()
         is_standard_api = path.startswith("/v1/")
         changed = None
         if route.stream_usage:

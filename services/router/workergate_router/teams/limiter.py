@@ -160,7 +160,9 @@ class Limiter:
         return account
 
     def _refusal(self, team: Team, claim: TokenClaim) -> Refusal | None:
-        return self._account(team.name).refusal(team, claim.least, time.time())
+        return self._account(team.name).refusal(
+            team, claim.least, time.time(), is_spare=claim.is_spare
+        )
 
     def _check(self, team: Team, claim: TokenClaim) -> None:
         if refusal := self._refusal(team, claim):

@@ -19,11 +19,12 @@ _LONGEST_DEBT_S = 3600
 
 
 class TokenClaim(NamedTuple):
-    """These three are equal if a request has a token limit. Otherwise its tokens are a guess."""
+    """The counts are equal if a request has a token limit. Otherwise its tokens are a guess."""
 
     least: int = 0  # this many must fit into the limits
     likely: int = 0  # this many are held of the minute, and any excess is paid back
     most: int = 0  # this many are held of the month; the engine's context allows no more
+    is_spare: bool = False  # a batch's line leaves half of each minute's limit to live requests
 
 
 class Hold(NamedTuple):
@@ -80,8 +81,10 @@ class Rate(Struct, frozen=True):
     def used(self) -> int:
         return sum(sum(seconds.values()) for seconds in self.by_second)
 
-    def wait_s(self, wanted: int, now: float) -> float:
+    def wait_s(self, wanted: int, now: float, *, is_spare: bool = False) -> float:
         """Return how long it takes until `wanted` more fit, which is infinite if they never do."""
+        if is_spare and wanted < self.limit:
+            wanted = min(wanted + self.limit // 2, self.limit)
         if (excess := self.used + wanted - self.limit) <= 0:
             return 0
         for second, amount in sorted(pair for each in self.by_second for pair in each.items()):
@@ -144,7 +147,9 @@ class Account:
             second = int(now) + min(minutes * WINDOW_S, _LONGEST_DEBT_S)
             self.own.owed[second] = self.own.owed.get(second, 0) + excess
 
-    def refusal(self, team: Team, tokens: int, now: float) -> Refusal | None:
+    def refusal(
+        self, team: Team, tokens: int, now: float, *, is_spare: bool = False
+    ) -> Refusal | None:
         """Return why one more request of that many tokens does not fit, or None if it does."""
         left = math.inf
         if team.tokens_per_month is not None:
@@ -152,7 +157,9 @@ class Account:
             if tokens > left:
                 return OverBudget(max(left, 0), is_reserved=False)
         waits = [
-            TooFast(rate, rate.wait_s(1 if rate.unit == "requests" else tokens, now))
+            TooFast(
+                rate, rate.wait_s(1 if rate.unit == "requests" else tokens, now, is_spare=is_spare)
+            )
             for rate in self.rates(team)
         ]
         if (longest := max(waits, key=lambda each: each.wait_s, default=None)) and longest.wait_s:
