@@ -174,6 +174,7 @@ class JobRun:
             return self._verdict
         if record.job.end:
             return failure(_HAS_RUN)
+        job.size = record.job.size  # a lost run may have left its result's room in it
         run = Run(
             id=self.id,
             team=job.team,

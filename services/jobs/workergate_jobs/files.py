@@ -20,6 +20,7 @@ from typing import IO
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workergate.bus.redis_bus import REDIS_ERRORS
 from workergate.jobs.delivery import Delivery
@@ -61,11 +62,11 @@ class JobFiles:
         """Like `read_record`, but also for a batch's line."""
         if job.line is None:
             return await self.read_record(job.id)
-        pieces = _cut(self.blobs.read(job.line.part), job.line.offset, job.size)
+        pieces = _cut(self.blobs.read(job.line.part), job.line.offset, job.line.size)
         start = await anext(pieces, b"")
-        if len(start) == job.size:
+        if len(start) == job.line.size:
             await pieces.aclose()
-        return Record(job), start, pieces
+        return Record(replace(job, size=job.line.size)), start, pieces
 
     def record_ids(self) -> AsyncIterator[list[str]]:
         return self.blobs.names(RECORDS)

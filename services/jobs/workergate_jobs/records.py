@@ -51,6 +51,7 @@ class Line(Struct):
     target: int
     part: str  # the blob
     offset: int
+    size: int
 
 
 class Target(Struct):

@@ -1,6 +1,7 @@
 """A real MinIO takes uploads to URLs that the real boto3 has signed, and a fleet's jobs."""
 
 import asyncio
+import collections
 import datetime
 import json
 import os
@@ -13,8 +14,9 @@ import pytest
 from aiohttp import web
 from botocore.config import Config
 
+from tests.support.batches import Batches, line
 from tests.support.jobs import SERIAL, post, submit, until_job
-from tests.support.router import AUTHORIZED, Router, StandInWorker
+from tests.support.router import AUTHORIZED, Router, StandInWorker, serving
 from tests.support.waiting import HOST, free_port, until
 from workergate_jobs.blobs import s3 as s3_blobs
 
@@ -115,6 +117,26 @@ async def test_another_router_runs_jobs_from_the_storage_and_a_third_has_the_res
             await third.call("/v1/jobs/delete", job)
         await until(lambda: not s3.list_objects_v2(Bucket="jobs")["KeyCount"], pause_s=0.2)
         assert not list(state_dir.rglob("fleet-jobs.v1"))
+
+
+async def test_a_batch_leaves_only_its_files_in_the_bucket(store_url, state_dir, http, monkeypatch):
+    keys = {"JOB_STORAGE_ACCESS_KEY": USER, "JOB_STORAGE_SECRET_KEY": PASSWORD}
+    monkeypatch.setenv("AWS_ENDPOINT_URL", store_url)
+    s3 = boto3.client("s3", "us-east-1", aws_access_key_id=USER, aws_secret_access_key=PASSWORD)
+    s3.create_bucket(Bucket="jobs")
+    router = Router(state_dir, http, JOB_STORAGE="s3://jobs", **keys)
+    lines = [line("large", prompt="x" * 900_000), *map(line, range(150))]
+    async with router, StandInWorker() as worker, Batches.at(router.url) as api:
+        await router.report(worker.url, serves=serving("a", spare_slots=8))
+
+        output, _ = await api.results(await api.start(lines))
+
+    assert len(output) == 151
+    assert sorted(map(json.dumps, worker.payloads())) == sorted(
+        json.dumps(each["body"]) for each in lines
+    )
+    names = [each["Key"].split("/")[2] for each in s3.list_objects_v2(Bucket="jobs")["Contents"]]
+    assert collections.Counter(names) == {"records": 3, "results": 2}
 
 
 async def test_a_silent_bucket_is_given_up_but_a_slow_reader_is_not(store_url, monkeypatch):

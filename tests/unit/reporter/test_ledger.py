@@ -155,3 +155,16 @@ def test_a_job_outlasts_a_dead_proxy_and_is_settled_by_the_next():
 
     assert [end.id for end in ledger.close_abandoned(Outcome.ERROR, now=6)] == [1]
     assert [end.id for end in ledger.apply((2, 1), Batch(closed=[closed(job)]), now=7)] == [2]
+
+
+@pytest.mark.parametrize("outcome", Outcome)
+def test_a_spare_request_is_no_load_however_it_ends(outcome):
+    live, spare = opened(1), opened(2, Kind.SPARE)
+    ledger = ledger_after(Batch([live, spare]), Batch([opened(2, Kind.SPARE, workload=50)]))
+    assert ledger.working == [live]
+
+    assert ledger.apply((1, 9), Batch(closed=[closed(spare, outcome)]), now=5)
+
+    counters = ledger.begin_report(now=9)
+    assert (counters.new_load, counters.served, counters.rejected) == (10, 0, 0)
+    assert ledger.boot.received == len(ledger.open) == 1

@@ -57,6 +57,7 @@ class FileStore:
             size=size,
             team=team,
             state="failed",
+            claim="0",
             end=failure("the file is being written"),
             expires_at=time.time() + _DRAFT_LASTS_S,
             is_closed=True,

@@ -54,7 +54,7 @@ class LineJobs:
             group=target.group,
             is_closed=True,
             scope=self._scope,
-            line=Line(job.id, number, head.custom_id, head.target, part, offset),
+            line=Line(job.id, number, head.custom_id, head.target, part, offset, size),
         )
 
     async def add(self, lines: list[Job]) -> None:

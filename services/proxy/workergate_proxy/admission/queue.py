@@ -123,7 +123,7 @@ class RequestQueue:
     def _fill_slots(self) -> None:
         while self._waiting_since and self._has_room(self._limit_for_teams):
             self._grant_next()
-        if self.spare.waiting and not self._waiting_since and self._has_room(self._max_concurrency):
+        if self.spare.waiting and not self._waiting_since and self._has_room(math.inf):
             self.spare.fill(self._live)
 
     @property

@@ -14,7 +14,6 @@ from workergate.jobs.link import JobLink
 from workergate.jobs.messages import Caller
 from workergate_router.fleet.fleet import Fleet
 from workergate_router.gateway.handler import Gateway
-from workergate_router.jobs.routes import with_cause
 from workergate_router.teams.keys import KeyRegistry
 
 _ROUTES = {
@@ -48,10 +47,7 @@ class BatchRoutes:
         record = self._gateway.record(context, key.name, route=path)
         caller = Caller(key.name, len(self._keys.team_names) > 1, request.content_length or 0)
         with record:
-            try:
-                await self._link.relay_batch_call(caller, context, self._body(request))
-            except HttpError as error:
-                raise with_cause(error) from None
+            await self._link.relay_batch_call(caller, context, self._body(request))
             record.status = context.response.status
         return context.response
 

@@ -80,7 +80,7 @@ class JobRoutes:
             try:
                 response = await self._answer(step, key, body, context)
             except HttpError as error:
-                raise with_cause(error) from None
+                raise _with_cause(error) from None
             record.status = response.status
         return response
 
@@ -132,7 +132,7 @@ class JobRoutes:
         return answer
 
 
-def with_cause(error: HttpError) -> HttpError:
+def _with_cause(error: HttpError) -> HttpError:
     """Give an error the status and the fields that it has at a worker."""
     if error.cause is None:
         return error
