@@ -111,7 +111,8 @@ class Books(RuleBasedStateMachine):
         self.acknowledge()
 
         def total(*outcomes):
-            return sum(end.workload for end in self.deleted if end.outcome in outcomes)
+            demand = (end for end in self.deleted if end.kind is not Kind.SPARE)
+            return sum(end.workload for end in demand if end.outcome in outcomes)
 
         assert (self.ledger.open, self.ledger.given_up, self.journal.load) == ({}, set(), 0)
         assert sorted(end.id for end in self.deleted) == sorted(self.flushed)

@@ -125,4 +125,4 @@ def test_a_request_claims_the_most_that_it_may_use(path, payload, claim):
     )
     request = RequestParser(int, 0).request(None, BY_MONTH, path, json.dumps(payload).encode())
 
-    assert claim_tokens(request, worker) == claim
+    assert claim_tokens(request, worker) == TokenClaim(*claim)
