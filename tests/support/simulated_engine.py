@@ -6,6 +6,7 @@ import math
 import random
 import selectors
 
+from workergate.bus.signals import TokenCounts
 from workergate_bencher.engine.metrics import Reading
 from workergate_bencher.measure.context import RequestSize
 from workergate_bencher.measure.load_generator import now
@@ -54,8 +55,9 @@ class SimulatedEngine:
 
     full_workload = FULL_TOKENS
     full_size = RequestSize(FULL_PROMPT_TOKENS * BYTES_A_TOKEN, FULL_TOKENS)
-    can_vary_prompts = True
+    can_stop = can_vary_prompts = True
     most_prompt_tokens = math.inf
+    streams_tokens = True  # Otherwise a stream has 11 chunks, whatever its length.
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class SimulatedEngine:
         self.prompt_s, self._context = prompt_s, context
         self._reader, self._read_s = asyncio.Lock(), 0.0
         self.capacity = slots / (token_s * (1 + crowding * (slots - 1)))
-        self.open = self.running = self.most_open = self.requests = 0
+        self.open = self.running = self.most_open = self.requests = self.written = 0
         self._slots = asyncio.Semaphore(slots)
         self._token_s, self._crowding, self._jitter = token_s, crowding, jitter
         self._stops_early, self._fails = stops_early, fails
@@ -88,25 +90,31 @@ class SimulatedEngine:
     async def send(self, scale):
         return await self._call(round(FULL_PROMPT_TOKENS * scale), round(FULL_TOKENS * scale))
 
-    async def send_prompt(self, words, tokens=1):
+    async def send_prompt(self, words, tokens=1, on_events=None):
         if words > self.most_prompt_tokens:
             return Call(began_at=now(), ended_at=now(), workload=1, failure="too long")
-        return await self._call(words, tokens, streamed=tokens > 1)
+        return await self._call(words, tokens, streamed=tokens > 1, on_events=on_events)
 
     def cost_s(self, prompt, answer, cached=0):
         """The true time that a request takes of the saturated engine."""
         writing = answer * (1 + self._context * (prompt + answer / 2)) / self.capacity
         return (prompt - cached) * self.prompt_s + writing
 
-    async def _call(self, prompt, asked, streamed=False):
+    async def _call(self, prompt, asked, streamed=False, on_events=None):
         began_at, chunks_at = now(), []
         tokens = max(round(asked * self._rng.uniform(self._stops_early, 1)), 1)
         self.requests += 1
         self.open += 1
         self.most_open = max(self.most_open, self.open)
+
+        def on_tokens(_):
+            chunks_at.append(now())
+            if on_events and self.streams_tokens:
+                on_events(1)
+
         try:
-            on_tokens = (lambda _: chunks_at.append(now())) if streamed else None
-            first_byte_at = await self.generate(prompt, tokens, on_tokens)
+            generate = self._stream if on_events and self.streams_tokens else self.generate
+            first_byte_at = await generate(prompt, tokens, on_tokens if streamed else None)
         finally:
             self.open -= 1
         failed = self._rng.random() < self._fails
@@ -145,6 +153,29 @@ class SimulatedEngine:
                 self.running -= 1
                 self._held_tokens -= tokens
 
+    def tokens_per_event(self):
+        return 1
+
+    async def _stream(self, prompt, tokens, on_tokens):
+        """This is `generate` token by token, which is too slow for a whole benchmark."""
+        async with self._slots:
+            self.running += 1
+            try:
+                if self.prompt_s:
+                    async with self._reader:
+                        await self._read(prompt)
+                first_at = now()
+                for written in range(tokens):
+                    if written % self.tokens_per_event() == 0:
+                        on_tokens(1)
+                    self.written += 1
+                    luck = 1 + self._rng.uniform(-self._jitter, self._jitter)
+                    luck *= 1 + self._context * (prompt + written)
+                    await self._write_for(self._token_s * self.slowdown(self.running) * luck)
+                return first_at
+            finally:
+                self.running -= 1
+
     async def _read(self, tokens):
         began_at, reading_s = now(), tokens * self.prompt_s
         self._read_s += reading_s
@@ -169,7 +200,12 @@ class SimulatedEngine:
                 kv_usage = self._held_tokens * self._kv_per_token
                 waiting = self.open - self.running
                 readings.taken.append(
-                    Reading(waiting=waiting, running=self.running, kv_usage=kv_usage)
+                    Reading(
+                        waiting=waiting,
+                        running=self.running,
+                        kv_usage=kv_usage,
+                        tokens=TokenCounts(answer=self.written),
+                    )
                 )
 
         async def run():

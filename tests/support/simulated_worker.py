@@ -41,9 +41,16 @@ class SimulatedWorker:
     """
 
     def __init__(
-        self, slo_ttft_s=None, kind=SimulatedEngine, tells="nowhere", gauges=True, seed=1, **engine
+        self,
+        slo_ttft_s=None,
+        kind=SimulatedEngine,
+        tells="nowhere",
+        gauges=True,
+        seed=1,
+        first=False,
+        **engine,
     ):
-        self.report = report = kind(**engine).measure(gauges, costs=True)
+        self.report = report = kind(**engine).measure(gauges, costs=True, first=first)
         self.engine = kind(**engine)
         self.journal, self.ledger = Journal(1), Ledger()
         self.reported_s = 0.0  # load over score, added up
@@ -53,6 +60,7 @@ class SimulatedWorker:
             started_at=0,
             phase=Phase.READY,
             score=report.score,
+            score_is_first=report.is_first,
             costs=report.costs,
             limits=report.limits,
             curve=report.curve(),

@@ -87,6 +87,7 @@ class EngineState(Struct, frozen=True, kw_only=True, tag="engine"):
     score: float = 0
     # The score was set by hand or by the profile, so traffic never corrects it.
     score_is_given: bool = False
+    score_is_first: bool = False  # No full benchmark has ended yet.
     costs: Costs | None = None  # If this is None, a request's workload is what it asks for.
     limits: Limits = field(default_factory=Limits)
     curve: tuple[CurvePoint, ...] = ()

@@ -55,6 +55,7 @@ class Status(Struct, kw_only=True):
     workload_mode: str = "requested"  # the mode in use
     workload_note: str = ""  # why the mode in use is not the configured one
     measured_score: float | None = None  # the benchmark's score, before traffic corrects it
+    score_is_first: bool = False  # It comes from a few seconds of measuring, not a full benchmark.
     utilisation: float | None = None  # the last minute's reported load divided by the score
     mean_workload: float | None = None  # the mean over the latest served requests
     tokens: Tokens | None = None  # since the reporter started

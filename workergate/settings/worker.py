@@ -12,6 +12,8 @@ from workergate.settings.service import LOOPBACK, ServiceSettings
 
 REDIS_SOCKET = "redis.sock"
 
+_BENCHMARK_BUDGET_S = 60
+
 
 class Settings(ServiceSettings, frozen=True, kw_only=True):
     # The engine
@@ -46,7 +48,7 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     # The benchmark
     workload_mode: Annotated[str, var.choice("measured", "requested")] = "measured"
     benchmark_mode: Annotated[str, var.choice("sweep", "fixed")] = "sweep"
-    benchmark_seconds: Annotated[float, var.positive] = 60
+    benchmark_seconds: Annotated[float | None, var.positive] = None
     benchmark_route: Annotated[str | None, var.route] = None
     benchmark_embed_chars: Annotated[int, var.whole(1)] = 600
     benchmark_speech_voice: Annotated[str, str] = ""
@@ -97,6 +99,20 @@ class Settings(ServiceSettings, frozen=True, kw_only=True):
     bundled_redis: bool
     in_a_pod: bool = False  # the worker is one of a Kubernetes fleet, and its disk goes with it
     redis_namespace: str = ""  # tells apart the workers that share a Redis
+
+    @property
+    def benchmark_budget_s(self) -> float:
+        return self.benchmark_seconds or _BENCHMARK_BUDGET_S
+
+    @property
+    def serves_on_first_score(self) -> bool:
+        """Return whether a new worker may serve before its full benchmark.
+
+        A latency target needs the whole curve. Traffic corrects no score in the `requested` mode,
+        and a hosted file says itself how it is measured.
+        """
+        wants_all = self.benchmark_seconds or self.slo_ttft_seconds or self.hosts_a_file
+        return not wants_all and (self.benchmark_mode, self.workload_mode) == ("sweep", "measured")
 
     @property
     def hosts_a_file(self) -> bool:

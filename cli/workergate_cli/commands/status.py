@@ -127,6 +127,7 @@ def _print_worker(current: Status, link: str) -> None:
 
 
 def describe(status: Status, now: float) -> dict[str, str]:
+    first = " (a first estimate)" if status.score_is_first else ""
     report, work_s = status.last_report, status.load / status.score if status.score else 0
     oldest = f", the longest for {status.longest_wait_s:.1f} s" if status.waiting else ""
     share, mean, jobs = status.utilisation, status.mean_workload, status.jobs
@@ -136,7 +137,7 @@ def describe(status: Status, now: float) -> dict[str, str]:
         "Warning": status.warning,
         "Address": status.url,
         "Version": status.version,
-        "Score": f"{status.score:,.1f} a second" if status.score else "none yet",
+        "Score": f"{status.score:,.1f} a second{first}" if status.score else "none yet",
         "Load": f"{status.load:,.0f} ({work_s:.1f} s of work)",
         "Utilisation": "" if share is None else f"{share:.0%} in the last minute",
         "Workload": "" if mean is None else f"{mean:,.1f} for a request, on average",

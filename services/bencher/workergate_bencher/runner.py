@@ -18,7 +18,7 @@ from workergate.runtime.children import die_with_parent, python_command
 from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.engine.setup import Setup, changes
-from workergate_bencher.measure.report import FURTHER_BUDGETS, Report
+from workergate_bencher.measure.report import Report
 from workergate_bencher.score.files import is_as_measured, save_report
 from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
 from workergate_bencher.score.sharing import exchange_score
@@ -32,8 +32,11 @@ _QUEUE_POLL_S = 1
 _MAX_RETRY_S = 300
 _JOB_EXIT_S = 2
 _SHARE_S = 8
-_IDLE_ENOUGH_S = 20
-_SETTLING_S = 1  # This gives the engine time to drop the requests of a cancelled benchmark.
+_IDLE_ENOUGH_S, _IDLE_ENOUGH_FOR_FIRST_S = 20, 5
+_YIELD_S = 0.01  # This is how often a benchmark in service looks whether a request has come.
+# The engine gets this long to drop the requests of a cancelled benchmark, and its metrics get this
+# long to show that.
+_DROPPING_S, _SETTLING_S = 0.05, 1
 _MAX_MESSAGE_BYTES = 2**22
 
 _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
@@ -47,8 +50,9 @@ class Runner:
         self._retry_at = 0.0
         self._retry_s = state.settings.probe_seconds
         self._unsaved = False
-        self._further_budgets = list(FURTHER_BUDGETS)
-        self._idle_enough_s = _IDLE_ENOUGH_S
+        # These describe the benchmarks that ran in service.
+        self._budgets_used = self._interruptions = 0
+        self._further_has_failed = False
 
     async def run_forever(self) -> NoReturn:
         while True:
@@ -63,11 +67,11 @@ class Runner:
                 if self._lifecycle.measurable and (
                     not faults or retry_due or await self._queued_job()
                 ):
-                    await self._get_first_score()
+                    await self._get_score()
             elif self._lifecycle.phase is Phase.READY and retry_due and await self._queued_job():
                 await self._measure("queued")
-            elif self._should_measure_further(self._state.report):
-                await self._measure_further()
+            elif budgets := self._further_budgets(self._state.report):
+                await self._measure_further(self._state.report, budgets)
             self._save()
             await asyncio.sleep(_QUEUE_POLL_S if self._state.report else _TICK_S)
 
@@ -75,7 +79,9 @@ class Runner:
         """Send the score to the routers repeatedly, because a router forgets it at a restart."""
         while True:
             if self._state.report and self._lifecycle.phase is Phase.READY:
-                await self._exchange_score()
+                shared = await self._exchange_score()
+                if shared and self._has_first_score():
+                    self._take_shared(shared)
                 await asyncio.sleep(_SHARE_S)
             await asyncio.sleep(_QUEUE_POLL_S)
 
@@ -87,16 +93,24 @@ class Runner:
             state.report, state.model, state.setup, state.profile, state.settings
         )
 
-    async def _get_first_score(self) -> None:
+    def _has_first_score(self) -> bool:
+        report, state_dir = self._state.report, self._state.settings.state_dir
+        return bool(report and report.is_first and is_as_measured(report, state_dir))
+
+    def _take_shared(self, report: Report) -> None:
+        log.info("taking the score that a worker like this one has measured")
+        self._record_outcome(Outcome(report=report))
+
+    async def _get_score(self) -> None:
         # If a benchmark has failed here, this engine differs from the others, so their score is not
         # used.
         if not self._lifecycle.faults and (report := await self._exchange_score()):
-            log.info("taking the score that a worker like this one has measured")
-            self._record_outcome(Outcome(report=report))
+            self._take_shared(report)
             self._lifecycle.score_wanted = False
             self._set_activity("")
         else:
-            await self._measure("first")
+            is_first = self._state.settings.serves_on_first_score and not await self._queued_job()
+            await self._measure("first" if is_first else "full")
             await self._exchange_score()  # at once, for a worker that is starting just now
 
     async def _queued_job(self) -> str:
@@ -110,64 +124,77 @@ class Runner:
         state = self._state
         self._lifecycle.score_wanted = True
         if await self._wait_until_idle(cancellable=task_name == "queued"):
-            job_id = await self._queued_job() or new_job_id(state.settings)
-            state.record_benchmark(BenchmarkRun(job_id=job_id))
-            self._set_activity("the benchmark")
-            outcome = await self._run_job([task_name, job_id], lambda: self._lifecycle.measurable)
-            self._record_outcome(outcome)
-            report = msgspec.json.encode(outcome.report) if outcome.report else b""
-            state.record_benchmark(
-                BenchmarkRun(job_id=job_id, ended=True, report=report, error=outcome.error)
-            )
+            if task_name == "first":  # It is not announced, or `workergate bench` would follow it.
+                await self._run_benchmark([task_name])
+            else:
+                await self._run_announced(task_name)
         self._lifecycle.score_wanted = state.report is None
         self._set_activity(
             "the next try of the benchmark" if Fault.BENCHMARK in self._lifecycle.faults else ""
         )
 
-    def _should_measure_further(self, report: Report) -> bool:
+    async def _run_announced(self, task_name: str) -> None:
         state = self._state
-        # The stored score may come from a longer sweep than the next one would be.
-        min_budgets = 2 * report.seconds / state.settings.benchmark_seconds
-        self._further_budgets = [each for each in self._further_budgets if each > min_budgets]
-        if not (report.ran_out_of_time and self._further_budgets):
-            return False
-        is_idle = self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
-        return is_idle and is_as_measured(report, state.settings.state_dir)
+        job_id = await self._queued_job() or new_job_id(state.settings)
+        state.record_benchmark(BenchmarkRun(job_id=job_id))
+        outcome = await self._run_benchmark([task_name, job_id])
+        report = msgspec.json.encode(outcome.report) if outcome.report else b""
+        state.record_benchmark(
+            BenchmarkRun(job_id=job_id, ended=True, report=report, error=outcome.error)
+        )
 
-    async def _measure_further(self) -> None:
-        """Run a longer benchmark while the worker stays ready.
+    async def _run_benchmark(self, arguments: list[str]) -> Outcome:
+        self._set_activity("the benchmark")
+        outcome = await self._run_job(arguments, lambda: self._lifecycle.measurable)
+        self._record_outcome(outcome)
+        return outcome
+
+    def _further_budgets(self, report: Report) -> int:
+        """Return how many budgets a benchmark in service should get now, or 0 if none is due."""
+        settings = self._state.settings
+        if self._further_has_failed or not self._is_undisturbed(report):
+            return 0
+        budgets = report.further_budgets(settings.benchmark_budget_s, self._budgets_used)
+        return budgets if budgets and is_as_measured(report, settings.state_dir) else 0
+
+    def _is_undisturbed(self, report: Report) -> bool:
+        idle_enough_s = _IDLE_ENOUGH_FOR_FIRST_S if report.is_first else _IDLE_ENOUGH_S
+        is_idle: bool = self._state.idle_s >= idle_enough_s * 2**self._interruptions
+        return is_idle and self._lifecycle.phase is Phase.READY and self._state.report is not None
+
+    async def _measure_further(self, report: Report, budgets: int) -> None:
+        """Run a longer benchmark than the report's, while the worker stays ready.
 
         The first request, or `workergate bench`, cancels it.
         """
         state, outcome = self._state, Outcome()
 
-        def is_undisturbed() -> bool:
-            return self._lifecycle.phase is Phase.READY and state.idle_s >= self._idle_enough_s
-
         async def measure() -> None:
             nonlocal outcome
-            outcome = await self._run_job(["further", str(budgets)], is_undisturbed)
+            outcome = await self._run_job(
+                ["further", str(budgets)], lambda: self._is_undisturbed(report), _YIELD_S
+            )
 
         async def until_queued() -> None:
             while not await self._queued_job():  # noqa: ASYNC110 - RQ announces nothing
                 await asyncio.sleep(_QUEUE_POLL_S)
 
-        budgets = self._further_budgets.pop(0)
-        seconds = budgets * state.settings.benchmark_seconds
+        seconds = budgets * state.settings.benchmark_budget_s
         log.info("measuring further for up to %g s, while no request comes", seconds)
-        state.measures_further = True
+        state.measures_further, state.own_load_until = True, math.inf
         state.changed()
         await run_until_first_ends(measure(), until_queued())
         if outcome.report or outcome.error:
             self._record_outcome(outcome)
         # The load may have been too much for the engine.
         if outcome.error or self._lifecycle.faults:
-            self._further_budgets.clear()
-        elif not outcome.report:
-            self._further_budgets.insert(0, budgets)
-            self._idle_enough_s *= 2
-        await asyncio.sleep(_SETTLING_S)
-        state.measures_further = False
+            self._further_has_failed = True
+        elif outcome.report:
+            self._budgets_used = budgets
+        else:
+            self._interruptions += 1
+        await asyncio.sleep(_DROPPING_S)
+        state.measures_further, state.own_load_until = False, time.monotonic() + _SETTLING_S
         self._set_activity("")
 
     async def _wait_until_idle(self, *, cancellable: bool) -> bool:
@@ -251,7 +278,9 @@ class Runner:
         self._state.benchmark_activity = activity
         self._state.changed()
 
-    async def _run_job(self, arguments: list[str], still_wanted: Callable[[], bool]) -> Outcome:
+    async def _run_job(
+        self, arguments: list[str], still_wanted: Callable[[], bool], tick_s: float = _TICK_S
+    ) -> Outcome:
         """Run the job process, and return its outcome.
 
         An outcome with neither a report nor an error means that there was no job or it was
@@ -270,7 +299,7 @@ class Runner:
         answer = asyncio.create_task(self._read_outcome(child))
         try:
             while still_wanted() and not changes(setup, self._state.setup):
-                if (await asyncio.wait([answer], timeout=_TICK_S))[0]:
+                if (await asyncio.wait([answer], timeout=tick_s))[0]:
                     return _with_setup(answer.result(), self._state.setup)
             return Outcome()
         finally:

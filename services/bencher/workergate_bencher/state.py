@@ -51,6 +51,7 @@ class State:
         self.benchmark_activity = ""
         self.wanted_turn = 0.0
         self.measures_further = False
+        self.own_load_until = 0.0  # Until then, the engine's metrics may show a benchmark's load.
         self._proxy_seen_at = self._proxy_busy_at = time.monotonic()
         self._warnings: dict[str, str] = {}
         self._started_at = time.time()
@@ -223,6 +224,7 @@ class State:
             context_lengths={name: length for name, length in self.models.items() if length},
             score=score,
             score_is_given=bool(self.profile.score or is_edited),
+            score_is_first=bool(self.report and self.report.is_first and not is_edited),
             costs=costs,
             measurable=self.lifecycle.measurable,
             metrics_problem=self.metrics_problem,

@@ -247,7 +247,7 @@ class Watchers:
             self._lifecycle.faults.pop(Fault.STALL, None)
             # The work happened no earlier than the previous reading.
             self._lifecycle.on_progress(before)
-        if state.measures_further:
+        if self._sampled_at < state.own_load_until:
             # The benchmark's load must not cause a refusal, or count as a client's tokens.
             await bus.publish(TokenCounts())
             return True

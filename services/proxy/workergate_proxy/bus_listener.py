@@ -73,7 +73,9 @@ class BusListener:
         self._meter.calibrate(engine, time.monotonic())
         self._concurrency.calibrate(engine)
         self._follow_concurrency()
-        self._readiness.engine = engine
+        before, self._readiness.engine = self._readiness.engine, engine
+        if engine.measures_further and not (before and before.measures_further):
+            self._readiness.changed.set()  # The heartbeat must quicken before the load begins.
         self._probe_slot.on_request(engine.wanted_turn)
         self._queues.hold(engine.measures_further)
         self._score.update()

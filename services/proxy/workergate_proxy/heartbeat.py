@@ -18,7 +18,7 @@ from workergate_proxy.errors import ErrorReplies
 
 _INTERVAL_S = 1
 # While the bencher loads an idle engine, it has to learn at once that a request has come.
-_INTERVAL_WHILE_MEASURING_S = 0.05
+_INTERVAL_WHILE_MEASURING_S = 0.025
 
 
 class Heartbeat:

@@ -174,3 +174,14 @@ def test_a_score_stored_in_format_1_is_still_used(tmp_path, env, profile, max_co
 
     assert loaded(tmp_path, **env).score == details["score"]
     assert loaded(tmp_path, **env, BENCHMARK_TEST_STEPS="5") is None
+
+
+@pytest.mark.parametrize("change", [{"BENCHMARK_SECONDS": "30"}, {"WORKLOAD_MODE": "requested"}])
+def test_a_first_score_stays_one_and_does_not_do_where_a_full_one_is_wanted(tmp_path, change):
+    save_report(tmp_path, replace(REPORT, is_first=True))
+
+    assert loaded(tmp_path).is_first
+    assert loaded(tmp_path, **change) is None
+
+    (tmp_path / SCORE_FILE).write_text("77")
+    assert loaded(tmp_path, **change).score == 77

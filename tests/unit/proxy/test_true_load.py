@@ -274,3 +274,28 @@ def test_large_requests_are_not_starved_by_small_ones():
         return sum(wait is not None for wait in waits) / len(waits)
 
     assert share_admitted(3000) >= 0.7 * share_admitted(100)
+
+
+@pytest.mark.parametrize("slots", [1, 16])
+@pytest.mark.parametrize("mix", [short_answers, long_prompts, full_length])
+def test_a_first_score_gives_a_true_load(mix, slots):
+    worker = SimulatedWorker(first=True, **ENGINE | {"slots": slots})
+
+    async def story():
+        await worker.offer(mix, 0.5, 20)
+        return await worker.reported_over_true(mix, 0.5)
+
+    assert worker.run(story) == pytest.approx(1, abs=0.1)
+
+
+def test_traffic_corrects_a_first_score_although_the_engine_is_never_full():
+    # The first score has no time for long prompts, so it misses what a long context costs.
+    worker = SimulatedWorker(first=True, slots=8, token_s=0.05, prompt_s=0.002, context=0.001)
+
+    async def story():
+        return [await worker.reported_over_true(full_length, 0.45, s) for s in (10, 200, 200)]
+
+    at_first, _, later = worker.run(story)
+
+    assert at_first < 0.8
+    assert later == pytest.approx(1, abs=0.1)

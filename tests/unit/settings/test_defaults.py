@@ -89,3 +89,18 @@ def test_a_state_folder_of_an_earlier_release_is_kept(state_dir, folders, given,
     (earlier := state_dir / parent / "workergate").mkdir(parents=True)
 
     assert read_settings(folders | given).state_dir == earlier
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"BENCHMARK_SECONDS": "60"},
+        {"SLO_TTFT_SECONDS": "2"},
+        {"BENCHMARK_MODE": "fixed"},
+        {"WORKLOAD_MODE": "requested"},
+        {"WORKER_FILE": __file__},
+    ],
+)
+def test_a_worker_serves_on_a_first_score_unless_a_setting_needs_the_full_benchmark(variables):
+    assert read_settings({}).serves_on_first_score
+    assert not read_settings(variables).serves_on_first_score

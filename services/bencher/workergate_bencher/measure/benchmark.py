@@ -27,7 +27,7 @@ NO_METRICS_ADVICE = "To measure without metrics, add --no-metrics"
 
 _MODEL_NAME_S = 10
 _SPARE_DESCRIPTORS = 64
-_MAX_SAMPLING_PAUSE_S = 0.25
+_MAX_SAMPLING_PAUSE_S, _FIRST_SAMPLING_PAUSE_S = 0.25, 0.1
 _READINGS_PER_BENCHMARK = 200
 
 
@@ -39,6 +39,7 @@ async def run_benchmark(
     metrics: MetricsUse,
     on_stage: Callable[[str], None],
     budgets: int = 1,
+    first: bool = False,
 ) -> Report:
     """Benchmark the engine, or raise BenchmarkError or SetupError.
 
@@ -47,7 +48,7 @@ async def run_benchmark(
     if profile.score:
         raise BenchmarkError(f"the {profile.name} profile has a fixed score ({profile.score:g})")
     settings = await _with_model_name(profile, settings)
-    seconds = seconds or settings.benchmark_seconds
+    seconds = seconds or settings.benchmark_budget_s
     sampled = metrics != "off" and profile.metrics is not None
     if sampled and metrics == "required":
         try:
@@ -56,20 +57,24 @@ async def run_benchmark(
             raise BenchmarkError(f"{error}. {NO_METRICS_ADVICE}") from None
     unsampled = "--no-metrics was given" if metrics == "off" else "the profile names no metrics"
     readings = Readings() if sampled else Readings(unsampled)
-    pause_s = min(seconds / _READINGS_PER_BENCHMARK, _MAX_SAMPLING_PAUSE_S)
+    longest_pause_s = _FIRST_SAMPLING_PAUSE_S if first else _MAX_SAMPLING_PAUSE_S
+    pause_s = min(seconds / _READINGS_PER_BENCHMARK, longest_pause_s)
     async with _sender(profile, settings) as client:
-        method = profile.routes[profile.benchmark_route or ""].benchmark
+        route = profile.routes[profile.benchmark_route or ""]
+        method = route.benchmark
         assert method
         max_concurrency = profile.benchmark_concurrency or MAX_CONCURRENCY
         plan = Plan(
             seconds=seconds,
             budgets=budgets,
+            first=first,
             has_deadline=not profile.manifest,  # A hosted file gets all the runs that it asks for.
             sweep=settings.benchmark_mode == "sweep",
             costs=settings.workload_mode == "measured",
             concurrency=method.concurrency,
             runs=method.runs,
             warm_up=method.warm_up,
+            repeatable=route.repeatable,
             max_concurrency=min(max_concurrency, _max_connections()),
             slo_ttft_s=settings.slo_ttft_seconds,
         )

@@ -23,7 +23,13 @@ from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.context import RequestSize
 from workergate_bencher.measure.load_generator import now
-from workergate_bencher.measure.steps import BenchmarkError, Call, from_first_token
+from workergate_bencher.measure.steps import (
+    BenchmarkError,
+    Call,
+    OnEvents,
+    events_in,
+    from_first_token,
+)
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SHOWN_CHARACTERS = 300
@@ -58,10 +64,12 @@ class EngineClient:
         self._rng = random.Random()
         self.full_workload = 0.0
         self.full_size: RequestSize | None = None
+        self.can_stop = False
 
     async def measure_full_request(self) -> None:
         request = await self._prepare(self._sample(1.0, random.Random(0)))
         self.full_workload, size = request.workload, self._size_of(request)
+        self.can_stop = self.route.stops_on_disconnect(request) or bool(self.route.spec.cancel)
         if size and size.answers == 1 and not size.files and self.can_vary_prompts:
             # Timing long prompts works only if the workload equals the answer's token limit.
             other = await self._prepare(self._with_prompt(words=100, tokens=2))
@@ -93,10 +101,12 @@ class EngineClient:
     def can_vary_prompts(self) -> bool:
         return self._with_prompt(1, 1) is not None
 
-    async def send_prompt(self, words: int, tokens: int = 1) -> Call:
+    async def send_prompt(
+        self, words: int, tokens: int = 1, on_events: OnEvents | None = None
+    ) -> Call:
         await self.wait_until_idle()
         request = await self._prepare(self._with_prompt(words, tokens))
-        return await self._send(request, counts_work=tokens > 1)
+        return await self._send(request, counts_work=tokens > 1, on_events=on_events)
 
     def _with_prompt(self, words: int, tokens: int) -> Any:
         fields, sample = self.route.tokens, Sample(self._rng)
@@ -104,9 +114,11 @@ class EngineClient:
         prompt = question(sample, words) if tokens > 1 else sample.words(words)
         return fields and fields.rewritten(self._sample(1.0, self._rng), prompt, limit=tokens)
 
-    async def _send(self, request: EngineRequest, *, counts_work: bool) -> Call:
+    async def _send(
+        self, request: EngineRequest, *, counts_work: bool, on_events: OnEvents | None = None
+    ) -> Call:
         began_at = now()
-        exchange = asyncio.ensure_future(self._exchange(request))
+        exchange = asyncio.ensure_future(self._exchange(request, on_events))
         try:
             reply, chunks_at = await asyncio.shield(exchange)
             ended_at = now()
@@ -164,7 +176,9 @@ class EngineClient:
         except (PayloadError, TypeError) as error:
             raise BenchmarkError(f"the benchmark's own payload is refused: {error}") from None
 
-    async def _exchange(self, request: EngineRequest) -> tuple[Reply, list[float]]:
+    async def _exchange(
+        self, request: EngineRequest, on_events: OnEvents | None
+    ) -> tuple[Reply, list[float]]:
         chunks, chunks_at = [], []
         async with self._http.post(
             self._engine_url + self.route.engine_path,
@@ -175,6 +189,8 @@ class EngineClient:
             async for chunk in response.content.iter_any():
                 chunks.append(chunk)
                 chunks_at.append(now())
+                if on_events and (events := events_in(chunk)):
+                    on_events(events)
             if response.content_type in _STREAM_TYPES:
                 chunks_at = from_first_token(chunks, chunks_at)
             return Reply(response.status, b"".join(chunks), response.content_type), chunks_at

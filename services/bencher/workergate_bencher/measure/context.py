@@ -12,7 +12,7 @@ from workergate_bencher.measure.load_generator import now, send_batch
 from workergate_bencher.measure.report import FullLength, Step
 from workergate_bencher.measure.steps import Call, peak_decoding_streams
 
-_MIN_WORDS, _TRIAL_WORDS = 12, 64
+MIN_WORDS, _TRIAL_WORDS = 12, 64
 _MIN_TOKENS, _MAX_TOKENS = 16, 128  # These bound an answer's length.
 _DECODE_SHARE = 0.25  # This share of the time goes to decoding, and the rest to prefill.
 _USABLE_SHARE = 0.85
@@ -79,11 +79,11 @@ async def time_full_length(
     async def batch(words: int, tokens: int) -> list[Call]:
         return (await send_batch(lambda: send(words, tokens), count))[0]
 
-    calls = await batch(_MIN_WORDS, _MIN_TOKENS)
+    calls = await batch(MIN_WORDS, _MIN_TOKENS)
     # The other requests only waited for a slot.
     if 0 < (streams := peak_decoding_streams(calls)) < count:
         count = streams
-        calls = await batch(_MIN_WORDS, _MIN_TOKENS)
+        calls = await batch(MIN_WORDS, _MIN_TOKENS)
     short = _speed(calls, _MIN_TOKENS)
     if short is None or short.token_s * throughput * _MAX_SPEEDUP < 1:
         return None
@@ -100,10 +100,10 @@ async def time_full_length(
     wanted = _full_prompt_tokens(full, short) + (full.answer_tokens - tokens) / 2
     fitting = (each_s - tokens * short.token_s) / max(prompt_token_s, 1e-9)
     # Each further word is one token, or a little more.
-    words = round(min(wanted, fitting) - short.prompt_tokens) + _MIN_WORDS
-    if words <= _MIN_WORDS and fitting < wanted:
+    words = round(min(wanted, fitting) - short.prompt_tokens) + MIN_WORDS
+    if words <= MIN_WORDS and fitting < wanted:
         raise TooSlowError
-    words = max(words, _MIN_WORDS)
+    words = max(words, MIN_WORDS)
     long = _speed(await batch(words, tokens), tokens)
     return _at_full_length(short, long, full, count) if long else None
 

@@ -11,11 +11,11 @@ from workergate.profiles.schema import Profile
 from workergate.settings import Settings
 from workergate.settings.redaction import without_secrets
 from workergate_bencher.measure.load_generator import now
-from workergate_bencher.measure.steps import BenchmarkError, Call
+from workergate_bencher.measure.steps import BenchmarkError, Call, OnEvents
 
 
 class FileClient:
-    can_vary_prompts = False
+    can_stop = can_vary_prompts = False
     full_size = None
 
     def __init__(self, http: aiohttp.ClientSession, settings: Settings) -> None:
@@ -26,7 +26,9 @@ class FileClient:
     async def proportional_scale(self, scale: float) -> float:
         return 1.0
 
-    async def send_prompt(self, words: int, tokens: int = 1) -> NoReturn:
+    async def send_prompt(
+        self, words: int, tokens: int = 1, on_events: OnEvents | None = None
+    ) -> NoReturn:
         raise BenchmarkError("a hosted file makes its own prompts")
 
     async def send(self, scale: float) -> Call:

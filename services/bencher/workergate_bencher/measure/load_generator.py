@@ -42,13 +42,7 @@ class LoadGenerator:
         self._error: Exception | None = None
 
     async def step(self, concurrency: int, scale: float, shortest_s: float) -> Step:
-        if concurrency < len(self._callers) or scale != self._scale:
-            await self.stop()
-        self._scale = scale
-        began_at = now()
-        for caller in range(len(self._callers), concurrency):
-            self._began_at[caller] = began_at
-            self._callers.append(asyncio.create_task(self._call_forever(caller)))
+        began_at = await self._set_callers(concurrency, scale)
         if concurrency > 1:
             # The first requests met a shorter queue than later ones will, so they are not timed.
             await self._wait_for_requests(began_at)
@@ -68,6 +62,17 @@ class LoadGenerator:
         # The cancel is repeated, because a caller may mistake it for a failed request and go on.
         await cancel_until_ended(self._callers, _CANCEL_AGAIN_S)
         self._callers, self._began_at = [], {}
+
+    async def _set_callers(self, concurrency: int, scale: float) -> float:
+        """Add callers, or start them all again if that is not enough. Return when they began."""
+        if concurrency < len(self._callers) or scale != self._scale:
+            await self.stop()
+        self._scale = scale
+        began_at = now()
+        for caller in range(len(self._callers), concurrency):
+            self._began_at[caller] = began_at
+            self._callers.append(asyncio.create_task(self._call_forever(caller)))
+        return began_at
 
     async def _wait_for_requests(self, moment: float) -> float:
         """Wait for the requests that began by `moment`. Return when the oldest open one began."""

@@ -14,6 +14,10 @@ A sweep has five stages:
 The fixed method is the PyWorker's: it sends `runs` batches of `concurrency` requests and takes the
 best. An engine that serves one request at a time is always measured that way.
 
+A first score takes the same stages within a few seconds, and leaves out `context.py`. It takes
+longer only while its throughput is still far from the top. If the engine streams token by token,
+`stream_timer.py` times the steps, which is several times quicker.
+
 In both methods only successful requests count, and only for the tokens that they delivered. Each
 prompt is new, so that the engine's cache does not help.
 """
@@ -35,21 +39,31 @@ from workergate_bencher.measure.context import (
     time_full_length,
 )
 from workergate_bencher.measure.load_generator import LoadGenerator, now, send_batch
-from workergate_bencher.measure.prompts import costs_at, costs_of, time_prompts
+from workergate_bencher.measure.prompts import PrefillTiming, costs_at, costs_of, time_prompts
 from workergate_bencher.measure.report import FURTHER_BUDGETS, OUT_OF_TIME, FullLength, Report, Step
 from workergate_bencher.measure.search import (
     MAX_CONCURRENCY,
     Search,
     Trial,
     filling_step,
+    is_far_from_top,
     knee,
     known_slots,
     last_on_target,
+    next_stream_count,
     still_growing,
+    with_full_slots,
 )
-from workergate_bencher.measure.steps import BenchmarkError, Call, Readings, summarize
+from workergate_bencher.measure.steps import BenchmarkError, Call, OnEvents, Readings, summarize
+from workergate_bencher.measure.stream_timer import StreamTimer, open_stream_timer
 
 MIN_SCALE = 1 / 64
+_FIRST_SCORE_S = 7
+_STREAM_STEP_S, _STREAM_CONFIRMATION_S = 0.3, 1
+_PREFILL_SHARE = 0.6  # of the time that is left for confirming a stream timer's steps
+# An engine cannot stop within a batch of prompt tokens. This is llama.cpp's usual size of one.
+_PREFILL_BATCH_TOKENS = 2048
+_LONGEST_YIELD_S = 1.5
 _NO_DEADLINE_S = 1e6
 _STEADY_SHARE = 1 / 8  # The score is timed for at least this share of the budget.
 # The budget should hold this many requests in a row, which is enough to sweep past 256 slots.
@@ -63,6 +77,7 @@ _NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens a
 
 class Sender(Protocol):
     full_workload: float
+    can_stop: bool  # whether the engine stops work on a request that is cancelled
 
     async def send(self, scale: float) -> Call:
         """Send one new request and await its end. Raise BenchmarkError to end the benchmark."""
@@ -74,7 +89,9 @@ class Sender(Protocol):
     def full_size(self) -> RequestSize | None:
         """Return the size of a full request, if it is one prompt that `send_prompt` can vary."""
 
-    async def send_prompt(self, words: int, tokens: int = 1) -> Call:
+    async def send_prompt(
+        self, words: int, tokens: int = 1, on_events: OnEvents | None = None
+    ) -> Call:
         """Send a new prompt of `words` words, and ask for an answer of `tokens` tokens."""
 
     async def proportional_scale(self, scale: float) -> float:
@@ -87,11 +104,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     budgets: int = 1
     # Without a deadline, `seconds` only sets how long a fast model is timed.
     has_deadline: bool = True
+    first: bool = False  # whether to stop at a first score, with `seconds` only as a limit
     sweep: bool = True
     costs: bool = False  # whether to measure for WORKLOAD_MODE=measured
     concurrency: int = 1  # This and `runs` apply to the fixed method.
     runs: int = 3
     warm_up: bool = True
+    repeatable: bool = True  # Requests have no effects, which clients in service could notice.
     max_concurrency: int | None = None
     slo_ttft_s: float | None = None
 
@@ -106,6 +125,9 @@ class Measurement:
     def __init__(
         self, plan: Plan, sender: Sender, readings: Readings, on_stage: Callable[[str], None]
     ) -> None:
+        self._full_plan = plan
+        if plan.first:
+            plan = replace(plan, seconds=min(plan.seconds, _FIRST_SCORE_S))
         self._steady_s = _STEADY_SHARE * plan.seconds
         self._plan = plan = plan if plan.has_deadline else replace(plan, seconds=_NO_DEADLINE_S)
         self._sender = sender
@@ -129,7 +151,9 @@ class Measurement:
             self._on_stage("timing prompts")
             seconds = _PROMPTS_SHARE * plan.seconds
             prompts = await time_prompts(self._sender.send_prompt, self._max_concurrency, seconds)
-        if self._sweeps:
+        if timer := await self._stream_timer():
+            steps, confirmation, full = await self._sweep_streams(timer, prompts)
+        elif self._sweeps:
             scale, _ = await self._fit_scale(1, plan.seconds / _REQUESTS_PER_SWEEP)
             steps, confirmation, full = await self._sweep(scale)
         else:
@@ -147,6 +171,7 @@ class Measurement:
         else:
             costs = costs_of(top, saturating, prompts)
         notes = self._notes(steps) + ((_NO_PROMPTS,) if has_prompts and not prompts else ())
+        is_first = plan.first and not self._equals_full_benchmark(top)
         return Report(
             score=costs.first_score,
             seconds=plan.seconds * plan.budgets - self._left_s(),
@@ -156,11 +181,29 @@ class Measurement:
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
             limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
             costs=costs if plan.costs else None,
-            notes=notes + self._length_notes(top, full),
+            notes=notes if is_first else notes + self._length_notes(top, full),
+            is_first=is_first,
+            can_yield=self._can_yield(prompts),
         )
+
+    def _can_yield(self, prompts: PrefillTiming | None) -> bool:
+        prefill_s = _PREFILL_BATCH_TOKENS * prompts.token_s if prompts else 0
+        return self._plan.repeatable and self._sender.can_stop and prefill_s <= _LONGEST_YIELD_S
+
+    def _equals_full_benchmark(self, top: Step) -> bool:
+        """Return whether more time would add nothing, as for one long video at a time."""
+        plan = self._full_plan
+        has_runs = top.successes >= plan.runs or 2 * top.seconds > plan.seconds
+        is_steady = top.seconds >= _STEADY_SHARE * plan.seconds
+        return not self._sweeps and top.scale >= 1 and has_runs and is_steady
 
     def _left_s(self) -> float:
         return self._deadline - now()
+
+    def _overtime_s(self, steps: list[Step]) -> float:
+        """Return how far past its deadline a first score may go after these steps."""
+        is_due = self._plan.first and is_far_from_top(steps)
+        return self._full_plan.seconds - self._plan.seconds if is_due else 0
 
     async def _warm_up(self) -> None:
         self._on_stage("warming up")
@@ -242,6 +285,41 @@ class Measurement:
             if took_s >= shortest_s or all(call.failure for call in batch):
                 return calls, max(took_s, 1e-3)
 
+    async def _step(self, generator: LoadGenerator, trial: Trial, steps: list[Step]) -> Step:
+        """Time one more step. Raise TimeoutError at the deadline, unless it is the first."""
+        best = max((step.throughput for step in steps), default=None)
+        so_far = "" if best is None else f", best {best:,.1f} a second"
+        self._on_stage(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
+        limit_s = self._left_s() + self._overtime_s(steps) if steps else None
+        return await asyncio.wait_for(generator.step(*trial), limit_s)
+
+    async def _stream_timer(self) -> StreamTimer | None:
+        sender = self._sender
+        if not (self._plan.first and sender.full_size and sender.can_stop):
+            return None
+        return await open_stream_timer(sender.send_prompt, sender.full_size, self._readings)
+
+    async def _sweep_streams(self, timer: StreamTimer, prompts: PrefillTiming | None) -> _Results:
+        steps: list[Step] = []
+        confirmation = None
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                while count := next_stream_count(steps, self._max_concurrency):
+                    trial = Trial(count, timer.least_scale, _STREAM_STEP_S)
+                    steps.append(await self._step(timer, trial, steps))
+                steps = with_full_slots(steps)
+                # Tokens are slower in a long context, so the prompts get as long as time allows.
+                count = filling_step(steps).concurrency
+                prefill_s = _PREFILL_SHARE * (self._left_s() - _STREAM_CONFIRMATION_S)
+                if prompts and prefill_s > 0:
+                    tokens = prefill_s / max(prompts.token_s, 1e-9) / count
+                    scale = min(max(tokens / timer.context, timer.least_scale), 1)
+                    trial = Trial(count, scale, _STREAM_CONFIRMATION_S)
+                    confirmation = await self._step(timer, trial, steps)
+        finally:
+            await timer.stop()
+        return _Results(steps, confirmation, None)
+
     async def _sweep(self, scale: float) -> _Results:
         plan, full = self._plan, None
         generator = LoadGenerator(self._sender.send, self._readings)
@@ -251,14 +329,14 @@ class Measurement:
             # A step that the deadline cuts short is discarded.
             with contextlib.suppress(asyncio.TimeoutError):
                 while trial := next_trial(self._left_s()):
-                    steps = search.steps
-                    so_far = f", best {search.best.throughput:,.1f} a second" if steps else ""
-                    self._on_stage(f"{trial.concurrency} at once, {trial.scale:.0%} length{so_far}")
-                    step = generator.step(*trial)
-                    search.add(await asyncio.wait_for(step, self._left_s() if steps else None))
+                    search.add(await self._step(generator, trial, search.steps))
+
+        def in_overtime(left_s: float) -> Trial | None:
+            overtime_s = self._overtime_s(search.steps)
+            return search.overtime_trial(left_s + overtime_s) if overtime_s else None
 
         try:
-            await follow(search.next_trial)
+            await follow(lambda left_s: search.next_trial(left_s) or in_overtime(left_s))
             is_short = search.closing_scale(self._left_s()) < 1
             top = filling_step(search.steps)
             if is_short and self._can_time_full_length(top, self._full_length_s()):
@@ -274,7 +352,7 @@ class Measurement:
         return max(self._left_s(), _FULL_LENGTH_SHARE * self._plan.seconds)
 
     def _can_time_full_length(self, step: Step, seconds: float) -> bool:
-        if not (self._sender.full_size and is_streamed(step)):
+        if self._plan.first or not (self._sender.full_size and is_streamed(step)):
             return False
         self._lacked_time = not fits(step, seconds)
         return not self._lacked_time
@@ -312,7 +390,8 @@ class Measurement:
     def _notes(self, steps: list[Step]) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
         notes = []
-        if self._sweeps and still_growing(steps) and last.concurrency < self._max_concurrency:
+        is_low = is_far_from_top(steps) if self._plan.first else still_growing(steps)
+        if self._sweeps and is_low and last.concurrency < self._max_concurrency:
             notes.append(
                 f"{OUT_OF_TIME} at {last.concurrency} at once while throughput was still "
                 f"growing, so the score may be low; {self._remedy()}"

@@ -82,6 +82,11 @@ class Report(Struct, frozen=True, kw_only=True):
     # This is None unless it was measured for WORKLOAD_MODE=measured.
     costs: Costs | None = None
     notes: tuple[str, ...] = ()  # what the reader should know before trusting the numbers
+    # The score is a first one, from a few seconds of measuring. A full benchmark replaces it.
+    is_first: bool = False
+    # A full benchmark could make way for a client at once and without a trace, so it may run in
+    # service.
+    can_yield: bool = True
 
     @property
     def slo_ttft_s(self) -> float | None:
@@ -90,6 +95,17 @@ class Report(Struct, frozen=True, kw_only=True):
     @property
     def ran_out_of_time(self) -> bool:
         return any(note.startswith(OUT_OF_TIME) for note in self.notes)
+
+    def further_budgets(self, budget_s: float, used: int) -> int:
+        """Return how many budgets a benchmark that improves on this one needs, or 0 if none would.
+
+        An earlier one has had `used` budgets.
+        """
+        if self.is_first:
+            return 1 if self.can_yield else 0
+        least = max(2 * self.seconds / budget_s, used)
+        longer = (budgets for budgets in FURTHER_BUDGETS if budgets > least)
+        return next(longer, 0) if self.ran_out_of_time else 0
 
     def chosen_step(self) -> Step:
         return next(step for step in self.steps if step.concurrency == self.chosen)

@@ -4,12 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from workergate_bencher.measure.report import Step
 
 MAX_CONCURRENCY = 2048
 # Throughput has stopped growing if doubling the concurrency gains less than this.
 _GROWTH = 1.05
+# A first score is of no use while doubling the concurrency still gains more than this.
+_STEEP_GROWTH = 1.25
 _NEARLY_LINEAR = 0.7
+_QUEUED = 0.75  # An engine has a queue if at most this share of the open streams get tokens.
 _NEAR_ENOUGH = 1.2  # Two concurrencies within this ratio need no step between them.
 _FAILURES_TOLERATED = 0.05
 _ROUNDS_PER_STEP = 2.2  # A step takes one round to settle, one to measure, and a margin.
@@ -33,11 +38,44 @@ def still_growing(steps: Sequence[Step]) -> bool:
     if queues and not _nearly_linear(steps):
         # The metrics show that half of the callers only wait, and the timings agree.
         return False
-    return all(
-        last.throughput
-        > step.throughput * _GROWTH ** math.log2(last.concurrency / step.concurrency)
-        for step in earlier
-    )
+    return all(_grew(step, last, _GROWTH) for step in earlier)
+
+
+def is_far_from_top(steps: Sequence[Step]) -> bool:
+    return still_growing(steps) and (len(steps) < 2 or _grew(steps[-2], steps[-1], _STEEP_GROWTH))
+
+
+def _grew(before: Step, after: Step, per_doubling: float) -> bool:
+    doublings = math.log2(after.concurrency / before.concurrency)
+    return bool(after.throughput > before.throughput * per_doubling**doublings)
+
+
+def _slots_shown(step: Step) -> int:
+    """Return how many of a stream timer's streams got tokens while others waited, or 0."""
+    writing = step.writing or 0
+    return writing if writing <= _QUEUED * step.concurrency else 0
+
+
+def with_full_slots(steps: Sequence[Step]) -> list[Step]:
+    """Add the step at the engine's slots, which a stream timer's step with a queue has timed."""
+    last = steps[-1]
+    if not (slots := _slots_shown(last)):
+        return list(steps)
+    full = replace(last, concurrency=slots, load=last.load * slots / last.concurrency)
+    return [*(step for step in steps if step.concurrency < slots), full, last]
+
+
+def next_stream_count(steps: Sequence[Step], max_concurrency: int) -> int | None:
+    """Return how many streams a stream timer opens next, or None if it has reached the top.
+
+    Its steps are brief, so one that is flat may be noise.
+    """
+    if not steps:
+        return 1
+    rising = still_growing(steps) or still_growing(steps[:-1])
+    if not (rising and steps[-1].throughput) or _slots_shown(steps[-1]):
+        return None
+    return next(iter(_higher(steps, max_concurrency)), None)
 
 
 def knee(steps: Sequence[Step]) -> Step:
@@ -121,6 +159,12 @@ class Search:
             if _seconds_for(concurrency, steps) <= left_s:
                 return Trial(concurrency, self._scale, window_s)
         return None
+
+    def overtime_trial(self, left_s: float) -> Trial | None:
+        """Return the next trial for a first score whose time is up, but which is of no use yet."""
+        trial = self.next_trial(left_s)
+        # Two requests show whether a slow engine can run several, in half the time that four take.
+        return trial._replace(concurrency=2) if trial and len(self.steps) == 1 else trial
 
     def closing_trial(self, left_s: float) -> Trial | None:
         """Return a trial that repeats the best step, or None if it is needless or time is up."""

@@ -2,9 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workergate.runtime.percentiles import percentiles
 from workergate_bencher.engine.metrics import Reading
@@ -14,6 +15,9 @@ from workergate_bencher.measure.report import Percentiles, Step
 _TEXT = re.compile(
     rb'"\w*(?:content|text|token|reasoning|thinking|response|delta|output|chunk)"\s*:\s*"[^"]'
 )
+
+# This is called as a stream's chunks arrive, with the number of events with text in each.
+OnEvents = Callable[[int], None]
 
 
 class BenchmarkError(Exception):
@@ -43,6 +47,25 @@ class Readings:
 
     def restart(self) -> None:
         self.taken, self.missing = [], self._unexplained
+
+    def added_to(self, step: Step) -> Step:
+        """Return the step with the highest reading of each gauge."""
+
+        def peak(gauge: str) -> float | None:
+            values = (getattr(reading, gauge) for reading in self.taken)
+            return max((value for value in values if value is not None), default=None)
+
+        return replace(
+            step,
+            waiting=peak("waiting"),
+            running=peak("running"),
+            kv_usage=peak("kv_usage"),
+            no_metrics="" if self.taken else self.missing,
+        )
+
+
+def events_in(chunk: bytes) -> int:
+    return len(_TEXT.findall(chunk))
 
 
 def from_first_token(chunks: Sequence[bytes], chunks_at: list[float]) -> list[float]:
@@ -86,14 +109,8 @@ def summarize(
     seconds: float,
 ) -> Step:
     good = [call for call in calls if not call.failure]
-
     prefilled = sum(call.prompt_tokens for call in good)
-
-    def peak(gauge: str) -> float | None:
-        values = (getattr(reading, gauge) for reading in readings.taken)
-        return max((value for value in values if value is not None), default=None)
-
-    return Step(
+    step = Step(
         concurrency=concurrency,
         scale=scale,
         seconds=seconds,
@@ -108,8 +125,5 @@ def summarize(
         between_tokens_s=_percentiles(gap for call in good for gap in call.gaps_s),
         duration_s=_percentiles(call.ended_at - call.began_at for call in good),
         writing=peak_decoding_streams(good) or None,
-        waiting=peak("waiting"),
-        running=peak("running"),
-        kv_usage=peak("kv_usage"),
-        no_metrics="" if readings.taken else readings.missing,
     )
+    return readings.added_to(step)

@@ -118,6 +118,10 @@ def _usable_report(profile: Profile, settings: Settings) -> Report:
         raise ValueError(change)
     if report.costs and settings.workload_mode != "measured":  # That score is in another unit.
         raise ValueError(changed("WORKLOAD_MODE", "measured", settings.workload_mode))
+    if report.is_first and score == report.score and not settings.serves_on_first_score:
+        raise ValueError(
+            "the stored score is a first one, and the settings ask for a full benchmark"
+        )
     # A number that the user has written overrides the measured one.
     return replace(report, score=score)
 

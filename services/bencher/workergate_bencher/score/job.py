@@ -46,7 +46,11 @@ class _Parent:
 
 
 def benchmark(
-    seconds: float | None = None, metrics: MetricsUse = "optional", budgets: int = 1
+    seconds: float | None = None,
+    metrics: MetricsUse = "optional",
+    budgets: int = 1,
+    *,
+    first: bool = False,
 ) -> None:
     """Run one benchmark. This is the function that RQ calls."""
     settings = read_settings(os.environ)
@@ -56,15 +60,17 @@ def benchmark(
         seconds=seconds,
         metrics=metrics,
         budgets=budgets,
+        first=first,
         on_stage=lambda text: _Parent.send(Stage(text)),
     )
     uvloop.run(_run_and_reply(measuring))
 
 
 def main() -> None:
-    """Run the task in the arguments: `first JOB_ID`, `queued`, `further BUDGETS` or `check`.
+    """Run the task in the arguments: `first`, `full JOB_ID`, `queued`, `further BUDGETS`, `check`.
 
-    `first` queues the job and runs it, and `queued` runs a job that is already in the queue.
+    `first` finds a first score. `full` queues a job and runs it, and `queued` runs a job that is
+    already in the queue.
     """
     _Parent.pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     # A hook may print, which must not reach the pipe.
@@ -75,16 +81,19 @@ def main() -> None:
     if task_name == "check":
         uvloop.run(_run_and_reply(check_engine(load_profile(settings), settings)))
         return
+    if task_name == "first":
+        benchmark(first=True)
+        return
     if task_name == "further":
         benchmark(budgets=int(sys.argv[2]))
         return
     with contextlib.suppress(*REDIS_ERRORS):
         queue = open_queue(settings)
-        if task_name == "first":
+        if task_name == "full":
             enqueue(queue, sys.argv[2])
         worker = SimpleWorker([queue], connection=queue.connection, serializer=JSONSerializer)
         worker.work(burst=True, max_jobs=1, logging_level="CRITICAL")
-    if task_name == "first" and not _Parent.answered:
+    if task_name == "full" and not _Parent.answered:
         log.warning("Redis does not take the benchmark job, so it runs without the queue")
         benchmark()
 

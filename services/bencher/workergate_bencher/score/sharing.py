@@ -29,7 +29,8 @@ async def exchange_score(
     )
     identity = FORMAT_VERSION, settings.score_group, settings.workload_mode, current
     offer = SharedScore(likeness=hashlib.sha256(msgspec.json.encode(identity)).hexdigest())
-    if own and is_as_measured(own, settings.state_dir):
+    # A first score is not offered, because the others would take it for the newest.
+    if own and not own.is_first and is_as_measured(own, settings.state_dir):
         offer = replace(
             offer, measured_at=own.measured_at, report=msgspec.json.encode(own).decode()
         )

@@ -9,7 +9,7 @@ These rules keep it so:
    slow prefill has a lower score when prompts are long.
 3. Token counts come from the engine. Work that the engine has not counted is charged only as far
    as the engine had time for it.
-4. The engine's speed is corrected only while the engine is full.
+4. The engine's speed is corrected only while the engine is full, unless its score is a first one.
 5. Estimates come from the latest requests of the same kind. They survive a restart, and a new
    benchmark resets them.
 

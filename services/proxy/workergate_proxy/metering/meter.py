@@ -58,6 +58,7 @@ class Meter:
         before = self.learned and (self.learned.costs, self._first_score, self._is_given)
         if before != (engine.costs, engine.score, engine.score_is_given):
             self._start_from(engine, now)
+        self._throughput.has_first_score = engine.score_is_first
         self._estimates.context_length = max(engine.context_lengths.values(), default=0)
 
     def on_metrics(self, sample: EngineMetrics, now: float) -> None:
@@ -127,6 +128,10 @@ class Meter:
         if request.share_s or priced.cost:
             self._throughput.record_request(
                 priced.least, priced.most, priced.took_s, self.slots, now
+            )
+        if is_whole and priced.least and not (request.size and request.size.has_links):
+            self._throughput.correct_first_score(
+                priced.least, priced.most, priced.took_s, request.share_s
             )
         if priced.actual_work:
             self._settled_workload += priced.actual_work.workload

@@ -1,4 +1,7 @@
-"""The engine's speed is estimated only while it is full, because an idle engine proves nothing."""
+"""The engine's speed is estimated while it is full, because an idle engine proves nothing.
+
+A first score is less certain than what a partly full engine shows, so that corrects it too.
+"""
 
 import math
 
@@ -22,6 +25,7 @@ _FOLLOWS_IN_S = 15
 _LARGEST_STEP = 0.5
 # A score that is too low brings less traffic, so the engine might never be full again.
 _RECOVERS_IN_S = 3600
+_FOLLOWS_FIRST_IN_S = 8
 
 
 class _Window(Struct):
@@ -31,18 +35,30 @@ class _Window(Struct):
     least: float = 0.0
     most: float = 0.0
     took_s: float = 0.0
+    share_s: float = 0.0  # This includes the time that empty slots left unused.
     ended: int = 0
+
+    def speeds(self, work_s: float) -> tuple[float, float]:
+        """Return the engine's speed, if this work would have taken the benchmark `work_s`.
+
+        The time that empty slots leave unused may change with the speed, or it may not. There is a
+        number for each case, and the emptier the engine, the further they are apart.
+        """
+        unused_s = self.share_s - self.took_s
+        return (work_s + unused_s) / self.share_s, work_s / max(self.took_s, 1e-9)
 
 
 class ThroughputEstimator:
     def __init__(self, learned: Learned, now: float) -> None:
         self.engine_queues = False
+        self.has_first_score = False
         self._learned = learned
         self._gauges = self._gauges_before = EngineMetrics()
         self._gauges_at = -math.inf
         self._ticked_at = now
         self._full_s = 0.0
         self._window: _Window | None = None
+        self._partly_full = _Window(now)
         self._sums = [0.0] * 4  # of the windows since the engine became full
 
     def on_metrics(self, gauges: EngineMetrics, now: float) -> None:
@@ -95,6 +111,31 @@ class ThroughputEstimator:
             self._update_speed(window, passed_s)
             self._window = _Window(now)
 
+    def correct_first_score(self, least: float, most: float, took_s: float, share_s: float) -> None:
+        """Learn from a request that an engine with a first score served while it was not full.
+
+        The speed moves only as far as the window's bounds demand.
+        """
+        if not self.has_first_score or self._full_s >= _SUSTAINED_S:
+            return
+        window, learned = self._partly_full, self._learned
+        window.least += least
+        window.most += most
+        window.took_s += took_s
+        window.share_s += share_s
+        window.ended += 1
+        if window.share_s < _SHORTEST_WINDOW_S or window.ended < _FEWEST_REQUESTS:
+            return
+        self._partly_full = _Window(self._ticked_at)
+        lowest = min(window.speeds(window.least / learned.costs.score))
+        highest = max(window.speeds(window.most / learned.costs.score))
+        seen = min(max(learned.speed, lowest), highest)
+        self._move_speed(seen, window.share_s / _FOLLOWS_FIRST_IN_S)
+
+    def _move_speed(self, seen: float, step: float) -> None:
+        wanted = min(max(seen, _SLOWEST), _FASTEST)
+        self._learned.speed += (wanted - self._learned.speed) * min(step, _LARGEST_STEP)
+
     def _update_speed(self, window: _Window, passed_s: float) -> None:
         learned = self._learned
         sums = window.least, window.most, window.took_s, passed_s
@@ -105,5 +146,4 @@ class ThroughputEstimator:
         # Time and work can belong to requests that are still open. So the wall clock has to agree.
         seen = max(seen, min(learned.speed, most_s / passed_s))
         seen = min(seen, max(learned.speed, 1, least_s / passed_s))
-        step = min(window.took_s / _FOLLOWS_IN_S, _LARGEST_STEP)
-        learned.speed += (min(max(seen, _SLOWEST), _FASTEST) - learned.speed) * step
+        self._move_speed(seen, window.took_s / _FOLLOWS_IN_S)

@@ -69,6 +69,7 @@ def build_status(
         workload_mode=mode,
         workload_note=_OLD_SCORE if engine and engine.score and mode != wanted_mode else "",
         measured_score=engine.costs.first_score if engine and engine.costs else None,
+        score_is_first=bool(engine and engine.score_is_first),
         utilisation=stats.utilisation,
         mean_workload=stats.mean_workload,
         tokens=stats.tokens,

@@ -1,0 +1,156 @@
+"""These tests take a first score of a simulated engine whose true capacity is known."""
+
+import asyncio
+
+import pytest
+
+from tests.support.simulated_engine import SimulatedEngine
+from tests.unit.bencher.test_context import score_over_truth
+from workergate_bencher.measure.report import OUT_OF_TIME, Report
+from workergate_bencher.measure.steps import BenchmarkError, Call
+
+ENGINES = {
+    "fast": {"token_s": 0.001},
+    "batching": {"token_s": 0.01, "crowding": 0.04, "prompt_s": 0.0002, "jitter": 0.05},
+    "stops early": {"token_s": 0.02, "stops_early": 0.1, "prompt_s": 0.00002},
+}
+
+
+def first_score(engine, **plan):
+    return engine.measure(first=True, costs=True, **plan)
+
+
+@pytest.mark.parametrize("metrics", [True, False])
+@pytest.mark.parametrize("slots", [1, 3, 8, 24, 64, 100])
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_few_seconds_find_the_speed_and_the_slots(kind, slots, metrics):
+    engine = SimulatedEngine(slots, **ENGINES[kind])
+
+    report = first_score(engine, metrics=metrics)
+
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.05)
+    assert report.costs.saturating == slots < report.steps[-1].concurrency
+    assert report.limits.slots == (slots if metrics else 0)
+    assert report.seconds <= 7.001
+    assert (report.is_first, report.notes, engine.open) == (True, (), 0)
+
+
+@pytest.mark.parametrize("slots", [1, 8, 64])
+@pytest.mark.parametrize("lacks", ["streams_tokens", "can_stop", "full_size"])
+def test_an_engine_whose_streams_cannot_be_timed_gets_whole_requests(lacks, slots):
+    engine = SimulatedEngine(slots, **ENGINES["batching"])
+    setattr(engine, lacks, None)
+
+    report = first_score(engine)
+
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+    assert report.seconds <= 7.001
+    assert all(step.duration_s for step in report.steps)
+    assert bool(report.can_yield) == (lacks != "can_stop")
+
+
+@pytest.mark.parametrize(("prompt_s", "can_yield"), [(0.0002, True), (0.01, False)])
+def test_an_engine_with_slow_prefill_cannot_make_way_for_a_client(prompt_s, can_yield):
+    assert first_score(SimulatedEngine(4, 0.05, prompt_s=prompt_s)).can_yield == can_yield
+
+
+def test_a_route_that_may_have_effects_is_not_measured_in_service():
+    assert not first_score(SimulatedEngine(4, 0.01), repeatable=False).can_yield
+
+
+def test_a_slow_engine_is_measured_until_its_throughput_levels_off():
+    engine = SimulatedEngine(64, 0.5)
+
+    report = first_score(engine)
+
+    assert report.costs.score == pytest.approx(engine.capacity, rel=0.05)
+    assert 7 < report.seconds < 40
+
+
+def test_a_first_score_never_takes_longer_than_the_full_benchmark_may():
+    report = first_score(SimulatedEngine(2048, 1.5))
+
+    assert report.seconds <= 60.001
+    assert "still growing" in report.notes[0]
+
+
+def test_the_confirmation_has_prompts_as_long_as_the_time_allows():
+    engine = SimulatedEngine(16, 0.015, prompt_s=0.00005, context=0.001)
+
+    report = first_score(engine)
+
+    assert report.steps[-1].throughput > 1.3 * report.confirmation.throughput
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.05)
+
+
+def test_the_engines_counter_shows_the_tokens_that_it_merges_under_load():
+    engine = SimulatedEngine(64, 0.01)
+    engine.tokens_per_event = lambda: 3 if engine.running > 16 else 1
+
+    assert first_score(engine).costs.score == pytest.approx(engine.capacity, rel=0.15)
+
+
+@pytest.mark.parametrize("limit", [1, 6])
+def test_max_concurrency_is_never_exceeded(limit):
+    engine = SimulatedEngine(64, 0.01)
+
+    report = first_score(engine, max_concurrency=limit)
+
+    assert engine.most_open == limit
+    assert report.costs.score == pytest.approx(limit / 0.01, rel=0.02)
+
+
+def test_an_engine_that_refuses_long_answers_is_an_error_that_quotes_it():
+    class Refuses(SimulatedEngine):
+        async def send_prompt(self, words, tokens=1, on_events=None):
+            if tokens > 100:
+                return Call(began_at=0, ended_at=0, workload=tokens, failure="no room")
+            return await super().send_prompt(words, tokens, on_events)
+
+    with pytest.raises(BenchmarkError, match="no timed request succeeded: no room"):
+        first_score(Refuses(4, 0.01))
+
+
+def painter(picture_s):
+    """Return an engine without tokens, whose requests cannot be shortened."""
+    engine = SimulatedEngine(1, picture_s / SimulatedEngine.full_workload)
+    engine.full_size, engine.can_vary_prompts = None, False
+    engine.proportional_scale = lambda _: asyncio.sleep(0, 1.0)
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("picture_s", "runs", "is_first"), [(5, 8, True), (20, 1, False), (100, 8, False)]
+)
+def test_one_long_request_is_timed_once_and_is_final_if_no_more_would_be(picture_s, runs, is_first):
+    engine = painter(picture_s)
+
+    report = first_score(engine, max_concurrency=1, runs=runs)
+
+    assert report.score == pytest.approx(engine.capacity)
+    assert (engine.requests, report.is_first) == (2, is_first)
+
+
+def test_two_requests_show_that_a_slow_engine_runs_only_one():
+    engine = painter(3)
+
+    report = first_score(engine)
+
+    assert [step.concurrency for step in report.steps] == [1, 2]
+    assert report.score == pytest.approx(engine.capacity, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("report", "used", "budgets"),
+    [
+        ({"is_first": True}, 0, 1),
+        ({"is_first": True, "can_yield": False}, 0, 0),
+        ({}, 0, 0),
+        ({"notes": (OUT_OF_TIME,), "seconds": 60}, 1, 4),
+        ({"notes": (OUT_OF_TIME,), "seconds": 60}, 4, 16),
+        ({"notes": (OUT_OF_TIME,), "seconds": 240}, 0, 16),
+        ({"notes": (OUT_OF_TIME,), "seconds": 60}, 16, 0),
+    ],
+)
+def test_each_benchmark_in_service_is_longer_than_the_last(report, used, budgets):
+    assert Report(score=1, **report).further_budgets(60, used) == budgets
