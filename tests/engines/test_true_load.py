@@ -35,7 +35,9 @@ async def utilisation_of(worker, mix, at_once):
 @pytest.mark.parametrize(("backend", "kind", "slots"), [("llama", Llama, 4), ("vllm", Vllm, 8)])
 async def test_half_the_saturating_rate_is_reported_as_half(make_worker, backend, kind, slots):
     engine, reported = kind(), []
-    worker = make_worker(engine, score=None, BACKEND=backend, MODEL_NAME=None, REPORT_ADDR=None)
+    worker = make_worker(
+        engine, score=None, BACKEND=backend, MODEL_NAME=None, REPORT_ADDR=None, BENCHMARK_SECONDS=60
+    )
     engine.start(worker.model_log)
     try:
         worker.spawn()

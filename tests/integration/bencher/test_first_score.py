@@ -36,7 +36,7 @@ async def test_the_full_benchmark_follows_a_restart_and_is_no_load(make_worker, 
     assert first["is_first"]
     assert all(status["max_perf"] for status in control_plane.statuses[heard:])
     assert not any(status["new_load"] or status["cur_load"] for status in control_plane.statuses)
-    assert float(worker.indicator.read_text()) == stored(worker)["score"]
+    await until(lambda: float(worker.indicator.read_text()) == stored(worker)["score"])
 
 
 async def test_a_request_calls_the_full_benchmark_off(make_worker, engine):

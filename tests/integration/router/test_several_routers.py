@@ -141,6 +141,21 @@ async def test_a_new_worker_takes_the_score_of_one_like_it(
     assert (await router.call("/scores/", {"likeness": "any", "mtoken": "wrong"}))[0] == 401
 
 
+async def test_a_first_score_is_not_shared_and_a_full_one_replaces_it(router, make_worker, http):
+    alike = {"REPORT_ADDR": router.url, "SCORE_GROUP": "A100", "score": None}
+    async with StandInEngine(4, 0.0005) as one, StandInEngine(4, 0.0005) as other:
+        (first := make_worker(one, **alike)).spawn()
+        await until_ready(http, router.url, workers=1)
+        one.token_s = 1000  # so that its own full benchmark never ends
+        (second := make_worker(other, **alike, BENCHMARK_SECONDS=2)).spawn()
+        await until_ready(http, router.url, workers=2)
+
+        await until(lambda: first.indicator.read_text() == second.indicator.read_text(), 60)
+
+    assert other.calls
+    assert not json.loads((first.directory / ".has_benchmark.json").read_text())["is_first"]
+
+
 def test_a_score_that_was_edited_is_not_one_to_share(tmp_path):
     settings = read_settings({"BACKEND": "vllm", "STATE_DIR": str(tmp_path)})
     profile = load_profile(settings)
