@@ -56,7 +56,7 @@ test-kubernetes: $(READY) ## Test the Helm chart in a cluster of its own, or tha
 images: $(READY) ## Fetch or build what the container tests start from
 	@$(BIN)/python -m scripts.stack images
 
-bench: $(READY) ## Measure CPU, latency and memory beside Vast's worker and nginx
+bench: $(READY) ## Measure the worker and the gateway beside their peers, and draw the README's chart
 	@$(PROVIDE) redis-server wrk nginx -- python -m benchmarks.run $(ARGS)
 
 format: $(READY) ## Fix what the linter can, and renew the generated files

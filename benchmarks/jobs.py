@@ -6,13 +6,12 @@ import time
 
 from redis.asyncio import Redis
 
+from benchmarks.loads import HEADERS, WITH_ROUTER
 from benchmarks.subjects import INSTANT_ENGINE, running
 from tests.support.engine import StandInEngine
 from tests.support.nginx import nginx
 from tests.support.waiting import until
 
-_HEADERS = {"Authorization": "Bearer bench"}
-_SETTINGS = {"ROUTER_API_KEY": "bench", "REPORT_ADDR": None}
 _CLIENTS = 32
 _TIMED_JOBS = 1000
 
@@ -28,7 +27,7 @@ class _Fleet:
                 payload = {"prompt": "word " * 50, "max_tokens": 100}
                 job = {"route": "/v1/completions", "payload": payload, "key": str(self.submitted)}
                 url = f"{self.worker.router_url}/v1/jobs"
-                async with self.worker.http.post(url, json=job, headers=_HEADERS) as reply:
+                async with self.worker.http.post(url, json=job, headers=HEADERS) as reply:
                     assert reply.status == 202, await reply.text()
 
         last = self.submitted + count
@@ -36,7 +35,7 @@ class _Fleet:
 
     async def run_so_far(self):
         url = f"{self.worker.router_url}/fleet"
-        async with self.worker.http.get(url, headers=_HEADERS) as reply:
+        async with self.worker.http.get(url, headers=HEADERS) as reply:
             return sum(team["requests"] for team in (await reply.json())["teams"])
 
     @contextlib.contextmanager
@@ -86,7 +85,7 @@ async def _measure_a_busy_engine():
     """This engine has 16 slots, and takes 0.2 s for a job."""
     async with (
         StandInEngine(token_s=0.002) as engine,
-        running("workergate", engine, MAX_CONCURRENCY=16, **_SETTINGS) as subject,
+        running("workergate", engine, MAX_CONCURRENCY=16, **WITH_ROUTER) as subject,
     ):
         fleet = _Fleet(subject)
         await fleet.submit(1500)
@@ -98,7 +97,7 @@ async def _measure_a_backlog(backlog):
     """This engine answers at once, so the CPU sets the pace."""
     async with (
         nginx(INSTANT_ENGINE) as engine,
-        running("workergate", engine, **_SETTINGS) as subject,
+        running("workergate", engine, **WITH_ROUTER) as subject,
     ):
         fleet = _Fleet(subject)
         await fleet.submit(1)

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from tests.support.engine import sse, start_stream
+from benchmarks.engine import TOKEN
 
 PAYLOAD = {"model": "stand-in", "prompt": "word " * 250, "max_tokens": 100}
-SETTLE_S = 2.5  # the last reports belong to the cost
+KEY = "sk-7e41b09c25d3a86f1c94"
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+WITH_ROUTER = {"ROUTER_API_KEY": KEY, "REPORT_ADDR": None}
+SETTLE_S = 1.5  # the last reports belong to the cost
 _SCRIPT = """
 wrk.method = "POST"
 wrk.headers["Content-Type"] = "application/json"
-wrk.headers["Authorization"] = "Bearer bench"
+wrk.headers["Authorization"] = "Bearer %s"
 local bodies, sent = {}, 0
 for line in io.lines("%s") do bodies[#bodies + 1] = line end
 function request()
@@ -40,7 +43,7 @@ def envelope(subject, **ticket):
 async def wrk(subject, url, bodies, connections, seconds, *, refused=False):
     lines, script = (subject.worker.directory / f"{name}-{refused}" for name in ("bodies", "lua"))
     lines.write_text("\n".join(map(json.dumps, bodies)))
-    script.write_text(_SCRIPT % lines)
+    script.write_text(_SCRIPT % (KEY, lines))
     options = [
         "-t1",
         f"-c{connections}",
@@ -82,22 +85,21 @@ async def added_latency_s(subject, engine_url, url=None, body=None):
     return through.median_s - direct.median_s
 
 
-def _handled_by(handler, subject, **fields):
-    """The handler is named on the envelope too, because nginx does not take that off."""
-    named = {"handler": handler}
-    if subject.url == subject.worker.router_url:
-        return json.dumps(PAYLOAD | named | fields).encode()
-    return json.dumps(envelope(subject) | named | {"payload": PAYLOAD | named | fields}).encode()
+def _body(subject, **fields):
+    """nginx does not take the envelope off, so the engine gets the bare payload from it."""
+    payload = PAYLOAD | fields
+    if subject.url == subject.worker.router_url or subject.worker.process is None:
+        return json.dumps(payload).encode()
+    return json.dumps(envelope(subject) | {"payload": payload}).encode()
 
 
-async def _post_each(subject, bodies, connections, reply_bytes=1):
+async def _post_each(subject, bodies, connections, tokens=0):
     async def client(queue):
         for body in queue:
             url = f"{subject.url}/v1/completions"
-            headers = {"Content-Type": "application/json", "Authorization": "Bearer bench"}
-            async with subject.worker.http.post(url, data=body, headers=headers) as reply:
+            async with subject.worker.http.post(url, data=body, headers=HEADERS) as reply:
                 reply.raise_for_status()
-                if len(await reply.read()) < reply_bytes:
+                if (await reply.read()).count(TOKEN.encode()) < tokens:
                     raise RuntimeError("a reply was shorter than the load should make it")
 
     queue = iter(bodies)
@@ -131,24 +133,15 @@ async def large_requests(subject, engine, megabytes, count):
         return web.json_response({})
 
     engine.handlers["swallow"] = swallow
-    body = _handled_by("swallow", subject, image="A" * megabytes * 10**6)
+    body = _body(subject, handler="swallow", image="A" * megabytes * 10**6)
     return await _cost(subject, _post_each(subject, [body] * count, connections=1))
 
 
 async def stream_chunks(subject, engine, streams, chunks, seconds):
-    chunk = sse({"choices": [{"index": 0, "text": " word"}]})
-
-    async def paced(request):
-        stream, clock = await start_stream(request), asyncio.get_running_loop().time
-        began = clock()
-        for number in range(1, chunks + 1):
-            await asyncio.sleep(began + seconds * number / chunks - clock())
-            await stream.write(chunk)
-        return stream
-
-    engine.handlers["paced"] = paced
-    bodies = [_handled_by("paced", subject, stream=True) for _ in range(streams)]
-    return await _cost(subject, _post_each(subject, bodies, streams, len(chunk) * chunks)) / chunks
+    """`engine` is a WritingEngine."""
+    engine.token_s = seconds / chunks
+    bodies = [_body(subject, stream=True, max_tokens=chunks) for _ in range(streams)]
+    return await _cost(subject, _post_each(subject, bodies, streams, chunks)) / chunks
 
 
 async def idle_cpu_share(subject, seconds=10):

@@ -4,6 +4,8 @@ import os
 
 from vastai import BenchmarkConfig, HandlerConfig, LogActionConfig, Worker, WorkerConfig
 
+# The sample, the runs and the concurrency are those of Vast's own worker for vLLM.
+SAMPLE = {"prompt": "word " * 250, "max_tokens": 500}
 CALLBACKS = {
     "request_parser": lambda payload: payload.get("input", payload),
     "workload_calculator": lambda payload: payload["max_tokens"],
@@ -14,7 +16,7 @@ completions = HandlerConfig(
     route="/v1/completions",
     allow_parallel_requests=True,
     max_queue_time=600,
-    benchmark_config=BenchmarkConfig(dataset=[{"max_tokens": 1}]),
+    benchmark_config=BenchmarkConfig(dataset=[SAMPLE], runs=3, concurrency=10),
     **{name: CALLBACKS[name] for name in wanted},
 )
 Worker(

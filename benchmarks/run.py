@@ -1,83 +1,76 @@
-"""`make bench`: what workergate costs, beside Vast's worker and a bare nginx, on loopback.
+"""`make bench`: what workergate costs beside its peers, on loopback. It draws the README's chart.
 
 CPU is summed over all of a subject's processes, with tickets checked and accounting on.
 """
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import os
 import platform
 import statistics
-import subprocess
-import tempfile
 from functools import partial
-from pathlib import Path
 
 from redis.asyncio import Redis
 
-from benchmarks import loads, routing
+from benchmarks import gateways, loads, routing, workers
+from benchmarks.chart import Panel, draw
 from benchmarks.conversations import compare_conversations
+from benchmarks.engine import WritingEngine
 from benchmarks.jobs import measure_jobs
-from benchmarks.subjects import INSTANT_ENGINE, PEER, Subject, running
-from tests.support.engine import StandInEngine
+from benchmarks.subjects import INSTANT_ENGINE, PEER, PYWORKER, Subject, running
+from scripts.cache import CHECKOUT
 from tests.support.nginx import nginx
 from tests.support.waiting import until
 from workergate.runtime.sockets import raise_descriptor_limit
 
-SUBJECTS = ("workergate", "peer", "nginx")
+CHART = CHECKOUT / "docs/overhead.svg"
 
 
-async def main_costs(name):
-    async with nginx(INSTANT_ENGINE) as engine, running(name, engine) as subject:
-        await asyncio.sleep(1)
-        yield "memory at rest, MB", subject.memory_mb()
-        yield "CPU at rest, % of a core", 100 * await loads.idle_cpu_share(subject)
-        if name != "nginx":
-            yield "start to listening, s", subject.listening_after_s
-        yield "added latency, median, µs", 1e6 * await loads.added_latency_s(subject, engine.url)
-        yield "CPU per request, 64 connections, µs", 1e6 * await loads.small_requests(subject)
-        yield "CPU per request, 640 connections, µs", 1e6 * await loads.small_requests(subject, 640)
-    async with StandInEngine() as engine, running(name, engine) as subject:
-        for streams in (100, 1000):
-            cost = await loads.stream_chunks(subject, engine, streams, 30_000 // streams, seconds=6)
-            yield f"CPU per stream chunk, {streams} streams, µs", 1e6 * cost
-        for megabytes, count in ((2, 100), (20, 20)):
-            cost = await loads.large_requests(subject, engine, megabytes, count)
-            yield f"CPU per {megabytes} MB request, ms", 1e3 * cost
+async def compare_with_peers(rounds):
+    print(_method(rounds), flush=True)
+    worker = _shown(await workers.compare_workers(workers.WORKERS, rounds))
+    start = _shown(await workers.compare_starts(workers.WORKERS, rounds))
+    gateway = _shown(await gateways.compare_gateways(rounds))
+    headlines = (
+        ("Worker: CPU per request", worker, workers.REQUEST),
+        ("Worker: CPU per stream chunk", worker, workers.CHUNK),
+        ("Worker: added latency", worker, workers.LATENCY),
+        ("Worker: start to listening", start, workers.LISTENING),
+        ("New worker: ready engine to serving", start, workers.SERVING),
+        ("Worker: memory at rest", start, workers.MEMORY),
+        ("Gateway: CPU per request", gateway, gateways.REQUEST),
+        ("Gateway: CPU per stream chunk", gateway, gateways.CHUNK),
+        ("Gateway: memory at rest", gateway, gateways.MEMORY),
+    )
+    panels = [
+        Panel(title, measure.unit, {n: v for n, v in of.medians(measure).items() if n != "nginx"})
+        for title, of, measure in headlines
+    ]
+    CHART.write_text(draw(panels, f"Shorter is better. {_method(rounds)}"))
+    print(f"\nThe chart is in {CHART.relative_to(CHECKOUT)}.")
 
 
-async def other_ways_in(name):
-    if name != "workergate":
-        return
-    async with nginx(INSTANT_ENGINE) as engine:
-        async with running(name, engine) as subject:
-            yield (
-                "CPU per fully signed request, µs",
-                1e6 * await loads.fully_signed_requests(subject),
-            )
-            share = await loads.share_left_by_forgeries(subject)
-            yield "valid requests beside forged ones, %", 100 * share
-        with tempfile.TemporaryDirectory() as directory:
-            async with running(name, engine, **_self_signed(Path(directory))) as subject:
-                yield "CPU per request over TLS, µs", 1e6 * await loads.small_requests(subject)
-        async with running(name, engine, REPORT_ADDR=None, ROUTER_API_KEY="bench") as subject:
-            gateway = {"url": subject.worker.router_url, "body": loads.PAYLOAD}
-            yield "memory at rest with the router, MB", subject.memory_mb()
-            added_s = await loads.added_latency_s(subject, engine.url, **gateway)
-            yield "added latency through the gateway, µs", 1e6 * added_s
-            cost = await loads.small_requests(subject, **gateway)
-            yield "CPU per request through the gateway, µs", 1e6 * cost
+async def compare_in_detail(rounds):
+    print(_method(rounds), flush=True)
+    _shown(await workers.compare_details(workers.WORKERS, rounds))
+
+
+def _method(rounds):
+    return f"{rounds} rounds on {os.cpu_count()} cores, with Python {platform.python_version()}."
+
+
+def _shown(figures):
+    print(f"\n{figures.table()}", flush=True)
+    return figures
 
 
 async def compare_gateway(rounds):
     """In many short turns, because the host's speed changes by more than the ways differ."""
     print(f"{'':26}{'gateway':>12}{'worker':>12}   quartiles of the ratio")
-    settings = {"ROUTER_API_KEY": "bench", "REPORT_ADDR": None}
     async with (
         nginx(INSTANT_ENGINE) as engine,
-        running("workergate", engine, **settings) as both,
+        running("workergate", engine, **loads.WITH_ROUTER) as both,
         running("workergate", engine) as alone,
     ):
         load = partial(loads.small_requests, seconds=2)
@@ -97,7 +90,7 @@ async def router_capacity(rounds):
 
     @contextlib.asynccontextmanager
     async def router(engine):
-        async with running("workergate", engine, ROUTER_API_KEY="bench", REPORT_ADDR=None) as both:
+        async with running("workergate", engine, **loads.WITH_ROUTER) as both:
             yield Subject(both.worker.router_url, both.worker.service("router"), both.worker)
 
     def show(unit, costs):
@@ -108,7 +101,7 @@ async def router_capacity(rounds):
     async with nginx(INSTANT_ENGINE) as engine, router(engine) as it:
         load = partial(loads.small_requests, it, body=loads.PAYLOAD)
         show("a request", [await load() for _ in range(rounds)])
-    async with StandInEngine() as engine, router(engine) as it:
+    async with WritingEngine() as engine, router(engine) as it:
         load = partial(loads.stream_chunks, it, engine, streams=1000, chunks=100, seconds=20)
         show("a chunk, with 1,000 streams", [await load() for _ in range(rounds)])
         print(f"memory after that: {it.memory_mb():.0f} MB")
@@ -120,7 +113,7 @@ async def compare_hosted(rounds):
     load = partial(loads.small_requests, seconds=2)
     for measure, callbacks, other in (
         ("no callbacks, µs", "", "requested"),
-        ("parser and calculator, µs", "request_parser workload_calculator", "peer"),
+        ("parser and calculator, µs", "request_parser workload_calculator", PYWORKER),
     ):
         print(f"{'CPU per request':26}{'hosted':>12}{other:>12}   quartiles of the ratio")
         async with (
@@ -136,13 +129,6 @@ def _print_pairs(measure, pairs):
     ratios = statistics.quantiles([first / second for first, second in pairs], n=4)
     cells = "".join(f"{cost:12.1f}" for cost in costs) + "".join(f"{r:7.2f}" for r in ratios)
     print(f"{measure:26}{cells}", flush=True)
-
-
-def _self_signed(directory):
-    certificate, key = directory / "certificate.pem", directory / "key.pem"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
-    subprocess.run([*request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    return {"USE_SSL": "true", "TLS_CERT_FILE": certificate, "TLS_KEY_FILE": key}
 
 
 async def compare_modes(rounds):
@@ -162,26 +148,9 @@ async def compare_modes(rounds):
     print(f"{'':26}{'measured':>12}{'requested':>12}   quartiles of the ratio")
     async with nginx(INSTANT_ENGINE) as engine:
         await side_by_side("CPU per request, µs", engine, loads.small_requests)
-    async with StandInEngine() as engine:
+    async with WritingEngine() as engine:
         chunks = partial(loads.stream_chunks, engine=engine, streams=100, chunks=100, seconds=2)
         await side_by_side("CPU per stream chunk, µs", engine, chunks)
-
-
-async def compare(subjects, rounds):
-    figures = collections.defaultdict(lambda: collections.defaultdict(list))
-    for number in range(1, rounds + 1):
-        for name in subjects:
-            print(f"round {number} of {rounds}: {name}", flush=True)
-            for group in (main_costs, other_ways_in):
-                async for measure, value in group(name):
-                    figures[measure][name].append(value)
-    print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, medians of {rounds}")
-    print(f"{'':44}" + "".join(f"{name:>12}" for name in subjects))
-    for measure, by_subject in figures.items():
-        cells = (
-            f"{statistics.median(by_subject[n]):.1f}" if n in by_subject else "" for n in subjects
-        )
-        print(f"{measure:44}" + "".join(f"{cell:>12}" for cell in cells))
 
 
 async def soak(total):
@@ -209,17 +178,16 @@ async def soak(total):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=SUBJECTS, help="measure this one alone")
+    parser.add_argument("--details", action="store_true", help="measure crowds, TLS and idling")
     parser.add_argument("--soak", action="store_true", help="watch sizes over a million requests")
     parser.add_argument("--modes", action="store_true", help="compare the two WORKLOAD_MODEs")
     parser.add_argument("--gateway", action="store_true", help="compare it with a worker alone")
     parser.add_argument("--router", action="store_true", help="measure what one router carries")
-    parser.add_argument("--hosted", action="store_true", help="measure only a hosted worker.py")
+    parser.add_argument("--hosted", action="store_true", help="measure a hosted worker.py")
     parser.add_argument("--cache", action="store_true", help="time conversations on llama.cpp")
     parser.add_argument("--jobs", action="store_true", help="measure a backlog of 100,000 jobs")
     options = parser.parse_args()
     raise_descriptor_limit()
-    subjects = (options.only,) if options.only else SUBJECTS
     if options.modes:
         asyncio.run(compare_modes(4 * options.rounds))
     elif options.gateway:
@@ -232,11 +200,12 @@ def main():
         asyncio.run(measure_jobs())
     elif options.soak:
         asyncio.run(soak(1_000_000))
+    elif options.hosted:
+        asyncio.run(compare_hosted(3 * options.rounds))
+    elif options.details:
+        asyncio.run(compare_in_detail(options.rounds))
     else:
-        if not options.hosted:
-            asyncio.run(compare(subjects, options.rounds))
-        if not options.only:
-            asyncio.run(compare_hosted(3 * options.rounds))
+        asyncio.run(compare_with_peers(options.rounds))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tests.support.nginx import KEEP_FOR_EVER, nginx
 from tests.support.waiting import HOST, is_listening, until
 from tests.support.worker import WORKERGATE, Worker
 
+PYWORKER = "PyWorker"
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
 INSTANT_ENGINE = """
     location = /metrics { return 404; }
@@ -63,39 +64,59 @@ class Subject:
 
 
 @contextlib.asynccontextmanager
+async def not_started(engine, **options):
+    """Yield a worker with a folder and a control plane of its own. What it spawns ends with it."""
+    with tempfile.TemporaryDirectory() as directory:
+        async with (
+            CountingControlPlane() as control_plane,
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=False)) as http,
+        ):
+            worker = Worker(Path(directory), engine, control_plane, http, **options)
+            try:
+                yield worker
+            finally:
+                worker.kill()
+
+
+async def start(name, worker):
+    """Start the PyWorker or `workergate up`, and return the seconds until it listens."""
+    if name == PYWORKER:
+        mapped = {f"VAST_TCP_PORT_{worker.port}": worker.port}
+        worker.env |= {"CONTAINER_ID": 1, "PUBLIC_IPADDR": HOST} | mapped
+    began = time.monotonic()
+    worker.spawn(PEER if name == PYWORKER else [*WORKERGATE, "up"])
+    await until(lambda: is_listening(worker.port), pause_s=0.005)
+    return time.monotonic() - began
+
+
+@contextlib.asynccontextmanager
 async def running(name, engine, **env):
-    """`name` is "peer", "nginx" or "workergate". Any other is workergate without measured costs."""
-    async with contextlib.AsyncExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        control_plane = await stack.enter_async_context(CountingControlPlane())
-        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=False))
-        worker = Worker(
-            directory, engine, control_plane, await stack.enter_async_context(http), **env
-        )
+    """`name` is PYWORKER, "nginx" or "workergate". Any other is ours without measured costs."""
+    async with not_started(engine, **env) as worker:
         if name == "nginx":
             server = engine.url.removeprefix("http://")
             pool = f"upstream engine {{ server {server}; keepalive 1024; {KEEP_FOR_EVER} }}"
-            proxy = await stack.enter_async_context(nginx(BARE_PROXY, pool))
-            worker.url = proxy.url
-            yield Subject(proxy.url, psutil.Process(proxy.pid), worker)
+            async with nginx(BARE_PROXY, pool) as proxy:
+                worker.url = proxy.url
+                yield Subject(proxy.url, psutil.Process(proxy.pid), worker)
             return
         if name == "workergate":
             worker.store_costs(prompt_token=0.1)
         else:
             worker.with_bare_score()
-        if name == "peer":
-            mapped = {f"VAST_TCP_PORT_{worker.port}": worker.port}
-            worker.env |= {"CONTAINER_ID": 1, "PUBLIC_IPADDR": HOST} | mapped
         if worker.env.get("USE_SSL"):
             worker.url = worker.url.replace("http:", "https:")
-        stack.callback(worker.kill)
-        began = time.monotonic()
-        worker.spawn(PEER if name == "peer" else [*WORKERGATE, "up"])
-        await until(lambda: is_listening(worker.port))
-        listening_after_s = time.monotonic() - began
+        listening_after_s = await start(name, worker)
         worker.log(READY_LINE)
-        if worker.env["REPORT_ADDR"]:
-            await until(control_plane.is_ready, 60)
-        else:
+        if "REPORT_ADDR" in env:
             await until(lambda: "the control plane knows" in worker.output(), 60)
+        else:
+            await until(worker.control_plane.is_ready, 60)
         yield Subject(worker.url, psutil.Process(worker.process.pid), worker, listening_after_s)
+
+
+@contextlib.asynccontextmanager
+async def all_of(run, names, engine):
+    """Yield `run(name, engine)` for each name, all running, so that they can take turns."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield {name: await stack.enter_async_context(run(name, engine)) for name in names}
