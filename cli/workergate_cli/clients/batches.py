@@ -113,6 +113,10 @@ async def list_batches(settings: RouterSettings, limit: int) -> None:
         click.echo("There are no batches.", err=True)
 
 
+def errors_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.errors.jsonl")
+
+
 def _first_route(path: Path) -> str:
     """Return the first line's route. Whatever is wrong with that line, the router will say."""
     with path.open("rb") as file:
@@ -139,9 +143,11 @@ async def _follow(gateway: Gateway, batch_id: str, output: Path) -> None:
         for problem in batch.errors.data[:_SHOWN_PROBLEMS]:
             click.echo(printable(problem.message), err=True)
         raise SetupError("the batch has failed")
-    counts, errors = batch.request_counts, output.with_name(f"{output.stem}.errors.jsonl")
+    counts, errors = batch.request_counts, errors_path(output)
+    if not batch.error_file_id:  # an earlier batch's failures must not look like this one's
+        errors.unlink(missing_ok=True)
+    await _download(gateway, batch.output_file_id, output)
     if batch.output_file_id:
-        await _download(gateway, batch.output_file_id, output)
         click.echo(f"{counts.completed:,} of {counts.total:,} replies are in {output}", err=True)
     if batch.error_file_id:
         await _download(gateway, batch.error_file_id, errors)
@@ -151,11 +157,13 @@ async def _follow(gateway: Gateway, batch_id: str, output: Path) -> None:
         )
 
 
-async def _download(gateway: Gateway, file_id: str, path: Path) -> None:
+async def _download(gateway: Gateway, file_id: str | None, path: Path) -> None:
     """A download that breaks off must not look like the whole file."""
     draft = path.with_name(f"{path.name}.partial")
-    async with gateway.request("GET", f"files/{file_id}/content") as reply:
-        await save(reply, draft)
+    draft.write_bytes(b"")
+    if file_id:
+        async with gateway.request("GET", f"files/{file_id}/content") as reply:
+            await save(reply, draft)
     draft.replace(path)
 
 

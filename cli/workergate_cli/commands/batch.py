@@ -46,13 +46,14 @@ def batch() -> None:
 @click.option("--detach", is_flag=True, help="Print the batch's id and leave.")
 def run(file: Path, output: Path | None, window: str, detach: bool) -> None:
     """Send the requests in FILE, show progress, and save the replies."""
-    from workergate_cli.clients.batches import run_batch
+    from workergate_cli.clients.batches import errors_path, run_batch
 
     if detach == bool(output):
         raise click.UsageError("give either --output or --detach")
     if not file.is_file():
         raise click.UsageError("FILE is read twice, so it cannot be a pipe")
-    if output and output.exists() and output.samefile(file):
+    written = (output, errors_path(output)) if output else ()
+    if any(each.exists() and each.samefile(file) for each in written):
         raise click.UsageError("--output would overwrite the requests")
     run_async(run_batch(read_router_settings(os.environ), file, window, output))
 

@@ -46,7 +46,7 @@ class Line(Struct):
     """A line's payload is not in a record of its own, but in a part of its batch's input."""
 
     batch: str
-    number: int  # from 0, without the file's empty lines
+    number: int  # from 0, in the order of the parts
     custom_id: str
     target: int
     part: str  # the blob
@@ -134,11 +134,13 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     file: File | None = None
     batch: Batch | None = None  # its state is "open" until it ends
     line: Line | None = None
+    is_due: bool = False  # a line that its batch's deadline needs now has a lane apart
     cancelled_at: float | None = None  # a batch's
 
     @property
     def lane(self) -> str:
-        return f"{self.team}\n{self.model}\n{BATCH_LANE if self.line else ''}{self.group}"
+        kind = (BATCH_LANE if self.line else "") + ("due " if self.is_due else "")
+        return f"{self.team}\n{self.model}\n{kind}{self.group}"
 
     def summary(self) -> dict[str, Any]:
         """Return the fields that a client's calls and the webhook have in common."""

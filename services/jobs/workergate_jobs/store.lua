@@ -45,8 +45,9 @@ local function map(items, convert)
 end
 
 local function lane_of(id)
-    local team, model, group, line = get(id, 'team', 'model', 'group', 'line')
-    return (team or '') .. '\n' .. (model or '') .. '\n' .. (line and 'batch ' or '') .. (group or '')
+    local team, model, group, line, is_due = get(id, 'team', 'model', 'group', 'line', 'is_due')
+    local kind = (line and 'batch ' or '') .. (is_due and 'due ' or '')
+    return (team or '') .. '\n' .. (model or '') .. '\n' .. kind .. (group or '')
 end
 
 -- Add a job to the indexes of its state (1), or take it out of them (-1).
@@ -60,7 +61,7 @@ local function index(id, sign)
     if state == 'queued' then
         local lane = lane_of(id)
         put('lane:' .. lane, scope and deadline_at or created_at)
-        put('deadlines', deadline_at)
+        if not scope then put('deadlines', deadline_at) end -- a line expires with its batch
         call(call('EXISTS', 'lane:' .. lane) == 1 and 'SADD' or 'SREM', 'lanes', lane)
     elseif state == 'open' then
         call(sign > 0 and 'SADD' or 'SREM', 'batches', id)
@@ -448,6 +449,21 @@ function F.add_line(batch, keeper, id, ...)
     if get(batch, 'shares_room') then set(id, 'shares_room', 1) end
     index(id, 1)
     account(id, 1)
+end
+
+-- Move queued lines to the lanes of those that are due, unless they are claimed. Return the lanes.
+function F.hurry_lines(...)
+    local lanes = {}
+    for _, id in ipairs({...}) do
+        local state, owner, is_due = get(id, 'state', 'owner', 'is_due')
+        if state == 'queued' and not (owner or is_due) then
+            index(id, -1)
+            set(id, 'is_due', 1)
+            index(id, 1)
+            table.insert(lanes, lane_of(id))
+        end
+    end
+    return lanes
 end
 
 function F.drop_line(batch, keeper, id)

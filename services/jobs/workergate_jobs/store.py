@@ -65,12 +65,12 @@ class Store:
         reply = await self._call("add", *identity, *room, *_stored(delivery, job.team), *pairs)
         found = self._found_or_refusal(reply, job.size)
         if job.state == "queued":
-            self.announce(job)
+            self.announce(job.lane)
         return found
 
-    def announce(self, job: Job) -> None:
-        """Tell the runner of a queued job."""
-        self.added_to.add(job.lane)
+    def announce(self, lane: str) -> None:
+        """Tell the runner that a lane has a new job."""
+        self.added_to.add(lane)
         self.runner_is_due.set()
 
     async def amend(self, job_id: str, keeper: str = "", **fields: object) -> bool:

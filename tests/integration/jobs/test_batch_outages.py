@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 from tests.support.batches import Batches, jsonl, line
 from tests.support.engine import StandInEngine
 from tests.support.forking import ForkedCommand
-from tests.support.router import Router, StandInWorker, serving, until_ready
+from tests.support.router import Router, StandInWorker, answers, serving, until_ready
 from tests.support.waiting import is_listening, until
 from tests.support.worker import clean_environment
 
@@ -123,6 +123,44 @@ async def test_another_router_takes_over_and_runs_no_effect_twice(
     assert len(errors) <= 20  # those that were running, or whose replies were being stored
     async with Redis.from_url(redis_url) as redis:
         assert not await redis.keys("*blobs:batches/*")
+
+
+async def test_a_frozen_router_that_wakes_spoils_no_output(state_dir, http, redis_url, spawn):
+    def written():
+        sizes = {}
+        for path in state_dir.glob("jobs/**/results/*"):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[path] = path.stat().st_size
+        return {path: size for path, size in sizes.items() if size > 100_000}
+
+    first, second = (
+        Router(state_dir / name, http, REDIS_URL=redis_url, JOB_STORAGE=state_dir / "jobs")
+        for name in "ab"
+    )
+    async with (
+        StandInWorker(*[answers(200, {"text": "x" * 10**6})] * 60) as worker,
+        Batches.at(first.url) as old,
+        Batches.at(second.url) as new,
+    ):
+        process = await spawn(first)
+        await first.report(worker.url, serves=serving("a", spare_slots=4))
+        batch = await old.start(list(map(line, range(60))))
+        frozen = tree(process)
+        await until(written, 60, pause_s=0.002)
+        for each in frozen:
+            each.suspend()
+
+        async with second:
+            before = written()
+            if all(path.suffix == ".draft" for path in before):  # else the freeze came too late
+                await until(lambda: written() not in ({}, before), 60, pause_s=0.002)
+            for each in frozen:
+                each.resume()
+            output, _ = await new.results(batch)
+
+            assert len(output) == 60
+            assert len((await new.files.list(purpose="batch_output")).data) == 1
+            await until(lambda: len(written()) == 1)
 
 
 async def test_a_batch_in_format_1_keeps_what_it_had_finished(state_dir, http):

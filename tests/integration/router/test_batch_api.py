@@ -107,6 +107,26 @@ async def test_a_batch_that_is_cut_short_keeps_what_was_finished(api, join, stat
     }
 
 
+async def test_a_small_batch_that_no_worker_serves_expires(api):
+    _, errors = await api.results(await api.start([line(1)], "4s"), "expired", seconds=20)
+
+    assert errors["1"]["error"]["code"] == "batch_expired"
+
+
+@pytest.mark.parametrize("models", ["a" * 400 + "b" * 400, "ab" * 400], ids=["sorted", "mixed"])
+async def test_a_busy_model_holds_back_no_line_for_another(api, join, models):
+    await join(*[Held()] * 10, serves=OFFER)
+    await join(*[echo] * 400, serves=OFFER | {"models": ["b"]})
+    batch = await api.start([line(n, model=model) for n, model in enumerate(models)])
+
+    await api.until(batch, lambda batch: batch.request_counts.completed == 400, seconds=25)
+
+    await api.batches.cancel(batch.id)
+    output, _ = await api.results(batch, "cancelled")
+    texts = {name: each["response"]["body"]["text"] for name, each in output.items()}
+    assert texts == {str(n): str(n) for n, model in enumerate(models) if model == "b"}
+
+
 async def test_a_line_with_effects_is_not_sent_again(api, join):
     worker = await join(answers(500), serves=serving("a", spare_slots=1))
 
@@ -250,6 +270,7 @@ async def test_the_command_saves_replies_and_failures_and_can_follow_again(route
     await join(*[echo] * 9, serves=OFFER)
     (state_dir / "good.jsonl").write_bytes(b"\xef\xbb\xbf" + jsonl([line(1, "/draw"), line(2)]))
     (state_dir / "mixed.jsonl").write_bytes(jsonl([line(3), line("bad")]))
+    (state_dir / "refused.jsonl").write_bytes(jsonl([line("bad")]))
     (state_dir / "wrong.jsonl").write_bytes(jsonl([line(4), line(4)]))
 
     def ids(name):
@@ -264,6 +285,11 @@ async def test_the_command_saves_replies_and_failures_and_can_follow_again(route
     done = await router.command("batch", "follow", batch_id, "-o", "again.jsonl")
     assert (done.returncode, ids("again.jsonl"), ids("again.errors.jsonl")) == (1, ["3"], ["bad"])
 
+    await router.command("batch", "run", "good.jsonl", "-o", "again.jsonl")
+    assert not (state_dir / "again.errors.jsonl").exists()
+    await router.command("batch", "run", "refused.jsonl", "-o", "again.jsonl")
+    assert (ids("again.jsonl"), ids("again.errors.jsonl")) == ([], ["bad"])
+
     done = await router.command("batch", "run", "wrong.jsonl", "-o", "none.jsonl")
     assert (done.returncode, "line 2: line 1 has" in done.stderr) == (1, True)
     assert (
@@ -271,4 +297,4 @@ async def test_the_command_saves_replies_and_failures_and_can_follow_again(route
         in (await router.command("batch", "run", "good.jsonl", "-o", "good.jsonl")).stderr
     )
     listed = (await router.command("batch", "list")).stdout.splitlines()
-    assert listed[1].endswith("completed, 1 of 2 done, 1 failed")
+    assert listed[3].endswith("completed, 1 of 2 done, 1 failed")

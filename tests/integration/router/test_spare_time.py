@@ -131,3 +131,22 @@ async def test_vast_hears_of_a_batch_only_what_its_deadline_needs(
         await api.until(await api.start(lines, "10s"), "expired")
         assert len(tickets()) > 20
         await until(lambda: told("new_load") > 100)
+
+
+async def test_a_batch_that_is_behind_asks_vast_past_lines_that_can_wait(
+    start_router, stand_in_vast
+):
+    vast = stand_in_vast
+    vast.add_endpoint("chat")
+    router = await start_router(VAST_ENDPOINTS="a=chat", **vast.env)
+
+    def tickets():
+        return {call.reply["request_idx"] for call in vast.asked("/route/") if call.reply}
+
+    async with Batches.at(router.url) as api:
+        await api.start(list(map(line, range(50))))
+        await until(tickets)  # this one keeps a worker
+
+        await api.start(list(map(line, range(50))), "30s")
+
+        await until(lambda: len(tickets()) > 1, 20)

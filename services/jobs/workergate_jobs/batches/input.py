@@ -1,6 +1,6 @@
 """These rules read a batch's input file, and cut it into the parts from which its lines are run.
 
-A part has two lines of text for each request: a `Head`, and the payload.
+A part has two lines of text for each request: its custom_id as JSON, and its payload.
 """
 
 import codecs
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from workergate.payloads.bounded_json import decode_value, split_object
 from workergate.settings import MB
@@ -33,11 +33,6 @@ class Request(NamedTuple):
     route: str
     model: str | None
     body: Raw
-
-
-class Head(Struct, array_like=True):
-    custom_id: str
-    target: int
 
 
 async def split_lines(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytearray]:
@@ -122,16 +117,16 @@ def _short_text(raw: Raw | None) -> str | None:
         return None
 
 
-def add_to_part(part: bytearray, head: Head, body: Raw) -> None:
-    for piece in (msgspec.json.encode(head), b"\n", memoryview(body), b"\n"):
+def add_to_part(part: bytearray, request: Request) -> None:
+    for piece in (msgspec.json.encode(request.custom_id), b"\n", memoryview(request.body), b"\n"):
         part += piece
 
 
-def requests_in(part: bytearray) -> Iterator[tuple[Head, int, int]]:
-    """Yield each request's head, and its payload's offset and size."""
+def requests_in(part: bytearray) -> Iterator[tuple[str, int, int]]:
+    """Yield each request's custom_id, and its payload's offset and size."""
     start = 0
     while start < len(part):
         offset = part.index(b"\n", start) + 1
-        head = msgspec.json.decode(part[start:offset], type=Head)
+        custom_id = msgspec.json.decode(part[start:offset], type=str)
         start = part.index(b"\n", offset) + 1
-        yield head, offset, start - offset - 1
+        yield custom_id, offset, start - offset - 1

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from workergate_jobs.batches import ids
-from workergate_jobs.batches.input import Head
+from workergate_jobs.batches.input import requests_in
+from workergate_jobs.batches.progress import Part, part_name
 from workergate_jobs.records import STATES, End, Job, Line
 from workergate_jobs.store import ANY, Store, encode_job
 
@@ -39,23 +40,26 @@ class LineJobs:
         numbers = ({ids.line_number(each.decode()) for each in listed} for listed in reply[1])
         return Census(float(reply[0] or 0) or None, dict(zip(STATES, numbers, strict=True)))
 
-    def job_of(self, job: Job, number: int, head: Head, part: str, offset: int, size: int) -> Job:
+    def jobs_in(self, job: Job, part: Part, content: bytearray) -> Iterator[tuple[int, Job]]:
+        """Yield the number and the job of each line in a part of the batch."""
         assert job.batch
-        target = job.batch.targets[head.target]
-        return Job(
-            id=ids.line_id(job.id, number),
-            token="",
-            route=target.route,
-            created_at=job.created_at,
-            deadline_at=job.deadline_at,
-            size=size,
-            team=job.team,
-            model=target.model,
-            group=target.group,
-            is_closed=True,
-            scope=self._scope,
-            line=Line(job.id, number, head.custom_id, head.target, part, offset, size),
-        )
+        target, name = job.batch.targets[part.target], part_name(job.id, part)
+        for number, (custom_id, offset, size) in enumerate(requests_in(content), part.first):
+            line = Job(
+                id=ids.line_id(job.id, number),
+                token="",
+                route=target.route,
+                created_at=job.created_at,
+                deadline_at=job.deadline_at,
+                size=size,
+                team=job.team,
+                model=target.model,
+                group=target.group,
+                is_closed=True,
+                scope=self._scope,
+                line=Line(job.id, number, custom_id, part.target, name, offset, size),
+            )
+            yield number, line
 
     async def add(self, lines: list[Job]) -> None:
         owner = self._batch_id, self._keeper
@@ -63,7 +67,13 @@ class LineJobs:
             *(self._call("add_line", *owner, each.id, *encode_job(each)) for each in lines)
         )
         for line in lines:
-            self._store.announce(line)
+            self._store.announce(line.lane)
+
+    async def hurry(self, numbers: Iterable[int]) -> None:
+        """Let lines pass those of the team's other batches, which may be in no hurry to start."""
+        job_ids = (ids.line_id(self._batch_id, each) for each in numbers)
+        for lane in await self._call("hurry_lines", *job_ids):
+            self._store.announce(lane.decode())
 
     async def fetch(self, numbers: Iterable[int]) -> list[Job]:
         job_ids = (ids.line_id(self._batch_id, each) for each in sorted(numbers))

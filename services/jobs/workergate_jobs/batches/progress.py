@@ -4,6 +4,9 @@ Each line is in exactly one place: not fed yet, `open` as a job, or in one segme
 A blob has its writer in its name, so that a keeper that was replaced overwrites nothing.
 """
 
+import collections
+from collections.abc import Collection
+
 from msgspec import Struct, field
 
 from workergate_jobs.files import batch_folder
@@ -13,12 +16,18 @@ OUTPUT, ERRORS = "output", "errors"
 
 
 class Part(Struct, array_like=True):
-    """A part of the input has the lines from `first` up to `end`."""
+    """A part of the input has the lines from `first` up to `end`, which share a target."""
 
     first: int
     end: int
     size: int
     writer: str
+    target: int
+    is_fed: bool = False  # its lines have been opened
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.end)
 
 
 class Segment(Struct, array_like=True):
@@ -32,12 +41,10 @@ class Segment(Struct, array_like=True):
 
 class Progress(Struct, kw_only=True):
     parts: list[Part] = []  # those that have lines left
-    fed: int = 0  # the number of the first line that has not become a job
     open: set[int] = set()
     segments: list[Segment] = []
     tokens: Tokens = field(default_factory=Tokens)
-    # These are set when no more lines are to run.
-    outcome: str = ""
+    outcome: str = ""  # this is set when no more lines are to run
     file_ids: dict[str, str] = {}  # by kind
 
     @property
@@ -47,8 +54,15 @@ class Progress(Struct, kw_only=True):
     def written(self, kind: str) -> int:
         return sum(each.lines for each in self.segments if each.kind == kind)
 
-    def is_left(self, number: int) -> bool:
-        return number >= self.fed or number in self.open
+    def left_in(self, part: Part) -> Collection[int]:
+        return self.open.intersection(part.numbers) if part.is_fed else part.numbers
+
+    def by_target(self, numbers: set[int]) -> dict[int, list[int]]:
+        """Return those lines for each target, in order. Any other target has an empty list."""
+        found: dict[int, list[int]] = collections.defaultdict(list)
+        for part in (each for each in self.parts if each.is_fed):
+            found[part.target] += sorted(numbers.intersection(part.numbers))
+        return found
 
 
 def part_name(batch_id: str, part: Part) -> str:

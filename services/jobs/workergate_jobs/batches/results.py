@@ -5,12 +5,11 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 
 from workergate_jobs.batches import ids
-from workergate_jobs.batches.file_store import OUTPUT_PURPOSE, FileStore
 from workergate_jobs.batches.input import requests_in
 from workergate_jobs.batches.output import error_line, reply_line
 from workergate_jobs.batches.progress import ERRORS, Progress, Segment, part_name
-from workergate_jobs.files import batch_folder, read_whole
-from workergate_jobs.records import File, Job, Tokens
+from workergate_jobs.files import JobFiles, batch_folder, read_whole
+from workergate_jobs.records import Job, Tokens
 
 _READ_AT_ONCE, _BYTES_AT_ONCE = 16, 2**22
 _UNFINISHED = {
@@ -20,9 +19,8 @@ _UNFINISHED = {
 
 
 class Results:
-    def __init__(self, file_store: FileStore) -> None:
-        self._file_store = file_store
-        self._files = file_store.files
+    def __init__(self, files: JobFiles) -> None:
+        self._files = files
 
     async def write_segment(self, job: Job, kind: str, lines: list[Job], tokens: Tokens) -> Segment:
         """Store the results of lines that have ended, and add their usage to `tokens`."""
@@ -39,28 +37,19 @@ class Results:
         await self._files.blobs.put(f"{batch_folder(job.id)}/{segment.name}", content())
         return segment
 
-    async def write_file(self, job: Job, progress: Progress, kind: str) -> None:
-        """Store the output file or the error file, unless an earlier try has."""
-        assert job.batch
-        file_id, file_store = progress.file_ids[kind], self._file_store
-        if (earlier := await file_store.find(file_id)) and earlier.file:
-            return
-        draft = await file_store.begin(file_id, job.team, 0)
-        size = await file_store.write(draft, self._content(job, progress, kind))
-        file = File(f"{job.id}_{'error' if kind == ERRORS else kind}.jsonl", OUTPUT_PURPOSE)
-        await file_store.publish(draft, file, size, job.batch.output_lasts_s)
-
-    async def _content(self, job: Job, progress: Progress, kind: str) -> AsyncIterator[bytes]:
+    async def content(self, job: Job, progress: Progress, kind: str) -> AsyncIterator[bytes]:
+        """Yield the output file or the error file."""
         read = self._files.blobs.read
         for segment in (each for each in progress.segments if each.kind == kind):
             async for piece in read(f"{batch_folder(job.id)}/{segment.name}"):
                 yield piece
         for part in progress.parts if kind == ERRORS else ():
             requests = requests_in(await read_whole(read(part_name(job.id, part))))
-            for number, (head, _, _) in enumerate(requests, part.first):
-                if progress.is_left(number):
+            left = progress.left_in(part)
+            for number, (custom_id, _, _) in enumerate(requests, part.first):
+                if number in left:
                     request_id = _request_id(job.id, number)
-                    yield error_line(request_id, head.custom_id, *_UNFINISHED[progress.outcome])
+                    yield error_line(request_id, custom_id, *_UNFINISHED[progress.outcome])
 
     async def _body_of(self, line: Job) -> bytearray | None:
         try:
@@ -84,8 +73,6 @@ def _text_of(job: Job, body: bytearray | None, tokens: Tokens) -> Iterator[bytes
     request_id = _request_id(line.batch, line.number)
     if end.reply and body is not None:
         yield from reply_line(request_id, line.custom_id, end.reply, body, tokens)
-    elif end.at >= job.deadline_at:
-        yield error_line(request_id, line.custom_id, *_UNFINISHED["expired"])
     else:
         yield error_line(request_id, line.custom_id, "request_failed", end.error or "")
 

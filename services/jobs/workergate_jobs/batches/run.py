@@ -12,22 +12,21 @@ import msgspec
 from msgspec.structs import replace
 
 from workergate_jobs.batches import ids
-from workergate_jobs.batches.file_store import FileStore
-from workergate_jobs.batches.input import requests_in
+from workergate_jobs.batches.file_store import OUTPUT_PURPOSE, FileStore
 from workergate_jobs.batches.lines import Census, LineJobs, NotKeptError
 from workergate_jobs.batches.progress import ERRORS, OUTPUT, Progress, part_name
 from workergate_jobs.batches.results import LostResultError, Results
-from workergate_jobs.batches.schedule import Pace
+from workergate_jobs.batches.schedule import Pace, lines_behind
 from workergate_jobs.batches.validation import Validation
 from workergate_jobs.files import Record, batch_folder, read_whole
 from workergate_jobs.front import Front
-from workergate_jobs.records import Batch, End, Job, Problem, failure
+from workergate_jobs.records import Batch, End, File, Job, Problem, failure
 from workergate_jobs.store import Store
 
 KEPT_S = 30 * 86_400  # an ended batch is listed for this long
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1
-# So many lines are kept queued, but fewer if they are large, because the gateway holds some.
+# A target has so many lines queued, but fewer if they are large, because the gateway holds some.
 _QUEUED_LINES, _QUEUED_BYTES = 200, 2**22
 # Results are collected when so many have ended, or after a time that grows with the batch's age.
 # That keeps the segments few.
@@ -49,7 +48,7 @@ class BatchRun:
         self._files = file_store.files
         self._front = front
         self._lines = LineJobs(store, batch_id, keeper)
-        self._results = Results(file_store)
+        self._results = Results(file_store.files)
         self._progress = Progress()
         self._pace = Pace()
         self._collected_at = time.time()
@@ -110,6 +109,9 @@ class BatchRun:
                 break
             await self._feed(census)
             await self._show(census)
+            if behind := lines_behind(job, time.time()):
+                for queued in progress.by_target(census.by_state["queued"]).values():
+                    await self._lines.hurry(queued[:behind])
             if self._should_collect(census):
                 await self._collect(census)
             if not progress.parts:
@@ -127,41 +129,29 @@ class BatchRun:
             self.batch.total - self.batch.completed,
             None,
         )
-        counts = {OUTPUT: self.batch.completed, ERRORS: self.batch.failed}
-        progress.file_ids = {
-            kind: ids.new_id(ids.FILE, time.time()) for kind in counts if counts[kind]
-        }
         self._reach("finalizing")
         await self._save()
 
     async def _feed(self, census: Census) -> None:
         """Open more lines if few are queued, and make the jobs in Redis those of the open lines."""
         progress, present = self._progress, census.all
-        queued = len(census.by_state["queued"]) + len(progress.open - present)
-        was_fed = progress.fed
-        for part in (each for each in progress.parts if each.first >= was_fed):
-            line_bytes = part.size / (part.end - part.first)
-            if queued >= min(_QUEUED_LINES, _QUEUED_BYTES / line_bytes):
-                break
-            progress.open.update(range(part.first, part.end))
-            progress.fed, queued = part.end, queued + part.end - part.first
-        if progress.fed > was_fed:
+        waiting = progress.by_target(census.by_state["queued"] | (progress.open - present))
+        were_open = len(progress.open)
+        for part in (each for each in progress.parts if not each.is_fed):
+            most = min(_QUEUED_LINES, _QUEUED_BYTES * len(part.numbers) / part.size)
+            if len(waiting[part.target]) < most:
+                part.is_fed = True
+                progress.open.update(part.numbers)
+                waiting[part.target] += part.numbers
+        if len(progress.open) > were_open:
             await self._save()
         await self._lines.drop(present - progress.open)
         missing = progress.open - present
-        for part in (each for each in progress.parts if missing and each.first < progress.fed):
-            if not missing.isdisjoint(range(part.first, part.end)):
-                name = part_name(self._id, part)
-                requests = enumerate(
-                    requests_in(await read_whole(self._files.blobs.read(name))), part.first
-                )
-                await self._lines.add(
-                    [
-                        self._lines.job_of(self.job, number, head, name, offset, size)
-                        for number, (head, offset, size) in requests
-                        if number in missing
-                    ]
-                )
+        for part in (each for each in progress.parts if missing and each.is_fed):
+            if not missing.isdisjoint(part.numbers):
+                content = await read_whole(self._files.blobs.read(part_name(self._id, part)))
+                lines = self._lines.jobs_in(self.job, part, content)
+                await self._lines.add([line for number, line in lines if number in missing])
 
     async def _show(self, census: Census) -> None:
         """Tell Redis the counts, which include the lines that have yet to be collected."""
@@ -181,7 +171,7 @@ class BatchRun:
         progress, now = self._progress, time.time()
         ended = sum(len(census.by_state[state] & progress.open) for state in _KINDS)
         gap_s = max((now - self.job.created_at) / _AGE_OVER_GAP, _LEAST_GAP_S)
-        is_last = ended == len(progress.open) and progress.fed == self.batch.total
+        is_last = ended == len(progress.open) and all(each.is_fed for each in progress.parts)
         return is_last or ended >= (1 if now > self._collected_at + gap_s else _LINES_IN_A_SEGMENT)
 
     async def _collect(self, census: Census) -> None:
@@ -199,11 +189,8 @@ class BatchRun:
             for line in (each.line for each in lines if each.line):
                 progress.open.remove(line.number)
                 self.batch.targets[line.target].left -= 1
-        parts = progress.parts
-        done = [
-            each for each in parts if not any(map(progress.is_left, range(each.first, each.end)))
-        ]
-        progress.parts = [each for each in parts if each not in done]
+        done = [each for each in progress.parts if not progress.left_in(each)]
+        progress.parts = [each for each in progress.parts if progress.left_in(each)]
         self.batch.tokens, self._collected_at = progress.tokens, time.time()
         await self._save()
         await self._lines.drop(were_open - progress.open)
@@ -211,12 +198,30 @@ class BatchRun:
             await self._files.blobs.delete(*(part_name(self._id, each) for each in done))
 
     async def _write_files(self) -> None:
-        progress = self._progress
-        for kind in progress.file_ids:
-            await self._results.write_file(self.job, progress, kind)
-        self.batch.output_file_id, self.batch.error_file_id = map(
-            progress.file_ids.get, (OUTPUT, ERRORS)
-        )
+        batch = self.batch
+        output = await self._write_file(OUTPUT) if batch.completed else None
+        errors = await self._write_file(ERRORS) if batch.failed else None
+        batch.output_file_id, batch.error_file_id = output, errors  # clients see both or neither
+
+    async def _write_file(self, kind: str) -> str:
+        """Return the file's id. Each try has its own, for a keeper that was replaced may go on."""
+        progress, file_store = self._progress, self._file_store
+        if kind in progress.file_ids and (tried := await file_store.find(progress.file_ids[kind])):
+            if tried.file:
+                return tried.id
+            await file_store.discard(tried)
+        file_id = progress.file_ids[kind] = ids.new_id(ids.FILE, time.time())
+        await self._save()
+        draft = await file_store.begin(file_id, self.job.team, 0)
+        try:
+            size = await file_store.write(draft, self._results.content(self.job, progress, kind))
+            await self._check_keeper()
+        except BaseException:
+            await file_store.discard(draft)
+            raise
+        file = File(f"{self._id}_{'error' if kind == ERRORS else kind}.jsonl", OUTPUT_PURPOSE)
+        await file_store.publish(draft, file, size, self.batch.output_lasts_s)
+        return file_id
 
     def _fail(self, problems: list[Problem]) -> None:
         self.batch.problems, self._progress = problems, Progress(outcome="failed")
@@ -237,10 +242,13 @@ class BatchRun:
         self.batch.status, self.batch.reached_at[status] = status, time.time()
 
     async def _save(self, **more: object) -> None:
-        await self._amend(team=self.job.team)  # this only makes sure of the keeper
+        await self._check_keeper()
         self.job.size = self._progress.size
         await self._files.save_record(Record(self.job), msgspec.json.encode(self._progress))
         await self._amend(batch=self.batch, size=self.job.size, **more)
+
+    async def _check_keeper(self) -> None:
+        await self._amend(team=self.job.team)  # this changes nothing
 
     async def _amend(self, **fields: object) -> None:
         if not await self._store.amend(self._id, self._keeper, **fields):

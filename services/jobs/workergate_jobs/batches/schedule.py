@@ -12,13 +12,20 @@ _GRACE = 0.05  # for this share, spare time alone has its chance
 _RATE_SPAN_S = 600
 
 
+def lines_behind(job: Job, now: float) -> int:
+    """Return how many more of a batch's lines should have started by now."""
+    batch = job.batch
+    assert batch
+    elapsed = (now - job.created_at) / (job.deadline_at - job.created_at)
+    due = batch.total * min((elapsed - _GRACE) / (1 - _MARGIN - _GRACE), 1)
+    return max(math.ceil(due) - batch.completed - batch.failed - batch.running, 0)
+
+
 def statuses_of(job: Job, now: float) -> Iterator[BatchStatus]:
     batch = job.batch
     if not batch or batch.status != "in_progress" or job.cancelled_at or now >= job.deadline_at:
         return
     window_s, left_s = job.deadline_at - job.created_at, job.deadline_at - now
-    elapsed = 1 - left_s / window_s
-    due = batch.total * min((elapsed - _GRACE) / (1 - _MARGIN - _GRACE), 1)
     done = batch.completed + batch.failed
     by_model: collections.Counter[str] = collections.Counter()
     for target in batch.targets:
@@ -30,7 +37,7 @@ def statuses_of(job: Job, now: float) -> Iterator[BatchStatus]:
             model=model,
             left=min(left, batch.total - done),
             seconds_left=max(left_s - _MARGIN * window_s, left_s / 2),
-            behind=max(math.ceil(due) - done - batch.running, 0),
+            behind=lines_behind(job, now),
         )
 
 

@@ -1,4 +1,9 @@
-"""Validation checks every line before any runs, and stores the input in parts."""
+"""Validation checks every line before any runs, and stores the input in parts.
+
+Each target has parts of its own, so that a busy model holds back no line for another.
+"""
+
+import collections
 
 from msgspec.structs import replace
 
@@ -7,7 +12,6 @@ from workergate.jobs.messages import Destination
 from workergate_jobs.batches.input import (
     MOST_LINES,
     BadLineError,
-    Head,
     LineReader,
     Request,
     add_to_part,
@@ -25,6 +29,11 @@ _LINES_IN_A_PART = 100
 _FATAL = ("invalid_encoding", "too_many_lines", "too_many_models")
 
 
+class _Unsaved:
+    def __init__(self) -> None:
+        self.content, self.lines = bytearray(), 0
+
+
 class Validation:
     def __init__(self, job: Job, blobs: Blobs, front: Front, writer: str) -> None:
         self.problems: list[Problem] = []
@@ -36,7 +45,7 @@ class Validation:
         self._front = front
         self._writer = writer
         self._known: dict[Destination, int | BadLineError] = {}
-        self._part, self._part_begins_at = bytearray(), 0
+        self._unsaved: dict[int, _Unsaved] = collections.defaultdict(_Unsaved)  # by target
 
     async def run(self, content: Pieces) -> None:
         reader, number = LineReader(), 0
@@ -52,19 +61,21 @@ class Validation:
                     return
         if not (self.total or self.problems):
             self.problems.append(Problem("empty_file", "the file has no requests"))
-        await self._save_part()
+        for target in list(self._unsaved):
+            await self._save_part(target)
 
     async def _add(self, request: Request) -> None:
         if self.total == MOST_LINES:
             message = f"a batch may have {MOST_LINES:,} requests; split the file"
             raise BadLineError("too_many_lines", message)
         target = await self._target_of(Destination(self._job.team, request.route, request.model))
-        is_full = self.total - self._part_begins_at == _LINES_IN_A_PART
-        if is_full or len(self._part) + len(request.body) > PIECE_BYTES:
-            await self._save_part()
-        add_to_part(self._part, Head(request.custom_id, target), request.body)
         self.targets[target].left += 1
         self.total += 1
+        unsaved = self._unsaved[target]
+        add_to_part(unsaved.content, request)
+        unsaved.lines += 1
+        if unsaved.lines == _LINES_IN_A_PART or len(unsaved.content) >= PIECE_BYTES:
+            await self._save_part(target)
 
     async def _target_of(self, line: Destination) -> int:
         if line not in self._known:
@@ -85,9 +96,9 @@ class Validation:
             raise known.with_traceback(None)
         return known
 
-    async def _save_part(self) -> None:
-        part = Part(self._part_begins_at, self.total, len(self._part), self._writer)
-        content, self._part, self._part_begins_at = self._part, bytearray(), self.total
-        if content and not self.problems:
-            await self._blobs.put(part_name(self._job.id, part), bytes(content))
+    async def _save_part(self, target: int) -> None:
+        unsaved, first = self._unsaved.pop(target), self.parts[-1].end if self.parts else 0
+        if not self.problems:
+            part = Part(first, first + unsaved.lines, len(unsaved.content), self._writer, target)
+            await self._blobs.put(part_name(self._job.id, part), bytes(unsaved.content))
             self.parts.append(part)
