@@ -67,12 +67,14 @@ class RequestContext:
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
         request, connection = self.request, self.connection
         self.response = cast(web.StreamResponse, SentReply(status, request.keep_alive))
-        if connection.socket_transport.is_closing():
+        if (transport := connection.socket_transport).is_closing():
             raise ConnectionResetError
-        connection.socket_transport.writelines(
-            encode_reply(request, status, headers, self.own_headers, body)
-        )
+        reply = encode_reply(request, status, headers, self.own_headers, body)
         request.writer.output_size = 1  # or aiohttp would follow a later fault with a second reply
+        if not connection.writes.write(transport, reply):
+            await asyncio.sleep(0)
+            if transport.is_closing():
+                raise ConnectionResetError
         if connection.is_write_blocked:
             await request.writer.drain()
 

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, cast
 from aiohttp import web
 
 from workergate.http.errors import HttpError
+from workergate.http.write_batch import write_batch_of
 from workergate.runtime.http_server import is_bad_http
 from workergate.runtime.logs import LogLimiter
 from workergate.runtime.sockets import listening_sockets, raise_descriptor_limit
@@ -56,6 +57,7 @@ class ClientConnection(web.RequestHandler):
         # The proxy sets this, so that forgeries from the same address do not block this connection.
         self.last_signature_was_valid = False
         self.is_write_blocked = False
+        self.writes = write_batch_of(asyncio.get_running_loop())
         # This is the upstream connection, which is paused while the client is not reading.
         self.source: asyncio.ReadTransport | None = None
         self._listeners = listeners

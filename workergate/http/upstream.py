@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from workergate.http.write_batch import write_batch_of
 from workergate.payloads.reply_ends import EndCheck, end_check
 from workergate.runtime.reply_headers import HOP_BY_HOP, Headers, end_to_end
 
@@ -94,7 +95,7 @@ class UpstreamConnection(asyncio.Protocol):
             return
         self.state = SENT
         if self._client.tls is None or sum(map(len, body)) <= _TLS_PIECE_BYTES:
-            self.transport.writelines((head, *body))
+            self._client.writes.write(self.transport, (head, *body))
             return
         for piece in (head, *body):
             view, starts = memoryview(piece), range(0, len(piece), _TLS_PIECE_BYTES)
@@ -232,6 +233,7 @@ class Upstream:
 
     def __init__(self, url: str, api_key: str, tls: ssl.SSLContext | None = None) -> None:
         self.loop = asyncio.get_running_loop()
+        self.writes = write_batch_of(self.loop)
         # This is when a byte of any reply's body last came. It is used to detect a stall.
         self.last_byte_at = 0.0
         self._url = urlsplit(url)

@@ -207,6 +207,28 @@ async def test_an_unreachable_or_busy_worker_is_passed_over(impatient, join):
     assert (len(busy.bodies), len(free.bodies)) == (1, 1)
 
 
+async def test_replies_that_come_together_each_arrive_before_their_connection_closes(
+    router, join, http
+):
+    all_came = asyncio.Event()
+
+    async def echoes_when_all_came(request):
+        number = request.query["number"]
+        if len(worker.bodies) == 20:
+            all_came.set()
+        await all_came.wait()
+        return web.json_response(int(number))
+
+    async def ask(number):
+        url, headers = f"{router.url}/v1/completions", AUTHORIZED | {"Connection": "close"}
+        async with http.post(url, params={"number": number}, json={}, headers=headers) as reply:
+            return await reply.json()
+
+    worker = await join(*[echoes_when_all_came] * 20)
+
+    assert await asyncio.gather(*map(ask, range(20))) == list(range(20))
+
+
 async def test_a_burst_is_spread_over_the_workers(client, join):
     async def waits_for_all(_):
         await until(lambda: sum(len(worker.bodies) for worker in workers) == 10)
