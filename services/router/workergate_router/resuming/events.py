@@ -11,9 +11,11 @@ Event = dict[str, Any]
 
 DONE: Event = {"type": "[DONE]"}
 
-_END = re.compile(rb"\r\n\r\n|\n\n")
+# Each match begins with the same byte, which makes the search several times quicker.
+_END = re.compile(rb"\n(?:\n|(?<=\r\n)\r\n)")
 # Some builds of llama.cpp send a failure in a field `error`, in place of `data`.
 _FIELD = re.compile(rb"^(data|error):(.*)", re.MULTILINE)
+_decode = msgspec.json.Decoder(Event).decode
 
 
 def length_of_whole_events(text: bytes | bytearray, start: int) -> int:
@@ -34,7 +36,7 @@ def decode_event(text: bytes) -> Event | None:
     data = b"\n".join(value for _, value in fields).strip()
     if data == b"[DONE]":
         return DONE
-    event = msgspec.json.decode(data, type=Event)
+    event = _decode(data)
     return {"error": event} if fields[0][0] == b"error" else event
 
 
