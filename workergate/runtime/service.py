@@ -1,7 +1,6 @@
 """These helpers run a service: a task that dies ends the process, and SIGTERM asks it to stop."""
 
 import asyncio
-import contextlib
 import gc
 import signal
 import time
@@ -52,9 +51,15 @@ async def cancel_until_ended(tasks: Collection["asyncio.Task[Any]"], again_s: fl
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
-    """Wait until the event is set or `seconds` have passed, and then clear the event."""
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), max(seconds, 0))
+    """Wait until the event is set or `seconds` have passed, and then clear the event.
+
+    The timeout sets the event too, so it must have no other waiter.
+    """
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
     event.clear()
 
 

@@ -1,7 +1,7 @@
 """A watched file is one that the operator edits while the router runs."""
 
-import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -22,12 +22,21 @@ class WatchedFile:
         self.text = self._read()
 
     async def watch(self, on_change: Callable[[], None]) -> NoReturn:
-        """Report a change once two reads agree, because an editor may be halfway through it."""
+        """Call `on_change` after each change. A thread polls, because a file system may hang."""
+        stop = threading.Event()
+        try:
+            while True:
+                self.text = await in_thread(lambda: self._next_text(stop))
+                on_change()
+        finally:
+            stop.set()
+
+    def _next_text(self, stop: threading.Event) -> str:
+        """Wait for a change that two reads agree on, since an editor may be halfway through it."""
         before, complaint = self.text, ""
-        while True:
-            await asyncio.sleep(_POLL_S)
+        while not stop.wait(_POLL_S):
             try:
-                text = await in_thread(self._read)
+                text = self._read()
             except SetupError as error:
                 if str(error) != complaint:
                     log.error("%s; nothing changes until it can be read", error)
@@ -35,8 +44,8 @@ class WatchedFile:
                 continue
             settled, before, complaint = text == before, text, ""
             if settled and text != self.text:
-                self.text = text
-                on_change()
+                return text
+        return self.text
 
     def _read(self) -> str:
         try:
