@@ -197,7 +197,8 @@ class JobRun:
             await persistently(lambda: self._front.report(Report()))
             return Interrupted(failure("the engine broke off its reply"))
         except _DoesNotFitError:
-            return failure("the result does not fit in JOB_STORAGE_MB")
+            end = failure("the result does not fit in JOB_STORAGE_MB")
+            return Interrupted(end) if job.line else end  # a line can wait for room
         except REDIS_ERRORS as error:
             _log_limiter.warn("result", f"cannot store the result of a job: {error}")
             why = getattr(error, "strerror", None) or "its storage is away"

@@ -51,6 +51,8 @@ class Admitter:
         ticket: AnyTicket,
         reservation: Reservation,
         context: RequestContext,
+        *,
+        is_live: bool = True,
     ) -> tuple[EngineRequest, Opened, RequestCost | None]:
         """Return the request, its entry in the accounts and its estimated cost, or raise HttpError.
 
@@ -70,7 +72,6 @@ class Admitter:
             self._refuse(out_of_buffer(), kind, ticket, workload, context)
 
         in_flight, load, part, sender = journal.in_flight, journal.load, 1.0, None
-        is_live = kind is not Kind.SPARE
         if journal.spare and is_live:
             in_flight -= len(journal.spare)
             load = max(load - sum(each.workload for each in journal.spare.values()), 0)
@@ -94,6 +95,8 @@ class Admitter:
         if refusal and not (is_live and self._stop_a_spare_request()):
             self._refuse(refusal, kind, ticket, workload, context)
         entry = journal.open(kind, ticket.request_idx, workload, time.time())
+        if not is_live:
+            journal.spare[entry.id] = entry
         if sender:
             journal.teams.open(entry, sender, share, body_bytes)
         return prepared, entry, cost

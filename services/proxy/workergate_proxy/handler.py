@@ -76,7 +76,7 @@ class RequestHandler:
                 spare = SpareRequest(SpareTerms.from_header(terms), context.has_begun_reply)
                 kind = Kind.REQUEST if spare.terms.load else Kind.SPARE
             request, entry, cost = self._admitter.admit(
-                route, prepared, kind, ticket, reservation, context
+                route, prepared, kind, ticket, reservation, context, is_live=not spare
             )
 
             # Leaving this block settles the request in the accounts, however it ends.

@@ -224,6 +224,24 @@ async def test_files_need_room(start_router, http):
         await api.upload(b"x" * 500_000)
 
 
+async def test_a_reply_that_finds_no_room_waits_for_it(start_router, join):
+    router = await start_router(JOB_STORAGE_MB=4)
+    worker = await join(*[answers(200, {"text": "x" * 330_000})] * 20, serves=OFFER, to=router)
+    async with Batches.at(router.url) as api:
+        in_the_way = await api.upload(b"x" * 2_950_000)
+        batch = await api.start(list(map(line, range(4))))
+        await until(lambda: len(worker.bodies) >= 4)
+
+        async def is_full():
+            return "wait for room" in str((await router.call("/fleet"))[1]["problems"])
+
+        await until(is_full)
+        await api.files.delete(in_the_way.id)
+        output, _ = await api.results(batch)
+
+    assert len(output) == 4
+
+
 async def test_a_batch_leaves_half_of_its_teams_rate(start_router, state_dir, join):
     write_teams(state_dir, "default: {requests_per_minute: 10}")
     router = await start_router()

@@ -9,6 +9,7 @@ from tests.support.batches import COMPLETIONS, Batches, line
 from tests.support.engine import StandInEngine
 from tests.support.router import until_ready, write_teams
 from tests.support.waiting import until
+from workergate.vast.extensions import SPARE_HEADER
 
 
 @pytest.fixture
@@ -150,3 +151,26 @@ async def test_a_batch_that_is_behind_asks_vast_past_lines_that_can_wait(
         await api.start(list(map(line, range(50))), "30s")
 
         await until(lambda: len(tickets()) > 1, 20)
+
+
+async def test_lines_that_are_load_keep_no_live_request_out(make_worker, engine, control_plane):
+    worker = make_worker(ENGINE_PROFILE="mine.yaml", MAX_CONCURRENCY=4)
+    (worker.directory / "mine.yaml").write_text(
+        "{score: 0.01, max_queue_time: 5, health: {route: /health}, routes: {/v1/completions: {}}}"
+    )
+    await worker.start()
+
+    async def send_line():
+        payload = {"prompt": "line", "hold": "it"}
+        envelope = {"auth_data": worker.ticket(), "payload": payload}
+        headers = {SPARE_HEADER: "due, load"}
+        async with worker.http.post(worker.url + COMPLETIONS, json=envelope, headers=headers):
+            pass
+
+    sending = asyncio.create_task(send_line())
+    await until(lambda: control_plane.last["cur_load"])
+
+    assert await worker.call() == 200
+
+    engine.release("it")
+    await sending

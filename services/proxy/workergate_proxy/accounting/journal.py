@@ -21,7 +21,7 @@ class Journal:
         # These two leave out sessions, whose own cost must not lock their requests out.
         self.in_flight = 0
         self.load = 0.0
-        self.spare: dict[int, Opened] = {}  # those two include these entries
+        self.spare: dict[int, Opened] = {}  # those two include these, which give way to others
         self.teams = TeamLoads()
         # Redis lists these sessions as open, but a killed proxy ended them during an outage.
         self.sessions_ended_earlier: set[int] = set()
@@ -38,8 +38,6 @@ class Journal:
         if kind is not Kind.SESSION:
             self.in_flight += 1
             self.load += workload
-        if kind is Kind.SPARE:
-            self.spare[entry.id] = entry
         if not self._batch_begun:
             self._begin_batch()
         return entry
