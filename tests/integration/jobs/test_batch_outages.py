@@ -163,6 +163,30 @@ async def test_a_frozen_router_that_wakes_spoils_no_output(state_dir, http, redi
             await until(lambda: len(written()) == 1)
 
 
+async def test_half_an_output_that_redis_has_forgotten_is_removed(
+    state_dir, http, redis_url, spawn
+):
+    def files():
+        return list(state_dir.glob("fleet-jobs.v1/*/results/*"))
+
+    router = Router(state_dir, http, REDIS_URL=redis_url)
+    process = await spawn(router)
+    async with (
+        StandInWorker(*[answers(200, {"text": "x" * 10**6})] * 30) as worker,
+        Batches.at(router.url, retries=8) as api,
+        Redis.from_url(redis_url) as redis,
+    ):
+        await router.report(worker.url, serves=serving("a", spare_slots=4))
+        batch = await api.start(list(map(line, range(30))))
+        service = tree(process)[1:]
+        await until(lambda: len(files()) > 1, 60, pause_s=0.002)
+        kill(service)
+        await redis.flushall()
+
+        assert len((await api.results(batch))[0]) == 30
+        await until(lambda: len(files()) == 2, 10)
+
+
 async def test_a_batch_in_format_1_keeps_what_it_had_finished(state_dir, http):
     """The sample's deadline has passed, and Redis knows nothing of it."""
     shutil.copytree(SAMPLES / "fleet-jobs.v1", state_dir / "fleet-jobs.v1")

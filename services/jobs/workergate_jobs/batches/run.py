@@ -205,14 +205,16 @@ class BatchRun:
 
     async def _write_file(self, kind: str) -> str:
         """Return the file's id. Each try has its own, for a keeper that was replaced may go on."""
-        progress, file_store = self._progress, self._file_store
-        if kind in progress.file_ids and (tried := await file_store.find(progress.file_ids[kind])):
+        progress, file_store, team = self._progress, self._file_store, self.job.team
+        if earlier := progress.file_ids.get(kind):
+            # A draft that Redis has lost is begun again, only so that its content is removed.
+            tried = await file_store.find(earlier) or await file_store.begin(earlier, team, 0)
             if tried.file:
                 return tried.id
             await file_store.discard(tried)
         file_id = progress.file_ids[kind] = ids.new_id(ids.FILE, time.time())
         await self._save()
-        draft = await file_store.begin(file_id, self.job.team, 0)
+        draft = await file_store.begin(file_id, team, 0)
         try:
             size = await file_store.write(draft, self._results.content(self.job, progress, kind))
             await self._check_keeper()
