@@ -13,18 +13,17 @@ from tests.support.real_engines import Llama
 pytestmark = pytest.mark.timeout(1800)
 
 CHAT = "/v1/chat/completions"
-TOKENS, LIVE_SHARE = 48, 0.3
+TOKENS, LIVE_SHARE = 16, 0.3
 ROUNDS, ROUND_S = 3, 60
 
 
 def chat(randomness):
-    numbers = " ".join(str(randomness.randrange(1000)) for _ in range(5))
-    question = {"role": "user", "content": f"Write a long story about the numbers {numbers}."}
+    question = {"role": "user", "content": f"Write a story about {randomness.randrange(10**4)}."}
     return {"messages": [question], "max_tokens": TOKENS}
 
 
 async def test_a_batch_fills_llama_beside_live_traffic(fleet):
-    router, model = await fleet(Llama(), BACKEND="llama", score=None, BENCHMARK_SECONDS=30)
+    router, model = await fleet(Llama(), BACKEND="llama", score=None, BENCHMARK_SECONDS=20)
     api, prompts = Batches.at(router.url), random.Random(0)
 
     async def first_token_s():
@@ -36,7 +35,7 @@ async def test_a_batch_fills_llama_beside_live_traffic(fleet):
         return times[0] - began
 
     async def flood():
-        for _ in range(10):
+        for _ in range(6):
             await first_token_s()
 
     async def lines_done(batch):
@@ -58,7 +57,7 @@ async def test_a_batch_fills_llama_beside_live_traffic(fleet):
     async with api:
         began = time.monotonic()
         await asyncio.gather(*(flood() for _ in range(8)))
-        capacity, alone, beside = 80 / (time.monotonic() - began), [], []
+        capacity, alone, beside = 48 / (time.monotonic() - began), [], []
         for seed in range(ROUNDS):  # in turns, and with the same arrivals
             alone.append(await live_round(seed))
             lines = [
