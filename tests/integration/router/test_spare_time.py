@@ -54,6 +54,28 @@ async def test_live_requests_stop_lines_that_then_run_again(fleet, limit):
     assert (await router.usage())["default"][0] == 12 + 5
 
 
+async def test_lines_give_way_to_a_ticket_under_a_latency_target_and_outlive_a_drain(
+    start_router, make_worker, http
+):
+    router = await start_router()
+    settings = {"REPORT_ADDR": router.url, "MAX_CONCURRENCY": 2, "SLO_TTFT_SECONDS": 1}
+    async with StandInEngine() as first, StandInEngine() as second, Batches.at(router.url) as api:
+        stopping = make_worker(first, DRAIN_SECONDS=2, **settings)
+        stopping.spawn()
+        await until_ready(http, router.url, workers=1)
+        batch = await api.start(held(8))
+        await until(lambda: first.running == 2)
+
+        envelope = {"auth_data": await router.ticket(), "payload": {"prompt": "live"}}
+        async with http.post(stopping.url + COMPLETIONS, json=envelope) as reply:
+            assert reply.status == 200
+        second.release("lines")
+        make_worker(second, **settings).spawn()
+        stopping.process.terminate()
+
+        assert len((await api.results(batch))[0]) == 8
+
+
 async def test_lines_that_cannot_be_stopped_leave_a_slot(fleet, engine):
     router = await fleet(engine, BACKEND="llama", MAX_CONCURRENCY=4)
     async with Batches.at(router.url) as api:

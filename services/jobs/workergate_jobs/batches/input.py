@@ -16,7 +16,7 @@ from workergate.settings import MB
 from workergate_jobs.records import Problem
 
 MOST_LINES = 50_000
-LONGEST_LINE_BYTES = 32 * MB  # a line is held in memory
+LONGEST_LINE_BYTES = 20 * MB  # a line is held in memory three times over
 
 _LONGEST_TEXT_BYTES = 2048
 _UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

@@ -37,7 +37,7 @@ def statuses_of(job: Job, now: float) -> Iterator[BatchStatus]:
             model=model,
             left=min(left, batch.total - done),
             seconds_left=max(left_s - _MARGIN * window_s, left_s / 2),
-            behind=lines_behind(job, now),
+            behind=math.ceil(lines_behind(job, now) * left / by_model.total()),
         )
 
 
