@@ -4,9 +4,10 @@ import pytest
 
 from workergate.bus.signals import EngineMetrics
 from workergate.http.errors import Cause, HttpError
+from workergate.profiles.schema import Route
 from workergate.vast.extensions import SpareTerms
 from workergate_proxy.admission import spare
-from workergate_proxy.admission.queue import RequestQueue
+from workergate_proxy.admission.queue import Queues, RequestQueue
 from workergate_proxy.metering.concurrency import ConcurrencyEstimator
 
 
@@ -66,6 +67,17 @@ async def test_what_cannot_be_stopped_leaves_room_for_the_latest_peak():
     for name in ("live", "second", "b"):
         await engine.end(name)
     assert engine.running == ["c", "d"]
+
+
+async def test_lines_leave_room_on_a_parallel_route_too():
+    engine, queues = Engine(None), Queues(None, dict)
+    queues.set_spare_slots(spare.EngineSlots(4, 4))
+    engine.queue = queues.for_route(Route(parallel=True))
+
+    await engine.start(*"abcde", stoppable=False)
+    await engine.start("live", "second")
+
+    assert engine.running == ["a", "b", "c", "live", "second"]
 
 
 async def test_only_a_line_that_is_due_gets_the_one_slot_between_live_requests(monkeypatch):

@@ -162,7 +162,7 @@ class Queues:
             True: RequestQueue(None, shares),
         }
         self.all = tuple(dict.fromkeys(self._by_parallel.values()))
-        self.set_engine_slots, self.set_spare_slots = usual.set_engine_slots, usual.set_spare_slots
+        self.set_engine_slots = usual.set_engine_slots
 
     def for_route(self, route: Route) -> RequestQueue:
         return self._by_parallel[route.parallel]
@@ -186,6 +186,11 @@ class Queues:
     def hold(self, is_held: bool) -> None:
         for queue in self.all:
             queue.hold(is_held)
+
+    def set_spare_slots(self, slots: EngineSlots) -> None:
+        """Bound parallel routes too: a `worker.py` has its engine's work on those."""
+        for queue in self.all:
+            queue.set_spare_slots(slots)
 
     def stop_a_spare_request(self) -> bool:
         return any(queue.spare.stop_one() for queue in self.all)
