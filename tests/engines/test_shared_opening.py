@@ -60,7 +60,9 @@ async def reported_utilisation(worker, rate):
 @pytest.mark.parametrize(("backend", "slots"), [("llama", 4), ("ollama", 1), ("ollama", 4)])
 async def test_chats_with_a_shared_opening_are_reported_within_a_fifth(make_worker, backend, slots):
     engine = Llama() if backend == "llama" else Ollama()
-    worker = make_worker(engine, score=None, BACKEND=backend, MODEL_NAME="smol")
+    worker = make_worker(
+        engine, score=None, BACKEND=backend, MODEL_NAME="smol", BENCHMARK_SECONDS=60
+    )
     try:
         engine.start(worker.model_log, **({} if backend == "llama" else {"slots": slots}))
         worker.spawn()

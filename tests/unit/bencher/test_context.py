@@ -1,13 +1,23 @@
 """These tests score an engine that is too slow for the benchmark to send full-length requests."""
 
+import asyncio
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from tests.support.simulated_engine import FULL_PROMPT_TOKENS, FULL_TOKENS, SimulatedEngine
-from workergate_bencher.measure.steps import from_first_token
+from tests.support.simulated_engine import (
+    FULL_PROMPT_TOKENS,
+    FULL_TOKENS,
+    SimulatedEngine,
+    run_virtually,
+)
+from workergate.runtime.service import cancel_until_ended
+from workergate_bencher.measure.context import RequestSize, time_full_length
+from workergate_bencher.measure.load_generator import now
+from workergate_bencher.measure.steps import Call, from_first_token
 
 PLANS = {
     "measured": {"costs": True},
@@ -55,6 +65,50 @@ def test_prompts_that_do_not_fit_the_time_are_shorter_and_the_line_is_drawn_on()
     assert not report.notes
     assert report.full_length.timed_context < report.full_length.context / 2
     assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
+
+
+def test_answers_that_speed_up_as_the_first_ones_end_do_not_raise_the_score():
+    """The engine takes in one prompt at each step, and a step takes longer with more streams."""
+    running, count = [], 32
+
+    def step_s(streams):
+        return 0.01 + 0.001 * streams
+
+    async def send(words, tokens):
+        began_at, times = now(), []
+        delay = len(running) if words > 100 else 0
+        running.append(stream := SimpleNamespace(delay=delay, left=tokens, times=times))
+        while stream.left:
+            await asyncio.sleep(0.001)
+        return Call(
+            began_at=began_at,
+            ended_at=times[-1],
+            workload=tokens,
+            delivered=tokens,
+            prompt_bytes=words,
+            prompt_tokens=words,
+            first_byte_at=times[0],
+            gaps_s=[b - a for a, b in itertools.pairwise(times)],
+        )
+
+    async def run_engine():
+        while True:
+            await asyncio.sleep(step_s(sum(each.delay <= 0 for each in running)))
+            for each in running:
+                each.delay -= 1
+                if each.delay < 0:
+                    each.left -= 1
+                    each.times.append(now())
+            running[:] = [each for each in running if each.left]
+
+    async def measure():
+        engine = asyncio.create_task(run_engine())
+        try:
+            return await time_full_length(send, count, 500, RequestSize(300, 48), 60)
+        finally:
+            await cancel_until_ended([engine])
+
+    assert run_virtually(measure()).writing == pytest.approx(count / step_s(count), rel=0.05)
 
 
 class Eager(SimulatedEngine):

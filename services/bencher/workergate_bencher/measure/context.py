@@ -134,11 +134,20 @@ def _speed(calls: Sequence[Call], asked: int) -> _Speed | None:
     if any(call.failure or not call.prompt_tokens for call in calls):
         return None
     prefilled_at = max(call.first_byte_at for call in calls)
+    # A batching engine ends the first answers early, and the others then speed up. So the timing
+    # stops when a tenth have ended, and counts only the streams that were still open.
+    ends = sorted(call.ended_at for call in calls if call.ended_at > prefilled_at)
+    if not ends:
+        return None
+    until = ends[len(ends) // 10]
+    mean_open = sum(min(end, until) - prefilled_at for end in ends) / (until - prefilled_at)
     streams, work, seconds = 0, 0.0, 0.0
     for call in calls:
         starts = itertools.accumulate(call.gaps_s, initial=call.first_byte_at)
         gaps_s = [
-            gap for start, gap in zip(starts, call.gaps_s, strict=False) if start >= prefilled_at
+            gap
+            for start, gap in zip(starts, call.gaps_s, strict=False)
+            if prefilled_at <= start < until
         ]
         after_first_token = call.delivered - 1
         if gaps_s and after_first_token > 0:
@@ -151,7 +160,7 @@ def _speed(calls: Sequence[Call], asked: int) -> _Speed | None:
     prompt_tokens = sum(call.prompt_tokens for call in calls) / len(calls)
     prefill_s = max(prefilled_at - min(call.began_at for call in calls), 1e-6)
     return _Speed(
-        token_s=seconds / work / len(calls),
+        token_s=seconds / work / mean_open,
         context=prompt_tokens + asked / 2,
         prompt_token_s=prefill_s / prompt_tokens / len(calls),
         prompt_tokens=prompt_tokens,
