@@ -19,7 +19,7 @@ from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.engine.setup import Setup, changes
 from workergate_bencher.measure.report import Report
-from workergate_bencher.score.files import is_as_measured, save_report
+from workergate_bencher.score.files import is_edited, save_report
 from workergate_bencher.score.messages import Outcome, Stage, new_job_id, queue_key
 from workergate_bencher.score.sharing import exchange_score
 from workergate_bencher.state import State
@@ -42,6 +42,14 @@ _MAX_MESSAGE_BYTES = 2**22
 _decode_message = msgspec.json.Decoder(Stage | Outcome).decode
 
 
+class _InService(msgspec.Struct):
+    """This describes the benchmarks that have run in service since the engine needed a score."""
+
+    budgets_used: int = 0
+    interruptions: int = 0
+    has_failed: bool = False
+
+
 class Runner:
     def __init__(self, state: State, bus: RedisBus) -> None:
         self._state = state
@@ -50,9 +58,7 @@ class Runner:
         self._retry_at = 0.0
         self._retry_s = state.settings.probe_seconds
         self._unsaved = False
-        # These describe the benchmarks that ran in service.
-        self._budgets_used = self._interruptions = 0
-        self._further_has_failed = False
+        self._in_service = _InService()
 
     async def run_forever(self) -> NoReturn:
         while True:
@@ -95,13 +101,14 @@ class Runner:
 
     def _has_first_score(self) -> bool:
         report, state_dir = self._state.report, self._state.settings.state_dir
-        return bool(report and report.is_first and is_as_measured(report, state_dir))
+        return bool(report and report.is_first and not is_edited(report, state_dir))
 
     def _take_shared(self, report: Report) -> None:
         log.info("taking the score that a worker like this one has measured")
         self._record_outcome(Outcome(report=report))
 
     async def _get_score(self) -> None:
+        self._in_service = _InService()
         # If a benchmark has failed here, this engine differs from the others, so their score is not
         # used.
         if not self._lifecycle.faults and (report := await self._exchange_score()):
@@ -152,14 +159,14 @@ class Runner:
     def _further_budgets(self, report: Report) -> int:
         """Return how many budgets a benchmark in service should get now, or 0 if none is due."""
         settings = self._state.settings
-        if self._further_has_failed or not self._is_undisturbed(report):
+        if self._in_service.has_failed or not self._is_undisturbed(report):
             return 0
-        budgets = report.further_budgets(settings.benchmark_budget_s, self._budgets_used)
-        return budgets if budgets and is_as_measured(report, settings.state_dir) else 0
+        budgets = report.further_budgets(settings.benchmark_budget_s, self._in_service.budgets_used)
+        return budgets if budgets and not is_edited(report, settings.state_dir) else 0
 
     def _is_undisturbed(self, report: Report) -> bool:
         idle_enough_s = _IDLE_ENOUGH_FOR_FIRST_S if report.is_first else _IDLE_ENOUGH_S
-        is_idle: bool = self._state.idle_s >= idle_enough_s * 2**self._interruptions
+        is_idle: bool = self._state.idle_s >= idle_enough_s * 2**self._in_service.interruptions
         return is_idle and self._lifecycle.phase is Phase.READY and self._state.report is not None
 
     async def _measure_further(self, report: Report, budgets: int) -> None:
@@ -188,11 +195,11 @@ class Runner:
             self._record_outcome(outcome)
         # The load may have been too much for the engine.
         if outcome.error or self._lifecycle.faults:
-            self._further_has_failed = True
+            self._in_service.has_failed = True
         elif outcome.report:
-            self._budgets_used = budgets
+            self._in_service.budgets_used = budgets
         else:
-            self._interruptions += 1
+            self._in_service.interruptions += 1
         await asyncio.sleep(_DROPPING_S)
         state.measures_further, state.own_load_until = False, time.monotonic() + _SETTLING_S
         self._set_activity("")

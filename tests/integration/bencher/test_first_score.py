@@ -21,6 +21,15 @@ async def new_worker(make_worker, **env):
     return await worker.start()
 
 
+async def next_benchmark_request(engine):
+    """Return a request of the benchmark in service. The engine never answers it."""
+    await until(lambda: not engine.open)
+    engine.token_s = 1000
+    await until(lambda: engine.open, 90)
+    engine.token_s = 0
+    return engine.calls[-1]
+
+
 async def test_the_full_benchmark_follows_a_restart_and_is_no_load(make_worker, control_plane):
     worker = await new_worker(make_worker)
     assert (await status_of(worker))["score_is_first"]
@@ -41,15 +50,51 @@ async def test_the_full_benchmark_follows_a_restart_and_is_no_load(make_worker, 
 
 async def test_a_request_calls_the_full_benchmark_off(make_worker, engine):
     worker = await new_worker(make_worker)
-    await until(lambda: not engine.open)
-    engine.token_s = 1000
-    await until(lambda: engine.open, 90)
-    measuring, engine.token_s = engine.calls[-1], 0
+    measuring = await next_benchmark_request(engine)
 
     assert await worker.call() == 200
 
     assert measuring.abandoned
     assert stored(worker)["is_first"]
+
+
+async def test_a_bencher_that_is_killed_while_it_measures_holds_no_client(make_worker, engine):
+    worker = await new_worker(make_worker)
+    measuring = await next_benchmark_request(engine)
+
+    worker.service("bencher").kill()
+
+    assert await worker.call() == 200
+    await until(lambda: measuring.abandoned)
+    await next_benchmark_request(engine)
+    assert stored(worker)["is_first"]
+
+
+async def test_a_failed_full_benchmark_is_only_a_warning_and_a_new_model_gets_its_own(
+    make_worker, engine, control_plane
+):
+    worker = await new_worker(make_worker, MODEL_NAME=None)
+    heard = len(control_plane.statuses)
+    engine.lacks.add("/v1/completions")
+
+    await until(lambda: "so the score stays" in worker.output(), 90)
+
+    assert (await status_of(worker))["state"] == "ready"
+    assert all(each["max_perf"] for each in control_plane.statuses[heard:])
+    assert not any(each["error_msg"] for each in control_plane.statuses)
+    engine.lacks.clear()
+    engine.model = "another"
+    await until(lambda: worker.output().count("measuring further") == 2, 90)
+
+
+async def test_a_first_score_that_cannot_be_stored_is_refined_too(make_worker):
+    worker = make_worker(score=None, MAX_CONCURRENCY=4)
+    (worker.directory / ".has_benchmark.json").mkdir()
+
+    await worker.start()
+
+    await until(lambda: "measuring further" in worker.output(), 60)
+    assert "cannot keep the score" in worker.output()
 
 
 async def test_bench_replaces_a_first_score(make_worker):

@@ -1,11 +1,13 @@
 """These tests take a first score of a simulated engine whose true capacity is known."""
 
 import asyncio
+import itertools
 
 import pytest
 
 from tests.support.simulated_engine import SimulatedEngine
 from tests.unit.bencher.test_context import score_over_truth
+from workergate_bencher.measure.load_generator import now
 from workergate_bencher.measure.report import OUT_OF_TIME, Report
 from workergate_bencher.measure.steps import BenchmarkError, Call
 
@@ -20,6 +22,10 @@ def first_score(engine, **plan):
     return engine.measure(first=True, costs=True, **plan)
 
 
+def failed(failure):
+    return Call(began_at=now(), ended_at=now(), workload=1, failure=failure)
+
+
 @pytest.mark.parametrize("metrics", [True, False])
 @pytest.mark.parametrize("slots", [1, 3, 8, 24, 64, 100])
 @pytest.mark.parametrize("kind", ENGINES)
@@ -31,7 +37,7 @@ def test_a_few_seconds_find_the_speed_and_the_slots(kind, slots, metrics):
     assert score_over_truth(report, engine) == pytest.approx(1, abs=0.05)
     assert report.costs.saturating == slots < report.steps[-1].concurrency
     assert report.limits.slots == (slots if metrics else 0)
-    assert report.seconds <= 7.001
+    assert report.seconds <= 7.2
     assert (report.is_first, report.notes, engine.open) == (True, (), 0)
 
 
@@ -44,7 +50,7 @@ def test_an_engine_whose_streams_cannot_be_timed_gets_whole_requests(lacks, slot
     report = first_score(engine)
 
     assert score_over_truth(report, engine) == pytest.approx(1, abs=0.1)
-    assert report.seconds <= 7.001
+    assert report.seconds <= 7.2
     assert all(step.duration_s for step in report.steps)
     assert bool(report.can_yield) == (lacks != "can_stop")
 
@@ -70,8 +76,55 @@ def test_a_slow_engine_is_measured_until_its_throughput_levels_off():
 def test_a_first_score_never_takes_longer_than_the_full_benchmark_may():
     report = first_score(SimulatedEngine(2048, 1.5))
 
-    assert report.seconds <= 60.001
+    assert report.seconds <= 12 + 60.001  # The warm-up has 8 tokens.
     assert "still growing" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("repeatable", "remedy"), [(True, "further when idle"), (False, "`workergate bench`")]
+)
+def test_a_low_score_promises_a_benchmark_only_if_one_follows(repeatable, remedy):
+    report = first_score(SimulatedEngine(2048, 1.5), repeatable=repeatable)
+
+    assert report.notes[0].endswith(remedy)
+
+
+@pytest.mark.parametrize("loading_s", [8, 70])
+def test_an_engine_that_loads_at_its_first_request_is_measured_as_well_as_any(loading_s):
+    class Cold(SimulatedEngine):
+        async def send(self, scale):
+            await asyncio.sleep(0 if self.requests else loading_s)
+            return await super().send(scale)
+
+    engine = Cold(32, 0.015, crowding=0.02, prompt_s=0.0001, context=0.001)
+
+    report = first_score(engine)
+
+    assert score_over_truth(report, engine) == pytest.approx(1, abs=0.05)
+    assert report.seconds <= loading_s + 7.5
+
+
+@pytest.mark.parametrize(("refusal_s", "failing_s"), [(0, 1.5), (10, 5)])
+def test_a_warm_up_that_fails_is_tried_as_patiently_as_in_a_full_benchmark(refusal_s, failing_s):
+    class Late(SimulatedEngine):
+        async def send(self, scale):
+            if now() >= failing_s:
+                return await super().send(scale)
+            await asyncio.sleep(refusal_s)
+            return failed("not yet")
+
+    assert first_score(Late(4, 0.01)).costs.score == pytest.approx(400, rel=0.05)
+
+
+@pytest.mark.parametrize("silent", [1, 3])
+def test_the_tokens_without_text_that_open_an_answer_do_not_raise_the_score(silent):
+    class Reasons(SimulatedEngine):
+        async def send_prompt(self, words, tokens=1, on_events=None):
+            sent = itertools.count()
+            with_text = on_events and (lambda events: next(sent) < silent or on_events(events))
+            return await super().send_prompt(words, tokens, with_text)
+
+    assert first_score(Reasons(4, 0.01)).costs.score == pytest.approx(400, rel=0.02)
 
 
 def test_the_confirmation_has_prompts_as_long_as_the_time_allows():
@@ -100,15 +153,32 @@ def test_max_concurrency_is_never_exceeded(limit):
     assert report.costs.score == pytest.approx(limit / 0.01, rel=0.02)
 
 
-def test_an_engine_that_refuses_long_answers_is_an_error_that_quotes_it():
-    class Refuses(SimulatedEngine):
-        async def send_prompt(self, words, tokens=1, on_events=None):
-            if tokens > 100:
-                return Call(began_at=0, ended_at=0, workload=tokens, failure="no room")
-            return await super().send_prompt(words, tokens, on_events)
+def test_an_engine_whose_context_has_no_room_for_long_answers_gets_short_ones():
+    class Small(SimulatedEngine):
+        async def _call(self, prompt, asked, **options):
+            if prompt + asked > 256:
+                return failed("no room")
+            return await super()._call(prompt, asked, **options)
 
-    with pytest.raises(BenchmarkError, match="no timed request succeeded: no room"):
-        first_score(Refuses(4, 0.01))
+    assert first_score(Small(4, 0.01)).costs.score == pytest.approx(400, rel=0.05)
+
+
+def test_an_engine_that_breaks_in_its_first_stream_is_an_error_that_quotes_it():
+    class Breaks(SimulatedEngine):
+        is_broken = False
+
+        async def _call(self, prompt, asked, streamed=False, on_events=None):
+            assert now() < 60, "the measurement does not end"
+            if asked == self.full_workload and not self.is_broken:
+                self.is_broken = True
+                on_events(1)
+            if not self.is_broken:
+                return await super()._call(prompt, asked, streamed, on_events)
+            await asyncio.sleep(0.05)
+            return failed("broken")
+
+    with pytest.raises(BenchmarkError, match="no timed request succeeded: broken"):
+        first_score(Breaks(4, 0.01))
 
 
 def painter(picture_s):
@@ -129,6 +199,12 @@ def test_one_long_request_is_timed_once_and_is_final_if_no_more_would_be(picture
 
     assert report.score == pytest.approx(engine.capacity)
     assert (engine.requests, report.is_first) == (2, is_first)
+
+
+@pytest.mark.parametrize("limit", [1, None])
+@pytest.mark.parametrize(("picture_s", "can_yield"), [(0.05, True), (5, False)])
+def test_long_requests_without_tokens_are_not_measured_in_service(picture_s, can_yield, limit):
+    assert first_score(painter(picture_s), max_concurrency=limit).can_yield == can_yield
 
 
 def test_two_requests_show_that_a_slow_engine_runs_only_one():

@@ -173,6 +173,7 @@ def test_a_score_stored_in_format_1_is_still_used(tmp_path, env, profile, max_co
     env = env | {"MODEL_NAME": details["fingerprint"]["model"]}
 
     assert loaded(tmp_path, **env).score == details["score"]
+    assert not loaded(tmp_path, **env).is_first
     assert loaded(tmp_path, **env, BENCHMARK_TEST_STEPS="5") is None
 
 

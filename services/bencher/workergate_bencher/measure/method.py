@@ -24,6 +24,7 @@ prompt is new, so that the engine's cache does not help.
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -55,7 +56,7 @@ from workergate_bencher.measure.search import (
     with_full_slots,
 )
 from workergate_bencher.measure.steps import BenchmarkError, Call, OnEvents, Readings, summarize
-from workergate_bencher.measure.stream_timer import StreamTimer, open_stream_timer
+from workergate_bencher.measure.stream_timer import open_stream_timer
 
 MIN_SCALE = 1 / 64
 _FIRST_SCORE_S = 7
@@ -136,7 +137,8 @@ class Measurement:
         self._max_concurrency = plan.max_concurrency or MAX_CONCURRENCY
         self._sweeps = plan.sweep and self._max_concurrency > 1
         self._lacked_time = False  # There was no time for the long prompts.
-        self._deadline = now() + plan.seconds * plan.budgets
+        self._began_at = now()
+        self._deadline = self._began_at + plan.seconds * plan.budgets
 
     async def run(self) -> Report:
         """Measure the engine, or raise BenchmarkError.
@@ -146,13 +148,16 @@ class Measurement:
         plan = self._plan
         if plan.warm_up:
             await self._warm_up()
+            if plan.first and self._sender.can_vary_prompts:
+                # That request was tiny. If it took long, the engine was loading or compiling.
+                self._deadline = now() + plan.seconds
         prompts, has_prompts = None, plan.costs and self._sender.can_vary_prompts
         if has_prompts:
             self._on_stage("timing prompts")
             seconds = _PROMPTS_SHARE * plan.seconds
             prompts = await time_prompts(self._sender.send_prompt, self._max_concurrency, seconds)
-        if timer := await self._stream_timer():
-            steps, confirmation, full = await self._sweep_streams(timer, prompts)
+        if by_streams := await self._sweep_streams(prompts):
+            steps, confirmation, full = by_streams
         elif self._sweeps:
             scale, _ = await self._fit_scale(1, plan.seconds / _REQUESTS_PER_SWEEP)
             steps, confirmation, full = await self._sweep(scale)
@@ -170,11 +175,13 @@ class Measurement:
             costs = costs_at(full, self._sender.full_workload, saturating, prompts)
         else:
             costs = costs_of(top, saturating, prompts)
-        notes = self._notes(steps) + ((_NO_PROMPTS,) if has_prompts and not prompts else ())
+        can_yield = self._can_yield(prompts, steps[-1])
+        notes = self._notes(steps, can_yield=can_yield)
+        notes += (_NO_PROMPTS,) if has_prompts and not prompts else ()
         is_first = plan.first and not self._equals_full_benchmark(top)
         return Report(
             score=costs.first_score,
-            seconds=plan.seconds * plan.budgets - self._left_s(),
+            seconds=now() - self._began_at,
             steps=tuple(steps),
             confirmation=confirmation,
             full_length=full,
@@ -183,12 +190,16 @@ class Measurement:
             costs=costs if plan.costs else None,
             notes=notes if is_first else notes + self._length_notes(top, full),
             is_first=is_first,
-            can_yield=self._can_yield(prompts),
+            can_yield=can_yield,
         )
 
-    def _can_yield(self, prompts: PrefillTiming | None) -> bool:
-        prefill_s = _PREFILL_BATCH_TOKENS * prompts.token_s if prompts else 0
-        return self._plan.repeatable and self._sender.can_stop and prefill_s <= _LONGEST_YIELD_S
+    def _can_yield(self, prompts: PrefillTiming | None, busiest: Step) -> bool:
+        if self._sender.can_vary_prompts:
+            stop_s = _PREFILL_BATCH_TOKENS * prompts.token_s if prompts else 0
+        else:
+            # An engine that has no tokens to stop between may finish all that it has been sent.
+            stop_s = busiest.duration_s.p95 / busiest.scale if busiest.duration_s else math.inf
+        return self._plan.repeatable and self._sender.can_stop and stop_s <= _LONGEST_YIELD_S
 
     def _equals_full_benchmark(self, top: Step) -> bool:
         """Return whether more time would add nothing, as for one long video at a time."""
@@ -207,13 +218,15 @@ class Measurement:
 
     async def _warm_up(self) -> None:
         self._on_stage("warming up")
+        plan = self._full_plan  # A failure is reported, so a first score is no less patient.
+        until = now() + plan.seconds * plan.budgets if plan.has_deadline else math.inf
         for tries_left in reversed(range(_WARM_UP_TRIES)):
             call = await self._sender.send(await self._sender.proportional_scale(MIN_SCALE))
             if not call.failure:
                 return
-            if not tries_left or self._left_s() <= 0:
+            if not tries_left or now() >= until:
                 raise BenchmarkError(f"no request succeeded: {call.failure}")
-            await asyncio.sleep(min(1, self._plan.seconds / 20))
+            await asyncio.sleep(min(1, plan.seconds / 20) if plan.has_deadline else 1)
 
     async def _fit_scale(self, concurrency: int, target_s: float) -> tuple[float, Step | None]:
         """Return the scale at which a batch takes `target_s`, and the last batch that was tried."""
@@ -293,13 +306,14 @@ class Measurement:
         limit_s = self._left_s() + self._overtime_s(steps) if steps else None
         return await asyncio.wait_for(generator.step(*trial), limit_s)
 
-    async def _stream_timer(self) -> StreamTimer | None:
+    async def _sweep_streams(self, prompts: PrefillTiming | None) -> _Results | None:
+        """Time a first score by open streams. Return None if whole requests must be timed."""
         sender = self._sender
         if not (self._plan.first and sender.full_size and sender.can_stop):
             return None
-        return await open_stream_timer(sender.send_prompt, sender.full_size, self._readings)
-
-    async def _sweep_streams(self, timer: StreamTimer, prompts: PrefillTiming | None) -> _Results:
+        timer = await open_stream_timer(sender.send_prompt, sender.full_size, self._readings)
+        if timer is None:
+            return None
         steps: list[Step] = []
         confirmation = None
         try:
@@ -307,6 +321,8 @@ class Measurement:
                 while count := next_stream_count(steps, self._max_concurrency):
                     trial = Trial(count, timer.least_scale, _STREAM_STEP_S)
                     steps.append(await self._step(timer, trial, steps))
+                if not steps[0].throughput:  # Answers of full length may not fit in the context.
+                    return None
                 steps = with_full_slots(steps)
                 # Tokens are slower in a long context, so the prompts get as long as time allows.
                 count = filling_step(steps).concurrency
@@ -387,14 +403,16 @@ class Measurement:
             return (f"{OUT_OF_TIME} before a long context was timed, {warning}; {self._remedy()}",)
         return (f"only shortened requests could be timed, {warning}; raise BENCHMARK_SECONDS",)
 
-    def _notes(self, steps: list[Step]) -> tuple[str, ...]:
+    def _notes(self, steps: list[Step], *, can_yield: bool) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
         notes = []
         is_low = is_far_from_top(steps) if self._plan.first else still_growing(steps)
         if self._sweeps and is_low and last.concurrency < self._max_concurrency:
+            is_kept = self._plan.first and not can_yield
+            remedy = "run `workergate bench`" if is_kept else self._remedy()
             notes.append(
                 f"{OUT_OF_TIME} at {last.concurrency} at once while throughput was still "
-                f"growing, so the score may be low; {self._remedy()}"
+                f"growing, so the score may be low; {remedy}"
             )
         if slo_ttft_s and last_on_target(steps, slo_ttft_s) is None:
             notes.append(

@@ -20,6 +20,8 @@ SendPrompt = Callable[[int, int, OnEvents], Awaitable[Call]]
 
 _TRIAL_TOKENS = 16
 _MAX_TOKENS_PER_EVENT = 2
+# So many of a trial's tokens may have no text, as those that open a reasoning model's answer.
+_SILENT_TOKENS = 4
 _SHORTEST_ANSWER_S = 1  # With shorter ones, whole requests are timed just as quickly.
 _POLL_S = 0.02
 _MIN_ROUNDS = 4  # In a round, each stream gets one event.
@@ -50,7 +52,9 @@ async def open_stream_timer(
         return None
     if sum(call.gaps_s) / call.delivered * size.answer_tokens < _SHORTEST_ANSWER_S:
         return None
-    return StreamTimer(send, size, readings, call, call.delivered / sum(counts))
+    is_one_each = abs(call.delivered - sum(counts)) <= _SILENT_TOKENS
+    tokens_per_event = 1 if is_one_each else call.delivered / sum(counts)
+    return StreamTimer(send, size, readings, call, tokens_per_event)
 
 
 class StreamTimer(LoadGenerator):
@@ -119,7 +123,7 @@ class StreamTimer(LoadGenerator):
                 samples.append(self._writing)
             patience = 1 if peak == concurrency else _PATIENCE
             has_rounds = self._events - events_before >= patience * _MIN_ROUNDS * max(peak, 1)
-            only_fails = not samples and len(self._calls) >= _MIN_ROUNDS * concurrency
+            only_fails = not self._writing and len(self._calls) >= _MIN_ROUNDS * concurrency
             if (has_rounds or only_fails) and now() - start >= patience * shortest_s:
                 return start, statistics.median_high(samples or [0])
         raise self._error

@@ -60,7 +60,7 @@ def report_for_setup(
     if (stored := report.fingerprint) is None:
         return report
     if change := changes(stored.engine, setup):
-        if _is_edited(report, settings.state_dir):
+        if is_edited(report, settings.state_dir):
             log.warning(
                 "%s, but the number that was written into %s stays; `workergate bench` replaces it",
                 *(change, settings.state_dir / SCORE_FILE),
@@ -83,7 +83,7 @@ def _with_fingerprint(report: Report, updated: Fingerprint, state_dir: Path) -> 
     return replace(report, fingerprint=updated)
 
 
-def _is_edited(report: Report, state_dir: Path) -> bool:
+def is_edited(report: Report, state_dir: Path) -> bool:
     """Return whether the user has replaced this report's score with another number.
 
     A score that could not be saved is not edited, although `is_as_measured` is false for it.
