@@ -196,3 +196,17 @@ async def test_lines_that_are_load_keep_no_live_request_out(make_worker, engine,
 
     engine.release("it")
     await sending
+
+
+async def test_a_line_calls_off_the_benchmark_that_follows_a_first_score(fleet):
+    async with StandInEngine(4, 0.0005) as engine:
+        router = await fleet(engine, score=None, MAX_CONCURRENCY=4)
+        await until(lambda: not engine.open)
+        engine.token_s = 1000
+        await until(lambda: engine.open, 90)
+        measuring, engine.token_s = engine.calls[-1], 0
+
+        async with Batches.at(router.url) as api:
+            output, _ = await api.results(await api.start([line(n) for n in range(3)]))
+
+    assert (len(output), measuring.abandoned) == (3, True)
