@@ -299,3 +299,18 @@ def test_traffic_corrects_a_first_score_although_the_engine_is_never_full():
 
     assert at_first < 0.8
     assert later == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("answer", [5, 60])
+@pytest.mark.parametrize("utilisation", [0.05, 0.2])
+def test_the_time_before_a_request_has_a_slot_does_not_lower_a_first_score(answer, utilisation):
+    class Distant(SimulatedEngine):
+        async def generate(self, *request):
+            await asyncio.sleep(0.05)
+            return await super().generate(*request)
+
+    worker = SimulatedWorker(first=True, kind=Distant, **ENGINE)
+
+    worker.run(lambda: worker.offer(lambda _: (50, answer, answer), utilisation, 60))
+
+    assert worker.speed == pytest.approx(1, abs=0.05)

@@ -131,7 +131,7 @@ class Meter:
             )
         if is_whole and priced.least and not (request.size and request.size.has_links):
             self._throughput.correct_first_score(
-                priced.least, priced.most, priced.took_s, request.share_s
+                priced.least, priced.most, priced.took_s, request.share_s, now - request.admitted_at
             )
         if priced.actual_work:
             self._settled_workload += priced.actual_work.workload

@@ -26,6 +26,8 @@ _LARGEST_STEP = 0.5
 # A score that is too low brings less traffic, so the engine might never be full again.
 _RECOVERS_IN_S = 3600
 _FOLLOWS_FIRST_IN_S = 8
+# A request may spend this long outside any slot, as while it is sent and tokenised.
+_LATENCY_S = 0.1
 
 
 class _Window(Struct):
@@ -111,7 +113,9 @@ class ThroughputEstimator:
             self._update_speed(window, passed_s)
             self._window = _Window(now)
 
-    def correct_first_score(self, least: float, most: float, took_s: float, share_s: float) -> None:
+    def correct_first_score(
+        self, least: float, most: float, took_s: float, share_s: float, lasted_s: float
+    ) -> None:
         """Learn from a request that an engine with a first score served while it was not full.
 
         The speed moves only as far as the window's bounds demand.
@@ -119,8 +123,9 @@ class ThroughputEstimator:
         if not self.has_first_score or self._full_s >= _SUSTAINED_S:
             return
         window, learned = self._partly_full, self._learned
+        latency_s = share_s * _LATENCY_S / max(lasted_s, _LATENCY_S)
         window.least += least
-        window.most += most
+        window.most += most + latency_s * learned.costs.score
         window.took_s += took_s
         window.share_s += share_s
         window.ended += 1
