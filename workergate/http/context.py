@@ -71,9 +71,9 @@ class RequestContext:
             raise ConnectionResetError
         reply = encode_reply(request, status, headers, self.own_headers, body)
         request.writer.output_size = 1  # or aiohttp would follow a later fault with a second reply
-        if not connection.writes.write(transport, reply):
+        if held := connection.writes.write(transport, reply):
             await asyncio.sleep(0)
-            if transport.is_closing():
+            if not held.is_made:  # a client that has its reply may have hung up by now too
                 raise ConnectionResetError
         if connection.is_write_blocked:
             await request.writer.drain()

@@ -7,8 +7,16 @@ two requests, that empties the CPU's caches of the code that the second is about
 import asyncio
 import functools
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 _Pieces = Iterable[bytes | memoryview]
+
+
+@dataclass(slots=True)
+class HeldWrite:
+    transport: asyncio.WriteTransport
+    pieces: _Pieces
+    is_made: bool = False
 
 
 class WriteBatch:
@@ -16,27 +24,28 @@ class WriteBatch:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._held: list[tuple[asyncio.WriteTransport, _Pieces]] | None = None
+        self._held: list[HeldWrite] | None = None
 
-    def write(self, transport: asyncio.WriteTransport, pieces: _Pieces) -> bool:
-        """Return whether the pieces are written already.
+    def write(self, transport: asyncio.WriteTransport, pieces: _Pieces) -> HeldWrite | None:
+        """Write the pieces, or hold them and return that write.
 
-        If not, they are written before the calling task runs again, unless the transport is closed
-        by then. Until that time nothing else may be written to it.
+        A held write is made before the calling task runs again, unless the transport is closed by
+        then. Until that time nothing else may be written to it.
         """
         if self._held is not None:
-            self._held.append((transport, pieces))
-            return False
+            self._held.append(write := HeldWrite(transport, pieces))
+            return write
         transport.writelines(pieces)
         self._held = []
         self._loop.call_soon(self._flush)
-        return True
+        return None
 
     def _flush(self) -> None:
         held, self._held = self._held, None
-        for transport, pieces in held or ():
-            if not transport.is_closing():
-                transport.writelines(pieces)
+        for write in held or ():
+            if not write.transport.is_closing():
+                write.transport.writelines(write.pieces)
+                write.is_made = True
 
 
 # All of a loop's connections share one batch.

@@ -32,7 +32,7 @@ async def ends():
 async def test_a_write_that_comes_alone_never_waits(ends):
     (transports, arrived), batch = ends, WriteBatch(asyncio.get_running_loop())
     for _ in range(2):
-        assert batch.write(transports[0], (b"a", memoryview(b"b")))
+        assert batch.write(transports[0], (b"a", memoryview(b"b"))) is None
         assert arrived() == [b"ab", b"", b""]
         await asyncio.sleep(0)
 
@@ -40,7 +40,7 @@ async def test_a_write_that_comes_alone_never_waits(ends):
 async def test_a_turns_later_writes_are_made_before_their_task_runs_again(ends):
     (transports, arrived), batch = ends, WriteBatch(asyncio.get_running_loop())
 
-    assert [batch.write(each, (b"a",)) for each in transports] == [True, False, False]
+    assert [bool(batch.write(each, (b"a",))) for each in transports] == [False, True, True]
     assert arrived() == [b"a", b"", b""]
     await asyncio.sleep(0)
     assert arrived() == [b"", b"a", b"a"]
@@ -48,10 +48,10 @@ async def test_a_turns_later_writes_are_made_before_their_task_runs_again(ends):
 
 async def test_a_transport_that_has_closed_meanwhile_gets_nothing_and_stops_no_other(ends):
     (transports, arrived), batch = ends, WriteBatch(asyncio.get_running_loop())
-    for each in transports:
-        batch.write(each, (b"a",))
+    _, *held = (batch.write(each, (b"a",)) for each in transports)
 
     transports[1].close()
     await asyncio.sleep(0)
 
     assert arrived() == [b"a", b"", b"a"]
+    assert [write.is_made for write in held] == [False, True]
