@@ -1,8 +1,8 @@
 """Start `workergate` commands by forking a process that has already imported them.
 
-Its imports cost more than most tests do. A fork is
-still a process of its own, which a test can kill, freeze or limit. What it cannot show is how an
-interpreter starts and what it imports, so tests of that start a new one.
+The imports cost more than most tests do. A fork is still a process of its own, which a test can
+kill, freeze or limit. What it cannot show is how an interpreter starts and what it imports, so
+tests of that start a new one.
 """
 
 import gc

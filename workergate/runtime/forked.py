@@ -6,15 +6,18 @@ Fork only from a process that has no other thread, no event loop, and none of th
 import atexit
 import contextlib
 import gc
+import io
+import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, Any, NoReturn
 
 _ARGUMENTS = slice(45, 47)  # These fields of /proc/PID/stat, after the name, are two addresses.
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class Fork:
@@ -22,7 +25,9 @@ class Fork:
 
     def __init__(self, run: Callable[[], object]) -> None:
         self.returncode: int | None = None
-        _flush_output()  # Otherwise both processes would write what is in the buffers.
+        # If whoever started us ignored this signal, the system would discard the copy's status.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _flush([sys.stdout, sys.stderr])  # Otherwise both would write what is in the buffers.
         # A collection in the copy would write to every object, and so copy every page. It could
         # also close one of our files, whose number the copy has given to another.
         gc.freeze()
@@ -66,8 +71,19 @@ def show_as(program: str, name: str) -> None:
                 os.pwrite(memory.fileno(), words.ljust(end - start, b"\0"), start)
 
 
+def flush_files_at_exit() -> None:
+    """Have this fork write out its loggers and open files at its end, as an interpreter does."""
+
+    def flush() -> None:
+        logging.shutdown()
+        gc.unfreeze()
+        _flush(each for each in gc.get_objects() if type(each) in _BUFFERED_FILES)
+
+    atexit.register(flush)
+
+
 def _run_and_exit(run: Callable[[], object]) -> NoReturn:
-    """End as an interpreter would, but never return into the code that forked."""
+    """Run the exit handlers that `run` adds, and never return into the code that forked."""
     status = 1
     try:
         atexit._clear()
@@ -76,12 +92,14 @@ def _run_and_exit(run: Callable[[], object]) -> NoReturn:
         status = 0
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
     except BaseException:
         traceback.print_exc()
     finally:
         try:
             atexit._run_exitfuncs()
-            _flush_output()
+            _flush([sys.stdout, sys.stderr])
         finally:
             os._exit(status)
 
@@ -90,11 +108,11 @@ def _drop_descriptors() -> None:
     """Keep only stdout and stderr. An inherited lock, for one, would outlive its owner."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A container's limit can be a billion, which is too many to try one by one.
-    highest = max(int(path.name) for path in Path("/proc/self/fd").iterdir())
-    os.closerange(3, highest + 1)
+    listed = (int(path.name) for path in Path("/proc/self/fd").glob("*"))
+    os.closerange(3, max(listed, default=os.sysconf("SC_OPEN_MAX")) + 1)
 
 
-def _flush_output() -> None:
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError):  # The disk may be full.
-            stream.flush()
+def _flush(files: Iterable[IO[Any] | None]) -> None:
+    for file in filter(None, files):
+        with contextlib.suppress(OSError, ValueError):  # The disk may be full, or the file closed.
+            file.flush()

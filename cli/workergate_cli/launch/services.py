@@ -10,7 +10,7 @@ import click
 import uvloop
 
 from workergate.errors import SetupError
-from workergate.runtime.forked import show_as
+from workergate.runtime.forked import flush_files_at_exit, show_as
 from workergate.runtime.logs import printable
 from workergate.settings import read_router_settings, read_settings
 from workergate_cli.launch.starting import starting
@@ -35,6 +35,7 @@ def run_service(name: str) -> None:
 def become_service(name: str, environ: Mapping[str, str]) -> None:
     """Turn a fork into `workergate NAME`. The settings are in `environ`, and no file adds any."""
     show_as("workergate", name)
+    flush_files_at_exit()  # A hook may keep a log of its own.
     os.environ.update(environ)
     try:
         run_service(name)

@@ -3,10 +3,8 @@
 import logging
 import os
 import signal
-import sys
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from workergate.errors import SetupError
 from workergate.profiles.loader import load_profile
@@ -35,7 +33,6 @@ _ENGINE_STOP_S = 0.9
 
 def run_worker(engine: EngineCommand | None = None) -> None:
     """Run the worker until SIGTERM. The engine is stopped last, after the worker has drained."""
-    _forget_current_folder()
     with starting("up", read_settings) as settings:
         if settings.worker_profile:
             use_repository_profile(settings)
@@ -65,13 +62,6 @@ def run_worker(engine: EngineCommand | None = None) -> None:
             _ManifestWatcher(settings, user_stages).poll_stages if settings.hosts_a_file else None
         )
         supervise(stages, settings.drain_seconds, poll_stages)
-
-
-def _forget_current_folder() -> None:
-    """Undo what `python -m` adds to the path, so that a user's `redis.py` shadows nothing."""
-    is_module = getattr(sys.modules["__main__"], "__spec__", None) is not None
-    if is_module and not getattr(sys.flags, "safe_path", False) and sys.path[0] == str(Path.cwd()):
-        del sys.path[0]
 
 
 class _ManifestWatcher:

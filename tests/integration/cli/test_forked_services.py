@@ -1,6 +1,8 @@
 """The services of `workergate up` are forks of it, and must behave as programs of their own."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +25,30 @@ atexit.register(lambda: pathlib.Path(f"ended-{os.getpid()}").touch())
 def weigh(payload, settings):
     return pool.submit(lambda: %d).result(timeout=5)
 """
+HOOK_WITH_LOGS = """
+import logging.handlers
+
+file = open("file.log", "a")
+log = logging.getLogger("mine")
+log.addHandler(logging.handlers.MemoryHandler(100, target=logging.FileHandler("logger.log")))
+
+def weigh(payload, settings):
+    print("weighed", file=file)
+    log.warning("weighed")
+    return 1
+"""
+
+
+def up_with(number, handler):
+    """Return a command that starts `workergate up` with this way of handling a signal."""
+    handle = f"import os, signal, sys; signal.signal({number}, signal.{handler.name})"
+    return [
+        sys.executable,
+        "-c",
+        f"{handle}; os.execv(sys.argv[1], sys.argv[1:])",
+        *WORKERGATE,
+        "up",
+    ]
 
 
 def write_hook(directory, code):
@@ -83,6 +109,40 @@ async def test_a_hook_is_imported_by_the_proxy_itself_at_each_start(
     await until(lambda: control_plane.total("cur_perf") == 107)
 
 
+async def test_what_a_hook_has_written_is_in_its_files_after_a_stop(make_worker, tmp_path):
+    profile = write_hook(tmp_path, HOOK_WITH_LOGS)
+    worker = await make_worker(ENGINE_PROFILE=profile, WORKLOAD_MODE="requested").start()
+    assert await worker.call() == 200
+
+    worker.process.terminate()
+    await until(lambda: worker.process.poll() == 0)
+
+    for name in ("file.log", "logger.log"):
+        assert (worker.directory / name).read_text() == "weighed\n"
+
+
+async def test_ctrl_c_during_a_hooks_import_shows_no_traceback(make_worker, tmp_path):
+    profile = write_hook(tmp_path, "import time\nprint('importing', flush=True)\ntime.sleep(60)")
+    worker = make_worker(ENGINE_PROFILE=profile)
+    worker.spawn(up_with(signal.SIGINT, signal.SIG_DFL))
+    await until(lambda: "importing" in worker.output(), 60)
+
+    os.killpg(worker.process.pid, signal.SIGINT)
+    await until(lambda: worker.process.poll() is not None)
+
+    assert worker.output().split() == ["importing", "Aborted!"]
+
+
+async def test_it_restarts_a_service_even_if_its_starter_ignores_sigchld(make_worker):
+    worker = make_worker()
+    worker.spawn(up_with(signal.SIGCHLD, signal.SIG_IGN))
+    await until(worker.control_plane.is_ready, 60)
+
+    await worker.restart_proxy()
+
+    assert "proxy ended with status -9" in worker.output()
+
+
 async def test_a_hook_that_ends_its_process_at_import_is_a_boot_error(
     make_worker, control_plane, tmp_path
 ):
@@ -96,7 +156,8 @@ async def test_a_hook_that_ends_its_process_at_import_is_a_boot_error(
 
 async def test_python_m_lets_no_file_in_the_current_folder_shadow_a_library(make_worker):
     worker = make_worker()
-    (worker.directory / "redis.py").write_text("raise SystemExit('the wrong redis')")
+    for name in ("queue", "uvloop", "redis"):
+        (worker.directory / f"{name}.py").write_text(f"raise SystemExit('the wrong {name}')")
 
     await start_in_a_new_interpreter(worker)
 
