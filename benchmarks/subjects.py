@@ -1,6 +1,8 @@
 """What is measured: workergate, Vast's worker and a bare nginx, each in front of one engine."""
 
+import collections
 import contextlib
+import re
 import sys
 import tempfile
 import time
@@ -60,7 +62,22 @@ class Subject:
         return sum(sum(process.cpu_times()[:4]) for process in self.processes())
 
     def memory_mb(self):
-        return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
+        return memory_of(self.processes()) / 1e6
+
+
+def memory_of(processes):
+    """Return the bytes that these processes would hold on a machine of their own.
+
+    PSS alone would pass a part of each library to whatever else has it loaded. So a file counts in
+    full, once, with the most pages that one of them has.
+    """
+    anonymous, files = 0, collections.Counter()
+    for process in processes:
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        anonymous += 1024 * int(re.search(r"Pss_Anon: +(\d+)", rollup)[1])
+        for mapped in process.memory_maps():
+            files[mapped.path] = max(files[mapped.path], mapped.rss - mapped.anonymous)
+    return anonymous + files.total()
 
 
 @contextlib.asynccontextmanager

@@ -38,7 +38,7 @@ async def compare_workers(names, rounds):
 
 
 async def compare_starts(names, rounds):
-    """Each runs alone here, or it would share the memory of its libraries with the others."""
+    """Each runs alone here, so that no other delays its start."""
     figures, names = Figures("Start"), [name for name in names if name != "nginx"]
     async with nginx(INSTANT_ENGINE) as engine:
         for name in names * (2 * rounds + 1):
