@@ -123,6 +123,15 @@ def test_a_batch_is_planned_to_end_a_fifth_of_its_window_early(now, done, behind
     assert status.behind == pytest.approx(behind, abs=bool(behind))
 
 
+def test_a_batchs_models_share_its_delay_by_the_lines_that_they_have_left():
+    terms = {"endpoint": "", "input_file_id": "", "completion_window": "", "output_lasts_s": 0}
+    targets = [Target("/a", "a", "", 50), Target("/b", "a", "", 25), Target("/a", "b", "", 25)]
+    batch = Batch(**terms, status="in_progress", total=100, running=20, targets=targets)
+    job = Job(id="", token="", route="", created_at=0, deadline_at=1000, batch=batch)
+
+    assert {each.model: each.behind for each in statuses_of(job, 900)} == {"a": 60, "b": 20}
+
+
 def test_the_expected_end_leaves_out_the_wait_for_a_worker():
     pace = Pace()
 
