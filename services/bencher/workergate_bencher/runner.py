@@ -191,7 +191,9 @@ class Runner:
         state.measures_further, state.own_load_until = True, math.inf
         state.changed()
         await run_until_first_ends(measure(), until_queued())
-        if outcome.report or outcome.error:
+        if is_edited(report, state.settings.state_dir):
+            log.info("a score has been written by hand meanwhile, and counts after a restart")
+        elif outcome.report or outcome.error:
             self._record_outcome(outcome)
         # The load may have been too much for the engine.
         if outcome.error or self._lifecycle.faults:

@@ -48,6 +48,16 @@ async def test_the_full_benchmark_follows_a_restart_and_is_no_load(make_worker, 
     await until(lambda: float(worker.indicator.read_text()) == stored(worker)["score"])
 
 
+async def test_a_number_that_is_written_during_the_full_benchmark_stays(make_worker):
+    worker = await new_worker(make_worker)
+    await until(lambda: "measuring further" in worker.output(), 90)
+
+    worker.indicator.write_text("77")
+
+    await until(lambda: "counts after a restart" in worker.output(), 150)
+    assert worker.indicator.read_text() == "77"
+
+
 async def test_a_request_calls_the_full_benchmark_off(make_worker, engine):
     worker = await new_worker(make_worker)
     measuring = await next_benchmark_request(engine)

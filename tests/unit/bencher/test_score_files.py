@@ -150,6 +150,20 @@ def test_an_edited_number_outlasts_a_change_of_the_setup_but_an_unsaved_score_do
     assert report_for_setup(unsaved, {"image": "b"}, *worker_of(tmp_path)) is None
 
 
+def test_a_kill_while_saving_leaves_no_score_that_looks_edited(tmp_path, monkeypatch):
+    def write_only_the_details(path, content):
+        if path.name == SCORE_FILE:
+            raise SystemExit
+        path.write_bytes(content)
+
+    save_report(tmp_path, REPORT)
+    monkeypatch.setattr("workergate_bencher.score.files.replace_file", write_only_the_details)
+    with pytest.raises(SystemExit):
+        save_report(tmp_path, replace(REPORT, score=9))
+
+    assert loaded(tmp_path) is None
+
+
 def test_a_bare_number_holds_for_any_setup(tmp_path):
     (tmp_path / SCORE_FILE).write_text("7")
 

@@ -90,7 +90,9 @@ def is_edited(report: Report, state_dir: Path) -> bool:
     """
     with contextlib.suppress(SetupError, ValueError):
         details = _read_details(state_dir)
-        return details.measured_at == report.measured_at and details.score != report.score
+        return details.measured_at == report.measured_at and (
+            details.score != report.score or details.score != _read_score(state_dir / SCORE_FILE)
+        )
     return False
 
 
@@ -155,12 +157,8 @@ def _read_score(path: Path) -> float:
 def save_report(state_dir: Path, report: Report) -> None:
     """Store the report and its score, or raise OSError.
 
-    The report goes first, because a score without a fingerprint would be trusted.
+    A score that is left without its own report would be trusted, as one that the user has written.
     """
+    (state_dir / SCORE_FILE).unlink(missing_ok=True)
     _write_details(state_dir, report)
-    try:
-        replace_file(state_dir / SCORE_FILE, str(report.score).encode())
-    except OSError:
-        # The old score does not belong to the new details.
-        (state_dir / SCORE_FILE).unlink(missing_ok=True)
-        raise
+    replace_file(state_dir / SCORE_FILE, str(report.score).encode())
