@@ -12,6 +12,8 @@ from workergate.runtime.logs import LogLimiter
 
 log = logging.getLogger(__name__)
 
+_ROUTINE = (Cause.NO_SPARE_TIME, Cause.GAVE_WAY)  # A batch's line just waits again.
+
 
 class ErrorReplies:
     def __init__(self) -> None:
@@ -23,7 +25,8 @@ class ErrorReplies:
         self.counts[label] += 1
         # A field's problem may quote the payload, which must not go into the log.
         logged = f"malformed {', '.join(error.fields)}" if error.fields else str(error)
-        self._log_limiter.warn(label, f"answered {error.status}: {logged}", context.request_idx)
+        if error.cause not in _ROUTINE:
+            self._log_limiter.warn(label, f"answered {error.status}: {logged}", context.request_idx)
         fields = {"fields": error.fields} if error.fields else {}
         body = {"error": str(error), "cause": label, **fields, **error.details}
         return json_response(body, error.status, error.headers)
