@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 CHAT = "/v1/chat/completions"
 TOKENS, LIVE_SHARE = 16, 0.3
-ROUNDS, ROUND_S = 3, 60
+ROUNDS, ROUND_S = 5, 60
 
 
 def chat(randomness):
@@ -70,12 +70,13 @@ async def test_a_batch_fills_llama_beside_live_traffic(fleet):
             await api.results(batch, "cancelled")
             await asyncio.sleep(5)  # llama.cpp finishes the lines that it has begun
 
-    print(f"capacity: {capacity * TOKENS:.0f} answer tokens a second")
+    print(f"capacity: {capacity * TOKENS:.1f} answer tokens a second")
     rates = []
     for name, rounds in (("without a batch", alone), ("with a batch", beside)):
         waits_s = [each for waits, _ in rounds for each in waits]
         rates.append(statistics.mean(rate for _, rate in rounds))
         median_s, high_s = statistics.median(waits_s), statistics.quantiles(waits_s, n=20)[-1]
-        print(f"{name}: {rates[-1] * TOKENS:.0f} tokens a second; {len(waits_s)} first tokens")
+        print(f"{name}: {rates[-1] * TOKENS:.1f} tokens a second; {len(waits_s)} first tokens")
         print(f"  median {median_s:.2f} s, 95th percentile {high_s:.2f} s")
+        print("  the longest:", *(f"{each:.2f}" for each in sorted(waits_s)[-5:]))
     assert rates[1] > rates[0]

@@ -69,6 +69,17 @@ async def test_what_cannot_be_stopped_leaves_room_for_the_latest_peak():
     assert engine.running == ["c", "d"]
 
 
+@pytest.mark.parametrize(("stoppable", "started"), [(True, "abcdef"), (False, "abc")])
+async def test_only_what_can_be_stopped_tries_slots_that_are_not_proven(stoppable, started):
+    engine, queues = Engine(None), Queues(None, dict)
+    queues.set_spare_slots(spare.EngineSlots(estimated=6, proven=4))
+    engine.queue = queues.for_route(Route())
+
+    await engine.start(*"abcdefg", stoppable=stoppable)
+
+    assert engine.running == list(started)
+
+
 async def test_lines_leave_room_on_a_parallel_route_too():
     engine, queues = Engine(None), Queues(None, dict)
     queues.set_spare_slots(spare.EngineSlots(4, 4))

@@ -13,7 +13,8 @@ from workergate.http.errors import Cause, HttpError
 from workergate.vast.extensions import SpareTerms
 
 _LONGEST_WAIT_S = 10  # after this, the request had better try another worker
-_PEAK_LASTS_S = 15  # and up to twice that
+# A peak is kept for up to twice this. A slow engine needs that long to see dozens of requests.
+_PEAK_LASTS_S = 60
 _SLOTS_FOR_ONE_KEPT_FREE = 10
 
 
@@ -86,7 +87,8 @@ class SpareSlots:
             unstoppable = sum(not each.terms.stoppable for each in self.running)
             # Without this, live requests could keep a small engine from a batch for good.
             is_starved = request.terms.due and not self.running
-            if request.terms.stoppable or is_starved or leaves_room(slots, unstoppable, live, peak):
+            has_room = leaves_room(self.slots.proven, unstoppable, live, peak)
+            if request.terms.stoppable or is_starved or has_room:
                 self.running[request] = None
                 self._count_slot(1)
                 self.waiting.pop(request).set_result(None)
