@@ -21,7 +21,7 @@ def read_user_text(path: Path) -> str:
 
 
 @contextmanager
-def _draft(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Iterator[Path]:
+def draft_of(path: Path, content: bytes | Pieces, mode: int, durable: bool) -> Iterator[Path]:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
     draft = Path(name)
@@ -69,7 +69,7 @@ def replace_file(
 
     A durable file survives a power cut, but its fsync may wait behind a model's download.
     """
-    with _draft(path, content, mode, durable) as draft:
+    with draft_of(path, content, mode, durable) as draft:
         if owner:
             os.chown(draft, *owner)
         draft.replace(path)
@@ -77,5 +77,5 @@ def replace_file(
 
 def create_private_file(path: Path, content: bytes) -> None:
     """Create a file atomically. Raise FileExistsError if another process created it first."""
-    with _draft(path, content, 0o600, durable=True) as draft:
+    with draft_of(path, content, 0o600, durable=True) as draft:
         path.hardlink_to(draft)

@@ -151,17 +151,29 @@ def test_an_edited_number_outlasts_a_change_of_the_setup_but_an_unsaved_score_do
 
 
 def test_a_kill_while_saving_leaves_no_score_that_looks_edited(tmp_path, monkeypatch):
-    def write_only_the_details(path, content):
+    def replace_only_the_details(draft, path):
         if path.name == SCORE_FILE:
             raise SystemExit
-        path.write_bytes(content)
+        draft.rename(path)
 
     save_report(tmp_path, REPORT)
-    monkeypatch.setattr("workergate_bencher.score.files.replace_file", write_only_the_details)
+    monkeypatch.setattr(Path, "replace", replace_only_the_details)
     with pytest.raises(SystemExit):
         save_report(tmp_path, replace(REPORT, score=9))
 
     assert loaded(tmp_path) is None
+
+
+def test_a_full_disk_leaves_the_old_score(tmp_path, monkeypatch):
+    def no_room(descriptor):
+        raise OSError("No space left on device")
+
+    save_report(tmp_path, REPORT)
+    monkeypatch.setattr("os.fsync", no_room)
+    with pytest.raises(OSError, match="No space"):
+        save_report(tmp_path, replace(REPORT, score=9))
+
+    assert loaded(tmp_path) == REPORT
 
 
 def test_a_bare_number_holds_for_any_setup(tmp_path):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from workergate.errors import SetupError
 from workergate.profiles.schema import Profile
-from workergate.runtime.files import read_user_text, replace_file
+from workergate.runtime.files import draft_of, read_user_text, replace_file
 from workergate.settings import Settings
 from workergate_bencher.engine.setup import Setup, changes
 from workergate_bencher.measure.fingerprint import changed, difference, fingerprint
@@ -79,7 +79,7 @@ def _with_fingerprint(report: Report, updated: Fingerprint, state_dir: Path) -> 
     with contextlib.suppress(OSError, SetupError, ValueError):
         # After a full disk, the file may still hold the score of an earlier engine.
         if (details := _read_details(state_dir)).measured_at == report.measured_at:
-            _write_details(state_dir, replace(details, fingerprint=updated))
+            replace_file(state_dir / DETAILS_FILE, _encoded(replace(details, fingerprint=updated)))
     return replace(report, fingerprint=updated)
 
 
@@ -139,8 +139,8 @@ def _read_details(state_dir: Path) -> Report:
     return report
 
 
-def _write_details(state_dir: Path, report: Report) -> None:
-    replace_file(state_dir / DETAILS_FILE, msgspec.json.format(msgspec.json.encode(report)))
+def _encoded(report: Report) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report))
 
 
 def _read_score(path: Path) -> float:
@@ -155,10 +155,13 @@ def _read_score(path: Path) -> float:
 
 
 def save_report(state_dir: Path, report: Report) -> None:
-    """Store the report and its score, or raise OSError.
-
-    A score that is left without its own report would be trusted, as one that the user has written.
-    """
-    (state_dir / SCORE_FILE).unlink(missing_ok=True)
-    _write_details(state_dir, report)
-    replace_file(state_dir / SCORE_FILE, str(report.score).encode())
+    """Store the report and its score, or raise OSError. A full disk leaves the old ones."""
+    details, score = state_dir / DETAILS_FILE, state_dir / SCORE_FILE
+    with (
+        draft_of(details, _encoded(report), 0o600, durable=True) as new_details,
+        draft_of(score, str(report.score).encode(), 0o600, durable=True) as new_score,
+    ):
+        # Beside another report, the old score would pass for one that the user has written.
+        score.unlink(missing_ok=True)
+        new_details.replace(details)
+        new_score.replace(score)
