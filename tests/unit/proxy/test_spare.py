@@ -69,6 +69,17 @@ async def test_what_cannot_be_stopped_leaves_room_for_the_latest_peak():
     assert engine.running == ["c", "d"]
 
 
+async def test_a_peak_from_before_the_batch_counts_too():
+    engine = Engine(4)
+    await engine.start(*"xyz")
+    for name in "xyz":
+        await engine.end(name)
+
+    await engine.start(*"abc", stoppable=False)
+
+    assert engine.running == ["a"]
+
+
 @pytest.mark.parametrize(("stoppable", "started"), [(True, "abcdef"), (False, "abc")])
 async def test_only_what_can_be_stopped_tries_slots_that_are_not_proven(stoppable, started):
     engine, queues = Engine(None), Queues(None, dict)

@@ -56,8 +56,7 @@ class RequestQueue:
         """
         if not self._shares():  # the team is alone, or no router has vouched for it
             team, from_gateway = "", False
-        if self.spare.running or self.spare.waiting:
-            self.spare.make_room(self._live + 1)
+        self.spare.make_room(self._live + 1)  # with no batch too, for one may come after this peak
         if self._has_room(self._max_concurrency if is_probe else self._limit_for_teams):
             self._count(team, 1)
         else:
