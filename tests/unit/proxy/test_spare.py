@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -78,6 +79,27 @@ async def test_a_peak_from_before_the_batch_counts_too():
     await engine.start(*"abc", stoppable=False)
 
     assert engine.running == ["a"]
+
+
+@pytest.mark.parametrize(("quiet_s", "started"), [(1, "a"), (59, "a"), (121, "abc")])
+async def test_a_peak_ages_from_the_end_of_its_requests(monkeypatch, quiet_s, started):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(spare, "time", clock)
+    engine = Engine(4)
+
+    def let_pass(seconds):
+        for _ in range(seconds):
+            clock.now += 1
+            engine.queue.set_spare_slots(spare.EngineSlots())
+
+    await engine.start(*"xyz")
+    let_pass(175)
+    for name in "xyz":
+        await engine.end(name)
+    let_pass(quiet_s)
+    await engine.start(*"abc", stoppable=False)
+
+    assert engine.running == list(started)
 
 
 @pytest.mark.parametrize(("stoppable", "started"), [(True, "abcdef"), (False, "abc")])

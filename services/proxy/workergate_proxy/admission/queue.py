@@ -75,6 +75,7 @@ class RequestQueue:
 
     def set_spare_slots(self, slots: EngineSlots) -> None:
         self.spare.slots = EngineSlots(*(min(each, self._max_concurrency) for each in slots))
+        self.spare.age_peak(self._live)
         self._fill_slots()
 
     def hold(self, is_held: bool) -> None:

@@ -54,7 +54,8 @@ class SpareSlots:
         self.running: dict[SpareRequest, None] = {}  # the oldest first
         self.waiting: dict[SpareRequest, asyncio.Future[None]] = {}
         self._count_slot = count_slot
-        self._peaks: dict[int, int] = {}  # of live requests, by period
+        self._peak = self._earlier_peak = 0  # of live requests, in this period and the one before
+        self._period_began_at = time.monotonic()
 
     async def wait(self, request: SpareRequest, fill: Callable[[], None]) -> None:
         """Wait until the request is running, or raise HttpError. Call `release` in either case."""
@@ -78,7 +79,7 @@ class SpareSlots:
 
     def fill(self, live: int) -> None:
         """Start the waiting requests that fit."""
-        peak = self._peak(live)
+        peak = max(self._peak, self._earlier_peak)
         # An estimate is tested by going past what is proven, which only a quiet engine may do.
         slots = self.slots.proven if peak else self.slots.estimated
         for request in sorted(self.waiting, key=lambda each: not each.terms.due):
@@ -95,7 +96,9 @@ class SpareSlots:
 
     def make_room(self, live: int) -> None:
         """Stop as many requests as are in the way of the live ones."""
-        self._peak(live)
+        self._peak = max(self._peak, live)
+        if not self.running:
+            return
         excess = live + sum(not each.gave_way for each in self.running) - self.slots.proven
         while excess > 0 and self.stop_one():
             excess -= 1
@@ -104,9 +107,7 @@ class SpareSlots:
         """Stop the request that has done the least. Return False if none can be stopped."""
         return any(request.give_way() for request in reversed(self.running))
 
-    def _peak(self, live: int) -> int:
-        """Record the number of live requests, and return the highest of late."""
-        period = int(time.monotonic() / _PEAK_LASTS_S)
-        earlier, current = (self._peaks.get(each, 0) for each in (period - 1, period))
-        self._peaks = {period - 1: earlier, period: max(current, live)}
-        return max(self._peaks.values())
+    def age_peak(self, live: int) -> None:
+        """Forget old peaks, but not the requests that are still open. Call this often."""
+        if (now := time.monotonic()) - self._period_began_at >= _PEAK_LASTS_S:
+            self._earlier_peak, self._peak, self._period_began_at = self._peak, live, now
