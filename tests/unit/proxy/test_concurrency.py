@@ -107,6 +107,16 @@ def test_the_estimate_doubles_until_the_engine_first_queues():
     assert follow(never_queued, *samples) == [16, 32, 32, 25, 32]
 
 
+def test_a_doubled_estimate_proves_no_slots_for_spare_work():
+    estimator = benchmarked(2, (1, 2, 4), slots=4)
+
+    follow(estimator, (4, 0))
+    assert estimator.for_spare_work(1) == (8, 4)
+
+    follow(estimator, (6, 0))
+    assert estimator.for_spare_work(1) == (8, 6)
+
+
 def test_requests_that_the_engine_is_preparing_count_as_started():
     assert follow(swept(8), (5, 0, 3), (6, 0, 4)) == [10, 13]
     assert follow(swept(8), (8, 20, 4), (8, 20, 4), (7, 0, 5)) == [8, 12, 13]

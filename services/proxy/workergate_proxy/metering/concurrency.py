@@ -61,6 +61,8 @@ class ConcurrencyEstimator:
             estimated = proven = min(estimated, self._benchmarked)
         elif self._has_queued:
             proven = min(estimated, self._most_running or 1)
+        elif self._benchmarked:
+            proven = min(estimated, max(self._benchmarked, self._most_running))
         return EngineSlots(estimated, proven)
 
     def calibrate(self, engine: EngineState) -> None:
