@@ -162,7 +162,7 @@ async def serve(settings: Settings) -> None:
             meter.learned,
             concurrency.value(time.monotonic()),
             decides_turns=journal.teams.past_gateway > 0,
-            spare_slots=int(concurrency.for_spare_work(time.monotonic()).estimated),
+            spare_slots=concurrency.for_spare_work(time.monotonic()).offered,
         )
 
     handler = RequestHandler(

@@ -107,14 +107,25 @@ def test_the_estimate_doubles_until_the_engine_first_queues():
     assert follow(never_queued, *samples) == [16, 32, 32, 25, 32]
 
 
-def test_a_doubled_estimate_proves_no_slots_for_spare_work():
-    estimator = benchmarked(2, (1, 2, 4), slots=4)
+@pytest.mark.parametrize("saturating", [2, 4], ids=["levelled off", "ran out of time"])
+def test_a_doubled_estimate_proves_no_slots_for_spare_work(saturating):
+    estimator = benchmarked(saturating, (1, 2, 4), slots=4)
 
     follow(estimator, (4, 0))
     assert estimator.for_spare_work(1) == (8, 4)
 
     follow(estimator, (6, 0))
-    assert estimator.for_spare_work(1) == (8, 6)
+    assert estimator.for_spare_work(1).proven == 6
+
+
+@pytest.mark.parametrize(("slots", "offered"), [(1, 1), (4, 5)])
+def test_a_worker_with_one_slot_offers_no_second_that_it_means_to_try(slots, offered):
+    estimator = swept(slots)
+
+    follow(estimator, (slots, 0))
+
+    assert estimator.for_spare_work(1).estimated == slots + 1
+    assert estimator.for_spare_work(1).offered == offered
 
 
 def test_requests_that_the_engine_is_preparing_count_as_started():

@@ -22,6 +22,11 @@ class EngineSlots(NamedTuple):
     estimated: float = math.inf
     proven: float = math.inf  # a request within these is sure to start at once
 
+    @property
+    def offered(self) -> int:
+        """Return the number for the router, which keeps one of the workers with one slot free."""
+        return int(self.estimated) if self.proven > 1 else 1
+
 
 def leaves_room(slots: float, unstoppable: int, live: int, live_peak: int) -> bool:
     """Return whether one more request that cannot be stopped leaves enough for live ones."""

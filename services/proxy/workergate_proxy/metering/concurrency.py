@@ -61,8 +61,8 @@ class ConcurrencyEstimator:
             estimated = proven = min(estimated, self._benchmarked)
         elif self._has_queued:
             proven = min(estimated, self._most_running or 1)
-        elif self._benchmarked:
-            proven = min(estimated, max(self._benchmarked, self._most_running))
+        elif self._found_slots:
+            proven = min(estimated, max(self._found_slots, self._most_running))
         return EngineSlots(estimated, proven)
 
     def calibrate(self, engine: EngineState) -> None:
@@ -107,6 +107,7 @@ class ConcurrencyEstimator:
         # A benchmark has found a limit only if it went further, which a fixed one never does.
         has_limit = saturating < most_tried
         self._benchmarked = max(slots, saturating) if has_limit else 0
+        self._found_slots = self._benchmarked or slots  # the engine has these, if not more
         self._by_gauges = self._benchmarked or None
         # A sweep doubles its steps, so the true number is below twice the one that it found.
         self._by_sweep = max(2 * saturating, slots) if has_limit else None
