@@ -58,13 +58,14 @@ async def test_a_batch_fills_llama_beside_live_traffic(fleet):
         began = time.monotonic()
         await asyncio.gather(*(flood() for _ in range(8)))
         capacity, alone, beside = 48 / (time.monotonic() - began), [], []
+        await asyncio.sleep(ROUND_S)  # lines leave room for the flood's peak for two minutes
         for seed in range(ROUNDS):  # in turns, and with the same arrivals
             alone.append(await live_round(seed))
             lines = [
                 line(n, CHAT) | {"body": chat(prompts) | {"ignore_eos": True}} for n in range(2000)
             ]
             batch = await api.start(lines, endpoint=CHAT)
-            await api.until(batch, lambda batch: batch.request_counts.completed)
+            await api.until(batch, lambda batch: batch.status == "in_progress")
             beside.append(await live_round(seed, batch))
             await api.batches.cancel(batch.id)
             await api.results(batch, "cancelled")
