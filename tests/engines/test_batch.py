@@ -65,7 +65,7 @@ async def test_a_batch_fills_llama_beside_live_traffic(fleet):
                 line(n, CHAT) | {"body": chat(prompts) | {"ignore_eos": True}} for n in range(2000)
             ]
             batch = await api.start(lines, endpoint=CHAT)
-            await api.until(batch, lambda batch: batch.status == "in_progress")
+            await api.until(batch, "in_progress")
             beside.append(await live_round(seed, batch))
             await api.batches.cancel(batch.id)
             await api.results(batch, "cancelled")

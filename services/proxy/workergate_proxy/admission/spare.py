@@ -24,7 +24,10 @@ class EngineSlots(NamedTuple):
 
     @property
     def offered(self) -> int:
-        """Return the number for the router, which keeps one of the workers with one slot free."""
+        """Return how many slots the worker reports to the router.
+
+        The router keeps one single-slot worker free, so it must not hear of an unproven second.
+        """
         return int(self.estimated) if self.proven > 1 else 1
 
 
