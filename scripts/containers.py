@@ -1,5 +1,6 @@
 """The stack under Docker Compose, on upstream images or, where none can be pulled, on stand-ins."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -93,16 +94,19 @@ class Compose:
     def _environment(self) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name not in READERS}
         files = {
-            "WORKERGATE_ENV_FILE": self._names_file("env", self.variables),
-            "ENGINE_ENV_FILE": self._names_file("engine", without_worker_secrets(self.variables)),
+            "WORKERGATE_ENV_FILE": _names_file(self.variables),
+            "ENGINE_ENV_FILE": _names_file(without_worker_secrets(self.variables)),
         }
         return inherited | self.variables | files
 
-    def _names_file(self, suffix: str, variables: Mapping[str, str]) -> str:
-        """The values travel in the environment, so no second parser can read them differently."""
-        path = CACHE_DIR / f"{self.project}.{suffix}"
-        replace_file(path, "".join(f"{name}\n" for name in variables).encode())
-        return str(path)
+
+def _names_file(variables: Mapping[str, str]) -> str:
+    """The values travel in the environment, so no second parser can read them differently."""
+    names = "".join(f"{name}\n" for name in sorted(variables)).encode()
+    # Named by its content, so that a command that runs meanwhile cannot change it.
+    path = CACHE_DIR / "variables" / hashlib.sha256(names).hexdigest()[:16]
+    replace_file(path, names)
+    return str(path)
 
 
 def _available(variable: str, image: str) -> str:

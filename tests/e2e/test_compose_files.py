@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -121,6 +122,19 @@ def test_make_up_and_plain_compose_expand_references_alike(tmp_path):
     for services in (plain_compose(tmp_path / ".env"), as_make_up(tmp_path / ".env")):
         printed = services["router"]["environment"]  # with each $ doubled
         assert {name: printed.get(name, "").replace("$$", "$") for name in expected} == expected
+
+
+def test_commands_that_run_at_once_each_see_their_own_variables():
+    def seen_with(name):
+        services = Compose({name: "set"}).services()
+        return [
+            [found for found in services[service]["environment"] if found.startswith("OWN_")]
+            for service in ("router", "engine")
+        ]
+
+    names = [f"OWN_{number}" for number in range(4)]
+    with ThreadPoolExecutor(len(names)) as pool:
+        assert list(pool.map(seen_with, names)) == [[[name], [name]] for name in names]
 
 
 def test_the_engines_container_has_none_of_the_workers_secrets(tmp_path):
