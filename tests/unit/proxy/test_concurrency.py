@@ -118,6 +118,17 @@ def test_a_doubled_estimate_proves_no_slots_for_spare_work(saturating):
     assert estimator.for_spare_work(1).proven == 6
 
 
+@pytest.mark.parametrize(
+    ("steps", "proven", "offered"), [((1,), 1, 1), ((1, 2, 4), 4, 8), ((1, 4, 16), 8, 8)]
+)
+def test_without_gauges_a_sweep_that_ran_out_of_time_proves_only_what_it_tried(
+    steps, proven, offered
+):
+    slots = benchmarked(steps[-1], steps).for_spare_work(0)
+
+    assert (slots.proven, slots.offered) == (proven, offered)
+
+
 @pytest.mark.parametrize(("slots", "offered"), [(1, 1), (4, 5)])
 def test_a_worker_with_one_slot_offers_no_second_that_it_means_to_try(slots, offered):
     estimator = swept(slots)
