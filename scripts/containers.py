@@ -93,11 +93,12 @@ class Compose:
 
     def _environment(self) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name not in READERS}
+        variables = self.variables.copy()  # `prepare_images` adds to them in other threads
         files = {
-            "WORKERGATE_ENV_FILE": _names_file(self.variables),
-            "ENGINE_ENV_FILE": _names_file(without_worker_secrets(self.variables)),
+            "WORKERGATE_ENV_FILE": _names_file(variables),
+            "ENGINE_ENV_FILE": _names_file(without_worker_secrets(variables)),
         }
-        return inherited | self.variables | files
+        return inherited | variables | files
 
 
 def _names_file(variables: Mapping[str, str]) -> str:
