@@ -226,6 +226,7 @@ def test_two_requests_show_that_a_slow_engine_runs_only_one():
         ({"notes": (OUT_OF_TIME,), "seconds": 60}, 4, 16),
         ({"notes": (OUT_OF_TIME,), "seconds": 240}, 0, 16),
         ({"notes": (OUT_OF_TIME,), "seconds": 60}, 16, 0),
+        ({"notes": (OUT_OF_TIME,), "seconds": 60, "can_yield": False}, 1, 0),
     ],
 )
 def test_each_benchmark_in_service_is_longer_than_the_last(report, used, budgets):

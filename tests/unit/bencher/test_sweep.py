@@ -142,6 +142,23 @@ def test_sweep_cut_short_by_its_budget_says_so():
     assert report.ran_out_of_time
 
 
+@pytest.mark.parametrize(
+    ("plan", "prompt_s", "continues"),
+    [
+        ({"costs": True}, 0.00001, True),
+        ({"costs": True}, 0.001, False),
+        ({"costs": True, "repeatable": False}, 0.00001, False),
+        ({"costs": False}, 0.001, False),  # Its prompts are not timed.
+    ],
+)
+def test_a_sweep_goes_on_in_service_only_if_no_client_could_notice(plan, prompt_s, continues):
+    report = SimulatedEngine(256, 0.2, prompt_s=prompt_s).measure(seconds=10, **plan)
+
+    assert report.ran_out_of_time
+    assert bool(report.further_budgets(10, 0)) == continues
+    assert report.notes[0].endswith("further when idle" if continues else "BENCHMARK_SECONDS")
+
+
 def test_more_budgets_let_a_sweep_that_ran_out_of_time_reach_the_top():
     engine = SimulatedEngine(256, 0.2)
 

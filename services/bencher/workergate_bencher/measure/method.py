@@ -176,7 +176,8 @@ class Measurement:
         else:
             costs = costs_of(top, saturating, prompts)
         can_yield = self._can_yield(prompts, steps[-1])
-        notes = self._notes(steps, can_yield=can_yield)
+        remedy = self._remedy(can_yield=can_yield)
+        notes = self._notes(steps, remedy)
         notes += (_NO_PROMPTS,) if has_prompts and not prompts else ()
         is_first = plan.first and not self._equals_full_benchmark(top)
         return Report(
@@ -188,16 +189,16 @@ class Measurement:
             chosen=choose_step(steps, plan.slo_ttft_s).concurrency,
             limits=calibrate(steps, plan.slo_ttft_s, self._sender.full_workload),
             costs=costs if plan.costs else None,
-            notes=notes if is_first else notes + self._length_notes(top, full),
+            notes=notes if is_first else notes + self._length_notes(top, full, remedy),
             is_first=is_first,
             can_yield=can_yield,
         )
 
     def _can_yield(self, prompts: PrefillTiming | None, busiest: Step) -> bool:
-        if self._sender.can_vary_prompts:
-            stop_s = _PREFILL_BATCH_TOKENS * prompts.token_s if prompts else 0
+        if prompts:
+            stop_s = _PREFILL_BATCH_TOKENS * prompts.token_s
         else:
-            # An engine that has no tokens to stop between may finish all that it has been sent.
+            # Nothing shows how soon the engine can stop, so it may finish all that it has.
             stop_s = busiest.duration_s.p95 / busiest.scale if busiest.duration_s else math.inf
         return self._plan.repeatable and self._sender.can_stop and stop_s <= _LONGEST_YIELD_S
 
@@ -386,11 +387,12 @@ class Measurement:
             self._lacked_time = True
             return None
 
-    def _remedy(self) -> str:
-        continues = self._plan.budgets < FURTHER_BUDGETS[-1]
-        return "a worker measures further when idle" if continues else "raise BENCHMARK_SECONDS"
+    def _remedy(self, *, can_yield: bool) -> str:
+        if can_yield and self._plan.budgets < FURTHER_BUDGETS[-1]:
+            return "a worker measures further when idle"
+        return "run `workergate bench`" if self._plan.first else "raise BENCHMARK_SECONDS"
 
-    def _length_notes(self, top: Step, full: FullLength | None) -> tuple[str, ...]:
+    def _length_notes(self, top: Step, full: FullLength | None, remedy: str) -> tuple[str, ...]:
         """Return a warning if shortened requests may have inflated the score.
 
         That can happen only on an engine that generates tokens.
@@ -400,16 +402,14 @@ class Measurement:
             return ()
         warning = "so the score may be too high for requests of full length"
         if full or self._lacked_time:
-            return (f"{OUT_OF_TIME} before a long context was timed, {warning}; {self._remedy()}",)
+            return (f"{OUT_OF_TIME} before a long context was timed, {warning}; {remedy}",)
         return (f"only shortened requests could be timed, {warning}; raise BENCHMARK_SECONDS",)
 
-    def _notes(self, steps: list[Step], *, can_yield: bool) -> tuple[str, ...]:
+    def _notes(self, steps: list[Step], remedy: str) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]
         notes = []
         is_low = is_far_from_top(steps) if self._plan.first else still_growing(steps)
         if self._sweeps and is_low and last.concurrency < self._max_concurrency:
-            is_kept = self._plan.first and not can_yield
-            remedy = "run `workergate bench`" if is_kept else self._remedy()
             notes.append(
                 f"{OUT_OF_TIME} at {last.concurrency} at once while throughput was still "
                 f"growing, so the score may be low; {remedy}"

@@ -101,8 +101,10 @@ class Report(Struct, frozen=True, kw_only=True):
 
         An earlier one has had `used` budgets.
         """
+        if not self.can_yield:
+            return 0
         if self.is_first:
-            return 1 if self.can_yield else 0
+            return 1
         least = max(2 * self.seconds / budget_s, used)
         longer = (budgets for budgets in FURTHER_BUDGETS if budgets > least)
         return next(longer, 0) if self.ran_out_of_time else 0
