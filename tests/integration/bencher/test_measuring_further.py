@@ -19,11 +19,9 @@ async def with_a_low_score(make_worker, seconds=2):
     await worker.start()
     worker.kill()
     details = worker.directory / ".has_benchmark.json"
-    details.write_text(
-        json.dumps(
-            json.loads(details.read_text()) | {"score": 50, "seconds": seconds, "notes": [NOTE]}
-        )
-    )
+    stored = json.loads(details.read_text()) | {"score": 50, "seconds": seconds, "notes": [NOTE]}
+    stored.pop("can_yield", None)  # That release did not know it.
+    details.write_text(json.dumps(stored))
     worker.indicator.write_text("50")
     return await worker.start()
 
