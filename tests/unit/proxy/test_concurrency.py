@@ -129,6 +129,10 @@ def test_without_gauges_a_sweep_that_ran_out_of_time_proves_only_what_it_tried(
     assert (slots.proven, slots.offered) == (proven, offered)
 
 
+def test_a_limit_tells_the_slots_that_a_sweep_had_no_time_to_find():
+    assert benchmarked(4, (1, 4), limit=32).for_spare_work(0) == (32, 32)
+
+
 @pytest.mark.parametrize(("slots", "offered"), [(1, 1), (4, 5)])
 def test_a_worker_with_one_slot_offers_no_second_that_it_means_to_try(slots, offered):
     estimator = swept(slots)

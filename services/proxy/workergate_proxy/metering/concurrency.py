@@ -107,8 +107,8 @@ class ConcurrencyEstimator:
         # A benchmark has found a limit only if it went further, which a fixed one never does.
         has_limit = saturating < most_tried
         self._benchmarked = max(slots, saturating) if has_limit else 0
-        # The engine has these, if not more.
-        self._found_slots = self._benchmarked or slots or most_tried
+        # The engine has these, if not more. The user's limit is taken at its word.
+        self._found_slots = self._benchmarked or slots or self._limit or most_tried
         self._by_gauges = self._benchmarked or None
         # A sweep doubles its steps, so the true number is below twice the one that it found.
         self._by_sweep = max(2 * saturating, slots) if has_limit else None
