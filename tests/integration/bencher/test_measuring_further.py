@@ -5,10 +5,9 @@ import json
 from tests.support.traffic import status_of
 from tests.support.waiting import until
 
-# As the release ad80151 stored it.
 NOTE = (
     "the time ran out at 2 at once while throughput was still growing, so the score may be low; "
-    "raise BENCHMARK_SECONDS"
+    "a worker measures further when idle"
 )
 
 
@@ -19,9 +18,8 @@ async def with_a_low_score(make_worker, seconds=2):
     await worker.start()
     worker.kill()
     details = worker.directory / ".has_benchmark.json"
-    stored = json.loads(details.read_text()) | {"score": 50, "seconds": seconds, "notes": [NOTE]}
-    stored.pop("can_yield", None)  # That release did not know it.
-    details.write_text(json.dumps(stored))
+    low = {"score": 50, "seconds": seconds, "notes": [NOTE], "can_yield": True}
+    details.write_text(json.dumps(json.loads(details.read_text()) | low))
     worker.indicator.write_text("50")
     return await worker.start()
 

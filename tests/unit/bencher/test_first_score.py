@@ -230,4 +230,8 @@ def test_two_requests_show_that_a_slow_engine_runs_only_one():
     ],
 )
 def test_each_benchmark_in_service_is_longer_than_the_last(report, used, budgets):
-    assert Report(score=1, **report).further_budgets(60, used) == budgets
+    assert Report(score=1, **{"can_yield": True} | report).further_budgets(60, used) == budgets
+
+
+def test_a_stored_report_that_does_not_say_it_can_yield_is_not_measured_in_service():
+    assert not Report(score=1, notes=(OUT_OF_TIME,)).further_budgets(60, 0)

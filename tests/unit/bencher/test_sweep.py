@@ -156,7 +156,7 @@ def test_a_sweep_goes_on_in_service_only_if_no_client_could_notice(plan, prompt_
 
     assert report.ran_out_of_time
     assert bool(report.further_budgets(10, 0)) == continues
-    assert report.notes[0].endswith("further when idle" if continues else "BENCHMARK_SECONDS")
+    assert report.notes[0].endswith("further when idle" if continues else "`workergate bench`")
 
 
 def test_more_budgets_let_a_sweep_that_ran_out_of_time_reach_the_top():

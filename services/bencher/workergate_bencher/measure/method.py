@@ -74,6 +74,8 @@ _WARM_UP_TRIES = 3
 _PROMPTS_SHARE = 0.12  # of the budget
 _FULL_LENGTH_SHARE = 0.4  # It gets this share of the budget even if less is left.
 _NO_PROMPTS = "the engine refused the prompts that were to be timed, so tokens are not metered"
+# A restart alone would keep the stored score.
+_GIVE_MORE_TIME = "raise BENCHMARK_SECONDS and run `workergate bench`"
 
 
 class Sender(Protocol):
@@ -390,7 +392,7 @@ class Measurement:
     def _remedy(self, *, can_yield: bool) -> str:
         if can_yield and self._plan.budgets < FURTHER_BUDGETS[-1]:
             return "a worker measures further when idle"
-        return "run `workergate bench`" if self._plan.first else "raise BENCHMARK_SECONDS"
+        return "run `workergate bench`" if self._plan.first else _GIVE_MORE_TIME
 
     def _length_notes(self, top: Step, full: FullLength | None, remedy: str) -> tuple[str, ...]:
         """Return a warning if shortened requests may have inflated the score.
@@ -403,7 +405,7 @@ class Measurement:
         warning = "so the score may be too high for requests of full length"
         if full or self._lacked_time:
             return (f"{OUT_OF_TIME} before a long context was timed, {warning}; {remedy}",)
-        return (f"only shortened requests could be timed, {warning}; raise BENCHMARK_SECONDS",)
+        return (f"only shortened requests could be timed, {warning}; {_GIVE_MORE_TIME}",)
 
     def _notes(self, steps: list[Step], remedy: str) -> tuple[str, ...]:
         slo_ttft_s, last = self._plan.slo_ttft_s, steps[-1]

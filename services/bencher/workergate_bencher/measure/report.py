@@ -85,8 +85,8 @@ class Report(Struct, frozen=True, kw_only=True):
     # The score is a first one, from a few seconds of measuring. A full benchmark replaces it.
     is_first: bool = False
     # A full benchmark could make way for a client at once and without a trace, so it may run in
-    # service.
-    can_yield: bool = True
+    # service. A stored report that does not say so has not shown it.
+    can_yield: bool = False
 
     @property
     def slo_ttft_s(self) -> float | None:
