@@ -4,6 +4,7 @@ import asyncio
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.simulated_engine import SimulatedEngine
 from tests.unit.bencher.test_context import score_over_truth
@@ -102,6 +103,52 @@ def test_an_engine_that_loads_at_its_first_request_is_measured_as_well_as_any(lo
 
     assert score_over_truth(report, engine) == pytest.approx(1, abs=0.05)
     assert report.seconds <= loading_s + 7.5
+
+
+class Stalling(SimulatedEngine):
+    """It stalls once, as when it compiles, at the first prompt for which `stalls_at` holds."""
+
+    delay_s = stall_s = 0  # The delay comes before each request has a slot, as behind a guard.
+
+    def stalls_at(self, tokens):
+        return True
+
+    async def _call(self, *arguments, **options):
+        began_at = now()
+        await asyncio.sleep(self.delay_s)
+        return replace(await super()._call(*arguments, **options), began_at=began_at)
+
+    async def _read(self, tokens):
+        if self.stalls_at(tokens):
+            tokens, self.stall_s = tokens + self.stall_s / self.prompt_s, 0
+        await super()._read(tokens)
+
+
+@pytest.mark.parametrize("stall_s", [0.2, 0.4, 1])
+@pytest.mark.parametrize("words", [32, 200, 900])
+def test_one_stall_is_not_the_cost_of_prompts(words, stall_s):
+    steady, engine = (Stalling(16, 0.01, prompt_s=0.00005) for _ in "12")
+    engine.stall_s, engine.stalls_at = stall_s, lambda tokens: tokens >= words
+
+    report = first_score(engine)
+
+    assert report.score == pytest.approx(first_score(steady).score, rel=0.05)
+    assert report.can_yield
+
+
+@pytest.mark.parametrize("metrics", [True, False])
+@pytest.mark.parametrize(
+    ("delay_s", "stall_s", "running"), [(0.65, 0, 0), (1, 0, 0), (0.1, 1, 2), (0.06, 1, 17)]
+)
+def test_streams_that_begin_late_are_not_taken_for_a_queue(delay_s, stall_s, running, metrics):
+    engine = Stalling(64, 0.01, prompt_s=0.00002)
+    engine.delay_s, engine.stall_s = delay_s, stall_s
+    engine.stalls_at = lambda _: engine.running >= running
+
+    report = first_score(engine, metrics=metrics)
+
+    assert report.costs.score == pytest.approx(engine.capacity, rel=0.05)
+    assert report.costs.saturating == 64
 
 
 @pytest.mark.parametrize(("refusal_s", "failing_s"), [(0, 1.5), (10, 5)])

@@ -56,11 +56,14 @@ async def time_prompts(
     batches = {(words, count): [first]}
     while len(largest := batches[words, count]) < _REPEATS:
         growth = min(_USABLE_SHARE * (deadline - now()) / largest[-1].seconds, _MAX_GROWTH)
-        if growth < 1:
+        # One timing alone may be a stall, as when the engine compiles for a new length.
+        if growth < 1 and len(largest) > 1:
             break
-        total = round(words * count * growth)
+        total = round(words * count * max(growth, 1))
         size = min(total, longest), min(max(total // longest, 1), max_concurrency, _MAX_BATCH)
         if batch := await timed(*size):
+            if batch.seconds < largest[-1].seconds / 2:  # That was a stall, so its time is made up.
+                deadline += largest[-1].seconds
             batches.setdefault(size, []).append(batch)
             words, count = size
         elif size[0] > words:  # The prompt was longer than the engine's context.

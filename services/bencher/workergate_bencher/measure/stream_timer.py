@@ -19,6 +19,7 @@ from workergate_bencher.measure.steps import Call, OnEvents, Readings
 SendPrompt = Callable[[int, int, OnEvents], Awaitable[Call]]
 
 _TRIAL_TOKENS = 16
+_TRIALS = 3  # An answer that happens to end at once shows nothing.
 _MAX_TOKENS_PER_EVENT = 2
 # So many of a trial's tokens may have no text, as those that open a reasoning model's answer.
 _SILENT_TOKENS = 4
@@ -46,8 +47,11 @@ async def open_stream_timer(
     send: SendPrompt, size: RequestSize, readings: Readings
 ) -> "StreamTimer | None":
     """Return a timer, or None if a trial shows that the engine does not stream token by token."""
-    counts: list[int] = []
-    call = await send(MIN_WORDS, _TRIAL_TOKENS, counts.append)
+    for _ in range(_TRIALS):
+        counts: list[int] = []
+        call = await send(MIN_WORDS, _TRIAL_TOKENS, counts.append)
+        if call.failure or call.delivered >= _TRIAL_TOKENS / _MAX_TOKENS_PER_EVENT:
+            break
     if call.failure or sum(counts) < _TRIAL_TOKENS / _MAX_TOKENS_PER_EVENT:
         return None
     if sum(call.gaps_s) / call.delivered * size.answer_tokens < _SHORTEST_ANSWER_S:
@@ -72,6 +76,7 @@ class StreamTimer(LoadGenerator):
         self._send_prompt = send
         self._answer_tokens = round(size.answer_tokens)
         self._tokens_per_event = tokens_per_event
+        self._ttft_s = trial.first_byte_at - trial.began_at
         prompt_tokens = size.prompt_bytes * trial.prompt_tokens / trial.prompt_bytes
         self.context = prompt_tokens + size.answer_tokens / 2
         self.least_scale = trial.prompt_tokens / self.context
@@ -121,6 +126,8 @@ class StreamTimer(LoadGenerator):
                 self._readings.restart()
             if self._writing:
                 samples.append(self._writing)
+            if peak < concurrency and now() - start < self._ttft_s + shortest_s:
+                events_before = self._events  # The other streams may still be on their way.
             patience = 1 if peak == concurrency else _PATIENCE
             has_rounds = self._events - events_before >= patience * _MIN_ROUNDS * max(peak, 1)
             only_fails = not self._writing and len(self._calls) >= _MIN_ROUNDS * concurrency
