@@ -94,6 +94,20 @@ async def cancel_batch(settings: RouterSettings, batch_id: str) -> None:
     click.echo("Cancelled. `workergate batch follow` saves what was finished.", err=True)
 
 
+async def delete_results(settings: RouterSettings, batch_id: str) -> None:
+    async with connect(settings) as gateway:
+        batch = await gateway.call("GET", _path_of(batch_id), _Batch)
+        if batch.status not in _ENDED:
+            raise SetupError("the batch has not ended; wait for it, or cancel it first")
+        for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+            try:
+                await gateway.call("DELETE", f"files/{file_id}", _File)
+            except ControlPlaneError as error:
+                if error.status != 404:  # otherwise it is gone already
+                    raise
+    click.echo("The batch's output and error files are deleted.", err=True)
+
+
 async def list_batches(settings: RouterSettings, limit: int) -> None:
     page, left = _Page([], has_more=True), limit
     async with connect(settings) as gateway:
@@ -114,7 +128,7 @@ async def list_batches(settings: RouterSettings, limit: int) -> None:
 
 
 def errors_path(output: Path) -> Path:
-    return output.with_name(f"{output.stem}.errors.jsonl")
+    return output.with_name(output.name.removesuffix(".jsonl") + ".errors.jsonl")
 
 
 def _first_route(path: Path) -> str:
@@ -161,10 +175,13 @@ async def _download(gateway: Gateway, file_id: str | None, path: Path) -> None:
     """A download that breaks off must not look like the whole file."""
     draft = path.with_name(f"{path.name}.partial")
     draft.write_bytes(b"")
-    if file_id:
-        async with gateway.request("GET", f"files/{file_id}/content") as reply:
-            await save(reply, draft)
-    draft.replace(path)
+    try:
+        if file_id:
+            async with gateway.request("GET", f"files/{file_id}/content") as reply:
+                await save(reply, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 async def _watch(gateway: Gateway, batch_id: str) -> _Batch:

@@ -77,6 +77,15 @@ def cancel(batch_id: str) -> None:
     run_async(cancel_batch(read_router_settings(os.environ), batch_id))
 
 
+@batch.command()
+@click.argument("batch_id", metavar="ID")
+def delete(batch_id: str) -> None:
+    """Delete a batch's results from the router, to free their room."""
+    from workergate_cli.clients.batches import delete_results
+
+    run_async(delete_results(read_router_settings(os.environ), batch_id))
+
+
 @batch.command("list")
 @click.option(
     "-n", "--limit", type=click.IntRange(1), default=20, show_default=True, help="List so many."

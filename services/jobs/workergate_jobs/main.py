@@ -113,7 +113,7 @@ async def _serve_front(
         file_store = FileStore(store, files, recovery)
         keeper = Keeper(name, store, file_store, front)
         batches, keeping = (
-            BatchRoutes(store, file_store, submissions, front, keeper),
+            BatchRoutes(store, file_store, submissions, keeper),
             [keeper.run()],
         )
     routes = Routes(store, files, submissions, runner, housekeeping, deliveries, recovery, batches)

@@ -207,7 +207,8 @@ class Store:
             raise HttpError(Cause.TOO_LARGE, "it is too large for JOB_STORAGE_MB")
         message = {
             b"jobs": f"{self._holder} holds its limit of {self._max_jobs} jobs (MAX_JOBS)",
-            b"bytes": f"{self._holder}'s room for jobs is full (JOB_STORAGE_MB)",
+            b"bytes": f"{self._holder}'s room for jobs is full (JOB_STORAGE_MB); delete the jobs "
+            "and files that you have fetched",
             b"team": "your team's jobs take half of the room (MAX_JOBS, JOB_STORAGE_MB) that other "
             "teams have left; delete the jobs and files that you have fetched",
         }[kind]

@@ -178,7 +178,6 @@ async def test_wrong_calls_are_refused_and_leave_nothing(api, router, join, http
     for terms, words in (
         ({"window": "24"}, "such as 90s"),
         ({"window": "31d"}, "between"),
-        ({"endpoint": "/nowhere"}, "no worker serves"),
         ({"metadata": {"k" * 65: ""}}, "metadata"),
     ):
         with pytest.raises(openai.BadRequestError, match=words):
@@ -204,8 +203,8 @@ async def test_wrong_calls_are_refused_and_leave_nothing(api, router, join, http
             await until(lambda: list(state_dir.glob("fleet-jobs.v1/*/results/*.draft")))
         writer.close()
 
-    await until(lambda: len(list(state_dir.glob("fleet-jobs.v1/*/results/*"))) == 4)
-    assert (len((await api.files.list()).data), (await api.batches.list()).data) == (4, [])
+    await until(lambda: len(list(state_dir.glob("fleet-jobs.v1/*/results/*"))) == 3)
+    assert (len((await api.files.list()).data), (await api.batches.list()).data) == (3, [])
 
 
 async def test_files_need_room(start_router, http):
@@ -316,3 +315,63 @@ async def test_the_command_saves_replies_and_failures_and_can_follow_again(route
     )
     listed = (await router.command("batch", "list")).stdout.splitlines()
     assert listed[3].endswith("completed, 1 of 2 done, 1 failed")
+
+
+async def test_the_command_names_the_wrong_line_and_takes_any_line_end(router, join, state_dir):
+    await join(echo, echo, serves=OFFER)
+    (state_dir / "typo.jsonl").write_bytes(jsonl([line(1, "/v1/completion"), line(2)]))
+    (state_dir / "mac.jsonl").write_bytes(jsonl([line(1), line(2)]).replace(b"\n", b"\r"))
+
+    typo = await router.command("batch", "run", "typo.jsonl", "-o", "out.jsonl")
+    mac = await router.command("batch", "run", "mac.jsonl", "-o", "out.jsonl")
+
+    assert "line 1: " in typo.stderr
+    assert "2 of 2 replies" in mac.stderr
+
+
+async def test_outputs_that_differ_after_a_dot_keep_their_own_errors(router, join, state_dir):
+    await join(echo, echo, serves=OFFER)
+    for number, name in enumerate(("bad", "good"), 1):
+        (state_dir / "in.jsonl").write_bytes(jsonl([line(name)]))
+        await router.command("batch", "run", "in.jsonl", "-o", f"replies.{number}")
+
+    assert [each.name for each in state_dir.glob("*.errors.jsonl")] == ["replies.1.errors.jsonl"]
+
+
+async def test_the_command_deletes_only_an_ended_batchs_files(api, router, join, state_dir):
+    batch = await api.start([line(1), line("bad")])
+    assert "has not ended" in (await router.command("batch", "delete", batch.id)).stderr
+    await join(echo, echo, serves=OFFER)
+    await api.results(batch)
+
+    for _ in range(2):
+        assert (await router.command("batch", "delete", batch.id)).returncode == 0
+
+    assert [each.id for each in (await api.files.list()).data] == [batch.input_file_id]
+    assert (await router.command("batch", "follow", batch.id, "-o", "gone.jsonl")).returncode == 1
+    assert not list(state_dir.glob("gone*"))
+
+
+async def test_lines_go_to_their_own_model_once_it_has_joined(api, join):
+    held = Held()
+    await join(*[held] * 120, serves=OFFER)
+    batch = await api.start([line(n, model="b") for n in range(120)])
+    await until(lambda: held.seen)
+
+    late = await join(*[echo] * 120, serves=OFFER | {"models": ["b"]})
+    held.finish(120)
+    await api.results(batch)
+
+    assert len(late.bodies) > 60  # the others were on their way to the fleet's only model
+
+
+async def test_lines_wait_for_an_expected_model_whatever_their_route(start_router, join):
+    router = await start_router(ROUTER_MODELS="a")
+    async with Batches.at(router.url) as api:
+        batch = await api.start([line(1, "/draw", model="a")], endpoint="/draw")
+        await api.until(batch, "in_progress")
+
+        await join(echo, serves=OFFER, to=router)
+        output, errors = await api.results(batch)
+
+    assert (list(output), list(errors)) == (["1"], [])

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from workergate.http.errors import HttpError, malformed
 from workergate.http.fields import MAX_FIELD_BYTES, parse_object
-from workergate.jobs.messages import CALLER_HEADER, Caller, Destination, Order
+from workergate.jobs.messages import CALLER_HEADER, Caller, Order
 from workergate.runtime.http_server import json_response
 from workergate_jobs.batches import api, ids
 from workergate_jobs.batches.file_store import INPUT_PURPOSE, OUTPUT_PURPOSE, FileStore
@@ -19,7 +19,6 @@ from workergate_jobs.batches.keeper import Keeper
 from workergate_jobs.batches.uploads import upload
 from workergate_jobs.downloads import send_result
 from workergate_jobs.files import Record
-from workergate_jobs.front import Front
 from workergate_jobs.records import Batch, Job
 from workergate_jobs.store import Store
 from workergate_jobs.submissions import Submissions
@@ -34,13 +33,11 @@ class BatchRoutes:
         store: Store,
         file_store: FileStore,
         submissions: Submissions,
-        front: Front,
         keeper: Keeper,
     ) -> None:
         self._store = store
         self._file_store = file_store
         self._submissions = submissions
-        self._front = front
         self._keeper = keeper
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -121,11 +118,6 @@ class BatchRoutes:
         file = await self._file_store.own(caller.team, ids.FILE, asked.input_file_id.strip())
         if not (file.file and file.file.purpose == INPUT_PURPOSE):
             raise malformed({"input_file_id": "it is a batch's output, and no input"})
-        try:
-            await self._front.admit_line(Destination(caller.team, endpoint, None))
-        except HttpError as error:  # any other is about the model, which only the lines name
-            if error.status == 404 and not error.code:
-                raise malformed({"endpoint": str(error)}) from None
         batch_id = ids.new_id(ids.BATCH, time.time())
         created_at = ids.created_at(ids.BATCH, batch_id) or 0
         job = Job(

@@ -203,7 +203,8 @@ class JobRuns:
         if run.group and run.group not in catalog.paths and not is_awaited:
             raise HttpError(Cause.NOT_READY, f"no worker serves {run.group} at present")
         if run.model in catalog.base_models:
-            payload = replace(payload, model=run.model)
+            if payload.model not in catalog.base_models:  # the one that it names may have joined
+                payload = replace(payload, model=run.model)
         elif run.model and run.model == payload.model:  # the only model left would take any name
             raise HttpError(Cause.NOT_READY, f"no worker has {run.model} at present")
         max_moves = min(run.attempts_left - 1, MOST_MOVES)
