@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 BUCKET_KEYS = ("JOB_STORAGE_ACCESS_KEY", "JOB_STORAGE_SECRET_KEY")
@@ -47,15 +47,19 @@ def without_worker_secrets(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def die_with_parent(by: int = signal.SIGKILL) -> None:
-    """Have this process get the signal `by` when its parent dies. Use it as `preexec_fn`.
+def tie_to_this_process(by: int = signal.SIGKILL) -> Callable[[], None]:
+    """Return what a new child calls, as its `preexec_fn`, to get the signal `by` when we die.
 
     Start the child from the main thread, because Linux takes the starting thread for the parent.
     """
-    parent = os.getppid()
-    _prctl(_PR_SET_PDEATHSIG, by)
-    if os.getppid() != parent:
-        os._exit(1)
+    parent = os.getpid()  # A child that asked for it could be an orphan already.
+
+    def tie() -> None:
+        _prctl(_PR_SET_PDEATHSIG, by)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return tie
 
 
 def adopt_orphans() -> None:

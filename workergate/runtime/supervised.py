@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from workergate.errors import SetupError
-from workergate.runtime.children import die_with_parent, kill_session, without_worker_secrets
+from workergate.runtime.children import kill_session, tie_to_this_process, without_worker_secrets
 from workergate.runtime.forked import Fork
 from workergate.runtime.paths import CONFIG_DIR
 
@@ -88,9 +88,10 @@ class Child:
 
     def _start(self) -> None:
         self.start_at = time.monotonic()
+        prepare = partial(_prepare_child, tie_to_this_process(self.orphan_signal))
         if callable(self.command):
             self.before_fork()
-            self.process = Fork(partial(self._run_forked, self.command))
+            self.process = Fork(partial(_run_forked, prepare, self.command))
             return
         self.process = subprocess.Popen(
             self.command,
@@ -99,26 +100,28 @@ class Child:
             stdout=subprocess.PIPE if self.relay_output else None,
             stderr=subprocess.STDOUT if self.relay_output else None,
             bufsize=0,
-            preexec_fn=self._prepare_child,
+            preexec_fn=prepare,
         )
         if output := self.process.stdout:
             os.set_blocking(output.fileno(), False)
             self._output = output
-
-    def _run_forked(self, run: Callable[[], object]) -> None:
-        self._prepare_child()
-        run()
-
-    def _prepare_child(self) -> None:
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # its parent may have blocked some
-        die_with_parent(self.orphan_signal)
 
     def _relay(self) -> None:
         """Log what the child has written. No thread does this, because its parent may fork."""
         if self._output:
             for line in (self._output.read() or b"").decode(errors="replace").splitlines():
                 log.info("%s: %s", self.name, line.rstrip())
+
+
+def _run_forked(prepare: Callable[[], None], run: Callable[[], object]) -> None:
+    prepare()
+    run()
+
+
+def _prepare_child(tie: Callable[[], None]) -> None:
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # its parent may have blocked some
+    tie()
 
 
 def check_redis_server() -> None:

@@ -26,7 +26,7 @@ from workergate.profiles.manifest import (
     read_file_state,
     write_file_state,
 )
-from workergate.runtime.children import adopt_orphans, die_with_parent, kill_descendants
+from workergate.runtime.children import adopt_orphans, kill_descendants, tie_to_this_process
 from workergate.runtime.restart_pipe import file_pipe, wait_until_asked
 from workergate.runtime.sockets import raise_descriptor_limit
 from workergate.settings import Settings, read_settings
@@ -108,7 +108,7 @@ def _run(settings: Settings, recorder: _StateRecorder) -> None:
             cwd=folder,
             env=environ if python == sys.executable else activated(Path(python), environ),
             pass_fds=[write_end],
-            preexec_fn=die_with_parent,
+            preexec_fn=tie_to_this_process(),
         )
     except OSError as error:
         raise SetupError(f"cannot start {python}: {error.strerror}; check WORKER_PYTHON") from None

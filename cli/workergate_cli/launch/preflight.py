@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from workergate.errors import SetupError
 from workergate.profiles.routes import load_routes
 from workergate.profiles.schema import Profile
-from workergate.runtime.children import die_with_parent
+from workergate.runtime.children import tie_to_this_process
 from workergate.runtime.forked import Fork
 from workergate.runtime.sockets import listening_sockets
 from workergate.runtime.tls import CertificateFiles, router_context
@@ -40,10 +40,11 @@ def check_hooks(profile: Profile, settings: Settings) -> None:
     The services are forks of this process too. They would inherit the user's modules without the
     threads and connections that those made, and a restart would not read the files again.
     """
+    tie = tie_to_this_process()
     with mmap.mmap(-1, _LONGEST_ERROR_BYTES) as shared:
 
         def load() -> None:
-            die_with_parent()
+            tie()
             try:
                 load_routes(profile, settings)
             except SetupError as error:

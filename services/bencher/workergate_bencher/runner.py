@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from workergate.bus.redis_bus import REDIS_ERRORS, RedisBus
 from workergate.bus.signals import BenchmarkRun, Phase
-from workergate.runtime.children import die_with_parent, python_command
+from workergate.runtime.children import python_command, tie_to_this_process
 from workergate.runtime.service import poll_until, run_until_first_ends
 from workergate_bencher.engine.lifecycle import Fault
 from workergate_bencher.engine.setup import Setup, changes
@@ -302,7 +302,7 @@ class Runner:
             env={**os.environ, "MODEL_NAME": self._state.model},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
-            preexec_fn=die_with_parent,
+            preexec_fn=tie_to_this_process(),
             limit=_MAX_MESSAGE_BYTES,
         )
         answer = asyncio.create_task(self._read_outcome(child))
